@@ -1,0 +1,42 @@
+//! Who is asking.
+
+use axum::extract::FromRequestParts;
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use berm_core::accounts::{self, Token};
+use berm_core::failure::{Code, Failure};
+use berm_core::id::AccountId;
+use sqlx::Postgres;
+use sqlx::pool::PoolConnection;
+
+use crate::Api;
+use crate::reply::{Error, Result};
+
+pub struct Caller {
+    pub api: Api,
+    pub token: Token,
+}
+
+impl Caller {
+    pub fn account(&self) -> &AccountId {
+        &self.token.account_id
+    }
+
+    pub async fn db(&self) -> Result<PoolConnection<Postgres>> {
+        Ok(self.api.pool.acquire().await?)
+    }
+}
+
+impl FromRequestParts<Api> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        let refuse = |message| Failure::new(Code::Unauthenticated, message);
+        let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let (_, secret) = header
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .ok_or_else(|| refuse("Send a token in the header `Authorization: Bearer <token>`."))?;
+        let token = accounts::authenticate(&api.pool, secret.trim()).await?;
+        Ok(Self { api: api.clone(), token: token.ok_or_else(|| refuse("The token is unknown or revoked."))? })
+    }
+}

@@ -1,0 +1,115 @@
+//! The limits on fields. Each refusal names its field, and lengths count characters.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use berm_core::environments::Labels;
+use berm_core::failure::Failure;
+
+pub type Checked = Result<(), Failure>;
+
+pub trait Check {
+    fn check(&self) -> Checked;
+}
+
+pub fn require(holds: bool, field: &str, rule: impl Display) -> Checked {
+    if holds { Ok(()) } else { Err(Failure::invalid(format!("`{field}` {rule}."))) }
+}
+
+pub fn length(field: &str, text: &str, range: RangeInclusive<usize>) -> Checked {
+    let count = text.chars().count();
+    require(
+        range.contains(&count),
+        field,
+        format!("must have {} to {} characters, not {count}", range.start(), range.end()),
+    )
+}
+
+pub fn within<T: PartialOrd + Display>(field: &str, value: Option<T>, range: RangeInclusive<T>) -> Checked {
+    let holds = value.is_none_or(|value| range.contains(&value));
+    require(holds, field, format!("must be from {} to {}", range.start(), range.end()))
+}
+
+/// One line that is not blank.
+pub fn line(field: &str, text: &str, most: usize) -> Checked {
+    length(field, text, 1..=most)?;
+    require(!text.trim().is_empty(), field, "must not be blank")?;
+    require(!text.contains(['\n', '\r']), field, "must be a single line")
+}
+
+pub fn name(text: &str) -> Checked {
+    length("name", text, 1..=100)?;
+    require(!text.trim().is_empty(), "name", "must not be blank")
+}
+
+pub fn labels(labels: &Labels) -> Checked {
+    require(labels.len() <= 32, "labels", "must have at most 32 entries")?;
+    labels.iter().try_for_each(|(key, value)| {
+        let field = format!("labels.{key}");
+        let well_formed = key.len() <= 64
+            && key.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && key.chars().all(|c| c.is_ascii_alphanumeric() || "._/-".contains(c));
+        require(
+            well_formed,
+            &field,
+            "must be 1 to 64 of `A-Z a-z 0-9 . _ / -`, and begin with a letter or digit",
+        )?;
+        require(!matches!(&**key, "constructor" | "prototype"), &field, "is a reserved key")?;
+        length(&field, value, 0..=256)
+    })
+}
+
+/// The sizes keep a process's arguments and variables within what Linux accepts.
+pub fn variables(env: &BTreeMap<String, String>) -> Checked {
+    require(env.len() <= 128, "env", "must have at most 128 variables")?;
+    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    require(bytes <= 256 << 10, "env", "must take at most 256 KiB")?;
+    env.iter().try_for_each(|(name, value)| {
+        let field = format!("env.{name}");
+        let well_formed = name.len() <= 128
+            && name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        require(
+            well_formed,
+            &field,
+            "must be named with 1 to 128 of `A-Z a-z 0-9 _`, and not begin with a digit",
+        )?;
+        length(&field, value, 0..=32_000)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_name_is_measured_in_characters(text in "[aé😀]{95,105}") {
+            prop_assert_eq!(name(&text).is_ok(), text.chars().count() <= 100);
+        }
+
+        #[test]
+        fn label_keys_of_the_documented_form_pass(key in "[a-zA-Z0-9][a-zA-Z0-9._/-]{0,63}", value in "\\PC{0,256}") {
+            prop_assert_eq!(labels(&Labels::from([(key, value)])), Ok(()));
+        }
+
+        #[test]
+        fn other_label_keys_are_refused_by_name(key in "|[._/-]a|a[ é=:]b|a{65}|constructor|prototype") {
+            let refusal = labels(&Labels::from([(key.clone(), String::new())])).unwrap_err();
+            let field = format!("`labels.{key}`");
+            prop_assert!(refusal.message.starts_with(&field));
+        }
+
+        #[test]
+        fn an_accepted_variable_cannot_pose_as_another(name in "[A-Z_0-9= ]{0,4}") {
+            let accepted = variables(&BTreeMap::from([(name.clone(), String::new())])).is_ok();
+            prop_assert!(!accepted || !(name.is_empty() || name.contains(['=', ' '])));
+        }
+    }
+}

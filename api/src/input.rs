@@ -1,0 +1,180 @@
+//! Reads a request's path, query and JSON body.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::{FromRequestParts, Path};
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use berm_core::failure::{Code, Failure};
+use berm_core::page::Window;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use utoipa::IntoParams;
+
+use crate::Api;
+use crate::auth::Caller;
+use crate::check::{self, Check, Checked};
+use crate::reply::{Error, Result};
+
+const BODY_LIMIT: usize = 2 << 20;
+const BODY_TIME_LIMIT: Duration = Duration::from_secs(30);
+
+/// The `{id}` of the path. One that is malformed names nothing, like any other unknown id.
+pub struct Id<T>(pub T);
+
+impl<T: FromStr<Err: ToString + Send> + Send> FromRequestParts<Api> for Id<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        let text =
+            Path::<String>::from_request_parts(parts, api).await.map(|Path(text)| text).unwrap_or_default();
+        match text.parse() {
+            Ok(id) => Ok(Self(id)),
+            Err(error) => {
+                Caller::from_request_parts(parts, api).await?;
+                Err(Failure::new(Code::NotFound, format!("No such resource: {}.", T::Err::to_string(&error)))
+                    .into())
+            }
+        }
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
+        let pairs = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        let query: T =
+            serde_path_to_error::deserialize(serde_urlencoded::Deserializer::new(pairs)).map_err(named)?;
+        query.check()?;
+        Ok(Self(query))
+    }
+}
+
+/// A query or a body with no fields.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
+impl Check for Nothing {
+    fn check(&self) -> Checked {
+        Ok(())
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Paging {
+    #[param(minimum = 1, maximum = 100, default = 50)]
+    pub limit: Option<i64>,
+    /// The cursor that the previous page gave.
+    pub cursor: Option<String>,
+}
+
+impl Paging {
+    fn before(&self) -> Option<i64> {
+        self.cursor
+            .as_deref()
+            .filter(|cursor| !cursor.is_empty())
+            .map_or(Some(i64::MAX), |cursor| cursor.parse().ok())
+    }
+
+    pub fn window(&self) -> Window {
+        Window { before: self.before().unwrap_or(0), limit: self.limit.unwrap_or(50) as u32 }
+    }
+}
+
+impl Check for Paging {
+    fn check(&self) -> Checked {
+        check::within("limit", self.limit, 1..=100)?;
+        check::require(self.before().is_some(), "cursor", "is not one that a list has given")
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Wait {
+    /// Seconds to wait for the end. The answer comes as soon as it has.
+    #[param(minimum = 0, maximum = 60)]
+    wait: Option<i64>,
+}
+
+impl Wait {
+    pub fn limit(&self) -> Duration {
+        Duration::from_secs(self.wait.unwrap_or(0).unsigned_abs())
+    }
+}
+
+impl Check for Wait {
+    fn check(&self) -> Checked {
+        check::within("wait", self.wait, 0..=60)
+    }
+}
+
+/// The body, and a form of it that does not depend on spacing or the order of fields.
+pub async fn json<T: DeserializeOwned + Check>(
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<(T, Value), Failure> {
+    let late =
+        |_| Failure::invalid(format!("The body did not arrive within {} s.", BODY_TIME_LIMIT.as_secs()));
+    let large =
+        |_| Failure::new(Code::PayloadTooLarge, format!("The body is over {} MiB.", BODY_LIMIT >> 20));
+    let bytes = tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(body, BODY_LIMIT))
+        .await
+        .map_err(late)?
+        .map_err(large)?;
+    if bytes.trim_ascii().is_empty() {
+        return parse(b"{}");
+    }
+    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json")) {
+        return Err(Failure::new(
+            Code::UnsupportedMediaType,
+            "Send the body with `Content-Type: application/json`.",
+        ));
+    }
+    parse(&bytes)
+}
+
+fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let not_json = |error| Failure::invalid(format!("The body is not JSON in UTF-8: {error}."));
+    let mut value: Value = serde_json::from_slice(bytes).map_err(not_json)?;
+    let Value::Object(fields) = &value else {
+        return Err(Failure::invalid("The body must be a JSON object."));
+    };
+    for (field, value) in fields {
+        check::require(!has_nul(value), field, "must not hold a NUL character")?;
+    }
+    // From the bytes, because `value` has dropped the first of a field given twice.
+    let body: T =
+        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).map_err(named)?;
+    body.check()?;
+    value.sort_all_objects();
+    Ok((body, value))
+}
+
+fn has_nul(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.contains('\0'),
+        Value::Array(items) => items.iter().any(has_nul),
+        Value::Object(fields) => fields.iter().any(|(key, value)| key.contains('\0') || has_nul(value)),
+        _ => false,
+    }
+}
+
+fn named<E: std::fmt::Display>(error: serde_path_to_error::Error<E>) -> Failure {
+    match error.path().to_string().as_str() {
+        "." => Failure::invalid(format!("The request is not valid: {}.", error.inner())),
+        field => Failure::invalid(format!("`{field}` is not valid: {}.", error.inner())),
+    }
+}

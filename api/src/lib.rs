@@ -1,0 +1,91 @@
+//! The HTTP API. It keeps no state of its own: any process answers any request, and any retry.
+
+mod auth;
+mod check;
+mod input;
+mod mutation;
+mod openapi;
+mod reply;
+mod routes;
+mod waiting;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use axum::serve::ListenerExt;
+use berm_core::sandboxes::Isolation;
+use berm_core::{db, jobs};
+use clap::{Args, value_parser};
+use sqlx::PgPool;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use self::waiting::Waiters;
+
+#[derive(Debug, Clone, Args)]
+#[group(id = "api")]
+pub struct Settings {
+    /// The API's address as clients see it. An App's URL takes its scheme and port [default: the listener's]
+    #[arg(long, env = "BERM_PUBLIC_URL")]
+    pub public_url: Option<Url>,
+
+    /// An App's URL is `<slug>.<domain>`
+    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost")]
+    pub domain: String,
+
+    /// `microvm` or `container`, for new sandboxes [default: `microvm`, unless all workers run containers]
+    #[arg(long, env = "BERM_ISOLATION")]
+    pub isolation: Option<Isolation>,
+
+    /// How long a request waits for its job to start, before it is answered with 504
+    #[arg(long, env = "BERM_WAIT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=3600))]
+    pub wait_seconds: u64,
+}
+
+struct Shared {
+    pool: PgPool,
+    settings: Settings,
+    public_url: Url,
+    waiters: Waiters,
+    shutdown: CancellationToken,
+}
+
+type Api = Arc<Shared>;
+
+impl Shared {
+    fn app_url(&self, slug: &str) -> String {
+        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{slug}.{}{port}", self.public_url.scheme(), self.settings.domain)
+    }
+}
+
+pub async fn run(
+    pool: PgPool,
+    listener: TcpListener,
+    settings: Settings,
+    shutdown: CancellationToken,
+) -> Result<()> {
+    let address = listener.local_addr()?;
+    let public_url = settings.public_url.clone().unwrap_or(format!("http://{address}").parse()?);
+    let api = Arc::new(Shared {
+        pool,
+        settings,
+        public_url,
+        waiters: Waiters::default(),
+        shutdown: shutdown.clone(),
+    });
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let serving = axum::serve(listener, routes::router(api.clone()));
+    let slow_clients = async {
+        shutdown.cancelled().await;
+        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    };
+    tracing::info!(%address, "ready");
+    tokio::select! {
+        result = serving.with_graceful_shutdown(shutdown.clone().cancelled_owned()) => result?,
+        () = db::listen(&api.pool, jobs::ENDED_CHANNEL, |job| api.waiters.wake(job)) => {}
+        () = slow_clients => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,193 @@
+//! What all mutations share: the idempotency key, recording a job, and answering for it.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::header::{IF_MATCH, IF_NONE_MATCH, LOCATION};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use berm_core::failure::{Code, Failure};
+use berm_core::id::{AppId, EnvironmentId, JobId, random_text};
+use berm_core::jobs::{self, Job, Work};
+use berm_core::keys::{self, Key, Receipt};
+use berm_core::sandboxes::Sandbox;
+use berm_core::{apps, environments, workers};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use sqlx::PgConnection;
+
+use crate::auth::Caller;
+use crate::check::{self, Check};
+use crate::input::{self, Nothing, Query};
+use crate::reply::{self, Error, Result};
+use crate::routes::jobs::{JobView, result_of};
+use crate::{Api, waiting};
+
+pub const KEY_HEADER: &str = "idempotency-key";
+
+/// Whose sandbox a job is for.
+pub enum Owner {
+    App(AppId),
+    Environment(EnvironmentId),
+}
+
+pub struct Mutation<T = Nothing> {
+    pub caller: Caller,
+    pub body: T,
+    key: String,
+    key_given: bool,
+    fingerprint: [u8; 32],
+    respond_async: bool,
+}
+
+impl<T: DeserializeOwned + Check> FromRequest<Api> for Mutation<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, api: &Api) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let caller = Caller::from_request_parts(&mut parts, api).await?;
+        Query::<Nothing>::from_request_parts(&mut parts, api).await?;
+        let key = given_key(&parts)?;
+        let (body, canonical) = input::json(&parts.headers, body).await?;
+        Ok(Self {
+            caller,
+            body,
+            key_given: key.is_some(),
+            key: key.unwrap_or_else(|| random_text(32)),
+            fingerprint: fingerprint(&parts, &canonical),
+            respond_async: prefers_async(&parts.headers),
+        })
+    }
+}
+
+fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
+    let mut given = parts.headers.get_all(KEY_HEADER).iter();
+    let Some(first) = given.next() else { return Ok(None) };
+    check::require(given.all(|other| other == first), "Idempotency-Key", "must be given once")?;
+    let key =
+        str::from_utf8(first.as_bytes()).map_err(|_| Failure::invalid("`Idempotency-Key` must be UTF-8."))?;
+    check::length(
+        "Idempotency-Key",
+        key,
+        1..=if reply::is_app_surface(parts.uri.path()) { 200 } else { 128 },
+    )?;
+    Ok(Some(key.into()))
+}
+
+/// This is stored, so a change here would make the retry of an earlier request a conflict.
+fn fingerprint(parts: &Parts, body: &Value) -> [u8; 32] {
+    let conditions = [IF_MATCH, IF_NONE_MATCH].map(|name| parts.headers.get(name).map(HeaderValue::as_bytes));
+    let query = parts.uri.query().unwrap_or_default();
+    let request = serde_json::json!([parts.method.as_str(), parts.uri.path(), query, conditions, body]);
+    blake3::hash(request.to_string().as_bytes()).into()
+}
+
+fn prefers_async(headers: &HeaderMap) -> bool {
+    let lists = headers.get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+    lists
+        .flat_map(|list| list.split([',', ';']))
+        .any(|wish| wish.trim().eq_ignore_ascii_case("respond-async"))
+}
+
+impl<T> Mutation<T> {
+    pub fn require_key(&self) -> Result<()> {
+        Ok(check::require(
+            self.key_given,
+            "Idempotency-Key",
+            "is a required header here, so that a retry is safe",
+        )?)
+    }
+
+    /// Runs `record` in one transaction with the claim on the key, unless an earlier request has
+    /// the key. Returns the receipt of whichever was recorded.
+    pub async fn once(
+        &self,
+        receipt: Receipt,
+        record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
+    ) -> Result<Receipt> {
+        let mut db = self.caller.api.pool.begin().await?;
+        let key =
+            Key { scope: self.caller.account().as_str(), key: &self.key, fingerprint: self.fingerprint };
+        let earlier = keys::claim(&mut db, &key, &receipt).await?;
+        if earlier.is_none() {
+            record(&mut db).await?;
+        }
+        db.commit().await?;
+        Ok(earlier.unwrap_or(receipt))
+    }
+
+    async fn lock(&self, db: &mut PgConnection, owner: &Owner) -> Result<Sandbox> {
+        Ok(match owner {
+            Owner::App(id) => apps::lock(db, self.caller.account(), id).await?,
+            Owner::Environment(id) => environments::lock(db, self.caller.account(), id).await?,
+        })
+    }
+
+    /// Records a job, and answers with its result, or with the job if the client will not wait.
+    pub async fn submit(&self, owner: Owner, work: Work) -> Result<Response> {
+        let id = JobId::random();
+        let record = async |db: &mut PgConnection| {
+            let sandbox = self.lock(db, &owner).await?;
+            if matches!(owner, Owner::Environment(_)) && !matches!(work, Work::Delete | Work::Stop { .. }) {
+                environments::require_usable(db, &sandbox).await?;
+            }
+            let ended = jobs::submit(db, &sandbox, &id, &work).await?;
+            if !ended && !self.respond_async && !workers::any_live(db, &sandbox.spec).await? {
+                let message = format!(
+                    "No live worker can run this sandbox ({}, {} MiB). With `Prefer: respond-async` the job waits for one.",
+                    sandbox.spec.isolation, sandbox.spec.resources.memory_mib,
+                );
+                return Err(Failure::new(Code::ExecutionUnavailable, message).into());
+            }
+            Ok(())
+        };
+        let receipt = self.once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await?;
+        let limit = Duration::from_secs(self.caller.api.settings.wait_seconds) + work.own_time();
+        Ok(self.answer(&receipt, self.outcome(receipt.job_id.as_ref().unwrap_or(&id), limit)).await)
+    }
+
+    /// Answers with `usual`, or with the job if there is one and the client asked for that.
+    pub async fn answer(
+        &self,
+        receipt: &Receipt,
+        usual: impl Future<Output = Result<impl IntoResponse>>,
+    ) -> Response {
+        let mut response = match &receipt.job_id {
+            Some(job) if self.respond_async => self.accepted(job).await.into_response(),
+            _ => usual.await.into_response(),
+        };
+        let job = receipt.job_id.as_ref().map(|job| ("job-id", job.as_str()));
+        for (name, value) in job.into_iter().chain([(KEY_HEADER, &*self.key)]) {
+            HeaderValue::from_bytes(value.as_bytes())
+                .map(|value| response.headers_mut().insert(name, value))
+                .ok();
+        }
+        response
+    }
+
+    async fn accepted(&self, id: &JobId) -> Result<impl IntoResponse> {
+        let job = waiting::until_ended(&self.caller, id, Duration::ZERO).await?;
+        let applied = [("preference-applied", "respond-async")];
+        Ok((StatusCode::ACCEPTED, location(id), applied, reply::data(JobView::of(&self.caller.api, job)?)))
+    }
+
+    async fn outcome(&self, id: &JobId, limit: Duration) -> Result<Response> {
+        let job: Job = waiting::until_ended(&self.caller, id, limit).await?;
+        Ok(match (result_of(&self.caller.api, &job)?, job.http_status, job.error) {
+            (Some(body), Some(status), _) => {
+                (StatusCode::from_u16(status.try_into()?)?, Json(body)).into_response()
+            }
+            (_, _, Some(failure)) => Error::from(failure).into_response(),
+            _ => {
+                let message = format!("The job has not ended yet, and goes on. Follow it at /v1/jobs/{id}.");
+                (location(id), Error::from(Failure::new(Code::RequestTimeout, message))).into_response()
+            }
+        })
+    }
+}
+
+fn location(job: &JobId) -> [(axum::http::HeaderName, String); 1] {
+    [(LOCATION, format!("/v1/jobs/{job}"))]
+}

@@ -1,0 +1,76 @@
+//! Completes the OpenAPI document with what holds for every route.
+
+use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, Ref, Required, ResponseBuilder};
+use utoipa::{OpenApi, PartialSchema};
+
+use crate::reply::{self, ApiError, Data, V1Error};
+use crate::routes::jobs::JobView;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "berm", description = "Self-hosted sandboxes that can be checkpointed and forked."),
+    components(schemas(ApiError, V1Error, Data<JobView>))
+)]
+pub struct Base;
+
+pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
+    let components = document.components.get_or_insert_default();
+    components.add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let guarded = |path: &str| reply::is_app_surface(path) || path.starts_with("/v1/");
+    for (path, item) in document.paths.paths.iter_mut().filter(|(path, _)| guarded(path)) {
+        for operation in
+            [&mut item.post, &mut item.put, &mut item.patch, &mut item.delete].into_iter().flatten()
+        {
+            mutation(path, operation);
+        }
+        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
+        for operation in operations.into_iter().flatten() {
+            if path.contains("{id}") {
+                let id = ParameterBuilder::new()
+                    .name("id")
+                    .parameter_in(ParameterIn::Path)
+                    .required(Required::True);
+                operation
+                    .parameters
+                    .get_or_insert_default()
+                    .insert(0, id.schema(Some(String::schema())).build().into());
+            }
+            operation.security = Some(vec![SecurityRequirement::new("token", Vec::<String>::new())]);
+            let error = if reply::is_app_surface(path) { "ApiError" } else { "V1Error" };
+            respond(operation, "default", "An error.", error);
+        }
+    }
+    document
+}
+
+fn mutation(path: &str, operation: &mut Operation) {
+    let key_required = path.ends_with("/runs") || path.ends_with("/forks");
+    header(
+        operation,
+        "Idempotency-Key",
+        key_required,
+        "A retry with the same key and request has no second effect.",
+    );
+    if path != "/api/apps" && !path.ends_with("/cancel") {
+        header(operation, "Prefer", false, "With `respond-async`, the answer is 202 and the job, at once.");
+        respond(operation, "202", "The job, if `Prefer: respond-async` was sent.", "Data_Job");
+    }
+}
+
+fn header(operation: &mut Operation, name: &str, required: bool, description: &str) {
+    let parameter = ParameterBuilder::new()
+        .name(name)
+        .parameter_in(ParameterIn::Header)
+        .required(if required { Required::True } else { Required::False })
+        .description(Some(description))
+        .schema(Some(String::schema()));
+    operation.parameters.get_or_insert_default().push(parameter.build().into());
+}
+
+fn respond(operation: &mut Operation, status: &str, description: &str, schema: &str) {
+    let content = Content::new(Some(Ref::from_schema_name(schema)));
+    let response = ResponseBuilder::new().description(description).content("application/json", content);
+    operation.responses.responses.entry(status.into()).or_insert(response.build().into());
+}

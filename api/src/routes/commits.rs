@@ -1,0 +1,58 @@
+use axum::Json;
+use axum::response::Response;
+use berm_core::apps;
+use berm_core::commits::{self, Commit};
+use berm_core::id::AppId;
+use berm_core::jobs::Work;
+use serde::Deserialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::auth::Caller;
+use crate::check::{self, Check, Checked};
+use crate::input::{Id, Paging, Query};
+use crate::mutation::{Mutation, Owner};
+use crate::reply::{self, Result, Results};
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(create_commit, list_commits))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewCommit {
+    /// A single line.
+    #[schema(min_length = 1, max_length = 240)]
+    message: String,
+}
+
+impl Check for NewCommit {
+    fn check(&self) -> Checked {
+        check::line("message", self.message.trim_end(), 240)
+    }
+}
+
+/// Commit all changes and back them up
+#[utoipa::path(
+    post, path = "/api/apps/{id}/commits", tag = "Apps", request_body = NewCommit,
+    responses((status = 200, description = "The new commit, or the current one if nothing changed.", body = Commit))
+)]
+async fn create_commit(Id(id): Id<AppId>, request: Mutation<NewCommit>) -> Result<Response> {
+    let (message, created_by) = (request.body.message.trim_end().into(), request.caller.token.id.to_string());
+    request.submit(Owner::App(id), Work::Commit { message, created_by }).await
+}
+
+/// List commits, automatic ones too
+#[utoipa::path(
+    get, path = "/api/apps/{id}/commits", tag = "Apps", params(Paging),
+    responses((status = 200, body = Results<Commit>))
+)]
+async fn list_commits(
+    caller: Caller,
+    Id(id): Id<AppId>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<Results<Commit>>> {
+    apps::sandbox_id(&mut *caller.db().await?, caller.account(), &id).await?;
+    Ok(reply::results(commits::list(&caller.api.pool, &id, paging.window()).await?))
+}

@@ -1,0 +1,68 @@
+//! Routes about the service itself and the caller.
+
+use axum::Json;
+use axum::extract::State;
+use berm_core::failure::{Code, Failure};
+use berm_core::id::{AccountId, TokenId};
+use berm_core::workers::{self, Worker};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::Api;
+use crate::auth::Caller;
+use crate::input::{Nothing, Paging, Query};
+use crate::reply::{self, List, Result};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(health))
+        .routes(routes!(readiness))
+        .routes(routes!(me))
+        .routes(routes!(list_workers))
+}
+
+/// Whether this process is alive
+#[utoipa::path(get, path = "/healthz", tag = "Service", responses((status = 200, body = String)))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether this process reaches Postgres
+#[utoipa::path(get, path = "/readyz", tag = "Service", responses((status = 200, body = String), (status = 503)))]
+async fn readiness(State(api): State<Api>) -> Result<&'static str> {
+    sqlx::query("SELECT 1").execute(&api.pool).await?;
+    Ok("ok\n")
+}
+
+#[derive(Serialize, ToSchema)]
+struct Me {
+    account_id: AccountId,
+    account_name: String,
+    token_id: TokenId,
+    token_name: String,
+    operator: bool,
+}
+
+/// The caller's account and token
+#[utoipa::path(get, path = "/api/me", tag = "Service", responses((status = 200, body = Me)))]
+async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
+    let (account_id, account_name) = (token.account_id, token.account_name);
+    Json(Me {
+        account_id,
+        account_name,
+        token_id: token.id,
+        token_name: token.name,
+        operator: token.operator,
+    })
+}
+
+/// List workers, for an operator's token
+#[utoipa::path(get, path = "/v1/workers", tag = "Service", params(Paging), responses((status = 200, body = List<Worker>)))]
+async fn list_workers(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Worker>>> {
+    if !caller.token.operator {
+        return Err(Failure::new(Code::NotFound, "Only an operator's token sees workers.").into());
+    }
+    Ok(reply::list(workers::list(&caller.api.pool, paging.window()).await?))
+}

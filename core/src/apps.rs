@@ -1,0 +1,143 @@
+//! Apps: Git workspaces in `/app`.
+
+use anyhow::{Result, bail};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use sqlx::{FromRow, PgConnection, PgPool};
+use utoipa::ToSchema;
+
+use crate::events::Reason;
+use crate::failure::{Code, Failure};
+use crate::id::{AccountId, AppId, SandboxId, random_text};
+use crate::page::{Page, Window};
+use crate::sandboxes::{self, Sandbox, SandboxError, Spec, State};
+
+/// An empty Git repository.
+pub const BLANK_TEMPLATE: &str = "blank";
+
+#[derive(Debug, Serialize, Deserialize, FromRow, ToSchema)]
+pub struct App {
+    pub id: AppId,
+    #[serde(skip)]
+    pub seq: i64,
+    pub name: String,
+    pub slug: String,
+    /// The address reserved for the App's production.
+    #[sqlx(skip)]
+    pub url: String,
+    pub template: String,
+    pub sandbox_status: State,
+    #[sqlx(json(nullable))]
+    pub sandbox_error: Option<SandboxError>,
+    /// Null while nothing is deployed.
+    #[sqlx(skip)]
+    #[schema(value_type = Option<Object>)]
+    pub production: Option<serde_json::Value>,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+macro_rules! select_apps {
+    ($rest:literal) => {
+        concat!(
+            "SELECT a.*, s.state AS sandbox_status, s.error AS sandbox_error
+             FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id WHERE a.account_id = $1 ",
+            $rest
+        )
+    };
+}
+
+pub struct NewApp<'a> {
+    pub id: &'a AppId,
+    pub name: &'a str,
+    /// Without one, a free slug is made from the name.
+    pub slug: Option<&'a str>,
+}
+
+pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>, spec: &Spec) -> Result<()> {
+    let sandbox = sandboxes::create(db, account, app.id.as_str(), spec, Reason::Request).await?;
+    let stem = slug_from(app.name);
+    let candidates = match app.slug {
+        Some(slug) => vec![slug.to_owned()],
+        None => vec![stem.clone(), format!("{stem}-{}", random_text(10).to_lowercase())],
+    };
+    for slug in &candidates {
+        let inserted = sqlx::query(
+            "INSERT INTO apps (id, account_id, sandbox_id, name, slug, template) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT (slug) DO NOTHING",
+        )
+        .bind(app.id)
+        .bind(account)
+        .bind(&sandbox.id)
+        .bind(app.name)
+        .bind(slug)
+        .bind(BLANK_TEMPLATE)
+        .execute(&mut *db)
+        .await?;
+        if inserted.rows_affected() == 1 {
+            return Ok(());
+        }
+    }
+    bail!(Failure::new(Code::SlugUnavailable, format!("The slug `{}` is taken.", app.slug.unwrap_or(&stem))))
+}
+
+/// A slug is a label of a host name.
+pub fn is_slug(text: &str) -> bool {
+    (1..=63).contains(&text.len())
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && !text.starts_with('-')
+        && !text.ends_with('-')
+}
+
+fn slug_from(name: &str) -> String {
+    let words: Vec<_> =
+        name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let mut slug = words.join("-").to_lowercase();
+    slug.truncate(40);
+    if slug.is_empty() { "app".into() } else { slug.trim_end_matches('-').into() }
+}
+
+pub async fn get(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<App> {
+    let app = sqlx::query_as(select_apps!("AND a.id = $2")).bind(account).bind(id).fetch_optional(db).await?;
+    Ok(app.ok_or(Failure::not_found("App"))?)
+}
+
+pub async fn sandbox_id(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<SandboxId> {
+    let select = "SELECT sandbox_id FROM apps WHERE id = $1 AND account_id = $2";
+    let sandbox = sqlx::query_scalar(select).bind(id).bind(account).fetch_optional(db).await?;
+    Ok(sandbox.ok_or(Failure::not_found("App"))?)
+}
+
+pub async fn lock(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<Sandbox> {
+    let sandbox = sandbox_id(db, account, id).await?;
+    Ok(sandboxes::lock(db, &sandbox).await?.ok_or(Failure::not_found("App"))?)
+}
+
+pub async fn list(pool: &PgPool, account: &AccountId, window: Window) -> Result<Page<App>> {
+    let select = select_apps!("AND a.seq < $2 ORDER BY a.seq DESC LIMIT $3");
+    let rows =
+        sqlx::query_as(select).bind(account).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    Ok(window.page(rows, |app: &App| app.seq))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_slug_keeps_the_words_of_the_name() {
+        assert_eq!(slug_from("  My first App! "), "my-first-app");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_name_makes_a_slug_with_room_for_a_suffix(name in "(\\PC|[a-z -]){0,100}") {
+            let slug = slug_from(&name);
+            prop_assert!(is_slug(&slug) && is_slug(&(slug + "-0123456789")));
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The rows of checkpoints. A row is written last, once its manifest and packs are in the store.
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::{FromRow, PgConnection, PgPool};
+use utoipa::ToSchema;
+
+use crate::failure::Failure;
+use crate::id::{CheckpointId, RunId, SandboxId};
+use crate::manifest::Stored;
+use crate::page::{Page, Window};
+use crate::sandboxes::Sandbox;
+
+names! {
+    CheckpointKind { Initial, Run, Manual, Fork, Auto }
+}
+
+names! {
+    CheckpointStatus { Pending, Ready, Failed }
+}
+
+impl CheckpointStatus {
+    pub(crate) fn of(checkpoint: &Option<CheckpointId>, settled: bool) -> Self {
+        match (checkpoint, settled) {
+            (Some(_), _) => Self::Ready,
+            (None, true) => Self::Failed,
+            (None, false) => Self::Pending,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, FromRow, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    /// What other requests take as a `snapshotId`.
+    pub id: CheckpointId,
+    #[serde(skip)]
+    pub seq: i64,
+    pub kind: CheckpointKind,
+    pub name: Option<String>,
+    pub run_id: Option<RunId>,
+    pub revision: i64,
+    #[serde(skip)]
+    pub manifest: String,
+    pub created_at: DateTime<Utc>,
+}
+
+/// What a checkpoint is for.
+#[derive(Debug, Clone)]
+pub struct Label {
+    pub id: CheckpointId,
+    pub kind: CheckpointKind,
+    pub name: Option<String>,
+    pub run_id: Option<RunId>,
+}
+
+impl Label {
+    pub fn new(kind: CheckpointKind) -> Self {
+        Self { id: CheckpointId::random(), kind, name: None, run_id: None }
+    }
+}
+
+/// Records a checkpoint as the sandbox's current one. A Run's raises the revision. `complete`
+/// says that nothing can have been written since it was taken. Repeating this changes nothing.
+pub async fn record(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    label: &Label,
+    stored: &Stored,
+    complete: bool,
+) -> Result<Checkpoint> {
+    if sandbox.checkpoint_id.as_ref() == Some(&label.id) {
+        return get(db, &sandbox.id, label.id.as_str()).await;
+    }
+    let (packs, sizes): (Vec<_>, Vec<_>) = stored.packs.iter().map(|(id, size)| (id.as_str(), *size)).unzip();
+    Ok(sqlx::query_as(
+        "WITH packs AS (
+             INSERT INTO packs (id, account_id, sandbox_id, bytes)
+             SELECT id, $8, $2, bytes FROM unnest($9::text[], $10::bigint[]) AS pack (id, bytes)
+         ), sandbox AS (
+             UPDATE sandboxes SET checkpoint_id = $1, manifest = $6, unsaved = unsaved AND NOT $7,
+                 revision = revision + ($3 = 'run')::int
+             WHERE id = $2 RETURNING revision
+         )
+         INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision)
+         SELECT $1, $2, $3, $4, $5, $6, revision FROM sandbox RETURNING *",
+    )
+    .bind(&label.id)
+    .bind(&sandbox.id)
+    .bind(label.kind)
+    .bind(&label.name)
+    .bind(&label.run_id)
+    .bind(&stored.manifest)
+    .bind(complete)
+    .bind(&sandbox.account_id)
+    .bind(packs)
+    .bind(sizes)
+    .fetch_one(db)
+    .await?)
+}
+
+/// Notes that the current checkpoint still holds everything.
+pub async fn confirm(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query("UPDATE sandboxes SET unsaved = false WHERE id = $1").bind(&sandbox.id).execute(db).await?;
+    Ok(())
+}
+
+pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, id: &str) -> Result<Checkpoint> {
+    let select = "SELECT * FROM checkpoints WHERE id = $1 AND sandbox_id = $2";
+    let checkpoint = sqlx::query_as(select).bind(id).bind(sandbox).fetch_optional(db).await?;
+    Ok(checkpoint.ok_or(Failure::not_found("checkpoint in this Environment"))?)
+}
+
+pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Checkpoint>> {
+    let select = "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
+    let rows =
+        sqlx::query_as(select).bind(sandbox).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    Ok(window.page(rows, |checkpoint: &Checkpoint| checkpoint.seq))
+}

@@ -1,0 +1,63 @@
+//! An App's Git commits, each with the checkpoint that backs it up.
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::{FromRow, PgConnection, PgPool};
+use utoipa::ToSchema;
+
+use crate::id::{AppId, CheckpointId, CommitId};
+use crate::page::{Page, Window};
+
+/// The `created_by` of automatic commits.
+pub const SYSTEM: &str = "system";
+
+#[derive(Debug, Serialize, FromRow, ToSchema)]
+pub struct Commit {
+    pub id: CommitId,
+    #[serde(skip)]
+    pub seq: i64,
+    pub app_id: AppId,
+    pub commit_sha: String,
+    pub message: String,
+    /// The id of the token that asked for it, or `system`.
+    pub created_by: String,
+    pub created_at: DateTime<Utc>,
+}
+
+/// What Git reports of HEAD.
+#[derive(Debug, Clone)]
+pub struct Head {
+    pub sha: String,
+    pub subject: String,
+}
+
+/// Returns the existing row if this commit is already listed.
+pub async fn record(
+    db: &mut PgConnection,
+    app: &AppId,
+    head: &Head,
+    created_by: &str,
+    backup: &CheckpointId,
+) -> Result<Commit> {
+    Ok(sqlx::query_as(
+        "INSERT INTO commits (id, app_id, commit_sha, message, created_by, checkpoint_id)
+         VALUES ($1, $2, $3, $4, $5, $6)
+         ON CONFLICT (app_id, commit_sha) DO UPDATE SET checkpoint_id = commits.checkpoint_id RETURNING *",
+    )
+    .bind(CommitId::random())
+    .bind(app)
+    .bind(&head.sha)
+    .bind(&head.subject)
+    .bind(created_by)
+    .bind(backup)
+    .fetch_one(db)
+    .await?)
+}
+
+pub async fn list(pool: &PgPool, app: &AppId, window: Window) -> Result<Page<Commit>> {
+    let select = "SELECT * FROM commits WHERE app_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
+    let rows =
+        sqlx::query_as(select).bind(app).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    Ok(window.page(rows, |commit: &Commit| commit.seq))
+}

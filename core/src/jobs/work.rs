@@ -1,0 +1,85 @@
+//! What a job is to do. This is stored as JSON, so a new field needs a default.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::events::Reason;
+use crate::forks::Fork;
+use crate::id::{CommandId, RunId};
+
+names! {
+    JobKind { Start, Stop, Command, Commit, Initialize, Run, Checkpoint, Fork, Delete }
+}
+
+impl JobKind {
+    /// Such a job starts at most once. All others can be repeated.
+    pub fn runs_user_code(self) -> bool {
+        matches!(self, Self::Command | Self::Run)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Work {
+    Start {
+        reason: Reason,
+    },
+    Stop {
+        reason: Reason,
+    },
+    Command {
+        id: CommandId,
+        script: Script,
+    },
+    Commit {
+        message: String,
+        created_by: String,
+    },
+    /// Makes a new Environment's initial checkpoint.
+    Initialize,
+    Run {
+        id: RunId,
+        script: Script,
+    },
+    Checkpoint {
+        name: Option<String>,
+    },
+    Fork(Fork),
+    Delete,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Script {
+    pub command: String,
+    pub env: BTreeMap<String, String>,
+    /// Relative to the working folder, or absolute.
+    pub cwd: Option<String>,
+    pub timeout_seconds: u32,
+}
+
+impl Work {
+    pub fn kind(&self) -> JobKind {
+        match self {
+            Self::Start { .. } => JobKind::Start,
+            Self::Stop { .. } => JobKind::Stop,
+            Self::Command { .. } => JobKind::Command,
+            Self::Commit { .. } => JobKind::Commit,
+            Self::Initialize => JobKind::Initialize,
+            Self::Run { .. } => JobKind::Run,
+            Self::Checkpoint { .. } => JobKind::Checkpoint,
+            Self::Fork(_) => JobKind::Fork,
+            Self::Delete => JobKind::Delete,
+        }
+    }
+
+    /// How long the job may take once its sandbox runs, for a request that waits.
+    pub fn own_time(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),
+            Self::Start { .. } | Self::Delete => 0,
+            _ => 120,
+        })
+    }
+}

@@ -1,0 +1,74 @@
+//! Which worker holds a sandbox, and how it hears of work.
+
+use anyhow::Result;
+use apalis::prelude::TaskBuilder;
+use sqlx::PgConnection;
+
+use crate::id::{SandboxId, WorkerId};
+use crate::sandboxes::Sandbox;
+
+/// Serializes placements, so that two cannot take the same free memory.
+const PLACEMENT_LOCK: i64 = 0x6265_726d_0001;
+
+/// Tells the sandbox's worker to look at it, after choosing one if need be. Returns false if no
+/// worker has room; the scheduler tries again.
+pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let worker = match &sandbox.worker_id {
+        Some(worker) => Some(worker.clone()),
+        None => place(db, sandbox).await?,
+    };
+    if let Some(worker) = &worker {
+        deliver(db, worker, &sandbox.id).await?;
+    }
+    Ok(worker.is_some())
+}
+
+/// Prefers the worker that has the checkpoint cached, then the one with most free memory.
+async fn place(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<WorkerId>> {
+    sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(PLACEMENT_LOCK).execute(&mut *db).await?;
+    Ok(sqlx::query_scalar(
+        "UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1
+         FROM (
+             SELECT w.id FROM workers w,
+                 LATERAL (SELECT w.memory_mib - coalesce(sum(memory_mib), 0) AS mib
+                          FROM sandboxes WHERE worker_id = w.id) free
+             WHERE w.status = 'ready' AND w.heartbeat_at + w.lease > now() AND w.isolation = $2 AND free.mib >= $3
+             ORDER BY w.id IS NOT DISTINCT FROM $4 DESC, free.mib DESC LIMIT 1
+         ) chosen
+         WHERE sandboxes.id = $1 RETURNING chosen.id",
+    )
+    .bind(&sandbox.id)
+    .bind(sandbox.spec.isolation)
+    .bind(sandbox.spec.resources.memory_mib)
+    .bind(&sandbox.last_worker_id)
+    .fetch_optional(db)
+    .await?)
+}
+
+/// Queues "look at this sandbox" for a worker. The message says nothing else, so duplicates and
+/// reordering are harmless. The worker's id names both its queue and its notification channel.
+pub async fn deliver(db: &mut PgConnection, worker: &WorkerId, sandbox: &SandboxId) -> Result<()> {
+    // Left unset, apalis takes the time from this host's clock, which may be ahead of Postgres.
+    let task = TaskBuilder::new(serde_json::to_vec(sandbox)?).run_at_timestamp(0).build();
+    match apalis_postgres::queries::push_tasks(&mut *db, worker.as_str(), vec![task]).await {
+        Err(apalis_postgres::Error::Database(error)) => return Err(error.into()),
+        other => other?,
+    }
+    sqlx::query("SELECT pg_notify($1, $2)").bind(worker).bind(sandbox).execute(db).await?;
+    Ok(())
+}
+
+/// Takes the sandbox from its worker, whose writes are refused from here on. All that is left of
+/// it is its last checkpoint.
+pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    let update = "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, unsaved = false WHERE id = $1";
+    sqlx::query(update).bind(&sandbox.id).execute(db).await?;
+    Ok(())
+}
+
+/// The sandboxes that a worker holds, each with its epoch and whether it has unfinished jobs.
+pub async fn held_by(db: &mut PgConnection, worker: &WorkerId) -> Result<Vec<(SandboxId, i64, bool)>> {
+    let select = "SELECT id, epoch, EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+                  FROM sandboxes s WHERE worker_id = $1";
+    Ok(sqlx::query_as(select).bind(worker).fetch_all(db).await?)
+}

@@ -1,0 +1,116 @@
+//! Workers and their leases.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+use sqlx::{FromRow, PgConnection, PgPool};
+use utoipa::ToSchema;
+
+use crate::id::WorkerId;
+use crate::page::{Page, Window};
+use crate::sandboxes::{Isolation, Spec};
+
+names! {
+    WorkerStatus { Ready, Draining, Drained, Lost }
+}
+
+pub struct Registration {
+    pub id: WorkerId,
+    pub hostname: String,
+    pub driver: &'static str,
+    pub isolation: Isolation,
+    pub cpus: i32,
+    pub memory_mib: i32,
+    pub lease: Duration,
+}
+
+#[derive(Debug, Serialize, FromRow, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Worker {
+    pub id: WorkerId,
+    #[serde(skip)]
+    pub seq: i64,
+    pub hostname: String,
+    pub pid: i32,
+    pub driver: String,
+    pub isolation: Isolation,
+    pub status: WorkerStatus,
+    #[sqlx(flatten)]
+    pub capacity: Capacity,
+    #[sqlx(flatten)]
+    pub used: Used,
+    pub heartbeat_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Serialize, FromRow, ToSchema)]
+pub struct Capacity {
+    pub cpus: i32,
+    #[serde(rename = "memoryMiB")]
+    pub memory_mib: i32,
+}
+
+#[derive(Debug, Serialize, FromRow, ToSchema)]
+pub struct Used {
+    pub sandboxes: i64,
+    #[serde(rename = "memoryMiB")]
+    pub used_mib: i64,
+}
+
+pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
+    sqlx::query(
+        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease)
+         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8)
+         ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, status = 'ready',
+             cpus = $6, memory_mib = $7, lease = $8, heartbeat_at = now()",
+    )
+    .bind(&worker.id)
+    .bind(&worker.hostname)
+    .bind(std::process::id().cast_signed())
+    .bind(worker.driver)
+    .bind(worker.isolation)
+    .bind(worker.cpus)
+    .bind(worker.memory_mib)
+    .bind(worker.lease)
+    .execute(pool)
+    .await?;
+    Ok(())
+}
+
+/// Renews the lease. A worker that was declared lost may come back: the sandboxes that were
+/// taken from it have new epochs.
+pub async fn heartbeat(pool: &PgPool, id: &WorkerId, status: WorkerStatus) -> Result<()> {
+    let update = "UPDATE workers SET heartbeat_at = now(), status = $2 WHERE id = $1";
+    sqlx::query(update).bind(id).bind(status).execute(pool).await?;
+    Ok(())
+}
+
+/// Whether some live worker could take such a sandbox, now or once it has room.
+pub async fn any_live(db: &mut PgConnection, spec: &Spec) -> Result<bool> {
+    let select = "SELECT EXISTS (SELECT FROM workers
+                  WHERE status = 'ready' AND heartbeat_at + lease > now() AND isolation = $1 AND memory_mib >= $2)";
+    Ok(sqlx::query_scalar(select).bind(spec.isolation).bind(spec.resources.memory_mib).fetch_one(db).await?)
+}
+
+/// The memory of the largest worker with this isolation, live or not.
+pub async fn largest_mib(db: &mut PgConnection, isolation: Isolation) -> Result<Option<i32>> {
+    let select = "SELECT max(memory_mib) FROM workers WHERE isolation = $1";
+    Ok(sqlx::query_scalar(select).bind(isolation).fetch_one(db).await?)
+}
+
+/// `container` only if every worker ever registered was started with the container driver.
+pub async fn default_isolation(db: &mut PgConnection) -> Result<Isolation> {
+    let select = "SELECT bool_and(isolation = 'container') FROM workers";
+    let only_containers: Option<bool> = sqlx::query_scalar(select).fetch_one(db).await?;
+    Ok(if only_containers == Some(true) { Isolation::Container } else { Isolation::Microvm })
+}
+
+pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Worker>> {
+    let select = "SELECT w.*, used.* FROM workers w,
+                      LATERAL (SELECT count(*) AS sandboxes, coalesce(sum(memory_mib), 0) AS used_mib
+                               FROM sandboxes WHERE worker_id = w.id) used
+                  WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
+    let rows = sqlx::query_as(select).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    Ok(window.page(rows, |worker: &Worker| worker.seq))
+}

@@ -1,0 +1,80 @@
+//! The scheduler. Each duty is one pass over the database that takes no input, locks with
+//! `SKIP LOCKED` and checks again under the lock, so any number of schedulers may run.
+
+mod contact;
+mod deadlines;
+mod deliveries;
+mod idle;
+mod placing;
+mod recovery;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berm_core::db;
+use berm_core::id::SandboxId;
+use berm_core::sandboxes::{self, Sandbox};
+use clap::{Args, value_parser};
+use sqlx::{PgPool, PgTransaction};
+use tokio_util::sync::CancellationToken;
+
+use self::contact::Contact;
+
+const OFTEN: Duration = Duration::from_millis(250);
+const SELDOM: Duration = Duration::from_secs(5);
+/// The most rows that one pass takes on.
+const BATCH: i64 = 500;
+
+#[derive(Debug, Clone, Args)]
+#[group(id = "scheduler")]
+pub struct Settings {
+    /// An App with no activity for this long is committed, backed up and stopped
+    #[arg(long, env = "BERM_APP_IDLE_SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
+    pub app_idle_seconds: u32,
+
+    /// An Environment with no activity for this long is checkpointed and stopped
+    #[arg(long, env = "BERM_ENV_IDLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
+    pub env_idle_seconds: u32,
+
+    /// A job not started within this long fails with `capacity_unavailable`
+    #[arg(long, env = "BERM_QUEUE_SECONDS", default_value_t = 86_400, value_parser = value_parser!(u32).range(1..))]
+    pub queue_seconds: u32,
+}
+
+pub async fn run(pool: PgPool, settings: Settings, shutdown: CancellationToken) {
+    let contact = Contact::default();
+    let duties = async {
+        tokio::join!(
+            contact.keep(&pool),
+            repeat("recovery", OFTEN, async || recovery::pass(&pool, &contact).await),
+            repeat("placing", OFTEN, async || placing::pass(&pool).await),
+            repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
+            repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
+            repeat("deliveries", SELDOM, async || deliveries::pass(&pool).await),
+        )
+    };
+    tracing::info!("ready");
+    shutdown.run_until_cancelled(duties).await;
+}
+
+async fn repeat(duty: &'static str, pause: Duration, pass: impl AsyncFn() -> Result<()>) {
+    loop {
+        let outcome = match pass().await {
+            Ok(()) => "done",
+            // `Contact` reports an outage, once for all duties.
+            Err(error) if db::is_transient(&error) => "no_database",
+            Err(error) => {
+                tracing::error!(duty, "{error:#}");
+                "failed"
+            }
+        };
+        metrics::counter!("berm_scheduler_passes_total", "duty" => duty, "outcome" => outcome).increment(1);
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Returns `None` if the sandbox is deleted, or someone else is at it.
+async fn lock(pool: &PgPool, id: &SandboxId) -> Result<Option<(PgTransaction<'static>, Sandbox)>> {
+    let mut transaction = pool.begin().await?;
+    Ok(sandboxes::try_lock(&mut transaction, id).await?.map(|sandbox| (transaction, sandbox)))
+}

@@ -1,0 +1,165 @@
+//! What only a MicroVM needs: the boot up to the point of the snapshot, and the step from a
+//! restored snapshot to one particular sandbox.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::os::unix::fs::{chroot, symlink};
+use std::path::Path;
+use std::ptr::null_mut;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail};
+use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, Prepare, SANDBOX_TASK_LIMIT, STATE_DIR};
+use berm_guest::sys::ioctl;
+use berm_guest::volume::{self, Filesystem};
+use linux_raw_sys::ioctl::{BLKFLSBUF, RNDADDENTROPY, RNDRESEEDCRNG};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::time::{ClockId, clock_settime};
+
+const IMAGE_DEVICE: &str = "/dev/vda";
+const VOLUME_DEVICE: &str = "/dev/vdb";
+/// Memory that commands cannot take from the agent and the kernel.
+const HEADROOM_BYTES: u64 = 48 << 20;
+
+/// Does all that is the same for every sandbox of an image, and opens the worker's port.
+pub fn boot() -> Result<File> {
+    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+    mount_new("devtmpfs", "/dev", MountFlags::NOSUID, c"")?;
+    mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"mode=620,gid=5,ptmxmode=666")?;
+    mount_new("tmpfs", "/dev/shm", plain, c"")?;
+    mount_new("proc", "/proc", plain, c"")?;
+    mount_new("sysfs", "/sys", plain, c"")?;
+    mount_new("cgroup2", "/sys/fs/cgroup", plain, c"favordynmods")?;
+    mount_new("tmpfs", "/run", plain, c"mode=755")?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
+    }
+    setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(65_536) })?;
+    load_modules()?;
+    limit_commands().context("set up cgroups")?;
+    raise_loopback().context("bring up the loopback interface")?;
+
+    let port = wait_for_devices()?;
+    fs::create_dir("/image")?;
+    mount(IMAGE_DEVICE, "/image", "erofs", MountFlags::RDONLY, None).context("mount the image")?;
+    // What is cached now is in the snapshot, where all sandboxes share it.
+    for path in ["usr/bin/bash", "usr/lib/x86_64-linux-gnu/libc.so.6", "usr/lib64/ld-linux-x86-64.so.2"] {
+        fs::read(Path::new("/image").join(path)).ok();
+    }
+    Ok(port)
+}
+
+/// Sets the clock, entropy and name, mounts the volume and makes the overlay the root.
+pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
+    set_clock(prepare.now)?;
+    reseed(prepare.entropy).context("reseed the kernel's generator")?;
+    rustix::system::sethostname(prepare.hostname.as_bytes())?;
+
+    // Blocks cached before the snapshot came from another volume.
+    // SAFETY: BLKFLSBUF ignores its argument.
+    unsafe { ioctl(File::open(VOLUME_DEVICE)?, BLKFLSBUF, null_mut::<()>()) }?;
+    let (volume, root) = (Path::new("/volume"), Path::new("/sandbox"));
+    fs::create_dir(volume)?;
+    fs::create_dir(root)?;
+    mount(VOLUME_DEVICE, volume, "ext4", volume::MOUNT_FLAGS, volume::MOUNT_OPTIONS)
+        .context("mount the volume")?;
+    let filesystem = Filesystem::open(volume)?;
+    volume::lay_out(volume)?;
+    volume::mount_overlay(Path::new("/image"), volume, root)?;
+    fs::create_dir_all(STATE_DIR)?;
+    mount_bind(volume.join("state"), STATE_DIR)?;
+
+    for name in ["dev", "proc", "sys", "run"] {
+        fs::create_dir_all(root.join(name))?;
+        mount_move(Path::new("/").join(name), root.join(name)).with_context(|| format!("move /{name}"))?;
+    }
+    std::env::set_current_dir(root)?;
+    mount_move(".", "/")?;
+    chroot(".")?;
+    std::env::set_current_dir("/")?;
+    if prepare.volatile_tmp {
+        mount_new("tmpfs", "/tmp", MountFlags::NOSUID | MountFlags::NODEV, c"mode=1777")?;
+    }
+    Ok(filesystem)
+}
+
+pub fn set_clock(now: SystemTime) -> Result<()> {
+    clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?).context("set the clock")
+}
+
+/// Every guest restored from a snapshot starts with the same generator state. Adding entropy is
+/// not enough, because the kernel would go on using the old key until its next scheduled reseed.
+fn reseed(entropy: [u8; 32]) -> Result<()> {
+    #[repr(C)]
+    struct RandPoolInfo(i32, i32, [u8; 32]);
+    let random = File::open("/dev/random")?;
+    let mut info = RandPoolInfo(256, 32, entropy);
+    // SAFETY: RNDADDENTROPY takes the count of bits, the count of bytes and those bytes.
+    unsafe { ioctl(&random, RNDADDENTROPY, &raw mut info) }?;
+    // SAFETY: RNDRESEEDCRNG ignores its argument.
+    unsafe { ioctl(&random, RNDRESEEDCRNG, null_mut::<()>()) }?;
+    Ok(())
+}
+
+fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {
+    fs::create_dir_all(target)?;
+    mount(kind, target, kind, flags, options).with_context(|| format!("mount {target}"))
+}
+
+fn load_modules() -> Result<()> {
+    let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        match rustix::system::finit_module(File::open(&module)?, c"", 0) {
+            // A module for a CPU feature that this machine lacks has a generic twin.
+            Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(&module)?,
+            Err(error) => bail!("load {}: {error}", module.display()),
+        }
+    }
+    Ok(())
+}
+
+/// Commands share a cgroup with its own share of CPU, so the agent answers whatever they do.
+fn limit_commands() -> Result<()> {
+    let commands = Path::new("/sys/fs/cgroup/commands");
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
+    fs::create_dir(commands)?;
+    let machine = rustix::system::sysinfo();
+    let free = machine.freeram * u64::from(machine.mem_unit);
+    fs::write(commands.join("memory.max"), free.saturating_sub(HEADROOM_BYTES).to_string())?;
+    fs::write(commands.join("pids.max"), SANDBOX_TASK_LIMIT.to_string())?;
+    fs::create_dir_all(CGROUP_DIR)?;
+    mount_bind(commands, CGROUP_DIR)?;
+    Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)
+}
+
+fn raise_loopback() -> Result<()> {
+    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
+    // SAFETY: `ifreq` is plain data, for which all zeroes are valid.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+    // SAFETY: SIOCSIFFLAGS takes an `ifreq`.
+    unsafe { ioctl(&socket, libc::SIOCSIFFLAGS as _, &raw mut request) }?;
+    Ok(())
+}
+
+/// Devices appear some time after their drivers load. The port is named only once the host has
+/// announced it.
+fn wait_for_devices() -> Result<File> {
+    for _ in 0..6000 {
+        let port =
+            fs::read_dir("/sys/class/virtio-ports")?.flatten().find(|port| port.path().join("name").exists());
+        if let Some(port) = port
+            && Path::new(VOLUME_DEVICE).exists()
+        {
+            return Ok(File::options()
+                .read(true)
+                .write(true)
+                .open(Path::new("/dev").join(port.file_name()))?);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    bail!("the volume or the worker's port did not appear")
+}

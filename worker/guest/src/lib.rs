@@ -1,0 +1,7 @@
+//! What the worker and the guest agent share: the wire protocol, and the steps on a volume that
+//! the agent takes in a MicroVM and the worker takes for a container.
+
+pub mod link;
+pub mod protocol;
+pub mod sys;
+pub mod volume;

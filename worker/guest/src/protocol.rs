@@ -1,0 +1,145 @@
+//! The messages between worker and agent.
+//!
+//! The agent writes [`GREETING`] once it has booted. From then on the byte stream is multiplexed,
+//! and the worker opens one channel per [`Request`].
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+/// Names the protocol and its version.
+pub const GREETING: &[u8; 8] = b"berm/1\r\n";
+/// What an agent started with `--trial` prints on the console, to show that the guest boots.
+pub const TRIAL_PASSED: &str = "berm: the trial guest booted";
+
+/// Where the agent finds the cgroup2 tree under which it puts each command.
+pub const CGROUP_DIR: &str = "/run/berm/cgroup";
+/// A file with an `oom_kill N` line that counts for the whole sandbox.
+pub const OOM_COUNTER: &str = "/run/berm/oom";
+/// The agent's folder on the volume, outside the overlay.
+pub const STATE_DIR: &str = "/run/berm/state";
+
+/// A command with more processes and threads than this is ended as a fork bomb.
+pub const COMMAND_TASK_LIMIT: usize = 1024;
+/// The kernel refuses a sandbox more processes and threads than this.
+pub const SANDBOX_TASK_LIMIT: usize = 4096;
+/// How many changed files a diff lists.
+pub const DIFF_FILE_LIMIT: usize = 50_000;
+/// The agent thaws a volume by itself after this long.
+pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
+    Prepare(Prepare),
+    SetClock(SystemTime),
+    /// Starts a process. The channel then carries [`Input`] one way, and [`Reply::Output`] up to
+    /// a [`Reply::Exit`] the other. Closing it early ends the process and its descendants.
+    Exec(Exec),
+    /// Answered by [`Reply::Processes`].
+    CountProcesses,
+    /// Ends every process that commands left behind.
+    EndProcesses,
+    /// Flushes the volume. Answered by [`Reply::Written`].
+    Flush,
+    /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
+    /// [`Input::Thaw`]. A second `Done` confirms that it held all the while.
+    Freeze,
+    /// Brings the diff base up to date with a folder.
+    Rebase {
+        dir: String,
+    },
+    /// As `Rebase`, and reports what differed: [`Reply::Changes`] up to a [`Reply::Done`].
+    Diff {
+        dir: String,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prepare {
+    pub now: SystemTime,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    pub user: User,
+    /// Created for `user` if it is missing.
+    pub workdir: String,
+    /// Whether a new `workdir` starts as an empty Git repository.
+    pub git: bool,
+    /// Whether `/tmp` lives in memory, and so outside checkpoints.
+    pub volatile_tmp: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct User {
+    /// Also the group id.
+    pub id: u32,
+    pub name: String,
+    pub home: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    pub argv: Vec<String>,
+    pub env: Vec<(String, String)>,
+    /// Relative to the working folder.
+    pub cwd: String,
+    /// Standard input, which then ends.
+    pub stdin: Vec<u8>,
+    pub timeout: Duration,
+    /// Standard output and error past this many bytes are read and dropped.
+    pub output_limit: usize,
+    /// Whether the process may use the volume's reserve.
+    pub use_reserve: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Input {
+    /// Ends the process and all its descendants.
+    Kill,
+    Thaw,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(String),
+    Output(Vec<u8>),
+    Exit(Exit),
+    Processes(u64),
+    Written(Written),
+    /// `more` is set if the diff passed [`DIFF_FILE_LIMIT`].
+    Changes {
+        files: Vec<(String, Change)>,
+        more: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    /// The exit code, or 128 + N after signal N, and the limit that led to it, if one did.
+    Code(u8, Option<Limit>),
+    TimedOut,
+    Killed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Limit {
+    Memory,
+    Tasks,
+}
+
+/// What has happened to a volume since it was last frozen.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Written {
+    Nothing,
+    Something,
+    /// An I/O or filesystem error. Its contents cannot be trusted from here on.
+    Damaged,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Added,
+    Modified,
+    Deleted,
+}

@@ -1,0 +1,176 @@
+//! The worker's side of the agent protocol. The guest is hostile: every answer has a deadline,
+//! a size limit and a check.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow, bail};
+use berm_core::commands::{OUTPUT_LIMIT, Output};
+use berm_core::runs::{Change, ChangedFile, Diff};
+use berm_guest::link::{Channel, Client};
+use berm_guest::protocol::{
+    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
+};
+use tokio::net::UnixStream;
+
+use crate::lease::Lease;
+
+/// For requests that take no time in a guest that works.
+const PROMPT: Duration = Duration::from_secs(60);
+/// For requests that read or write much of a volume.
+const SLOW: Duration = FREEZE_LIMIT;
+/// The paths that a diff lists take at most this much.
+const DIFF_BYTES_LIMIT: usize = 4 << 20;
+/// One byte more than is kept shows that there was more.
+pub const OUTPUT_WANTED: usize = OUTPUT_LIMIT + 1;
+
+/// The guest has ended, hangs or breaks the protocol. Any other error leaves it usable.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GuestLost(pub String);
+
+fn lost(error: anyhow::Error) -> anyhow::Error {
+    GuestLost(format!("{error:#}")).into()
+}
+
+fn unexpected() -> anyhow::Error {
+    lost(anyhow!("the guest broke the protocol"))
+}
+
+pub struct Agent {
+    link: Client,
+    lease: Lease,
+}
+
+impl Agent {
+    pub fn new(stream: UnixStream, lease: Lease) -> Self {
+        Self { link: Client::new(stream), lease }
+    }
+
+    pub async fn closed(&self) -> anyhow::Error {
+        self.link.closed().await;
+        lost(anyhow!("the guest ended"))
+    }
+
+    pub async fn prepare(&self, prepare: Prepare) -> Result<()> {
+        done(self.call(Request::Prepare(prepare), SLOW).await?)
+    }
+
+    pub async fn set_clock(&self) -> Result<()> {
+        done(self.call(Request::SetClock(SystemTime::now()), PROMPT).await?)
+    }
+
+    pub async fn has_processes(&self) -> Result<bool> {
+        match self.call(Request::CountProcesses, PROMPT).await? {
+            Reply::Processes(count) => Ok(count > 0),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub async fn end_processes(&self) -> Result<()> {
+        done(self.call(Request::EndProcesses, PROMPT).await?)
+    }
+
+    pub async fn flush(&self) -> Result<Written> {
+        match self.call(Request::Flush, SLOW).await? {
+            Reply::Written(written) => Ok(written),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Does `work` while the volume is frozen.
+    pub async fn frozen<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.within(SLOW + PROMPT, async {
+            let mut channel = self.ask(Request::Freeze).await?;
+            done(reply(&mut channel).await?)?;
+            let result = work.await;
+            channel.send(&Input::Thaw).await.map_err(lost)?;
+            done(reply(&mut channel).await?)?;
+            result
+        })
+        .await
+    }
+
+    /// Runs a process to its end, or kills it once `kill` resolves.
+    pub async fn exec(&self, exec: Exec, kill: impl Future<Output = ()>) -> Result<(Exit, Output)> {
+        self.within(exec.timeout + PROMPT, async {
+            let mut channel = self.ask(Request::Exec(exec)).await?;
+            let (mut output, mut kill) = (Output::default(), std::pin::pin!(kill));
+            tokio::select! {
+                exit = collect(&mut channel, &mut output) => return Ok((exit?, output)),
+                () = &mut kill => {}
+            }
+            let killing = async {
+                channel.send(&Input::Kill).await.ok();
+                collect(&mut channel, &mut output).await
+            };
+            Ok((self.within(PROMPT, killing).await?, output))
+        })
+        .await
+    }
+
+    pub async fn rebase(&self, dir: &str) -> Result<()> {
+        done(self.call(Request::Rebase { dir: dir.into() }, SLOW).await?)
+    }
+
+    pub async fn diff(&self, dir: &str) -> Result<Diff> {
+        self.within(SLOW, async {
+            let mut channel = self.ask(Request::Diff { dir: dir.into() }).await?;
+            let (mut diff, mut bytes) = (Diff::default(), 0);
+            loop {
+                let Reply::Changes { files, more } = reply(&mut channel).await? else { return Ok(diff) };
+                diff.truncated |= more;
+                for (path, change) in files {
+                    bytes += path.len();
+                    if path.contains('\0') {
+                        return Err(unexpected());
+                    } else if bytes > DIFF_BYTES_LIMIT || diff.files.len() == DIFF_FILE_LIMIT {
+                        return Ok(Diff { truncated: true, ..diff });
+                    }
+                    let change = match change {
+                        protocol::Change::Added => Change::Added,
+                        protocol::Change::Modified => Change::Modified,
+                        protocol::Change::Deleted => Change::Deleted,
+                    };
+                    diff.files.push(ChangedFile { path, change });
+                }
+            }
+        })
+        .await
+    }
+
+    async fn call(&self, request: Request, limit: Duration) -> Result<Reply> {
+        self.within(limit, async { reply(&mut self.ask(request).await?).await }).await
+    }
+
+    async fn ask(&self, request: Request) -> Result<Channel> {
+        let mut channel = self.link.open().await.map_err(lost)?;
+        channel.send(&request).await.map_err(lost)?;
+        Ok(channel)
+    }
+
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = || Err(lost(anyhow!("the guest did not answer within {} s", limit.as_secs())));
+        self.lease.timeout(limit, work).await.unwrap_or_else(late)
+    }
+}
+
+async fn reply(channel: &mut Channel) -> Result<Reply> {
+    match channel.receive().await.map_err(lost)? {
+        Reply::Failed(cause) => bail!(cause.chars().take(1000).collect::<String>()),
+        reply => Ok(reply),
+    }
+}
+
+fn done(reply: Reply) -> Result<()> {
+    if reply == Reply::Done { Ok(()) } else { Err(unexpected()) }
+}
+
+async fn collect(channel: &mut Channel, output: &mut Output) -> Result<Exit> {
+    loop {
+        match reply(channel).await? {
+            Reply::Output(piece) => output.push(&piece),
+            Reply::Exit(exit) => return Ok(exit),
+            _ => return Err(unexpected()),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Boot snapshots: a guest's memory and devices after boot, and before it has seen a volume.
+//! They hold nothing of any sandbox, so all workers of a host share them.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::Shape;
+use crate::cache::{Cache, short_hash};
+use crate::sys::files;
+
+/// The least recently used are removed past this many.
+const KEPT: usize = 16;
+
+#[derive(Clone)]
+pub struct BootSnapshots {
+    folder: PathBuf,
+    /// All that a snapshot depends on, beside its shape.
+    platform: String,
+}
+
+impl BootSnapshots {
+    pub fn new(cache: &Cache, platform: &str) -> Result<Self> {
+        let cpus = fs::read_to_string("/proc/cpuinfo")?;
+        let model = cpus.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
+        Ok(Self { folder: cache.folder("boot")?, platform: format!("{platform} {model}") })
+    }
+
+    fn path(&self, shape: &Shape) -> PathBuf {
+        self.folder.join(short_hash(format!("{} {shape:?}", self.platform)))
+    }
+
+    /// The snapshot's folder. If there is none, `take` is given an empty one to fill.
+    pub async fn provide(
+        &self,
+        shape: &Shape,
+        take: impl AsyncFnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let path = self.path(shape);
+        if !path.exists() {
+            let _lock = files::lock(&path).await?;
+            if !path.exists() {
+                let partial = path.with_extension("partial");
+                fs::remove_dir_all(&partial).ok();
+                fs::create_dir(&partial)?;
+                take(&partial).await?;
+                tokio::task::block_in_place(|| self.publish(&partial, &path))?;
+            }
+        }
+        files::touch(&File::open(&path)?);
+        Ok(path)
+    }
+
+    pub fn discard(&self, shape: &Shape) {
+        fs::remove_dir_all(self.path(shape)).ok();
+    }
+
+    fn publish(&self, partial: &Path, path: &Path) -> Result<()> {
+        for file in fs::read_dir(partial)? {
+            File::open(file?.path())?.sync_all()?;
+        }
+        fs::rename(partial, path)?;
+        for old in files::newest_first(&self.folder)?.iter().filter(|entry| entry.is_dir()).skip(KEPT) {
+            fs::remove_dir_all(old).ok();
+            fs::remove_file(old.with_extension("lock")).ok();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! A container's cgroup. runc sets its limits, in either version of cgroups. Freezing, killing
+//! and the agent's subtree use version 2, which a host with version 1 has beside it.
+
+use std::fs;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::FIRST_ID;
+
+const MEMORY_V1: &str = "/sys/fs/cgroup/memory";
+
+pub fn unified() -> Result<&'static Path> {
+    let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
+    let found = mounts.into_iter().find(|mount| mount.join("cgroup.controllers").exists());
+    found.context("the container driver needs cgroup2 mounted at /sys/fs/cgroup or /sys/fs/cgroup/unified")
+}
+
+pub struct Cgroup {
+    path: PathBuf,
+    memory_v1: Option<PathBuf>,
+}
+
+impl Cgroup {
+    pub fn named(name: &str) -> Result<Self> {
+        let memory_v1 =
+            Some(Path::new(MEMORY_V1)).filter(|mount| mount.exists()).map(|mount| mount.join(name));
+        Ok(Self { path: unified()?.join(name), memory_v1 })
+    }
+
+    /// Creates what is mounted into the container, and lets its root move processes below.
+    pub fn create(&self) -> Result<()> {
+        self.memory_v1.iter().try_for_each(fs::create_dir)?;
+        fs::create_dir_all(self.commands()).context("create the container's cgroup")?;
+        for path in [self.commands(), self.path.join("cgroup.procs")] {
+            chown(path, Some(FIRST_ID), Some(FIRST_ID))?;
+        }
+        Ok(())
+    }
+
+    pub fn commands(&self) -> PathBuf {
+        self.path.join("commands")
+    }
+
+    pub fn oom_counter(&self) -> PathBuf {
+        self.memory_v1.as_ref().map_or(self.path.join("memory.events"), |v1| v1.join("memory.oom_control"))
+    }
+
+    pub fn set_frozen(&self, frozen: bool) -> Result<()> {
+        Ok(fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })?)
+    }
+
+    pub fn signal(&self) {
+        fs::write(self.path.join("cgroup.kill"), "1").ok();
+    }
+
+    /// Kills every process, and waits a bounded time for them to go.
+    pub fn kill(&self) {
+        self.signal();
+        let deadline = Instant::now() + Duration::from_secs(30);
+        let populated =
+            || fs::read_to_string(self.path.join("cgroup.events")).is_ok_and(|it| it.contains("populated 1"));
+        while populated() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    pub fn remove(&self) {
+        self.memory_v1.iter().chain([&self.path]).for_each(|path| remove_tree(path));
+    }
+}
+
+fn remove_tree(path: &Path) {
+    let children = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path());
+    children.filter(|child| child.is_dir()).for_each(|child| remove_tree(&child));
+    fs::remove_dir(path).ok();
+}

@@ -1,0 +1,159 @@
+//! The `container` driver: runc, with a user namespace, seccomp and cgroup limits.
+
+mod cgroup;
+mod root;
+mod spec;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+use berm_core::id::random_text;
+use berm_guest::volume::Filesystem;
+use tokio::net::UnixStream;
+use tokio::task::block_in_place;
+
+use self::cgroup::Cgroup;
+use self::root::{Root, Roots};
+use super::vmm::Console;
+use super::{Driver, Machine, Plan, await_greeting, socket_pair};
+use crate::cache::AGENT;
+use crate::sys::mounts::{self, PRIVATE_DIR};
+use crate::sys::programs;
+
+/// The host's id for a container's root. The 65,535 after it are its other users.
+const FIRST_ID: u32 = 0x7000_0000;
+const ID_COUNT: u32 = 65_536;
+/// The agent runs ahead of commands, so that it answers whatever they do.
+const AGENT_NICENESS: i32 = -15;
+
+pub fn check_host() -> Result<()> {
+    ensure!(mounts::is_root(), "the container driver needs root");
+    programs::find("runc", "runc")?;
+    cgroup::unified().map(drop)
+}
+
+pub struct Containers {
+    runc: Runc,
+    roots: Roots,
+    agent: PathBuf,
+}
+
+#[derive(Clone)]
+struct Runc {
+    program: PathBuf,
+    state: PathBuf,
+}
+
+impl Runc {
+    fn new(folder: &Path) -> Result<Self> {
+        Ok(Self { program: programs::find("runc", "runc")?, state: folder.join("runc") })
+    }
+
+    fn command(&self) -> std::process::Command {
+        let mut command = std::process::Command::new(&self.program);
+        command
+            .arg("--root")
+            .arg(&self.state)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        command
+    }
+
+    /// Ends a container in any state, once its volume is thawed.
+    fn destroy(&self, name: &str, cgroup: &Cgroup) {
+        cgroup.kill();
+        self.command().args(["delete", "--force", name]).status().ok();
+        cgroup.remove();
+    }
+}
+
+/// Ends the containers of a worker that died in `folder`. Most end with their worker, but not
+/// those that were suspended or whose volume was frozen.
+pub async fn sweep(folder: &Path, volumes: &Path) -> Result<()> {
+    let Ok(containers) = fs::read_dir(folder.join("runc")) else { return Ok(()) };
+    block_in_place(|| {
+        let runc = Runc::new(folder)?;
+        let names: Vec<_> =
+            containers.flatten().map(|entry| entry.file_name().display().to_string()).collect();
+        // First the signal, so that nothing runs on after the thaw.
+        names.iter().try_for_each(|name| Cgroup::named(name).map(|cgroup| cgroup.signal()))?;
+        fs::read_dir(volumes)?.try_for_each(|volume| root::thaw_leftover(&volume?.path()))?;
+        names.iter().try_for_each(|name| Cgroup::named(name).map(|cgroup| runc.destroy(name, &cgroup)))
+    })
+}
+
+impl Containers {
+    pub fn new(folder: &Path) -> Result<Self> {
+        let agent = Path::new(PRIVATE_DIR).join("agent");
+        fs::write(&agent, AGENT)?;
+        fs::set_permissions(&agent, fs::Permissions::from_mode(0o555))?;
+        Ok(Self { runc: Runc::new(folder)?, roots: Roots::new()?, agent })
+    }
+}
+
+struct Container {
+    name: String,
+    runc: Runc,
+    cgroup: Cgroup,
+    root: Root,
+    console: Console,
+}
+
+#[async_trait]
+impl Driver for Containers {
+    async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
+        let name = format!("berm-{}", random_text(16));
+        let ((mut agent, agent_end), (reader, writer)) = (socket_pair()?, std::io::pipe()?);
+        let root = block_in_place(|| self.roots.assemble(&name, &plan.shape.image, plan.volume))?;
+        let (cgroup, console) = (Cgroup::named(&name)?, Console::follow(reader)?);
+        let container = Container { name, runc: self.runc.clone(), cgroup, root, console };
+
+        container.cgroup.create()?;
+        let bundle = container.root.folder();
+        fs::write(bundle.join("config.json"), spec::of(&container, plan, &self.agent).to_string())?;
+        let mut run = self.runc.command();
+        run.args(["run", "--detach", "--bundle"])
+            .arg(bundle)
+            .arg(&container.name)
+            .stdin(agent_end)
+            .stderr(writer);
+        let favour = || rustix::process::setpriority_process(None, AGENT_NICENESS).or(Ok(()));
+        // SAFETY: the closure makes one system call, and allocates nothing.
+        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, favour) };
+        // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
+        block_in_place(move || run.status())?;
+
+        container.console.explain(await_greeting(&mut agent).await).await?;
+        Ok((Box::new(container), agent))
+    }
+}
+
+#[async_trait]
+impl Machine for Container {
+    async fn set_suspended(&self, suspended: bool) -> Result<()> {
+        self.cgroup.set_frozen(suspended)
+    }
+
+    fn filesystem(&self) -> Option<&Filesystem> {
+        Some(&self.root.filesystem)
+    }
+
+    async fn last_words(&self) -> String {
+        self.console.last_words().await
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        block_in_place(|| {
+            self.root.filesystem.thaw().ok();
+            self.runc.destroy(&self.name, &self.cgroup);
+        });
+    }
+}

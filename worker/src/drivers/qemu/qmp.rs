@@ -1,0 +1,58 @@
+//! QEMU's control protocol: one JSON object a line.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use futures::{SinkExt, StreamExt};
+use serde_json::{Value, json};
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::{sleep, timeout};
+use tokio_util::codec::{Framed, LinesCodec};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const LINE_LIMIT: usize = 1 << 20;
+
+pub struct Qmp(Mutex<Framed<UnixStream, LinesCodec>>);
+
+impl Qmp {
+    pub async fn connect(stream: UnixStream) -> Result<Self> {
+        let qmp = Self(Mutex::new(Framed::new(stream, LinesCodec::new_with_max_length(LINE_LIMIT))));
+        qmp.call("qmp_capabilities", json!({})).await?;
+        Ok(qmp)
+    }
+
+    pub async fn call(&self, command: &str, arguments: Value) -> Result<Value> {
+        // The id tells this answer from events, and from the answer to a call that was abandoned.
+        let id = rand::random::<u32>();
+        let exchange = async {
+            let mut lines = self.0.lock().await;
+            lines.send(json!({ "execute": command, "arguments": arguments, "id": id }).to_string()).await?;
+            loop {
+                let mut message: Value =
+                    serde_json::from_str(&lines.next().await.context("QEMU has ended")??)?;
+                match message.get("error") {
+                    _ if message["id"] != id => {}
+                    Some(error) => bail!("QEMU refused {command}: {}", error["desc"]),
+                    None => return Ok(message["return"].take()),
+                }
+            }
+        };
+        timeout(ANSWER_LIMIT, exchange).await.with_context(|| format!("QEMU did not answer {command}"))?
+    }
+
+    /// Saves or loads the machine through a descriptor, leaving out memory that is a shared file.
+    pub async fn migrate(&self, command: &str, descriptor: i32) -> Result<()> {
+        let capabilities = json!([{ "capability": "x-ignore-shared", "state": true }]);
+        self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
+        self.call(command, json!({ "uri": format!("fd:{descriptor}") })).await?;
+        loop {
+            let progress = self.call("query-migrate", json!({})).await?;
+            match progress["status"].as_str() {
+                Some("completed") => return Ok(()),
+                Some("failed" | "cancelled") => bail!("QEMU's {command} failed: {}", progress["error-desc"]),
+                _ => sleep(Duration::from_millis(2)).await,
+            }
+        }
+    }
+}

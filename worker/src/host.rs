@@ -1,0 +1,108 @@
+//! What all sandboxes of one worker share.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use berm_core::id::WorkerId;
+use berm_core::images;
+use berm_core::sandboxes::Profile;
+use berm_core::store::Store;
+use berm_core::workers::{self, Registration};
+use sqlx::PgPool;
+use tokio_util::sync::CancellationToken;
+
+use crate::drivers::{Choice, Driver, Shape};
+use crate::lease::Lease;
+use crate::settings::Settings;
+use crate::sys::files;
+use crate::volumes::Volumes;
+
+pub struct Host {
+    pub id: WorkerId,
+    pub pool: PgPool,
+    pub store: Store,
+    pub settings: Settings,
+    pub choice: Choice,
+    pub driver: Box<dyn Driver>,
+    pub volumes: Volumes,
+    pub lease: Lease,
+    pub shutdown: CancellationToken,
+    _folder_lock: File,
+}
+
+impl Host {
+    pub async fn open(
+        pool: PgPool,
+        store: Store,
+        folder: &Path,
+        settings: Settings,
+        shutdown: CancellationToken,
+    ) -> Result<Self> {
+        let _folder_lock = files::claim_folder(folder, "worker")?;
+        let folder = &folder.canonicalize()?;
+        let id = identity(folder)?;
+        let choice = Choice::make(&settings).await?;
+        let volumes = Volumes::open(folder).await.context("prepare the folder for volumes")?;
+        let driver = choice.driver(folder, &volumes.live_folder()).await?;
+        Ok(Self {
+            id,
+            pool,
+            store,
+            settings,
+            choice,
+            driver,
+            volumes,
+            lease: Lease::default(),
+            shutdown,
+            _folder_lock,
+        })
+    }
+
+    pub async fn register(&self) -> Result<()> {
+        let machine = rustix::system::sysinfo();
+        let host_mib = (machine.totalram * u64::from(machine.mem_unit)) >> 20;
+        let registration = Registration {
+            id: self.id.clone(),
+            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            driver: self.choice.name.into(),
+            isolation: self.choice.isolation(),
+            cpus: std::thread::available_parallelism()?.get().try_into()?,
+            memory_mib: self.settings.capacity_mib.unwrap_or((2 * host_mib).try_into()?),
+            lease: self.settings.lease(),
+        };
+        workers::register(&self.pool, &registration).await?;
+        tracing::info!(worker = %self.id, driver = registration.driver, why = self.choice.why, "ready");
+        Ok(())
+    }
+
+    /// Does ahead of time what the first start of a default App or Environment would have to do.
+    pub async fn warm_up(&self) {
+        let warming = async {
+            let digest = images::resolve(&mut *self.pool.acquire().await?, images::DEFAULT).await?;
+            let Some(digest) = digest else { return Ok(()) };
+            let image = self.settings.cache.image(&self.store, &digest).await?;
+            for profile in [Profile::App, Profile::Environment] {
+                self.driver
+                    .warm_up(&Shape { image: image.clone(), resources: profile.default_resources() })
+                    .await?;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = warming.await {
+            tracing::warn!("the default image is not ready: {error:#}");
+        }
+    }
+}
+
+/// The id stays with the folder, so that a restarted worker finds its volumes again.
+fn identity(folder: &Path) -> Result<WorkerId> {
+    let path = folder.join("id");
+    if !path.exists() {
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(file, "{}", WorkerId::random())?;
+        files::publish(file, &path)?;
+    }
+    fs::read_to_string(&path)?.trim().parse().with_context(|| format!("{} is damaged", path.display()))
+}

@@ -1,0 +1,74 @@
+//! The worker's lease. Safety rests on epochs; the lease only tells when to suspend guests that
+//! may be about to restart elsewhere.
+
+use std::time::Duration;
+
+use berm_core::workers::{self, WorkerStatus};
+use sqlx::postgres::PgPoolOptions;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::host::Host;
+
+/// Whether the lease is held.
+#[derive(Clone)]
+pub struct Lease(watch::Sender<bool>);
+
+impl Default for Lease {
+    fn default() -> Self {
+        Self(watch::Sender::new(true))
+    }
+}
+
+impl Lease {
+    pub async fn until_held_is(&self, held: bool) {
+        self.0.subscribe().wait_for(|now| *now == held).await.ok();
+    }
+
+    /// A timeout that counts neither time with guests suspended, nor time with this process frozen.
+    pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        let expiry = async {
+            for _ in 0..limit.as_secs() {
+                self.until_held_is(true).await;
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            value = work => Some(value),
+            () = expiry => None,
+        }
+    }
+}
+
+pub async fn renew(host: &Host) {
+    // A connection of its own, so that busy sandboxes cannot make the heartbeat wait.
+    let pool =
+        PgPoolOptions::new().max_connections(1).connect_lazy_with((*host.pool.connect_options()).clone());
+    let length = host.settings.lease();
+    let mut renewed = Instant::now();
+    loop {
+        let mut heartbeat = std::pin::pin!(async {
+            loop {
+                sleep(length / 5).await;
+                let sent = Instant::now();
+                let status =
+                    if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
+                if let Ok(Ok(())) = timeout(length / 2, workers::heartbeat(&pool, &host.id, status)).await {
+                    return sent;
+                }
+            }
+        });
+        renewed = tokio::select! {
+            sent = &mut heartbeat => sent,
+            () = sleep_until(renewed + length) => {
+                tracing::warn!("the lease has lapsed; guests are suspended until Postgres answers");
+                metrics::counter!("berm_lease_lapses_total").increment(1);
+                host.lease.0.send_replace(false);
+                let sent = heartbeat.await;
+                host.lease.0.send_replace(true);
+                sent
+            }
+        };
+    }
+}

@@ -1,0 +1,67 @@
+//! The worker: it holds sandboxes, and runs their jobs.
+
+mod agent;
+pub mod cache;
+mod deliveries;
+pub mod drivers;
+mod host;
+mod lease;
+mod roster;
+mod sandbox;
+mod settings;
+pub mod sys;
+mod volumes;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use berm_core::store::Store;
+use berm_core::workers::{self, WorkerStatus};
+use sqlx::PgPool;
+use tokio_util::sync::CancellationToken;
+
+use self::host::Host;
+use self::roster::Roster;
+pub use self::settings::Settings;
+
+/// How long a worker that is asked to end may spend on saving, once its commands have ended.
+pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
+
+/// Works until `shutdown`, then saves and stops every sandbox. As root, the process must have
+/// called [`sys::mounts::make_private`].
+pub async fn run(
+    pool: PgPool,
+    store: Store,
+    folder: &Path,
+    settings: Settings,
+    shutdown: CancellationToken,
+) -> Result<()> {
+    let host = Arc::new(Host::open(pool, store, folder, settings, shutdown).await?);
+    let roster = Roster::new(host.clone());
+    roster.drop_stale_volumes().await?;
+    host.register().await?;
+
+    let draining = async {
+        host.shutdown.cancelled().await;
+        tracing::info!("saving and stopping sandboxes");
+        workers::heartbeat(&host.pool, &host.id, WorkerStatus::Draining).await.ok();
+        tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
+    };
+    let background = async {
+        tokio::join!(lease::renew(&host), deliveries::receive(&host, &roster), roster.poll(), host.warm_up())
+    };
+    let saved = tokio::select! {
+        saved = draining => saved,
+        _ = background => false,
+    };
+    roster.abort().await;
+    if !saved || host.volumes.any_live()? {
+        bail!(
+            "some sandboxes could not be saved; their volumes stay in {} for the next start",
+            folder.display()
+        );
+    }
+    workers::heartbeat(&host.pool, &host.id, WorkerStatus::Drained).await
+}

@@ -1,0 +1,71 @@
+//! The worker's access to one sandbox's rows, for one epoch.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use berm_core::db;
+use berm_core::id::{JobId, SandboxId};
+use berm_core::sandboxes::{self, Sandbox};
+use sqlx::{PgPool, PgTransaction};
+
+/// The sandbox was stopped, deleted or given to another worker.
+#[derive(Debug, thiserror::Error)]
+#[error("the sandbox is no longer this worker's")]
+pub struct Fenced;
+
+pub struct Ledger {
+    pub pool: PgPool,
+    pub id: SandboxId,
+    pub epoch: i64,
+}
+
+/// Evaluates `$body` in a transaction that has locked the sandbox and checked the epoch, again
+/// and again while Postgres is away. The answer to a commit can be lost, so `$body` must be safe
+/// to repeat.
+macro_rules! fenced {
+    ($ledger:expr, |$db:ident, $sandbox:ident| $body:expr) => {
+        loop {
+            let attempt = async {
+                let (mut transaction, sandbox) = $ledger.lock().await?;
+                let ($db, $sandbox) = (&mut *transaction, &sandbox);
+                let value = $body;
+                transaction.commit().await?;
+                anyhow::Ok(value)
+            };
+            match attempt.await {
+                Err(error) if $crate::sandbox::ledger::wait_out(&error).await => {}
+                result => break result,
+            }
+        }
+    };
+}
+
+/// Pauses and returns true if the error is one that passes.
+pub async fn wait_out(error: &anyhow::Error) -> bool {
+    let transient = db::is_transient(error);
+    if transient {
+        tracing::debug!("waiting for Postgres: {error:#}");
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    transient
+}
+
+impl Ledger {
+    pub async fn lock(&self) -> Result<(PgTransaction<'static>, Sandbox)> {
+        let mut transaction = self.pool.begin().await?;
+        match sandboxes::lock(&mut transaction, &self.id).await? {
+            Some(sandbox) if sandbox.epoch == self.epoch => Ok((transaction, sandbox)),
+            _ => bail!(Fenced),
+        }
+    }
+
+    /// The running job that is to be cancelled, if any. Fails with [`Fenced`] as a write would.
+    pub async fn cancelled_job(&self) -> Result<Option<JobId>> {
+        let select =
+            "SELECT (SELECT id FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND cancel_requested)
+                      FROM sandboxes WHERE id = $1 AND epoch = $2";
+        let row =
+            sqlx::query_scalar(select).bind(&self.id).bind(self.epoch).fetch_optional(&self.pool).await?;
+        Ok(row.ok_or(Fenced)?)
+    }
+}

@@ -1,0 +1,83 @@
+//! Stopping: commit, checkpoint, end the guest, give up the sandbox.
+
+use anyhow::{Context, Result};
+use berm_core::checkpoints::{CheckpointKind, Label};
+use berm_core::events::{self, EventKind, Reason};
+use berm_core::failure::{Code, Failure};
+use berm_core::jobs::{self, Job};
+use berm_core::sandboxes::{self, Profile, State};
+use berm_core::{commits, placement};
+
+use super::exec::as_failure;
+use super::guest::Guest;
+use super::{Tenancy, git};
+
+const COMMIT_MESSAGE: &str = "Save changes before stopping";
+
+/// A stop whose work is saved.
+pub struct Stop {
+    job: Option<Job>,
+    reason: Reason,
+}
+
+impl Tenancy<'_> {
+    /// If the checkpoint fails, the sandbox keeps running.
+    pub(super) async fn prepare_stop(
+        &self,
+        guest: &Guest,
+        job: Option<&Job>,
+        reason: Reason,
+    ) -> Result<Stop> {
+        self.enter(State::Stopping, reason, None).await?;
+        if let Err(failure) = as_failure(Code::CheckpointFailed, self.save_all(guest, reason).await)? {
+            self.enter(State::Running, Reason::CheckpointFailed, Some(&failure)).await?;
+            return Err(failure.into());
+        }
+        Ok(Stop { job: job.cloned(), reason })
+    }
+
+    async fn enter(&self, state: State, reason: Reason, failure: Option<&Failure>) -> Result<()> {
+        fenced!(self.ledger, |db, sandbox| sandboxes::transition(db, sandbox, state, reason, failure).await?)
+    }
+
+    /// The backup does not depend on the commit having worked.
+    async fn save_all(&self, guest: &Guest, reason: Reason) -> Result<()> {
+        guest.agent.end_processes().await?;
+        let head = match self.sandbox.spec.profile {
+            Profile::App => Some(as_failure(Code::CommitFailed, git::commit(guest, COMMIT_MESSAGE).await)?),
+            Profile::Environment => None,
+        };
+        let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));
+        fenced!(self.ledger, |db, sandbox| {
+            let backup = saved.record_if_new(db, sandbox, &label).await?;
+            match &head {
+                Some(Ok(head)) => drop(
+                    commits::record(db, &sandbox.owner_id.parse()?, head, commits::SYSTEM, &backup).await?,
+                ),
+                Some(Err(failure)) => {
+                    events::record(db, &sandbox.id, EventKind::CommitFailed, reason, Some(&failure.message))
+                        .await?;
+                }
+                None => {}
+            }
+        })?;
+        saved.committed();
+        Ok(())
+    }
+
+    /// Call once the guest has ended. Jobs that came during the stop get a new placement.
+    pub(super) async fn finish_stop(&self, stop: Stop) -> Result<()> {
+        self.host.volumes.remove(&self.ledger.id, self.ledger.epoch);
+        fenced!(self.ledger, |db, sandbox| {
+            sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
+            placement::release(db, sandbox).await?;
+            let sandbox = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
+            if let Some(job) = &stop.job {
+                jobs::succeed_with_owner(db, &sandbox, job).await?;
+            }
+            if !jobs::queue(db, &sandbox.id).await?.is_empty() {
+                placement::dispatch(db, &sandbox).await?;
+            }
+        })
+    }
+}

@@ -1,0 +1,58 @@
+use std::time::Duration;
+
+use clap::{ArgAction, Args, value_parser};
+
+use crate::cache::Cache;
+use crate::drivers::DriverName;
+
+#[derive(Debug, Clone, Args)]
+#[group(id = "worker")]
+pub struct Settings {
+    /// What runs sandboxes. `auto` takes the best MicroVM that boots here, never the container
+    #[arg(long, env = "BERM_DRIVER", value_enum, default_value_t = DriverName::Auto)]
+    pub driver: DriverName,
+
+    #[command(flatten)]
+    pub cache: Cache,
+
+    /// Total memory of the sandboxes that a worker holds at once. Guests take memory only as they
+    /// use it [default: twice the host's]
+    #[arg(long, env = "BERM_CAPACITY_MIB", value_parser = value_parser!(i32).range(128..))]
+    pub capacity_mib: Option<i32>,
+
+    /// A worker silent for this long loses its sandboxes. Shorter recovers sooner, and suspends
+    /// guests after shorter database outages
+    #[arg(long, env = "BERM_LEASE_SECONDS", default_value_t = 15, value_parser = value_parser!(u64).range(1..=3600))]
+    pub lease_seconds: u64,
+
+    /// Time between automatic checkpoints of a sandbox that has written. The default leaves 15 s
+    /// to store one within a minute of the write
+    #[arg(long, env = "BERM_CHECKPOINT_SECONDS", default_value_t = 45, value_parser = value_parser!(u64).range(1..=86_400))]
+    pub checkpoint_seconds: u64,
+
+    /// How long a guest may take to boot
+    #[arg(long, env = "BERM_BOOT_SECONDS", default_value_t = 90, value_parser = value_parser!(u64).range(1..=3600))]
+    pub boot_seconds: u64,
+
+    /// How long a worker that is asked to end lets running commands finish before it interrupts them
+    #[arg(long, env = "BERM_DRAIN_SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(..=86_400))]
+    pub drain_seconds: u64,
+
+    /// Whether MicroVMs start from a boot snapshot. `false` boots each one, which is much slower
+    #[arg(long, env = "BERM_WARM_START", default_value_t = true, action = ArgAction::Set)]
+    pub warm_start: bool,
+}
+
+impl Settings {
+    pub fn lease(&self) -> Duration {
+        Duration::from_secs(self.lease_seconds)
+    }
+
+    pub fn boot(&self) -> Duration {
+        Duration::from_secs(self.boot_seconds)
+    }
+
+    pub fn drain(&self) -> Duration {
+        Duration::from_secs(self.drain_seconds)
+    }
+}

@@ -1,0 +1,65 @@
+//! Private folders, locks, and files that appear whole.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+use tempfile::NamedTempFile;
+
+/// berm's folder under `system` for root, else under the user's XDG folder.
+pub fn default_folder(system: &str, variable: &str, in_home: &str) -> PathBuf {
+    let own = || std::env::var_os(variable).map(PathBuf::from).or(Some(std::env::home_dir()?.join(in_home)));
+    own().filter(|_| !super::mounts::is_root()).unwrap_or(system.into()).join("berm")
+}
+
+pub fn create_private_folder(folder: &Path) -> Result<()> {
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.with_context(|| format!("cannot create the folder {}", folder.display()))
+}
+
+/// Creates `folder`, and keeps other processes out of it for as long as the result lives.
+pub fn claim_folder(folder: &Path, claimant: &str) -> Result<File> {
+    create_private_folder(folder)?;
+    let lock =
+        File::create(folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another `berm {claimant}` is already using {}", folder.display())
+        }
+        Err(TryLockError::Error(error)) => Err(error.into()),
+    }
+}
+
+/// Waits for the sole right, among all processes, to make `path`.
+pub async fn lock(path: &Path) -> Result<File> {
+    let lock = File::create(path.with_added_extension("lock"))?;
+    loop {
+        match lock.try_lock() {
+            Ok(()) => return Ok(lock),
+            Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
+            Err(TryLockError::Error(error)) => return Err(error.into()),
+        }
+    }
+}
+
+/// Gives a file its name once its content is on disk.
+pub fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// Marks a cached file or folder as used, for [`newest_first`].
+pub fn touch(file: &File) {
+    file.set_modified(SystemTime::now()).ok();
+}
+
+pub fn newest_first(folder: &Path) -> Result<Vec<PathBuf>> {
+    let dated = |entry: fs::DirEntry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()));
+    let mut entries: Vec<_> = fs::read_dir(folder)?.flatten().filter_map(dated).collect();
+    entries.sort();
+    Ok(entries.into_iter().rev().map(|(_, path)| path).collect())
+}

@@ -1,0 +1,208 @@
+//! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
+//! `partial/` files that are not whole yet.
+
+mod extents;
+mod pool;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use berm_core::id::{AccountId, SandboxId};
+use berm_core::manifest::{self, Shelf, Stored};
+use berm_core::sandboxes::Sandbox;
+use berm_core::store::Store;
+use tempfile::NamedTempFile;
+use tokio::process::Command;
+use tokio::task::block_in_place;
+
+use self::pool::Pool;
+use crate::sys::{files, programs};
+
+/// How many checkpoints stay cached where clones share their blocks, and where they do not.
+const CACHED_CLONES: usize = 256;
+const CACHED_COPIES: usize = 8;
+
+pub struct Volumes {
+    pool: Pool,
+    mkfs: PathBuf,
+}
+
+/// A sandbox's volume.
+pub struct Volume {
+    pub path: PathBuf,
+    file: File,
+    /// The clone behind the last committed manifest. Held open, so that eviction cannot take it.
+    base: Option<Base>,
+}
+
+struct Base {
+    manifest: String,
+    file: Arc<File>,
+}
+
+/// The volume as it was at one instant.
+pub struct Still(NamedTempFile);
+
+/// The size of the device that offers `disk_mib` to a sandbox: the journal, the reserve and
+/// ext4's own reserve come on top, and inode tables take one part in 32.
+pub fn device_bytes(disk_mib: i32) -> u64 {
+    ((disk_mib as u64 + 56) * 33).div_ceil(32) << 20
+}
+
+impl Volumes {
+    pub async fn open(folder: &Path) -> Result<Self> {
+        let mkfs = programs::find("mkfs.ext4", "e2fsprogs")?;
+        let pool = Pool::open(folder).await?;
+        fs::remove_dir_all(pool.root.join("partial")).ok();
+        for name in ["live", "cached", "partial"] {
+            files::create_private_folder(&pool.root.join(name))?;
+        }
+        Ok(Self { pool, mkfs })
+    }
+
+    pub fn live_folder(&self) -> PathBuf {
+        self.pool.root.join("live")
+    }
+
+    /// A volume belongs to one epoch, so none from an earlier placement is ever taken for current.
+    fn live(&self, sandbox: &SandboxId, epoch: i64) -> PathBuf {
+        self.live_folder().join(format!("{sandbox}-{epoch}"))
+    }
+
+    fn cached(&self, account: &AccountId, manifest: &str) -> PathBuf {
+        self.pool.root.join("cached").join(format!("{account}-{manifest}"))
+    }
+
+    fn partial(&self) -> Result<NamedTempFile> {
+        Ok(NamedTempFile::new_in(self.pool.root.join("partial"))?)
+    }
+
+    pub fn has(&self, sandbox: &SandboxId, epoch: i64) -> bool {
+        self.live(sandbox, epoch).exists()
+    }
+
+    pub fn any_live(&self) -> Result<bool> {
+        Ok(fs::read_dir(self.live_folder())?.next().is_some())
+    }
+
+    pub fn remove(&self, sandbox: &SandboxId, epoch: i64) {
+        block_in_place(|| fs::remove_file(self.live(sandbox, epoch)).ok());
+    }
+
+    pub fn keep_only<'a>(&self, held: impl Iterator<Item = (&'a SandboxId, i64)>) -> Result<()> {
+        let held: HashSet<_> = held.map(|(sandbox, epoch)| self.live(sandbox, epoch)).collect();
+        let mut stale =
+            files::newest_first(&self.live_folder())?.into_iter().filter(|path| !held.contains(path));
+        Ok(stale.try_for_each(fs::remove_file)?)
+    }
+
+    /// The volume that this epoch has left on disk, else one made from the last checkpoint, else
+    /// an empty one.
+    pub async fn provide(&self, store: &Store, sandbox: &Sandbox) -> Result<Volume> {
+        let base = match &sandbox.manifest {
+            Some(manifest) => {
+                let file = self.fetch(Shelf { store, account: &sandbox.account_id }, manifest).await?;
+                Some(Base { manifest: manifest.clone(), file })
+            }
+            None => None,
+        };
+        let path = self.live(&sandbox.id, sandbox.epoch);
+        if !path.exists() {
+            let source = match &base {
+                Some(base) => base.file.clone(),
+                None => self.empty(device_bytes(sandbox.spec.resources.disk_mib)).await?,
+            };
+            let Still(clone) = self.clone_of(&source)?;
+            block_in_place(|| files::publish(clone, &path))?;
+        }
+        Ok(Volume { file: File::open(&path)?, path, base })
+    }
+
+    async fn fetch(&self, shelf: Shelf<'_>, manifest: &str) -> Result<Arc<File>> {
+        self.through_cache(&self.cached(shelf.account, manifest), async |target| {
+            metrics::counter!("berm_checkpoint_fetches_total").increment(1);
+            manifest::restore(shelf, manifest, Arc::new(target.reopen()?)).await
+        })
+        .await
+    }
+
+    async fn empty(&self, bytes: u64) -> Result<Arc<File>> {
+        self.through_cache(&self.pool.root.join(format!("cached/empty-{bytes}")), async |target| {
+            target.as_file().set_len(bytes)?;
+            let mut mkfs = Command::new(&self.mkfs);
+            mkfs.args(["-q", "-m0", "-b4096", "-I256", "-i8192", "-Jsize=16", "-O^resize_inode"]);
+            mkfs.arg("-Elazy_itable_init=1,lazy_journal_init=1,root_owner=0:0").arg(target.path());
+            programs::output(&mut mkfs).await.map(drop)
+        })
+        .await
+    }
+
+    async fn through_cache(
+        &self,
+        path: &Path,
+        fill: impl AsyncFnOnce(&NamedTempFile) -> Result<()>,
+    ) -> Result<Arc<File>> {
+        if let Ok(file) = File::open(path) {
+            files::touch(&file);
+            return Ok(Arc::new(file));
+        }
+        let target = self.partial()?;
+        fill(&target).await?;
+        let file = Arc::new(target.reopen()?);
+        self.cache(target, path)?;
+        Ok(file)
+    }
+
+    fn cache(&self, file: NamedTempFile, path: &Path) -> Result<()> {
+        block_in_place(|| {
+            files::publish(file, path)?;
+            let mut cached = files::newest_first(&self.pool.root.join("cached"))?;
+            let limit = if self.pool.clones { CACHED_CLONES } else { CACHED_COPIES };
+            while cached.len() > limit || (cached.len() > 1 && self.pool.is_short_of_space()) {
+                cached.pop().map(fs::remove_file);
+            }
+            Ok(())
+        })
+    }
+
+    fn clone_of(&self, source: &File) -> Result<Still> {
+        let target = self.partial()?;
+        block_in_place(|| self.pool.clone_file(source, target.as_file())).context("clone the volume")?;
+        Ok(Still(target))
+    }
+
+    /// The volume's filesystem must be frozen.
+    pub fn capture(&self, volume: &Volume) -> Result<Still> {
+        self.clone_of(&volume.file)
+    }
+
+    /// Stores what differs between `still` and the last committed checkpoint.
+    pub async fn store(&self, shelf: Shelf<'_>, volume: &Volume, still: &Still) -> Result<Stored> {
+        let (file, base) = (Arc::new(still.0.reopen()?), volume.base.as_ref());
+        let changed =
+            block_in_place(|| extents::changed(base.map(|base| &*base.file), &file, self.pool.clones))?;
+        manifest::save(shelf, base.map(|base| &*base.manifest), file, &changed).await
+    }
+
+    /// Makes `still` what the next checkpoint is compared with, once its row has committed.
+    pub fn advance(
+        &self,
+        account: &AccountId,
+        volume: &mut Volume,
+        still: Still,
+        manifest: String,
+    ) -> Result<()> {
+        let path = self.cached(account, &manifest);
+        volume.base = Some(Base { manifest, file: Arc::new(still.0.reopen()?) });
+        self.cache(still.0, &path)
+    }
+}
+
+impl Volume {
+    pub fn manifest(&self) -> Option<&str> {
+        self.base.as_ref().map(|base| &*base.manifest)
+    }
+}

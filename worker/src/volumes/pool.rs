@@ -1,0 +1,85 @@
+//! The filesystem that volumes are kept on, and cloning a file in it.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rustix::fs::{ioctl_ficlone, statvfs};
+use rustix::mount::MountFlags;
+use tempfile::{NamedTempFile, tempfile_in};
+use tokio::process::Command;
+
+use super::extents;
+use crate::sys::loops::Loop;
+use crate::sys::mounts::{self, Mount};
+use crate::sys::{files, programs};
+
+pub struct Pool {
+    pub root: PathBuf,
+    /// Whether a clone shares its blocks with the original. If not, it is a sparse copy.
+    pub clones: bool,
+    folder: PathBuf,
+    _mount: Option<Mount>,
+}
+
+impl Pool {
+    /// Uses the folder's own filesystem if it can clone, else for root an XFS in a file.
+    pub async fn open(folder: &Path) -> Result<Self> {
+        let (root, xfs) = (folder.join("volumes"), folder.join("volumes.xfs"));
+        // Volumes that are there already stay where they are, so that none is overlooked.
+        let in_place = root.join("live").exists() || can_clone(folder)? || !mounts::is_root();
+        let mount = match xfs.exists() || !in_place {
+            true => Some(mount_xfs(&xfs, &root).await?),
+            false => None,
+        };
+        files::create_private_folder(&root)?;
+        let clones = can_clone(&root)?;
+        if !clones {
+            tracing::info!("this filesystem cannot clone files, so checkpoints and forks make sparse copies");
+        }
+        Ok(Self { root, clones, folder: folder.into(), _mount: mount })
+    }
+
+    pub fn clone_file(&self, source: &File, target: &File) -> Result<()> {
+        if self.clones {
+            return Ok(ioctl_ficlone(target, source)?);
+        }
+        target.set_len(source.metadata()?.len())?;
+        let mut buffer = vec![0; 1 << 20];
+        for range in extents::data(source)? {
+            for offset in range.clone().step_by(buffer.len()) {
+                let piece = &mut buffer[..(range.end - offset).min(1 << 20) as usize];
+                source.read_exact_at(piece, offset)?;
+                target.write_all_at(piece, offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether less than a tenth of the host's filesystem is free.
+    pub fn is_short_of_space(&self) -> bool {
+        statvfs(&self.folder).is_ok_and(|space| space.f_bavail < space.f_blocks / 10)
+    }
+}
+
+fn can_clone(folder: &Path) -> Result<bool> {
+    let mut source = tempfile_in(folder)?;
+    source.write_all(&[1; 4096])?;
+    Ok(ioctl_ficlone(tempfile_in(folder)?, source).is_ok())
+}
+
+/// The file is sparse and as large as the filesystem under it. Freed blocks go back to that.
+async fn mount_xfs(xfs: &Path, root: &Path) -> Result<Mount> {
+    if !xfs.exists() {
+        let folder = xfs.with_file_name("");
+        let (file, space) = (NamedTempFile::new_in(&folder)?, statvfs(&folder)?);
+        file.as_file().set_len((space.f_blocks * space.f_frsize).clamp(1 << 30, 8 << 40) & !4095)?;
+        let mut mkfs = Command::new(programs::find("mkfs.xfs", "xfsprogs")?);
+        programs::output(mkfs.args(["-q", "-mreflink=1", "-ssize=4096", "-lsize=64m"]).arg(file.path()))
+            .await?;
+        files::publish(file, xfs)?;
+    }
+    Mount::device(&Loop::writable(xfs)?.path, root.into(), "xfs", MountFlags::NOATIME, c"discard")
+}
