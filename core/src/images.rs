@@ -46,6 +46,12 @@ pub async fn resolve(db: &mut PgConnection, name: &str) -> Result<Option<String>
         .await?)
 }
 
+/// Each name, with the digest and size of the image that it means now.
+pub async fn list(pool: &PgPool) -> Result<Vec<(String, String, i64)>> {
+    let select = "SELECT name, digest, bytes FROM image_names JOIN images USING (digest) ORDER BY name";
+    Ok(sqlx::query_as(select).fetch_all(pool).await?)
+}
+
 /// Fetches an image into `file`, verified and synced.
 pub async fn download(store: &Store, digest: &str, file: &Path) -> Result<()> {
     let object = store.0.get(&image_path(digest)).await;

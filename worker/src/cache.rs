@@ -4,19 +4,22 @@
 use std::fs::{self, File};
 use std::io::{self, Cursor, Write};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use berm_core::images;
 use berm_core::store::Store;
 use clap::Args;
 use cpio::newc::ModeFileType;
+use rustix::process::Signal;
 use tempfile::NamedTempFile;
-use tokio::process::Command;
 
 use crate::sys::{files, programs};
 
 pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-agent"));
+
+/// Runs the script `$0`, and passes SIGTERM on to all that it has started.
+const END_WITH_PARENT: &str = r#"trap 'trap - TERM; kill 0' TERM; bash -c "$0" "$@" & wait $!"#;
 
 struct Recipe {
     what: &'static str,
@@ -121,8 +124,10 @@ impl Recipe {
         fs::remove_dir_all(&work).ok();
         fs::create_dir(&work)?;
         let mut script = Command::new("bash");
-        script.args(["-c", self.script, self.what]).arg(work.join("out")).arg(&work);
-        let status = script.stdin(Stdio::null()).stdout(io::stderr()).status().await?;
+        script.args(["-c", END_WITH_PARENT, self.script, self.what]).arg(work.join("out")).arg(&work);
+        script.stdin(Stdio::null()).stdout(io::stderr());
+        let mut script = programs::spawn_tied(script, Signal::TERM)?;
+        let status = tokio::task::spawn_blocking(move || script.wait()).await??;
         ensure!(status.success(), "the {} could not be built; the cause is above", self.what);
         rustix::fs::syncfs(File::open(&work)?)?;
         fs::rename(work.join("out"), target)?;

@@ -1,7 +1,6 @@
 //! What all sandboxes of one worker share.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -100,9 +99,7 @@ impl Host {
 fn identity(folder: &Path) -> Result<WorkerId> {
     let path = folder.join("id");
     if !path.exists() {
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        writeln!(file, "{}", WorkerId::random())?;
-        files::publish(file, &path)?;
+        files::write_private(&path, &format!("{}\n", WorkerId::random()))?;
     }
     fs::read_to_string(&path)?.trim().parse().with_context(|| format!("{} is damaged", path.display()))
 }

@@ -63,3 +63,10 @@ pub fn newest_first(folder: &Path) -> Result<Vec<PathBuf>> {
     entries.sort();
     Ok(entries.into_iter().rev().map(|(_, path)| path).collect())
 }
+
+/// Replaces a file with one that only its owner can read.
+pub fn write_private(path: &Path, content: &str) -> Result<()> {
+    let mut file = NamedTempFile::new_in(path.with_file_name("."))?;
+    std::io::Write::write_all(&mut file, content.as_bytes())?;
+    publish(file, path)
+}

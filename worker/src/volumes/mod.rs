@@ -47,9 +47,9 @@ struct Base {
 pub struct Still(NamedTempFile);
 
 /// The size of the device that offers `disk_mib` to a sandbox: the journal, the reserve and
-/// ext4's own reserve come on top, and inode tables take one part in 32.
+/// ext4's own reserve come on top, and metadata takes up to one part in 30.
 pub fn device_bytes(disk_mib: i32) -> u64 {
-    ((disk_mib as u64 + 56) * 33).div_ceil(32) << 20
+    ((disk_mib as u64 + 56) * 30).div_ceil(29) << 20
 }
 
 impl Volumes {

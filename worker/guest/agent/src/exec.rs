@@ -96,7 +96,7 @@ fn confine(entrance: &File, id: u32) -> io::Result<()> {
     rustix::io::write(entrance, b"0")?;
     // Without a terminal, a prompt on /dev/tty fails instead of waiting.
     rustix::process::setsid()?;
-    // The agent's priority and its shelter from the OOM killer must not be inherited.
+    // The agent's priority must not be inherited, and the OOM killer must prefer any command to it.
     rustix::process::setpriority_process(None, 0)?;
     if let Ok(score) =
         rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())

@@ -41,7 +41,6 @@ pub fn of(container: &Container, plan: &Plan, agent: &Path) -> Value {
             "cwd": "/",
             "user": { "uid": 0, "gid": 0 },
             "capabilities": { "bounding": capabilities, "effective": capabilities, "permitted": capabilities },
-            "oomScoreAdj": -999,
         },
         "linux": {
             "namespaces": namespaces.iter().map(|kind| json!({ "type": kind })).collect::<Vec<_>>(),

@@ -34,7 +34,7 @@ impl Qemu {
                 format!("memory-backend-file,share=off,mem-path={}", launcher.share(file)?)
             }
         };
-        let mut kernel_line = String::from("console=ttyS0 quiet panic=-1 reboot=t no_timer_check");
+        let mut kernel_line = String::from("console=ttyS0 quiet panic=-1 reboot=t no_timer_check pci=off");
         let (accelerator, cpu) = match self.kvm {
             true => ("kvm", "host,-vmx,-svm"),
             false => {
@@ -76,7 +76,7 @@ impl Qemu {
         let volume_options = "discard=unmap,werror=report,rerror=report";
         launcher
             .command
-            .args(["-drive", &format!("id=image,if=none,format=raw,readonly=on,locking=off,file={image}")])
+            .args(["-drive", &format!("id=image,if=none,format=raw,readonly=on,file={image}")])
             .args(["-drive", &format!("id=volume,if=none,format=raw,{volume_options},file={volume}")])
             .args(["-device", "virtio-blk-device,drive=image", "-device", "virtio-blk-device,drive=volume"])
             .args([

@@ -86,26 +86,18 @@ impl Qemu {
         }
     }
 
-    /// Starts QEMU. With `state` it gets that file, whose number is returned.
-    async fn spawn(
-        &self,
-        shape: &Shape,
-        volume: &Path,
-        memory: Memory<'_>,
-        state: Option<File>,
-    ) -> Result<(Guest, UnixStream, i32)> {
+    async fn spawn(&self, shape: &Shape, volume: &Path, memory: Memory<'_>) -> Result<(Guest, UnixStream)> {
         let restoring = matches!(memory, Memory::CopyOnWrite(_));
         let mut launcher = self.bare(shape.resources.cpus, shape.resources.memory_mib, memory, "")?;
         let ((agent, agent_end), (qmp, qmp_end)) = (socket_pair()?, socket_pair()?);
         let (agent_end, qmp_end) = (launcher.pass(agent_end), launcher.pass(qmp_end));
         Self::attach(&mut launcher, shape, volume, agent_end, qmp_end)?;
-        let state = state.map_or(-1, |file| launcher.pass(file));
         if restoring {
             launcher.command.args(["-incoming", "defer", "-S"]);
         }
         let vmm = launcher.spawn()?;
         let qmp = vmm.console.explain(Qmp::connect(qmp).await).await?;
-        Ok((Guest { vmm, qmp }, agent, state))
+        Ok((Guest { vmm, qmp }, agent))
     }
 
     /// Gives a step the time of a boot, and explains its failure.
@@ -115,7 +107,7 @@ impl Qemu {
     }
 
     async fn boot(&self, plan: &Plan<'_>) -> Result<(Guest, UnixStream)> {
-        let (guest, mut agent, _) = self.spawn(plan.shape, plan.volume, Memory::Anonymous, None).await?;
+        let (guest, mut agent) = self.spawn(plan.shape, plan.volume, Memory::Anonymous).await?;
         self.step(&guest, await_greeting(&mut agent)).await?;
         Ok((guest, agent))
     }
@@ -125,9 +117,8 @@ impl Qemu {
             let (memory, no_volume) = (folder.join("memory"), tempfile::NamedTempFile::new_in(folder)?);
             File::create(&memory)?.set_len((shape.resources.memory_mib as u64) << 20)?;
             no_volume.as_file().set_len(device_bytes(shape.resources.disk_mib))?;
-            let state = Some(File::create(folder.join("state"))?);
-            let (guest, mut agent, state) =
-                self.spawn(shape, no_volume.path(), Memory::Shared(&memory), state).await?;
+            let state = File::create(folder.join("state"))?;
+            let (guest, mut agent) = self.spawn(shape, no_volume.path(), Memory::Shared(&memory)).await?;
             self.step(&guest, await_greeting(&mut agent)).await?;
             guest.set_suspended(true).await?;
             self.step(&guest, guest.qmp.migrate("migrate", state)).await
@@ -136,9 +127,8 @@ impl Qemu {
     }
 
     async fn restore(&self, snapshot: &Path, plan: &Plan<'_>) -> Result<(Guest, UnixStream)> {
-        let (memory, state) = (snapshot.join("memory"), Some(File::open(snapshot.join("state"))?));
-        let (guest, agent, state) =
-            self.spawn(plan.shape, plan.volume, Memory::CopyOnWrite(&memory), state).await?;
+        let (memory, state) = (snapshot.join("memory"), File::open(snapshot.join("state"))?);
+        let (guest, agent) = self.spawn(plan.shape, plan.volume, Memory::CopyOnWrite(&memory)).await?;
         self.step(&guest, guest.qmp.migrate("migrate-incoming", state)).await?;
         guest.set_suspended(false).await?;
         Ok((guest, agent))

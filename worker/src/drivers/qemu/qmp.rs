@@ -1,9 +1,14 @@
 //! QEMU's control protocol: one JSON object a line.
 
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures::{SinkExt, StreamExt};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::sync::Mutex;
@@ -41,11 +46,24 @@ impl Qmp {
         timeout(ANSWER_LIMIT, exchange).await.with_context(|| format!("QEMU did not answer {command}"))?
     }
 
-    /// Saves or loads the machine through a descriptor, leaving out memory that is a shared file.
-    pub async fn migrate(&self, command: &str, descriptor: i32) -> Result<()> {
+    /// QEMU keeps a descriptor that arrives with any byte for the next `getfd`.
+    async fn hand_over(&self, file: &File, name: &str) -> Result<()> {
+        let (mut space, descriptors) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
+        let lines = self.0.lock().await;
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        sendmsg(lines.get_ref(), &[IoSlice::new(b" ")], &mut control, SendFlags::NOSIGNAL)?;
+        drop(lines);
+        self.call("getfd", json!({ "fdname": name })).await.map(drop)
+    }
+
+    /// Saves or loads the machine, leaving out memory that is a shared file.
+    pub async fn migrate(&self, command: &str, file: File) -> Result<()> {
+        self.hand_over(&file, "state").await?;
         let capabilities = json!([{ "capability": "x-ignore-shared", "state": true }]);
         self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
-        self.call(command, json!({ "uri": format!("fd:{descriptor}") })).await?;
+        self.call(command, json!({ "uri": "fd:state" })).await?;
         loop {
             let progress = self.call("query-migrate", json!({})).await?;
             match progress["status"].as_str() {

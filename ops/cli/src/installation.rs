@@ -1,0 +1,53 @@
+//! Where an installation's state is: one database and one store.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use berm_core::db;
+use berm_core::store::Store;
+use berm_worker::sys::files;
+use clap::Args;
+use sqlx::PgPool;
+use url::Url;
+
+#[derive(Debug, Clone, Args)]
+pub struct Installation {
+    /// The folder of `berm dev`. Other commands use its database and store, unless they are given others
+    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = files::default_folder("/var/lib", "XDG_DATA_HOME", ".local/share"))]
+    pub data_dir: PathBuf,
+
+    /// postgres://user:password@host/database
+    #[arg(long, env = "BERM_DATABASE_URL", global = true, hide_env_values = true)]
+    pub database_url: Option<String>,
+
+    /// file:///folder, for images and checkpoints. All workers must see the same one
+    #[arg(long, env = "BERM_STORE_URL", global = true)]
+    pub store_url: Option<String>,
+}
+
+impl Installation {
+    /// Where `berm dev` leaves the URL of its private Postgres.
+    pub fn database_url_file(&self) -> PathBuf {
+        self.data_dir.join("database-url")
+    }
+
+    pub async fn connect(&self) -> Result<PgPool> {
+        let url =
+            self.database_url.clone().or_else(|| std::fs::read_to_string(self.database_url_file()).ok());
+        let missing = || format!("set BERM_DATABASE_URL, or run `berm dev` in {}", self.data_dir.display());
+        db::connect(url.with_context(missing).context("no database was named")?.trim()).await
+    }
+
+    /// Connects to a database that is set up for this version.
+    pub async fn database(&self) -> Result<PgPool> {
+        let pool = self.connect().await?;
+        db::require_migrated(&pool).await?;
+        Ok(pool)
+    }
+
+    pub async fn store(&self, pool: &PgPool) -> Result<Store> {
+        let own = Url::from_file_path(std::path::absolute(self.data_dir.join("store"))?);
+        let own = own.map_err(|()| anyhow!("the data folder has no file URL"))?;
+        Store::open(self.store_url.as_deref().unwrap_or(own.as_str()), pool).await
+    }
+}

@@ -1,0 +1,75 @@
+//! The `berm` command.
+
+mod admin;
+mod dev;
+mod installation;
+pub mod postgres;
+mod roles;
+mod telemetry;
+
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use self::installation::Installation;
+
+/// Self-hosted sandboxes that can be checkpointed and forked.
+#[derive(Parser)]
+#[command(name = "berm", version)]
+enum Command {
+    /// Run everything on this machine: a private Postgres, the API, the scheduler and workers
+    Dev(dev::Options),
+    /// Serve the HTTP API
+    Api(roles::Api),
+    /// Run sandboxes
+    Worker(roles::Worker),
+    /// Stop idle sandboxes, place waiting jobs and recover from lost workers
+    Scheduler(roles::Scheduler),
+    /// Set up the database, or bring it up to this version
+    Migrate(Installation),
+    /// Create and list accounts
+    Account(admin::Scoped<admin::Account>),
+    /// Create, list and revoke tokens
+    Token(admin::Scoped<admin::Token>),
+    /// Build and list images
+    Image(admin::Scoped<admin::Image>),
+}
+
+pub fn run() -> Result<()> {
+    let matches = Command::command().get_matches();
+    let command = Command::from_arg_matches(&matches)?;
+    if let Command::Worker(_) = command {
+        berm_worker::sys::mounts::make_private()?;
+    }
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Dev(options) => {
+                dev::run(options, dev::as_variables(&Command::command(), &matches)).await
+            }
+            Command::Api(role) => role.run().await,
+            Command::Worker(role) => role.run().await,
+            Command::Scheduler(role) => role.run().await,
+            Command::Migrate(installation) => berm_core::db::migrate(&installation.connect().await?).await,
+            Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
+            Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
+            Command::Image(scoped) => scoped.command.run(&scoped.installation).await,
+        }
+    });
+    runtime.shutdown_background();
+    result
+}
+
+/// A token that is cancelled when the process is next asked to end.
+fn on_signal() -> Result<CancellationToken> {
+    let token = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signals, token) = (signal(kind)?, token.clone());
+        tokio::spawn(async move {
+            signals.recv().await;
+            token.cancel();
+        });
+    }
+    Ok(token)
+}

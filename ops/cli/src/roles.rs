@@ -1,0 +1,93 @@
+//! One role in one process, as in a fleet.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use tokio::net::TcpListener;
+
+use crate::installation::Installation;
+use crate::on_signal;
+use crate::telemetry::{self, Telemetry};
+
+#[derive(Args)]
+pub struct Listen {
+    /// Where the API listens
+    #[arg(long, env = "BERM_LISTEN", default_value = "127.0.0.1:7070", value_parser = socket_address)]
+    pub listen: SocketAddr,
+}
+
+fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let mut addresses = std::net::ToSocketAddrs::to_socket_addrs(text.trim()).into_iter().flatten();
+    addresses.next().ok_or("expected a host and a port, such as 127.0.0.1:7070")
+}
+
+#[derive(Args)]
+pub struct Api {
+    #[command(flatten)]
+    address: Listen,
+    /// Serve the listening socket that is standard input
+    #[arg(long, hide = true)]
+    listen_on_stdin: bool,
+    #[command(flatten)]
+    installation: Installation,
+    #[command(flatten)]
+    settings: berm_api::Settings,
+    #[command(flatten)]
+    telemetry: Telemetry,
+}
+
+impl Api {
+    pub async fn run(self) -> Result<()> {
+        self.telemetry.start().await?;
+        let listener = match self.listen_on_stdin {
+            true => std::io::stdin().as_fd().try_clone_to_owned()?.into(),
+            false => telemetry::listen(self.address.listen, "--listen")?,
+        };
+        let pool = self.installation.database().await?;
+        berm_api::run(pool, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Worker {
+    /// This worker's own folder, for its id and its volumes [default: `worker` in the data folder]
+    #[arg(long, env = "BERM_WORKER_DIR")]
+    worker_dir: Option<PathBuf>,
+    #[command(flatten)]
+    installation: Installation,
+    #[command(flatten)]
+    settings: berm_worker::Settings,
+    #[command(flatten)]
+    telemetry: Telemetry,
+}
+
+impl Worker {
+    pub async fn run(self) -> Result<()> {
+        self.telemetry.start().await?;
+        let pool = self.installation.database().await?;
+        let store = self.installation.store(&pool).await?;
+        let folder = self.worker_dir.unwrap_or(self.installation.data_dir.join("worker"));
+        berm_worker::run(pool, store, &folder, self.settings, on_signal()?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Scheduler {
+    #[command(flatten)]
+    installation: Installation,
+    #[command(flatten)]
+    settings: berm_scheduler::Settings,
+    #[command(flatten)]
+    telemetry: Telemetry,
+}
+
+impl Scheduler {
+    pub async fn run(self) -> Result<()> {
+        self.telemetry.start().await?;
+        berm_scheduler::run(self.installation.database().await?, self.settings, on_signal()?).await;
+        Ok(())
+    }
+}

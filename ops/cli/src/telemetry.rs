@@ -1,0 +1,80 @@
+//! Logs and metrics.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::routing::get;
+use clap::{Args, ValueEnum};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tokio::net::TcpListener;
+use tracing_subscriber::EnvFilter;
+
+const SECONDS_BUCKETS: [f64; 13] =
+    [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 600.0];
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+#[derive(Debug, Clone, Args)]
+pub struct Telemetry {
+    /// What is logged: a level, or levels by module such as `warn,berm_worker=debug`
+    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info")]
+    log: String,
+
+    /// How logs are written to standard error [default: `text` on a terminal, else `json`]
+    #[arg(long, env = "BERM_LOG_FORMAT", value_enum)]
+    log_format: Option<LogFormat>,
+
+    /// Where to serve /metrics. In `berm dev` the API has this port, and the scheduler and each worker the next
+    #[arg(long, env = "BERM_METRICS_LISTEN")]
+    pub metrics_listen: Option<SocketAddr>,
+}
+
+impl Telemetry {
+    pub fn start_logging(&self) -> Result<()> {
+        let filter =
+            EnvFilter::try_new(&self.log).map_err(|error| anyhow::anyhow!("--log is not valid: {error}"))?;
+        let terminal = std::io::stderr().is_terminal();
+        // Reporting that standard error has closed would panic, in the middle of saving work.
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_writer(std::io::stderr)
+            .log_internal_errors(false);
+        match (self.log_format, terminal) {
+            (Some(LogFormat::Text), _) | (None, true) => logs.with_ansi(terminal).init(),
+            _ => logs.json().flatten_event(true).with_current_span(false).init(),
+        }
+        Ok(())
+    }
+
+    pub async fn start(&self) -> Result<()> {
+        self.start_logging()?;
+        let Some(address) = self.metrics_listen else { return Ok(()) };
+        let listener = TcpListener::from_std(listen(address, "--metrics-listen")?)?;
+        let recorder = PrometheusBuilder::new().set_buckets(&SECONDS_BUCKETS)?.install_recorder()?;
+        let upkeep = recorder.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(5)).await;
+                upkeep.run_upkeep();
+            }
+        });
+        let router = Router::new().route("/metrics", get(async move || recorder.render()));
+        tokio::spawn(async { axum::serve(listener, router).await });
+        Ok(())
+    }
+}
+
+pub fn listen(address: SocketAddr, flag: &str) -> Result<std::net::TcpListener> {
+    let listener = std::net::TcpListener::bind(address);
+    let listener =
+        listener.with_context(|| format!("cannot listen on {address} (choose another with {flag})"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
