@@ -28,11 +28,11 @@ const PORTS: std::ops::Range<u16> = 20_000..32_000;
 /// What makes Postgres shut down cleanly, without waiting for its clients.
 pub const STOP_SIGNAL: Signal = Signal::INT;
 
-#[derive(Debug, Clone, Default, Args)]
+#[derive(Debug, Clone, Args)]
 pub struct Programs {
     /// The folder with `initdb` and `postgres` [default: the newest in /usr/lib/postgresql, else PATH]
     #[arg(long, env = "BERM_POSTGRES_BIN")]
-    postgres_bin: Option<PathBuf>,
+    pub postgres_bin: Option<PathBuf>,
 }
 
 impl Programs {

@@ -57,6 +57,7 @@ impl Telemetry {
         self.start_logging()?;
         let Some(address) = self.metrics_listen else { return Ok(()) };
         let listener = TcpListener::from_std(listen(address, "--metrics-listen")?)?;
+        tracing::info!(address = %listener.local_addr()?, "serving metrics");
         let recorder = PrometheusBuilder::new().set_buckets(&SECONDS_BUCKETS)?.install_recorder()?;
         let upkeep = recorder.clone();
         tokio::spawn(async move {

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Sourced by ops/up and ops/test: names and installs what this machine lacks.
+
+# What building and running berm takes, as Debian and Ubuntu name it.
+packages=(ca-certificates curl e2fsprogs erofs-utils fakeroot gcc jq kmod libc6-dev mmdebstrap postgresql
+  qemu-system-x86 runc uidmap xfsprogs xz-utils zstd)
+
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "berm builds its kernel and image from the host's packages, so it needs Debian or Ubuntu." >&2
+    exit 1
+  fi
+  local package missing=() as_root=()
+  for package in "${packages[@]}" "$@"; do
+    [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+  done
+  [ "$(id -u)" = 0 ] || as_root=(sudo)
+  # The kernel and the image are built from the package lists, which may never have been fetched.
+  if [ ${#missing[@]} -gt 0 ] || [ -z "$(apt-get indextargets 'Created-By: Packages')" ]; then
+    "${as_root[@]}" apt-get update -qq
+  fi
+  if [ ${#missing[@]} -gt 0 ]; then
+    echo "Installing ${missing[*]}"
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+  fi
+}
+
+install_rust() {
+  PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
+  local needed found
+  needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+  found=$(rustc --version 2>/dev/null | cut -d' ' -f2) || true
+  if printf '%s\n' "$needed" "$found" | sort --version-sort --check=quiet; then
+    return
+  fi
+  echo "Installing Rust $needed with rustup"
+  if ! command -v rustup >/dev/null; then
+    curl --proto '=https' -fsS https://sh.rustup.rs | sh -s -- -y --no-modify-path --default-toolchain none
+  fi
+  rustup toolchain install "$needed" --profile default
+  PATH="$(dirname "$(rustup which --toolchain "$needed" cargo)"):$PATH"
+}

@@ -1,0 +1,194 @@
+//! Each case is tried as an App's command and as a Run.
+
+use berm_harness::{App, Cluster, Environment, text, wait_until};
+use serde_json::{Value, json};
+
+use super::setup;
+
+enum Shell {
+    App(App),
+    Environment(Environment),
+}
+
+impl Shell {
+    fn both(berm: &Cluster) -> [Self; 2] {
+        let small = json!({ "name": "small", "resources": { "memoryMiB": 512 } });
+        [Self::App(berm.app()), Self::Environment(berm.environment_with(small))]
+    }
+
+    fn client(&self) -> &berm_harness::Client {
+        match self {
+            Self::App(app) => &app.client,
+            Self::Environment(environment) => &environment.client,
+        }
+    }
+
+    /// Returns the job's id.
+    fn start(&self, script: &str, seconds: u32) -> String {
+        match self {
+            Self::App(app) => {
+                app.post("/commands", json!({ "command": script, "timeout_seconds": seconds })).queue()
+            }
+            Self::Environment(environment) => {
+                text(&environment.submit(json!({ "command": script, "timeoutSeconds": seconds }))["jobId"])
+                    .into()
+            }
+        }
+    }
+
+    /// The command or the Run, with `code` for its exit code.
+    fn outcome(&self, job: &str) -> Value {
+        let mut result = self.client().job_ended(job)["result"].take();
+        result["code"] = result.get("exit_code").unwrap_or(&result["exitCode"]).clone();
+        result
+    }
+
+    fn run(&self, script: &str) -> Value {
+        self.outcome(&self.start(script, 120))
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        let result = self.run(script);
+        assert_eq!(result["code"], 0, "{script}: {result}");
+        text(&result["output"]).into()
+    }
+}
+
+fn each_shell(test: impl Fn(&Shell)) {
+    let berm = setup().start();
+    Shell::both(&berm).iter().for_each(test);
+}
+
+#[test]
+fn a_command_ends_with_its_shell_and_its_background_children_live_on() {
+    each_shell(|shell| {
+        // The child cannot end before the next command, so an answer shows that nothing waited for it.
+        let script = "(until [ -e go ]; do sleep 0.2; done; echo late; touch alive) & echo ok";
+        assert_eq!(shell.sh(script), "ok\n");
+        assert_eq!(shell.sh("ls; touch go; until [ -e alive ]; do sleep 0.1; done; ls"), "alive\ngo\n");
+    });
+}
+
+#[test]
+fn a_timeout_keeps_the_output_so_far() {
+    each_shell(|shell| {
+        let job = shell.start("echo a; sleep 30; echo b", 2);
+        let result = shell.outcome(&job);
+        assert_eq!(
+            (&result["status"], &result["output"], &result["code"]),
+            (&json!("timed_out"), &json!("a\n"), &json!(null))
+        );
+        assert_eq!(shell.client().job(&job)["status"], "succeeded");
+    });
+}
+
+const STUBBORN: &str = "setsid sleep 901 & (trap '' TERM; exec sleep 902) & \
+    until [ \"$(pgrep -cx sleep)\" = 2 ]; do :; done; echo both; wait";
+
+#[test]
+fn a_timeout_leaves_no_descendant() {
+    each_shell(|shell| {
+        let result = shell.outcome(&shell.start(STUBBORN, 5));
+        assert_eq!((text(&result["status"]), text(&result["output"])), ("timed_out", "both\n"));
+        assert_eq!(shell.sh("pgrep -cx sleep || true"), "0\n");
+    });
+}
+
+#[test]
+fn a_cancel_leaves_no_descendant() {
+    each_shell(|shell| {
+        // Nothing outside a guest can see how far its command has come, so give it ever longer.
+        let mut head_starts = (0..6).map(|power| std::time::Duration::from_millis(500 << power));
+        wait_until("a cancel to find both children", || {
+            let job = shell.start(STUBBORN, 120);
+            wait_until("the start", || shell.client().job(&job)["status"] == "running");
+            std::thread::sleep(head_starts.next().unwrap());
+            shell.client().post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().expect(200);
+            let result = shell.outcome(&job);
+            assert_eq!((&result["status"], &result["code"]), (&json!("cancelled"), &json!(null)));
+            result["output"] == "both\n"
+        });
+        assert_eq!(shell.sh("pgrep -cx sleep || true"), "0\n");
+    });
+}
+
+#[test]
+fn nothing_waits_for_input() {
+    each_shell(|shell| {
+        assert_eq!(shell.sh("cat; read -rp 'Sure? ' answer || echo eof"), "eof\n");
+        assert_eq!(shell.sh("seq 500 | less | tail -1; git --paginate --version | cut -c1-3"), "500\ngit\n");
+        assert_eq!(shell.sh("(read -r answer </dev/tty) 2>/dev/null || echo no terminal"), "no terminal\n");
+    });
+}
+
+#[test]
+fn any_bytes_make_valid_output() {
+    each_shell(|shell| {
+        assert_eq!(shell.sh(r"printf 'a\0b\xff'"), "a\0b\u{fffd}");
+        assert_eq!(shell.sh(r"printf 'a\n\nb\r\nc'"), "a\n\nb\r\nc");
+        assert_eq!(shell.sh(r"printf '\xe2\x82'; sleep 0.3; printf '\xac'"), "€");
+        assert_eq!(shell.sh("echo out; echo err >&2; echo dev >/dev/stdout"), "out\nerr\ndev\n");
+        assert_eq!(shell.run("kill -USR1 $$")["code"], 128 + 10);
+    });
+}
+
+#[test]
+fn endless_output_is_cut_in_bounded_memory() {
+    let berm = setup().start();
+    let peaks = || ["api", "worker-1"].map(|name| berm.process(name).pid.peak_mib());
+    for shell in Shell::both(&berm) {
+        shell.sh("true");
+        let before = peaks();
+        // 247 MiB.
+        let result = shell.run("seq 1 30000000; exit 3");
+        assert_eq!(
+            (&result["code"], &result["truncated"]),
+            (&json!(3), &json!(true)),
+            "{}",
+            result["status"]
+        );
+        assert_eq!(text(&result["output"]).len(), 64 << 10);
+        assert!(
+            peaks().iter().zip(before).all(|(after, before)| after - before < 48),
+            "{before:?} {:?}",
+            peaks()
+        );
+        let agent_kib: u32 = shell.sh("awk '/VmHWM/ { print $2 }' /proc/1/status").trim().parse().unwrap();
+        assert!(agent_kib < 32 << 10, "{agent_kib}");
+    }
+}
+
+#[test]
+fn running_out_of_memory_fails_only_that_command() {
+    each_shell(|shell| {
+        let result = shell.run("dd if=/dev/zero of=/dev/null bs=1G count=1 & dd if=/dev/zero of=/dev/null bs=1G count=1 & tail /dev/zero");
+        assert_eq!(
+            (&result["code"], &result["error"]["code"]),
+            (&json!(137), &json!("out_of_memory")),
+            "{result}"
+        );
+        assert_eq!(shell.sh("echo next"), "next\n");
+    });
+}
+
+#[test]
+fn forking_without_end_fails_only_that_command() {
+    each_shell(|shell| {
+        let result = shell.run(":() { : | : & }; :");
+        let cause = result["error"]["code"].as_str();
+        assert!(
+            result["code"] == 137 && matches!(cause, Some("process_limit" | "out_of_memory")),
+            "{result}"
+        );
+        assert_eq!(shell.sh("pgrep -cx bash; true"), "1\n");
+    });
+}
+
+#[test]
+fn a_command_outlasts_the_idle_limit() {
+    let berm = setup().set("APP_IDLE_SECONDS", 1).set("ENV_IDLE_SECONDS", 1).start();
+    for shell in Shell::both(&berm) {
+        assert_eq!(shell.sh("sleep 4; echo done"), "done\n");
+    }
+}

@@ -1,0 +1,70 @@
+use berm_harness::{text, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::setup;
+
+#[test]
+fn a_command_is_not_repeated_after_its_worker_is_killed() {
+    let mut berm = setup().set("CHECKPOINT_SECONDS", 1).start();
+    let app = berm.app();
+    let request = || app.command("echo x >> n; head -c 4M /dev/urandom >sign; sleep 100").key("once");
+    let job = request().queue();
+    // The data in the store shows that the command has written.
+    wait_until("a checkpoint", || {
+        !berm.database.sql("SELECT 1 FROM packs HAVING sum(bytes) > 4e6").is_empty()
+    });
+    let guests = berm.guests(1);
+    berm.kill_worker(1);
+    berm.start_worker(1);
+
+    let retry = request().send();
+    assert_eq!(retry.header("job-id"), job);
+    assert_eq!(
+        (&retry.expect(200)["status"], &retry.body["exit_code"]),
+        (&json!("interrupted"), &json!(null))
+    );
+    assert_eq!((&berm.job(&job)["status"], &berm.job(&job)["attempts"]), (&json!("interrupted"), &json!(1)));
+    assert_eq!(app.sh("cat n; pgrep -x sleep; true"), "x");
+    assert!(guests.len() == 1 && !guests[0].is_alive());
+}
+
+#[test]
+fn a_guest_that_dies_is_restarted_and_says_so() {
+    let berm = setup().expecting(&["restarting the sandbox"]).start();
+    let environment = berm.environment();
+    environment.sh("echo saved >file");
+    let doomed = environment.submit(json!({ "command": "sleep 100" }));
+    let behind = environment.submit(json!({ "command": "touch ran" }));
+    wait_until("the Run to start", || berm.job(text(&doomed["jobId"]))["status"] == "running");
+    berm.guests(1)[0].signal(Signal::KILL);
+
+    assert_eq!(environment.settled(&doomed)["status"], "interrupted");
+    assert_eq!(environment.settled(&behind)["error"]["code"], "state_lost");
+    let after = environment.read();
+    assert_eq!(
+        (&after["runtime"]["coldRestarts"], &after["platform"]["workspaceRevision"]),
+        (&json!(1), &json!(2))
+    );
+    assert!(environment.events().contains(&"state_lost:guest_lost".into()));
+    assert_eq!(environment.sh("cat *"), "saved");
+}
+
+#[test]
+fn guests_carry_on_after_postgres_was_away_for_longer_than_the_lease() {
+    let complaints = ["lease has lapsed", "Postgres is away"];
+    let mut berm = setup().set("LEASE_SECONDS", 4).expecting(&complaints).start();
+    let app = berm.app();
+    let process = app.sh("echo volatile >/tmp/x; sleep 900 & echo $!");
+    let job = app.command("sleep 2; echo done").queue();
+    wait_until("the command to start", || berm.job(&job)["status"] != "queued");
+
+    berm.database.stop();
+    berm.worker(1).await_entry("the lease has lapsed");
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    berm.database.start();
+
+    assert_eq!(berm.job_ended(&job)["result"]["output"], "done\n");
+    assert_eq!(app.sh("cat /tmp/x; pgrep -x sleep"), format!("volatile\n{process}"));
+    assert_eq!(app.events(), ["created:request", "starting:request", "running:request"]);
+}

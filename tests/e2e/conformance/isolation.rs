@@ -1,0 +1,38 @@
+use std::net::TcpListener;
+
+use berm_harness::text;
+
+use super::setup;
+
+#[test]
+fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
+    let berm = setup().start();
+    let (app, environment) = (berm.app(), berm.environment());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, folder) = (listener.local_addr().unwrap().port(), berm.folder().display());
+    app.sh("touch /app/mine /tmp/mine /dev/shm/mine; sleep 777 &");
+
+    // As root of the guest.
+    let look = format!(
+        "ls -d {folder} /app/mine /tmp/mine /dev/shm/mine /dev/loop* /dev/kvm 2>/dev/null
+         pgrep -l 'sleep|postgres|^berm$'
+         (: </dev/tcp/127.0.0.1/{port}) 2>/dev/null && echo connected
+         env | grep -E 'BERM_DATA|postgres|CARGO'
+         awk -F: 'NR > 2 {{ print $1 }}' /proc/net/dev | grep -Ev 'lo|tunl0|sit0'
+         hostname"
+    );
+    assert_eq!(environment.sh(&look), environment.id.replace('_', "-").to_lowercase());
+    assert_eq!(app.sh("pgrep -cx sleep"), "1");
+}
+
+#[test]
+fn an_app_runs_as_editor_and_an_environment_as_root() {
+    let berm = setup().start();
+    let app = berm.app();
+    assert_eq!(app.sh("whoami; pwd; git status --short --branch"), "editor\n/app\n## No commits yet on main");
+    let refused = app.command("touch /etc/x || kill 1").send().expect(200);
+    assert_eq!(text(&refused["output"]).matches("Permission denied").count(), 1);
+    assert_eq!(refused["exit_code"], 1);
+    let tools = "whoami; pwd; for tool in git curl python3 node npm; do command -v $tool >/dev/null || echo no $tool; done";
+    assert_eq!(berm.environment().sh(tools), "root\n/workspace");
+}

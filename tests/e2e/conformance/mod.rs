@@ -1,0 +1,12 @@
+//! What every driver must do.
+
+mod commands;
+mod faults;
+mod isolation;
+mod saving;
+
+use berm_harness::{Setup, driver};
+
+fn setup() -> Setup {
+    Setup::new(&driver())
+}

@@ -1,0 +1,82 @@
+use std::fs;
+
+use berm_harness::{column, wait_until};
+use serde_json::json;
+
+use super::setup;
+
+#[test]
+fn an_apps_files_outlive_a_stop_which_commits_them() {
+    let berm = setup().start();
+    let app = berm.app();
+    assert_eq!(app.status(), "stopped");
+    app.sh("echo hello >note; echo '*.log' >.gitignore; echo ignored >a.log; echo gone >/tmp/x");
+    assert_eq!(app.status(), "running");
+    app.stop();
+    assert!(berm.guests(1).is_empty());
+
+    let commits = app.get("/commits").expect(200)["results"].take();
+    assert_eq!(column(&commits, "created_by"), ["system"]);
+    let expected = format!("hello\nignored\n{}", column(&commits, "commit_sha")[0]);
+    assert_eq!(app.sh("cat note a.log; git status --short; ls /tmp; git rev-parse HEAD"), expected);
+    let start = ["starting:request", "running:request"];
+    assert_eq!(
+        app.events(),
+        [&["created:request"], &start[..], &["stopping:request", "stopped:request"], &start].concat()
+    );
+}
+
+#[test]
+fn a_fork_has_the_whole_root_and_then_goes_its_own_way() {
+    let berm = setup().start();
+    let source = berm.environment();
+    let run = source.run("echo work >file; echo setting >/etc/tool.conf");
+    assert_eq!(run["diff"]["files"], json!([{ "path": "file", "change": "added" }]));
+    assert_eq!((&run["checkpoint"]["status"], &run["revision"]), (&json!("ready"), &json!(1)));
+
+    let child = source.fork();
+    assert_eq!(child.sh("cat file /etc/tool.conf; echo child | tee file >/etc/tool.conf"), "work\nsetting");
+    assert_eq!(source.sh("cat file /etc/tool.conf; echo source >file"), "work\nsetting");
+    assert_eq!(child.sh("cat file /etc/tool.conf"), "child\nchild");
+}
+
+#[test]
+fn sandboxes_come_back_whole_from_the_store_alone() {
+    let mut berm = setup().start();
+    let (app, environment) = (berm.app(), berm.environment());
+    let fill = "head -c 8M /dev/urandom >data; mkdir -p a/empty; ln -s nowhere a/link; ln data a/twin; chmod 751 data";
+    let describe = "find . ~ -name .git -prune -o -printf '%p %y %m %U %n %l\\n' | sort; sha256sum data; stat -c %y data";
+    let before = [
+        app.sh(&format!("{fill}; {describe}")),
+        environment.sh(&format!("{fill}; rm /usr/bin/curl; chown 7:8 a; {describe}")),
+    ];
+    app.stop();
+    berm.stop_worker(1);
+    fs::remove_dir_all(berm.worker_folder(1)).unwrap();
+
+    berm.start_worker(1);
+    assert_eq!([app.sh(describe), environment.sh(describe)], before);
+    assert_eq!(app.sh("git fsck --strict; git status --short"), "");
+    environment.sh("test ! -e /usr/bin/curl");
+}
+
+#[test]
+fn unsynced_writes_of_a_busy_sandbox_are_checkpointed_by_themselves() {
+    let mut berm = setup()
+        .set("CHECKPOINT_SECONDS", 1)
+        .set("LEASE_SECONDS", 3)
+        .expecting(&["is lost", "lapsed"])
+        .start();
+    let app = berm.app();
+    let hash = app
+        .sh("head -c 8M /dev/urandom >data; sha256sum data; while :; do date +%N >>log; sleep 0.05; done &");
+    let checkpoints = || berm.database.sql("SELECT id FROM checkpoints WHERE kind = 'auto'").len();
+    let before = checkpoints();
+    wait_until("two more checkpoints", || checkpoints() >= before + 2);
+    assert_eq!(berm.database.sql("SELECT kind FROM jobs"), ["command"]);
+
+    berm.kill_worker(1);
+    berm.start_worker(2);
+    wait_until("the recovery", || app.events().contains(&"state_lost:worker_lost".into()));
+    assert_eq!(app.sh("sha256sum data; grep -vE '^[0-9]{9}$' log; test -s log"), hash);
+}

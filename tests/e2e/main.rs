@@ -1,0 +1,17 @@
+//! End-to-end tests. Each has its own Postgres, API, scheduler and workers.
+//!
+//! `conformance` runs on the driver in `BERM_TEST_DRIVER`, and `microvm` on the same or on QEMU.
+//! The others run on containers.
+
+#![allow(clippy::unwrap_used)]
+
+mod conformance;
+mod contract;
+mod dev;
+mod forks;
+mod jobs;
+mod keys;
+mod lifecycle;
+mod microvm;
+mod operating;
+mod recovery;

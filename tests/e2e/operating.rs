@@ -1,0 +1,76 @@
+//! The operating commands, logs and metrics.
+
+use berm_harness::{Client, Setup, berm, output_of, refusal_of, text};
+
+#[test]
+fn each_role_has_its_own_metrics_and_a_request_is_logged_by_its_id() {
+    let berm = Setup::containers().set("METRICS_LISTEN", "127.0.0.1:0").start();
+    let reply = berm.app().command("true").send();
+    berm.environment().sh("touch file");
+    for (role, metric) in [
+        ("api", r#"berm_http_request_seconds_count{route="/api/apps/{id}/commands",status="200"} 1"#),
+        ("worker-1", r#"berm_jobs_total{kind="command",status="succeeded"} 1"#),
+        ("worker-1", "berm_checkpoint_bytes_total"),
+        ("scheduler", r#"berm_scheduler_passes_total{duty="idle",outcome="done"}"#),
+    ] {
+        let address = berm.process(role).await_entry("serving metrics")["address"].take();
+        let metrics = Client::new(&format!("http://{}", text(&address)), "").get("/metrics").bytes;
+        assert!(String::from_utf8_lossy(&metrics).contains(metric), "{role} lacks {metric}");
+    }
+    berm.get("/metrics").error(404, "not_found");
+    let log = berm.process("api").log();
+    assert!(
+        log.lines().any(|line| line.contains(reply.header("request-id")) && line.contains(r#""status":200"#))
+    );
+    assert!(!log.contains(&berm.token));
+}
+
+#[test]
+fn a_revoked_token_is_refused_at_once() {
+    let berm = Setup::containers().workers(0).start();
+    let stranger = berm.stranger();
+    let me = stranger.get("/api/me").expect(200);
+    assert!(output_of(&mut berm.berm(&["token", "list"])).contains(text(&me["token_id"])));
+    output_of(&mut berm.berm(&["token", "revoke", text(&me["token_id"])]));
+    stranger.get("/api/me").error(401, "unauthenticated");
+    assert!(
+        refusal_of(&mut berm.berm(&["token", "create", "--account", "nobody"])).contains("no account nobody")
+    );
+}
+
+#[test]
+fn a_role_with_no_postgres_says_so() {
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    for role in ["api", "worker", "scheduler", "migrate"] {
+        let mut command = berm();
+        command.args([role, "--database-url", &format!("postgres://u:hunter2@{closed}/d")]);
+        let message = refusal_of(command.env("BERM_LISTEN", "127.0.0.1:0"));
+        assert!(
+            message.contains(&format!("cannot connect to Postgres at {closed}"))
+                && !message.contains("hunter2")
+        );
+    }
+}
+
+#[test]
+fn a_role_refuses_another_store_a_taken_folder_and_an_old_database() {
+    let berm = Setup::containers().start();
+    let other = format!("file://{}/other", berm.folder().display());
+    assert!(refusal_of(&mut berm.berm(&["worker", "--store-url", &other])).contains("is not the store"));
+    assert!(
+        refusal_of(berm.berm(&["worker", "--worker-dir"]).arg(berm.worker_folder(1)))
+            .contains("already using")
+    );
+    berm.database.sql("DELETE FROM _sqlx_migrations");
+    assert!(refusal_of(&mut berm.berm(&["api"])).contains("run `berm migrate`"));
+}
+
+#[test]
+fn with_no_image_a_new_sandbox_is_refused_with_the_cure() {
+    let berm = Setup::containers().workers(0).start();
+    berm.database.sql("DELETE FROM image_names");
+    let create = || berm.post("/api/apps", serde_json::json!({ "name": "x" })).send();
+    assert!(create().error(503, "execution_unavailable").contains("berm image build"));
+    output_of(&mut berm.berm(&["image", "build"]));
+    create().expect(200);
+}

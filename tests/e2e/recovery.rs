@@ -1,0 +1,104 @@
+//! Lost workers, epochs, and a store that fails.
+
+use std::fs;
+
+use berm_harness::{Setup, text, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+fn short_lease() -> Setup {
+    Setup::containers().set("LEASE_SECONDS", 3).expecting(&["the worker is lost", "lease has lapsed"])
+}
+
+#[test]
+fn a_lost_workers_sandbox_restarts_elsewhere_from_its_last_checkpoint() {
+    let mut berm = short_lease().start();
+    let (dirty, clean) = (berm.app(), berm.app());
+    for app in [&dirty, &clean] {
+        app.sh("echo saved >file");
+        app.post("/commits", json!({ "message": "Save" })).send().expect(200);
+    }
+    dirty.sh("echo unsaved >file");
+    berm.kill_worker(1);
+    berm.start_worker(2);
+
+    for (app, event) in [(&dirty, "state_lost:worker_lost"), (&clean, "recovered:worker_lost")] {
+        wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
+        assert_eq!(app.events()[3], event);
+        assert_eq!(app.sh("cat file"), "saved");
+    }
+    assert_eq!(berm_harness::column(&berm.get("/v1/workers").data(200), "status"), ["ready", "lost"]);
+}
+
+#[test]
+fn a_worker_that_comes_back_in_time_keeps_what_is_on_its_disk() {
+    let mut berm = Setup::containers().start();
+    let app = berm.app();
+    app.sh("echo unsaved >file; sync file .");
+    berm.kill_worker(1);
+    berm.start_worker(1);
+    wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
+    assert_eq!(app.sh("cat file"), "unsaved");
+}
+
+#[test]
+fn a_frozen_worker_that_wakes_has_its_writes_refused_and_ends_its_copy() {
+    let mut berm = short_lease().start();
+    let environment = berm.environment();
+    environment.sh("echo saved >file");
+    let stale = environment.submit(json!({ "command": "sleep 1; echo stale >file" }));
+    wait_until("the Run to start", || berm.job(text(&stale["jobId"]))["status"] == "running");
+    berm.worker(1).pid.signal(Signal::STOP);
+    berm.start_worker(2);
+    assert_eq!(environment.settled(&stale)["status"], "interrupted");
+    assert_eq!(environment.sh("cat file; echo new >file"), "saved");
+
+    let checkpoints = environment.get("/checkpoints").data(200);
+    berm.worker(1).pid.signal(Signal::CONT);
+    wait_until("the stale copy to end", || berm.guests(1).is_empty());
+    assert_eq!(environment.settled(&stale)["status"], "interrupted");
+    assert_eq!(environment.get("/checkpoints").data(200), checkpoints);
+    assert_eq!(environment.fork().sh("cat file"), "new");
+}
+
+#[test]
+fn after_a_failed_upload_the_next_checkpoint_holds_the_changes_of_both() {
+    let mut berm = Setup::containers().expecting(&["a checkpoint failed"]).start();
+    let environment = berm.environment();
+    environment.sh("true");
+    let account = berm.database.sql("SELECT id FROM accounts").remove(0);
+    let manifests = berm.folder().join(format!("store/accounts/{account}/manifests"));
+    let away = berm.folder().join("away");
+    fs::rename(&manifests, &away).unwrap();
+    fs::write(&manifests, "not a folder").unwrap();
+
+    let failed = environment.run("head -c 1M /dev/urandom >one; sha256sum one >sums");
+    assert_eq!((text(&failed["status"]), text(&failed["checkpoint"]["status"])), ("failed", "failed"));
+    environment.post("/stop", json!({})).send().error(503, "checkpoint_failed");
+    fs::remove_file(&manifests).unwrap();
+    fs::rename(away, manifests).unwrap();
+
+    environment.sh("echo 2 >two");
+    let child = environment.fork();
+    berm.stop_worker(1);
+    berm.start_worker(2);
+    assert_eq!(child.sh("sha256sum -c sums; cat two"), "one: OK\n2");
+}
+
+#[test]
+fn a_damaged_chunk_is_a_clear_error_and_never_wrong_bytes() {
+    let mut berm = Setup::containers().expecting(&["did not start"]).start();
+    let app = berm.app();
+    app.sh("head -c 2M /dev/urandom >data");
+    berm.stop_worker(1);
+    let pack =
+        berm.database.sql("SELECT account_id || '/packs/' || id FROM packs ORDER BY bytes DESC").remove(0);
+    let pack = berm.folder().join("store/accounts").join(pack);
+    let mut bytes = fs::read(&pack).unwrap();
+    bytes[1 << 20] ^= 1;
+    fs::write(pack, bytes).unwrap();
+
+    berm.start_worker(2);
+    assert!(app.command("cat data").send().error(503, "start_failed").contains("is damaged in the store"));
+    app.request("DELETE", "").send().expect(200);
+}

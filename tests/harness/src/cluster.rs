@@ -1,0 +1,214 @@
+//! One installation, with each role in its own process.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::audit::{self, Offspring};
+use crate::database::Database;
+use crate::{Client, Pid, Process, berm, output_of, template, text, wait_until};
+
+/// What a cluster is to start with.
+pub struct Setup {
+    settings: BTreeMap<String, String>,
+    workers: usize,
+    expected: Vec<&'static str>,
+}
+
+impl Setup {
+    pub fn new(driver: &str) -> Self {
+        let isolation = if driver == "container" { "container" } else { "microvm" };
+        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new() };
+        setup.set("DRIVER", driver).set("ISOLATION", isolation).set("LISTEN", "127.0.0.1:0")
+    }
+
+    pub fn containers() -> Self {
+        Self::new("container")
+    }
+
+    /// Sets `BERM_<name>` for all roles.
+    pub fn set(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings.insert(format!("BERM_{name}"), value.to_string());
+        self
+    }
+
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Warnings and errors in a log fail the test, unless they hold one of these.
+    pub fn expecting(mut self, complaints: &[&'static str]) -> Self {
+        self.expected.extend(complaints);
+        self
+    }
+
+    pub fn start(self) -> Cluster {
+        let folder = template::copy();
+        let mut cluster = Cluster {
+            client: Client::new("", &fs::read_to_string(folder.path().join("token")).unwrap()),
+            running: BTreeMap::new(),
+            database: Database::open(&folder.path().join("postgres")),
+            offspring: Offspring::default(),
+            logs: Vec::new(),
+            setup: self,
+            folder,
+        };
+        cluster.client = cluster.start_api("api");
+        cluster.start("scheduler", "scheduler");
+        (1..=cluster.setup.workers).for_each(|number| cluster.start_worker(number));
+        cluster
+    }
+}
+
+/// Dropping it ends everything, and fails the test if a job, a process, a cgroup or a mount is
+/// left, or a log has an unexpected complaint.
+pub struct Cluster {
+    client: Client,
+    running: BTreeMap<String, Process>,
+    pub database: Database,
+    offspring: Offspring,
+    logs: Vec<PathBuf>,
+    setup: Setup,
+    folder: TempDir,
+}
+
+impl Deref for Cluster {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+fn worker_name(number: usize) -> String {
+    format!("worker-{number}")
+}
+
+impl Cluster {
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn worker_folder(&self, number: usize) -> PathBuf {
+        self.folder().join(worker_name(number))
+    }
+
+    /// Changes a setting for processes that start from now on.
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.setup.settings.insert(format!("BERM_{name}"), value.to_string());
+    }
+
+    /// The binary, set up for this installation.
+    pub fn berm(&self, arguments: &[&str]) -> Command {
+        let mut command = berm();
+        command.args(arguments).envs(&self.setup.settings);
+        command.env("BERM_DATA_DIR", self.folder()).env("BERM_DATABASE_URL", self.database.url());
+        command
+    }
+
+    /// A client with an ordinary token of a new account.
+    pub fn stranger(&self) -> Client {
+        let account = output_of(&mut self.berm(&["account", "create", &berm_core::id::random_text(8)]));
+        self.with_token(&output_of(&mut self.berm(&["token", "create", "--account", &account])))
+    }
+
+    fn start(&mut self, name: &str, role: &str) -> serde_json::Value {
+        let mut command = self.berm(&[role]);
+        command.env("BERM_WORKER_DIR", self.folder().join(name));
+        let log = self.folder().join(format!("{}-{name}.log", self.logs.len()));
+        self.running.insert(name.into(), Process::start(command, &log));
+        self.logs.push(log);
+        self.running[name].await_entry("ready")
+    }
+
+    pub fn start_api(&mut self, name: &str) -> Client {
+        let ready = self.start(name, "api");
+        Client::new(&format!("http://{}", text(&ready["address"])), &self.token)
+    }
+
+    /// Also starts one again, on the folder that it had.
+    pub fn start_worker(&mut self, number: usize) {
+        self.start(&worker_name(number), "worker");
+    }
+
+    pub fn process(&self, name: &str) -> &Process {
+        &self.running[name]
+    }
+
+    pub fn worker(&self, number: usize) -> &Process {
+        self.process(&worker_name(number))
+    }
+
+    /// A worker's VMMs, or the first process of each of its containers.
+    pub fn guests(&self, number: usize) -> Vec<Pid> {
+        match &*self.setup.settings["BERM_DRIVER"] {
+            "container" => {
+                audit::containers(&self.worker_folder(number)).into_iter().filter_map(|it| it.1).collect()
+            }
+            _ => self.worker(number).pid.children(),
+        }
+    }
+
+    /// Returns whether the process ended well.
+    pub fn end(&mut self, name: &str, signal: Signal) -> bool {
+        let mut process = self.running.remove(name).unwrap();
+        self.offspring.note(&process.pid, &self.folder.path().join(name));
+        process.end(signal).success()
+    }
+
+    #[track_caller]
+    pub fn stop_worker(&mut self, number: usize) {
+        assert!(self.end(&worker_name(number), Signal::TERM), "the worker did not end well");
+    }
+
+    pub fn kill_worker(&mut self, number: usize) {
+        self.end(&worker_name(number), Signal::KILL);
+    }
+
+    fn shut_down(&mut self) -> bool {
+        self.database.start();
+        // A worker sweeps up after the one that was killed in its folder.
+        let folders = fs::read_dir(self.folder()).unwrap().flatten();
+        for name in folders.map(|folder| folder.file_name().display().to_string()) {
+            if !self.running.contains_key(&name) && !audit::containers(&self.folder().join(&name)).is_empty()
+            {
+                self.start(&name, "worker");
+            }
+        }
+        let names: Vec<_> = self.running.keys().rev().cloned().collect();
+        names.iter().filter(|name| !self.end(name, Signal::TERM)).count() == 0
+    }
+
+    fn audit(&mut self) {
+        let open = "SELECT kind || ' ' || status FROM jobs WHERE finished_at IS NULL";
+        wait_until("all jobs to end", || self.database.sql(open).is_empty());
+        let ended_well = self.shut_down();
+        for log in &self.logs {
+            let text = fs::read_to_string(log).unwrap();
+            let complaints = audit::complaints(&text, &self.setup.expected);
+            assert!(complaints.is_empty(), "{}:\n{}", log.display(), complaints.join("\n"));
+        }
+        assert!(ended_well, "a process did not end well");
+        self.offspring.require_gone(self.folder());
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            return self.audit();
+        }
+        for log in &self.logs {
+            let text = fs::read_to_string(log).unwrap_or_default();
+            let lines: Vec<_> = text.lines().filter(|line| !line.contains(r#""answered""#)).collect();
+            eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
+        // A second panic would abort all tests.
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.shut_down())).ok();
+    }
+}

@@ -1,0 +1,59 @@
+//! A test's own Postgres.
+
+use std::path::Path;
+use std::process::Child;
+use std::sync::LazyLock;
+
+use berm::postgres::{Postgres, Programs, STOP_SIGNAL};
+use rustix::process::{Pid, kill_process};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
+use tokio::runtime::Runtime;
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub struct Database {
+    postgres: Postgres,
+    server: Option<Child>,
+}
+
+impl Database {
+    pub fn open(folder: &Path) -> Self {
+        let programs = Programs { postgres_bin: std::env::var_os("BERM_POSTGRES_BIN").map(Into::into) };
+        let mut database = Self { postgres: Postgres::locate(&programs, folder).unwrap(), server: None };
+        database.start();
+        database
+    }
+
+    pub fn url(&self) -> String {
+        self.postgres.url()
+    }
+
+    pub fn start(&mut self) {
+        if self.server.is_none() {
+            self.server = Some(RUNTIME.block_on(self.postgres.start()).unwrap());
+        }
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            kill_process(Pid::from_child(&server), STOP_SIGNAL).ok();
+            server.wait().ok();
+        }
+    }
+
+    /// The first column of each row, as text.
+    pub fn sql(&self, statement: &str) -> Vec<String> {
+        RUNTIME.block_on(async {
+            let mut connection = PgConnection::connect(&self.url()).await.unwrap();
+            let rows = sqlx::raw_sql(AssertSqlSafe(statement)).fetch_all(&mut connection).await.unwrap();
+            connection.close().await.unwrap();
+            rows.iter().map(|row| row.get_unchecked::<Option<String>, _>(0).unwrap_or_default()).collect()
+        })
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

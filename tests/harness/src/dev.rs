@@ -1,0 +1,60 @@
+//! `berm dev`, as a user starts it.
+
+use std::ops::Deref;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::audit::Offspring;
+use crate::{Client, Process, berm, text};
+
+pub struct Dev {
+    pub process: Process,
+    client: Client,
+    folder: std::path::PathBuf,
+    _logs: tempfile::TempDir,
+}
+
+impl Deref for Dev {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+impl Dev {
+    pub fn command(folder: &Path, driver: &str) -> Command {
+        let mut command = berm();
+        command.args(["dev", "--driver", driver, "--data-dir"]).arg(folder).env("BERM_LISTEN", "127.0.0.1:0");
+        command
+    }
+
+    /// Waits until the command, whose data folder is `folder`, is ready.
+    pub fn start(command: Command, folder: &Path) -> Self {
+        let logs = tempfile::tempdir().unwrap();
+        let process = Process::start(command, &logs.path().join("log"));
+        process.await_line("it is ready", |line| line.starts_with("Ctrl-C").then_some(()));
+        let file: Value =
+            serde_json::from_slice(&std::fs::read(folder.join("client.json")).unwrap()).unwrap();
+        let client = Client::new(text(&file["url"]), text(&file["token"]));
+        Self { process, client, folder: folder.into(), _logs: logs }
+    }
+
+    /// Requires that it ends well, and leaves no process, cgroup or mount.
+    #[track_caller]
+    pub fn end(mut self, signal: Signal) {
+        let mut offspring = Offspring::default();
+        offspring.note(&self.process.pid, &self.folder.join("worker-1"));
+        assert!(self.process.end(signal).success(), "{}", self.process.log());
+        offspring.require_gone(&self.folder);
+    }
+}
+
+impl Drop for Dev {
+    fn drop(&mut self) {
+        self.process.end(Signal::TERM);
+    }
+}

@@ -1,0 +1,116 @@
+//! Runs berm as it is deployed: a real Postgres, and each role as a process of the real binary.
+//!
+//! Any failure panics. A [`Cluster`] is audited when it is dropped.
+
+#![allow(clippy::unwrap_used)]
+
+mod audit;
+mod client;
+mod cluster;
+mod database;
+mod dev;
+mod process;
+mod sandboxes;
+mod template;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use self::client::{Client, Reply, Request};
+pub use self::cluster::{Cluster, Setup};
+pub use self::dev::Dev;
+pub use self::process::{Pid, Process};
+pub use self::sandboxes::{App, Environment};
+
+/// How long a test waits for anything. It only bounds a failure, and measures nothing.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+/// The driver of the conformance suite: `BERM_TEST_DRIVER`, else the container.
+pub fn driver() -> String {
+    std::env::var("BERM_TEST_DRIVER").unwrap_or("container".into())
+}
+
+/// As [`driver`], for tests that need a MicroVM.
+pub fn microvm_driver() -> String {
+    Some(driver()).filter(|driver| driver != "container").unwrap_or("qemu".into())
+}
+
+/// The binary that was built together with this test.
+pub fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("berm")
+}
+
+/// The binary, with none of the caller's settings but those that say where programs and the cache are.
+pub fn berm() -> Command {
+    let kept = ["BERM_CACHE_DIR", "BERM_POSTGRES_BIN", "BERM_CLOUD_HYPERVISOR"];
+    let mut command = Command::new(binary());
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("BERM_") && !kept.contains(&&**name))
+    {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Runs a program that must succeed, and returns what it printed.
+#[track_caller]
+pub fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim_end().into()
+}
+
+/// Runs a program that must fail with a single line, and returns that line.
+#[track_caller]
+pub fn refusal_of(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert_eq!((output.status.code(), message.lines().count()), (Some(1), 1), "{message}");
+    message
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "waited in vain for {what}");
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// Calls `work` with each number below `count`, all at once.
+pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let (start, work) = (&std::sync::Barrier::new(count), &work);
+    std::thread::scope(|scope| {
+        let run = |number| {
+            scope.spawn(move || {
+                start.wait();
+                work(number)
+            })
+        };
+        (0..count).map(run).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The text of a JSON string.
+#[track_caller]
+pub fn text(value: &serde_json::Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+/// One field of each object in a JSON array.
+#[track_caller]
+pub fn column(rows: &serde_json::Value, field: &str) -> Vec<String> {
+    rows.as_array().unwrap().iter().map(|row| text(&row[field]).to_owned()).collect()
+}

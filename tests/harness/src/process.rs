@@ -1,0 +1,120 @@
+//! A process that a test has started, and the processes below it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use berm_worker::sys::programs;
+use rustix::process::{Signal, kill_process};
+use serde_json::Value;
+
+use crate::wait_for;
+
+/// A process id together with its start time, so that a reused id is not taken for it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Pid {
+    pub id: u32,
+    started: String,
+}
+
+/// The fields of `/proc/ID/stat` from the third on.
+fn stat(id: u32) -> Option<Vec<String>> {
+    let line = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
+    Some(line.rsplit_once(") ")?.1.split(' ').map(String::from).collect())
+}
+
+impl Pid {
+    pub fn of(id: u32) -> Option<Self> {
+        stat(id).filter(|fields| fields[0] != "Z").map(|fields| Self { id, started: fields[19].clone() })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        Self::of(self.id).as_ref() == Some(self)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if self.is_alive() {
+            kill_process(rustix::process::Pid::from_raw(self.id.cast_signed()).unwrap(), signal).ok();
+        }
+    }
+
+    pub fn children(&self) -> Vec<Self> {
+        let ids =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
+        let parent = self.id.to_string();
+        ids.filter(|id| stat(*id).is_some_and(|fields| fields[1] == parent)).filter_map(Self::of).collect()
+    }
+
+    pub fn descendants(&self) -> Vec<Self> {
+        self.children().into_iter().flat_map(|child| [child.descendants(), vec![child]].concat()).collect()
+    }
+
+    /// The program and its arguments, joined by spaces.
+    pub fn command_line(&self) -> String {
+        fs::read_to_string(format!("/proc/{}/cmdline", self.id)).unwrap_or_default().replace('\0', " ")
+    }
+
+    /// A line of `/proc/ID/status`, less its name.
+    pub fn status(&self, name: &str) -> String {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id)).unwrap();
+        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap().trim().into()
+    }
+
+    /// The most memory that the process has held.
+    pub fn peak_mib(&self) -> u64 {
+        self.status("VmHWM").trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    }
+}
+
+pub struct Process {
+    pub pid: Pid,
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Both output streams go to `log`. The process gets SIGKILL if the test's own dies.
+    pub fn start(mut command: Command, log: &Path) -> Self {
+        let file = File::options().create_new(true).append(true).open(log).unwrap();
+        command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        let child = programs::spawn_tied(command, Signal::KILL).unwrap();
+        let pid = Pid { id: child.id(), started: stat(child.id()).unwrap()[19].clone() };
+        Self { pid, child, log: log.into() }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
+    }
+
+    /// Waits for the first line of the log that `find` makes something of.
+    #[track_caller]
+    pub fn await_line<T>(&self, what: &str, find: impl Fn(&str) -> Option<T>) -> T {
+        wait_for(what, || {
+            let (alive, log) = (self.pid.is_alive(), self.log());
+            let found = log.lines().find_map(&find);
+            assert!(alive || found.is_some(), "the process ended before {what}: {log}");
+            found
+        })
+    }
+
+    /// Waits for a structured log entry with this message.
+    #[track_caller]
+    pub fn await_entry(&self, message: &str) -> Value {
+        let matches = |entry: &Value| entry["message"].as_str().is_some_and(|text| text.starts_with(message));
+        self.await_line(message, |line| serde_json::from_str(line).ok().filter(matches))
+    }
+
+    #[track_caller]
+    pub fn end(&mut self, signal: Signal) -> ExitStatus {
+        self.pid.signal(signal);
+        self.pid.signal(Signal::CONT);
+        wait_for("the process to end", || self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
+    }
+}
