@@ -134,7 +134,7 @@ impl<T> Mutation<T> {
                 environments::require_usable(db, &sandbox).await?;
             }
             let ended = jobs::submit(db, &sandbox, &id, &work).await?;
-            if !ended && !self.respond_async && !workers::any_live(db, &sandbox.spec).await? {
+            if !ended && !self.respond_async && !workers::any_live(db, &sandbox).await? {
                 let message = format!(
                     "No live worker can run this sandbox ({}, {} MiB). With `Prefer: respond-async` the job waits for one.",
                     sandbox.spec.isolation, sandbox.spec.resources.memory_mib,

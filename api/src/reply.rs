@@ -134,7 +134,8 @@ pub async fn observe(request: Request, next: Next) -> Response {
     response.headers_mut().extend(HeaderValue::from_str(id.as_str()).map(|id| (REQUEST_ID, id)));
     let status = response.status().as_u16();
     if !matches!(&*route, "/healthz" | "/readyz") {
-        tracing::info!(parent: &span, %method, path, status, millis = began.elapsed().as_millis(), "answered");
+        let millis = began.elapsed().as_millis() as u64;
+        span.in_scope(|| tracing::info!(%method, path, status, millis, "answered"));
     }
     metrics::histogram!("berm_http_request_seconds", "route" => route, "status" => status.to_string())
         .record(began.elapsed());

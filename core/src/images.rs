@@ -9,7 +9,7 @@ use object_store::buffered::BufWriter;
 use sqlx::{PgConnection, PgPool};
 use tokio::io::AsyncWriteExt;
 
-use crate::store::{Store, image_path};
+use crate::store::{Store, image_path, unreadable};
 
 pub const DEFAULT: &str = "default";
 
@@ -55,8 +55,7 @@ pub async fn list(pool: &PgPool) -> Result<Vec<(String, String, i64)>> {
 /// Fetches an image into `file`, verified and synced.
 pub async fn download(store: &Store, digest: &str, file: &Path) -> Result<()> {
     let object = store.0.get(&image_path(digest)).await;
-    let mut parts =
-        object.with_context(|| format!("the image {digest} cannot be read from the store"))?.into_stream();
+    let mut parts = object.map_err(unreadable(format!("the image {digest}")))?.into_stream();
     let mut target = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(file).await?);
     let mut hasher = blake3::Hasher::new();
     while let Some(part) = parts.try_next().await? {

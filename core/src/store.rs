@@ -75,6 +75,14 @@ impl Store {
     }
 }
 
+/// The cause goes to the log alone, because it names the store's paths and clients see the error.
+pub(crate) fn unreadable(what: String) -> impl FnOnce(object_store::Error) -> anyhow::Error {
+    move |cause| {
+        tracing::warn!("{what} cannot be read from the store: {cause}");
+        anyhow::anyhow!("{what} cannot be read from the store")
+    }
+}
+
 fn marker_path() -> Path {
     "store.json".into()
 }

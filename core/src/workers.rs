@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 
 use crate::id::WorkerId;
 use crate::page::{Page, Window};
-use crate::sandboxes::{Isolation, Spec};
+use crate::sandboxes::{Isolation, Sandbox};
 
 names! {
     WorkerStatus { Ready, Draining, Drained, Lost }
@@ -86,11 +86,14 @@ pub async fn heartbeat(pool: &PgPool, id: &WorkerId, status: WorkerStatus) -> Re
     Ok(())
 }
 
-/// Whether some live worker could take such a sandbox, now or once it has room.
-pub async fn any_live(db: &mut PgConnection, spec: &Spec) -> Result<bool> {
-    let select = "SELECT EXISTS (SELECT FROM workers
-                  WHERE status = 'ready' AND heartbeat_at + lease > now() AND isolation = $1 AND memory_mib >= $2)";
-    Ok(sqlx::query_scalar(select).bind(spec.isolation).bind(spec.resources.memory_mib).fetch_one(db).await?)
+/// Whether some live worker could take the sandbox, now or once it has room. The one that holds it
+/// counts until it is declared lost, because every lease looks lapsed just after an outage.
+pub async fn any_live(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let select =
+        "SELECT EXISTS (SELECT FROM workers WHERE status = 'ready' AND isolation = $1 AND memory_mib >= $2
+                                     AND (heartbeat_at + lease > now() OR id = $3))";
+    let (isolation, mib) = (sandbox.spec.isolation, sandbox.spec.resources.memory_mib);
+    Ok(sqlx::query_scalar(select).bind(isolation).bind(mib).bind(&sandbox.worker_id).fetch_one(db).await?)
 }
 
 /// The memory of the largest worker with this isolation, live or not.

@@ -10,6 +10,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::host::Host;
 
+const RETRY_EVERY: Duration = Duration::from_millis(200);
+
 /// Whether the lease is held.
 #[derive(Clone)]
 pub struct Lease(watch::Sender<bool>);
@@ -49,14 +51,15 @@ pub async fn renew(host: &Host) {
     let mut renewed = Instant::now();
     loop {
         let mut heartbeat = std::pin::pin!(async {
+            sleep(length / 5).await;
             loop {
-                sleep(length / 5).await;
                 let sent = Instant::now();
                 let status =
                     if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
                 if let Ok(Ok(())) = timeout(length / 2, workers::heartbeat(&pool, &host.id, status)).await {
                     return sent;
                 }
+                sleep(RETRY_EVERY).await;
             }
         });
         renewed = tokio::select! {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CHUNK_BYTES, Shelf};
 use crate::id::PackId;
-use crate::store::pack_path;
+use crate::store::{pack_path, unreadable};
 
 const MAGIC: &[u8; 8] = b"bermpk1\n";
 /// A pack is closed once it passes this size, which bounds the memory of a checkpoint.
@@ -62,7 +62,7 @@ impl Entry {
 impl Shelf<'_> {
     pub(super) async fn frames(self, pack: &PackId, ranges: &[std::ops::Range<u64>]) -> Result<Vec<Bytes>> {
         let frames = self.store.0.get_ranges(&pack_path(self.account, pack), ranges).await;
-        frames.with_context(|| format!("the pack {pack} cannot be read from the store"))
+        frames.map_err(unreadable(format!("the pack {pack}")))
     }
 
     pub(super) async fn blob(self, blob: &Blob) -> Result<Vec<u8>> {

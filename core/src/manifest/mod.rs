@@ -23,7 +23,7 @@ use self::blobs::Blob;
 pub use self::read::restore;
 pub use self::write::save;
 use crate::id::{AccountId, PackId};
-use crate::store::{Store, manifest_path};
+use crate::store::{Store, manifest_path, unreadable};
 
 const VERSION: u32 = 1;
 const CHUNK_BYTES: u64 = 128 << 10;
@@ -96,8 +96,7 @@ impl Shelf<'_> {
             version: u32,
         }
         let read = async { self.store.0.get(&manifest_path(self.account, name)).await?.bytes().await };
-        let bytes =
-            read.await.with_context(|| format!("the manifest {name} cannot be read from the store"))?;
+        let bytes = read.await.map_err(unreadable(format!("the manifest {name}")))?;
         ensure!(blake3::hash(&bytes).to_string() == name, "the manifest {name} is damaged in the store");
         let Versioned { version } = serde_json::from_slice(&bytes)?;
         ensure!(version == VERSION, "the checkpoint has format {version}, which needs a newer berm");

@@ -133,3 +133,13 @@ async fn a_newer_format_is_refused_by_its_version() {
     rig.store.0.put(&manifest_path(&rig.account, &name), json.to_vec().into()).await.unwrap();
     assert!(rig.restored_hash(&name).await.unwrap_err().to_string().contains("needs a newer berm"));
 }
+
+#[tokio::test]
+async fn a_checkpoint_stored_in_format_1_opens() {
+    let mut rig = Rig::new(16 * 1024 * 1024 + 397_312);
+    rig.volume.write_all_at(b"first", 0).unwrap();
+    rig.volume.write_all_at(b"last", rig.volume.metadata().unwrap().len() - 4).unwrap();
+    rig.store = Store::in_folder("../tests/formats/store-v1".as_ref()).unwrap();
+    let manifest = "f4d53737de6b46c6b4ec3d0e2f5b61fcc15c50d3036182ba63871319f3717e08";
+    assert_eq!(rig.restored_hash(manifest).await.unwrap(), hash(&rig.volume));
+}

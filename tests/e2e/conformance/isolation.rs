@@ -15,7 +15,7 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
     // As root of the guest.
     let look = format!(
         "ls -d {folder} /app/mine /tmp/mine /dev/shm/mine /dev/loop* /dev/kvm 2>/dev/null
-         pgrep -l 'sleep|postgres|^berm$'
+         ps -eo comm | grep -Ex 'sleep|postgres|berm'
          (: </dev/tcp/127.0.0.1/{port}) 2>/dev/null && echo connected
          env | grep -E 'BERM_DATA|postgres|CARGO'
          awk -F: 'NR > 2 {{ print $1 }}' /proc/net/dev | grep -Ev 'lo|tunl0|sit0'

@@ -29,7 +29,7 @@ impl Tenancy<'_> {
             let (began, span) = (Instant::now(), tracing::info_span!("job", id = %job.id, kind = %job.kind));
             let outcome = self.perform(guest, &job, busy).instrument(span.clone()).await;
             metrics::histogram!("berm_job_seconds", "kind" => <&str>::from(job.kind)).record(began.elapsed());
-            tracing::info!(parent: &span, millis = began.elapsed().as_millis(), "performed");
+            span.in_scope(|| tracing::info!(millis = began.elapsed().as_millis() as u64, "performed"));
             match outcome {
                 Ok(Some(stop)) => return Ok(stop),
                 Ok(None) => {}
