@@ -30,6 +30,7 @@ CREATE TABLE images (
 
 CREATE TABLE image_names (
     name text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
     digest text NOT NULL REFERENCES images
 );
 
@@ -70,12 +71,21 @@ CREATE TABLE sandboxes (
     manifest text,
     -- Whether user code may have written since that checkpoint.
     unsaved boolean NOT NULL DEFAULT false,
+    -- The digest of the memory image on the worker's disk, until that is consumed or void.
+    memory_image text,
     revision bigint NOT NULL DEFAULT 0,
     cold_restarts integer NOT NULL DEFAULT 0,
     active_at timestamptz NOT NULL DEFAULT now(),
     deleted_at timestamptz
 );
 CREATE INDEX sandboxes_placed ON sandboxes (worker_id) WHERE worker_id IS NOT NULL;
+
+-- The workers that take sandboxes, each with the memory that its guests leave.
+CREATE VIEW live_workers AS
+SELECT id, isolation, memory_mib - (
+    SELECT coalesce(sum(memory_mib), 0) FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated'
+) AS free_mib
+FROM workers w WHERE status = 'ready' AND heartbeat_at + lease > now();
 
 CREATE TABLE jobs (
     id text PRIMARY KEY,

@@ -2,7 +2,7 @@
 # Sourced by ops/up and ops/test: names and installs what this machine lacks.
 
 # What building and running berm takes, as Debian and Ubuntu name it.
-packages=(ca-certificates curl e2fsprogs erofs-utils fakeroot gcc jq kmod libc6-dev mmdebstrap postgresql
+packages=(ca-certificates curl e2fsprogs gcc jq kmod libc6-dev mmdebstrap postgresql
   qemu-system-x86 runc uidmap xfsprogs xz-utils zstd)
 
 install_packages() {

@@ -22,6 +22,13 @@ impl Caller {
         &self.token.account_id
     }
 
+    pub fn require_operator(&self, deed: &str) -> Result<()> {
+        match self.token.operator {
+            true => Ok(()),
+            false => Err(Failure::new(Code::NotFound, format!("Only an operator's token {deed}.")).into()),
+        }
+    }
+
     pub async fn db(&self) -> Result<PoolConnection<Postgres>> {
         Ok(self.api.pool.acquire().await?)
     }

@@ -3,13 +3,14 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
+use axum::body::{Body, BodyDataStream, Bytes, to_bytes};
 use axum::extract::{FromRequestParts, Path};
 use axum::http::HeaderMap;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
 use berm_core::failure::{Code, Failure};
 use berm_core::page::Window;
+use futures::TryStreamExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -143,6 +144,46 @@ pub async fn json<T: DeserializeOwned + Check>(
         ));
     }
     parse(&bytes)
+}
+
+/// A body of any type, read piece by piece.
+pub struct Pieces {
+    stream: BodyDataStream,
+    hasher: blake3::Hasher,
+    limit: u64,
+    too_large: Code,
+}
+
+impl Pieces {
+    pub fn new(headers: &HeaderMap, body: Body, limit: u64, too_large: Code) -> Result<Self, Failure> {
+        let pieces =
+            Self { stream: body.into_data_stream(), hasher: blake3::Hasher::new(), limit, too_large };
+        let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+        pieces.check(announced.unwrap_or(0)).map(|()| pieces)
+    }
+
+    fn check(&self, bytes: u64) -> Checked {
+        match bytes <= self.limit {
+            true => Ok(()),
+            false => Err(Failure::new(
+                self.too_large,
+                format!("The body is over the limit of {} MiB.", self.limit >> 20),
+            )),
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
+        let Ok(Ok(piece)) = tokio::time::timeout(BODY_TIME_LIMIT, self.stream.try_next()).await else {
+            return Err(Failure::invalid("The body broke off before its end."));
+        };
+        self.hasher.update(piece.as_deref().unwrap_or_default());
+        self.check(self.hasher.count()).map(|()| piece)
+    }
+
+    /// Of what has been read.
+    pub fn digest(&self) -> String {
+        self.hasher.finalize().to_string()
+    }
 }
 
 fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use axum::serve::ListenerExt;
 use berm_core::sandboxes::Isolation;
+use berm_core::store::Store;
 use berm_core::{db, jobs};
 use clap::{Args, value_parser};
 use sqlx::PgPool;
@@ -41,10 +42,14 @@ pub struct Settings {
     /// How long a request waits for its job to start, before it is answered with 504
     #[arg(long, env = "BERM_WAIT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=3600))]
     pub wait_seconds: u64,
+
+    #[command(flatten)]
+    pub images: berm_images::Limit,
 }
 
 struct Shared {
     pool: PgPool,
+    store: Store,
     settings: Settings,
     public_url: Url,
     waiters: Waiters,
@@ -62,6 +67,7 @@ impl Shared {
 
 pub async fn run(
     pool: PgPool,
+    store: Store,
     listener: TcpListener,
     settings: Settings,
     shutdown: CancellationToken,
@@ -70,6 +76,7 @@ pub async fn run(
     let public_url = settings.public_url.clone().unwrap_or(format!("http://{address}").parse()?);
     let api = Arc::new(Shared {
         pool,
+        store,
         settings,
         public_url,
         waiters: Waiters::default(),

@@ -42,23 +42,48 @@ pub struct Mutation<T = Nothing> {
     respond_async: bool,
 }
 
+/// A mutation whose body is yet to be read.
+pub struct Upload {
+    pub caller: Caller,
+    pub parts: Parts,
+    key: Option<String>,
+}
+
+impl FromRequestParts<Api> for Upload {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        Ok(Self {
+            caller: Caller::from_request_parts(parts, api).await?,
+            key: given_key(parts)?,
+            parts: parts.clone(),
+        })
+    }
+}
+
+impl Upload {
+    /// `identity` is the same for two bodies that mean the same.
+    pub fn with_body<T>(self, body: T, identity: impl Into<Value>) -> Mutation<T> {
+        Mutation {
+            caller: self.caller,
+            body,
+            key_given: self.key.is_some(),
+            key: self.key.unwrap_or_else(|| random_text(32)),
+            fingerprint: fingerprint(&self.parts, &identity.into()),
+            respond_async: prefers_async(&self.parts.headers),
+        }
+    }
+}
+
 impl<T: DeserializeOwned + Check> FromRequest<Api> for Mutation<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, api: &Api) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
-        let caller = Caller::from_request_parts(&mut parts, api).await?;
+        let upload = Upload::from_request_parts(&mut parts, api).await?;
         Query::<Nothing>::from_request_parts(&mut parts, api).await?;
-        let key = given_key(&parts)?;
         let (body, canonical) = input::json(&parts.headers, body).await?;
-        Ok(Self {
-            caller,
-            body,
-            key_given: key.is_some(),
-            key: key.unwrap_or_else(|| random_text(32)),
-            fingerprint: fingerprint(&parts, &canonical),
-            respond_async: prefers_async(&parts.headers),
-        })
+        Ok(upload.with_body(body, canonical))
     }
 }
 
@@ -100,6 +125,15 @@ impl<T> Mutation<T> {
         )?)
     }
 
+    fn key(&self) -> Key<'_> {
+        Key { scope: self.caller.account().as_str(), key: &self.key, fingerprint: self.fingerprint }
+    }
+
+    /// For a request that does long work before it is recorded.
+    pub async fn is_replay(&self) -> Result<bool> {
+        Ok(keys::find(&mut *self.caller.db().await?, &self.key()).await?.is_some())
+    }
+
     /// Runs `record` in one transaction with the claim on the key, unless an earlier request has
     /// the key. Returns the receipt of whichever was recorded.
     pub async fn once(
@@ -108,9 +142,7 @@ impl<T> Mutation<T> {
         record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
     ) -> Result<Receipt> {
         let mut db = self.caller.api.pool.begin().await?;
-        let key =
-            Key { scope: self.caller.account().as_str(), key: &self.key, fingerprint: self.fingerprint };
-        let earlier = keys::claim(&mut db, &key, &receipt).await?;
+        let earlier = keys::claim(&mut db, &self.key(), &receipt).await?;
         if earlier.is_none() {
             record(&mut db).await?;
         }

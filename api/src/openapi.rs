@@ -53,7 +53,7 @@ fn mutation(path: &str, operation: &mut Operation) {
         key_required,
         "A retry with the same key and request has no second effect.",
     );
-    if path != "/api/apps" && !path.ends_with("/cancel") {
+    if path != "/api/apps" && !path.starts_with("/v1/images") && !path.ends_with("/cancel") {
         header(operation, "Prefer", false, "With `respond-async`, the answer is 202 and the job, at once.");
         respond(operation, "202", "The job, if `Prefer: respond-async` was sent.", "Data_Job");
     }

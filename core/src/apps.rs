@@ -10,10 +10,15 @@ use crate::events::Reason;
 use crate::failure::{Code, Failure};
 use crate::id::{AccountId, AppId, SandboxId, random_text};
 use crate::page::{Page, Window};
-use crate::sandboxes::{self, Sandbox, SandboxError, Spec, State};
+use crate::sandboxes::{self, Sandbox, SandboxError, Spec};
 
 /// An empty Git repository.
 pub const BLANK_TEMPLATE: &str = "blank";
+
+names! {
+    /// The states that an App's sandbox has. It never pauses.
+    SandboxStatus { Stopped, Starting, Running, Stopping, Failed }
+}
 
 #[derive(Debug, Serialize, Deserialize, FromRow, ToSchema)]
 pub struct App {
@@ -26,7 +31,7 @@ pub struct App {
     #[sqlx(skip)]
     pub url: String,
     pub template: String,
-    pub sandbox_status: State,
+    pub sandbox_status: SandboxStatus,
     #[sqlx(json(nullable))]
     pub sandbox_error: Option<SandboxError>,
     /// Null while nothing is deployed.

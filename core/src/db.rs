@@ -54,6 +54,17 @@ pub async fn require_migrated(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
+/// The server's version, if it keeps what it has committed.
+pub async fn check(pool: &PgPool) -> Result<String> {
+    let select = "SELECT current_setting('server_version'), current_setting('fsync'), current_setting('synchronous_commit')";
+    let (version, fsync, commits): (String, String, String) = sqlx::query_as(select).fetch_one(pool).await?;
+    ensure!(
+        fsync == "on" && commits != "off",
+        "fsync or synchronous_commit is off, so a crash could lose saved work"
+    );
+    Ok(format!("{version}, migrated, with durable commits"))
+}
+
 /// Whether trying again may help: Postgres is away, restarting, overloaded or saw a deadlock.
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref::<sqlx::Error>()).any(|error| match error {

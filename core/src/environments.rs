@@ -23,7 +23,7 @@ names! {
 }
 
 names! {
-    RuntimeState { Stopped, Starting, Running }
+    RuntimeState { Stopped, Starting, Running, Paused }
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -123,6 +123,7 @@ impl From<Row> for Environment {
             State::Stopped | State::Failed => RuntimeState::Stopped,
             State::Starting => RuntimeState::Starting,
             State::Running | State::Stopping => RuntimeState::Running,
+            State::Paused | State::Hibernated => RuntimeState::Paused,
         };
         Self {
             id: row.id,

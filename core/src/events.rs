@@ -12,11 +12,14 @@ names! {
         Created,
         Starting,
         Running,
+        Paused,
+        /// The paused guest's memory went to disk.
+        Hibernated,
         Stopping,
         Stopped,
         Failed,
-        /// The guest ended without a stop, and nothing was lost.
-        Recovered,
+        /// The guest ended without a stop, and with it its processes. No file was lost.
+        ColdRestart,
         /// The guest ended without a stop, and writes since the last checkpoint may be gone.
         StateLost,
         CommitFailed,
@@ -28,6 +31,9 @@ names! {
         Request,
         Fork,
         Idle,
+        RunEnded,
+        /// Another sandbox needed the memory.
+        Capacity,
         Shutdown,
         Recovery,
         StartFailed,
@@ -36,6 +42,8 @@ names! {
         WorkerRestarted,
         GuestLost,
         VolumeDamaged,
+        HibernationFailed,
+        MemoryImageUnusable,
     }
 }
 

@@ -25,6 +25,7 @@ names! {
         UnsupportedMediaType,
         CommitFailed,
         ExecFailed,
+        ImageRefused,
         TooManyJobs,
         InternalError,
         DatabaseUnavailable,
@@ -52,7 +53,7 @@ impl Code {
             | Cancelled | StateLost => 409,
             PayloadTooLarge => 413,
             UnsupportedMediaType => 415,
-            CommitFailed | ExecFailed | DiffFailed | OutOfMemory | ProcessLimit => 422,
+            CommitFailed | ExecFailed | ImageRefused | DiffFailed | OutOfMemory | ProcessLimit => 422,
             TooManyJobs => 429,
             InternalError => 500,
             DatabaseUnavailable | ExecutionUnavailable | CapacityUnavailable | StartFailed

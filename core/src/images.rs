@@ -1,40 +1,111 @@
 //! Images: read-only erofs files, named by their BLAKE3 digest and kept in the store.
 
 use std::path::Path;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, Utc};
 use futures::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
-use sqlx::{PgConnection, PgPool};
+use serde::{Deserialize, Serialize};
+use sqlx::{FromRow, PgConnection, PgPool};
 use tokio::io::AsyncWriteExt;
+use utoipa::ToSchema;
 
+use crate::failure::Failure;
+use crate::page::{Page, Window};
 use crate::store::{Store, image_path, unreadable};
 
 pub const DEFAULT: &str = "default";
+
+/// 1 to 128 of `a-z 0-9 . _ : -`, beginning with a letter or digit.
+#[derive(Debug, Clone, Serialize, Deserialize, sqlx::Type, ToSchema)]
+#[serde(try_from = "String")]
+#[sqlx(transparent)]
+pub struct ImageName(String);
+
+impl Default for ImageName {
+    fn default() -> Self {
+        Self(DEFAULT.into())
+    }
+}
+
+impl FromStr for ImageName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+        let fits = text.len() <= 128
+            && text.starts_with(plain)
+            && text.chars().all(|c| plain(c) || "._:-".contains(c));
+        fits.then(|| Self(text.into()))
+            .ok_or("an image's name is 1 to 128 of `a-z 0-9 . _ : -`, and begins with a letter or digit")
+    }
+}
+
+impl TryFrom<String> for ImageName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl std::fmt::Display for ImageName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+#[derive(Debug, Serialize, FromRow, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    pub name: ImageName,
+    #[serde(skip)]
+    pub seq: i64,
+    /// Of what the name means now.
+    pub digest: String,
+    pub bytes: i64,
+    pub created_at: DateTime<Utc>,
+}
+
+/// An image that is in the store.
+pub struct Uploaded {
+    pub digest: String,
+    bytes: u64,
+}
 
 pub fn digest_of(file: &Path) -> Result<String> {
     Ok(blake3::Hasher::new().update_reader(std::fs::File::open(file)?)?.finalize().to_string())
 }
 
-/// Uploads an image and points `name` at it. Sandboxes keep the image that they were made with.
-pub async fn publish(pool: &PgPool, store: &Store, name: &str, digest: &str, file: &Path) -> Result<()> {
+pub async fn upload(store: &Store, file: &Path) -> Result<Uploaded> {
+    upload_as(store, tokio::task::block_in_place(|| digest_of(file))?, file).await
+}
+
+/// For a file whose digest is known.
+pub async fn upload_as(store: &Store, digest: String, file: &Path) -> Result<Uploaded> {
     let mut source = tokio::fs::File::open(file).await?;
-    let bytes = source.metadata().await?.len();
-    let path = image_path(digest);
+    let (bytes, path) = (source.metadata().await?.len(), image_path(&digest));
     if !store.0.head(&path).await.is_ok_and(|stored| stored.size == bytes) {
         let mut upload = BufWriter::new(store.0.clone(), path).with_max_concurrency(2);
         tokio::io::copy(&mut tokio::io::BufReader::with_capacity(1 << 20, &mut source), &mut upload).await?;
         upload.shutdown().await.context("write the image to the store")?;
     }
+    Ok(Uploaded { digest, bytes })
+}
+
+/// Points `name` at an image. Sandboxes keep the one that they were made with.
+pub async fn record(db: &mut PgConnection, name: &ImageName, image: &Uploaded) -> Result<()> {
     sqlx::query(
         "WITH image AS (INSERT INTO images (digest, bytes) VALUES ($2, $3) ON CONFLICT DO NOTHING)
          INSERT INTO image_names (name, digest) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET digest = $2",
     )
     .bind(name)
-    .bind(digest)
-    .bind(i64::try_from(bytes)?)
-    .execute(pool)
+    .bind(&image.digest)
+    .bind(i64::try_from(image.bytes)?)
+    .execute(db)
     .await?;
     Ok(())
 }
@@ -46,10 +117,23 @@ pub async fn resolve(db: &mut PgConnection, name: &str) -> Result<Option<String>
         .await?)
 }
 
-/// Each name, with the digest and size of the image that it means now.
-pub async fn list(pool: &PgPool) -> Result<Vec<(String, String, i64)>> {
-    let select = "SELECT name, digest, bytes FROM image_names JOIN images USING (digest) ORDER BY name";
-    Ok(sqlx::query_as(select).fetch_all(pool).await?)
+pub async fn get(db: &mut PgConnection, name: &ImageName) -> Result<Image> {
+    let select = "SELECT * FROM image_names JOIN images USING (digest) WHERE name = $1";
+    Ok(sqlx::query_as(select).bind(name).fetch_optional(db).await?.ok_or(Failure::not_found("image"))?)
+}
+
+pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Image>> {
+    let select =
+        "SELECT * FROM image_names JOIN images USING (digest) WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
+    let rows = sqlx::query_as(select).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    Ok(window.page(rows, |image: &Image| image.seq))
+}
+
+pub async fn delete(db: &mut PgConnection, name: &ImageName) -> Result<()> {
+    ensure!(name.0 != DEFAULT, Failure::invalid("The image `default` can be replaced, but not deleted."));
+    let deleted = sqlx::query("DELETE FROM image_names WHERE name = $1").bind(name).execute(db).await?;
+    ensure!(deleted.rows_affected() == 1, Failure::not_found("image"));
+    Ok(())
 }
 
 /// Fetches an image into `file`, verified and synced.

@@ -50,8 +50,13 @@ pub async fn claim(db: &mut PgConnection, key: &Key<'_>, receipt: &Receipt) -> R
     if inserted.rows_affected() == 1 {
         return Ok(None);
     }
+    find(db, key).await
+}
+
+/// The receipt of the request that has the key, if one does.
+pub async fn find(db: &mut PgConnection, key: &Key<'_>) -> Result<Option<Receipt>> {
     let select =
-        "SELECT job_id, resource_id FROM idempotency_keys WHERE scope = $1 AND key = $2 AND fingerprint = $3";
+        "SELECT job_id, resource_id, fingerprint = $3 FROM idempotency_keys WHERE scope = $1 AND key = $2";
     match sqlx::query_as(select)
         .bind(key.scope)
         .bind(key.key)
@@ -59,10 +64,11 @@ pub async fn claim(db: &mut PgConnection, key: &Key<'_>, receipt: &Receipt) -> R
         .fetch_optional(db)
         .await?
     {
-        Some(earlier) => Ok(Some(earlier)),
-        None => bail!(Failure::new(
+        Some((job_id, resource_id, true)) => Ok(Some(Receipt { job_id, resource_id })),
+        Some(_) => bail!(Failure::new(
             Code::IdempotencyConflict,
             "This Idempotency-Key was used for a different request."
         )),
+        None => Ok(None),
     }
 }

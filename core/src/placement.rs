@@ -25,15 +25,12 @@ pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> 
 
 /// Prefers the worker that has the checkpoint cached, then the one with most free memory.
 async fn place(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<WorkerId>> {
-    sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(PLACEMENT_LOCK).execute(&mut *db).await?;
+    lock(db).await?;
     Ok(sqlx::query_scalar(
         "UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1
          FROM (
-             SELECT w.id FROM workers w,
-                 LATERAL (SELECT w.memory_mib - coalesce(sum(memory_mib), 0) AS mib
-                          FROM sandboxes WHERE worker_id = w.id) free
-             WHERE w.status = 'ready' AND w.heartbeat_at + w.lease > now() AND w.isolation = $2 AND free.mib >= $3
-             ORDER BY w.id IS NOT DISTINCT FROM $4 DESC, free.mib DESC LIMIT 1
+             SELECT id FROM live_workers WHERE isolation = $2 AND free_mib >= $3
+             ORDER BY id IS NOT DISTINCT FROM $4 DESC, free_mib DESC LIMIT 1
          ) chosen
          WHERE sandboxes.id = $1 RETURNING chosen.id",
     )
@@ -43,6 +40,19 @@ async fn place(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<Worker
     .bind(&sandbox.last_worker_id)
     .fetch_optional(db)
     .await?)
+}
+
+/// Counts a hibernating sandbox against its worker's memory again, if there is room.
+pub async fn readmit(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    lock(db).await?;
+    let update = "UPDATE sandboxes s SET state = 'paused' WHERE id = $1
+                      AND (state = 'paused' OR memory_mib <= (SELECT free_mib FROM live_workers WHERE id = s.worker_id))";
+    Ok(sqlx::query(update).bind(&sandbox.id).execute(db).await?.rows_affected() == 1)
+}
+
+async fn lock(db: &mut PgConnection) -> Result<()> {
+    sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(PLACEMENT_LOCK).execute(db).await?;
+    Ok(())
 }
 
 /// Queues "look at this sandbox" for a worker. The message says nothing else, so duplicates and
@@ -61,7 +71,7 @@ pub async fn deliver(db: &mut PgConnection, worker: &WorkerId, sandbox: &Sandbox
 /// Takes the sandbox from its worker, whose writes are refused from here on. All that is left of
 /// it is its last checkpoint.
 pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
-    let update = "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, unsaved = false WHERE id = $1";
+    let update = "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, unsaved = false, memory_image = NULL WHERE id = $1";
     sqlx::query(update).bind(&sandbox.id).execute(db).await?;
     Ok(())
 }

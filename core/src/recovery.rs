@@ -34,6 +34,17 @@ pub async fn recover(
         Reason::VolumeDamaged => "The sandbox's volume had an I/O error.",
         _ => "The sandbox's guest ended or stopped answering.",
     };
+    recover_from(db, sandbox, reason, remains, cause).await
+}
+
+/// `cause` is a sentence for clients.
+pub async fn recover_from(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    reason: Reason,
+    remains: Remains,
+    cause: &str,
+) -> Result<()> {
     let interrupted = Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."));
     let lost =
         Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."));
@@ -56,14 +67,16 @@ pub async fn recover(
     }
 
     let had_guest = matches!(sandbox.state, State::Running | State::Stopping);
-    if had_guest || sandbox.unsaved {
+    // One that was paused is started only by its next job.
+    let was_paused = matches!(sandbox.state, State::Paused | State::Hibernated);
+    if had_guest || was_paused || sandbox.unsaved {
         let (kind, message) = match sandbox.unsaved {
             true => (EventKind::StateLost, lost.message.as_str()),
-            false => (EventKind::Recovered, cause),
+            false => (EventKind::ColdRestart, cause),
         };
         events::record(db, &sandbox.id, kind, reason, Some(message)).await?;
         sqlx::query(
-            "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1 WHERE id = $1",
+            "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1, memory_image = NULL WHERE id = $1",
         )
         .bind(&sandbox.id)
         .bind(i64::from(sandbox.unsaved))

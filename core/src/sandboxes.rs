@@ -24,8 +24,17 @@ names! {
 }
 
 names! {
-    #[schema(as = SandboxStatus)]
-    State { Stopped, Starting, Running, Stopping, Failed }
+    State {
+        Stopped,
+        Starting,
+        Running,
+        /// The guest is halted in memory, and equals its last checkpoint.
+        Paused,
+        /// Paused, with the guest's memory on its worker's disk.
+        Hibernated,
+        Stopping,
+        Failed,
+    }
 }
 
 impl Profile {
@@ -76,6 +85,8 @@ pub struct Sandbox {
     pub manifest: Option<String>,
     /// Whether user code may have written since the last checkpoint.
     pub unsaved: bool,
+    /// The digest of the memory image that the sandbox may resume from, once.
+    pub memory_image: Option<String>,
     pub revision: i64,
 }
 
@@ -155,10 +166,32 @@ pub async fn transition(
         State::Stopped => EventKind::Stopped,
         State::Starting => EventKind::Starting,
         State::Running => EventKind::Running,
+        State::Paused => EventKind::Paused,
+        State::Hibernated => EventKind::Hibernated,
         State::Stopping => EventKind::Stopping,
         State::Failed => EventKind::Failed,
     };
     events::record(db, &sandbox.id, kind, reason, failure.map(|failure| failure.message.as_str())).await
+}
+
+/// Comes before anything in the guest may write.
+pub async fn mark_unsaved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    if !sandbox.unsaved {
+        sqlx::query("UPDATE sandboxes SET unsaved = true WHERE id = $1")
+            .bind(&sandbox.id)
+            .execute(db)
+            .await?;
+    }
+    Ok(())
+}
+
+pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: Option<&str>) -> Result<()> {
+    sqlx::query("UPDATE sandboxes SET memory_image = $2 WHERE id = $1")
+        .bind(&sandbox.id)
+        .bind(digest)
+        .execute(db)
+        .await?;
+    Ok(())
 }
 
 /// For a change of files that no checkpoint records.

@@ -64,6 +64,16 @@ impl Store {
         Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
     }
 
+    /// Writes, reads and deletes an object.
+    pub async fn check(&self) -> Result<()> {
+        let (path, content) = (Path::from(format!("check-{}", random_text(16))), random_text(64));
+        self.0.put(&path, content.clone().into()).await.context("it takes no writes")?;
+        let read = self.0.get(&path).await?.bytes().await?;
+        self.0.delete(&path).await?;
+        ensure!(read == content, "it gave back other bytes than were written");
+        Ok(())
+    }
+
     async fn id(&self) -> Result<Option<String>> {
         let bytes = match self.0.get(&marker_path()).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),

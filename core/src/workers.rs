@@ -112,7 +112,7 @@ pub async fn default_isolation(db: &mut PgConnection) -> Result<Isolation> {
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Worker>> {
     let select = "SELECT w.*, used.* FROM workers w,
                       LATERAL (SELECT count(*) AS sandboxes, coalesce(sum(memory_mib), 0) AS used_mib
-                               FROM sandboxes WHERE worker_id = w.id) used
+                               FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated') used
                   WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
     let rows = sqlx::query_as(select).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
     Ok(window.page(rows, |worker: &Worker| worker.seq))

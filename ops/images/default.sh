@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: default.sh OUT WORK
-# Builds the default image as the erofs file OUT, from the host distribution's package sources.
+# Builds the default image as the tarball OUT, from the host distribution's package sources.
 set -euo pipefail
 export PATH="$PATH:/usr/sbin:/sbin" LC_ALL=C
 out=$1
@@ -22,13 +22,9 @@ apt-config dump | grep -E '^Acquire::(https?::Proxy|Check-)' >apt.conf || true
 
 # The last hook removes what came from this host, so that no sandbox sees it.
 # shellcheck disable=SC2016 # mmdebstrap passes the root as $1
-mmdebstrap --variant=apt --include="$packages" --aptopt=apt.conf \
+mmdebstrap --format=tar --variant=apt --include="$packages" --aptopt=apt.conf \
   --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
   --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
   --customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash editor' \
   --customize-hook='cd "$1/etc" && rm -f apt/apt.conf.d/99mmdebstrap hostname resolv.conf && echo sandbox >hostname && : >resolv.conf && printf "127.0.0.1 localhost\n::1 localhost\n" >hosts' \
-  "$VERSION_CODENAME" root.tar - <sources.list
-
-echo "packing the image"
-# shellcheck disable=SC2016 # the inner shell expands $1
-fakeroot sh -ec 'mkdir root; tar -xpf root.tar -C root --numeric-owner --exclude="./dev/*"; mkfs.erofs --quiet "$1" root' sh "$out"
+  "$VERSION_CODENAME" - - <sources.list >"$out"

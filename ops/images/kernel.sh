@@ -1,16 +1,19 @@
 #!/usr/bin/env bash
-# Usage: kernel.sh OUT WORK
+# Usage: kernel.sh OUT WORK [PACKAGES MODULES]
 # Unpacks the distribution's kernel for virtual machines into the new folder OUT: `vmlinux`, and
-# in `modules/` what the guest needs to reach its disks, numbered in loading order.
+# in `modules/` what the guest needs to reach its disks and its worker, numbered in loading order.
+# Another kernel is named by a list of meta packages, of which the first that exists is taken.
 set -euo pipefail
 export PATH="$PATH:/usr/sbin:/sbin" LC_ALL=C
 out=$1
 cd "$2"
+read -ra metas <<<"${3:-linux-image-6.12-cloud-amd64 linux-image-cloud-amd64 linux-image-virtual}"
+read -ra modules <<<"${4:-virtio_mmio virtio_pci virtio_blk virtio_console vmw_vsock_virtio_transport ext4 erofs overlay}"
 
 depends() { apt-cache depends "$1" 2>/dev/null | awk -v want="$2" '$1 == "Depends:" && $2 ~ want { print $2; exit }'; }
 
 image=
-for meta in linux-image-6.12-cloud-amd64 linux-image-cloud-amd64 linux-image-virtual; do
+for meta in "${metas[@]}"; do
   image=$(depends "$meta" '^linux-image-[0-9]' || true)
   [ -z "$image" ] || break
 done
@@ -43,7 +46,7 @@ length=$(($(field 0x24c 4) - 4))
 dd if="$bzimage" bs=1M iflag=skip_bytes,count_bytes skip="$start" count="$length" status=none | zstd -dq >"$out/vmlinux"
 
 depmod -b root "$release"
-modprobe -C /dev/null -d root -S "$release" --show-depends -a virtio_mmio virtio_blk virtio_console ext4 erofs overlay >needed
+modprobe -C /dev/null -d root -S "$release" --show-depends -a "${modules[@]}" >needed
 order=10
 awk '$1 == "insmod" && !seen[$2]++ { print $2 }' needed | while read -r module; do
   name=$(basename "$module")

@@ -1,9 +1,11 @@
-//! Stops sandboxes that have had no job for their idle time.
+//! Takes each sandbox that has had no job for long enough one step down: an App stops, and an
+//! Environment pauses, hibernates and at last stops.
 
 use anyhow::Result;
 use berm_core::events::Reason;
 use berm_core::id::{JobId, SandboxId};
 use berm_core::jobs::{self, Work};
+use berm_core::sandboxes::{Profile, State};
 use sqlx::{PgConnection, PgPool};
 
 use crate::Settings;
@@ -12,8 +14,12 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
     let candidates = idle(&mut *pool.acquire().await?, settings, None).await?;
     for id in candidates {
         let Some((mut db, sandbox)) = crate::lock(pool, &id).await? else { continue };
+        let work = match (sandbox.spec.profile, sandbox.state) {
+            (Profile::App, _) | (_, State::Hibernated) => Work::Stop { reason: Reason::Idle },
+            (_, state) => Work::Pause { reason: Reason::Idle, to_disk: state == State::Paused },
+        };
         if !idle(&mut db, settings, Some(&id)).await?.is_empty() {
-            jobs::submit(&mut db, &sandbox, &JobId::random(), &Work::Stop { reason: Reason::Idle }).await?;
+            jobs::submit(&mut db, &sandbox, &JobId::random(), &work).await?;
             db.commit().await?;
         }
     }
@@ -25,15 +31,25 @@ async fn idle(
     settings: &Settings,
     only: Option<&SandboxId>,
 ) -> Result<Vec<SandboxId>> {
+    let limits = [
+        settings.app_idle_seconds,
+        settings.env_idle_seconds,
+        settings.hibernate_seconds,
+        settings.memory_image_seconds,
+    ];
     Ok(sqlx::query_scalar(
         "SELECT id FROM sandboxes s
-         WHERE worker_id IS NOT NULL AND state = 'running' AND ($3::text IS NULL OR id = $3)
-             AND active_at + interval '1 s' * CASE profile WHEN 'app' THEN $1 ELSE $2 END < now()
+         WHERE worker_id IS NOT NULL AND ($2::text IS NULL OR id = $2)
+             AND active_at + interval '1 s' * ($1::bigint[])[CASE
+                 WHEN state = 'running' AND profile = 'app' THEN 1
+                 WHEN state = 'running' THEN 2
+                 WHEN state = 'paused' THEN 3
+                 WHEN state = 'hibernated' THEN 4
+             END] < now()
              AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
-         LIMIT $4",
+         LIMIT $3",
     )
-    .bind(i64::from(settings.app_idle_seconds))
-    .bind(i64::from(settings.env_idle_seconds))
+    .bind(limits.map(i64::from))
     .bind(only)
     .bind(crate::BATCH)
     .fetch_all(db)

@@ -7,6 +7,7 @@ mod deliveries;
 mod idle;
 mod placing;
 mod recovery;
+mod room;
 
 use std::time::Duration;
 
@@ -32,9 +33,17 @@ pub struct Settings {
     #[arg(long, env = "BERM_APP_IDLE_SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     pub app_idle_seconds: u32,
 
-    /// An Environment with no activity for this long is checkpointed and stopped
+    /// An Environment with no activity for this long is paused
     #[arg(long, env = "BERM_ENV_IDLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub env_idle_seconds: u32,
+
+    /// A paused Environment's memory goes to disk after this long. A container is stopped instead
+    #[arg(long, env = "BERM_HIBERNATE_SECONDS", default_value_t = 30)]
+    pub hibernate_seconds: u32,
+
+    /// An Environment whose memory has been on disk for this long is stopped, which frees the space
+    #[arg(long, env = "BERM_MEMORY_IMAGE_SECONDS", default_value_t = 604_800, value_parser = value_parser!(u32).range(1..))]
+    pub memory_image_seconds: u32,
 
     /// A job not started within this long fails with `capacity_unavailable`
     #[arg(long, env = "BERM_QUEUE_SECONDS", default_value_t = 86_400, value_parser = value_parser!(u32).range(1..))]
@@ -48,6 +57,7 @@ pub async fn run(pool: PgPool, settings: Settings, shutdown: CancellationToken) 
             contact.keep(&pool),
             repeat("recovery", OFTEN, async || recovery::pass(&pool, &contact).await),
             repeat("placing", OFTEN, async || placing::pass(&pool).await),
+            repeat("room", OFTEN, async || room::pass(&pool).await),
             repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
             repeat("deliveries", SELDOM, async || deliveries::pass(&pool).await),

@@ -6,14 +6,10 @@ use berm_core::{jobs, placement};
 use sqlx::PgPool;
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    let select = "WITH free AS (
-                      SELECT isolation, memory_mib - (SELECT coalesce(sum(memory_mib), 0) FROM sandboxes
-                                                      WHERE worker_id = w.id) AS mib
-                      FROM workers w WHERE status = 'ready' AND heartbeat_at + lease > now()
-                  )
+    let select = "WITH free AS MATERIALIZED (SELECT * FROM live_workers)
                   SELECT s.id FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
                   WHERE j.finished_at IS NULL AND s.worker_id IS NULL
-                      AND EXISTS (SELECT FROM free WHERE isolation = s.isolation AND mib >= s.memory_mib)
+                      AND EXISTS (SELECT FROM free WHERE isolation = s.isolation AND free_mib >= s.memory_mib)
                   GROUP BY s.id ORDER BY min(j.seq) LIMIT $1";
     for id in sqlx::query_scalar::<_, SandboxId>(select).bind(crate::BATCH).fetch_all(pool).await? {
         let Some((mut db, sandbox)) = crate::lock(pool, &id).await? else { continue };

@@ -1,4 +1,5 @@
-//! Declares silent workers lost, and restarts their sandboxes from the last checkpoint.
+//! Declares silent workers lost, and restarts their sandboxes from the last checkpoint. One
+//! that hibernates waits for its worker to return, until a job needs it.
 
 use anyhow::Result;
 use berm_core::events::Reason;
@@ -15,7 +16,8 @@ pub async fn pass(pool: &PgPool, contact: &Contact) -> Result<()> {
     let contact = i64::try_from(contact.unbroken_for().as_millis())?;
     let declare = "UPDATE workers w SET status = 'lost'
                    WHERE status <> 'lost' AND heartbeat_at + lease < $1 AND lease < $2::bigint * interval '1 ms'
-                       AND (status <> 'drained' OR EXISTS (SELECT FROM sandboxes WHERE worker_id = w.id))
+                       AND (status <> 'drained' OR EXISTS (SELECT FROM sandboxes s WHERE worker_id = w.id AND (
+                           memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))))
                    RETURNING id";
     for worker in sqlx::query_scalar::<_, WorkerId>(declare).bind(now).bind(contact).fetch_all(pool).await? {
         tracing::warn!(%worker, "the worker is lost");
@@ -23,7 +25,9 @@ pub async fn pass(pool: &PgPool, contact: &Contact) -> Result<()> {
     }
 
     let select = "SELECT s.id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
-                  WHERE w.status = 'lost' LIMIT $1";
+                  WHERE w.status = 'lost'
+                      AND (memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))
+                  LIMIT $1";
     for (id, epoch) in
         sqlx::query_as::<_, (SandboxId, i64)>(select).bind(crate::BATCH).fetch_all(pool).await?
     {

@@ -2,10 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use berm_harness::{Dev, output_of, refusal_of, wait_for};
+use berm_harness::{Dev, Setup, binary, output_of, refusal_of, wait_for};
 use rustix::process::Signal;
+
+use crate::counter::Counter;
 
 #[test]
 fn it_prints_a_command_that_works_and_keeps_all_work_across_a_signal() {
@@ -79,4 +82,45 @@ fn what_is_missing_or_taken_gives_one_clear_message() {
         message.contains("qemu-system-x86_64 is not installed") && message.contains("ops/up"),
         "{message}"
     );
+}
+
+#[test]
+fn an_ordinary_user_runs_it_with_qemu() {
+    let (home, user) = (tempfile::tempdir().unwrap(), 54_321);
+    // Building the kernel and the image again would take minutes, and the checkout may be private.
+    drop(Setup::new("qemu").start());
+    let cache = std::env::var("BERM_CACHE_DIR").unwrap_or("/var/cache/berm".into());
+    let copy = format!(
+        "mkdir cache; cp -a '{cache}'/{{kernels,images}} cache; cp {:?} berm; chown -R {user} .",
+        binary()
+    );
+    output_of(Command::new("bash").args(["-ec", &copy]).current_dir(&home));
+    let mut command = Command::new(home.path().join("berm"));
+    command.uid(user).gid(user).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", home.path());
+    command.args([
+        "dev",
+        "--driver",
+        "qemu",
+        "--listen",
+        "127.0.0.1:0",
+        "--hibernate-seconds",
+        "1",
+        "--cache-dir",
+    ]);
+    command.arg(home.path().join("cache"));
+
+    let dev = Dev::start(command, &home.path().join(".local/share/berm"));
+    let counter = Counter::start(&dev);
+    counter.await_hibernation();
+    counter.require_counting();
+    counter.environment.fork().sh("test -s count");
+    dev.end(Signal::INT);
+}
+
+#[test]
+fn the_readmes_example_prints_what_it_says() {
+    let folder = tempfile::tempdir().unwrap();
+    let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
+    berm_harness::run_examples(include_str!("../../README.md"), "client=", folder.path());
+    dev.end(Signal::INT);
 }

@@ -5,6 +5,8 @@ use std::fs;
 use berm_harness::{Setup, in_parallel, text, wait_until};
 use serde_json::json;
 
+use crate::counter::Counter;
+
 #[test]
 fn an_idle_app_is_committed_stopped_and_starts_on_another_worker() {
     let mut berm = Setup::containers().set("APP_IDLE_SECONDS", 1).start();
@@ -109,4 +111,13 @@ fn a_worker_that_is_asked_to_end_saves_what_a_running_command_wrote() {
     assert_eq!(app.events().last().unwrap(), "stopped:shutdown");
     berm.start_worker(2);
     assert_eq!(berm.job_ended(&queued)["result"]["output"], "kept\n");
+}
+
+#[test]
+fn a_paused_container_is_stopped_where_a_microvm_would_hibernate() {
+    let berm = Setup::containers().set("HIBERNATE_SECONDS", 1).start();
+    let environment = Counter::start(&berm).environment;
+    environment.await_state("stopped");
+    assert_eq!(environment.events()[3..], ["paused:run_ended", "stopped:idle"]);
+    assert_eq!(environment.sh("awk '$1 != NR' count; pgrep -cx sleep; true"), "0");
 }

@@ -7,8 +7,10 @@
 
 mod conformance;
 mod contract;
+mod counter;
 mod dev;
 mod forks;
+mod images;
 mod jobs;
 mod keys;
 mod lifecycle;

@@ -74,3 +74,35 @@ fn with_no_image_a_new_sandbox_is_refused_with_the_cure() {
     output_of(&mut berm.berm(&["image", "build"]));
     create().expect(200);
 }
+
+#[test]
+fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
+    let berm = Setup::containers().workers(0).start();
+    let report = output_of(&mut berm.berm(&["doctor"]));
+    let topics: Vec<_> = report
+        .lines()
+        .filter_map(|line| line.split_whitespace().nth(1).filter(|_| !line.starts_with(' ')))
+        .collect();
+    assert_eq!(
+        topics.join(" "),
+        "KVM Landlock cloud-hypervisor QEMU containers cgroups driver cloning Postgres store"
+    );
+
+    berm.database.sql("ALTER SYSTEM SET fsync = off");
+    berm.database.sql("SELECT pg_reload_conf()");
+    let other = format!("file://{}/other", berm.folder().display());
+    let arguments =
+        ["doctor", "--store-url", &other, "--driver", "cloud-hypervisor", "--cloud-hypervisor", "/bin/true"];
+    let output = berm.berm(&arguments).output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    for (topic, cause) in
+        [("cloud-hypervisor", "is no version"), ("Postgres", "fsync"), ("store", "is not the store")]
+    {
+        let mut lines = report.lines().skip_while(|line| !line.starts_with(&format!("fault  {topic}")));
+        assert!(
+            lines.next().is_some_and(|line| line.contains(cause)) && lines.next().unwrap().contains("Cure: "),
+            "{report}"
+        );
+    }
+}

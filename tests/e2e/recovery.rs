@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 fn short_lease() -> Setup {
-    Setup::containers().set("LEASE_SECONDS", 3).expecting(&["the worker is lost", "lease has lapsed"])
+    Setup::containers().lease(3).expecting(&["the worker is lost", "lease has lapsed"])
 }
 
 #[test]
@@ -22,7 +22,7 @@ fn a_lost_workers_sandbox_restarts_elsewhere_from_its_last_checkpoint() {
     berm.kill_worker(1);
     berm.start_worker(2);
 
-    for (app, event) in [(&dirty, "state_lost:worker_lost"), (&clean, "recovered:worker_lost")] {
+    for (app, event) in [(&dirty, "state_lost:worker_lost"), (&clean, "cold_restart:worker_lost")] {
         wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
         assert_eq!(app.events()[3], event);
         assert_eq!(app.sh("cat file"), "saved");

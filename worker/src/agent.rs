@@ -28,7 +28,7 @@ pub const OUTPUT_WANTED: usize = OUTPUT_LIMIT + 1;
 #[error("{0}")]
 pub struct GuestLost(pub String);
 
-fn lost(error: anyhow::Error) -> anyhow::Error {
+pub fn lost(error: anyhow::Error) -> anyhow::Error {
     GuestLost(format!("{error:#}")).into()
 }
 
@@ -55,8 +55,23 @@ impl Agent {
         done(self.call(Request::Prepare(prepare), SLOW).await?)
     }
 
-    pub async fn set_clock(&self) -> Result<()> {
-        done(self.call(Request::SetClock(SystemTime::now()), PROMPT).await?)
+    pub async fn refresh(&self) -> Result<()> {
+        let now = SystemTime::now();
+        done(self.call(Request::Refresh { now, entropy: rand::random() }, PROMPT).await?)
+    }
+
+    /// Leaves the agent waiting for a greeting, with nothing more to say on its stream.
+    pub async fn detach(&self) -> Result<()> {
+        self.within(PROMPT, async {
+            let _channel = self.ask(Request::Detach).await?;
+            self.link.closed().await;
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn set_processes_frozen(&self, frozen: bool) -> Result<()> {
+        done(self.call(Request::SetProcessesFrozen(frozen), SLOW).await?)
     }
 
     pub async fn has_processes(&self) -> Result<bool> {

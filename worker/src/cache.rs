@@ -36,7 +36,7 @@ const KERNEL: Recipe = Recipe {
 const DEFAULT_IMAGE: Recipe = Recipe {
     what: "default image",
     script: include_str!("../../ops/images/default.sh"),
-    needs: &[("mmdebstrap", "mmdebstrap"), ("mkfs.erofs", "erofs-utils"), ("fakeroot", "fakeroot")],
+    needs: &[("mmdebstrap", "mmdebstrap")],
 };
 
 #[derive(Debug, Clone, Args)]
@@ -46,9 +46,11 @@ pub struct Cache {
     pub cache_dir: PathBuf,
 }
 
-/// What a MicroVM boots. Each file's path changes with its content.
+/// What a MicroVM boots.
 #[derive(Debug, Clone)]
 pub struct Kernel {
+    /// Changes with the content of either file.
+    pub version: String,
     pub vmlinux: PathBuf,
     pub initramfs: PathBuf,
 }
@@ -65,7 +67,9 @@ impl Cache {
             eprintln!("Building the initramfs.");
             pack_initramfs(&folder, &initramfs).context("build the initramfs")?;
         }
-        Ok(Kernel { vmlinux: folder.join("vmlinux"), initramfs })
+        let vmlinux = folder.join("vmlinux");
+        let version = format!("{} {} {}", KERNEL.version(), fs::metadata(&vmlinux)?.len(), short_hash(AGENT));
+        Ok(Kernel { version, vmlinux, initramfs })
     }
 
     /// The default image's digest and file. It is built if there is none, or if `rebuild` is set.
@@ -75,8 +79,13 @@ impl Cache {
         if rebuild || !link.exists() {
             let built = link.with_extension("built");
             DEFAULT_IMAGE.build(&built).await?;
-            let digest = images::digest_of(&built)?;
-            fs::rename(&built, link.with_file_name(&digest))?;
+            let image =
+                berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?;
+            let (digest, mut kept) =
+                (images::digest_of(image.path())?, NamedTempFile::new_in(self.folder("images")?)?);
+            io::copy(&mut image.reopen()?, kept.as_file_mut())?;
+            files::publish(kept, &link.with_file_name(&digest))?;
+            fs::remove_file(built)?;
             fs::remove_file(&link).ok();
             std::os::unix::fs::symlink(digest, &link)?;
         }

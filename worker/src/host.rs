@@ -92,6 +92,7 @@ impl Host {
         if let Err(error) = warming.await {
             tracing::warn!("the default image is not ready: {error:#}");
         }
+        tracing::info!("warmed up");
     }
 }
 

@@ -25,11 +25,12 @@ use tokio_util::sync::CancellationToken;
 use self::host::Host;
 use self::roster::Roster;
 pub use self::settings::Settings;
+pub use self::volumes::check_cloning;
 
 /// How long a worker that is asked to end may spend on saving, once its commands have ended.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
 
-/// Works until `shutdown`, then saves and stops every sandbox. As root, the process must have
+/// Works until `shutdown`, then stops or hibernates every sandbox. As root, the process must have
 /// called [`sys::mounts::make_private`].
 pub async fn run(
     pool: PgPool,
@@ -45,7 +46,7 @@ pub async fn run(
 
     let draining = async {
         host.shutdown.cancelled().await;
-        tracing::info!("saving and stopping sandboxes");
+        tracing::info!("saving sandboxes");
         workers::heartbeat(&host.pool, &host.id, WorkerStatus::Draining).await.ok();
         tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
     };
@@ -57,7 +58,7 @@ pub async fn run(
         _ = background => false,
     };
     roster.abort().await;
-    if !saved || host.volumes.any_live()? {
+    if !saved || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",
             folder.display()

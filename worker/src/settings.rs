@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
@@ -11,6 +12,10 @@ pub struct Settings {
     /// What runs sandboxes. `auto` takes the best MicroVM that boots here, never the container
     #[arg(long, env = "BERM_DRIVER", value_enum, default_value_t = DriverName::Auto)]
     pub driver: DriverName,
+
+    /// The cloud-hypervisor binary, v52 or later [default: from PATH]
+    #[arg(long, env = "BERM_CLOUD_HYPERVISOR")]
+    pub cloud_hypervisor: Option<PathBuf>,
 
     #[command(flatten)]
     pub cache: Cache,

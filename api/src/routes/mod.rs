@@ -7,6 +7,7 @@ mod commits;
 mod environments;
 mod events;
 mod forks;
+mod images;
 pub mod jobs;
 mod runs;
 mod service;
@@ -40,6 +41,7 @@ pub fn router(api: Api) -> Router {
         environments::routes(),
         events::routes(),
         forks::routes(),
+        images::routes(),
         jobs::routes(),
         runs::routes(),
         service::routes(),

@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::extract::State;
-use berm_core::failure::{Code, Failure};
 use berm_core::id::{AccountId, TokenId};
 use berm_core::workers::{self, Worker};
 use serde::Serialize;
@@ -61,8 +60,6 @@ async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
 /// List workers, for an operator's token
 #[utoipa::path(get, path = "/v1/workers", tag = "Service", params(Paging), responses((status = 200, body = List<Worker>)))]
 async fn list_workers(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Worker>>> {
-    if !caller.token.operator {
-        return Err(Failure::new(Code::NotFound, "Only an operator's token sees workers.").into());
-    }
+    caller.require_operator("sees workers")?;
     Ok(reply::list(workers::list(&caller.api.pool, paging.window()).await?))
 }

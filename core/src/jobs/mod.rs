@@ -123,11 +123,8 @@ pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Resu
     .fetch_optional(&mut *db)
     .await?;
     let Some(job) = job else { return Ok(None) };
-    if job.kind.runs_user_code() && !sandbox.unsaved {
-        sqlx::query("UPDATE sandboxes SET unsaved = true WHERE id = $1")
-            .bind(&sandbox.id)
-            .execute(&mut *db)
-            .await?;
+    if job.kind.runs_user_code() {
+        sandboxes::mark_unsaved(db, sandbox).await?;
     }
     if let Work::Run { id, .. } = &job.work {
         runs::begin(db, id).await?;

@@ -10,7 +10,7 @@ use crate::forks::Fork;
 use crate::id::{CommandId, RunId};
 
 names! {
-    JobKind { Start, Stop, Command, Commit, Initialize, Run, Checkpoint, Fork, Delete }
+    JobKind { Start, Stop, Pause, Command, Commit, Initialize, Run, Checkpoint, Fork, Delete }
 }
 
 impl JobKind {
@@ -28,6 +28,11 @@ pub enum Work {
     },
     Stop {
         reason: Reason,
+    },
+    /// Gives way to any job that comes before it is done.
+    Pause {
+        reason: Reason,
+        to_disk: bool,
     },
     Command {
         id: CommandId,
@@ -64,6 +69,7 @@ impl Work {
         match self {
             Self::Start { .. } => JobKind::Start,
             Self::Stop { .. } => JobKind::Stop,
+            Self::Pause { .. } => JobKind::Pause,
             Self::Command { .. } => JobKind::Command,
             Self::Commit { .. } => JobKind::Commit,
             Self::Initialize => JobKind::Initialize,

@@ -1,14 +1,11 @@
-//! Operating commands. They go straight to the database, and print a line for each row.
+//! `berm account` and `berm token`. They go straight to the database, and print a line for each row.
 
 use std::io::{Write, stdout};
 
 use anyhow::{Context, Result, ensure};
+use berm_core::accounts;
 use berm_core::id::TokenId;
-use berm_core::store::Store;
-use berm_core::{accounts, images};
-use berm_worker::cache::Cache;
 use clap::{Args, Subcommand};
-use sqlx::PgPool;
 
 use crate::installation::Installation;
 
@@ -99,42 +96,4 @@ impl Token {
         }
         Ok(())
     }
-}
-
-#[derive(Subcommand)]
-pub enum Image {
-    /// Build the default image from the distribution's packages, and use it for new sandboxes
-    Build {
-        /// Build it again, with today's packages, even if the cache has one
-        #[arg(long)]
-        fresh: bool,
-        #[command(flatten)]
-        cache: Cache,
-    },
-    /// Print each image's name, digest and size in bytes
-    List,
-}
-
-impl Image {
-    pub async fn run(self, installation: &Installation) -> Result<()> {
-        let pool = installation.database().await?;
-        match self {
-            Self::Build { fresh, cache } => {
-                let digest = publish_default(&pool, &installation.store(&pool).await?, &cache, fresh).await?;
-                writeln!(stdout(), "{digest}")?;
-            }
-            Self::List => {
-                for (name, digest, bytes) in images::list(&pool).await? {
-                    writeln!(stdout(), "{name}\t{digest}\t{bytes}")?;
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-pub async fn publish_default(pool: &PgPool, store: &Store, cache: &Cache, fresh: bool) -> Result<String> {
-    let (digest, file) = cache.default_image(fresh).await?;
-    images::publish(pool, store, images::DEFAULT, &digest, &file).await?;
-    Ok(digest)
 }

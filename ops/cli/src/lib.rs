@@ -2,6 +2,8 @@
 
 mod admin;
 mod dev;
+mod doctor;
+mod images;
 mod installation;
 pub mod postgres;
 mod roles;
@@ -24,22 +26,24 @@ enum Command {
     Api(roles::Api),
     /// Run sandboxes
     Worker(roles::Worker),
-    /// Stop idle sandboxes, place waiting jobs and recover from lost workers
+    /// Pause and stop idle sandboxes, place waiting jobs and recover from lost workers
     Scheduler(roles::Scheduler),
     /// Set up the database, or bring it up to this version
     Migrate(Installation),
+    /// Report what this host offers, and the cure for each fault
+    Doctor(doctor::Options),
     /// Create and list accounts
     Account(admin::Scoped<admin::Account>),
     /// Create, list and revoke tokens
     Token(admin::Scoped<admin::Token>),
-    /// Build and list images
-    Image(admin::Scoped<admin::Image>),
+    /// Build, pull, import, list and delete images
+    Image(admin::Scoped<images::Image>),
 }
 
 pub fn run() -> Result<()> {
     let matches = Command::command().get_matches();
     let command = Command::from_arg_matches(&matches)?;
-    if let Command::Worker(_) = command {
+    if let Command::Worker(_) | Command::Dev(_) | Command::Doctor(_) = command {
         berm_worker::sys::mounts::make_private()?;
     }
     let runtime = tokio::runtime::Runtime::new()?;
@@ -52,6 +56,7 @@ pub fn run() -> Result<()> {
             Command::Worker(role) => role.run().await,
             Command::Scheduler(role) => role.run().await,
             Command::Migrate(installation) => berm_core::db::migrate(&installation.connect().await?).await,
+            Command::Doctor(options) => doctor::run(options).await,
             Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Image(scoped) => scoped.command.run(&scoped.installation).await,

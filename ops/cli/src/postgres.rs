@@ -36,6 +36,15 @@ pub struct Programs {
 }
 
 impl Programs {
+    /// Of the programs that would serve `folder`.
+    pub async fn version(&self, folder: &Path) -> Result<String> {
+        let mut postgres = tokio::process::Command::new(self.find(&folder.join("cluster"))?.join("postgres"));
+        Ok(programs::output(postgres.arg("--version"))
+            .await?
+            .trim()
+            .replace("postgres (PostgreSQL)", "version"))
+    }
+
     /// A cluster opens only with the major version that made it.
     fn find(&self, cluster: &Path) -> Result<PathBuf> {
         let version =

@@ -47,7 +47,8 @@ impl Api {
             false => telemetry::listen(self.address.listen, "--listen")?,
         };
         let pool = self.installation.database().await?;
-        berm_api::run(pool, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
+        let store = self.installation.store(&pool).await?;
+        berm_api::run(pool, store, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
     }
 }
 

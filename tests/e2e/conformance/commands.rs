@@ -1,6 +1,6 @@
 //! Each case is tried as an App's command and as a Run.
 
-use berm_harness::{App, Cluster, Environment, text, wait_until};
+use berm_harness::{App, Cluster, Environment, slowness, text, wait_until};
 use serde_json::{Value, json};
 
 use super::setup;
@@ -73,7 +73,7 @@ fn a_command_ends_with_its_shell_and_its_background_children_live_on() {
 #[test]
 fn a_timeout_keeps_the_output_so_far() {
     each_shell(|shell| {
-        let job = shell.start("echo a; sleep 30; echo b", 2);
+        let job = shell.start("echo a; sleep 30; echo b", 2 * slowness().min(5));
         let result = shell.outcome(&job);
         assert_eq!(
             (&result["status"], &result["output"], &result["code"]),
@@ -89,7 +89,7 @@ const STUBBORN: &str = "setsid sleep 901 & (trap '' TERM; exec sleep 902) & \
 #[test]
 fn a_timeout_leaves_no_descendant() {
     each_shell(|shell| {
-        let result = shell.outcome(&shell.start(STUBBORN, 5));
+        let result = shell.outcome(&shell.start(STUBBORN, 5 * slowness()));
         assert_eq!((text(&result["status"]), text(&result["output"])), ("timed_out", "both\n"));
         assert_eq!(shell.sh("pgrep -cx sleep || true"), "0\n");
     });

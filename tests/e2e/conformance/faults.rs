@@ -53,7 +53,7 @@ fn a_guest_that_dies_is_restarted_and_says_so() {
 #[test]
 fn guests_carry_on_after_postgres_was_away_for_longer_than_the_lease() {
     let complaints = ["lease has lapsed", "Postgres is away"];
-    let mut berm = setup().set("LEASE_SECONDS", 4).expecting(&complaints).start();
+    let mut berm = setup().lease(4).expecting(&complaints).start();
     let app = berm.app();
     let process = app.sh("echo volatile >/tmp/x; sleep 900 & echo $!");
     let job = app.command("sleep 2; echo done").queue();

@@ -3,6 +3,7 @@
 mod commands;
 mod faults;
 mod isolation;
+mod pausing;
 mod saving;
 
 use berm_harness::{Setup, driver};

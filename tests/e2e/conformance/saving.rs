@@ -62,11 +62,7 @@ fn sandboxes_come_back_whole_from_the_store_alone() {
 
 #[test]
 fn unsynced_writes_of_a_busy_sandbox_are_checkpointed_by_themselves() {
-    let mut berm = setup()
-        .set("CHECKPOINT_SECONDS", 1)
-        .set("LEASE_SECONDS", 3)
-        .expecting(&["is lost", "lapsed"])
-        .start();
+    let mut berm = setup().set("CHECKPOINT_SECONDS", 1).lease(3).expecting(&["is lost", "lapsed"]).start();
     let app = berm.app();
     let hash = app
         .sh("head -c 8M /dev/urandom >data; sha256sum data; while :; do date +%N >>log; sleep 0.05; done &");

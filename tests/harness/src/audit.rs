@@ -11,26 +11,30 @@ use crate::{Pid, wait_until};
 #[derive(Default)]
 pub struct Offspring {
     processes: Vec<Pid>,
-    containers: Vec<String>,
+    cgroups: Vec<String>,
 }
 
-/// The name and first process of each container that a worker has.
-pub fn containers(worker_folder: &Path) -> Vec<(String, Option<Pid>)> {
-    let init = |folder: &Path| {
-        let state: Value = serde_json::from_slice(&fs::read(folder.join("state.json")).ok()?).ok()?;
-        Pid::of(state["init_process_pid"].as_u64()?.try_into().ok()?)
+/// The names of the cgroups that a worker has made, which are those of its guests' folders.
+pub fn cgroups(worker_folder: &Path) -> Vec<String> {
+    let folders = ["runc", "vmms"].into_iter().flat_map(|kind| fs::read_dir(worker_folder.join(kind)));
+    folders.flatten().flatten().map(|folder| folder.file_name().display().to_string()).collect()
+}
+
+/// The first process of each container that a worker has.
+pub fn containers(worker_folder: &Path) -> Vec<Pid> {
+    let init = |name: String| {
+        let state = fs::read(worker_folder.join("runc").join(name).join("state.json")).ok()?;
+        Pid::of(serde_json::from_slice::<Value>(&state).ok()?["init_process_pid"].as_u64()?.try_into().ok()?)
     };
-    let folders = fs::read_dir(worker_folder.join("runc")).into_iter().flatten().flatten();
-    folders.map(|folder| (folder.file_name().display().to_string(), init(&folder.path()))).collect()
+    cgroups(worker_folder).into_iter().filter_map(init).collect()
 }
 
 impl Offspring {
     pub fn note(&mut self, parent: &Pid, worker_folder: &Path) {
-        self.processes.extend(parent.descendants());
-        for (name, init) in containers(worker_folder) {
-            self.containers.push(name);
-            self.processes
-                .extend(init.into_iter().flat_map(|init| [init.descendants(), vec![init]].concat()));
+        self.cgroups.extend(cgroups(worker_folder));
+        for first in containers(worker_folder).into_iter().chain([parent.clone()]) {
+            self.processes.extend(first.descendants());
+            self.processes.push(first);
         }
     }
 
@@ -42,7 +46,7 @@ impl Offspring {
         }
         let hierarchies = fs::read_dir("/sys/fs/cgroup").unwrap().flatten().map(|entry| entry.path());
         for hierarchy in hierarchies.chain(["/sys/fs/cgroup".into()]) {
-            let left = self.containers.iter().map(|name| hierarchy.join(name)).find(|path| path.exists());
+            let left = self.cgroups.iter().map(|name| hierarchy.join(name)).find(|path| path.exists());
             assert_eq!(left, None, "a cgroup is left");
         }
         let folder = folder.to_str().unwrap();

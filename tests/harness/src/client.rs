@@ -4,7 +4,7 @@ use reqwest::blocking::{Body, RequestBuilder};
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 
-use crate::{PATIENCE, text, wait_for};
+use crate::{patience, text, wait_for};
 
 #[derive(Clone)]
 pub struct Client {
@@ -25,7 +25,7 @@ pub struct Reply {
 
 impl Client {
     pub fn new(url: &str, token: &str) -> Self {
-        let http = reqwest::blocking::Client::builder().no_proxy().timeout(2 * PATIENCE).build().unwrap();
+        let http = reqwest::blocking::Client::builder().no_proxy().timeout(2 * patience()).build().unwrap();
         Self { url: url.into(), token: token.into(), http }
     }
 

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::audit::{self, Offspring};
 use crate::database::Database;
-use crate::{Client, Pid, Process, berm, output_of, template, text, wait_until};
+use crate::{Client, Pid, Process, berm, output_of, slowness, template, text, wait_until};
 
 /// What a cluster is to start with.
 pub struct Setup {
@@ -24,7 +24,13 @@ impl Setup {
     pub fn new(driver: &str) -> Self {
         let isolation = if driver == "container" { "container" } else { "microvm" };
         let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new() };
-        setup.set("DRIVER", driver).set("ISOLATION", isolation).set("LISTEN", "127.0.0.1:0")
+        setup
+            .set("DRIVER", driver)
+            .set("ISOLATION", isolation)
+            .set("LISTEN", "127.0.0.1:0")
+            .set("BOOT_SECONDS", 90 * slowness())
+            .set("WAIT_SECONDS", 120 * slowness())
+            .lease(15)
     }
 
     pub fn containers() -> Self {
@@ -35,6 +41,10 @@ impl Setup {
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
         self.settings.insert(format!("BERM_{name}"), value.to_string());
         self
+    }
+
+    pub fn lease(self, seconds: u32) -> Self {
+        self.set("LEASE_SECONDS", seconds * slowness().min(4))
     }
 
     pub fn workers(self, workers: usize) -> Self {
@@ -58,9 +68,7 @@ impl Setup {
             setup: self,
             folder,
         };
-        cluster.client = cluster.start_api("api");
-        cluster.start("scheduler", "scheduler");
-        (1..=cluster.setup.workers).for_each(|number| cluster.start_worker(number));
+        cluster.start_roles(cluster.setup.workers);
         cluster
     }
 }
@@ -134,6 +142,7 @@ impl Cluster {
     /// Also starts one again, on the folder that it had.
     pub fn start_worker(&mut self, number: usize) {
         self.start(&worker_name(number), "worker");
+        self.worker(number).await_entry("warmed up");
     }
 
     pub fn process(&self, name: &str) -> &Process {
@@ -147,9 +156,7 @@ impl Cluster {
     /// A worker's VMMs, or the first process of each of its containers.
     pub fn guests(&self, number: usize) -> Vec<Pid> {
         match &*self.setup.settings["BERM_DRIVER"] {
-            "container" => {
-                audit::containers(&self.worker_folder(number)).into_iter().filter_map(|it| it.1).collect()
-            }
+            "container" => audit::containers(&self.worker_folder(number)),
             _ => self.worker(number).pid.children(),
         }
     }
@@ -170,13 +177,26 @@ impl Cluster {
         self.end(&worker_name(number), Signal::KILL);
     }
 
+    /// Ends each role and Postgres well, and starts them again with one worker. The API moves.
+    pub fn restart_everything(&mut self) {
+        assert!(self.shut_down(), "a process did not end well");
+        self.database.stop();
+        self.database.start();
+        self.start_roles(1);
+    }
+
+    fn start_roles(&mut self, workers: usize) {
+        self.client = self.start_api("api");
+        self.start("scheduler", "scheduler");
+        (1..=workers).for_each(|number| self.start_worker(number));
+    }
+
     fn shut_down(&mut self) -> bool {
         self.database.start();
         // A worker sweeps up after the one that was killed in its folder.
         let folders = fs::read_dir(self.folder()).unwrap().flatten();
         for name in folders.map(|folder| folder.file_name().display().to_string()) {
-            if !self.running.contains_key(&name) && !audit::containers(&self.folder().join(&name)).is_empty()
-            {
+            if !self.running.contains_key(&name) && !audit::cgroups(&self.folder().join(&name)).is_empty() {
                 self.start(&name, "worker");
             }
         }

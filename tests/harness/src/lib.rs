@@ -23,8 +23,16 @@ pub use self::dev::Dev;
 pub use self::process::{Pid, Process};
 pub use self::sandboxes::{App, Environment};
 
+/// How many times slower than usual this host is: `BERM_TEST_SLOWNESS`, else 1. Deadlines and
+/// leases are stretched by it.
+pub fn slowness() -> u32 {
+    std::env::var("BERM_TEST_SLOWNESS").map_or(1, |factor| factor.parse().unwrap())
+}
+
 /// How long a test waits for anything. It only bounds a failure, and measures nothing.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+fn patience() -> Duration {
+    Duration::from_secs(180) * slowness().min(5)
+}
 
 /// The driver of the conformance suite: `BERM_TEST_DRIVER`, else the container.
 pub fn driver() -> String {
@@ -77,7 +85,7 @@ pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(began.elapsed() < patience(), "waited in vain for {what}");
         std::thread::sleep(
             (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
         );
@@ -113,4 +121,18 @@ pub fn text(value: &serde_json::Value) -> &str {
 #[track_caller]
 pub fn column(rows: &serde_json::Value, field: &str) -> Vec<String> {
     rows.as_array().unwrap().iter().map(|row| text(&row[field]).to_owned()).collect()
+}
+
+/// Runs, as one script, the `sh` blocks of a page from the one that has `first`. What they print
+/// must be the comments that end their lines as `# → text`.
+#[track_caller]
+pub fn run_examples(page: &str, first: &str, data_dir: &std::path::Path) {
+    let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let script: String = blocks.skip_while(|block| !block.contains(first)).collect();
+    let expected: Vec<_> = script.lines().filter_map(|line| Some(line.split_once("# → ")?.1)).collect();
+    assert!(!expected.is_empty(), "the page has no example");
+    let scratch = tempfile::tempdir().unwrap();
+    let mut bash = Command::new("bash");
+    bash.args(["-ec", &script]).env("BERM_DATA_DIR", data_dir).current_dir(&scratch);
+    assert_eq!(output_of(&mut bash).lines().collect::<Vec<_>>(), expected);
 }

@@ -4,4 +4,5 @@
 pub mod link;
 pub mod protocol;
 pub mod sys;
+pub mod tarballs;
 pub mod volume;

@@ -90,11 +90,22 @@ impl Client {
     }
 }
 
-/// The agent's end: hands over each channel that the worker opens, until the stream ends.
-pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, mut accept: impl FnMut(Channel)) {
+/// The agent's end: hands over each channel that the worker opens. Returns true once `detach` has
+/// resolved and the worker is told, and false if the stream ends first.
+pub async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    mut accept: impl FnMut(Channel),
+    detach: impl Future<Output = ()>,
+) -> bool {
     let mut connection = connect(stream, yamux::Mode::Server);
-    while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
-        accept(Channel::new(stream));
+    let serving = async {
+        while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
+            accept(Channel::new(stream));
+        }
+    };
+    tokio::select! {
+        () = serving => false,
+        () = detach => poll_fn(|cx| connection.poll_close(cx)).await.is_ok(),
     }
 }
 
@@ -110,13 +121,14 @@ mod tests {
     #[tokio::test]
     async fn a_message_past_the_limit_is_refused_from_its_header_alone() {
         let (worker, guest) = tokio::io::duplex(4096);
-        tokio::spawn(serve(guest, |channel| {
+        let accept = |channel: Channel| {
             tokio::spawn(async move {
                 let mut raw = channel.0.into_inner();
                 raw.write_u32(MESSAGE_LIMIT as u32 + 1).await.unwrap();
                 std::future::pending::<()>().await;
             });
-        }));
+        };
+        tokio::spawn(serve(guest, accept, std::future::pending()));
         let client = Client::new(worker);
         let mut channel = client.open().await.unwrap();
         channel.send(&Reply::Done).await.unwrap();

@@ -1,7 +1,7 @@
 //! The messages between worker and agent.
 //!
-//! The agent writes [`GREETING`] once it has booted. From then on the byte stream is multiplexed,
-//! and the worker opens one channel per [`Request`].
+//! The worker writes [`GREETING`], and the agent does once it has booted. From then on the byte
+//! stream is multiplexed, and the worker opens one channel per [`Request`].
 
 use std::time::{Duration, SystemTime};
 
@@ -11,6 +11,11 @@ use serde::{Deserialize, Serialize};
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
 /// What an agent started with `--trial` prints on the console, to show that the guest boots.
 pub const TRIAL_PASSED: &str = "berm: the trial guest booted";
+
+/// Where an agent started with `--vsock` listens.
+pub const VSOCK_PORT: u32 = 1024;
+/// An image's `ENV`: `NAME=value`, each ended by NUL.
+pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
 
 /// Where the agent finds the cgroup2 tree under which it puts each command.
 pub const CGROUP_DIR: &str = "/run/berm/cgroup";
@@ -32,7 +37,12 @@ pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
 pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
-    SetClock(SystemTime),
+    /// Sets the clock and reseeds the kernel's generator, after the guest has stood still.
+    Refresh { now: SystemTime, entropy: [u8; 32] },
+    /// Ends the multiplexing, so that the guest can be saved. The agent then awaits a greeting.
+    Detach,
+    /// Freezes or thaws every process that commands left behind.
+    SetProcessesFrozen(bool),
     /// Starts a process. The channel then carries [`Input`] one way, and [`Reply::Output`] up to
     /// a [`Reply::Exit`] the other. Closing it early ends the process and its descendants.
     Exec(Exec),
@@ -46,13 +56,9 @@ pub enum Request {
     /// [`Input::Thaw`]. A second `Done` confirms that it held all the while.
     Freeze,
     /// Brings the diff base up to date with a folder.
-    Rebase {
-        dir: String,
-    },
+    Rebase { dir: String },
     /// As `Rebase`, and reports what differed: [`Reply::Changes`] up to a [`Reply::Done`].
-    Diff {
-        dir: String,
-    },
+    Diff { dir: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,7 +85,8 @@ pub struct User {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Exec {
-    pub argv: Vec<String>,
+    /// Run by `bash`, or by `sh` in an image without that.
+    pub script: String,
     pub env: Vec<(String, String)>,
     /// Relative to the working folder.
     pub cwd: String,

@@ -7,13 +7,14 @@ use berm_core::sandboxes::Isolation;
 
 use super::Driver;
 use super::container::{self, Containers};
-use super::qemu::Qemu;
+use super::microvm::{self, MicroVms};
 use crate::settings::Settings;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, strum::IntoStaticStr, strum::Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum DriverName {
     Auto,
+    CloudHypervisor,
     Qemu,
     Container,
 }
@@ -22,24 +23,42 @@ pub struct Choice {
     /// Never `Auto`.
     pub name: DriverName,
     pub why: String,
-    qemu: Option<Qemu>,
+    microvms: Option<MicroVms>,
 }
 
 impl Choice {
     /// Checks that the driver can work here. For a MicroVM this builds the kernel if need be.
     pub async fn make(settings: &Settings) -> Result<Self> {
-        if settings.driver == DriverName::Container {
-            container::check_host()?;
-            let why =
-                "it was asked for; sandboxes share the host's kernel, so run only code you trust".into();
-            return Ok(Self { name: DriverName::Container, why, qemu: None });
+        match settings.driver {
+            DriverName::Container => {
+                container::check_host()?;
+                let why =
+                    "it was asked for; sandboxes share the host's kernel, so run only code you trust".into();
+                Ok(Self { name: DriverName::Container, why, microvms: None })
+            }
+            DriverName::CloudHypervisor => Self::cloud_hypervisor(settings).await,
+            DriverName::Qemu => Self::qemu(settings, None).await,
+            DriverName::Auto => match Self::cloud_hypervisor(settings).await {
+                Ok(choice) => Ok(choice),
+                Err(passed_over) => Self::qemu(settings, Some(passed_over)).await,
+            },
         }
-        let (qemu, no_kvm) = Qemu::probe(settings).await?;
-        let why = match no_kvm {
-            None => "KVM booted a trial guest".into(),
-            Some(cause) => format!("MicroVMs are emulated, and so slow, because {cause}"),
+    }
+
+    async fn cloud_hypervisor(settings: &Settings) -> Result<Self> {
+        let microvms = MicroVms::cloud_hypervisor(settings).await?;
+        let why = format!("{} booted a trial guest on KVM", microvms.version());
+        Ok(Self { name: DriverName::CloudHypervisor, why, microvms: Some(microvms) })
+    }
+
+    async fn qemu(settings: &Settings, passed_over: Option<anyhow::Error>) -> Result<Self> {
+        let (microvms, no_kvm) = MicroVms::qemu(settings).await?;
+        let why = match (no_kvm, passed_over) {
+            (Some(cause), _) => format!("MicroVMs are emulated, and so slow, because {cause:#}"),
+            (None, Some(cause)) => format!("it booted a trial guest on KVM, and {cause:#}"),
+            (None, None) => "it booted a trial guest on KVM".into(),
         };
-        Ok(Self { name: DriverName::Qemu, why, qemu: Some(qemu) })
+        Ok(Self { name: DriverName::Qemu, why, microvms: Some(microvms) })
     }
 
     pub fn isolation(&self) -> Isolation {
@@ -49,8 +68,10 @@ impl Choice {
     /// Also sweeps up what an earlier worker in `folder` has left running.
     pub(crate) async fn driver(&self, folder: &Path, volumes: &Path) -> Result<Box<dyn Driver>> {
         container::sweep(folder, volumes).await?;
-        Ok(match &self.qemu {
-            Some(qemu) => Box::new(qemu.clone()),
+        let rooms = folder.join("vmms");
+        microvm::sweep(&rooms)?;
+        Ok(match &self.microvms {
+            Some(microvms) => Box::new(microvms.with_rooms(rooms)),
             None => Box::new(Containers::new(folder)?),
         })
     }

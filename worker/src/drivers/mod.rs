@@ -1,23 +1,25 @@
 //! Drivers: the ways to run a guest. Each gives the same agent an image, a volume and one byte
 //! stream.
 
-mod boot_snapshots;
 mod choice;
+mod console;
 mod container;
-mod qemu;
-mod vmm;
+mod microvm;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use berm_core::sandboxes::Resources;
 use berm_guest::protocol::{GREETING, Prepare};
 use berm_guest::volume::Filesystem;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 pub use self::choice::{Choice, DriverName};
+use self::console::Console;
+pub use self::container::check_host as check_containers;
+pub use self::microvm::{MicroVms, check_cgroups, check_landlock};
 
 /// What guests must have in common to share a boot snapshot.
 #[derive(Debug, Clone)]
@@ -45,33 +47,65 @@ pub(crate) trait Driver: Send + Sync {
 
     /// Forgets what [`Self::warm_up`] made, because a guest launched from it did not work.
     fn cool_down(&self, _shape: &Shape) {}
+
+    /// All that a memory image depends on, beside its sandbox. `None` if this driver makes none.
+    fn platform(&self) -> Option<&str> {
+        None
+    }
+
+    /// Loads what [`Machine::save_memory`] wrote. The guest is suspended, and has not run.
+    async fn load(&self, _plan: &Plan<'_>, _memory: &Path) -> Result<Box<dyn Machine>> {
+        bail!("this driver keeps no memory images")
+    }
 }
 
 /// A guest. Dropping it ends the guest, and waits until it has let go of its volume.
 #[async_trait]
 pub(crate) trait Machine: Send + Sync {
-    /// Halts or resumes everything in the guest.
+    /// Halts or resumes everything in the guest. Repeating it does no harm.
     async fn set_suspended(&self, suspended: bool) -> Result<()>;
+
+    /// A stream to the agent, which must be waiting for a worker.
+    async fn connect(&self) -> Result<UnixStream>;
+
+    /// Writes the memory and devices of a suspended guest into an empty folder.
+    async fn save_memory(&self, _folder: &Path) -> Result<()> {
+        bail!("this driver keeps no memory images")
+    }
+
+    /// Lets the VMM finish its writes and exit by itself.
+    async fn shut_down(&self) {}
 
     /// The volume's filesystem, if it is the host that has it mounted.
     fn filesystem(&self) -> Option<&Filesystem> {
         None
     }
 
-    /// The last that the guest and its runtime printed, to explain a failure.
-    async fn last_words(&self) -> String;
+    /// What the guest and its runtime print.
+    fn console(&self) -> &Console;
 }
 
-async fn await_greeting(stream: &mut UnixStream) -> Result<()> {
-    let mut greeting = [0; GREETING.len()];
-    ensure!(stream.read_exact(&mut greeting).await.is_ok(), "the guest ended before it had booted");
-    ensure!(&greeting == GREETING, "the guest speaks another protocol");
-    Ok(())
+/// Waits for the agent of a guest that runs, and exchanges greetings with it.
+pub(crate) async fn greet(machine: &dyn Machine) -> Result<UnixStream> {
+    let (mut stream, mut answer) = (machine.connect().await?, [0; GREETING.len()]);
+    let answered = stream.write_all(GREETING).await.is_ok() && stream.read_exact(&mut answer).await.is_ok();
+    ensure!(answered, "the guest ended before it had booted");
+    ensure!(&answer == GREETING, "the guest speaks another protocol");
+    Ok(stream)
 }
 
-/// A connected pair: the worker's end, and the one to hand to a child.
-fn socket_pair() -> Result<(UnixStream, std::os::fd::OwnedFd)> {
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-    ours.set_nonblocking(true)?;
-    Ok((UnixStream::from_std(ours)?, theirs.into()))
+/// The worker's end of a connected pair of sockets.
+struct Line(std::os::unix::net::UnixStream);
+
+impl Line {
+    /// Also returns the end to hand to a child.
+    fn new() -> Result<(Self, std::os::fd::OwnedFd)> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        Ok((Self(ours), theirs.into()))
+    }
+
+    fn stream(&self) -> Result<UnixStream> {
+        Ok(UnixStream::from_std(self.0.try_clone()?)?)
+    }
 }

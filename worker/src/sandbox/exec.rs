@@ -65,7 +65,7 @@ impl Tenancy<'_> {
 
     async fn execute(&self, guest: &Guest, job: &Job, script: &Script) -> Result<Execution> {
         let exec = Exec {
-            argv: ["bash", "-c", "--", &script.command].map(String::from).into(),
+            script: script.command.clone(),
             env: script.env.clone().into_iter().collect(),
             cwd: script.cwd.clone().unwrap_or_default(),
             stdin: Vec::new(),

@@ -17,7 +17,7 @@ const SUBJECT_CHARS: usize = 240;
 /// Commits all changes, and returns HEAD, which is the current commit if there were none.
 pub async fn commit(guest: &Guest, message: &str) -> Result<Head> {
     let exec = Exec {
-        argv: ["bash", "-c", include_str!("commit.sh")].map(String::from).into(),
+        script: include_str!("commit.sh").into(),
         env: Vec::new(),
         cwd: String::new(),
         stdin: message.into(),

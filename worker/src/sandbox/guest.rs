@@ -1,6 +1,6 @@
 //! A running guest, whatever its driver.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anyhow::Result;
 use berm_guest::protocol::Written;
@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 
 use super::saving::Saver;
-use crate::agent::Agent;
+use crate::agent::{Agent, lost};
 use crate::drivers::Machine;
 use crate::volumes::Volume;
 
@@ -19,6 +19,7 @@ pub struct Guest {
     pub saver: Mutex<Saver>,
     /// Rises before a job is marked `running` and after its process ends, so it is odd in between.
     activity: AtomicU64,
+    processes_frozen: AtomicBool,
 }
 
 /// Says that a process may be starting or running, for as long as it lives.
@@ -32,7 +33,44 @@ impl Drop for Busy<'_> {
 
 impl Guest {
     pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume) -> Self {
-        Self { machine, agent, saver: Mutex::new(Saver::new(volume)), activity: AtomicU64::new(0) }
+        Self {
+            machine,
+            agent,
+            saver: Mutex::new(Saver::new(volume)),
+            activity: AtomicU64::new(0),
+            processes_frozen: false.into(),
+        }
+    }
+
+    /// One whose processes were frozen before its memory was saved.
+    pub fn paused(machine: Box<dyn Machine>, agent: Agent, volume: Volume) -> Self {
+        Self { processes_frozen: true.into(), ..Self::new(machine, agent, volume) }
+    }
+
+    pub async fn set_suspended(&self, suspended: bool) -> Result<()> {
+        self.machine.set_suspended(suspended).await.map_err(lost)
+    }
+
+    /// A guest that is saved has no processes, and is spared the question.
+    pub async fn freeze_processes(&self) -> Result<()> {
+        if !self.is_saved().await {
+            self.agent.set_processes_frozen(true).await?;
+            self.processes_frozen.store(true, Ordering::SeqCst);
+        }
+        Ok(())
+    }
+
+    pub async fn thaw_processes(&self) -> Result<()> {
+        let _busy = self.busy();
+        if self.processes_frozen.swap(false, Ordering::SeqCst) {
+            self.agent.set_processes_frozen(false).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the last checkpoint is sure to hold everything.
+    pub async fn is_saved(&self) -> bool {
+        self.saver.lock().await.complete_at == Some(self.activity())
     }
 
     pub fn busy(&self) -> Busy<'_> {
@@ -44,7 +82,8 @@ impl Guest {
     /// [`Self::activity`] for as long as that remains so.
     pub async fn quiet_mark(&self) -> Result<Option<u64>> {
         let mark = self.activity();
-        Ok((mark.is_multiple_of(2) && !self.agent.has_processes().await?).then_some(mark))
+        let frozen = self.processes_frozen.load(Ordering::SeqCst);
+        Ok((mark.is_multiple_of(2) && (frozen || !self.agent.has_processes().await?)).then_some(mark))
     }
 
     pub fn activity(&self) -> u64 {

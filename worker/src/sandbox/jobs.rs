@@ -7,55 +7,76 @@ use berm_core::checkpoints::{CheckpointKind, Label};
 use berm_core::events::Reason;
 use berm_core::failure::{Code, Failure};
 use berm_core::forks::{self, Fork};
-use berm_core::jobs::{self, Ending, Job, JobStatus, Work, order};
+use berm_core::jobs::{self, Ending, Job, JobKind, JobStatus, Work, order};
+use berm_core::sandboxes::Profile;
 use berm_core::{commits, environments};
 use tracing::Instrument;
 
+use super::exec::as_failure;
 use super::guest::{Busy, Guest};
-use super::stop::Stop;
-use super::{Tenancy, git, is_fatal};
+use super::{Tenancy, Turn, git, is_fatal};
 
 impl Tenancy<'_> {
-    pub(super) async fn work(&self, guest: &Guest) -> Result<Stop> {
-        let mut woken = self.woken.clone();
+    pub(super) async fn work(&self, guest: &Guest) -> Result<Turn> {
+        let (mut woken, mut run_ended) = (self.woken.clone(), false);
         while !self.host.shutdown.is_cancelled() {
             woken.mark_unchanged();
-            let busy = guest.busy();
-            let Some(job) = self.begin_next().await? else {
-                drop(busy);
-                self.host.shutdown.run_until_cancelled(woken.changed()).await;
+            let Some((job, busy)) = self.begin_next(guest).await? else {
+                if !run_ended {
+                    self.host.shutdown.run_until_cancelled(woken.changed()).await;
+                    continue;
+                }
+                match as_failure(Code::CheckpointFailed, self.prepare_pause(guest, Reason::RunEnded).await)? {
+                    Ok(true) => return Ok(Turn::Pause),
+                    Ok(false) => {}
+                    // It is logged, and the scheduler asks again after the idle time.
+                    Err(_) => run_ended = false,
+                }
                 continue;
             };
+            run_ended = job.kind == JobKind::Run || (run_ended && job.kind != JobKind::Start);
             let (began, span) = (Instant::now(), tracing::info_span!("job", id = %job.id, kind = %job.kind));
             let outcome = self.perform(guest, &job, busy).instrument(span.clone()).await;
             metrics::histogram!("berm_job_seconds", "kind" => <&str>::from(job.kind)).record(began.elapsed());
             span.in_scope(|| tracing::info!(millis = began.elapsed().as_millis() as u64, "performed"));
             match outcome {
-                Ok(Some(stop)) => return Ok(stop),
+                Ok(Some(turn)) => return Ok(turn),
                 Ok(None) => {}
                 Err(error) if is_fatal(&error) => return Err(error),
                 Err(error) => self.fail(&job, error).instrument(span).await?,
             }
         }
-        self.prepare_stop(guest, None, Reason::Shutdown).await
+        if self.sandbox.spec.profile == Profile::Environment && self.host.driver.platform().is_some() {
+            return self.prepare_pause(guest, Reason::Shutdown).await.map(|_| Turn::Pause);
+        }
+        self.prepare_stop(guest, None, Reason::Shutdown).await.map(Turn::Stop)
     }
 
-    async fn begin_next(&self) -> Result<Option<Job>> {
+    /// The guest counts as busy from before a job that may write is marked `running`.
+    async fn begin_next<'g>(&self, guest: &'g Guest) -> Result<Option<(Job, Option<Busy<'g>>)>> {
         fenced!(self.ledger, |db, sandbox| match order::current(&jobs::queue(db, &sandbox.id).await?) {
-            Some(next) => jobs::begin(db, sandbox, &next.id).await?,
+            Some(next) => {
+                let busy = next.kind.runs_user_code().then(|| guest.busy());
+                jobs::begin(db, sandbox, &next.id).await?.map(|job| (job, busy))
+            }
             None => None,
         })
     }
 
-    async fn perform(&self, guest: &Guest, job: &Job, busy: Busy<'_>) -> Result<Option<Stop>> {
-        let busy = job.kind.runs_user_code().then_some(busy);
+    async fn perform(&self, guest: &Guest, job: &Job, busy: Option<Busy<'_>>) -> Result<Option<Turn>> {
         match &job.work {
             Work::Command { id, script } => self.command(guest, job, id, script).await?,
             Work::Run { id, script } => self.run_and_save(guest, job, id, script, busy).await?,
-            Work::Start { .. } => {
+            // The job stays at the head of the queue, and ends once the guest is halted.
+            Work::Pause { reason, .. } if self.prepare_pause(guest, *reason).await? => {
+                return Ok(Some(Turn::Pause));
+            }
+            Work::Start { .. } | Work::Pause { .. } => {
                 fenced!(self.ledger, |db, sandbox| jobs::succeed_with_owner(db, sandbox, job).await?)?
             }
-            Work::Stop { reason } => return self.prepare_stop(guest, Some(job), *reason).await.map(Some),
+            Work::Stop { reason } => {
+                return self.prepare_stop(guest, Some(job), *reason).await.map(Turn::Stop).map(Some);
+            }
             Work::Commit { message, created_by } => self.commit(guest, job, message, created_by).await?,
             Work::Initialize => self.initialize(guest, job).await?,
             Work::Checkpoint { name } => self.checkpoint(guest, job, name).await?,

@@ -6,7 +6,10 @@ mod ledger;
 mod exec;
 mod git;
 mod guest;
+mod hibernation;
 mod jobs;
+mod needs;
+mod pause;
 mod profile;
 mod saving;
 mod start;
@@ -36,6 +39,26 @@ struct Tenancy<'a> {
     cancelled: watch::Sender<Option<JobId>>,
 }
 
+enum Phase {
+    /// Held, with no guest.
+    Stopped,
+    Running(Guest),
+    Paused(Guest),
+    Hibernated,
+    /// No longer this worker's.
+    Released,
+    /// Hibernated, for the next process in this worker's folder.
+    Left,
+}
+
+/// Why a guest leaves its phase. It is saved, unless it is to resume.
+enum Turn {
+    Pause,
+    Resume,
+    Hibernate(Stop),
+    Stop(Stop),
+}
+
 /// Returns once this worker no longer holds the sandbox under the epoch that it has now.
 pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> Result<()> {
     let sandbox = loop {
@@ -55,7 +78,8 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         error = tenancy.watch() => Err(error),
     };
     match result {
-        Err(error) if !error.is::<Fenced>() => Err(error),
+        Ok(Phase::Left) => Ok(()),
+        Err(error) if !is_fenced(&error) => Err(error),
         _ => {
             host.volumes.remove(id, tenancy.ledger.epoch);
             Ok(())
@@ -63,9 +87,13 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
     }
 }
 
+fn is_fenced(error: &anyhow::Error) -> bool {
+    error.is::<Fenced>()
+}
+
 /// Whether an error ends the guest, and not just the job that met it.
 fn is_fatal(error: &anyhow::Error) -> bool {
-    error.is::<Fenced>() || error.is::<GuestLost>() || error.is::<VolumeDamaged>()
+    is_fenced(error) || error.is::<GuestLost>() || error.is::<VolumeDamaged>()
 }
 
 impl Tenancy<'_> {
@@ -76,46 +104,57 @@ impl Tenancy<'_> {
             woken.changed().await.ok();
             match self.ledger.cancelled_job().await {
                 Ok(job) => drop(self.cancelled.send_replace(job)),
-                Err(error) if error.is::<Fenced>() => return error,
+                Err(error) if is_fenced(&error) => return error,
                 // The roster's poll wakes this again.
                 Err(_) => {}
             }
         }
     }
 
-    async fn hold(&self) -> Result<()> {
-        if matches!(self.sandbox.state, State::Starting | State::Running | State::Stopping)
-            && !self.host.shutdown.is_cancelled()
-        {
+    async fn hold(&self) -> Result<Phase> {
+        let mut phase = if self.sandbox.memory_image.is_some() { Phase::Hibernated } else { Phase::Stopped };
+        let had_guest = !matches!(self.sandbox.state, State::Stopped | State::Failed);
+        if had_guest && self.sandbox.memory_image.is_none() && !self.host.shutdown.is_cancelled() {
             self.recover(Reason::WorkerRestarted).await?;
         }
-        while let Some(guest) = self.start_if_needed().await? {
-            let outcome = self.run(&guest).await;
-            let last_words = match &outcome {
-                Err(error) if error.is::<GuestLost>() => guest.machine.last_words().await,
-                _ => String::new(),
+        loop {
+            phase = match phase {
+                Phase::Stopped => self.start_if_needed().await?.map_or(Phase::Released, Phase::Running),
+                Phase::Running(guest) => self.follow(self.run(&guest).await, guest).await?,
+                Phase::Paused(guest) => self.follow(self.rest(&guest).await, guest).await?,
+                Phase::Hibernated => self.sleep().await?,
+                Phase::Released | Phase::Left => return Ok(phase),
             };
-            drop(guest);
-            match outcome {
-                Ok(stop) => return self.finish_stop(stop).await,
-                Err(error) if error.is::<Fenced>() => return Err(error),
-                Err(error) if self.host.shutdown.is_cancelled() => {
-                    bail!("the sandbox was not saved: {error:#}")
-                }
-                Err(error) => {
-                    tracing::warn!(last_words, "restarting the sandbox: {error:#}");
-                    let damaged = error.is::<VolumeDamaged>();
-                    self.recover(if damaged { Reason::VolumeDamaged } else { Reason::GuestLost }).await?;
-                }
-            }
         }
-        Ok(())
     }
 
-    /// Keeps the guest working until it is saved and ready to end.
-    async fn run(&self, guest: &Guest) -> Result<Stop> {
+    async fn follow(&self, turn: Result<Turn>, guest: Guest) -> Result<Phase> {
+        match turn {
+            Ok(Turn::Pause) => Ok(Phase::Paused(guest)),
+            Ok(Turn::Resume) => Ok(Phase::Running(guest)),
+            Ok(Turn::Hibernate(stop)) => self.hibernate(guest, stop).await,
+            Ok(Turn::Stop(stop)) => {
+                guest.machine.shut_down().await;
+                drop(guest);
+                self.finish_stop(stop).await
+            }
+            Err(error) if is_fenced(&error) => Err(error),
+            Err(error) if self.host.shutdown.is_cancelled() => bail!("the sandbox was not saved: {error:#}"),
+            Err(error) => {
+                let last_words = guest.machine.console().last_words().await;
+                drop(guest);
+                tracing::warn!(last_words, "restarting the sandbox: {error:#}");
+                let reason =
+                    if error.is::<VolumeDamaged>() { Reason::VolumeDamaged } else { Reason::GuestLost };
+                self.recover(reason).await.map(|()| Phase::Stopped)
+            }
+        }
+    }
+
+    /// Keeps the guest working until it is saved and ready to pause or end.
+    async fn run(&self, guest: &Guest) -> Result<Turn> {
         tokio::select! {
-            stop = self.work(guest) => stop,
+            turn = self.work(guest) => turn,
             Err(error) = self.save_regularly(guest) => Err(error),
             Err(error) = self.follow_lease(guest) => Err(error),
             error = guest.agent.closed() => Err(error),
@@ -125,11 +164,11 @@ impl Tenancy<'_> {
     async fn follow_lease(&self, guest: &Guest) -> Result<std::convert::Infallible> {
         loop {
             self.host.lease.until_held_is(false).await;
-            guest.machine.set_suspended(true).await?;
+            guest.set_suspended(true).await?;
             self.host.lease.until_held_is(true).await;
             fenced!(self.ledger, |_db, _sandbox| ())?;
-            guest.machine.set_suspended(false).await?;
-            guest.agent.set_clock().await?;
+            guest.set_suspended(false).await?;
+            guest.agent.refresh().await?;
         }
     }
 

@@ -30,7 +30,7 @@ pub struct Saver {
     /// written since the last freeze.
     behind: bool,
     /// The guest's activity, as long as the last checkpoint is sure to hold everything.
-    complete_at: Option<u64>,
+    pub complete_at: Option<u64>,
 }
 
 impl Saver {
@@ -101,7 +101,7 @@ impl Tenancy<'_> {
         loop {
             ticks.tick().await;
             self.host.lease.until_held_is(true).await;
-            if guest.saver.lock().await.complete_at != Some(guest.activity()) {
+            if !guest.is_saved().await {
                 // A failure is logged and counted where it happens, and the next tick tries again.
                 super::exec::as_failure(
                     Code::CheckpointFailed,

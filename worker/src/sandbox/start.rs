@@ -1,28 +1,33 @@
-//! What happens while a sandbox has no guest: jobs that need none, and starting one.
+//! Starting a guest for a stopped sandbox.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berm_core::checkpoints::{self, CheckpointKind, Label};
 use berm_core::events::Reason;
 use berm_core::failure::{Code, Failure};
-use berm_core::jobs::{self, Ending, JobStatus, Work, order};
-use berm_core::manifest::Stored;
+use berm_core::jobs::{self, JobStatus};
+use berm_core::placement;
 use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
-use berm_core::{forks, placement};
-use sqlx::PgConnection;
 use tokio::time::{sleep, timeout};
 
 use super::guest::Guest;
+use super::needs::{self, Need};
 use super::{Tenancy, profile};
 use crate::agent::Agent;
 use crate::drivers::{Plan, Shape};
+use crate::volumes::Volume;
 
-const ATTEMPTS: u32 = 3;
+pub const ATTEMPTS: u32 = 3;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 /// For fetching an image and a volume from the store.
 const FETCH_LIMIT: Duration = Duration::from_secs(1800);
+
+/// What a guest is made of, on this worker's disk.
+pub struct Parts {
+    pub shape: Shape,
+    pub volume: Volume,
+}
 
 impl Tenancy<'_> {
     /// Returns `None` once the sandbox has been given up, because nothing needs a guest.
@@ -32,8 +37,13 @@ impl Tenancy<'_> {
             if self.host.shutdown.is_cancelled() {
                 return self.hand_over().await.map(|()| None);
             }
-            let next =
-                fenced!(self.ledger, |db, sandbox| settle_until_a_guest_is_needed(db, sandbox).await?)?;
+            let next = fenced!(self.ledger, |db, locked| match needs::next(db, locked).await? {
+                (sandbox, Need::Guest(reason)) => {
+                    sandboxes::transition(db, &sandbox, State::Starting, reason, None).await?;
+                    Some((sandbox, reason))
+                }
+                (sandbox, _) => placement::release(db, &sandbox).await.map(|()| None)?,
+            })?;
             let Some((sandbox, reason)) = next else { return Ok(None) };
 
             let began = Instant::now();
@@ -81,28 +91,28 @@ impl Tenancy<'_> {
         }
     }
 
-    async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
+    pub(super) async fn fetch(&self, sandbox: &Sandbox) -> Result<Parts> {
         let host = self.host;
         let fetching = async {
             let image = host.settings.cache.image(&host.store, &sandbox.spec.image_digest).await?;
-            anyhow::Ok((image, host.volumes.provide(&host.store, sandbox).await?))
+            let shape = Shape { image, resources: sandbox.spec.resources };
+            Ok(Parts { shape, volume: host.volumes.provide(&host.store, sandbox).await? })
         };
-        let (image, volume) = timeout(FETCH_LIMIT, fetching).await.context("the store was too slow")??;
-        let shape = Shape { image, resources: sandbox.spec.resources };
+        timeout(FETCH_LIMIT, fetching).await.context("the store was too slow")?
+    }
+
+    async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
+        let (host, Parts { shape, volume }) = (self.host, self.fetch(sandbox).await?);
         let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &profile::prepare(sandbox) };
         let (machine, stream) = host.driver.launch(&plan).await?;
 
         let agent = Agent::new(stream, host.lease.clone());
-        let preparing = async {
-            agent.prepare(profile::prepare(sandbox)).await?;
-            // The first request to a restored guest is slow, so the time in it is already stale.
-            agent.set_clock().await
-        };
+        let preparing = agent.prepare(profile::prepare(sandbox));
         match timeout(host.settings.boot(), preparing).await.context("the guest did not answer").flatten() {
             Ok(()) => Ok(Guest::new(machine, agent, volume)),
             Err(error) => {
                 host.driver.cool_down(&shape);
-                bail!("{error:#} {}", machine.last_words().await)
+                bail!("{error:#} {}", machine.console().last_words().await)
             }
         }
     }
@@ -119,47 +129,5 @@ impl Tenancy<'_> {
             }
             placement::release(db, sandbox).await?
         })
-    }
-}
-
-/// Ends the jobs at the head of the queue that a stopped sandbox can answer. At one that it
-/// cannot, the sandbox becomes `starting`; at the end of the queue it is released.
-async fn settle_until_a_guest_is_needed(
-    db: &mut PgConnection,
-    locked: &Sandbox,
-) -> Result<Option<(Sandbox, Reason)>> {
-    loop {
-        let sandbox = sandboxes::read(db, &locked.id).await?.context("the locked sandbox is gone")?;
-        let queue = jobs::queue(db, &sandbox.id).await?;
-        let Some(next) = order::current(&queue) else {
-            return placement::release(db, &sandbox).await.map(|()| None);
-        };
-        // User code stays `queued` until there is a guest, so that it survives a failed worker.
-        let job = match next.kind.runs_user_code() {
-            true => None,
-            false => jobs::begin(db, &sandbox, &next.id).await?,
-        };
-        match (
-            job.as_ref().map(|job| (job, &job.work)),
-            sandbox.manifest.clone().filter(|_| !sandbox.unsaved),
-        ) {
-            (Some((job, Work::Stop { .. })), _) if !sandbox.unsaved => {
-                jobs::succeed_with_owner(db, &sandbox, job).await?
-            }
-            (Some((job, Work::Fork(fork))), _) if !fork.needs_checkpoint(&sandbox) => {
-                forks::settle(db, &sandbox, job, fork).await?;
-            }
-            (Some((job, Work::Checkpoint { name })), Some(manifest)) => {
-                let label = Label { name: name.clone(), ..Label::new(CheckpointKind::Manual) };
-                let checkpoint =
-                    checkpoints::record(db, &sandbox, &label, &Stored::existing(manifest), true).await?;
-                jobs::end(db, job, Ending::success(&sandbox, 201, &checkpoint)?).await?;
-            }
-            _ => {
-                let reason = if next.recovery { Reason::Recovery } else { Reason::Request };
-                sandboxes::transition(db, &sandbox, State::Starting, reason, None).await?;
-                return Ok(Some((sandbox, reason)));
-            }
-        }
     }
 }

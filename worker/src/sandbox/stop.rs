@@ -10,14 +10,14 @@ use berm_core::{commits, placement};
 
 use super::exec::as_failure;
 use super::guest::Guest;
-use super::{Tenancy, git};
+use super::{Phase, Tenancy, git};
 
 const COMMIT_MESSAGE: &str = "Save changes before stopping";
 
 /// A stop whose work is saved.
 pub struct Stop {
-    job: Option<Job>,
-    reason: Reason,
+    pub job: Option<Job>,
+    pub reason: Reason,
 }
 
 impl Tenancy<'_> {
@@ -66,7 +66,7 @@ impl Tenancy<'_> {
     }
 
     /// Call once the guest has ended. Jobs that came during the stop get a new placement.
-    pub(super) async fn finish_stop(&self, stop: Stop) -> Result<()> {
+    pub(super) async fn finish_stop(&self, stop: Stop) -> Result<Phase> {
         self.host.volumes.remove(&self.ledger.id, self.ledger.epoch);
         fenced!(self.ledger, |db, sandbox| {
             sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
@@ -78,6 +78,7 @@ impl Tenancy<'_> {
             if !jobs::queue(db, &sandbox.id).await?.is_empty() {
                 placement::dispatch(db, &sandbox).await?;
             }
-        })
+        })?;
+        Ok(Phase::Released)
     }
 }

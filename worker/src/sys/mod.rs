@@ -4,3 +4,4 @@ pub mod files;
 pub(crate) mod loops;
 pub mod mounts;
 pub mod programs;
+pub(crate) mod sparse;

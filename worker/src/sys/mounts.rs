@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -24,6 +25,18 @@ pub fn make_private() -> Result<()> {
         mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM)?;
         fs::create_dir_all(PRIVATE_DIR)?;
         mount("tmpfs", PRIVATE_DIR, "tmpfs", MountFlags::empty(), c"mode=711")?;
+        open_kvm_to_all().context("cannot give VMMs access to /dev/kvm")?;
+    }
+    Ok(())
+}
+
+/// VMMs run as users of their own. Only this namespace sees the change.
+fn open_kvm_to_all() -> Result<()> {
+    if let Ok(kvm) = rustix::fs::stat("/dev/kvm") {
+        let twin = Path::new(PRIVATE_DIR).join("kvm");
+        rustix::fs::mknodat(CWD, &twin, FileType::CharacterDevice, Mode::empty(), kvm.st_rdev)?;
+        rustix::fs::chmod(&twin, Mode::from(0o666))?;
+        rustix::mount::mount_bind(twin, "/dev/kvm")?;
     }
     Ok(())
 }

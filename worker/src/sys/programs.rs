@@ -11,11 +11,15 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 /// Looks on `PATH`, and in the `sbin` folders that an ordinary user's `PATH` leaves out.
-pub fn find(program: &str, package: &str) -> Result<PathBuf> {
+pub fn locate(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
-    let found = folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file());
-    found.with_context(|| format!("{program} is not installed; install the package {package}, or run ops/up"))
+    folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
+}
+
+pub fn find(program: &str, package: &str) -> Result<PathBuf> {
+    locate(program)
+        .with_context(|| format!("{program} is not installed; install the package {package}, or run ops/up"))
 }
 
 /// Runs a program to its end, and returns what it printed.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use berm_guest::sys::ioctl;
 use linux_raw_sys::ioctl::FS_IOC_FIEMAP;
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
+
+use crate::sys::sparse::data;
 
 /// From `linux/fiemap.h`.
 const FLAG_SYNC: u32 = 0x1;
@@ -45,18 +45,6 @@ pub fn changed(old: Option<&File>, new: &File, share_blocks: bool) -> Result<Vec
         Some(old) if share_blocks => difference(&map(old)?, &map(new)?),
         Some(old) => [data(old)?, data(new)?].concat(),
     })
-}
-
-/// All of a file but its holes.
-pub fn data(file: &File) -> Result<Vec<Range<u64>>> {
-    let mut ranges: Vec<Range<u64>> = Vec::new();
-    loop {
-        match seek(file, SeekFrom::Data(ranges.last().map_or(0, |range| range.end))) {
-            Ok(start) => ranges.push(start..seek(file, SeekFrom::Hole(start))?),
-            Err(Errno::NXIO) => return Ok(ranges),
-            Err(error) => return Err(error.into()),
-        }
-    }
 }
 
 fn map(file: &File) -> Result<Vec<Extent>> {

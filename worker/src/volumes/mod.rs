@@ -2,9 +2,11 @@
 //! `partial/` files that are not whole yet.
 
 mod extents;
+mod memory_images;
 mod pool;
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +20,9 @@ use tempfile::NamedTempFile;
 use tokio::process::Command;
 use tokio::task::block_in_place;
 
+pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
+pub use self::pool::check_cloning;
 use crate::sys::{files, programs};
 
 /// How many checkpoints stay cached where clones share their blocks, and where they do not.
@@ -27,6 +31,7 @@ const CACHED_COPIES: usize = 8;
 
 pub struct Volumes {
     pool: Pool,
+    memory_images: PathBuf,
     mkfs: PathBuf,
 }
 
@@ -52,6 +57,11 @@ pub fn device_bytes(disk_mib: i32) -> u64 {
     ((disk_mib as u64 + 56) * 30).div_ceil(29) << 20
 }
 
+/// A volume belongs to one epoch, so none from an earlier placement is ever taken for current.
+fn name(sandbox: &SandboxId, epoch: i64) -> String {
+    format!("{sandbox}-{epoch}")
+}
+
 impl Volumes {
     pub async fn open(folder: &Path) -> Result<Self> {
         let mkfs = programs::find("mkfs.ext4", "e2fsprogs")?;
@@ -60,16 +70,17 @@ impl Volumes {
         for name in ["live", "cached", "partial"] {
             files::create_private_folder(&pool.root.join(name))?;
         }
-        Ok(Self { pool, mkfs })
+        let memory_images = folder.join("memory");
+        files::create_private_folder(&memory_images)?;
+        Ok(Self { pool, memory_images, mkfs })
     }
 
     pub fn live_folder(&self) -> PathBuf {
         self.pool.root.join("live")
     }
 
-    /// A volume belongs to one epoch, so none from an earlier placement is ever taken for current.
     fn live(&self, sandbox: &SandboxId, epoch: i64) -> PathBuf {
-        self.live_folder().join(format!("{sandbox}-{epoch}"))
+        self.live_folder().join(name(sandbox, epoch))
     }
 
     fn cached(&self, account: &AccountId, manifest: &str) -> PathBuf {
@@ -84,19 +95,36 @@ impl Volumes {
         self.live(sandbox, epoch).exists()
     }
 
-    pub fn any_live(&self) -> Result<bool> {
-        Ok(fs::read_dir(self.live_folder())?.next().is_some())
+    pub fn memory_image(&self, sandbox: &SandboxId, epoch: i64) -> MemoryImage {
+        MemoryImage {
+            folder: self.memory_images.join(name(sandbox, epoch)),
+            volume: self.live(sandbox, epoch),
+        }
+    }
+
+    pub fn is_short_of_space(&self) -> bool {
+        self.pool.is_short_of_space()
+    }
+
+    /// Whether any volume is left, other than those of hibernating sandboxes.
+    pub fn any_in_use(&self) -> Result<bool> {
+        Ok(fs::read_dir(self.live_folder())?
+            .flatten()
+            .any(|volume| !self.memory_images.join(volume.file_name()).exists()))
     }
 
     pub fn remove(&self, sandbox: &SandboxId, epoch: i64) {
+        self.memory_image(sandbox, epoch).remove();
         block_in_place(|| fs::remove_file(self.live(sandbox, epoch)).ok());
     }
 
     pub fn keep_only<'a>(&self, held: impl Iterator<Item = (&'a SandboxId, i64)>) -> Result<()> {
-        let held: HashSet<_> = held.map(|(sandbox, epoch)| self.live(sandbox, epoch)).collect();
-        let mut stale =
-            files::newest_first(&self.live_folder())?.into_iter().filter(|path| !held.contains(path));
-        Ok(stale.try_for_each(fs::remove_file)?)
+        let held: HashSet<_> = held.map(|(sandbox, epoch)| OsString::from(name(sandbox, epoch))).collect();
+        let stale = |folder| {
+            anyhow::Ok(fs::read_dir(folder)?.flatten().filter(|entry| !held.contains(&entry.file_name())))
+        };
+        stale(self.memory_images.clone())?.try_for_each(|image| fs::remove_dir_all(image.path()))?;
+        Ok(stale(self.live_folder())?.try_for_each(|volume| fs::remove_file(volume.path()))?)
     }
 
     /// The volume that this epoch has left on disk, else one made from the last checkpoint, else

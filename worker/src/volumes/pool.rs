@@ -5,16 +5,15 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use rustix::fs::{ioctl_ficlone, statvfs};
 use rustix::mount::MountFlags;
 use tempfile::{NamedTempFile, tempfile_in};
 use tokio::process::Command;
 
-use super::extents;
 use crate::sys::loops::Loop;
 use crate::sys::mounts::{self, Mount};
-use crate::sys::{files, programs};
+use crate::sys::{files, programs, sparse};
 
 pub struct Pool {
     pub root: PathBuf,
@@ -47,20 +46,24 @@ impl Pool {
             return Ok(ioctl_ficlone(target, source)?);
         }
         target.set_len(source.metadata()?.len())?;
-        let mut buffer = vec![0; 1 << 20];
-        for range in extents::data(source)? {
-            for offset in range.clone().step_by(buffer.len()) {
-                let piece = &mut buffer[..(range.end - offset).min(1 << 20) as usize];
-                source.read_exact_at(piece, offset)?;
-                target.write_all_at(piece, offset)?;
-            }
-        }
-        Ok(())
+        sparse::each_filled_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
     }
 
     /// Whether less than a tenth of the host's filesystem is free.
     pub fn is_short_of_space(&self) -> bool {
         statvfs(&self.folder).is_ok_and(|space| space.f_bavail < space.f_blocks / 10)
+    }
+}
+
+/// How a worker whose folder is below `folder` would clone volumes.
+pub async fn check_cloning(folder: &Path) -> Result<String> {
+    let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("."));
+    let trial =
+        tempfile::tempdir_in(existing).with_context(|| format!("cannot write in {}", existing.display()))?;
+    match Pool::open(trial.path()).await? {
+        Pool { clones: false, .. } => bail!("checkpoints and forks copy a volume's data, which is slow"),
+        Pool { _mount: None, .. } => Ok("the folder's filesystem clones files".into()),
+        _ => Ok("volumes are cloned in a loop-mounted XFS file".into()),
     }
 }
 

@@ -18,10 +18,10 @@ use sqlx::PgPool;
 
 use self::processes::{Processes, Role};
 use crate::installation::Installation;
+use crate::on_signal;
 use crate::postgres::{self, Postgres};
 use crate::roles::Listen;
 use crate::telemetry::{self, Telemetry};
-use crate::{admin, on_signal};
 
 #[derive(Args)]
 pub struct Options {
@@ -106,12 +106,17 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
 
 /// Keeps the default image that the installation has, if that can still be read.
 async fn provide_image(options: &Options, pool: &PgPool, store: &Store) -> Result<()> {
-    let cache = &options.worker.cache;
+    let (cache, mut kept) = (&options.worker.cache, None);
     if let Some(digest) = images::resolve(&mut *pool.acquire().await?, images::DEFAULT).await? {
         match cache.image(store, &digest).await {
-            Ok(file) => return images::publish(pool, store, images::DEFAULT, &digest, &file).await,
+            Ok(file) => kept = Some((digest, file)),
             Err(error) => tracing::warn!("new sandboxes get a new default image, because {error}"),
         }
     }
-    admin::publish_default(pool, store, cache, false).await.map(drop)
+    let (digest, file) = match kept {
+        Some(kept) => kept,
+        None => cache.default_image(false).await?,
+    };
+    let image = images::upload_as(store, digest, &file).await?;
+    images::record(&mut *pool.acquire().await?, &Default::default(), &image).await
 }

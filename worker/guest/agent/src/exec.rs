@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use berm_guest::link::Channel;
-use berm_guest::protocol::{Exec, Exit, Input, Limit, Prepare, Reply};
+use berm_guest::protocol::{Exec, Exit, IMAGE_ENV, Input, Limit, Prepare, Reply};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
@@ -67,22 +67,35 @@ fn start(
     group: &Group,
     children: &Children,
 ) -> Result<(Output, oneshot::Receiver<u8>)> {
-    let (program, arguments) = exec.argv.split_first().context("no program was named")?;
+    let shells = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
+    let shell = shells
+        .into_iter()
+        .find(|shell| Path::new(shell).is_file())
+        .context("the image has neither bash nor /bin/sh")?;
+    let image_env = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
     let user = &sandbox.user;
     let (reader, writer) = io::pipe()?;
     // So that the user can open /dev/stdout.
     fchown(&writer, Some(user.id), Some(user.id))?;
 
-    let mut command = Command::new(program);
-    command.args(arguments).current_dir(cwd).env_clear().envs(BASE_ENV);
-    command.env("HOME", &user.home).env("USER", &user.name).envs(exec.env.iter().cloned());
+    let mut command = Command::new(shell);
+    command
+        .arg0(shell.rsplit('/').next().unwrap_or(shell))
+        .args(["-c", "--", &exec.script])
+        .current_dir(cwd)
+        .env_clear()
+        .envs(BASE_ENV);
+    command.env("HOME", &user.home).env("USER", &user.name);
+    command
+        .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
+        .envs(exec.env.iter().cloned());
     command.stdin(if exec.stdin.is_empty() { Stdio::null() } else { Stdio::piped() });
     command.stdout(writer.try_clone()?).stderr(writer);
     let (entrance, id) = (group.entrance()?, user.id);
     // SAFETY: the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(move || confine(&entrance, id)) };
 
-    let (child, code) = children.spawn(command).with_context(|| format!("start {program}"))?;
+    let (child, code) = children.spawn(command).with_context(|| format!("start {shell}"))?;
     if let Some(stdin) = child.stdin {
         let (mut stdin, bytes) = (pipe::Sender::from_owned_fd(stdin.into())?, exec.stdin.clone());
         tokio::spawn(async move { stdin.write_all(&bytes).await });

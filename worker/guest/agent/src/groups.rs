@@ -51,6 +51,18 @@ impl Group {
         }
     }
 
+    /// A process that is stuck in the kernel freezes once it gets out, so the wait is bounded.
+    pub async fn set_frozen(&self, frozen: bool) {
+        fs::write(self.0.join("cgroup.freeze"), if frozen { "1" } else { "0" }).ok();
+        let deadline = Instant::now() + Duration::from_secs(10);
+        let is_running = || {
+            fs::read_to_string(self.0.join("cgroup.events")).is_ok_and(|events| events.contains("frozen 0"))
+        };
+        while frozen && is_running() && Instant::now() < deadline {
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+
     /// Watches what a command left in the background, then removes the cgroup.
     pub async fn retire(self) {
         while self.tasks() > 0 {

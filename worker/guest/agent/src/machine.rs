@@ -22,8 +22,8 @@ const VOLUME_DEVICE: &str = "/dev/vdb";
 /// Memory that commands cannot take from the agent and the kernel.
 const HEADROOM_BYTES: u64 = 48 << 20;
 
-/// Does all that is the same for every sandbox of an image, and opens the worker's port.
-pub fn boot() -> Result<File> {
+/// Does all that is the same for every sandbox of an image.
+pub fn boot(vsock: bool) -> Result<()> {
     let plain = MountFlags::NOSUID | MountFlags::NODEV;
     mount_new("devtmpfs", "/dev", MountFlags::NOSUID, c"")?;
     mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"mode=620,gid=5,ptmxmode=666")?;
@@ -36,24 +36,23 @@ pub fn boot() -> Result<File> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(65_536) })?;
-    load_modules()?;
+    load_modules(vsock)?;
     limit_commands().context("set up cgroups")?;
     raise_loopback().context("bring up the loopback interface")?;
 
-    let port = wait_for_devices()?;
+    wait_for("the volume", || fs::metadata(VOLUME_DEVICE).ok())?;
     fs::create_dir("/image")?;
     mount(IMAGE_DEVICE, "/image", "erofs", MountFlags::RDONLY, None).context("mount the image")?;
     // What is cached now is in the snapshot, where all sandboxes share it.
     for path in ["usr/bin/bash", "usr/lib/x86_64-linux-gnu/libc.so.6", "usr/lib64/ld-linux-x86-64.so.2"] {
         fs::read(Path::new("/image").join(path)).ok();
     }
-    Ok(port)
+    Ok(())
 }
 
 /// Sets the clock, entropy and name, mounts the volume and makes the overlay the root.
 pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
-    set_clock(prepare.now)?;
-    reseed(prepare.entropy).context("reseed the kernel's generator")?;
+    refresh(prepare.now, prepare.entropy)?;
     rustix::system::sethostname(prepare.hostname.as_bytes())?;
 
     // Blocks cached before the snapshot came from another volume.
@@ -84,8 +83,9 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     Ok(filesystem)
 }
 
-pub fn set_clock(now: SystemTime) -> Result<()> {
-    clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?).context("set the clock")
+pub fn refresh(now: SystemTime, entropy: [u8; 32]) -> Result<()> {
+    clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?).context("set the clock")?;
+    reseed(entropy).context("reseed the kernel's generator")
 }
 
 /// Every guest restored from a snapshot starts with the same generator state. Adding entropy is
@@ -107,10 +107,10 @@ fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Res
     mount(kind, target, kind, flags, options).with_context(|| format!("mount {target}"))
 }
 
-fn load_modules() -> Result<()> {
+fn load_modules(vsock: bool) -> Result<()> {
     let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     modules.sort();
-    for module in modules {
+    for module in modules.into_iter().filter(|module| vsock || !module.to_string_lossy().contains("vsock")) {
         match rustix::system::finit_module(File::open(&module)?, c"", 0) {
             // A module for a CPU feature that this machine lacks has a generic twin.
             Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(&module)?,
@@ -145,21 +145,13 @@ fn raise_loopback() -> Result<()> {
     Ok(())
 }
 
-/// Devices appear some time after their drivers load. The port is named only once the host has
-/// announced it.
-fn wait_for_devices() -> Result<File> {
-    for _ in 0..6000 {
-        let port =
-            fs::read_dir("/sys/class/virtio-ports")?.flatten().find(|port| port.path().join("name").exists());
-        if let Some(port) = port
-            && Path::new(VOLUME_DEVICE).exists()
-        {
-            return Ok(File::options()
-                .read(true)
-                .write(true)
-                .open(Path::new("/dev").join(port.file_name()))?);
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    bail!("the volume or the worker's port did not appear")
+/// Devices appear some time after their drivers load.
+pub fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> Result<T> {
+    let look = |_| {
+        find().or_else(|| {
+            std::thread::sleep(Duration::from_millis(5));
+            None
+        })
+    };
+    (0..6000).find_map(look).with_context(|| format!("{device} did not appear"))
 }

@@ -1,4 +1,4 @@
-//! PID 1 of every sandbox. It serves one worker over one byte stream, and exits when that ends.
+//! PID 1 of every sandbox. It serves one worker at a time, and exits if that goes without leave.
 
 mod children;
 mod diff;
@@ -13,30 +13,30 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use berm_guest::link;
-use berm_guest::protocol::{GREETING, TRIAL_PASSED};
-use tokio::io::AsyncWriteExt;
+use berm_guest::protocol::TRIAL_PASSED;
 
-use crate::port::Port;
+use crate::port::Door;
 use crate::requests::Agent;
 
 fn main() -> Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the berm agent runs only as PID 1 of a sandbox");
-    if std::env::args().any(|argument| argument == "--trial") {
-        println!("{TRIAL_PASSED}");
-        loop {
+    let role = std::env::args().next_back().unwrap_or_default();
+    let door = match &*role {
+        "--trial" => loop {
+            println!("{TRIAL_PASSED}");
             std::thread::park();
-        }
-    }
-    // A container arrives with its root assembled, and with the stream as standard input.
-    let in_container = std::env::args().any(|argument| argument == "--container");
-    let stream = if in_container { port::from_stdin()? } else { machine::boot()? };
+        },
+        // A container arrives with its root assembled.
+        "--container" => Door::stdin()?,
+        "--vsock" => machine::boot(true).and_then(|()| Door::vsock())?,
+        _ => machine::boot(false).and_then(|()| Door::serial())?,
+    };
 
     // One thread, so that a child is always registered before it can be reaped.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let agent = Arc::new(Agent::new(in_container)?);
-        let mut port = Port::new(stream)?;
-        port.write_all(GREETING).await?;
-        link::serve(port, |channel| drop(tokio::spawn(agent.clone().answer(channel)))).await;
+        let agent = Arc::new(Agent::new(role == "--container")?);
+        let answer = |channel| drop(tokio::spawn(agent.clone().answer(channel)));
+        while link::serve(door.await_worker().await?, answer, agent.detaching.notified()).await {}
         // Waiting for blocking work, as returning would, could keep a dead worker's sandbox alive.
         std::process::exit(0)
     })

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use berm_guest::link::Channel;
 use berm_guest::protocol::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
 use berm_guest::volume::{Filesystem, release_reserve, take_reserve};
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::children::Children;
@@ -25,6 +26,7 @@ pub struct Agent {
     /// Only in a MicroVM. The worker looks after a container's volume.
     filesystem: OnceLock<Arc<Filesystem>>,
     base: Arc<Base>,
+    pub detaching: Notify,
 }
 
 impl Agent {
@@ -34,6 +36,7 @@ impl Agent {
             children: Children::start_reaping()?,
             sandbox: OnceLock::new(),
             filesystem: OnceLock::new(),
+            detaching: Notify::new(),
             base: Arc::new(Base::new(Path::new(STATE_DIR))),
         })
     }
@@ -56,8 +59,14 @@ impl Agent {
                 take_reserve(state);
                 self.sandbox.set(sandbox).ok();
             }
-            Request::SetClock(now) if !self.in_container => machine::set_clock(now)?,
-            Request::SetClock(_) => {}
+            Request::Refresh { now, entropy } if !self.in_container => machine::refresh(now, entropy)?,
+            Request::Refresh { .. } => {}
+            Request::Detach => self.detaching.notify_one(),
+            Request::SetProcessesFrozen(frozen) => {
+                for group in Group::all()? {
+                    group.set_frozen(frozen).await;
+                }
+            }
             Request::Exec(spec) => {
                 let sandbox = self.sandbox.get().context("the sandbox is not prepared")?;
                 let use_reserve = spec.use_reserve;

@@ -18,8 +18,7 @@ use tokio::task::block_in_place;
 
 use self::cgroup::Cgroup;
 use self::root::{Root, Roots};
-use super::vmm::Console;
-use super::{Driver, Machine, Plan, await_greeting, socket_pair};
+use super::{Console, Driver, Line, Machine, Plan, greet};
 use crate::cache::AGENT;
 use crate::sys::mounts::{self, PRIVATE_DIR};
 use crate::sys::programs;
@@ -102,6 +101,7 @@ struct Container {
     runc: Runc,
     cgroup: Cgroup,
     root: Root,
+    agent: Line,
     console: Console,
 }
 
@@ -109,10 +109,10 @@ struct Container {
 impl Driver for Containers {
     async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
         let name = format!("berm-{}", random_text(16));
-        let ((mut agent, agent_end), (reader, writer)) = (socket_pair()?, std::io::pipe()?);
+        let ((agent, agent_end), (console, writer)) = (Line::new()?, Console::new()?);
         let root = block_in_place(|| self.roots.assemble(&name, &plan.shape.image, plan.volume))?;
-        let (cgroup, console) = (Cgroup::named(&name)?, Console::follow(reader)?);
-        let container = Container { name, runc: self.runc.clone(), cgroup, root, console };
+        let container =
+            Container { cgroup: Cgroup::named(&name)?, name, runc: self.runc.clone(), root, agent, console };
 
         container.cgroup.create()?;
         let bundle = container.root.folder();
@@ -129,8 +129,8 @@ impl Driver for Containers {
         // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
         block_in_place(move || run.status())?;
 
-        container.console.explain(await_greeting(&mut agent).await).await?;
-        Ok((Box::new(container), agent))
+        let stream = container.console.explain(greet(&container).await).await?;
+        Ok((Box::new(container), stream))
     }
 }
 
@@ -144,8 +144,12 @@ impl Machine for Container {
         Some(&self.root.filesystem)
     }
 
-    async fn last_words(&self) -> String {
-        self.console.last_words().await
+    async fn connect(&self) -> Result<UnixStream> {
+        self.agent.stream()
+    }
+
+    fn console(&self) -> &Console {
+        &self.console
     }
 }
 

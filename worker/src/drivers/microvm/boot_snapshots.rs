@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::Shape;
 use crate::cache::{Cache, short_hash};
+use crate::drivers::Shape;
 use crate::sys::files;
 
 /// The least recently used are removed past this many.
@@ -22,9 +22,7 @@ pub struct BootSnapshots {
 
 impl BootSnapshots {
     pub fn new(cache: &Cache, platform: &str) -> Result<Self> {
-        let cpus = fs::read_to_string("/proc/cpuinfo")?;
-        let model = cpus.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
-        Ok(Self { folder: cache.folder("boot")?, platform: format!("{platform} {model}") })
+        Ok(Self { folder: cache.folder("boot")?, platform: platform.into() })
     }
 
     fn path(&self, shape: &Shape) -> PathBuf {

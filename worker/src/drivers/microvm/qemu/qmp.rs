@@ -58,11 +58,12 @@ impl Qmp {
         self.call("getfd", json!({ "fdname": name })).await.map(drop)
     }
 
-    /// Saves or loads the machine, leaving out memory that is a shared file.
-    pub async fn migrate(&self, command: &str, file: File) -> Result<()> {
+    /// Saves or loads the machine, less its memory if that is `apart` in a shared file.
+    pub async fn migrate(&self, command: &str, file: File, apart: bool) -> Result<()> {
         self.hand_over(&file, "state").await?;
-        let capabilities = json!([{ "capability": "x-ignore-shared", "state": true }]);
+        let capabilities = json!([{ "capability": "x-ignore-shared", "state": apart }]);
         self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
+        self.call("migrate-set-parameters", json!({ "max-bandwidth": 1u64 << 40 })).await?;
         self.call(command, json!({ "uri": "fd:state" })).await?;
         loop {
             let progress = self.call("query-migrate", json!({})).await?;

@@ -1,0 +1,103 @@
+//! Finds the image in an OCI archive or in the output of `docker save`.
+
+use std::io::BufReader;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::Limit;
+use crate::layers::Configuration;
+use crate::tree::Tree;
+
+const JSON_LIMIT: u64 = 4 << 20;
+/// An index may list further indexes.
+const INDEX_DEPTH: usize = 4;
+
+/// The paths of an image's parts in its archive.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Parts {
+    config: String,
+    layers: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Document {
+    Index { manifests: Vec<Descriptor> },
+    Manifest { config: Descriptor, layers: Vec<Descriptor> },
+}
+
+#[derive(Deserialize)]
+struct Descriptor {
+    digest: String,
+    platform: Option<Platform>,
+}
+
+#[derive(Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
+
+impl Descriptor {
+    fn path(&self) -> String {
+        format!("blobs/{}", self.digest.replace(':', "/"))
+    }
+
+    fn could_run(&self) -> bool {
+        self.platform
+            .as_ref()
+            .is_none_or(|platform| platform.os == "linux" && platform.architecture == "amd64")
+    }
+}
+
+/// `None` if the archive is a root filesystem, and not an image.
+pub fn merge_layers(archive: &Tree, limit: Limit) -> Result<Option<Tree>> {
+    let parts = match json::<Vec<Parts>>(archive, "manifest.json") {
+        Ok(images) if !images.is_empty() => only(images)?,
+        _ if archive.file(b"oci-layout")?.is_some() => oci_parts(archive)?,
+        _ => return Ok(None),
+    };
+    let configuration: Configuration = json(archive, &parts.config)?;
+    configuration.check(parts.layers.len())?;
+    configuration.merge(parts.layers.iter().map(|path| open(archive, path)), limit).map(Some)
+}
+
+fn oci_parts(archive: &Tree) -> Result<Parts> {
+    let mut path = "index.json".to_owned();
+    for _ in 0..INDEX_DEPTH {
+        match json(archive, &path)? {
+            Document::Manifest { config, layers } => {
+                return Ok(Parts {
+                    config: config.path(),
+                    layers: layers.iter().map(Descriptor::path).collect(),
+                });
+            }
+            Document::Index { manifests } => {
+                let mut paths: Vec<_> =
+                    manifests.iter().filter(|it| it.could_run()).map(Descriptor::path).collect();
+                // One image is listed once for each of its tags.
+                paths.dedup();
+                path = only(paths)?;
+            }
+        }
+    }
+    bail!("the archive's indexes are over {INDEX_DEPTH} deep")
+}
+
+fn only<T>(mut images: Vec<T>) -> Result<T> {
+    ensure!(images.len() < 2, "the archive holds {} images; save only one", images.len());
+    images.pop().context("the archive holds no image for linux/amd64")
+}
+
+fn open<'a>(archive: &'a Tree, path: &str) -> Result<std::io::Take<&'a std::fs::File>> {
+    archive.reader(&archive.file(path.as_bytes())?.with_context(|| format!("the archive lacks {path}"))?)
+}
+
+fn json<T: DeserializeOwned>(archive: &Tree, path: &str) -> Result<T> {
+    let file = open(archive, path)?;
+    ensure!(file.limit() <= JSON_LIMIT, "{path} is over {} MiB", JSON_LIMIT >> 20);
+    serde_json::from_reader(BufReader::new(file)).with_context(|| format!("{path} is not valid"))
+}

@@ -1,0 +1,167 @@
+//! Images from registries and archives. The layers are made by tar, and all other forms by skopeo.
+
+use std::fs;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::Command;
+
+use berm_harness::{
+    Client, Cluster, Process, Setup, column, microvm_driver, output_of, refusal_of, text, wait_until,
+};
+use serde_json::json;
+
+#[track_caller]
+fn sh(folder: &Path, script: &str) -> String {
+    output_of(Command::new("bash").args(["-euc", script]).current_dir(folder))
+}
+
+/// Leaves `lower.tar`, a root with only a static BusyBox, and the two-layer image `oci:layout:v1`.
+fn workshop() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    sh(folder.path(), include_str!("images.sh"));
+    folder
+}
+
+#[track_caller]
+fn require_merged(berm: &Client, image: &str) {
+    let environment = berm.environment_with(json!({ "name": "x", "image": image }));
+    let script = "cd /data; find . ! -path './many/*' | sort | xargs; stat -c '%u:%g %a %h %Y' owned; cat replaced link twin
+        ls many | wc -l; cat many/*777; echo \"$GREETING\"; tool; command -v bash git || echo bare";
+    let expected = ". ./link ./many ./opaque ./opaque/new ./owned ./replaced ./twin\n\
+        1234:5678 4750 2 1000000000\nupper\nupper\nmine\n900\n777\nhello = world\nfrom the path\nbare";
+    assert_eq!(environment.sh(script), expected);
+}
+
+fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
+    berm.request("PUT", &format!("/v1/images/{name}"))
+        .body("application/octet-stream", fs::read(file).unwrap())
+        .send()
+}
+
+#[test]
+fn a_pull_honours_layers_whiteouts_owners_and_variables() {
+    let (berm, folder) = (Setup::containers().start(), workshop());
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    // The bcrypt hash of `secret`.
+    fs::write(
+        folder.path().join("users"),
+        "me:$2b$04$157RIrOuoAZp53ZsdQTYveVTA4PDIcR9JjvzADfKP5JTjHf4Na0Fu\n",
+    )
+    .unwrap();
+    let config = json!({
+        "version": "0.1",
+        "storage": { "filesystem": { "rootdirectory": folder.path().join("registry") } },
+        "http": { "addr": address.to_string() },
+        "auth": { "htpasswd": { "realm": "test", "path": folder.path().join("users") } },
+    });
+    fs::write(folder.path().join("config.yml"), config.to_string()).unwrap();
+    let mut serve = Command::new("docker-registry");
+    serve.arg("serve").arg(folder.path().join("config.yml"));
+    let _registry = Process::start(serve, &folder.path().join("log"));
+    wait_until("the registry", || std::net::TcpStream::connect(address).is_ok());
+    for format in ["oci", "v2s2"] {
+        let target = format!("docker://{address}/team/tool:{format}");
+        sh(
+            folder.path(),
+            &format!(
+                "skopeo copy -q -f {format} --dest-tls-verify=false --dest-creds me:secret oci:layout:v1 {target}"
+            ),
+        );
+    }
+
+    let pull = |tag: &str, password| {
+        let reference = format!("{address}/team/tool:{tag}");
+        berm.post(
+            "/v1/images",
+            json!({ "name": "tool", "reference": reference, "username": "me", "password": password }),
+        )
+    };
+    let image = pull("oci", "secret").key("k").send().data(201);
+    require_merged(&berm, "tool");
+    assert!(pull("absent", "secret").send().error(422, "image_refused").contains("manifest unknown"));
+    assert!(pull("oci", "wrong").send().error(422, "image_refused").contains("uthorized"));
+    let mut cli =
+        berm.berm(&["image", "pull", "twin", &format!("{address}/team/tool:v2s2"), "--username", "me"]);
+    assert_eq!(output_of(cli.env("BERM_REGISTRY_PASSWORD", "secret")), text(&image["digest"]));
+
+    drop(_registry);
+    assert_eq!(pull("oci", "secret").key("k").send().data(201), image);
+    assert!(pull("oci", "secret").send().error(422, "image_refused").contains("cannot pull"));
+}
+
+#[test]
+fn every_form_of_archive_gives_the_same_image() {
+    let (berm, folder) = (Setup::containers().start(), workshop());
+    let script = "skopeo copy -q oci:layout:v1 docker-archive:docker.tar:tool:v1; gzip -k docker.tar
+        skopeo copy -q --dest-compress-format zstd --dest-compress docker-archive:docker.tar oci-archive:oci.tar; xz -0k oci.tar
+        tar -C layout --zstd -cf layout.tar.zst .";
+    sh(folder.path(), script);
+    let digest = import(&berm, "tool", &folder.path().join("docker.tar")).data(201)["digest"].take();
+    require_merged(&berm, "tool");
+    for file in ["docker.tar.gz", "oci.tar", "oci.tar.xz", "layout.tar.zst"] {
+        assert_eq!(import(&berm, "other", &folder.path().join(file)).data(201)["digest"], digest, "{file}");
+    }
+    let mut piped = berm.berm(&["image", "import", "piped", "-"]);
+    assert_eq!(output_of(piped.stdin(fs::File::open(folder.path().join("oci.tar")).unwrap())), text(&digest));
+    let stored = berm.folder().join(format!("store/images/{}.erofs", text(&digest)));
+    output_of(Command::new("fsck.erofs").arg("--extract").arg(stored));
+}
+
+#[test]
+fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
+    let (berm, folder) = (Setup::new(&microvm_driver()).start(), workshop());
+    import(&berm, "bare", &folder.path().join("lower.tar")).expect(201);
+    let environment = berm.environment_with(json!({ "name": "x", "image": "bare" }));
+    let run = environment.run("echo a >a; echo '*.log' >.gitignore; touch b.log; echo c >/data/c");
+    assert_eq!(column(&run["diff"]["files"], "path"), [".gitignore", "a"]);
+
+    // A sandbox keeps its image, whatever becomes of the name.
+    berm.request("DELETE", "/v1/images/bare").send().data(200);
+    berm.get("/v1/images/bare").error(404, "not_found");
+    assert_eq!(environment.fork().sh("cat a /data/c; ls /lib 2>/dev/null; true"), "a\nc");
+}
+
+#[test]
+fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
+    let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), workshop());
+    let script = "touch x; tar -Pcf escape.tar --transform 's|^|../|' x; head -c 9M /dev/zero >zeroes; tar -czf bomb.tar.gz zeroes
+        tar -cf large.tar zeroes; head -c 100000 lower.tar >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; seq 999 >text; : >empty
+        cp -r layout forged; for blob in forged/blobs/sha256/*; do sed -i s/upper/UPPER/ $blob; done; tar -C forged -cf forged.tar .
+        cp -r layout arm; sed -i s/amd64/arm64/ arm/blobs/sha256/*; tar -C arm -cf arm.tar .";
+    sh(folder.path(), script);
+    for (file, status, cause) in [
+        ("escape.tar", 422, "\"../x\": it would escape the root"),
+        ("bomb.tar.gz", 413, "limit of 8 MiB"),
+        ("cut.tar", 422, "ends too soon"),
+        ("cut.tar.gz", 422, "damaged at its end"),
+        ("text", 422, "not a tar archive"),
+        ("empty", 422, "not a tar archive"),
+        ("forged.tar", 422, "does not match its digest"),
+        ("arm.tar", 422, "linux/arm64"),
+    ] {
+        let message =
+            import(&berm, "bad", &folder.path().join(file)).expect(status)["error"]["message"].take();
+        assert!(text(&message).contains(cause), "{file}: {message}");
+    }
+    assert!(
+        refusal_of(berm.berm(&["image", "import", "bad"]).arg(folder.path().join("large.tar")))
+            .contains("limit of 8 MiB")
+    );
+    import(&berm, "Not%20a%20name", &folder.path().join("empty")).error(400, "invalid_request");
+
+    let stranger = berm.stranger();
+    stranger
+        .post("/v1/images", json!({ "name": "x", "reference": "127.0.0.1:1/x" }))
+        .send()
+        .error(404, "not_found");
+    berm.request("DELETE", "/v1/images/default").send().error(400, "invalid_request");
+    assert_eq!(column(&stranger.get("/v1/images").data(200), "name"), ["default"]);
+}
+
+#[test]
+fn an_image_with_no_shell_fails_each_run_with_that_cause() {
+    let (berm, folder) = (Setup::containers().start(), workshop());
+    import(&berm, "data", &folder.path().join("upper.tar")).expect(201);
+    let run = berm.environment_with(json!({ "name": "x", "image": "data" })).run("true");
+    assert!(text(&run["error"]["message"]).contains("neither bash nor /bin/sh"), "{run}");
+}

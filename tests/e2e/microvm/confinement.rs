@@ -1,0 +1,60 @@
+use std::fs;
+use std::path::Path;
+
+use berm_harness::wait_until;
+use serde_json::json;
+
+use super::setup;
+
+/// The limits of the cgroups that a process is in, by file name.
+fn limit(process: u32, files: [&str; 2]) -> String {
+    let cgroups = fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap();
+    let folders = cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+    let folders: Vec<_> =
+        folders.map(|(controller, name)| Path::new("/sys/fs/cgroup").join(controller).join(name)).collect();
+    let read = |file: &&str| folders.iter().find_map(|folder| fs::read_to_string(folder.join(file)).ok());
+    files.iter().find_map(read).unwrap().split_whitespace().next().unwrap().into()
+}
+
+#[test]
+fn each_vmm_has_its_own_user_no_privileges_a_filter_and_limits() {
+    let berm = setup().start();
+    [berm.app(), berm.app()].iter().for_each(|app| drop(app.sh("true")));
+    let vmms = berm.guests(1);
+    assert_ne!(vmms[0].status("Uid"), vmms[1].status("Uid"));
+    for vmm in &vmms {
+        assert!(!vmm.status("Uid").split('\t').chain(vmm.status("Gid").split('\t')).any(|id| id == "0"));
+        let status = ["Groups", "CapPrm", "NoNewPrivs", "Seccomp"].map(|name| vmm.status(name));
+        assert_eq!(status, ["", "0000000000000000", "1", "2"]);
+        assert!(vmm.status("Seccomp_filters").parse::<u32>().unwrap() >= 2);
+        assert_eq!(limit(vmm.id, ["memory.max", "memory.limit_in_bytes"]), (2592u64 << 20).to_string());
+        assert_eq!(limit(vmm.id, ["cpu.max", "cpu.cfs_quota_us"]), "150000");
+        assert_eq!(fs::read(format!("/proc/{}/environ", vmm.id)).unwrap(), b"");
+    }
+}
+
+#[test]
+fn a_guest_that_floods_its_console_costs_the_worker_nothing_and_still_answers() {
+    let berm = setup().start();
+    let environment = berm.environment();
+    environment.sh("true");
+    let before = berm.worker(1).pid.peak_mib();
+    let flood = environment.submit(json!({ "command": "yes flood >/dev/ttyS0", "timeoutSeconds": 3 }));
+    assert_eq!(environment.settled(&flood)["status"], "timed_out");
+    assert_eq!(environment.sh("echo alive"), "alive");
+    assert!(berm.worker(1).pid.peak_mib() - before < 16 && !berm.worker(1).log().contains("flood"));
+}
+
+#[test]
+fn a_vmm_dies_with_its_worker_and_the_next_sweeps_up() {
+    let mut berm = setup().start();
+    let app = berm.app();
+    app.sh("true");
+    let (vmms, rooms) = (berm.guests(1), berm.worker_folder(1).join("vmms"));
+    let left: Vec<_> = fs::read_dir(rooms).unwrap().flatten().map(|room| room.path()).collect();
+    berm.kill_worker(1);
+    wait_until("the VMMs to die", || !vmms.iter().any(|vmm| vmm.is_alive()));
+    berm.start_worker(1);
+    assert!(!left.is_empty() && !left.iter().any(|room| room.exists()));
+    wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
+}

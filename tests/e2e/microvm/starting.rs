@@ -1,0 +1,76 @@
+use std::collections::HashSet;
+use std::fs;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use berm_harness::in_parallel;
+use serde_json::json;
+
+use super::setup;
+
+#[test]
+fn a_command_runs_under_the_guests_own_kernel() {
+    let berm = setup().start();
+    let app = berm.app();
+    for file in ["/proc/version", "/proc/sys/kernel/random/boot_id", "/proc/cmdline"] {
+        assert_ne!(app.sh(&format!("cat {file}")), fs::read_to_string(file).unwrap().trim(), "{file}");
+    }
+    // Kernel threads show only outside any process namespace.
+    assert_eq!(app.sh("cat /proc/2/comm"), "kthreadd");
+    let worker_mounts = fs::read_to_string(format!("/proc/{}/mounts", berm.worker(1).pid.id)).unwrap();
+    assert!(
+        !worker_mounts.lines().any(|mount| mount.contains("/run/berm/")),
+        "the host mounts a guest's disk"
+    );
+}
+
+#[test]
+fn guests_from_one_snapshot_have_the_time_and_their_own_randomness() {
+    let berm = setup().start();
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
+    let apps = in_parallel(8, |_| berm.app());
+    let random = in_parallel(8, |number| apps[number].sh("od -An -N16 -tx8 /dev/urandom"));
+    assert_eq!(random.iter().collect::<HashSet<_>>().len(), 8);
+    let (before, time, after) = (now(), apps[0].sh("echo $EPOCHREALTIME").parse().unwrap(), now());
+    assert!((before - 1.0..after + 1.0).contains(&time), "{before} {time} {after}");
+}
+
+#[test]
+fn a_guest_also_boots_without_a_snapshot() {
+    let berm = setup().set("WARM_START", false).start();
+    let app = berm.app();
+    assert_eq!(app.sh("echo cold | tee file"), "cold");
+}
+
+#[test]
+fn a_large_guest_with_several_cpus_starts_warm_with_its_memory_in_order() {
+    let berm = setup().start();
+    // Memory above 3 GiB lies beyond the gap for devices.
+    let environment =
+        berm.environment_with(json!({ "name": "large", "resources": { "cpus": 2, "memoryMiB": 4608 } }));
+    assert_eq!(environment.sh("nproc; free -g | awk '/Mem/ { print $2 }'"), "2\n4");
+}
+
+#[test]
+fn an_image_that_never_boots_fails_with_a_reason_and_can_be_deleted() {
+    let berm = setup().expecting(&["did not start"]).start();
+    let digest = "0".repeat(64);
+    let cache = std::env::var("BERM_CACHE_DIR").unwrap_or("/var/cache/berm".into());
+    // No import makes such an image, so it is put where a fetched one would be.
+    let image = std::path::Path::new(&cache).join("images").join(&digest);
+    fs::write(&image, [7; 1 << 16]).unwrap();
+    berm.database.sql(&format!(
+        "INSERT INTO images VALUES ('{digest}', 1); UPDATE image_names SET digest = '{digest}'"
+    ));
+
+    let (failing, deleted) = (berm.app(), berm.app());
+    let job = deleted.post("/start", json!({})).queue();
+    deleted.await_status("starting");
+    deleted.request("DELETE", "").send().expect(200);
+    assert_eq!(berm.job(&job)["status"], "cancelled");
+
+    let failed = berm.job_ended(&failing.command("true").queue());
+    fs::remove_file(image).unwrap();
+    assert!(failed["error"]["message"].as_str().unwrap().contains("mount the image"), "{failed}");
+    assert_eq!(failing.status(), "failed");
+    failing.request("DELETE", "").send().expect(200);
+}

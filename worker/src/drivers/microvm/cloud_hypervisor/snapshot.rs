@@ -1,0 +1,74 @@
+//! Moves a snapshot's three files into and out of a VMM's room.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::Restore;
+use crate::drivers::microvm::vmm::{Launcher, Room};
+use crate::sys::sparse;
+
+const CONFIG: &str = "config.json";
+const STATE: &str = "state.json";
+/// The guest's memory from its lowest address up, less the gap for devices.
+const MEMORY: &str = "memory-ranges";
+const JSON_LIMIT: u64 = 16 << 20;
+
+/// Puts a snapshot in the room, changed so that the guest's memory is its own.
+pub fn stage(folder: &Path, launcher: &mut Launcher, restore: Restore) -> Result<()> {
+    let memory = launcher.share(&folder.join(MEMORY))?;
+    let (mut config, mut state) = (read(&folder.join(CONFIG))?, read(&folder.join(STATE))?);
+    let zone = config
+        .pointer_mut("/memory/zones/0")
+        .and_then(Value::as_object_mut)
+        .context("the snapshot has no memory")?;
+    zone.insert("shared".into(), false.into());
+    zone.insert("file".into(), json!((restore == Restore::AsZone).then_some(&memory)));
+    if restore == Restore::AsZone {
+        map_from_zone(&mut state).context("the snapshot's memory is not laid out as expected")?;
+    }
+    for (name, content) in [(CONFIG, config), (STATE, state)] {
+        fs::write(launcher.room.path(name), content.to_string())?;
+        fs::set_permissions(launcher.room.path(name), fs::Permissions::from_mode(0o644))?;
+    }
+    Ok(symlink(memory, launcher.room.path(MEMORY))?)
+}
+
+/// Leaves nothing to be copied, and points each region of memory at its part of the zone's file.
+fn map_from_zone(state: &mut Value) -> Option<()> {
+    let text = state.pointer_mut("/snapshots/memory-manager/snapshot_data/state")?;
+    let mut memory: Value = serde_json::from_str(text.as_str()?).ok()?;
+    memory.pointer_mut("/memory_ranges/data")?.as_array_mut()?.clear();
+    let mut offset = 0u64;
+    for region in memory.get_mut("guest_ram_mappings")?.as_array_mut()? {
+        *region.get_mut("file_offset")? = offset.into();
+        offset = offset.checked_add(region["size"].as_u64()?)?;
+    }
+    *text = memory.to_string().into();
+    Some(())
+}
+
+fn read(path: &Path) -> Result<Value> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(JSON_LIMIT).read_to_end(&mut bytes)?;
+    serde_json::from_slice(&bytes).context("the snapshot is damaged")
+}
+
+/// Makes way for a new snapshot.
+pub fn unstage(room: &Room) {
+    [CONFIG, STATE, MEMORY].into_iter().for_each(|name| drop(fs::remove_file(room.path(name))));
+}
+
+/// Copies a snapshot out of the VMM's reach, less its pages of zeroes.
+pub fn collect(room: &Room, folder: &Path) -> Result<()> {
+    for name in [CONFIG, STATE, MEMORY] {
+        let (source, target) = (File::open(room.path(name))?, File::create_new(folder.join(name))?);
+        target.set_len(source.metadata()?.len())?;
+        sparse::each_filled_run(&source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! QEMU's command line.
+
+use std::fs::File;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::{MEMORY_FILE, Qemu};
+use crate::drivers::microvm::vmm::Launcher;
+use crate::drivers::microvm::{Hardware, KERNEL_LINE, Memory};
+
+/// Earlier releases open a memory file for writing even if they map it privately.
+const FIRST_WITH_READ_ONLY_MEMORY: (u32, u32) = (8, 2);
+
+impl Qemu {
+    pub(super) fn describe(
+        &self,
+        launcher: &mut Launcher,
+        hardware: &Hardware,
+        memory: Memory,
+        (agent, qmp): (i32, i32),
+    ) -> Result<()> {
+        let (cpus, mib) = (hardware.resources.cpus, hardware.resources.memory_mib);
+        let backend = self.backend(launcher, memory, mib)?;
+        let mut kernel_line = format!("{KERNEL_LINE} pci=off");
+        let (accelerator, cpu) = match self.kvm {
+            true => ("kvm", "host,-vmx,-svm"),
+            false => {
+                // On a busy host the kernel's own calibration fails, and its boot hangs.
+                kernel_line += &format!(" tsc=reliable tsc_early_khz={}", *TSC_KHZ);
+                ("tcg,tb-size=128", "max,-la57,-svm")
+            }
+        };
+        kernel_line += if hardware.disks.is_some() { " -- --serial" } else { " -- --trial" };
+        let Hardware { kernel, initramfs, .. } = hardware;
+        let mut line = format!(
+            "-nodefaults -no-user-config -no-reboot -display none
+             -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
+             -machine microvm,memory-backend=ram,rtc=on -accel {accelerator} -cpu {cpu} -smp {cpus}
+             -m {mib}M -object {backend},id=ram,size={mib}M -kernel {kernel} -initrd {initramfs}
+             -chardev socket,id=console,fd=1 -serial chardev:console
+             -chardev socket,id=qmp,fd={qmp} -mon chardev=qmp,mode=control"
+        );
+        if let Some((image, volume)) = &hardware.disks {
+            // By default QEMU halts the guest when the host's disk is full, and nothing would notice.
+            // To probe for locks it would open another file with a bare `O_RDWR`, beside the memory.
+            line += &format!(
+                " -drive id=image,if=none,format=raw,file.locking=off,readonly=on,file={image}
+                  -drive id=volume,if=none,format=raw,file.locking=off,discard=unmap,werror=report,rerror=report,file={volume}
+                  -device virtio-blk-device,drive=image -device virtio-blk-device,drive=volume
+                  -chardev socket,id=agent,fd={agent} -device virtio-serial-device,max_ports=2
+                  -device virtserialport,chardev=agent,name=berm"
+            );
+        }
+        if let Memory::BootSnapshot(_) | Memory::Image(_) = memory {
+            line += " -incoming defer -S";
+        }
+        launcher.command.args(line.split_whitespace()).args(["-append", &kernel_line]);
+        Ok(())
+    }
+
+    fn backend(&self, launcher: &mut Launcher, memory: Memory, mib: i32) -> Result<String> {
+        let (options, path) = match memory {
+            Memory::Blank | Memory::Image(_) => return Ok("memory-backend-ram".into()),
+            Memory::ForBootSnapshot(folder) => {
+                File::create(folder.join(MEMORY_FILE))?.set_len((mib as u64) << 20)?;
+                ("share=on", launcher.lend(&folder.join(MEMORY_FILE))?)
+            }
+            Memory::BootSnapshot(folder) if self.release < FIRST_WITH_READ_ONLY_MEMORY => {
+                ("share=off", launcher.share_as_if_writable(&folder.join(MEMORY_FILE))?)
+            }
+            Memory::BootSnapshot(folder) => {
+                ("share=off,readonly=on,rom=off", launcher.share(&folder.join(MEMORY_FILE))?)
+            }
+        };
+        Ok(format!("memory-backend-file,{options},mem-path={path}"))
+    }
+}
+
+/// An emulated guest reads the host's time stamp counter.
+static TSC_KHZ: LazyLock<u64> = LazyLock::new(|| {
+    // Of several readings, the one that was not interrupted.
+    let reading = || {
+        let readings = (0..20).map(|_| {
+            // SAFETY: every x86-64 processor has the instruction.
+            let (before, ticks) = (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+            (before.elapsed(), before, ticks)
+        });
+        readings.min().map_or((Instant::now(), 0), |(_, at, ticks)| (at, ticks))
+    };
+    let (start, first) = reading();
+    std::thread::sleep(Duration::from_millis(30));
+    let (end, last) = reading();
+    (last.wrapping_sub(first) as f64 / (end - start).as_secs_f64() / 1000.0) as u64
+});

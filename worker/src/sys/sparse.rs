@@ -1,0 +1,84 @@
+//! Reading files that are mostly holes or zeroes.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+const PAGE: usize = 4096;
+const BUFFER: usize = 1 << 20;
+
+/// All of a file but its holes.
+pub fn data(file: &File) -> Result<Vec<Range<u64>>> {
+    let mut ranges: Vec<Range<u64>> = Vec::new();
+    loop {
+        match seek(file, SeekFrom::Data(ranges.last().map_or(0, |range| range.end))) {
+            Ok(start) => ranges.push(start..seek(file, SeekFrom::Hole(start))?),
+            Err(Errno::NXIO) => return Ok(ranges),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Calls `visit` with the offset and bytes of each run of pages that are not all zeroes. The runs
+/// depend on the file's content alone, and not on where its holes are.
+pub fn each_filled_run(file: &File, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    let (length, mut buffer) = (file.metadata()?.len(), vec![0; BUFFER]);
+    let covering = |range: Range<u64>| range.start / BUFFER as u64..range.end.div_ceil(BUFFER as u64);
+    let mut pieces: Vec<_> = data(file)?.into_iter().flat_map(covering).collect();
+    pieces.dedup();
+    for mut offset in pieces.into_iter().map(|piece| piece * BUFFER as u64) {
+        let mut rest = &mut buffer[..length.saturating_sub(offset).min(BUFFER as u64) as usize];
+        file.read_exact_at(rest, offset)?;
+        let is_filled = |page: &[u8]| ![0; PAGE].starts_with(page);
+        while let Some(filled) = rest.chunks(PAGE).next().map(is_filled) {
+            let bytes = rest.chunks(PAGE).take_while(|page| is_filled(page) == filled).map(<[u8]>::len).sum();
+            if filled {
+                visit(offset, &rest[..bytes])?;
+            }
+            (offset, rest) = (offset + bytes as u64, &mut rest[bytes..]);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn runs(file: &File) -> Vec<(u64, Vec<u8>)> {
+        let mut runs = Vec::new();
+        each_filled_run(file, |offset, bytes| {
+            runs.push((offset, bytes.to_vec()));
+            Ok(())
+        })
+        .unwrap();
+        runs
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_runs_hold_the_whole_content_wherever_the_holes_are(
+            writes in prop::collection::vec((0..3 * BUFFER, 1..3 * PAGE, 0..3u8), 1..8),
+        ) {
+            let (holey, dense) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+            let mut content = vec![0; writes.iter().map(|(offset, length, _)| offset + length).max().unwrap()];
+            for (offset, length, byte) in writes {
+                content[offset..offset + length].fill(byte);
+                holey.write_all_at(&vec![byte; length], offset as u64).unwrap();
+            }
+            dense.write_all_at(&content, 0).unwrap();
+            let mut rebuilt = vec![0; content.len()];
+            runs(&holey).iter().for_each(|(offset, bytes)| rebuilt[*offset as usize..][..bytes.len()].copy_from_slice(bytes));
+            prop_assert!(rebuilt == content && runs(&holey) == runs(&dense));
+        }
+    }
+}
