@@ -86,7 +86,7 @@ fn what_is_missing_or_taken_gives_one_clear_message() {
 
 #[test]
 fn an_ordinary_user_runs_it_with_qemu() {
-    let (home, user) = (tempfile::tempdir().unwrap(), 54_321);
+    let (home, user) = (tempfile::tempdir().unwrap(), 65_534);
     // Building the kernel and the image again would take minutes, and the checkout may be private.
     drop(Setup::new("qemu").start());
     let cache = std::env::var("BERM_CACHE_DIR").unwrap_or("/var/cache/berm".into());

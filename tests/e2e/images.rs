@@ -125,7 +125,7 @@ fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
     let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), workshop());
     let script = "touch x; tar -Pcf escape.tar --transform 's|^|../|' x; head -c 9M /dev/zero >zeroes; tar -czf bomb.tar.gz zeroes
-        tar -cf large.tar zeroes; head -c 100000 lower.tar >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; seq 999 >text; : >empty
+        tar -cf large.tar zeroes; tar -cf - lower/bin/busybox | head -c 100000 >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; seq 999 >text; : >empty
         cp -r layout forged; for blob in forged/blobs/sha256/*; do sed -i s/upper/UPPER/ $blob; done; tar -C forged -cf forged.tar .
         cp -r layout arm; sed -i s/amd64/arm64/ arm/blobs/sha256/*; tar -C arm -cf arm.tar .";
     sh(folder.path(), script);

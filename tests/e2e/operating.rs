@@ -88,8 +88,7 @@ fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
         "KVM Landlock cloud-hypervisor QEMU containers cgroups driver cloning Postgres store"
     );
 
-    berm.database.sql("ALTER SYSTEM SET fsync = off");
-    berm.database.sql("SELECT pg_reload_conf()");
+    berm.database.sql("ALTER DATABASE postgres SET synchronous_commit = off");
     let other = format!("file://{}/other", berm.folder().display());
     let arguments =
         ["doctor", "--store-url", &other, "--driver", "cloud-hypervisor", "--cloud-hypervisor", "/bin/true"];
