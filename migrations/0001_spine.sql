@@ -6,20 +6,49 @@ CREATE TABLE installation (
     store_id text NOT NULL
 );
 
+CREATE TABLE master_key (
+    only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    fingerprint bytea NOT NULL
+);
+
 CREATE TABLE accounts (
     id text PRIMARY KEY,
     name text NOT NULL UNIQUE,
+    -- Both null for an account that is not metered.
+    price_per_running_hour numeric,
+    price_per_gib_month numeric,
+    balance numeric NOT NULL DEFAULT 0,
     created_at timestamptz NOT NULL DEFAULT now()
 );
 
+CREATE TABLE projects (
+    id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    account_id text NOT NULL REFERENCES accounts,
+    name text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX projects_of_account ON projects (account_id, seq);
+
 CREATE TABLE tokens (
     id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
     account_id text NOT NULL REFERENCES accounts,
+    -- The Project or App that it is confined to.
+    within text,
     name text NOT NULL,
     -- BLAKE3 of the token. Tokens are random, so a slow hash would add nothing.
     hash bytea NOT NULL UNIQUE,
     operator boolean NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX tokens_within ON tokens (within) WHERE within IS NOT NULL;
+
+CREATE TABLE templates (
+    id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    description text NOT NULL,
+    digest text NOT NULL
 );
 
 CREATE TABLE images (
@@ -39,6 +68,8 @@ CREATE TABLE workers (
     seq bigint GENERATED ALWAYS AS IDENTITY,
     hostname text NOT NULL,
     pid integer NOT NULL,
+    -- Where the API calls it.
+    address text NOT NULL,
     driver text NOT NULL,
     isolation text NOT NULL,
     status text NOT NULL,
@@ -53,7 +84,9 @@ CREATE TABLE sandboxes (
     id text PRIMARY KEY,
     account_id text NOT NULL REFERENCES accounts,
     -- The App or Environment.
-    owner_id text NOT NULL,
+    owner_id text NOT NULL UNIQUE,
+    project_id text,
+    template_digest text,
     profile text NOT NULL,
     isolation text NOT NULL,
     image_name text NOT NULL,
@@ -63,6 +96,8 @@ CREATE TABLE sandboxes (
     disk_mib integer NOT NULL,
     state text NOT NULL DEFAULT 'stopped',
     error jsonb,
+    -- In a row.
+    start_failures integer NOT NULL DEFAULT 0,
     worker_id text REFERENCES workers,
     -- The worker most likely to have the checkpoint cached.
     last_worker_id text,
@@ -76,8 +111,19 @@ CREATE TABLE sandboxes (
     revision bigint NOT NULL DEFAULT 0,
     cold_restarts integer NOT NULL DEFAULT 0,
     active_at timestamptz NOT NULL DEFAULT now(),
-    deleted_at timestamptz
+    -- Use that is not in the ledger yet, when the last entry was made, and when the next is due.
+    running_since timestamptz,
+    ran interval NOT NULL DEFAULT '0',
+    stored_bytes bigint NOT NULL DEFAULT 0,
+    metered_at timestamptz NOT NULL DEFAULT now(),
+    meter_at timestamptz,
+    deleted_at timestamptz,
+    -- Whether it is deleted, and its Runs' objects may still be in the store.
+    purging boolean NOT NULL DEFAULT false
 );
+CREATE INDEX sandboxes_of_project ON sandboxes (project_id) WHERE project_id IS NOT NULL;
+CREATE INDEX sandboxes_to_meter ON sandboxes (meter_at) WHERE profile = 'environment';
+CREATE INDEX sandboxes_to_purge ON sandboxes (id) WHERE purging;
 CREATE INDEX sandboxes_placed ON sandboxes (worker_id) WHERE worker_id IS NOT NULL;
 
 -- The workers that take sandboxes, each with the memory that its guests leave.
@@ -98,6 +144,7 @@ CREATE TABLE jobs (
     format smallint NOT NULL DEFAULT 1,
     work jsonb NOT NULL,
     recovery boolean NOT NULL,
+    immediate boolean NOT NULL,
     status text NOT NULL DEFAULT 'queued',
     cancel_requested boolean NOT NULL DEFAULT false,
     worker_id text,
@@ -181,6 +228,18 @@ CREATE TABLE commits (
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (app_id, commit_sha)
 );
+CREATE INDEX commits_by_backup ON commits (checkpoint_id);
+
+-- Here and below, a sealed value is in the format of `core/src/master_key.rs`.
+CREATE TABLE secrets (
+    sandbox_id text NOT NULL REFERENCES apps (sandbox_id) ON DELETE CASCADE,
+    name text NOT NULL,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    value bytea NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    updated_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (sandbox_id, name)
+);
 
 CREATE TABLE environments (
     id text PRIMARY KEY,
@@ -190,7 +249,9 @@ CREATE TABLE environments (
     name text NOT NULL,
     labels jsonb NOT NULL,
     labels_revision integer NOT NULL DEFAULT 0,
-    network_policy jsonb NOT NULL DEFAULT '{"mode": "allow-all", "domainExceptions": []}',
+    network_policy jsonb NOT NULL,
+    harness jsonb,
+    repository jsonb,
     initial_checkpoint_id text,
     initial_error text,
     forked_from jsonb,
@@ -203,11 +264,19 @@ CREATE TABLE runs (
     seq bigint GENERATED ALWAYS AS IDENTITY,
     environment_id text NOT NULL REFERENCES environments ON DELETE CASCADE,
     job_id text NOT NULL,
-    command text NOT NULL,
+    session_id text,
+    command text,
+    prompt text,
+    -- Sealed, and kept only until the Run ends.
+    secret_env bytea,
     status text NOT NULL DEFAULT 'queued',
     exit_code integer,
     output bytea NOT NULL DEFAULT '',
     truncated boolean NOT NULL DEFAULT false,
+    -- `output` and `patch` hold the first 64 KiB. If these are larger, the store has the whole.
+    output_bytes bigint NOT NULL DEFAULT 0,
+    patch_bytes bigint NOT NULL DEFAULT 0,
+    patch bytea NOT NULL DEFAULT '',
     diff jsonb,
     checkpoint_id text,
     revision bigint,
@@ -217,3 +286,37 @@ CREATE TABLE runs (
     finished_at timestamptz
 );
 CREATE INDEX runs_of_environment ON runs (environment_id, seq);
+
+CREATE TABLE sessions (
+    id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    environment_id text NOT NULL REFERENCES environments ON DELETE CASCADE,
+    name text,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX sessions_of_environment ON sessions (environment_id, seq);
+
+-- Egress credentials and MCP servers.
+CREATE TABLE connections (
+    id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    environment_id text NOT NULL REFERENCES environments ON DELETE CASCADE,
+    kind text NOT NULL,
+    name text NOT NULL,
+    settings jsonb NOT NULL,
+    secret_names text[] NOT NULL,
+    sealed bytea,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (environment_id, kind, name)
+);
+
+CREATE TABLE usage (
+    sandbox_id text NOT NULL REFERENCES sandboxes,
+    hour timestamptz NOT NULL,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    running_seconds double precision NOT NULL,
+    stored_bytes bigint NOT NULL,
+    stored_byte_hours double precision NOT NULL,
+    cost numeric NOT NULL,
+    PRIMARY KEY (sandbox_id, hour)
+);

@@ -3,9 +3,10 @@
 use axum::extract::FromRequestParts;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use berm_core::accounts::{self, Token};
+use berm_core::accounts::{self, Scope, Token};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::AccountId;
+use berm_core::sandboxes::{self, Sandbox};
 use sqlx::Postgres;
 use sqlx::pool::PoolConnection;
 
@@ -18,8 +19,23 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn account(&self) -> &AccountId {
-        &self.token.account_id
+    pub fn scope(&self) -> &Scope {
+        &self.token.scope
+    }
+
+    /// The sandbox of an App or Environment, if the token reaches that.
+    pub async fn sandbox(&self, owner: &str) -> Result<Sandbox> {
+        Ok(sandboxes::find(&mut *self.db().await?, self.scope(), owner).await?)
+    }
+
+    pub fn whole_account(&self, deed: &str) -> Result<&AccountId> {
+        match self.scope() {
+            Scope { account_id, within: None } => Ok(account_id),
+            _ => {
+                Err(Failure::new(Code::NotFound, format!("Only a token for the whole account {deed}."))
+                    .into())
+            }
+        }
     }
 
     pub fn require_operator(&self, deed: &str) -> Result<()> {

@@ -6,11 +6,18 @@ use std::ops::RangeInclusive;
 
 use berm_core::environments::Labels;
 use berm_core::failure::Failure;
+use berm_core::network::normal_domain;
+use url::Url;
 
 pub type Checked = Result<(), Failure>;
 
 pub trait Check {
-    fn check(&self) -> Checked;
+    /// Postgres and Linux take no NUL in text, so only a file's content may have one.
+    const TAKES_NUL: bool = false;
+
+    fn check(&self) -> Checked {
+        Ok(())
+    }
 }
 
 pub fn require(holds: bool, field: &str, rule: impl Display) -> Checked {
@@ -31,11 +38,44 @@ pub fn within<T: PartialOrd + Display>(field: &str, value: Option<T>, range: Ran
     require(holds, field, format!("must be from {} to {}", range.start(), range.end()))
 }
 
-/// One line that is not blank.
-pub fn line(field: &str, text: &str, most: usize) -> Checked {
+pub fn line_or_blank(field: &str, text: &str, most: usize) -> Checked {
     length(field, text, 1..=most)?;
-    require(!text.trim().is_empty(), field, "must not be blank")?;
     require(!text.contains(['\n', '\r']), field, "must be a single line")
+}
+
+pub fn line(field: &str, text: &str, most: usize) -> Checked {
+    line_or_blank(field, text, most)?;
+    require(!text.trim().is_empty(), field, "must not be blank")
+}
+
+pub fn domains(field: &str, domains: &[String]) -> Checked {
+    require(domains.len() <= 500, field, "must have at most 500 entries")?;
+    domains.iter().enumerate().try_for_each(|(index, domain)| {
+        let rule =
+            "must be a domain or a wildcard such as `*.example.com`, with no scheme, port, path or address";
+        require(
+            domain.chars().count() <= 255 && normal_domain(domain).is_some(),
+            &format!("{field}[{index}]"),
+            rule,
+        )
+    })
+}
+
+pub fn url(field: &str, text: &str, schemes: &[&str]) -> Checked {
+    length(field, text, 1..=2000)?;
+    let url = Url::parse(text).ok().filter(|url| schemes.contains(&url.scheme()));
+    require(url.is_some(), field, format!("must be an {} URL", schemes.join(" or ")))?;
+    require(
+        url.is_some_and(|url| url.username().is_empty() && url.password().is_none()),
+        field,
+        "must not hold a user or password",
+    )
+}
+
+pub fn is_variable(name: &str) -> bool {
+    name.len() <= 128
+        && name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 pub fn name(text: &str) -> Checked {
@@ -61,17 +101,14 @@ pub fn labels(labels: &Labels) -> Checked {
 }
 
 /// The sizes keep a process's arguments and variables within what Linux accepts.
-pub fn variables(env: &BTreeMap<String, String>) -> Checked {
-    require(env.len() <= 128, "env", "must have at most 128 variables")?;
+pub fn variables(field: &str, env: &BTreeMap<String, String>) -> Checked {
+    require(env.len() <= 128, field, "must have at most 128 variables")?;
     let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
-    require(bytes <= 256 << 10, "env", "must take at most 256 KiB")?;
+    require(bytes <= 128 << 10, field, "must take at most 128 KiB")?;
     env.iter().try_for_each(|(name, value)| {
-        let field = format!("env.{name}");
-        let well_formed = name.len() <= 128
-            && name.starts_with(|c: char| !c.is_ascii_digit())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let field = format!("{field}.{name}");
         require(
-            well_formed,
+            is_variable(name),
             &field,
             "must be named with 1 to 128 of `A-Z a-z 0-9 _`, and not begin with a digit",
         )?;
@@ -108,7 +145,7 @@ mod tests {
 
         #[test]
         fn an_accepted_variable_cannot_pose_as_another(name in "[A-Z_0-9= ]{0,4}") {
-            let accepted = variables(&BTreeMap::from([(name.clone(), String::new())])).is_ok();
+            let accepted = variables("env", &BTreeMap::from([(name.clone(), String::new())])).is_ok();
             prop_assert!(!accepted || !(name.is_empty() || name.contains(['=', ' '])));
         }
     }

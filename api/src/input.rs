@@ -3,8 +3,8 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use axum::body::{Body, BodyDataStream, Bytes, to_bytes};
-use axum::extract::{FromRequestParts, Path};
+use axum::body::{Body, BodyDataStream, Bytes};
+use axum::extract::{FromRequestParts, MatchedPath};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
@@ -21,8 +21,34 @@ use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
 use crate::reply::{Error, Result};
 
-const BODY_LIMIT: usize = 2 << 20;
+const BODY_LIMIT: u64 = 2 << 20;
+/// For a body that is held in memory, and for each piece of one that is not.
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(30);
+
+/// The route's first or second parameter, decoded once. A wildcard takes the rest of the path.
+pub fn parameter(parts: &Parts, position: usize) -> Vec<u8> {
+    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let found = route.split('/').enumerate().filter(|(_, segment)| segment.starts_with('{')).nth(position);
+    let raw = found.and_then(|(index, name)| {
+        parts.uri.path().splitn(index + if name.starts_with("{*") { 1 } else { 2 }, '/').nth(index)
+    });
+    percent_encoding::percent_decode_str(raw.unwrap_or_default()).collect()
+}
+
+fn text_parameter(parts: &Parts, position: usize) -> String {
+    String::from_utf8_lossy(&parameter(parts, position)).replace('\0', "\u{fffd}")
+}
+
+/// The parameter that follows `{id}`.
+pub struct Item(pub String);
+
+impl FromRequestParts<Api> for Item {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
+        Ok(Self(text_parameter(parts, 1)))
+    }
+}
 
 /// The `{id}` of the path. One that is malformed names nothing, like any other unknown id.
 pub struct Id<T>(pub T);
@@ -31,9 +57,7 @@ impl<T: FromStr<Err: ToString + Send> + Send> FromRequestParts<Api> for Id<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        let text =
-            Path::<String>::from_request_parts(parts, api).await.map(|Path(text)| text).unwrap_or_default();
-        match text.parse() {
+        match text_parameter(parts, 0).parse() {
             Ok(id) => Ok(Self(id)),
             Err(error) => {
                 Caller::from_request_parts(parts, api).await?;
@@ -51,8 +75,15 @@ impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
         let pairs = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        // A path's NUL has an error code of its own.
+        for (field, value) in pairs.filter(|(field, _)| field != "path") {
+            check::require(!value.contains('\0'), &field, "must not hold a NUL character")?;
+        }
+        let given = pairs.filter(|(_, value)| !value.is_empty());
+        let given = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
         let query: T =
-            serde_path_to_error::deserialize(serde_urlencoded::Deserializer::new(pairs)).map_err(named)?;
+            serde_path_to_error::deserialize(serde_html_form::Deserializer::from_bytes(given.as_bytes()))
+                .map_err(named)?;
         query.check()?;
         Ok(Self(query))
     }
@@ -63,11 +94,7 @@ impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
 #[serde(deny_unknown_fields)]
 pub struct Nothing {}
 
-impl Check for Nothing {
-    fn check(&self) -> Checked {
-        Ok(())
-    }
-}
+impl Check for Nothing {}
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -81,10 +108,7 @@ pub struct Paging {
 
 impl Paging {
     fn before(&self) -> Option<i64> {
-        self.cursor
-            .as_deref()
-            .filter(|cursor| !cursor.is_empty())
-            .map_or(Some(i64::MAX), |cursor| cursor.parse().ok())
+        self.cursor.as_deref().map_or(Some(i64::MAX), |cursor| cursor.parse().ok())
     }
 
     pub fn window(&self) -> Window {
@@ -125,25 +149,22 @@ pub async fn json<T: DeserializeOwned + Check>(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<(T, Value), Failure> {
-    let late =
-        |_| Failure::invalid(format!("The body did not arrive within {} s.", BODY_TIME_LIMIT.as_secs()));
-    let large =
-        |_| Failure::new(Code::PayloadTooLarge, format!("The body is over {} MiB.", BODY_LIMIT >> 20));
-    let bytes = tokio::time::timeout(BODY_TIME_LIMIT, to_bytes(body, BODY_LIMIT))
-        .await
-        .map_err(late)?
-        .map_err(large)?;
+    let bytes = Pieces::new(headers, body, BODY_LIMIT, Code::PayloadTooLarge)?.all().await?;
     if bytes.trim_ascii().is_empty() {
         return parse(b"{}");
     }
-    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json")) {
+    if !is_json(headers) {
         return Err(Failure::new(
             Code::UnsupportedMediaType,
             "Send the body with `Content-Type: application/json`.",
         ));
     }
     parse(&bytes)
+}
+
+pub fn is_json(headers: &HeaderMap) -> bool {
+    let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json"))
 }
 
 /// A body of any type, read piece by piece.
@@ -180,13 +201,26 @@ impl Pieces {
         self.check(self.hasher.count()).map(|()| piece)
     }
 
+    pub async fn all(mut self) -> Result<Vec<u8>, Failure> {
+        let reading = async {
+            let mut bytes = Vec::new();
+            while let Some(piece) = self.next().await? {
+                bytes.extend(piece);
+            }
+            Ok(bytes)
+        };
+        let late =
+            || Failure::invalid(format!("The body did not arrive within {} s.", BODY_TIME_LIMIT.as_secs()));
+        tokio::time::timeout(BODY_TIME_LIMIT, reading).await.unwrap_or_else(|_| Err(late()))
+    }
+
     /// Of what has been read.
     pub fn digest(&self) -> String {
         self.hasher.finalize().to_string()
     }
 }
 
-fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {
+pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let not_json = |error| Failure::invalid(format!("The body is not JSON in UTF-8: {error}."));
     let mut value: Value = serde_json::from_slice(bytes).map_err(not_json)?;
@@ -194,7 +228,7 @@ fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failur
         return Err(Failure::invalid("The body must be a JSON object."));
     };
     for (field, value) in fields {
-        check::require(!has_nul(value), field, "must not hold a NUL character")?;
+        check::require(T::TAKES_NUL || !has_nul(value), field, "must not hold a NUL character")?;
     }
     // From the bytes, because `value` has dropped the first of a field given twice.
     let body: T =

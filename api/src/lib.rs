@@ -1,5 +1,6 @@
 //! The HTTP API. It keeps no state of its own: any process answers any request, and any retry.
 
+mod admission;
 mod auth;
 mod check;
 mod input;
@@ -7,12 +8,15 @@ mod mutation;
 mod openapi;
 mod reply;
 mod routes;
+mod visits;
 mod waiting;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use axum::serve::ListenerExt;
+use berm_core::calls::Calls;
+use berm_core::master_key::MasterKey;
 use berm_core::sandboxes::Isolation;
 use berm_core::store::Store;
 use berm_core::{db, jobs};
@@ -50,6 +54,8 @@ pub struct Settings {
 struct Shared {
     pool: PgPool,
     store: Store,
+    key: MasterKey,
+    calls: Calls,
     settings: Settings,
     public_url: Url,
     waiters: Waiters,
@@ -68,6 +74,7 @@ impl Shared {
 pub async fn run(
     pool: PgPool,
     store: Store,
+    key: MasterKey,
     listener: TcpListener,
     settings: Settings,
     shutdown: CancellationToken,
@@ -77,6 +84,8 @@ pub async fn run(
     let api = Arc::new(Shared {
         pool,
         store,
+        calls: Calls::new(&key)?,
+        key,
         settings,
         public_url,
         waiters: Waiters::default(),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use axum::Json;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH, LOCATION};
@@ -9,11 +10,12 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use berm_core::failure::{Code, Failure};
-use berm_core::id::{AppId, EnvironmentId, JobId, random_text};
-use berm_core::jobs::{self, Job, Work};
+use berm_core::id::{JobId, random_text};
+use berm_core::jobs::{Job, Work};
 use berm_core::keys::{self, Key, Receipt};
-use berm_core::sandboxes::Sandbox;
-use berm_core::{apps, environments, workers};
+use berm_core::master_key::MasterKey;
+use berm_core::sandboxes::{self, Sandbox};
+use berm_core::store::Object;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sqlx::PgConnection;
@@ -22,16 +24,11 @@ use crate::auth::Caller;
 use crate::check::{self, Check};
 use crate::input::{self, Nothing, Query};
 use crate::reply::{self, Error, Result};
+use crate::routes::Deleted;
 use crate::routes::jobs::{JobView, result_of};
-use crate::{Api, waiting};
+use crate::{Api, admission, waiting};
 
 pub const KEY_HEADER: &str = "idempotency-key";
-
-/// Whose sandbox a job is for.
-pub enum Owner {
-    App(AppId),
-    Environment(EnvironmentId),
-}
 
 pub struct Mutation<T = Nothing> {
     pub caller: Caller,
@@ -65,11 +62,11 @@ impl Upload {
     /// `identity` is the same for two bodies that mean the same.
     pub fn with_body<T>(self, body: T, identity: impl Into<Value>) -> Mutation<T> {
         Mutation {
+            fingerprint: fingerprint(&self.caller.api.key, &self.parts, &identity.into()),
             caller: self.caller,
             body,
             key_given: self.key.is_some(),
             key: self.key.unwrap_or_else(|| random_text(32)),
-            fingerprint: fingerprint(&self.parts, &identity.into()),
             respond_async: prefers_async(&self.parts.headers),
         }
     }
@@ -101,12 +98,13 @@ fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
     Ok(Some(key.into()))
 }
 
-/// This is stored, so a change here would make the retry of an earlier request a conflict.
-fn fingerprint(parts: &Parts, body: &Value) -> [u8; 32] {
+/// This is stored, so a change here would make the retry of an earlier request a conflict. It is
+/// keyed, because a request may hold a Secret that could be guessed from a plain hash.
+fn fingerprint(key: &MasterKey, parts: &Parts, body: &Value) -> [u8; 32] {
     let conditions = [IF_MATCH, IF_NONE_MATCH].map(|name| parts.headers.get(name).map(HeaderValue::as_bytes));
     let query = parts.uri.query().unwrap_or_default();
     let request = serde_json::json!([parts.method.as_str(), parts.uri.path(), query, conditions, body]);
-    blake3::hash(request.to_string().as_bytes()).into()
+    blake3::keyed_hash(&key.derive("berm requests 1"), request.to_string().as_bytes()).into()
 }
 
 fn prefers_async(headers: &HeaderMap) -> bool {
@@ -126,7 +124,7 @@ impl<T> Mutation<T> {
     }
 
     fn key(&self) -> Key<'_> {
-        Key { scope: self.caller.account().as_str(), key: &self.key, fingerprint: self.fingerprint }
+        Key { scope: self.caller.scope().name(), key: &self.key, fingerprint: self.fingerprint }
     }
 
     /// For a request that does long work before it is recorded.
@@ -150,34 +148,56 @@ impl<T> Mutation<T> {
         Ok(earlier.unwrap_or(receipt))
     }
 
-    async fn lock(&self, db: &mut PgConnection, owner: &Owner) -> Result<Sandbox> {
-        Ok(match owner {
-            Owner::App(id) => apps::lock(db, self.caller.account(), id).await?,
-            Owner::Environment(id) => environments::lock(db, self.caller.account(), id).await?,
-        })
+    /// As [`Self::once`], for a change to an App or Environment that is no job, and so never waits.
+    pub async fn change(
+        &self,
+        owner: &str,
+        resource: &impl ToString,
+        record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
+    ) -> Result<Receipt> {
+        let record = async |db: &mut PgConnection| {
+            let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
+            Ok(record(db, &sandbox).await?)
+        };
+        self.once(Receipt::of(resource, None), record).await
     }
 
     /// Records a job, and answers with its result, or with the job if the client will not wait.
-    pub async fn submit(&self, owner: Owner, work: Work) -> Result<Response> {
-        let id = JobId::random();
+    pub async fn submit(&self, owner: &str, work: Work) -> Result<Response> {
+        Ok(self.await_job(&self.record_job(&JobId::random(), owner, &work).await?, &work).await)
+    }
+
+    /// As [`Self::submit`], for a job whose upload is in the store.
+    pub async fn submit_upload(&self, id: JobId, owner: &str, work: Work) -> Result<Response> {
+        let receipt = self.record_job(&id, owner, &work).await;
+        // After any other error the job may have been recorded, and the scheduler will tell.
+        if receipt
+            .as_ref()
+            .map_or_else(|error| error.0.is::<Failure>(), |receipt| receipt.job_id.as_ref() != Some(&id))
+        {
+            self.caller.api.store.delete(&Object::upload(&id)).await.ok();
+        }
+        Ok(self.await_job(&receipt?, &work).await)
+    }
+
+    async fn record_job(&self, id: &JobId, owner: &str, work: &Work) -> Result<Receipt> {
         let record = async |db: &mut PgConnection| {
-            let sandbox = self.lock(db, &owner).await?;
-            if matches!(owner, Owner::Environment(_)) && !matches!(work, Work::Delete | Work::Stop { .. }) {
-                environments::require_usable(db, &sandbox).await?;
-            }
-            let ended = jobs::submit(db, &sandbox, &id, &work).await?;
-            if !ended && !self.respond_async && !workers::any_live(db, &sandbox).await? {
-                let message = format!(
-                    "No live worker can run this sandbox ({}, {} MiB). With `Prefer: respond-async` the job waits for one.",
-                    sandbox.spec.isolation, sandbox.spec.resources.memory_mib,
-                );
-                return Err(Failure::new(Code::ExecutionUnavailable, message).into());
-            }
-            Ok(())
+            let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
+            Ok(admission::submit(db, &sandbox, id, work, !self.respond_async).await?)
         };
-        let receipt = self.once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await?;
+        self.once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await
+    }
+
+    async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
         let limit = Duration::from_secs(self.caller.api.settings.wait_seconds) + work.own_time();
-        Ok(self.answer(&receipt, self.outcome(receipt.job_id.as_ref().unwrap_or(&id), limit)).await)
+        let outcome =
+            async { self.outcome(receipt.job_id.as_ref().context("the key has no job")?, limit).await };
+        self.answer(receipt, outcome).await
+    }
+
+    /// The answer to a delete on `/v1`.
+    pub async fn deleted(&self, receipt: &Receipt) -> Response {
+        self.answer(receipt, async { Ok(reply::data(Deleted::of(receipt.resource_id()))) }).await
     }
 
     /// Answers with `usual`, or with the job if there is one and the client asked for that.

@@ -18,6 +18,8 @@ pub struct Base;
 pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let paths = std::mem::take(&mut document.paths.paths).into_iter();
+    document.paths.paths = paths.map(|(path, item)| (path.replace("{*", "{"), item)).collect();
     let guarded = |path: &str| reply::is_app_surface(path) || path.starts_with("/v1/");
     for (path, item) in document.paths.paths.iter_mut().filter(|(path, _)| guarded(path)) {
         for operation in
@@ -27,15 +29,15 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
         }
         let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
         for operation in operations.into_iter().flatten() {
-            if path.contains("{id}") {
-                let id = ParameterBuilder::new()
-                    .name("id")
+            for name in path.rsplit('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
+                let parameter = ParameterBuilder::new()
+                    .name(name)
                     .parameter_in(ParameterIn::Path)
                     .required(Required::True);
                 operation
                     .parameters
                     .get_or_insert_default()
-                    .insert(0, id.schema(Some(String::schema())).build().into());
+                    .insert(0, parameter.schema(Some(String::schema())).build().into());
             }
             operation.security = Some(vec![SecurityRequirement::new("token", Vec::<String>::new())]);
             let error = if reply::is_app_surface(path) { "ApiError" } else { "V1Error" };
@@ -53,7 +55,23 @@ fn mutation(path: &str, operation: &mut Operation) {
         key_required,
         "A retry with the same key and request has no second effect.",
     );
-    if path != "/api/apps" && !path.starts_with("/v1/images") && !path.ends_with("/cancel") {
+    let ends = [
+        "/start",
+        "/stop",
+        "/commands",
+        "/commits",
+        "/restore",
+        "/runs",
+        "/checkpoints",
+        "/forks",
+        "/rollbacks",
+        "/archive",
+        "/{path}",
+    ];
+    let names = ["create_environment", "delete_environment", "delete_app"];
+    if ends.iter().any(|end| path.ends_with(end))
+        || names.contains(&operation.operation_id.as_deref().unwrap_or_default())
+    {
         header(operation, "Prefer", false, "With `respond-async`, the answer is 202 and the job, at once.");
         respond(operation, "202", "The job, if `Prefer: respond-async` was sent.", "Data_Job");
     }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use axum::Json;
 use axum::extract::{MatchedPath, Request};
-use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
@@ -19,7 +19,7 @@ use utoipa::ToSchema;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A [`Failure`] goes to the client as it is. Anything else is logged, and shown as its kind.
-pub struct Error(anyhow::Error);
+pub struct Error(pub anyhow::Error);
 
 impl<E: Into<anyhow::Error>> From<E> for Error {
     fn from(error: E) -> Self {
@@ -60,7 +60,7 @@ pub fn data<T>(data: T) -> Json<Data<T>> {
     Json(Data { data })
 }
 
-/// A list on `/v1`, newest first.
+/// A list on `/v1`.
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct List<T> {
@@ -69,10 +69,10 @@ pub struct List<T> {
 }
 
 pub fn list<T>(page: Page<T>) -> Json<List<T>> {
-    Json(List { data: page.items, next_cursor: page.next.map(|seq| seq.to_string()) })
+    Json(List { data: page.items, next_cursor: page.next })
 }
 
-/// A list on `/api`, newest first.
+/// A list on `/api`.
 #[derive(Serialize, ToSchema)]
 pub struct Results<T> {
     results: Vec<T>,
@@ -81,11 +81,7 @@ pub struct Results<T> {
 }
 
 pub fn results<T>(page: Page<T>) -> Json<Results<T>> {
-    Json(Results {
-        results: page.items,
-        has_more: page.next.is_some(),
-        next_cursor: page.next.map(|seq| seq.to_string()),
-    })
+    Json(Results { results: page.items, has_more: page.next.is_some(), next_cursor: page.next })
 }
 
 /// An error on `/api`.
@@ -132,6 +128,8 @@ pub async fn observe(request: Request, next: Next) -> Response {
         response = envelop(response, failure, id.clone(), is_app_surface(&path));
     }
     response.headers_mut().extend(HeaderValue::from_str(id.as_str()).map(|id| (REQUEST_ID, id)));
+    // A sandbox's files and output must never be taken for a page.
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     let status = response.status().as_u16();
     if !matches!(&*route, "/healthz" | "/readyz") {
         let millis = began.elapsed().as_millis() as u64;

@@ -55,7 +55,7 @@ pub async fn until_ended(caller: &Caller, id: &JobId, limit: Duration) -> Result
     let mut waiter = api.waiters.join(id.as_str());
     loop {
         let last = Instant::now() >= deadline || api.shutdown.is_cancelled();
-        match async { jobs::get(&mut *api.pool.acquire().await?, caller.account(), id).await }.await {
+        match async { jobs::get(&mut *api.pool.acquire().await?, caller.scope(), id).await }.await {
             Ok(job) if job.finished_at.is_none() && !last => {}
             Err(error) if db::is_transient(&error) && !last => {}
             result => return result,

@@ -3,9 +3,11 @@
 use anyhow::Result;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
-use sqlx::{FromRow, PgPool};
+use sqlx::{FromRow, PgConnection, PgPool};
 
+use crate::failure::Failure;
 use crate::id::{AccountId, TokenId, random_text};
+use crate::page::{Page, Window};
 
 #[derive(Debug, Serialize, FromRow)]
 pub struct Account {
@@ -14,20 +16,47 @@ pub struct Account {
     pub created_at: DateTime<Utc>,
 }
 
+/// What a token reaches.
+#[derive(Debug, Clone, FromRow)]
+pub struct Scope {
+    pub account_id: AccountId,
+    /// The id of the one Project or App, if it is not the whole account.
+    pub within: Option<String>,
+}
+
+impl Scope {
+    pub fn of(account: &AccountId) -> Self {
+        Self { account_id: account.clone(), within: None }
+    }
+
+    /// Idempotency keys belong to this.
+    pub fn name(&self) -> &str {
+        self.within.as_deref().unwrap_or(self.account_id.as_str())
+    }
+
+    /// The Project or the App, if the scope is one of that kind.
+    pub fn narrowed_to<T: std::str::FromStr>(&self) -> Option<T> {
+        self.within.as_ref()?.parse().ok()
+    }
+}
+
 #[derive(Debug, Clone, FromRow)]
 pub struct Token {
     pub id: TokenId,
+    pub seq: i64,
     pub name: String,
-    pub account_id: AccountId,
+    #[sqlx(flatten)]
+    pub scope: Scope,
     pub account_name: String,
-    /// An operator's token also sees workers.
+    /// An operator's token also sees workers, and changes images.
     pub operator: bool,
+    pub created_at: DateTime<Utc>,
 }
 
 macro_rules! select_tokens {
     ($rest:literal) => {
         concat!(
-            "SELECT t.id, t.name, t.account_id, a.name AS account_name, t.operator
+            "SELECT t.*, a.name AS account_name
              FROM tokens t JOIN accounts a ON a.id = t.account_id ",
             $rest
         )
@@ -50,16 +79,25 @@ pub async fn list(pool: &PgPool) -> Result<Vec<Account>> {
 }
 
 /// Returns the token's value, which cannot be had again.
-pub async fn create_token(pool: &PgPool, account: &AccountId, name: &str, operator: bool) -> Result<String> {
+pub async fn create_token(
+    db: &mut PgConnection,
+    id: &TokenId,
+    scope: &Scope,
+    name: &str,
+    operator: bool,
+) -> Result<String> {
     let secret = format!("berm_{}", random_text(40));
-    sqlx::query("INSERT INTO tokens (id, account_id, name, hash, operator) VALUES ($1, $2, $3, $4, $5)")
-        .bind(TokenId::random())
-        .bind(account)
-        .bind(name)
-        .bind(hash(&secret))
-        .bind(operator)
-        .execute(pool)
-        .await?;
+    sqlx::query(
+        "INSERT INTO tokens (id, account_id, within, name, hash, operator) VALUES ($1, $2, $3, $4, $5, $6)",
+    )
+    .bind(id)
+    .bind(&scope.account_id)
+    .bind(&scope.within)
+    .bind(name)
+    .bind(hash(&secret))
+    .bind(operator)
+    .execute(db)
+    .await?;
     Ok(secret)
 }
 
@@ -67,13 +105,26 @@ pub async fn authenticate(pool: &PgPool, secret: &str) -> Result<Option<Token>> 
     Ok(sqlx::query_as(select_tokens!("WHERE t.hash = $1")).bind(hash(secret)).fetch_optional(pool).await?)
 }
 
-pub async fn list_tokens(pool: &PgPool) -> Result<Vec<Token>> {
-    Ok(sqlx::query_as(select_tokens!("ORDER BY t.created_at")).fetch_all(pool).await?)
+/// Of one account, or of all.
+pub async fn list_tokens(pool: &PgPool, account: Option<&AccountId>, window: Window) -> Result<Page<Token>> {
+    let select =
+        select_tokens!("WHERE seq < $1 AND account_id = coalesce($3, account_id) ORDER BY seq DESC LIMIT $2");
+    Ok(window.page(window.query(select).bind(account).fetch_all(pool).await?, |token: &Token| token.seq))
 }
 
-/// Returns whether there was such a token.
-pub async fn revoke_token(pool: &PgPool, id: &TokenId) -> Result<bool> {
-    Ok(sqlx::query("DELETE FROM tokens WHERE id = $1").bind(id).execute(pool).await?.rows_affected() > 0)
+pub async fn get_token(db: &mut PgConnection, account: Option<&AccountId>, id: &TokenId) -> Result<Token> {
+    let select = select_tokens!("WHERE t.id = $1 AND account_id = coalesce($2, account_id)");
+    Ok(sqlx::query_as(select)
+        .bind(id)
+        .bind(account)
+        .fetch_optional(db)
+        .await?
+        .ok_or(Failure::not_found("token"))?)
+}
+
+pub async fn revoke_token(db: &mut PgConnection, token: &Token) -> Result<()> {
+    sqlx::query("DELETE FROM tokens WHERE id = $1").bind(&token.id).execute(db).await?;
+    Ok(())
 }
 
 fn hash(secret: &str) -> [u8; 32] {

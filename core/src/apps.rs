@@ -6,14 +6,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
+use crate::accounts::Scope;
 use crate::events::Reason;
 use crate::failure::{Code, Failure};
-use crate::id::{AccountId, AppId, SandboxId, random_text};
+use crate::id::{AccountId, AppId, random_text};
 use crate::page::{Page, Window};
-use crate::sandboxes::{self, Sandbox, SandboxError, Spec};
-
-/// An empty Git repository.
-pub const BLANK_TEMPLATE: &str = "blank";
+use crate::sandboxes::{self, SandboxError, Spec};
 
 names! {
     /// The states that an App's sandbox has. It never pauses.
@@ -43,11 +41,11 @@ pub struct App {
 }
 
 macro_rules! select_apps {
-    ($rest:literal) => {
+    ($($rest:expr),+) => {
         concat!(
             "SELECT a.*, s.state AS sandbox_status, s.error AS sandbox_error
-             FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id WHERE a.account_id = $1 ",
-            $rest
+             FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id ",
+            $($rest),+
         )
     };
 }
@@ -57,6 +55,7 @@ pub struct NewApp<'a> {
     pub name: &'a str,
     /// Without one, a free slug is made from the name.
     pub slug: Option<&'a str>,
+    pub template: &'a str,
 }
 
 pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>, spec: &Spec) -> Result<()> {
@@ -76,14 +75,28 @@ pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>,
         .bind(&sandbox.id)
         .bind(app.name)
         .bind(slug)
-        .bind(BLANK_TEMPLATE)
+        .bind(app.template)
         .execute(&mut *db)
         .await?;
         if inserted.rows_affected() == 1 {
             return Ok(());
         }
     }
-    bail!(Failure::new(Code::SlugUnavailable, format!("The slug `{}` is taken.", app.slug.unwrap_or(&stem))))
+    bail!(taken(app.slug.unwrap_or(&stem)))
+}
+
+fn taken(slug: &str) -> Failure {
+    Failure::new(Code::SlugUnavailable, format!("The slug `{slug}` is taken."))
+}
+
+pub async fn change(db: &mut PgConnection, id: &AppId, name: Option<&str>, slug: Option<&str>) -> Result<()> {
+    let update = "UPDATE apps SET name = coalesce($2, name), slug = coalesce($3, slug), updated_at = now() WHERE id = $1";
+    match sqlx::query(update).bind(id).bind(name).bind(slug).execute(db).await {
+        Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
+            bail!(taken(slug.unwrap_or_default()))
+        }
+        result => Ok(result.map(drop)?),
+    }
 }
 
 /// A slug is a label of a host name.
@@ -102,26 +115,19 @@ fn slug_from(name: &str) -> String {
     if slug.is_empty() { "app".into() } else { slug.trim_end_matches('-').into() }
 }
 
-pub async fn get(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<App> {
-    let app = sqlx::query_as(select_apps!("AND a.id = $2")).bind(account).bind(id).fetch_optional(db).await?;
+pub async fn get(db: &mut PgConnection, scope: &Scope, id: &AppId) -> Result<App> {
+    let select = sqlx::query_as(select_apps!("WHERE a.id = $1 AND", in_scope!(2, 3))).bind(id);
+    let app = select.bind(&scope.account_id).bind(&scope.within).fetch_optional(db).await?;
     Ok(app.ok_or(Failure::not_found("App"))?)
 }
 
-pub async fn sandbox_id(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<SandboxId> {
-    let select = "SELECT sandbox_id FROM apps WHERE id = $1 AND account_id = $2";
-    let sandbox = sqlx::query_scalar(select).bind(id).bind(account).fetch_optional(db).await?;
-    Ok(sandbox.ok_or(Failure::not_found("App"))?)
-}
-
-pub async fn lock(db: &mut PgConnection, account: &AccountId, id: &AppId) -> Result<Sandbox> {
-    let sandbox = sandbox_id(db, account, id).await?;
-    Ok(sandboxes::lock(db, &sandbox).await?.ok_or(Failure::not_found("App"))?)
-}
-
-pub async fn list(pool: &PgPool, account: &AccountId, window: Window) -> Result<Page<App>> {
-    let select = select_apps!("AND a.seq < $2 ORDER BY a.seq DESC LIMIT $3");
-    let rows =
-        sqlx::query_as(select).bind(account).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+pub async fn list(pool: &PgPool, scope: &Scope, window: Window) -> Result<Page<App>> {
+    let select = select_apps!(
+        "WHERE a.seq < $1 AND a.account_id = $3 AND",
+        in_scope!(3, 4),
+        "ORDER BY a.seq DESC LIMIT $2"
+    );
+    let rows = window.query(select).bind(&scope.account_id).bind(&scope.within).fetch_all(pool).await?;
     Ok(window.page(rows, |app: &App| app.seq))
 }
 

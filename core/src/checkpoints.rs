@@ -1,19 +1,21 @@
 //! The rows of checkpoints. A row is written last, once its manifest and packs are in the store.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::id::{CheckpointId, RunId, SandboxId};
 use crate::manifest::Stored;
 use crate::page::{Page, Window};
 use crate::sandboxes::Sandbox;
 
+const KEPT: i32 = 100;
+
 names! {
-    CheckpointKind { Initial, Run, Manual, Fork, Auto }
+    CheckpointKind { Initial, Run, Manual, Rollback, Fork, Auto }
 }
 
 names! {
@@ -74,13 +76,14 @@ pub async fn record(
         return get(db, &sandbox.id, label.id.as_str()).await;
     }
     let (packs, sizes): (Vec<_>, Vec<_>) = stored.packs.iter().map(|(id, size)| (id.as_str(), *size)).unzip();
-    Ok(sqlx::query_as(
+    let checkpoint = sqlx::query_as(
         "WITH packs AS (
              INSERT INTO packs (id, account_id, sandbox_id, bytes)
              SELECT id, $8, $2, bytes FROM unnest($9::text[], $10::bigint[]) AS pack (id, bytes)
          ), sandbox AS (
              UPDATE sandboxes SET checkpoint_id = $1, manifest = $6, unsaved = unsaved AND NOT $7,
-                 revision = revision + ($3 = 'run')::int
+                 revision = revision + ($3 = 'run')::int, meter_at = now(),
+                 stored_bytes = stored_bytes + (SELECT coalesce(sum(bytes), 0) FROM unnest($10::bigint[]) AS bytes)
              WHERE id = $2 RETURNING revision
          )
          INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision)
@@ -96,8 +99,42 @@ pub async fn record(
     .bind(&sandbox.account_id)
     .bind(packs)
     .bind(sizes)
-    .fetch_one(db)
-    .await?)
+    .fetch_one(&mut *db)
+    .await?;
+    expire(db, sandbox).await.map(|()| checkpoint)
+}
+
+/// The condition that nothing depends on the checkpoint `c` of the sandbox `$1`.
+macro_rules! unused {
+    () => {
+        " c.sandbox_id = $1 AND c.kind <> 'initial'
+          AND NOT EXISTS (SELECT FROM sandboxes WHERE id = $1 AND checkpoint_id = c.id)
+          AND NOT EXISTS (SELECT FROM commits WHERE checkpoint_id = c.id)
+          AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND work ->> 'snapshot_id' = c.id) "
+    };
+}
+
+/// Keeps what is used, the named ones, the newest automatic one and the newest others.
+async fn expire(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    let delete = concat!(
+        "DELETE FROM checkpoints c USING (
+             SELECT id, row_number() OVER (PARTITION BY kind = 'auto' ORDER BY seq DESC) AS age
+             FROM checkpoints WHERE sandbox_id = $1 AND name IS NULL AND kind <> 'initial'
+         ) unnamed
+         WHERE c.id = unnamed.id AND age > CASE c.kind WHEN 'auto' THEN 1 ELSE $2 END AND",
+        unused!()
+    );
+    sqlx::query(delete).bind(&sandbox.id).bind(KEPT).execute(db).await?;
+    Ok(())
+}
+
+pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, id: &str) -> Result<()> {
+    get(db, &sandbox.id, id).await?;
+    let delete = concat!("DELETE FROM checkpoints c WHERE id = $2 AND", unused!());
+    let deleted = sqlx::query(delete).bind(&sandbox.id).bind(id).execute(db).await?;
+    let message = "The checkpoint is the initial or the current one, or a fork or rollback waits for it.";
+    ensure!(deleted.rows_affected() == 1, Failure::new(Code::InUse, message));
+    Ok(())
 }
 
 /// Notes that the current checkpoint still holds everything.
@@ -113,8 +150,7 @@ pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, id: &str) -> Result
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Checkpoint>> {
-    let select = "SELECT * FROM checkpoints WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
-    let rows =
-        sqlx::query_as(select).bind(sandbox).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    let select = "SELECT * FROM checkpoints WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
+    let rows = window.query(select).bind(sandbox).fetch_all(pool).await?;
     Ok(window.page(rows, |checkpoint: &Checkpoint| checkpoint.seq))
 }

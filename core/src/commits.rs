@@ -6,6 +6,7 @@ use serde::Serialize;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
+use crate::failure::Failure;
 use crate::id::{AppId, CheckpointId, CommitId};
 use crate::page::{Page, Window};
 
@@ -23,6 +24,9 @@ pub struct Commit {
     /// The id of the token that asked for it, or `system`.
     pub created_by: String,
     pub created_at: DateTime<Utc>,
+    /// The backup that holds it.
+    #[serde(skip)]
+    pub checkpoint_id: String,
 }
 
 /// What Git reports of HEAD.
@@ -55,9 +59,18 @@ pub async fn record(
     .await?)
 }
 
+pub async fn get(db: &mut PgConnection, app: &str, id: &str) -> Result<Commit> {
+    let select = "SELECT * FROM commits WHERE id = $1 AND app_id = $2";
+    Ok(sqlx::query_as(select)
+        .bind(id)
+        .bind(app)
+        .fetch_optional(db)
+        .await?
+        .ok_or(Failure::not_found("commit in this App"))?)
+}
+
 pub async fn list(pool: &PgPool, app: &AppId, window: Window) -> Result<Page<Commit>> {
-    let select = "SELECT * FROM commits WHERE app_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
-    let rows =
-        sqlx::query_as(select).bind(app).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    let select = "SELECT * FROM commits WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2";
+    let rows = window.query(select).bind(app).fetch_all(pool).await?;
     Ok(window.page(rows, |commit: &Commit| commit.seq))
 }

@@ -2,19 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
+use crate::accounts::Scope;
 use crate::checkpoints::CheckpointStatus;
 use crate::failure::{Code, Failure};
 use crate::forks::ForkedFrom;
-use crate::id::{AccountId, CheckpointId, EnvironmentId, SandboxId, WorkerId};
+use crate::id::{CheckpointId, EnvironmentId, ProjectId, SandboxId, WorkerId};
+use crate::network::NetworkPolicy;
 use crate::page::{Page, Window};
-use crate::sandboxes::{self, Isolation, Resources, Sandbox, Spec, State};
+use crate::sandboxes::{Isolation, Resources, Sandbox, Spec, State};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -37,7 +39,8 @@ pub struct Environment {
     pub labels: Labels,
     pub labels_revision: i32,
     pub network_policy: NetworkPolicy,
-    pub project_id: Option<String>,
+    pub project_id: Option<ProjectId>,
+    pub harness: Option<Harness>,
     pub image: String,
     pub isolation: Isolation,
     pub resources: Resources,
@@ -53,24 +56,51 @@ pub struct Platform {
     pub initial_checkpoint_snapshot_id: Option<CheckpointId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub initial_checkpoint_error: Option<String>,
-    /// Rises with each Run, and each recovery that may have lost work.
+    /// Rises with each Run, rollback and file change through the API, and each recovery that may have lost work.
     pub workspace_revision: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forked_from: Option<ForkedFrom>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<RepositoryState>,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct NetworkPolicy {
-    pub mode: PolicyMode,
-    pub domain_exceptions: Vec<String>,
+/// The agent CLI that takes a Run's `prompt` on its standard input.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Harness {
+    #[schema(min_length = 1, max_length = 32_000)]
+    pub command: String,
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum PolicyMode {
-    AllowAll,
-    BlockAll,
+/// A public Git repository that `/workspace` starts as.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    /// An `https` URL.
+    #[schema(max_length = 2000)]
+    pub url: String,
+    /// A branch or a tag.
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct RepositoryState {
+    pub url: String,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+    pub initialized: bool,
+}
+
+/// What an Environment has beside its sandbox, and its forks inherit.
+#[derive(Debug, Default, FromRow)]
+pub struct Setup {
+    #[sqlx(json)]
+    pub network_policy: NetworkPolicy,
+    #[sqlx(json(nullable))]
+    pub harness: Option<Harness>,
+    #[sqlx(json(nullable))]
+    pub repository: Option<Repository>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -90,8 +120,8 @@ struct Row {
     #[sqlx(json)]
     labels: Labels,
     labels_revision: i32,
-    #[sqlx(json)]
-    network_policy: NetworkPolicy,
+    #[sqlx(flatten)]
+    setup: Setup,
     initial_checkpoint_id: Option<CheckpointId>,
     initial_error: Option<String>,
     #[sqlx(json(nullable))]
@@ -106,12 +136,12 @@ struct Row {
 }
 
 macro_rules! select_environments {
-    ($rest:literal) => {
+    ($($rest:expr),+) => {
         concat!(
             "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
-                 state, worker_id, revision, cold_restarts
-             FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id WHERE e.account_id = $1 ",
-            $rest
+                 project_id, template_digest, state, worker_id, revision, cold_restarts
+             FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
+            $($rest),+
         )
     };
 }
@@ -139,11 +169,17 @@ impl From<Row> for Environment {
                 initial_checkpoint_error: row.initial_error,
                 workspace_revision: row.revision,
                 forked_from: row.forked_from,
+                repository: row.setup.repository.map(|Repository { url, reference }| RepositoryState {
+                    url,
+                    reference,
+                    initialized: initial == CheckpointStatus::Ready,
+                }),
             },
             labels: row.labels,
             labels_revision: row.labels_revision,
-            network_policy: row.network_policy,
-            project_id: None,
+            network_policy: row.setup.network_policy,
+            project_id: row.spec.project_id,
+            harness: row.setup.harness,
             image: row.spec.image_name,
             isolation: row.spec.isolation,
             resources: row.spec.resources,
@@ -163,11 +199,12 @@ pub async fn create(
     sandbox: &Sandbox,
     name: &str,
     labels: &Labels,
+    setup: &Setup,
     forked_from: Option<&ForkedFrom>,
 ) -> Result<()> {
     sqlx::query(
-        "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from)
-         VALUES ($1, $2, $3, $4, $5, $6)",
+        "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from, network_policy, harness, repository)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
     )
     .bind(&sandbox.owner_id)
     .bind(&sandbox.account_id)
@@ -175,6 +212,9 @@ pub async fn create(
     .bind(name)
     .bind(Json(labels))
     .bind(forked_from.map(Json))
+    .bind(Json(&setup.network_policy))
+    .bind(setup.harness.as_ref().map(Json))
+    .bind(setup.repository.as_ref().map(Json))
     .execute(db)
     .await?;
     Ok(())
@@ -207,32 +247,88 @@ pub(crate) fn failed(cause: &str) -> Failure {
 /// Refuses work for an Environment whose initialization failed.
 pub async fn require_usable(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     let select = "SELECT initial_error FROM environments WHERE sandbox_id = $1";
-    match sqlx::query_scalar::<_, Option<String>>(select).bind(&sandbox.id).fetch_one(db).await? {
+    match sqlx::query_scalar::<_, Option<String>>(select)
+        .bind(&sandbox.id)
+        .fetch_optional(db)
+        .await?
+        .flatten()
+    {
         Some(cause) => bail!(failed(&cause)),
         None => Ok(()),
     }
 }
 
-pub async fn get(db: &mut PgConnection, account: &AccountId, id: &EnvironmentId) -> Result<Environment> {
-    let select = select_environments!("AND e.id = $2");
-    let row: Option<Row> = sqlx::query_as(select).bind(account).bind(id).fetch_optional(db).await?;
+pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
+    Ok(sqlx::query_as("SELECT * FROM environments WHERE sandbox_id = $1")
+        .bind(&sandbox.id)
+        .fetch_one(db)
+        .await?)
+}
+
+/// `None` leaves a part as it is.
+#[derive(Default)]
+pub struct Changes<'a> {
+    pub name: Option<&'a str>,
+    pub harness: Option<Option<&'a Harness>>,
+    pub network_policy: Option<&'a NetworkPolicy>,
+}
+
+pub async fn change(db: &mut PgConnection, sandbox: &Sandbox, changes: Changes<'_>) -> Result<()> {
+    sqlx::query(
+        "UPDATE environments SET name = coalesce($2, name), network_policy = coalesce($3, network_policy),
+             harness = CASE WHEN $4 THEN $5 ELSE harness END WHERE sandbox_id = $1",
+    )
+    .bind(&sandbox.id)
+    .bind(changes.name)
+    .bind(changes.network_policy.map(Json))
+    .bind(changes.harness.is_some())
+    .bind(changes.harness.flatten().map(Json))
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+pub async fn replace_labels(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    labels: &Labels,
+    revision: i64,
+) -> Result<()> {
+    let update = "UPDATE environments SET labels = $2, labels_revision = labels_revision + 1
+                  WHERE sandbox_id = $1 AND labels_revision = $3";
+    let updated = sqlx::query(update).bind(&sandbox.id).bind(Json(labels)).bind(revision).execute(db).await?;
+    let message = format!("The labels are not at revision {revision}. Read them again.");
+    ensure!(updated.rows_affected() == 1, Failure::new(Code::RevisionConflict, message));
+    Ok(())
+}
+
+pub async fn get(db: &mut PgConnection, scope: &Scope, id: &EnvironmentId) -> Result<Environment> {
+    let select = sqlx::query_as(select_environments!("WHERE e.id = $1 AND", in_scope!(2, 3))).bind(id);
+    let row: Option<Row> = select.bind(&scope.account_id).bind(&scope.within).fetch_optional(db).await?;
     Ok(row.ok_or(Failure::not_found("Environment"))?.into())
 }
 
-pub async fn sandbox_id(db: &mut PgConnection, account: &AccountId, id: &EnvironmentId) -> Result<SandboxId> {
-    let select = "SELECT sandbox_id FROM environments WHERE id = $1 AND account_id = $2";
-    let sandbox = sqlx::query_scalar(select).bind(id).bind(account).fetch_optional(db).await?;
-    Ok(sandbox.ok_or(Failure::not_found("Environment"))?)
+pub struct Filter<'a> {
+    /// Each is an object of one label.
+    pub labels: Vec<serde_json::Value>,
+    pub forked_from: Option<&'a EnvironmentId>,
+    pub project: Option<&'a ProjectId>,
 }
 
-pub async fn lock(db: &mut PgConnection, account: &AccountId, id: &EnvironmentId) -> Result<Sandbox> {
-    let sandbox = sandbox_id(db, account, id).await?;
-    Ok(sandboxes::lock(db, &sandbox).await?.ok_or(Failure::not_found("Environment"))?)
-}
-
-pub async fn list(pool: &PgPool, account: &AccountId, window: Window) -> Result<Page<Environment>> {
-    let select = select_environments!("AND e.seq < $2 ORDER BY e.seq DESC LIMIT $3");
+pub async fn list(
+    pool: &PgPool,
+    scope: &Scope,
+    filter: Filter<'_>,
+    window: Window,
+) -> Result<Page<Environment>> {
+    let select = select_environments!(
+        "WHERE e.seq < $1 AND e.account_id = $3 AND",
+        in_scope!(3, 4),
+        "AND labels @> ALL ($5) AND ($6::text IS NULL OR forked_from ->> 'environmentId' = $6)
+         AND ($7::text IS NULL OR project_id = $7) ORDER BY e.seq DESC LIMIT $2"
+    );
+    let scoped = window.query(select).bind(&scope.account_id).bind(&scope.within);
     let rows =
-        sqlx::query_as(select).bind(account).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+        scoped.bind(filter.labels).bind(filter.forked_from).bind(filter.project).fetch_all(pool).await?;
     Ok(window.page(rows, |row: &Row| row.seq).map(Environment::from))
 }

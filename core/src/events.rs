@@ -23,6 +23,9 @@ names! {
         /// The guest ended without a stop, and writes since the last checkpoint may be gone.
         StateLost,
         CommitFailed,
+        /// The message is the id of the commit or checkpoint.
+        Restored,
+        RolledBack,
     }
 }
 
@@ -30,6 +33,7 @@ names! {
     Reason {
         Request,
         Fork,
+        Rollback,
         Idle,
         RunEnded,
         /// Another sandbox needed the memory.
@@ -76,8 +80,7 @@ pub async fn record(
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Event>> {
-    let select = "SELECT * FROM events WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
-    let rows =
-        sqlx::query_as(select).bind(sandbox).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    let select = "SELECT * FROM events WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
+    let rows = window.query(select).bind(sandbox).fetch_all(pool).await?;
     Ok(window.page(rows, |event: &Event| event.seq))
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use berm_guest::files::{Refusal, Refused};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -11,7 +12,13 @@ names! {
     /// The stable part of an error.
     Code {
         InvalidRequest,
+        InvalidPath,
+        ReservedPath,
+        InvalidPattern,
+        LineOutOfRange,
+        InvalidArchive,
         Unauthenticated,
+        PlatformBalanceInsufficient,
         NotFound,
         MethodNotAllowed,
         IdempotencyConflict,
@@ -21,20 +28,32 @@ names! {
         NotCancellable,
         Cancelled,
         StateLost,
+        RevisionConflict,
+        RunUnfinished,
+        InUse,
+        NameTaken,
+        LimitReached,
+        PreconditionFailed,
+        FileLimit,
         PayloadTooLarge,
         UnsupportedMediaType,
         CommitFailed,
         ExecFailed,
         ImageRefused,
+        GitFailed,
+        RestoreFailed,
+        CloneFailed,
         TooManyJobs,
         InternalError,
         DatabaseUnavailable,
+        StoreUnavailable,
         ExecutionUnavailable,
         CapacityUnavailable,
         StartFailed,
         CheckpointFailed,
         Interrupted,
         RequestTimeout,
+        StorageFull,
         DiffFailed,
         OutOfMemory,
         ProcessLimit,
@@ -45,20 +64,27 @@ impl Code {
     pub fn http_status(self) -> u16 {
         use Code::*;
         match self {
-            InvalidRequest => 400,
+            InvalidRequest | InvalidPath | ReservedPath | InvalidPattern | LineOutOfRange
+            | InvalidArchive => 400,
             Unauthenticated => 401,
+            PlatformBalanceInsufficient => 402,
             NotFound => 404,
             MethodNotAllowed => 405,
             IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
-            | Cancelled | StateLost => 409,
-            PayloadTooLarge => 413,
+            | Cancelled | StateLost | RevisionConflict | RunUnfinished | InUse | NameTaken | LimitReached => {
+                409
+            }
+            PreconditionFailed => 412,
+            PayloadTooLarge | FileLimit => 413,
             UnsupportedMediaType => 415,
-            CommitFailed | ExecFailed | ImageRefused | DiffFailed | OutOfMemory | ProcessLimit => 422,
+            CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
+            | DiffFailed | OutOfMemory | ProcessLimit => 422,
             TooManyJobs => 429,
             InternalError => 500,
-            DatabaseUnavailable | ExecutionUnavailable | CapacityUnavailable | StartFailed
-            | CheckpointFailed | Interrupted => 503,
+            DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable
+            | StartFailed | CheckpointFailed | Interrupted => 503,
             RequestTimeout => 504,
+            StorageFull => 507,
         }
     }
 }
@@ -83,5 +109,23 @@ impl Failure {
 
     pub fn not_found(what: &str) -> Self {
         Self::new(Code::NotFound, format!("No such {what}."))
+    }
+}
+
+impl From<Refused> for Failure {
+    fn from(Refused { refusal, message }: Refused) -> Self {
+        let code = match refusal {
+            Refusal::InvalidPath => Code::InvalidPath,
+            Refusal::ReservedPath => Code::ReservedPath,
+            Refusal::NotFound => Code::NotFound,
+            Refusal::InvalidPattern => Code::InvalidPattern,
+            Refusal::LineOutOfRange => Code::LineOutOfRange,
+            Refusal::FileLimit => Code::FileLimit,
+            Refusal::PreconditionFailed => Code::PreconditionFailed,
+            Refusal::StorageFull => Code::StorageFull,
+            Refusal::InvalidArchive => Code::InvalidArchive,
+            Refusal::GitFailed => Code::GitFailed,
+        };
+        Self::new(code, message)
     }
 }

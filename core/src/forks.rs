@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 use utoipa::ToSchema;
 
+use crate::accounts::Scope;
 use crate::checkpoints::{self, CheckpointKind, Label};
+use crate::connections;
 use crate::environments::{self, Labels};
 use crate::events::Reason;
 use crate::failure::{Code, Failure};
@@ -55,7 +57,9 @@ pub(crate) async fn admit(
     if let Some(id) = &fork.snapshot_id {
         checkpoints::get(db, &source.id, id).await?;
     }
-    let busy = |job: &&Place| matches!(job.kind, JobKind::Initialize | JobKind::Run | JobKind::Checkpoint);
+    let busy = |job: &&Place| {
+        matches!(job.kind, JobKind::Initialize | JobKind::Run | JobKind::Rollback | JobKind::Checkpoint)
+    };
     if let Some(job) = queue.iter().find(busy) {
         let message =
             format!("The source has an unfinished {} job, {}. Wait for it to end.", job.kind, job.id);
@@ -78,7 +82,9 @@ pub async fn settle(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &F
     };
     let child =
         sandboxes::create(db, &source.account_id, fork.child.as_str(), &source.spec, Reason::Fork).await?;
-    environments::create(db, &child, &fork.name, &fork.labels, Some(&origin)).await?;
+    let setup = environments::setup(db, source).await?;
+    environments::create(db, &child, &fork.name, &fork.labels, &setup, Some(&origin)).await?;
+    connections::inherit(db, &source.owner_id, &fork.child).await?;
     let (label, stored) = (Label::new(CheckpointKind::Initial), Stored::existing(manifest));
     checkpoints::record(db, &child, &label, &stored, true).await?;
     environments::finish_initialization(db, &child, &label.id).await?;
@@ -86,6 +92,6 @@ pub async fn settle(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &F
     let update = "UPDATE sandboxes SET last_worker_id = $2 WHERE id = $1";
     sqlx::query(update).bind(&child.id).bind(&source.last_worker_id).execute(&mut *db).await?;
 
-    let body = environments::get(db, &source.account_id, &fork.child).await?;
+    let body = environments::get(db, &Scope::of(&source.account_id), &fork.child).await?;
     jobs::end(db, job, Ending::success(source, 201, &body)?).await
 }

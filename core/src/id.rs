@@ -67,9 +67,11 @@ ids! {
     EventId "evt",
     JobId "job",
     PackId "pack",
+    ProjectId "prj",
     RequestId "req",
     RunId "run",
     SandboxId "sbx",
+    SessionId "ses",
     TokenId "tok",
     WorkerId "wrk",
 }

@@ -125,7 +125,7 @@ pub async fn get(db: &mut PgConnection, name: &ImageName) -> Result<Image> {
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Image>> {
     let select =
         "SELECT * FROM image_names JOIN images USING (digest) WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
-    let rows = sqlx::query_as(select).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    let rows = window.query(select).fetch_all(pool).await?;
     Ok(window.page(rows, |image: &Image| image.seq))
 }
 

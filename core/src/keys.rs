@@ -22,8 +22,12 @@ impl Receipt {
         Self { job_id: job.cloned(), resource_id: Some(resource.to_string()) }
     }
 
+    pub fn resource_id(&self) -> &str {
+        self.resource_id.as_deref().unwrap_or_default()
+    }
+
     pub fn resource<T: FromStr<Err = MalformedId>>(&self) -> Result<T> {
-        Ok(self.resource_id.as_deref().unwrap_or_default().parse()?)
+        Ok(self.resource_id().parse()?)
     }
 }
 

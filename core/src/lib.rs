@@ -7,11 +7,29 @@
 #[macro_use]
 mod names;
 
+/// The condition that the sandbox `s` is in the [`accounts::Scope`] whose two parts are bound at
+/// these positions.
+macro_rules! in_scope {
+    ($account:literal, $within:literal) => {
+        concat!(
+            " s.account_id = $",
+            $account,
+            " AND ($",
+            $within,
+            "::text IS NULL OR $",
+            $within,
+            " IN (s.owner_id, s.project_id)) "
+        )
+    };
+}
+
 pub mod accounts;
 pub mod apps;
+pub mod calls;
 pub mod checkpoints;
 pub mod commands;
 pub mod commits;
+pub mod connections;
 pub mod db;
 pub mod environments;
 pub mod events;
@@ -22,12 +40,21 @@ pub mod images;
 pub mod jobs;
 pub mod keys;
 pub mod manifest;
+pub mod masking;
+pub mod master_key;
+pub mod network;
 pub mod page;
 pub mod placement;
+pub mod projects;
 pub mod recovery;
+pub mod rollbacks;
 pub mod runs;
 pub mod sandboxes;
+pub mod secrets;
+pub mod sessions;
 pub mod store;
+pub mod templates;
+pub mod usage;
 pub mod workers;
 
 #[cfg(test)]

@@ -1,5 +1,9 @@
 //! Lists, newest first. A cursor is the `seq` of the last row seen.
 
+use sqlx::postgres::{PgArguments, PgRow};
+use sqlx::query::QueryAs;
+use sqlx::{FromRow, Postgres};
+
 /// Which rows to fetch.
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
@@ -8,21 +12,27 @@ pub struct Window {
 }
 
 impl Window {
-    /// One row more than was asked for shows whether there is a next page.
-    pub fn rows(self) -> i64 {
-        i64::from(self.limit) + 1
+    pub const ALL: Self = Self { before: i64::MAX, limit: u32::MAX };
+
+    /// Binds `$1` to the `seq` that rows must be below, and `$2` to how many to fetch. One more
+    /// than was asked for shows whether there is a next page.
+    pub fn query<T: for<'r> FromRow<'r, PgRow>>(
+        self,
+        select: &'static str,
+    ) -> QueryAs<'static, Postgres, T, PgArguments> {
+        sqlx::query_as(select).bind(self.before).bind(i64::from(self.limit) + 1)
     }
 
     pub fn page<T>(self, mut items: Vec<T>, seq: impl Fn(&T) -> i64) -> Page<T> {
         let more = items.len() > self.limit as usize;
         items.truncate(self.limit as usize);
-        Page { next: items.last().filter(|_| more).map(seq), items }
+        Page { next: items.last().filter(|_| more).map(|last| seq(last).to_string()), items }
     }
 }
 
 pub struct Page<T> {
     pub items: Vec<T>,
-    pub next: Option<i64>,
+    pub next: Option<String>,
 }
 
 impl<T> Page<T> {

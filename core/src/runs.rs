@@ -7,12 +7,18 @@ use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
+use crate::accounts::Scope;
 use crate::checkpoints::{Checkpoint, CheckpointStatus};
 use crate::commands::{ExecStatus, Execution, Output};
 use crate::failure::Failure;
-use crate::id::{AccountId, CheckpointId, EnvironmentId, JobId, RunId};
+use crate::id::{CheckpointId, EnvironmentId, JobId, RunId, SessionId};
 use crate::jobs::{self, Job};
+use crate::master_key::MasterKey;
 use crate::page::{Page, Window};
+use crate::secrets::Values;
+
+/// How much of a Run's output is kept, and the longest patch.
+pub const RECORD_LIMIT: usize = 64 << 20;
 
 #[derive(Debug, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -20,8 +26,9 @@ pub struct Run {
     pub id: RunId,
     pub job_id: JobId,
     pub environment_id: EnvironmentId,
-    pub session_id: Option<String>,
-    pub command: String,
+    pub session_id: Option<SessionId>,
+    pub command: Option<String>,
+    pub prompt: Option<String>,
     pub status: ExecStatus,
     /// Null unless `completed`. 128 + N after signal N.
     pub exit_code: Option<i32>,
@@ -50,7 +57,7 @@ pub struct RunCheckpoint {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     pub files: Vec<ChangedFile>,
-    /// Whether more files changed than are listed.
+    /// Whether more files changed than are listed, or the patch was too long to keep.
     pub truncated: bool,
 }
 
@@ -70,7 +77,9 @@ struct Row {
     seq: i64,
     job_id: JobId,
     environment_id: EnvironmentId,
-    command: String,
+    session_id: Option<SessionId>,
+    command: Option<String>,
+    prompt: Option<String>,
     status: ExecStatus,
     exit_code: Option<i32>,
     #[sqlx(flatten)]
@@ -93,8 +102,9 @@ impl From<Row> for Run {
             id: row.id,
             job_id: row.job_id,
             environment_id: row.environment_id,
-            session_id: None,
+            session_id: row.session_id,
             command: row.command,
+            prompt: row.prompt,
             status: row.status,
             exit_code: row.exit_code,
             output: row.output.text(),
@@ -110,16 +120,70 @@ impl From<Row> for Run {
     }
 }
 
-pub async fn create(
-    db: &mut PgConnection,
-    id: &RunId,
-    environment: &EnvironmentId,
-    job: &JobId,
-    command: &str,
-) -> Result<()> {
-    let insert = "INSERT INTO runs (id, environment_id, job_id, command) VALUES ($1, $2, $3, $4)";
-    sqlx::query(insert).bind(id).bind(environment).bind(job).bind(command).execute(db).await?;
+pub struct NewRun<'a> {
+    pub id: &'a RunId,
+    pub environment: &'a EnvironmentId,
+    pub job: &'a JobId,
+    pub session: Option<&'a SessionId>,
+    pub command: Option<&'a str>,
+    pub prompt: Option<&'a str>,
+    pub secret_env: Option<&'a Values>,
+}
+
+pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
+    sqlx::query("INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, secret_env) VALUES ($1, $2, $3, $4, $5, $6, $7)")
+        .bind(run.id)
+        .bind(run.environment)
+        .bind(run.job)
+        .bind(run.session)
+        .bind(run.command)
+        .bind(run.prompt)
+        .bind(run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?)
+        .execute(db)
+        .await?;
     Ok(())
+}
+
+/// What a Run takes beside its job's script.
+pub struct Inputs {
+    pub session: Option<SessionId>,
+    pub prompt: Option<String>,
+    pub secret_env: Values,
+}
+
+pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Result<Inputs> {
+    let select = "SELECT session_id, prompt, secret_env FROM runs WHERE id = $1";
+    let (session, prompt, sealed): (_, _, Option<Vec<u8>>) =
+        sqlx::query_as(select).bind(id).fetch_one(db).await?;
+    let secret_env = sealed.map_or(Ok(Values::new()), |sealed| key.unseal(id.as_str(), &sealed))?;
+    Ok(Inputs { session, prompt, secret_env })
+}
+
+/// A Run's whole output or patch. If `bytes` is more than `head` has, it is in the store.
+#[derive(Debug, Default, FromRow)]
+pub struct Record {
+    pub head: Vec<u8>,
+    pub bytes: i64,
+}
+
+names! {
+    RecordKind { Output, Patch }
+}
+
+/// What a Run has left beside its [`Execution`].
+#[derive(Default)]
+pub struct Traces {
+    pub output_bytes: i64,
+    pub diff: Option<Diff>,
+    pub patch: Record,
+}
+
+pub async fn record(db: &mut PgConnection, id: &RunId, kind: RecordKind) -> Result<Record> {
+    let select = match kind {
+        RecordKind::Output => "SELECT output AS head, output_bytes AS bytes FROM runs WHERE id = $1",
+        RecordKind::Patch => "SELECT patch AS head, patch_bytes AS bytes FROM runs WHERE id = $1",
+    };
+    Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
 }
 
 pub(crate) async fn begin(db: &mut PgConnection, id: &RunId) -> Result<()> {
@@ -136,12 +200,13 @@ pub async fn settle(
     job: &Job,
     id: &RunId,
     execution: &Execution,
-    diff: Option<&Diff>,
+    traces: &Traces,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<()> {
     let row: Option<Row> = sqlx::query_as(
         "UPDATE runs SET status = $2, exit_code = $3, output = $4, truncated = $5, error = $6, diff = $7,
-             checkpoint_id = $8, revision = $9, finished_at = now()
+             checkpoint_id = $8, revision = $9, output_bytes = $10, patch = $11, patch_bytes = $12,
+             secret_env = NULL, finished_at = now()
          WHERE id = $1 AND finished_at IS NULL RETURNING *",
     )
     .bind(id)
@@ -150,9 +215,12 @@ pub async fn settle(
     .bind(&execution.output.bytes)
     .bind(execution.output.truncated)
     .bind(execution.error.as_ref().map(Json))
-    .bind(diff.map(Json))
+    .bind(traces.diff.as_ref().map(Json))
     .bind(checkpoint.map(|checkpoint| &checkpoint.id))
     .bind(checkpoint.map(|checkpoint| checkpoint.revision))
+    .bind(traces.output_bytes)
+    .bind(&traces.patch.head)
+    .bind(traces.patch.bytes)
     .fetch_optional(&mut *db)
     .await?;
     match row {
@@ -161,20 +229,22 @@ pub async fn settle(
     }
 }
 
-pub async fn get(db: &mut PgConnection, account: &AccountId, id: &RunId) -> Result<Run> {
-    let select = "SELECT r.* FROM runs r JOIN environments e ON e.id = r.environment_id
-                  WHERE r.id = $1 AND e.account_id = $2";
-    let row: Option<Row> = sqlx::query_as(select).bind(id).bind(account).fetch_optional(db).await?;
+pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run> {
+    let select = concat!(
+        "SELECT r.* FROM runs r JOIN sandboxes s ON s.owner_id = r.environment_id WHERE r.id = $1 AND",
+        in_scope!(2, 3)
+    );
+    let row: Option<Row> = sqlx::query_as(select)
+        .bind(id)
+        .bind(&scope.account_id)
+        .bind(&scope.within)
+        .fetch_optional(db)
+        .await?;
     Ok(row.ok_or(Failure::not_found("Run"))?.into())
 }
 
 pub async fn list(pool: &PgPool, environment: &EnvironmentId, window: Window) -> Result<Page<Run>> {
-    let select = "SELECT * FROM runs WHERE environment_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3";
-    let rows = sqlx::query_as(select)
-        .bind(environment)
-        .bind(window.before)
-        .bind(window.rows())
-        .fetch_all(pool)
-        .await?;
+    let select = "SELECT * FROM runs WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2";
+    let rows = window.query(select).bind(environment).fetch_all(pool).await?;
     Ok(window.page(rows, |row: &Row| row.seq).map(Run::from))
 }

@@ -1,17 +1,21 @@
 //! The sandbox behind each App and Environment, and its changes of state.
 
 use anyhow::Result;
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection};
 use utoipa::ToSchema;
 
+use crate::accounts::Scope;
 use crate::events::{self, EventKind, Reason};
 use crate::failure::{Code, Failure};
-use crate::id::{AccountId, CheckpointId, SandboxId, WorkerId};
+use crate::id::{AccountId, CheckpointId, ProjectId, SandboxId, WorkerId};
 use crate::jobs::{self, JobStatus};
 use crate::placement;
+
+/// The wait after a failed start doubles from a second up to this.
+const RETRY_LIMIT_SECONDS: i64 = 300;
 
 names! {
     /// The only way in which the engine tells Apps from Environments.
@@ -57,9 +61,11 @@ pub struct Resources {
     pub disk_mib: i32,
 }
 
-/// What a sandbox is made of. It never changes.
+/// What a sandbox is made of, and where it belongs. It never changes, and forks inherit it.
 #[derive(Debug, Clone, FromRow)]
 pub struct Spec {
+    pub project_id: Option<ProjectId>,
+    pub template_digest: Option<String>,
     pub profile: Profile,
     pub isolation: Isolation,
     pub image_name: String,
@@ -77,6 +83,9 @@ pub struct Sandbox {
     #[sqlx(flatten)]
     pub spec: Spec,
     pub state: State,
+    #[sqlx(json(nullable))]
+    pub error: Option<SandboxError>,
+    pub start_failures: i32,
     pub worker_id: Option<WorkerId>,
     pub last_worker_id: Option<WorkerId>,
     /// Rises whenever the sandbox is given to a worker or taken from one.
@@ -96,7 +105,7 @@ pub struct SandboxError {
     pub code: Code,
     pub message: String,
     pub at: DateTime<Utc>,
-    /// When a request will try the start again.
+    /// Until then, only an explicit start or an async request tries again.
     pub retry_at: DateTime<Utc>,
 }
 
@@ -109,8 +118,9 @@ pub async fn create(
 ) -> Result<Sandbox> {
     let sandbox: Sandbox = sqlx::query_as(
         "INSERT INTO sandboxes
-            (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) RETURNING *",
+            (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
+             project_id, template_digest)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) RETURNING *",
     )
     .bind(SandboxId::random())
     .bind(account)
@@ -122,6 +132,8 @@ pub async fn create(
     .bind(spec.resources.cpus)
     .bind(spec.resources.memory_mib)
     .bind(spec.resources.disk_mib)
+    .bind(&spec.project_id)
+    .bind(&spec.template_digest)
     .fetch_one(&mut *db)
     .await?;
     events::record(db, &sandbox.id, EventKind::Created, reason, None).await?;
@@ -137,6 +149,44 @@ pub async fn read(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbo
 pub async fn lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
     let select = "SELECT * FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE";
     Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
+}
+
+fn not_found(owner_id: &str) -> Failure {
+    Failure::not_found(if owner_id.starts_with("app_") { "App" } else { "Environment" })
+}
+
+macro_rules! select_owned {
+    ($locking:literal) => {
+        concat!(
+            "SELECT * FROM sandboxes s WHERE owner_id = $1 AND deleted_at IS NULL AND",
+            in_scope!(2, 3),
+            $locking
+        )
+    };
+}
+
+/// The sandbox of an App or Environment. This is where a token's scope is checked.
+pub async fn find(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
+    let select = sqlx::query_as(select_owned!("")).bind(owner_id).bind(&scope.account_id).bind(&scope.within);
+    Ok(select.fetch_optional(db).await?.ok_or(not_found(owner_id))?)
+}
+
+pub async fn find_and_lock(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
+    let select = sqlx::query_as(select_owned!("FOR NO KEY UPDATE"))
+        .bind(owner_id)
+        .bind(&scope.account_id)
+        .bind(&scope.within);
+    Ok(select.fetch_optional(db).await?.ok_or(not_found(owner_id))?)
+}
+
+/// Notes activity. Returns the address of the sandbox's worker, if its files can be read there now.
+pub async fn visit(db: &mut PgConnection, id: &SandboxId) -> Result<Option<String>> {
+    let select = "WITH touched AS (
+                      UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms'
+                  )
+                  SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running'
+                      AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'initialize')";
+    Ok(sqlx::query_scalar(select).bind(id).fetch_optional(db).await?)
 }
 
 /// Also returns `None` if someone else has the lock.
@@ -157,10 +207,16 @@ pub async fn transition(
         return Ok(());
     }
     let now = Utc::now();
+    let retry_at =
+        now + TimeDelta::seconds((1 << sandbox.start_failures.clamp(0, 9)).min(RETRY_LIMIT_SECONDS));
     let error = failure.filter(|_| state == State::Failed).map(|failure| {
-        Json(SandboxError { code: failure.code, message: failure.message.clone(), at: now, retry_at: now })
+        Json(SandboxError { code: failure.code, message: failure.message.clone(), at: now, retry_at })
     });
-    let update = "UPDATE sandboxes SET state = $2, error = $3, active_at = now() WHERE id = $1";
+    let update = "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
+                      start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
+                      ran = ran + greatest(now() - running_since, '0'), meter_at = now(),
+                      running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END
+                  WHERE id = $1";
     sqlx::query(update).bind(&sandbox.id).bind(state).bind(error).execute(&mut *db).await?;
     let kind = match state {
         State::Stopped => EventKind::Stopped,
@@ -216,9 +272,11 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
               environment AS (DELETE FROM environments WHERE sandbox_id = $1),
               checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
               events AS (DELETE FROM events WHERE sandbox_id = $1),
+              tokens AS (DELETE FROM tokens WHERE within = $2),
               -- A Run's output is deleted with its Environment, and its job holds a copy.
               runs AS (UPDATE jobs SET result = NULL WHERE owner_id = $2 AND kind = 'run')
-         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', checkpoint_id = NULL, manifest = NULL
+         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', checkpoint_id = NULL, manifest = NULL, purging = true,
+             ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
          WHERE id = $1",
     )
     .bind(&sandbox.id)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use sqlx::{FromRow, PgConnection, PgPool};
@@ -19,6 +19,7 @@ names! {
 pub struct Registration {
     pub id: WorkerId,
     pub hostname: String,
+    pub address: String,
     pub driver: &'static str,
     pub isolation: Isolation,
     pub cpus: i32,
@@ -59,11 +60,20 @@ pub struct Used {
 }
 
 pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
+    let select = "SELECT count(*) FROM sandboxes WHERE worker_id = $1 AND isolation <> $2 AND unsaved";
+    let unsaved: i64 =
+        sqlx::query_scalar(select).bind(&worker.id).bind(worker.isolation).fetch_one(pool).await?;
+    ensure!(
+        unsaved == 0,
+        "{unsaved} sandboxes in this worker's folder have unsaved work, and the {} driver cannot run them; \
+         start it once with the driver that it had",
+        worker.driver
+    );
     sqlx::query(
-        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease)
-         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8)
+        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address)
+         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9)
          ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, status = 'ready',
-             cpus = $6, memory_mib = $7, lease = $8, heartbeat_at = now()",
+             cpus = $6, memory_mib = $7, lease = $8, address = $9, heartbeat_at = now()",
     )
     .bind(&worker.id)
     .bind(&worker.hostname)
@@ -73,6 +83,7 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
     .bind(worker.cpus)
     .bind(worker.memory_mib)
     .bind(worker.lease)
+    .bind(&worker.address)
     .execute(pool)
     .await?;
     Ok(())
@@ -114,6 +125,6 @@ pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Worker>> {
                       LATERAL (SELECT count(*) AS sandboxes, coalesce(sum(memory_mib), 0) AS used_mib
                                FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated') used
                   WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
-    let rows = sqlx::query_as(select).bind(window.before).bind(window.rows()).fetch_all(pool).await?;
+    let rows = window.query(select).fetch_all(pool).await?;
     Ok(window.page(rows, |worker: &Worker| worker.seq))
 }

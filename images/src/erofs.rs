@@ -11,6 +11,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use berm_guest::protocol::SHELLS;
 use bytes::BufMut;
 use tempfile::NamedTempFile;
 
@@ -41,7 +42,8 @@ struct Place {
 }
 
 pub fn write(mut tree: Tree) -> Result<NamedTempFile> {
-    ensure!(tree.names(ROOT).is_some_and(|names| !names.is_empty()), "the archive holds no files");
+    let has_shell = SHELLS.iter().any(|shell| matches!(tree.file(shell.as_bytes()), Ok(Some(_))));
+    ensure!(has_shell, "it has neither bash nor /bin/sh; in a root tarball, `bin` and `etc` are at the top");
     if tree.lookup(b"tmp")?.is_none() {
         tree.add(
             b"tmp",

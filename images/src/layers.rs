@@ -89,7 +89,8 @@ pub fn apply(tree: &mut Tree, layer: impl Read, digest: Option<&str>) -> Result<
     let mut layer = Measured { source, hash: Sha256::new(), bytes: 0, limit: tree.limit };
     tree.begin_layer();
     let applied = tarballs::each_entry(&mut layer, |path, entry| add(tree, path, entry));
-    tree.limit.check(layer.bytes).and(applied)?;
+    let is_whole = tree.limit.check(layer.bytes).and(applied)?;
+    ensure!(is_whole || digest.is_some(), "the archive ends too soon");
     let found = format!("sha256:{}", hex::encode(layer.hash.finalize()));
     ensure!(digest.is_none_or(|digest| digest == found), "its content does not match its digest");
     Ok(())
@@ -237,9 +238,9 @@ mod tests {
 
         #[test]
         fn a_damaged_archive_never_panics(offset in 0..3072usize, byte: u8, length in 0..4000usize) {
-            let mut bytes = layer("a/ a/x l>a h=a/x l/y");
+            let mut bytes = layer("a/ a/x l>a h=a/x l/y bin/sh");
             bytes[offset] = byte;
-            let intact = bytes == layer("a/ a/x l>a h=a/x l/y") && length >= 3072;
+            let intact = bytes == layer("a/ a/x l>a h=a/x l/y bin/sh") && length >= 3584;
             bytes.truncate(length);
             prop_assert!(crate::import(&bytes[..], LIMIT).is_ok() || !intact);
         }

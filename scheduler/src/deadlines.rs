@@ -1,6 +1,7 @@
 //! Fails jobs that have waited too long to start.
 
 use anyhow::Result;
+use berm_core::accounts::Scope;
 use berm_core::failure::{Code, Failure};
 use berm_core::id::{JobId, SandboxId};
 use berm_core::jobs::{self, JobStatus};
@@ -20,7 +21,7 @@ pub async fn pass(pool: &PgPool, queue_seconds: u32) -> Result<()> {
         Failure::new(Code::CapacityUnavailable, format!("The job did not start within {queue_seconds} s."));
     for (job, sandbox) in overdue {
         let Some((mut db, sandbox)) = crate::lock(pool, &sandbox).await? else { continue };
-        let job = jobs::get(&mut db, &sandbox.account_id, &job).await?;
+        let job = jobs::get(&mut db, &Scope::of(&sandbox.account_id), &job).await?;
         if job.status == JobStatus::Queued {
             jobs::abandon(&mut db, &job, JobStatus::Failed, &failure).await?;
             db.commit().await?;

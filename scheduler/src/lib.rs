@@ -5,6 +5,7 @@ mod contact;
 mod deadlines;
 mod deliveries;
 mod idle;
+mod leftovers;
 mod placing;
 mod recovery;
 mod room;
@@ -12,9 +13,10 @@ mod room;
 use std::time::Duration;
 
 use anyhow::Result;
-use berm_core::db;
 use berm_core::id::SandboxId;
 use berm_core::sandboxes::{self, Sandbox};
+use berm_core::store::Store;
+use berm_core::{db, usage};
 use clap::{Args, value_parser};
 use sqlx::{PgPool, PgTransaction};
 use tokio_util::sync::CancellationToken;
@@ -50,7 +52,7 @@ pub struct Settings {
     pub queue_seconds: u32,
 }
 
-pub async fn run(pool: PgPool, settings: Settings, shutdown: CancellationToken) {
+pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: CancellationToken) {
     let contact = Contact::default();
     let duties = async {
         tokio::join!(
@@ -60,6 +62,8 @@ pub async fn run(pool: PgPool, settings: Settings, shutdown: CancellationToken) 
             repeat("room", OFTEN, async || room::pass(&pool).await),
             repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
+            repeat("usage", 4 * OFTEN, async || usage::enter(&pool, BATCH).await),
+            repeat("leftovers", SELDOM, async || leftovers::pass(&pool, &store).await),
             repeat("deliveries", SELDOM, async || deliveries::pass(&pool).await),
         )
     };

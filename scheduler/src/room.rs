@@ -33,7 +33,7 @@ struct Idle {
 pub async fn pass(pool: &PgPool) -> Result<()> {
     let select = "SELECT s.isolation, s.memory_mib, s.worker_id FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
                   WHERE j.finished_at IS NULL
-                      AND (s.worker_id IS NULL OR s.state = 'hibernated' AND j.kind NOT IN ('stop', 'pause', 'fork', 'checkpoint'))
+                      AND (s.worker_id IS NULL OR s.state = 'hibernated' AND j.kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback'))
                   GROUP BY s.id ORDER BY min(j.seq) LIMIT $1";
     let waiting: Vec<Waiting> = sqlx::query_as(select).bind(crate::BATCH).fetch_all(pool).await?;
     if waiting.is_empty() {

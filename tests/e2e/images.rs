@@ -125,7 +125,8 @@ fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
     let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), workshop());
     let script = "touch x; tar -Pcf escape.tar --transform 's|^|../|' x; head -c 9M /dev/zero >zeroes; tar -czf bomb.tar.gz zeroes
-        tar -cf large.tar zeroes; tar -cf - lower/bin/busybox | head -c 100000 >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; seq 999 >text; : >empty
+        tar -cf large.tar zeroes; tar -cf - lower/bin/busybox | head -c 100000 >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; head -c 512 lower.tar >boundary.tar
+        seq 999 >text; : >empty
         cp -r layout forged; for blob in forged/blobs/sha256/*; do sed -i s/upper/UPPER/ $blob; done; tar -C forged -cf forged.tar .
         cp -r layout arm; sed -i s/amd64/arm64/ arm/blobs/sha256/*; tar -C arm -cf arm.tar .";
     sh(folder.path(), script);
@@ -134,6 +135,8 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         ("bomb.tar.gz", 413, "limit of 8 MiB"),
         ("cut.tar", 422, "ends too soon"),
         ("cut.tar.gz", 422, "damaged at its end"),
+        ("boundary.tar", 422, "ends too soon"),
+        ("upper.tar", 422, "neither bash nor /bin/sh"),
         ("text", 422, "not a tar archive"),
         ("empty", 422, "not a tar archive"),
         ("forged.tar", 422, "does not match its digest"),
@@ -156,12 +159,4 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         .error(404, "not_found");
     berm.request("DELETE", "/v1/images/default").send().error(400, "invalid_request");
     assert_eq!(column(&stranger.get("/v1/images").data(200), "name"), ["default"]);
-}
-
-#[test]
-fn an_image_with_no_shell_fails_each_run_with_that_cause() {
-    let (berm, folder) = (Setup::containers().start(), workshop());
-    import(&berm, "data", &folder.path().join("upper.tar")).expect(201);
-    let run = berm.environment_with(json!({ "name": "x", "image": "data" })).run("true");
-    assert!(text(&run["error"]["message"]).contains("neither bash nor /bin/sh"), "{run}");
 }

@@ -63,7 +63,8 @@ fn a_frozen_worker_that_wakes_has_its_writes_refused_and_ends_its_copy() {
 
 #[test]
 fn after_a_failed_upload_the_next_checkpoint_holds_the_changes_of_both() {
-    let mut berm = Setup::containers().expecting(&["a checkpoint failed", "cannot be read from the store"]).start();
+    let mut berm =
+        Setup::containers().expecting(&["a checkpoint failed", "cannot be read from the store"]).start();
     let environment = berm.environment();
     environment.sh("true");
     let account = berm.database.sql("SELECT id FROM accounts").remove(0);

@@ -4,13 +4,18 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
-use berm_core::commands::{OUTPUT_LIMIT, Output};
+use berm_core::failure::Failure;
 use berm_core::runs::{Change, ChangedFile, Diff};
-use berm_guest::link::{Channel, Client};
+use berm_guest::files::{Edit, Query};
+use berm_guest::link::{Channel, Client, PIECE_BYTES};
 use berm_guest::protocol::{
     self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
 };
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
+use tokio_util::io::ReaderStream;
 
 use crate::lease::Lease;
 
@@ -20,8 +25,13 @@ const PROMPT: Duration = Duration::from_secs(60);
 const SLOW: Duration = FREEZE_LIMIT;
 /// The paths that a diff lists take at most this much.
 const DIFF_BYTES_LIMIT: usize = 4 << 20;
-/// One byte more than is kept shows that there was more.
-pub const OUTPUT_WANTED: usize = OUTPUT_LIMIT + 1;
+
+/// Bytes on their way to a guest or the store.
+pub type Content = BoxStream<'static, Result<Bytes>>;
+
+pub fn content_of(file: std::fs::File) -> Content {
+    ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE_BYTES).err_into().boxed()
+}
 
 /// The guest has ended, hangs or breaks the protocol. Any other error leaves it usable.
 #[derive(Debug, thiserror::Error)]
@@ -76,7 +86,7 @@ impl Agent {
 
     pub async fn has_processes(&self) -> Result<bool> {
         match self.call(Request::CountProcesses, PROMPT).await? {
-            Reply::Processes(count) => Ok(count > 0),
+            Reply::Count(count) => Ok(count > 0),
             _ => Err(unexpected()),
         }
     }
@@ -105,34 +115,83 @@ impl Agent {
         .await
     }
 
-    /// Runs a process to its end, or kills it once `kill` resolves.
-    pub async fn exec(&self, exec: Exec, kill: impl Future<Output = ()>) -> Result<(Exit, Output)> {
-        self.within(exec.timeout + PROMPT, async {
-            let mut channel = self.ask(Request::Exec(exec)).await?;
-            let (mut output, mut kill) = (Output::default(), std::pin::pin!(kill));
+    /// Runs a process to its end, or kills it once `kill` resolves. Its output goes to `take`.
+    pub async fn exec(
+        &self,
+        exec: Exec,
+        input: Option<Content>,
+        kill: impl Future<Output = ()>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<Exit> {
+        let (limit, mut room) = (exec.timeout + PROMPT, exec.output_limit);
+        let mut channel = self
+            .within(PROMPT, self.ask(Request::Exec(Exec { takes_input: input.is_some(), ..exec })))
+            .await?;
+        if let Some(input) = input {
+            self.feed(&mut channel, input).await?;
+        }
+        self.within(limit, async {
             tokio::select! {
-                exit = collect(&mut channel, &mut output) => return Ok((exit?, output)),
-                () = &mut kill => {}
+                exit = collect(&mut channel, &mut room, &mut take) => return exit,
+                () = kill => {}
             }
             let killing = async {
                 channel.send(&Input::Kill).await.ok();
-                collect(&mut channel, &mut output).await
+                collect(&mut channel, &mut room, &mut take).await
             };
-            Ok((self.within(PROMPT, killing).await?, output))
+            self.within(PROMPT, killing).await
         })
         .await
     }
 
-    pub async fn rebase(&self, dir: &str) -> Result<()> {
-        done(self.call(Request::Rebase { dir: dir.into() }, SLOW).await?)
+    /// Returns the count that the agent answers with.
+    pub async fn edit(&self, edit: Edit, content: Option<Content>) -> Result<u64> {
+        let mut channel = self.within(PROMPT, self.ask(Request::Edit(edit))).await?;
+        let mut answer = self.within(SLOW, reply(&mut channel)).await?;
+        if let (Reply::Ready, Some(content)) = (&answer, content) {
+            self.feed(&mut channel, content).await?;
+            answer = self.within(SLOW, reply(&mut channel)).await?;
+        }
+        if let Reply::Count(count) = answer { Ok(count) } else { Err(unexpected()) }
     }
 
-    pub async fn diff(&self, dir: &str) -> Result<Diff> {
+    /// The answers are to be read with [`Self::next`], and are for the caller to check.
+    pub async fn query(&self, query: Query) -> Result<Channel> {
+        self.within(PROMPT, self.ask(Request::Query(query))).await
+    }
+
+    pub async fn next(&self, answers: &mut Channel) -> Result<Reply> {
+        self.within(SLOW, answers.receive()).await
+    }
+
+    async fn feed(&self, channel: &mut Channel, mut content: Content) -> Result<()> {
+        while let Some(mut bytes) = tokio::time::timeout(SLOW, content.try_next()).await?? {
+            while !bytes.is_empty() {
+                let piece = Input::Data(bytes.split_to(bytes.len().min(PIECE_BYTES)));
+                self.within(SLOW, async { channel.send(&piece).await.map_err(lost) }).await?;
+            }
+        }
+        self.within(SLOW, async { channel.send(&Input::End).await.map_err(lost) }).await
+    }
+
+    pub async fn rebase(&self) -> Result<()> {
+        done(self.call(Request::Rebase, SLOW).await?)
+    }
+
+    /// The patch goes to `take`.
+    pub async fn diff(&self, mut take: impl FnMut(&[u8])) -> Result<Diff> {
         self.within(SLOW, async {
-            let mut channel = self.ask(Request::Diff { dir: dir.into() }).await?;
+            let mut channel = self.ask(Request::Diff).await?;
             let (mut diff, mut bytes) = (Diff::default(), 0);
             loop {
-                let Reply::Changes { files, more } = reply(&mut channel).await? else { return Ok(diff) };
+                let (files, more) = match reply(&mut channel).await? {
+                    Reply::Changes { files, more } => (files, more),
+                    Reply::Output(piece) => {
+                        take(&piece);
+                        continue;
+                    }
+                    last => return done(last).map(|()| diff),
+                };
                 diff.truncated |= more;
                 for (path, change) in files {
                     bytes += path.len();
@@ -172,6 +231,7 @@ impl Agent {
 async fn reply(channel: &mut Channel) -> Result<Reply> {
     match channel.receive().await.map_err(lost)? {
         Reply::Failed(cause) => bail!(cause.chars().take(1000).collect::<String>()),
+        Reply::Refused(refused) => bail!(Failure::from(refused)),
         reply => Ok(reply),
     }
 }
@@ -180,10 +240,13 @@ fn done(reply: Reply) -> Result<()> {
     if reply == Reply::Done { Ok(()) } else { Err(unexpected()) }
 }
 
-async fn collect(channel: &mut Channel, output: &mut Output) -> Result<Exit> {
+async fn collect(channel: &mut Channel, room: &mut usize, take: &mut impl FnMut(&[u8])) -> Result<Exit> {
     loop {
         match reply(channel).await? {
-            Reply::Output(piece) => output.push(&piece),
+            Reply::Output(piece) => {
+                *room = room.checked_sub(piece.len()).ok_or_else(unexpected)?;
+                take(&piece);
+            }
             Reply::Exit(exit) => return Ok(exit),
             _ => return Err(unexpected()),
         }

@@ -1,11 +1,13 @@
 //! What all sandboxes of one worker share.
 
 use std::fs::{self, File};
+use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use berm_core::id::WorkerId;
 use berm_core::images;
+use berm_core::master_key::MasterKey;
 use berm_core::sandboxes::Profile;
 use berm_core::store::Store;
 use berm_core::workers::{self, Registration};
@@ -16,12 +18,15 @@ use crate::drivers::{Choice, Driver, Shape};
 use crate::lease::Lease;
 use crate::settings::Settings;
 use crate::sys::files;
+use crate::visits::Visits;
 use crate::volumes::Volumes;
 
 pub struct Host {
     pub id: WorkerId,
     pub pool: PgPool,
     pub store: Store,
+    pub key: MasterKey,
+    pub visits: Visits,
     pub settings: Settings,
     pub choice: Choice,
     pub driver: Box<dyn Driver>,
@@ -35,6 +40,7 @@ impl Host {
     pub async fn open(
         pool: PgPool,
         store: Store,
+        key: MasterKey,
         folder: &Path,
         settings: Settings,
         shutdown: CancellationToken,
@@ -49,6 +55,8 @@ impl Host {
             id,
             pool,
             store,
+            key,
+            visits: Visits::default(),
             settings,
             choice,
             driver,
@@ -59,12 +67,20 @@ impl Host {
         })
     }
 
-    pub async fn register(&self) -> Result<()> {
+    pub async fn register(&self, listening: SocketAddr) -> Result<()> {
+        let own = (!listening.ip().is_unspecified()).then(|| listening.to_string());
+        let address = self
+            .settings
+            .advertise_addr
+            .clone()
+            .or(own)
+            .context("a worker that listens on all addresses needs --advertise-addr")?;
         let machine = rustix::system::sysinfo();
         let host_mib = (machine.totalram * u64::from(machine.mem_unit)) >> 20;
         let registration = Registration {
             id: self.id.clone(),
             hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            address,
             driver: self.choice.name.into(),
             isolation: self.choice.isolation(),
             cpus: std::thread::available_parallelism()?.get().try_into()?,

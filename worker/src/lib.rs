@@ -6,17 +6,21 @@ mod deliveries;
 pub mod drivers;
 mod host;
 mod lease;
+mod recorder;
 mod roster;
 mod sandbox;
 mod settings;
 pub mod sys;
+mod visits;
 mod volumes;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use berm_core::calls::Calls;
+use berm_core::master_key::MasterKey;
 use berm_core::store::Store;
 use berm_core::workers::{self, WorkerStatus};
 use sqlx::PgPool;
@@ -35,14 +39,19 @@ pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
 pub async fn run(
     pool: PgPool,
     store: Store,
+    key: MasterKey,
     folder: &Path,
     settings: Settings,
     shutdown: CancellationToken,
 ) -> Result<()> {
-    let host = Arc::new(Host::open(pool, store, folder, settings, shutdown).await?);
+    let (calls, address) = (Calls::new(&key)?, settings.worker_listen);
+    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener = listener
+        .with_context(|| format!("cannot listen on {address} (choose another with --worker-listen)"))?;
+    let host = Arc::new(Host::open(pool, store, key, folder, settings, shutdown).await?);
     let roster = Roster::new(host.clone());
     roster.drop_stale_volumes().await?;
-    host.register().await?;
+    host.register(listener.local_addr()?).await?;
 
     let draining = async {
         host.shutdown.cancelled().await;
@@ -51,7 +60,14 @@ pub async fn run(
         tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
     };
     let background = async {
-        tokio::join!(lease::renew(&host), deliveries::receive(&host, &roster), roster.poll(), host.warm_up())
+        let visits = visits::serve(host.clone(), calls, listener);
+        tokio::join!(
+            visits,
+            lease::renew(&host),
+            deliveries::receive(&host, &roster),
+            roster.poll(),
+            host.warm_up()
+        )
     };
     let saved = tokio::select! {
         saved = draining => saved,

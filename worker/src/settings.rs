@@ -1,7 +1,9 @@
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, value_parser};
+use ipnet::IpNet;
 
 use crate::cache::Cache;
 use crate::drivers::DriverName;
@@ -43,9 +45,37 @@ pub struct Settings {
     #[arg(long, env = "BERM_DRAIN_SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(..=86_400))]
     pub drain_seconds: u64,
 
+    /// Where the worker takes the API's calls. Port 0 is any that is free
+    #[arg(long, env = "BERM_WORKER_LISTEN", default_value = "127.0.0.1:0")]
+    pub worker_listen: SocketAddr,
+
+    /// The host and port at which the API reaches this worker [default: where it listens]
+    #[arg(long, env = "BERM_ADVERTISE_ADDR")]
+    pub advertise_addr: Option<String>,
+
+    /// Private address ranges that repositories may be cloned from, such as `10.0.0.0/8,127.0.0.1`
+    #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = ranges, hide_default_value = true)]
+    pub egress_allow_private: Ranges,
+
+    /// The most that a repository's history, or its files, may take
+    #[arg(long, env = "BERM_CLONE_LIMIT_MIB", default_value_t = 1024, value_parser = value_parser!(u64).range(1..=1 << 20))]
+    pub clone_limit_mib: u64,
+
     /// Whether MicroVMs start from a boot snapshot. `false` boots each one, which is much slower
     #[arg(long, env = "BERM_WARM_START", default_value_t = true, action = ArgAction::Set)]
     pub warm_start: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Ranges(pub Vec<IpNet>);
+
+fn ranges(list: &str) -> Result<Ranges, String> {
+    let range = |text: &str| {
+        text.parse()
+            .or(text.parse::<IpAddr>().map(IpNet::from))
+            .map_err(|_| format!("`{text}` is no address or range"))
+    };
+    list.split([',', ' ']).filter(|text| !text.is_empty()).map(range).collect::<Result<_, _>>().map(Ranges)
 }
 
 impl Settings {

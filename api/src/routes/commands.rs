@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::check::{self, Check, Checked};
 use crate::input::Id;
-use crate::mutation::{Mutation, Owner};
+use crate::mutation::Mutation;
 use crate::reply::Result;
 
 pub fn routes() -> Routes {
@@ -45,5 +45,5 @@ async fn run_command(Id(id): Id<AppId>, request: Mutation<NewCommand>) -> Result
         cwd: None,
         timeout_seconds: request.body.timeout_seconds.unwrap_or(60).try_into()?,
     };
-    request.submit(Owner::App(id), Work::Command { id: CommandId::random(), script }).await
+    request.submit(id.as_str(), Work::Command { id: CommandId::random(), script }).await
 }

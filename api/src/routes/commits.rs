@@ -1,6 +1,6 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::apps;
+use berm_core::apps::App;
 use berm_core::commits::{self, Commit};
 use berm_core::id::AppId;
 use berm_core::jobs::Work;
@@ -12,11 +12,11 @@ use super::Routes;
 use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
 use crate::input::{Id, Paging, Query};
-use crate::mutation::{Mutation, Owner};
+use crate::mutation::Mutation;
 use crate::reply::{self, Result, Results};
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(create_commit, list_commits))
+    Routes::new().routes(routes!(create_commit, list_commits)).routes(routes!(restore_commit))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -40,7 +40,7 @@ impl Check for NewCommit {
 )]
 async fn create_commit(Id(id): Id<AppId>, request: Mutation<NewCommit>) -> Result<Response> {
     let (message, created_by) = (request.body.message.trim_end().into(), request.caller.token.id.to_string());
-    request.submit(Owner::App(id), Work::Commit { message, created_by }).await
+    request.submit(id.as_str(), Work::Commit { message, created_by }).await
 }
 
 /// List commits, automatic ones too
@@ -53,6 +53,24 @@ async fn list_commits(
     Id(id): Id<AppId>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Results<Commit>>> {
-    apps::sandbox_id(&mut *caller.db().await?, caller.account(), &id).await?;
+    caller.sandbox(id.as_str()).await?;
     Ok(reply::results(commits::list(&caller.api.pool, &id, paging.window()).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Restore {
+    commit_id: String,
+}
+
+impl Check for Restore {
+    fn check(&self) -> Checked {
+        check::length("commit_id", &self.commit_id, 1..=200)
+    }
+}
+
+/// Commit any unsaved work, then make HEAD and the files those of a listed commit
+#[utoipa::path(post, path = "/api/apps/{id}/restore", tag = "Apps", request_body = Restore, responses((status = 200, body = App)))]
+async fn restore_commit(Id(id): Id<AppId>, request: Mutation<Restore>) -> Result<Response> {
+    request.submit(id.as_str(), Work::Restore { commit_id: request.body.commit_id.clone() }).await
 }

@@ -1,7 +1,6 @@
 use axum::Json;
 use berm_core::events::{self, EventKind, Reason};
 use berm_core::id::{AppId, EnvironmentId, EventId};
-use berm_core::{apps, environments};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -50,7 +49,7 @@ async fn list_app_events(
     Id(id): Id<AppId>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<Results<AppEvent>>> {
-    let sandbox = apps::sandbox_id(&mut *caller.db().await?, caller.account(), &id).await?;
+    let sandbox = caller.sandbox(id.as_str()).await?.id;
     Ok(reply::results(events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(AppEvent::from)))
 }
 
@@ -64,7 +63,7 @@ async fn list_environment_events(
     Id(id): Id<EnvironmentId>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<List<EnvironmentEvent>>> {
-    let sandbox = environments::sandbox_id(&mut *caller.db().await?, caller.account(), &id).await?;
+    let sandbox = caller.sandbox(id.as_str()).await?.id;
     Ok(reply::list(
         events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(EnvironmentEvent::from),
     ))

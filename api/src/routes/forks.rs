@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::check::{self, Check, Checked};
 use crate::input::Id;
-use crate::mutation::{Mutation, Owner};
+use crate::mutation::Mutation;
 use crate::reply::{Data, Result};
 
 pub fn routes() -> Routes {
@@ -50,5 +50,5 @@ async fn fork_environment(Id(id): Id<EnvironmentId>, request: Mutation<NewFork>)
         labels: request.body.labels.clone().unwrap_or_default(),
         snapshot_id: request.body.snapshot_id.clone(),
     };
-    request.submit(Owner::Environment(id), Work::Fork(fork)).await
+    request.submit(id.as_str(), Work::Fork(fork)).await
 }

@@ -97,7 +97,7 @@ async fn pull_image(request: Mutation<Pull>) -> Result<Response> {
 
 /// Import an OCI archive, the output of `docker save` or a root tarball
 #[utoipa::path(
-    put, path = "/v1/images/{name}", tag = "Images", params(("name" = String, Path)),
+    put, path = "/v1/images/{name}", tag = "Images",
     request_body(content = Vec<u8>, content_type = "application/octet-stream"),
     responses((status = 201, body = Data<Image>))
 )]
@@ -129,7 +129,7 @@ async fn list_images(caller: Caller, Query(paging): Query<Paging>) -> Result<Jso
 
 /// Read an image
 #[utoipa::path(
-    get, path = "/v1/images/{name}", tag = "Images", params(("name" = String, Path)),
+    get, path = "/v1/images/{name}", tag = "Images",
     responses((status = 200, body = Data<Image>))
 )]
 async fn get_image(caller: Caller, Id(name): Id<ImageName>, _: Query<Nothing>) -> Result<Json<Data<Image>>> {
@@ -138,14 +138,11 @@ async fn get_image(caller: Caller, Id(name): Id<ImageName>, _: Query<Nothing>) -
 
 /// Delete an image's name. Sandboxes that were made from it keep it
 #[utoipa::path(
-    delete, path = "/v1/images/{name}", tag = "Images", params(("name" = String, Path)),
+    delete, path = "/v1/images/{name}", tag = "Images",
     responses((status = 200, body = Data<Deleted>))
 )]
 async fn delete_image(Id(name): Id<ImageName>, request: Mutation) -> Result<Response> {
     request.caller.require_operator("changes images")?;
     let record = async |db: &mut PgConnection| Ok(images::delete(db, &name).await?);
-    let receipt = request.once(Receipt::of(&name, None), record).await?;
-    Ok(request
-        .answer(&receipt, async { Ok(reply::data(Deleted { id: name.to_string(), deleted: true })) })
-        .await)
+    Ok(request.deleted(&request.once(Receipt::of(&name, None), record).await?).await)
 }

@@ -119,7 +119,7 @@ async fn list_jobs(caller: Caller, Query(query): Query<JobQuery>) -> Result<Json
     let owner_id =
         query.app_id.as_ref().map(AppId::as_str).or(query.environment_id.as_ref().map(EnvironmentId::as_str));
     let filter = Filter { status: query.status, kind: query.kind, owner_id };
-    let page = jobs::list(&caller.api.pool, caller.account(), filter, query.paging().window()).await?;
+    let page = jobs::list(&caller.api.pool, caller.scope(), filter, query.paging().window()).await?;
     Ok(reply::list(page.try_map(|job| JobView::of(&caller.api, job))?))
 }
 
@@ -134,7 +134,7 @@ async fn get_job(caller: Caller, Id(id): Id<JobId>, Query(wait): Query<Wait>) ->
 }
 
 pub async fn cancel(request: &Mutation, job: &JobId) -> Result<Receipt> {
-    let record = async |db: &mut PgConnection| Ok(jobs::cancel(db, request.caller.account(), job).await?);
+    let record = async |db: &mut PgConnection| Ok(jobs::cancel(db, request.caller.scope(), job).await?);
     let receipt = request.once(Receipt::of(job, None), record).await?;
     waiting::until_ended(&request.caller, job, CANCEL_WAIT).await?;
     Ok(receipt)

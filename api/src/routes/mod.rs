@@ -4,32 +4,62 @@ mod apps;
 mod checkpoints;
 mod commands;
 mod commits;
+mod connections;
+mod environment_settings;
 mod environments;
 mod events;
+mod files;
 mod forks;
+mod git;
 mod images;
 pub mod jobs;
+mod projects;
+mod run_output;
 mod runs;
+mod secrets;
 mod service;
+mod sessions;
 mod specs;
+mod tokens;
+mod usage;
 
 use axum::http::{Method, Uri};
-use axum::routing::get;
+use axum::routing::{any, get};
 use axum::{Json, Router, middleware};
 use berm_core::failure::{Code, Failure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::check::{self, Check, Checked};
 use crate::reply::{self, Error};
 use crate::{Api, openapi};
 
 type Routes = OpenApiRouter<Api>;
 
 #[derive(Serialize, ToSchema)]
-struct Deleted {
+pub struct Deleted {
     id: String,
     deleted: bool,
+}
+
+impl Deleted {
+    pub fn of(id: &str) -> Self {
+        Self { id: id.into(), deleted: true }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct OptionalName {
+    #[schema(min_length = 1, max_length = 100)]
+    name: Option<String>,
+}
+
+impl Check for OptionalName {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), check::name)
+    }
 }
 
 pub fn router(api: Api) -> Router {
@@ -38,18 +68,30 @@ pub fn router(api: Api) -> Router {
         checkpoints::routes(),
         commands::routes(),
         commits::routes(),
+        connections::routes(),
+        environment_settings::routes(),
         environments::routes(),
         events::routes(),
+        files::routes(),
         forks::routes(),
+        git::routes(),
         images::routes(),
         jobs::routes(),
+        projects::routes(),
+        run_output::routes(),
         runs::routes(),
+        secrets::routes(),
         service::routes(),
+        sessions::routes(),
+        tokens::routes(),
+        usage::routes(),
     ];
     let all = resources.into_iter().fold(Routes::with_openapi(openapi::Base::openapi()), Routes::merge);
     let (router, document) = all.split_for_parts();
     router
         .route("/openapi.json", get(Json(openapi::complete(document))))
+        .route("/api/apps/{id}/files/", any(files::refuse_empty_path))
+        .route("/v1/environments/{id}/files/", any(files::refuse_empty_path))
         .fallback(async |uri: Uri| {
             Error::from(Failure::new(Code::NotFound, format!("No such route: {}", uri.path())))
         })

@@ -3,11 +3,13 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::environments;
-use berm_core::id::{EnvironmentId, JobId, RunId};
-use berm_core::jobs::{self, Script, Work};
+use berm_core::failure::Failure;
+use berm_core::id::{EnvironmentId, JobId, RunId, SessionId};
+use berm_core::jobs::{Script, Work};
 use berm_core::keys::Receipt;
 use berm_core::runs::{self, Run};
+use berm_core::sandboxes::{self, Sandbox};
+use berm_core::{environments, sessions};
 use serde::Deserialize;
 use sqlx::PgConnection;
 use utoipa::ToSchema;
@@ -20,7 +22,7 @@ use crate::check::{self, Check, Checked};
 use crate::input::{Id, Paging, Query, Wait};
 use crate::mutation::Mutation;
 use crate::reply::{self, Data, List, Result};
-use crate::waiting;
+use crate::{admission, waiting};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_run, list_runs)).routes(routes!(get_run)).routes(routes!(cancel_run))
@@ -29,10 +31,18 @@ pub fn routes() -> Routes {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct NewRun {
-    /// Run by Bash, as root.
+    /// Run by Bash, as root. Give this or `prompt`.
     #[schema(min_length = 1, max_length = 32_000)]
-    command: String,
+    command: Option<String>,
+    /// The standard input of the Environment's harness.
+    #[schema(min_length = 1, max_length = 1_000_000)]
+    prompt: Option<String>,
+    /// Without one, a prompt gets a new Session.
+    session_id: Option<String>,
     env: Option<BTreeMap<String, String>>,
+    /// As `env`, but encrypted until the Run ends, then erased, and masked in all that it prints.
+    #[schema(write_only)]
+    secret_env: Option<BTreeMap<String, String>>,
     /// Absolute, or relative to `/workspace`.
     cwd: Option<String>,
     #[schema(minimum = 1, maximum = 86_400, default = 600)]
@@ -41,15 +51,48 @@ struct NewRun {
 
 impl Check for NewRun {
     fn check(&self) -> Checked {
-        check::length("command", &self.command, 1..=32_000)?;
-        self.env.iter().try_for_each(check::variables)?;
+        check::require(
+            self.command.is_some() != self.prompt.is_some(),
+            "command",
+            "or `prompt` is required, and not both",
+        )?;
+        self.command.iter().try_for_each(|command| check::length("command", command, 1..=32_000))?;
+        self.prompt.iter().try_for_each(|prompt| check::length("prompt", prompt, 1..=1_000_000))?;
+        self.env.iter().try_for_each(|env| check::variables("env", env))?;
+        self.secret_env.iter().try_for_each(|env| check::variables("secretEnv", env))?;
         self.cwd.iter().try_for_each(|cwd| check::length("cwd", cwd, 1..=1024))?;
         check::within("timeoutSeconds", self.timeout_seconds, 1..=86_400)
     }
 }
 
-async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
-    Ok(runs::get(&mut *caller.db().await?, caller.account(), id).await?)
+impl NewRun {
+    /// The harness is the one that the Environment has when the Run is accepted.
+    async fn script(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
+        let command = match &self.command {
+            Some(command) => Some(command.clone()),
+            None => environments::setup(db, sandbox).await?.harness.map(|harness| harness.command),
+        };
+        Ok(Script {
+            command: command
+                .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
+            env: self.env.clone().unwrap_or_default(),
+            cwd: self.cwd.clone(),
+            timeout_seconds: self.timeout_seconds.unwrap_or(600).try_into()?,
+        })
+    }
+
+    async fn session(&self, db: &mut PgConnection, environment: &EnvironmentId) -> Result<Option<SessionId>> {
+        let new = SessionId::random();
+        Ok(match (&self.session_id, &self.prompt) {
+            (Some(id), _) => Some(sessions::get(db, environment, id).await?.id),
+            (None, Some(_)) => sessions::create(db, environment, &new, None).await.map(|()| Some(new))?,
+            (None, None) => None,
+        })
+    }
+}
+
+pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
+    Ok(runs::get(&mut *caller.db().await?, caller.scope(), id).await?)
 }
 
 /// Queue a Run
@@ -60,18 +103,20 @@ async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
 async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun>) -> Result<Response> {
     request.require_key()?;
     let (caller, body, id, job) = (&request.caller, &request.body, RunId::random(), JobId::random());
-    let script = Script {
-        command: body.command.clone(),
-        env: body.env.clone().unwrap_or_default(),
-        cwd: body.cwd.clone(),
-        timeout_seconds: body.timeout_seconds.unwrap_or(600).try_into()?,
-    };
     let record = async |db: &mut PgConnection| {
-        let sandbox = environments::lock(db, caller.account(), &environment).await?;
-        environments::require_usable(db, &sandbox).await?;
-        runs::create(db, &id, &environment, &job, &body.command).await?;
-        jobs::submit(db, &sandbox, &job, &Work::Run { id: id.clone(), script }).await?;
-        Ok(())
+        let sandbox = sandboxes::find_and_lock(db, caller.scope(), environment.as_str()).await?;
+        let (script, session) = (body.script(db, &sandbox).await?, body.session(db, &environment).await?);
+        let run = runs::NewRun {
+            id: &id,
+            environment: &environment,
+            job: &job,
+            session: session.as_ref(),
+            command: body.command.as_deref(),
+            prompt: body.prompt.as_deref(),
+            secret_env: body.secret_env.as_ref(),
+        };
+        runs::create(db, &caller.api.key, run).await?;
+        Ok(admission::submit(db, &sandbox, &job, &Work::Run { id: id.clone(), script }, false).await?)
     };
     let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;
     let queued = async { Ok((StatusCode::ACCEPTED, reply::data(read(caller, &receipt.resource()?).await?))) };
@@ -88,7 +133,7 @@ async fn list_runs(
     Id(id): Id<EnvironmentId>,
     Query(paging): Query<Paging>,
 ) -> Result<Json<List<Run>>> {
-    environments::sandbox_id(&mut *caller.db().await?, caller.account(), &id).await?;
+    caller.sandbox(id.as_str()).await?;
     Ok(reply::list(runs::list(&caller.api.pool, &id, paging.window()).await?))
 }
 

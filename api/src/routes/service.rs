@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use berm_core::id::{AccountId, TokenId};
+use berm_core::id::{AccountId, AppId, ProjectId, TokenId};
 use berm_core::workers::{self, Worker};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -42,18 +42,23 @@ struct Me {
     token_id: TokenId,
     token_name: String,
     operator: bool,
+    /// What the token is confined to, if anything.
+    project_id: Option<ProjectId>,
+    app_id: Option<AppId>,
 }
 
 /// The caller's account and token
 #[utoipa::path(get, path = "/api/me", tag = "Service", responses((status = 200, body = Me)))]
 async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
-    let (account_id, account_name) = (token.account_id, token.account_name);
+    let (account_id, account_name) = (token.scope.account_id.clone(), token.account_name);
     Json(Me {
         account_id,
         account_name,
         token_id: token.id,
         token_name: token.name,
         operator: token.operator,
+        project_id: token.scope.narrowed_to(),
+        app_id: token.scope.narrowed_to(),
     })
 }
 

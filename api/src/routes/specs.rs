@@ -31,5 +31,13 @@ pub async fn choose(
         let rule = format!("is {}, and the largest worker has {largest}", resources.memory_mib);
         check::require(resources.memory_mib <= largest, "resources.memoryMiB", rule)?;
     }
-    Ok(Spec { profile, isolation, image_name, image_digest, resources })
+    Ok(Spec {
+        project_id: None,
+        template_digest: None,
+        profile,
+        isolation,
+        image_name,
+        image_digest,
+        resources,
+    })
 }

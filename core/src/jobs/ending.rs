@@ -6,9 +6,10 @@ use sqlx::PgConnection;
 use sqlx::types::Json;
 
 use super::{Job, JobKind, JobStatus, Work, get, open};
+use crate::accounts::Scope;
 use crate::commands::{self, ExecStatus, Execution};
 use crate::failure::{Code, Failure};
-use crate::id::{AccountId, JobId};
+use crate::id::JobId;
 use crate::sandboxes::{self, Profile, Sandbox};
 use crate::{apps, environments, placement, runs};
 
@@ -38,7 +39,8 @@ impl Ending {
 pub async fn end(db: &mut PgConnection, job: &Job, ending: Ending) -> Result<()> {
     sqlx::query(
         "WITH ended AS (
-             UPDATE jobs SET status = $2, http_status = $3, result = $4, error = $5, finished_at = now()
+             UPDATE jobs SET status = $2, http_status = $3, result = $4, error = $5, finished_at = now(),
+                 work = work #- '{script,command}' #- '{script,env}'
              WHERE id = $1 AND finished_at IS NULL RETURNING id, sandbox_id
          ), active AS (
              UPDATE sandboxes SET active_at = now() WHERE id = (SELECT sandbox_id FROM ended)
@@ -60,7 +62,7 @@ pub async fn end(db: &mut PgConnection, job: &Job, ending: Ending) -> Result<()>
 
 /// Ends a job whose answer is the App or Environment as it is now.
 pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
-    let (account, owner) = (&sandbox.account_id, &sandbox.owner_id);
+    let (account, owner) = (&Scope::of(&sandbox.account_id), &sandbox.owner_id);
     let ending = match sandbox.spec.profile {
         Profile::App => Ending::success(sandbox, 200, &apps::get(db, account, &owner.parse()?).await?)?,
         Profile::Environment => {
@@ -81,7 +83,9 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
     };
     match &job.work {
         Work::Command { id, .. } => return commands::settle(db, job, id, &execution).await,
-        Work::Run { id, .. } => return runs::settle(db, job, id, &execution, None, None).await,
+        Work::Run { id, .. } => {
+            return runs::settle(db, job, id, &execution, &Default::default(), None).await;
+        }
         Work::Initialize => {
             environments::fail_initialization(db, &job.sandbox_id, &failure.message).await?;
             let failure = environments::failed(&failure.message);
@@ -96,10 +100,10 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
 }
 
 /// A waiting job ends at once. A running command or Run ends once its worker has killed it.
-pub async fn cancel(db: &mut PgConnection, account: &AccountId, id: &JobId) -> Result<()> {
-    let sandbox_id = get(db, account, id).await?.sandbox_id;
+pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<()> {
+    let sandbox_id = get(db, scope, id).await?.sandbox_id;
     let Some(sandbox) = sandboxes::lock(db, &sandbox_id).await? else { return Ok(()) };
-    let job = get(db, account, id).await?;
+    let job = get(db, scope, id).await?;
     match job.status {
         JobStatus::Queued => {
             let failure = Failure::new(Code::Cancelled, "The job was cancelled before it started.");

@@ -11,13 +11,16 @@ use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, PgPool};
 
 pub use self::ending::{ENDED_CHANNEL, Ending, abandon, cancel, end, succeed_with_owner};
-pub use self::work::{JobKind, Script, Work};
+pub use self::work::{FileEdit, JobKind, Script, Work};
+use crate::accounts::Scope;
+use crate::checkpoints::{self, CheckpointKind, Label};
 use crate::events::Reason;
 use crate::failure::{Code, Failure};
-use crate::id::{AccountId, JobId, SandboxId, WorkerId};
+use crate::id::{JobId, SandboxId, WorkerId};
+use crate::manifest::Stored;
 use crate::page::{Page, Window};
 use crate::sandboxes::{self, Sandbox};
-use crate::{forks, placement, runs};
+use crate::{commits, forks, placement, runs};
 
 pub const WAITING_LIMIT: usize = 1000;
 
@@ -60,8 +63,13 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
     }
 
     let queue = queue(db, &sandbox.id).await?;
-    if let Work::Fork(fork) = work {
-        forks::admit(db, sandbox, &queue, fork).await?;
+    match work {
+        Work::Fork(fork) => forks::admit(db, sandbox, &queue, fork).await?,
+        // Jobs that are ahead may yet lead to the expected revision.
+        Work::Rollback(rollback) if queue.is_empty() => _ = rollback.check(db, sandbox).await?,
+        Work::Rollback(rollback) => _ = checkpoints::get(db, &sandbox.id, &rollback.snapshot_id).await?,
+        Work::Restore { commit_id } => _ = commits::get(db, &sandbox.owner_id, commit_id).await?,
+        _ => {}
     }
     if queue.iter().filter(|job| !job.running).count() >= WAITING_LIMIT {
         bail!(Failure::new(
@@ -70,21 +78,39 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
         ));
     }
     let job = insert(db, sandbox, id, work).await?;
-    match work {
-        Work::Stop { .. } if queue.is_empty() && sandbox.worker_id.is_none() => {
-            succeed_with_owner(db, sandbox, &job).await.map(|()| true)
-        }
-        Work::Fork(fork) if queue.is_empty() && !fork.needs_checkpoint(sandbox) => {
-            forks::settle(db, sandbox, &job, fork).await.map(|()| true)
-        }
-        _ => placement::dispatch(db, sandbox).await.map(|_| false),
+    if queue.is_empty() && settle_without_guest(db, sandbox, &job).await? {
+        return Ok(true);
     }
+    placement::dispatch(db, sandbox).await.map(|_| false)
+}
+
+/// Ends the job whose turn it is, if the last checkpoint can answer it. Returns whether it did.
+pub async fn settle_without_guest(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<bool> {
+    let saved = sandbox.manifest.clone().filter(|_| !sandbox.unsaved);
+    match (&job.work, saved) {
+        (Work::Stop { .. }, _) if sandbox.worker_id.is_none() => succeed_with_owner(db, sandbox, job).await?,
+        (Work::Fork(fork), _) if !fork.needs_checkpoint(sandbox) => {
+            forks::settle(db, sandbox, job, fork).await?
+        }
+        (Work::Checkpoint { name }, Some(manifest)) => {
+            let label = Label { name: name.clone(), ..Label::new(CheckpointKind::Manual) };
+            let checkpoint =
+                checkpoints::record(db, sandbox, &label, &Stored::existing(manifest), true).await?;
+            end(db, job, Ending::success(sandbox, 201, &checkpoint)?).await?;
+        }
+        (Work::Rollback(rollback), Some(_)) if sandbox.worker_id.is_none() => {
+            rollback.apply(db, sandbox).await?;
+            succeed_with_owner(db, sandbox, job).await?;
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
 }
 
 pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: &Work) -> Result<Job> {
     Ok(sqlx::query_as(
-        "INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, recovery)
-         VALUES ($1, $2, $3, $4, $5, $6, $7) RETURNING *",
+        "INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, recovery, immediate)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) RETURNING *",
     )
     .bind(id)
     .bind(&sandbox.id)
@@ -93,13 +119,14 @@ pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId,
     .bind(work.kind())
     .bind(Json(work))
     .bind(matches!(work, Work::Start { reason: Reason::Recovery }))
+    .bind(matches!(work, Work::Write { file, .. } | Work::DeleteFile { file } if file.immediate))
     .fetch_one(db)
     .await?)
 }
 
-/// The sandbox's unfinished jobs, for [`order::next`].
+/// The sandbox's unfinished jobs, for [`order::current`].
 pub async fn queue(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<order::Place>> {
-    let select = "SELECT id, kind, seq, status = 'running' AS running, recovery
+    let select = "SELECT id, kind, seq, status = 'running' AS running, recovery, immediate
                   FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL";
     Ok(sqlx::query_as(select).bind(sandbox).fetch_all(db).await?)
 }
@@ -110,26 +137,33 @@ pub async fn open(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<Job>
     Ok(sqlx::query_as(select).bind(sandbox).fetch_all(db).await?)
 }
 
-/// Marks a job `running`, which must commit before the guest is touched. Returns `None` if it has
-/// ended meanwhile. The holder of the epoch may repeat this if it missed the first answer.
-pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Option<Job>> {
-    let job: Option<Job> = sqlx::query_as(
+/// Marks a job `running`, which must commit before the guest is touched.
+/// The holder of the epoch may repeat this if it missed the first answer.
+pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Job> {
+    let job: Job = sqlx::query_as(
         "UPDATE jobs SET status = 'running', worker_id = $2, attempts = attempts + (status = 'queued')::int,
              started_at = coalesce(started_at, now())
          WHERE id = $1 AND finished_at IS NULL RETURNING *",
     )
     .bind(id)
     .bind(&sandbox.worker_id)
-    .fetch_optional(&mut *db)
+    .fetch_one(&mut *db)
     .await?;
-    let Some(job) = job else { return Ok(None) };
-    if job.kind.runs_user_code() {
+    if job.kind.writes() {
         sandboxes::mark_unsaved(db, sandbox).await?;
     }
     if let Work::Run { id, .. } = &job.work {
         runs::begin(db, id).await?;
     }
-    Ok(Some(job))
+    Ok(job)
+}
+
+/// For a step that must not be repeated if the answer to its commit was lost.
+pub async fn is_open(db: &mut PgConnection, job: &Job) -> Result<bool> {
+    Ok(sqlx::query_scalar("SELECT finished_at IS NULL FROM jobs WHERE id = $1")
+        .bind(&job.id)
+        .fetch_one(db)
+        .await?)
 }
 
 pub(crate) async fn requeue(db: &mut PgConnection, job: &Job) -> Result<()> {
@@ -139,14 +173,18 @@ pub(crate) async fn requeue(db: &mut PgConnection, job: &Job) -> Result<()> {
     Ok(())
 }
 
-pub async fn get(db: &mut PgConnection, account: &AccountId, id: &JobId) -> Result<Job> {
-    let select = "SELECT * FROM jobs WHERE id = $1 AND account_id = $2";
-    Ok(sqlx::query_as(select)
+pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<Job> {
+    let select = concat!(
+        "SELECT j.* FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.id = $1 AND",
+        in_scope!(2, 3)
+    );
+    let job = sqlx::query_as(select)
         .bind(id)
-        .bind(account)
+        .bind(&scope.account_id)
+        .bind(&scope.within)
         .fetch_optional(db)
-        .await?
-        .ok_or(Failure::not_found("job"))?)
+        .await?;
+    Ok(job.ok_or(Failure::not_found("job"))?)
 }
 
 #[derive(Default)]
@@ -156,27 +194,23 @@ pub struct Filter<'a> {
     pub owner_id: Option<&'a str>,
 }
 
-pub async fn list(
-    pool: &PgPool,
-    account: &AccountId,
-    filter: Filter<'_>,
-    window: Window,
-) -> Result<Page<Job>> {
-    let rows = sqlx::query_as(
-        "SELECT * FROM jobs
-         WHERE account_id = $1 AND seq < $2 AND ($4::text IS NULL OR status = $4)
-             AND ($5::text IS NULL OR kind = $5) AND ($6::text IS NULL OR owner_id = $6)
-         ORDER BY seq DESC LIMIT $3",
-    )
-    .bind(account)
-    .bind(window.before)
-    .bind(window.rows())
-    .bind(filter.status)
-    .bind(filter.kind)
-    .bind(filter.owner_id)
-    // Planned afresh each time, because the best index depends on which filters are set.
-    .persistent(false)
-    .fetch_all(pool)
-    .await?;
+pub async fn list(pool: &PgPool, scope: &Scope, filter: Filter<'_>, window: Window) -> Result<Page<Job>> {
+    let select = concat!(
+        "SELECT j.* FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE seq < $1 AND j.account_id = $3 AND",
+        in_scope!(3, 4),
+        "AND ($5::text IS NULL OR status = $5) AND ($6::text IS NULL OR kind = $6) AND ($7::text IS NULL OR j.owner_id = $7)
+         ORDER BY seq DESC LIMIT $2",
+    );
+    let rows = window
+        .query(select)
+        .bind(&scope.account_id)
+        .bind(&scope.within)
+        .bind(filter.status)
+        .bind(filter.kind)
+        .bind(filter.owner_id)
+        // Planned afresh each time, because the best index depends on which filters are set.
+        .persistent(false)
+        .fetch_all(pool)
+        .await?;
     Ok(window.page(rows, |job: &Job| job.seq))
 }

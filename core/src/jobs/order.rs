@@ -1,4 +1,9 @@
 //! Which of a sandbox's jobs may start next.
+//!
+//! Jobs run one at a time, as accepted, with two exceptions. A recovery goes first, because the
+//! jobs that wait were accepted for a running sandbox: a stop among them must still commit and
+//! back up. And an immediate edit passes a command or Run, and whatever waits behind that.
+//! Cancelling and deleting are not in the queue at all, and so never wait.
 
 use sqlx::FromRow;
 
@@ -15,22 +20,31 @@ pub struct Place {
     pub running: bool,
     /// The restart after a lost guest.
     pub recovery: bool,
+    pub immediate: bool,
 }
 
-/// Jobs run one at a time, as accepted. Only a recovery goes first, because the jobs that wait
-/// were accepted for a running sandbox: a stop among them must still commit and back up.
-///
-/// Cancelling and deleting are not in the queue at all, and so never wait.
-pub fn next(queue: &[Place]) -> Option<&Place> {
-    if queue.iter().any(|job| job.running) {
-        return None;
-    }
-    queue.iter().min_by_key(|job| (!job.recovery, job.seq))
+/// A worker has one loop for each.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Lane {
+    Ordinary,
+    Immediate,
 }
 
-/// The job for the sandbox's worker to be at: the one that it has begun, else the next.
-pub fn current(queue: &[Place]) -> Option<&Place> {
-    queue.iter().find(|job| job.running).or_else(|| next(queue))
+fn rank(job: &Place) -> (bool, bool, i64) {
+    (!job.running, !job.recovery, job.seq)
+}
+
+/// The job whose turn it is, in whichever lane.
+pub fn first(queue: &[Place]) -> Option<&Place> {
+    queue.iter().min_by_key(|job| rank(job))
+}
+
+/// The job for a lane to be at: the one that it has begun, else one that may start now.
+pub fn current(queue: &[Place], lane: Lane) -> Option<&Place> {
+    let head = |immediate| queue.iter().filter(|job| job.immediate == immediate).min_by_key(|job| rank(job));
+    let (own, other) = (head(lane == Lane::Immediate)?, head(lane != Lane::Immediate));
+    let may_pass = |other: &Place| lane == Lane::Immediate && other.kind.runs_user_code();
+    other.is_none_or(|other| own.running || rank(own) < rank(other) || may_pass(other)).then_some(own)
 }
 
 #[cfg(test)]
@@ -41,49 +55,52 @@ mod tests {
 
     #[derive(Debug, Clone)]
     enum Step {
-        Accept {
-            recovery: bool,
-        },
-        /// A delivery, which may be a duplicate or come at any time.
-        Look,
-        Finish,
+        Accept { kind: JobKind, recovery: bool, immediate: bool },
+        Look(Lane),
+        Finish(Lane),
         Cancel(usize),
-        /// Rows come back from Postgres in any order.
         Shuffle(usize),
     }
 
     fn steps() -> impl Strategy<Value = Vec<Step>> {
-        let step = prop_oneof![
-            3 => prop::bool::weighted(0.15).prop_map(|recovery| Step::Accept { recovery }),
-            4 => Just(Step::Look),
-            2 => Just(Step::Finish),
-            1 => any::<usize>().prop_map(Step::Cancel),
-            2 => any::<usize>().prop_map(Step::Shuffle),
+        use JobKind::*;
+        let lane = || prop_oneof![Just(Lane::Ordinary), Just(Lane::Immediate)];
+        let kinds = [
+            (Command, false, false),
+            (Stop, false, false),
+            (Write, false, false),
+            (Write, false, true),
+            (Start, true, false),
         ];
-        prop::collection::vec(step, 0..120)
+        let accept = prop::sample::select(kinds.to_vec())
+            .prop_map(|(kind, recovery, immediate)| Step::Accept { kind, recovery, immediate });
+        let step = prop_oneof![
+            3 => accept,
+            4 => lane().prop_map(Step::Look),
+            3 => lane().prop_map(Step::Finish),
+            1 => (0..9usize).prop_map(Step::Cancel),
+            1 => (0..9usize).prop_map(Step::Shuffle),
+        ];
+        prop::collection::vec(step, 0..80)
     }
 
-    /// Plays the steps, calling `check` with the queue and the rule's answer at each look.
+    /// Calls `check` with the queue, and the job that starts, each time that a lane looks.
     fn play(steps: Vec<Step>, mut check: impl FnMut(&[Place], Option<&Place>)) {
         let mut queue: Vec<Place> = Vec::new();
         for (seq, step) in (0..).zip(steps) {
             let length = queue.len().max(1);
             match step {
-                Step::Accept { recovery } => {
-                    queue.push(Place {
-                        id: JobId::random(),
-                        kind: JobKind::Start,
-                        seq,
-                        running: false,
-                        recovery,
-                    });
+                Step::Accept { kind, recovery, immediate } => {
+                    queue.push(Place { id: JobId::random(), kind, seq, running: false, recovery, immediate });
                 }
-                Step::Look => {
-                    check(&queue, next(&queue));
-                    let chosen = next(&queue).map(|job| job.seq);
-                    queue.iter_mut().for_each(|job| job.running |= Some(job.seq) == chosen);
+                Step::Look(lane) => {
+                    let chosen = current(&queue, lane).filter(|job| !job.running).cloned();
+                    check(&queue, chosen.as_ref());
+                    queue.iter_mut().for_each(|job| job.running |= Some(&*job) == chosen.as_ref());
                 }
-                Step::Finish => queue.retain(|job| !job.running),
+                Step::Finish(lane) => {
+                    queue.retain(|job| !(job.running && job.immediate == (lane == Lane::Immediate)))
+                }
                 Step::Cancel(index) => {
                     let target = queue.get(index % length).map(|job| job.seq);
                     queue.retain(|job| job.running || Some(job.seq) != target);
@@ -98,32 +115,38 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn jobs_run_one_at_a_time_and_at_most_once(steps in steps()) {
+        fn jobs_start_once_and_only_an_immediate_one_starts_beside_user_code(steps in steps()) {
             let mut started = std::collections::HashSet::new();
             play(steps, |queue, chosen| {
-                assert!(queue.iter().filter(|job| job.running).count() + chosen.iter().count() <= 1);
-                assert!(chosen.is_none_or(|job| started.insert(job.seq)));
+                let Some(job) = chosen else { return };
+                assert!(started.insert(job.seq));
+                assert!(queue.iter().filter(|other| other.running).all(|other| job.immediate && other.kind.runs_user_code()));
             });
         }
 
         #[test]
-        fn requests_start_in_the_order_accepted(steps in steps()) {
-            let mut started = Vec::new();
-            play(steps, |_, chosen| started.extend(chosen.filter(|job| !job.recovery).map(|job| job.seq)));
-            prop_assert!(started.is_sorted());
-        }
-
-        #[test]
-        fn no_request_starts_while_a_recovery_waits(steps in steps()) {
+        fn a_request_passes_only_if_it_is_immediate_and_user_code_is_ahead_of_all_that_it_passes(steps in steps()) {
             play(steps, |queue, chosen| {
-                assert!(chosen.is_none_or(|job| job.recovery || queue.iter().all(|other| !other.recovery)));
+                let Some(job) = chosen.filter(|job| !job.recovery) else { return };
+                let passed: Vec<_> = queue.iter().filter(|other| other.seq < job.seq).collect();
+                if let Some(foremost) = passed.iter().min_by_key(|other| rank(other)) {
+                    assert!(job.immediate && foremost.kind.runs_user_code() && passed.iter().all(|other| !other.immediate));
+                }
             });
         }
 
         #[test]
-        fn a_free_sandbox_with_waiting_jobs_starts_one(steps in steps()) {
+        fn no_request_starts_in_an_idle_sandbox_while_a_recovery_waits(steps in steps()) {
             play(steps, |queue, chosen| {
-                assert_eq!(chosen.is_some(), !queue.is_empty() && queue.iter().all(|job| !job.running));
+                let must_wait = queue.iter().any(|job| job.recovery) && queue.iter().all(|job| !job.running);
+                assert!(chosen.is_none_or(|job| job.recovery || !must_wait));
+            });
+        }
+
+        #[test]
+        fn some_lane_always_has_the_first_job(steps in steps()) {
+            play(steps, |queue, _| {
+                assert!([Lane::Ordinary, Lane::Immediate].iter().any(|lane| current(queue, *lane) == first(queue)));
             });
         }
     }

@@ -3,20 +3,27 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use berm_guest::files::Conditions;
 use serde::{Deserialize, Serialize};
 
 use crate::events::Reason;
 use crate::forks::Fork;
 use crate::id::{CommandId, RunId};
+use crate::rollbacks::Rollback;
 
 names! {
-    JobKind { Start, Stop, Pause, Command, Commit, Initialize, Run, Checkpoint, Fork, Delete }
+    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Initialize, Run, Checkpoint, Fork, Rollback, Delete }
 }
 
 impl JobKind {
     /// Such a job starts at most once. All others can be repeated.
     pub fn runs_user_code(self) -> bool {
         matches!(self, Self::Command | Self::Run)
+    }
+
+    /// Whether it may leave the volume with changes that no checkpoint has.
+    pub fn writes(self) -> bool {
+        self.runs_user_code() || matches!(self, Self::Write | Self::DeleteFile | Self::Import | Self::Restore)
     }
 }
 
@@ -38,6 +45,20 @@ pub enum Work {
         id: CommandId,
         script: Script,
     },
+    /// The content is the job's upload, as for `Import`.
+    Write {
+        file: FileEdit,
+        sha256: String,
+    },
+    DeleteFile {
+        file: FileEdit,
+    },
+    Import {
+        replace: bool,
+    },
+    Restore {
+        commit_id: String,
+    },
     Commit {
         message: String,
         created_by: String,
@@ -52,12 +73,23 @@ pub enum Work {
         name: Option<String>,
     },
     Fork(Fork),
+    Rollback(Rollback),
     Delete,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FileEdit {
+    pub path: String,
+    pub conditions: Conditions,
+    pub immediate: bool,
+}
+
+/// The command and its variables may hold anything, so they are erased when the job ends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Script {
+    #[serde(default)]
     pub command: String,
+    #[serde(default)]
     pub env: BTreeMap<String, String>,
     /// Relative to the working folder, or absolute.
     pub cwd: Option<String>,
@@ -71,6 +103,11 @@ impl Work {
             Self::Stop { .. } => JobKind::Stop,
             Self::Pause { .. } => JobKind::Pause,
             Self::Command { .. } => JobKind::Command,
+            Self::Write { .. } => JobKind::Write,
+            Self::DeleteFile { .. } => JobKind::DeleteFile,
+            Self::Import { .. } => JobKind::Import,
+            Self::Restore { .. } => JobKind::Restore,
+            Self::Rollback(_) => JobKind::Rollback,
             Self::Commit { .. } => JobKind::Commit,
             Self::Initialize => JobKind::Initialize,
             Self::Run { .. } => JobKind::Run,

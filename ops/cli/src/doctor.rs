@@ -111,6 +111,15 @@ async fn check_state(report: &mut Report, Options { installation, postgres, .. }
         return report.line("store", true, found, cure);
     }
     let pool = installation.database().await;
+    if let Ok(pool) = &pool {
+        let found = installation.master_key(pool).await.map(|_| "it is this database's".into());
+        report.line(
+            "master key",
+            true,
+            found,
+            "copy the file from a host that has it; without it, Secrets are lost",
+        )?;
+    }
     let (found, store) = match pool {
         Ok(pool) => (
             berm_core::db::check(&pool).await,

@@ -70,6 +70,11 @@ impl Image {
                 (name, images::upload(&store, file.path()).await?)
             }
             Self::Import { name, file, limit } => {
+                anyhow::ensure!(
+                    !file.is_dir(),
+                    "{} is a folder; pack it with `tar -C FOLDER -c .` first",
+                    file.display()
+                );
                 let imported = match file.as_os_str() == "-" {
                     true => berm_images::import(stdin(), limit),
                     false => File::open(&file)
@@ -80,7 +85,7 @@ impl Image {
                 (name, images::upload(&store, imported.path()).await?)
             }
             Self::List => {
-                for image in images::list(&pool, Window { before: i64::MAX, limit: u32::MAX }).await?.items {
+                for image in images::list(&pool, Window::ALL).await?.items {
                     writeln!(stdout(), "{}\t{}\t{}", image.name, image.digest, image.bytes)?;
                 }
                 return Ok(());

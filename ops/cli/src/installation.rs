@@ -1,9 +1,10 @@
-//! Where an installation's state is: one database and one store.
+//! Where an installation's state is: one database, one store and one key.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use berm_core::db;
+use berm_core::master_key::MasterKey;
 use berm_core::store::Store;
 use berm_worker::sys::files;
 use clap::Args;
@@ -23,6 +24,11 @@ pub struct Installation {
     /// file:///folder, for images and checkpoints. All workers must see the same one
     #[arg(long, env = "BERM_STORE_URL", global = true)]
     pub store_url: Option<String>,
+
+    /// The key that encrypts Secrets and calls to workers. The API and all workers need the same
+    /// one [default: `master.key` in the data folder]
+    #[arg(long, env = "BERM_MASTER_KEY_FILE", global = true)]
+    pub master_key_file: Option<PathBuf>,
 }
 
 impl Installation {
@@ -43,6 +49,19 @@ impl Installation {
         let pool = self.connect().await?;
         db::require_migrated(&pool).await?;
         Ok(pool)
+    }
+
+    /// Sets up the database, the store and the master key, or brings them up to this version.
+    pub async fn migrate(&self, pool: &PgPool) -> Result<Store> {
+        db::migrate(pool).await?;
+        self.master_key(pool).await?;
+        let store = self.store(pool).await?;
+        crate::templates::publish_built_in(pool, &store).await.map(|()| store)
+    }
+
+    pub async fn master_key(&self, pool: &PgPool) -> Result<MasterKey> {
+        MasterKey::open(self.master_key_file.as_ref().unwrap_or(&self.data_dir.join("master.key")), pool)
+            .await
     }
 
     pub async fn store(&self, pool: &PgPool) -> Result<Store> {

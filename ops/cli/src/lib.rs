@@ -8,6 +8,7 @@ mod installation;
 pub mod postgres;
 mod roles;
 mod telemetry;
+mod templates;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -28,16 +29,18 @@ enum Command {
     Worker(roles::Worker),
     /// Pause and stop idle sandboxes, place waiting jobs and recover from lost workers
     Scheduler(roles::Scheduler),
-    /// Set up the database, or bring it up to this version
+    /// Set up the database, the store and the master key, or bring them up to this version
     Migrate(Installation),
     /// Report what this host offers, and the cure for each fault
     Doctor(doctor::Options),
-    /// Create and list accounts
+    /// Create and list accounts, set their prices and grant them credit
     Account(admin::Scoped<admin::Account>),
     /// Create, list and revoke tokens
     Token(admin::Scoped<admin::Token>),
     /// Build, pull, import, list and delete images
     Image(admin::Scoped<images::Image>),
+    /// Add, list and delete the templates of Apps
+    Template(admin::Scoped<templates::Template>),
 }
 
 pub fn run() -> Result<()> {
@@ -55,10 +58,13 @@ pub fn run() -> Result<()> {
             Command::Api(role) => role.run().await,
             Command::Worker(role) => role.run().await,
             Command::Scheduler(role) => role.run().await,
-            Command::Migrate(installation) => berm_core::db::migrate(&installation.connect().await?).await,
+            Command::Migrate(installation) => {
+                installation.migrate(&installation.connect().await?).await.map(drop)
+            }
             Command::Doctor(options) => doctor::run(options).await,
             Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
+            Command::Template(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Image(scoped) => scoped.command.run(&scoped.installation).await,
         }
     });

@@ -48,7 +48,8 @@ impl Api {
         };
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;
-        berm_api::run(pool, store, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
+        let key = self.installation.master_key(&pool).await?;
+        berm_api::run(pool, store, key, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
     }
 }
 
@@ -70,8 +71,9 @@ impl Worker {
         self.telemetry.start().await?;
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;
+        let key = self.installation.master_key(&pool).await?;
         let folder = self.worker_dir.unwrap_or(self.installation.data_dir.join("worker"));
-        berm_worker::run(pool, store, &folder, self.settings, on_signal()?).await
+        berm_worker::run(pool, store, key, &folder, self.settings, on_signal()?).await
     }
 }
 
@@ -88,7 +90,9 @@ pub struct Scheduler {
 impl Scheduler {
     pub async fn run(self) -> Result<()> {
         self.telemetry.start().await?;
-        berm_scheduler::run(self.installation.database().await?, self.settings, on_signal()?).await;
+        let pool = self.installation.database().await?;
+        let store = self.installation.store(&pool).await?;
+        berm_scheduler::run(pool, store, self.settings, on_signal()?).await;
         Ok(())
     }
 }

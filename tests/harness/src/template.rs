@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::database::Database;
 use crate::{berm, binary, output_of};
 
-/// A folder with `postgres/`, `store/` and an operator's `token`.
+/// A folder with `postgres/`, `store/`, `master.key` and an operator's `token`.
 pub fn copy() -> TempDir {
     let shared = std::env::temp_dir().join(format!("berm-tests-{}", rustix::process::getuid().as_raw()));
     fs::create_dir_all(&shared).unwrap();
@@ -30,6 +30,7 @@ pub fn copy() -> TempDir {
     // Nothing in a store is ever written again, so links will do.
     copy("store", "-al");
     copy("token", "-a");
+    copy("master.key", "-a");
     folder
 }
 

@@ -16,7 +16,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 /// With the two limits below, this bounds what a guest can make the worker buffer.
 pub const MESSAGE_LIMIT: usize = 1 << 20;
-const CHANNEL_LIMIT: usize = 64;
+/// How much content goes in one message.
+pub const PIECE_BYTES: usize = 128 << 10;
+pub const CHANNEL_LIMIT: usize = 64;
 const WINDOW_LIMIT: usize = 32 << 20;
 
 fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<S>>
@@ -28,14 +30,17 @@ where
     yamux::Connection::new(stream.compat(), config, mode)
 }
 
-pub struct Channel(Framed<Compat<yamux::Stream>, LengthDelimitedCodec>);
+trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub struct Channel(Framed<Box<dyn Duplex>, LengthDelimitedCodec>);
 
 impl Channel {
-    fn new(stream: yamux::Stream) -> Self {
-        Self(LengthDelimitedCodec::builder().max_frame_length(MESSAGE_LIMIT).new_framed(stream.compat()))
+    pub fn new(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Self {
+        Self(LengthDelimitedCodec::builder().max_frame_length(MESSAGE_LIMIT).new_framed(Box::new(stream)))
     }
 
-    pub async fn send(&mut self, message: &impl Serialize) -> Result<()> {
+    pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> Result<()> {
         Ok(self.0.send(bytes::Bytes::from(postcard::to_stdvec(message)?)).await?)
     }
 
@@ -63,7 +68,7 @@ impl Client {
             }
             while let Some(request) = waiting.pop_front() {
                 match connection.poll_new_outbound(cx) {
-                    Poll::Ready(Ok(stream)) => drop(request.send(Channel::new(stream))),
+                    Poll::Ready(Ok(stream)) => drop(request.send(Channel::new(stream.compat()))),
                     Poll::Ready(Err(_)) => return Poll::Ready(()),
                     Poll::Pending => {
                         waiting.push_front(request);
@@ -100,7 +105,7 @@ pub async fn serve(
     let mut connection = connect(stream, yamux::Mode::Server);
     let serving = async {
         while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
-            accept(Channel::new(stream));
+            accept(Channel::new(stream.compat()));
         }
     };
     tokio::select! {

@@ -5,7 +5,10 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+use crate::files::{Edit, FileInfo, Found, Query, Refused};
 
 /// Names the protocol and its version.
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
@@ -14,6 +17,8 @@ pub const TRIAL_PASSED: &str = "berm: the trial guest booted";
 
 /// Where an agent started with `--vsock` listens.
 pub const VSOCK_PORT: u32 = 1024;
+/// The first of these that an image has runs its commands.
+pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
 /// An image's `ENV`: `NAME=value`, each ended by NUL.
 pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
 
@@ -23,6 +28,9 @@ pub const CGROUP_DIR: &str = "/run/berm/cgroup";
 pub const OOM_COUNTER: &str = "/run/berm/oom";
 /// The agent's folder on the volume, outside the overlay.
 pub const STATE_DIR: &str = "/run/berm/state";
+/// Has a folder for the Environment, and in that one for each of its Sessions.
+pub const SESSIONS_DIR: &str = "/run/berm/state/sessions";
+pub const MCP_CONFIG: &str = "/run/berm/mcp.json";
 
 /// A command with more processes and threads than this is ended as a fork bomb.
 pub const COMMAND_TASK_LIMIT: usize = 1024;
@@ -33,7 +41,7 @@ pub const DIFF_FILE_LIMIT: usize = 50_000;
 /// The agent thaws a volume by itself after this long.
 pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
@@ -46,7 +54,7 @@ pub enum Request {
     /// Starts a process. The channel then carries [`Input`] one way, and [`Reply::Output`] up to
     /// a [`Reply::Exit`] the other. Closing it early ends the process and its descendants.
     Exec(Exec),
-    /// Answered by [`Reply::Processes`].
+    /// Answered by [`Reply::Count`].
     CountProcesses,
     /// Ends every process that commands left behind.
     EndProcesses,
@@ -55,10 +63,15 @@ pub enum Request {
     /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
     /// [`Input::Thaw`]. A second `Done` confirms that it held all the while.
     Freeze,
-    /// Brings the diff base up to date with a folder.
-    Rebase { dir: String },
-    /// As `Rebase`, and reports what differed: [`Reply::Changes`] up to a [`Reply::Done`].
-    Diff { dir: String },
+    /// Brings the diff base up to date with the working folder.
+    Rebase,
+    /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
+    /// [`Reply::Changes`], up to a [`Reply::Done`].
+    Diff,
+    /// Its answers end with [`Reply::Done`].
+    Query(Query),
+    /// Answered by [`Reply::Count`]: of a file's bytes, or of an archive's files.
+    Edit(Edit),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,11 +79,13 @@ pub struct Prepare {
     pub now: SystemTime,
     pub entropy: [u8; 32],
     pub hostname: String,
+    /// The id of the App or Environment.
+    pub owner: String,
     pub user: User,
     /// Created for `user` if it is missing.
     pub workdir: String,
-    /// Whether a new `workdir` starts as an empty Git repository.
-    pub git: bool,
+    /// Whether `workdir` has reserved names and a read-only folder.
+    pub guarded: bool,
     /// Whether `/tmp` lives in memory, and so outside checkpoints.
     pub volatile_tmp: bool,
 }
@@ -83,15 +98,18 @@ pub struct User {
     pub home: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Exec {
     /// Run by `bash`, or by `sh` in an image without that.
     pub script: String,
     pub env: Vec<(String, String)>,
     /// Relative to the working folder.
     pub cwd: String,
-    /// Standard input, which then ends.
-    pub stdin: Vec<u8>,
+    /// Whether standard input follows, as [`Input::Data`] up to an [`Input::End`].
+    pub takes_input: bool,
+    /// A folder to create and a file to write first.
+    pub folder: Option<String>,
+    pub file: Option<(String, String)>,
     pub timeout: Duration,
     /// Standard output and error past this many bytes are read and dropped.
     pub output_limit: usize,
@@ -104,21 +122,33 @@ pub enum Input {
     /// Ends the process and all its descendants.
     Kill,
     Thaw,
+    Data(Bytes),
+    End,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
     Failed(String),
-    Output(Vec<u8>),
+    Refused(Refused),
+    Ready,
+    Output(Bytes),
     Exit(Exit),
-    Processes(u64),
+    Count(u64),
+    File(FileInfo),
+    Found(Found),
     Written(Written),
     /// `more` is set if the diff passed [`DIFF_FILE_LIMIT`].
     Changes {
         files: Vec<(String, Change)>,
         more: bool,
     },
+}
+
+impl From<anyhow::Error> for Reply {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().map_or_else(|error| Self::Failed(format!("{error:#}")), Self::Refused)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

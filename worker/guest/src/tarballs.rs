@@ -13,11 +13,13 @@ pub type Entry<'a, 'b, R> = tar::Entry<'a, Metered<'b, R>>;
 pub struct Metered<'a, R> {
     source: R,
     allowance: &'a Cell<u64>,
+    ended: bool,
 }
 
 impl<R: Read> Read for Metered<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.source.read(buffer)?;
+        self.ended |= length == 0 && !buffer.is_empty();
         let left = self.allowance.get().checked_sub(length as u64);
         self.allowance.set(left.ok_or(io::Error::other("an entry's headers are over 1 MiB"))?);
         Ok(length)
@@ -26,17 +28,21 @@ impl<R: Read> Read for Metered<'_, R> {
 
 /// Undoes gzip, zstd or xz, if the source begins as one of them.
 pub fn decompress<'a>(source: impl Read + 'a) -> Result<impl Read + 'a> {
-    let (reader, _) = niffler::get_reader(Box::new(source)).context("it is not a tar archive")?;
+    let (reader, _) = niffler::get_reader(Box::new(source)).map_err(|error| match error {
+        niffler::Error::IOError(error) => error.into(),
+        _ => anyhow!("it is not a tar archive, plain or in a compression that berm takes"),
+    })?;
     Ok(BufReader::with_capacity(128 << 10, reader))
 }
 
 /// Calls `visit` with each entry's path, and then reads to the end, where checksums are.
+/// Returns whether the archive had its end marker, without which it may have been cut.
 pub fn each_entry<R: Read>(
     source: R,
     mut visit: impl FnMut(&[u8], &mut Entry<R>) -> Result<()>,
-) -> Result<()> {
+) -> Result<bool> {
     let allowance = Cell::new(HEADER_LIMIT);
-    let mut archive = tar::Archive::new(Metered { source, allowance: &allowance });
+    let mut archive = tar::Archive::new(Metered { source, allowance: &allowance, ended: false });
     for (number, entry) in archive.entries()?.enumerate() {
         let mut entry = entry.map_err(|error| match number {
             0 => anyhow!("it is not a tar archive, or is damaged at its start"),
@@ -56,9 +62,9 @@ pub fn each_entry<R: Read>(
         io::copy(&mut entry, &mut io::sink())?;
         allowance.set(HEADER_LIMIT);
     }
-    io::copy(&mut archive.into_inner().source, &mut io::sink())
-        .context("the archive is damaged at its end")?;
-    Ok(())
+    let Metered { mut source, ended, .. } = archive.into_inner();
+    io::copy(&mut source, &mut io::sink()).context("the archive is damaged at its end")?;
+    Ok(!ended)
 }
 
 /// The tar crate would pass on such a file's map of holes as part of its content.

@@ -1,7 +1,8 @@
 //! A mounted volume: its layout, the overlay on it, and freezing it for a checkpoint.
 //!
 //! The layout is a stored format, at version 1 in each checkpoint's manifest:
-//! `upper/` and `work/` belong to overlayfs, and `state/` holds the reserve and the diff base.
+//! `upper/` and `work/` belong to overlayfs, and `state/` holds the reserve, the diff base,
+//! the Sessions' folders and the mark that a template was applied.
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
@@ -103,13 +104,18 @@ impl Filesystem {
         })
     }
 
-    /// Hands freed blocks back, so that deleted data is not stored, and freezes. Call
-    /// [`Self::flush`] first: blocks count as free only once the journal is committed.
-    pub fn freeze(&self) -> Result<()> {
+    /// Hands freed blocks back, so that deleted data is not stored. Call [`Self::flush`] first:
+    /// blocks count as free only once the journal is committed.
+    pub fn trim(&self) {
         let mut everything: [u64; 3] = [0, u64::MAX, 0];
         // SAFETY: FITRIM takes a `struct fstrim_range`, which is three u64.
-        // Trimming only saves space, so a host filesystem without holes is no error.
+        // A host filesystem without holes cannot trim, which is no error.
         unsafe { ioctl(&self.root, FITRIM, &raw mut everything) }.ok();
+    }
+
+    /// Trims, and freezes.
+    pub fn freeze(&self) -> Result<()> {
+        self.trim();
         // SAFETY: FIFREEZE ignores its argument.
         unsafe { ioctl(&self.root, FIFREEZE, null_mut::<()>()) }.context("freeze the volume")?;
         let clean_at = self.sectors_written().ok().map(|sectors| sectors + SECTORS_WRITTEN_BY_THAW);

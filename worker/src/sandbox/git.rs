@@ -1,40 +1,90 @@
-//! An App's commits, made by the guest's own Git.
+//! Runs the steps of `git.sh`, with the guest's own Git and as the App's user.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berm_core::commits::Head;
 use berm_core::failure::{Code, Failure};
+use berm_core::masking::Masker;
 use berm_guest::protocol::{Exec, Exit};
 
-use super::exec::as_failure;
-use super::guest::Guest;
-use crate::agent::OUTPUT_WANTED;
+use super::as_failure;
+use crate::agent::{Agent, Content};
 
-const COMMIT_LIMIT: Duration = Duration::from_secs(110);
+const TIME_LIMIT: Duration = Duration::from_secs(110);
+const OUTPUT_LIMIT: usize = 1 << 20;
 const SUBJECT_CHARS: usize = 240;
 
-/// Commits all changes, and returns HEAD, which is the current commit if there were none.
-pub async fn commit(guest: &Guest, message: &str) -> Result<Head> {
-    let exec = Exec {
-        script: include_str!("commit.sh").into(),
-        env: Vec::new(),
-        cwd: String::new(),
-        stdin: message.into(),
-        timeout: COMMIT_LIMIT,
-        output_limit: OUTPUT_WANTED,
-        use_reserve: true,
-    };
-    let _busy = guest.busy();
-    let (exit, output) =
-        as_failure(Code::CommitFailed, guest.agent.exec(exec, std::future::pending()).await)??;
-    let output = output.text();
-    match (exit, output.lines().last().and_then(parse_head)) {
-        (Exit::Code(0, _), Some(head)) => Ok(head),
-        (Exit::TimedOut, _) => {
-            bail!(Failure::new(Code::CommitFailed, format!("Git took over {} s.", COMMIT_LIMIT.as_secs())))
+/// What Git printed, with Secrets masked.
+pub struct Printed {
+    pub text: String,
+    pub cut: bool,
+    head: Option<Head>,
+}
+
+pub struct Git<'a> {
+    pub agent: &'a Agent,
+    pub secrets: berm_core::secrets::Values,
+}
+
+pub fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
+    Exec {
+        script: include_str!("git.sh").into(),
+        env: vec![("BERM_STEP".into(), name.into()), ("BERM_ARGUMENT".into(), argument.into())],
+        timeout: TIME_LIMIT,
+        output_limit,
+        use_reserve: name.starts_with("commit") || name == "reset",
+        ..Exec::default()
+    }
+}
+
+impl Git<'_> {
+    /// A step that fails is a [`Failure`] with this code.
+    pub async fn run(
+        &self,
+        name: &str,
+        argument: &str,
+        input: Option<Content>,
+        code: Code,
+    ) -> Result<Printed> {
+        let mut raw = Vec::new();
+        let running =
+            self.agent.exec(step(name, argument, OUTPUT_LIMIT + 1), input, std::future::pending(), |piece| {
+                raw.extend(piece)
+            });
+        let exit = as_failure(code, running.await)??;
+        let cut = raw.len() > OUTPUT_LIMIT;
+        let text = String::from_utf8_lossy(
+            &Masker::new(&self.secrets).mask(&raw[..raw.len().min(OUTPUT_LIMIT)], cut),
+        )
+        .into_owned();
+        match exit {
+            Exit::Code(0, _) => Ok(Printed {
+                text,
+                cut,
+                head: String::from_utf8_lossy(&raw).lines().last().and_then(parse_head),
+            }),
+            Exit::TimedOut => bail!(Failure::new(code, format!("Git took over {} s.", TIME_LIMIT.as_secs()))),
+            _ if text.contains("No space left on device") => {
+                bail!(Failure::new(
+                    Code::StorageFull,
+                    "The sandbox's storage is too full for Git. Delete files to make room."
+                ))
+            }
+            _ => bail!(Failure::new(code, format!("Git failed: {}", text.trim()))),
         }
-        _ => bail!(Failure::new(Code::CommitFailed, format!("Git could not commit: {}", output.trim()))),
+    }
+
+    /// Commits all changes, and returns HEAD, which is the current commit if there were none.
+    pub async fn commit(&self, step: &str, message: &str) -> Result<Head> {
+        let printed = self.run(step, message, None, Code::CommitFailed).await?;
+        let Head { sha, subject } =
+            printed.head.ok_or(Failure::new(Code::CommitFailed, "Git did not name the commit."))?;
+        Ok(Head {
+            sha,
+            subject: String::from_utf8_lossy(&Masker::new(&self.secrets).mask(subject.as_bytes(), false))
+                .into(),
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! A running guest, whatever its driver.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use anyhow::Result;
@@ -14,20 +15,22 @@ use crate::volumes::Volume;
 
 pub struct Guest {
     pub machine: Box<dyn Machine>,
-    pub agent: Agent,
+    pub agent: Arc<Agent>,
     /// One checkpoint runs at a time.
     pub saver: Mutex<Saver>,
-    /// Rises before a job is marked `running` and after its process ends, so it is odd in between.
+    /// Rises whenever a [`Busy`] begins or ends.
     activity: AtomicU64,
+    busy: AtomicU64,
     processes_frozen: AtomicBool,
 }
 
-/// Says that a process may be starting or running, for as long as it lives.
-pub struct Busy<'a>(&'a AtomicU64);
+/// Says that something may be writing, for as long as it lives.
+pub struct Busy<'a>(&'a Guest);
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
-        self.0.fetch_add(1, Ordering::SeqCst);
+        self.0.activity.fetch_add(1, Ordering::SeqCst);
+        self.0.busy.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
@@ -35,7 +38,8 @@ impl Guest {
     pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume) -> Self {
         Self {
             machine,
-            agent,
+            agent: Arc::new(agent),
+            busy: 0.into(),
             saver: Mutex::new(Saver::new(volume)),
             activity: AtomicU64::new(0),
             processes_frozen: false.into(),
@@ -74,8 +78,9 @@ impl Guest {
     }
 
     pub fn busy(&self) -> Busy<'_> {
+        self.busy.fetch_add(1, Ordering::SeqCst);
         self.activity.fetch_add(1, Ordering::SeqCst);
-        Busy(&self.activity)
+        Busy(self)
     }
 
     /// A mark of this moment, if nothing in the guest could write. It stays the guest's
@@ -83,7 +88,8 @@ impl Guest {
     pub async fn quiet_mark(&self) -> Result<Option<u64>> {
         let mark = self.activity();
         let frozen = self.processes_frozen.load(Ordering::SeqCst);
-        Ok((mark.is_multiple_of(2) && (frozen || !self.agent.has_processes().await?)).then_some(mark))
+        Ok((self.busy.load(Ordering::SeqCst) == 0 && (frozen || !self.agent.has_processes().await?))
+            .then_some(mark))
     }
 
     pub fn activity(&self) -> u64 {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berm_core::events::Reason;
+use berm_core::failure::Failure;
 use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
 use berm_core::{jobs, placement};
@@ -12,7 +13,7 @@ use tokio::time::timeout;
 
 use super::guest::Guest;
 use super::needs::{self, Need};
-use super::start::{ATTEMPTS, Parts};
+use super::start::{ATTEMPTS, FIRST_BACKOFF, Parts, fail_waiting_jobs, start_failure};
 use super::stop::Stop;
 use super::{Phase, Tenancy, is_fenced, profile};
 use crate::agent::Agent;
@@ -85,7 +86,16 @@ impl Tenancy<'_> {
                     self.host.shutdown.run_until_cancelled(woken.changed()).await;
                 }
                 Need::Guest(reason) if admitted => {
-                    return match self.wake(&sandbox, digest, reason).await {
+                    let parts = match self.fetch_if_usable(&sandbox, digest).await {
+                        Ok(Ok(parts)) => parts,
+                        Ok(Err(failure)) => {
+                            fenced!(self.ledger, |db, sandbox| fail_waiting_jobs(db, sandbox, &failure)
+                                .await?)?;
+                            continue;
+                        }
+                        Err(error) => return self.restart_cold(error).await,
+                    };
+                    return match self.wake(&sandbox, parts, reason).await {
                         Ok(guest) => Ok(Phase::Running(guest)),
                         Err(error) if is_fenced(&error) => Err(error),
                         Err(error) => self.restart_cold(error).await,
@@ -99,11 +109,15 @@ impl Tenancy<'_> {
         Ok(Phase::Left)
     }
 
+    /// Fails if the image is unusable. A store that is away fails only the jobs, and keeps the image.
+    async fn fetch_if_usable(&self, sandbox: &Sandbox, digest: &str) -> Result<Result<Parts, Failure>> {
+        self.memory_image().verify(self.host.driver.platform().unwrap_or("containers"), digest)?;
+        Ok(self.fetch(sandbox).await.map_err(start_failure))
+    }
+
     /// Whatever fails here, its VMM has ended by the time this returns.
-    async fn wake(&self, sandbox: &Sandbox, digest: &str, reason: Reason) -> Result<Guest> {
+    async fn wake(&self, sandbox: &Sandbox, Parts { shape, volume }: Parts, reason: Reason) -> Result<Guest> {
         let (host, image, began) = (self.host, self.memory_image(), Instant::now());
-        image.verify(host.driver.platform().unwrap_or("containers"), digest)?;
-        let Parts { shape, volume } = self.fetch(sandbox).await?;
         let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &profile::prepare(sandbox) };
 
         // A load that fails or is not answered has run no vCPU, and its VMM is killed and waited
@@ -111,8 +125,9 @@ impl Tenancy<'_> {
         let mut attempts = 1..ATTEMPTS;
         let machine = loop {
             match host.driver.load(&plan, &image.folder).await {
-                Err(error) if attempts.next().is_some() => {
-                    tracing::info!("the memory image is loaded again: {error:#}")
+                Err(error) if let Some(attempt) = attempts.next() => {
+                    tracing::info!("the memory image is loaded again: {error:#}");
+                    tokio::time::sleep(4 * FIRST_BACKOFF * attempt * attempt).await;
                 }
                 loaded => break loaded?,
             }

@@ -59,13 +59,14 @@ impl Ledger {
         }
     }
 
-    /// The running job that is to be cancelled, if any. Fails with [`Fenced`] as a write would.
-    pub async fn cancelled_job(&self) -> Result<Option<JobId>> {
-        let select =
-            "SELECT (SELECT id FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND cancel_requested)
-                      FROM sandboxes WHERE id = $1 AND epoch = $2";
-        let row =
-            sqlx::query_scalar(select).bind(&self.id).bind(self.epoch).fetch_optional(&self.pool).await?;
+    /// The running job that is to be cancelled, and whether an immediate one waits. Fails with
+    /// [`Fenced`] as a write would.
+    pub async fn urgent(&self) -> Result<(Option<JobId>, bool)> {
+        let select = "SELECT open.* FROM sandboxes, LATERAL (
+                          SELECT min(id) FILTER (WHERE cancel_requested), coalesce(bool_or(immediate), false)
+                          FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
+                      ) open WHERE id = $1 AND epoch = $2";
+        let row = sqlx::query_as(select).bind(&self.id).bind(self.epoch).fetch_optional(&self.pool).await?;
         Ok(row.ok_or(Fenced)?)
     }
 }

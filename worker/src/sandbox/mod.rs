@@ -3,31 +3,38 @@
 #[macro_use]
 mod ledger;
 
-mod exec;
+mod commands;
+mod commits;
+mod edits;
 mod git;
 mod guest;
 mod hibernation;
+mod initialization;
 mod jobs;
 mod needs;
 mod pause;
 mod profile;
+mod runs;
 mod saving;
 mod start;
 mod stop;
 
 use anyhow::{Result, bail};
 use berm_core::events::Reason;
+use berm_core::failure::{Code, Failure};
 use berm_core::id::{JobId, SandboxId};
 use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
 use tokio::sync::watch;
 
+pub use self::git::Git;
 use self::guest::Guest;
+use self::jobs::Lanes;
 use self::ledger::{Fenced, Ledger, wait_out};
-use self::saving::VolumeDamaged;
 use self::stop::Stop;
 use crate::agent::GuestLost;
 use crate::host::Host;
+use crate::volumes::VolumeDamaged;
 
 /// One placement of a sandbox.
 struct Tenancy<'a> {
@@ -37,6 +44,7 @@ struct Tenancy<'a> {
     sandbox: Sandbox,
     woken: watch::Receiver<()>,
     cancelled: watch::Sender<Option<JobId>>,
+    lanes: Lanes,
 }
 
 enum Phase {
@@ -47,7 +55,7 @@ enum Phase {
     Hibernated,
     /// No longer this worker's.
     Released,
-    /// Hibernated, for the next process in this worker's folder.
+    /// Still held, with its volume on disk, for a later task or process to take up.
     Left,
 }
 
@@ -71,8 +79,14 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         return Ok(());
     };
     let ledger = Ledger { pool: host.pool.clone(), id: id.clone(), epoch: sandbox.epoch };
-    let tenancy =
-        Tenancy { host, ledger, sandbox, woken: woken.clone(), cancelled: watch::Sender::new(None) };
+    let tenancy = Tenancy {
+        host,
+        ledger,
+        sandbox,
+        woken: woken.clone(),
+        cancelled: watch::Sender::new(None),
+        lanes: Lanes::default(),
+    };
     let result = tokio::select! {
         result = Box::pin(tenancy.hold()) => result,
         error = tenancy.watch() => Err(error),
@@ -96,14 +110,29 @@ fn is_fatal(error: &anyhow::Error) -> bool {
     is_fenced(error) || error.is::<GuestLost>() || error.is::<VolumeDamaged>()
 }
 
+/// Parts the errors that end the guest from those that a client is told of.
+fn as_failure<T>(code: Code, result: Result<T>) -> Result<Result<T, Failure>> {
+    match result {
+        Ok(value) => Ok(Ok(value)),
+        Err(error) if is_fatal(&error) => Err(error),
+        Err(error) => Ok(Err(error.downcast().unwrap_or_else(|error| Failure::new(code, error)))),
+    }
+}
+
 impl Tenancy<'_> {
-    /// Passes on cancellations, and ends with the epoch. Neither waits for the job in hand.
+    /// Passes on cancellations and immediate jobs, and ends with the epoch. None of these waits
+    /// for the job in hand.
     async fn watch(&self) -> anyhow::Error {
         let mut woken = self.woken.clone();
         loop {
             woken.changed().await.ok();
-            match self.ledger.cancelled_job().await {
-                Ok(job) => drop(self.cancelled.send_replace(job)),
+            match self.ledger.urgent().await {
+                Ok((cancelled, any_immediate)) => {
+                    self.cancelled.send_replace(cancelled);
+                    if any_immediate {
+                        self.lanes.immediate.notify_one();
+                    }
+                }
                 Err(error) if is_fenced(&error) => return error,
                 // The roster's poll wakes this again.
                 Err(_) => {}
@@ -114,12 +143,24 @@ impl Tenancy<'_> {
     async fn hold(&self) -> Result<Phase> {
         let mut phase = if self.sandbox.memory_image.is_some() { Phase::Hibernated } else { Phase::Stopped };
         let had_guest = !matches!(self.sandbox.state, State::Stopped | State::Failed);
+        // After a change of driver, the volume must not be mounted here.
+        let is_foreign = self.sandbox.spec.isolation != self.host.choice.isolation();
+        if is_foreign && self.sandbox.memory_image.is_none() {
+            fenced!(self.ledger, |db, sandbox| recovery::recover(
+                db,
+                sandbox,
+                Reason::WorkerRestarted,
+                Remains::Checkpoint
+            )
+            .await?)?;
+            return Ok(Phase::Released);
+        }
         if had_guest && self.sandbox.memory_image.is_none() && !self.host.shutdown.is_cancelled() {
             self.recover(Reason::WorkerRestarted).await?;
         }
         loop {
             phase = match phase {
-                Phase::Stopped => self.start_if_needed().await?.map_or(Phase::Released, Phase::Running),
+                Phase::Stopped => self.start_if_needed().await?,
                 Phase::Running(guest) => self.follow(self.run(&guest).await, guest).await?,
                 Phase::Paused(guest) => self.follow(self.rest(&guest).await, guest).await?,
                 Phase::Hibernated => self.sleep().await?,
@@ -153,7 +194,10 @@ impl Tenancy<'_> {
 
     /// Keeps the guest working until it is saved and ready to pause or end.
     async fn run(&self, guest: &Guest) -> Result<Turn> {
+        let _doorstop = self.host.visits.doorstop(&self.sandbox.id);
+        self.host.visits.open_door(&self.sandbox.id, &guest.agent);
         tokio::select! {
+            Err(error) = self.work_immediately(guest) => Err(error),
             turn = self.work(guest) => turn,
             Err(error) = self.save_regularly(guest) => Err(error),
             Err(error) = self.follow_lease(guest) => Err(error),

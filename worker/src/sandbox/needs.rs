@@ -1,11 +1,8 @@
 //! The jobs of a sandbox that is stopped or paused. Those that need no guest do not wake it.
 
 use anyhow::{Context, Result};
-use berm_core::checkpoints::{self, CheckpointKind, Label};
 use berm_core::events::Reason;
-use berm_core::forks;
-use berm_core::jobs::{self, Ending, Work, order};
-use berm_core::manifest::Stored;
+use berm_core::jobs::{self, JobKind, JobStatus, Work, order};
 use berm_core::sandboxes::{self, Sandbox, State};
 use sqlx::PgConnection;
 
@@ -15,7 +12,6 @@ pub enum Need {
     /// The queue is empty.
     Nothing,
     Guest(Reason),
-    /// These two are needed only by a paused sandbox.
     Stop(Stop),
     Hibernation(Stop),
 }
@@ -26,33 +22,31 @@ pub async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(Sandbox, N
     loop {
         let sandbox = sandboxes::read(db, &locked.id).await?.context("the locked sandbox is gone")?;
         let queue = jobs::queue(db, &sandbox.id).await?;
-        let Some(next) = order::current(&queue) else { return Ok((sandbox, Need::Nothing)) };
+        let Some(next) = order::first(&queue) else { return Ok((sandbox, Need::Nothing)) };
         let guest = Need::Guest(if next.recovery { Reason::Recovery } else { Reason::Request });
-        // User code stays `queued` until there is a guest, so that it survives a failed worker.
-        if next.kind.runs_user_code() {
+        // A job that writes stays `queued` until there is a guest, so that it survives a failed
+        // worker. One that may have to wait for room does too, so that it can still be ended.
+        let may_need_none = matches!(
+            next.kind,
+            JobKind::Stop | JobKind::Pause | JobKind::Fork | JobKind::Checkpoint | JobKind::Rollback
+        );
+        if next.kind.writes() || (sandbox.memory_image.is_some() && !may_need_none) {
             return Ok((sandbox, guest));
         }
-        let job = jobs::begin(db, &sandbox, &next.id).await?.context("a locked job has ended")?;
+        let job = jobs::begin(db, &sandbox, &next.id).await?;
         let paused = matches!(sandbox.state, State::Paused | State::Hibernated);
-        let stop = |reason: &Reason| Stop { job: Some(job.clone()), reason: *reason };
-        match (&job.work, sandbox.manifest.clone().filter(|_| !sandbox.unsaved)) {
-            (Work::Stop { reason }, _) if paused => return Ok((sandbox, Need::Stop(stop(reason)))),
-            (Work::Pause { reason, to_disk: true }, _) if paused && queue.len() == 1 => {
-                return Ok((sandbox, Need::Hibernation(stop(reason))));
+        let stop = |reason| Stop { job: Some(job.clone()), reason };
+        match &job.work {
+            Work::Stop { reason } if !sandbox.unsaved => return Ok((sandbox, Need::Stop(stop(*reason)))),
+            Work::Rollback(rollback) if !sandbox.unsaved => match rollback.check(db, &sandbox).await {
+                Ok(_) => return Ok((sandbox, Need::Stop(stop(Reason::Rollback)))),
+                Err(error) => jobs::abandon(db, &job, JobStatus::Failed, &error.downcast()?).await?,
+            },
+            Work::Pause { reason, to_disk: true } if paused && queue.len() == 1 => {
+                return Ok((sandbox, Need::Hibernation(stop(*reason))));
             }
-            (Work::Pause { .. }, _) => jobs::succeed_with_owner(db, &sandbox, &job).await?,
-            (Work::Stop { .. }, _) if !sandbox.unsaved => {
-                jobs::succeed_with_owner(db, &sandbox, &job).await?
-            }
-            (Work::Fork(fork), _) if !fork.needs_checkpoint(&sandbox) => {
-                forks::settle(db, &sandbox, &job, fork).await?
-            }
-            (Work::Checkpoint { name }, Some(manifest)) => {
-                let label = Label { name: name.clone(), ..Label::new(CheckpointKind::Manual) };
-                let checkpoint =
-                    checkpoints::record(db, &sandbox, &label, &Stored::existing(manifest), true).await?;
-                jobs::end(db, &job, Ending::success(&sandbox, 201, &checkpoint)?).await?;
-            }
+            Work::Pause { .. } => jobs::succeed_with_owner(db, &sandbox, &job).await?,
+            _ if jobs::settle_without_guest(db, &sandbox, &job).await? => {}
             _ => return Ok((sandbox, guest)),
         }
     }

@@ -14,9 +14,12 @@ use super::stop::Stop;
 use super::{Tenancy, Turn};
 
 impl Tenancy<'_> {
-    /// Freezes the guest's processes and saves. Returns false, with all as it was, if work has
-    /// come meanwhile.
+    /// Freezes the guest's processes and saves. Returns false, with all as it was, if it has a
+    /// visitor or work has come meanwhile.
     pub(super) async fn prepare_pause(&self, guest: &Guest, reason: Reason) -> Result<bool> {
+        if !self.host.visits.close_door_if_empty(&self.sandbox.id) && reason != Reason::Shutdown {
+            return Ok(false);
+        }
         guest.freeze_processes().await?;
         let paused = async {
             if !guest.is_saved().await {
@@ -34,6 +37,7 @@ impl Tenancy<'_> {
         let paused = paused.await;
         if !matches!(paused, Ok(true)) {
             guest.thaw_processes().await?;
+            self.host.visits.open_door(&self.sandbox.id, &guest.agent);
         }
         paused
     }

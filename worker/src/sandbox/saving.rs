@@ -15,14 +15,10 @@ use tokio::sync::MutexGuard;
 use tokio::time::{MissedTickBehavior, interval_at};
 
 use super::guest::Guest;
-use super::{Tenancy, is_fatal};
-use crate::volumes::{Still, Volume};
+use super::{Tenancy, as_failure, is_fatal};
+use crate::volumes::{Still, Volume, VolumeDamaged};
 
 const STORE_LIMIT: Duration = Duration::from_secs(1800);
-
-#[derive(Debug, thiserror::Error)]
-#[error("the volume had an I/O error")]
-pub struct VolumeDamaged;
 
 pub struct Saver {
     volume: Volume,
@@ -103,11 +99,7 @@ impl Tenancy<'_> {
             self.host.lease.until_held_is(true).await;
             if !guest.is_saved().await {
                 // A failure is logged and counted where it happens, and the next tick tries again.
-                super::exec::as_failure(
-                    Code::CheckpointFailed,
-                    self.save_now(guest, CheckpointKind::Auto).await,
-                )?
-                .ok();
+                as_failure(Code::CheckpointFailed, self.save_now(guest, CheckpointKind::Auto).await)?.ok();
             }
         }
     }

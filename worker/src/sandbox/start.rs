@@ -9,17 +9,21 @@ use berm_core::jobs::{self, JobStatus};
 use berm_core::placement;
 use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
+use berm_core::store::Object;
+use berm_guest::files::Edit;
+use chrono::Utc;
+use sqlx::PgConnection;
 use tokio::time::{sleep, timeout};
 
 use super::guest::Guest;
 use super::needs::{self, Need};
-use super::{Tenancy, profile};
-use crate::agent::Agent;
+use super::{Phase, Tenancy, profile};
+use crate::agent::{Agent, GuestLost};
 use crate::drivers::{Plan, Shape};
-use crate::volumes::Volume;
+use crate::volumes::{Volume, VolumeDamaged};
 
 pub const ATTEMPTS: u32 = 3;
-const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 /// For fetching an image and a volume from the store.
 const FETCH_LIMIT: Duration = Duration::from_secs(1800);
 
@@ -30,38 +34,56 @@ pub struct Parts {
 }
 
 impl Tenancy<'_> {
-    /// Returns `None` once the sandbox has been given up, because nothing needs a guest.
-    pub(super) async fn start_if_needed(&self) -> Result<Option<Guest>> {
+    pub(super) async fn start_if_needed(&self) -> Result<Phase> {
         loop {
             let kept_volume = self.has_volume();
             if self.host.shutdown.is_cancelled() {
-                return self.hand_over().await.map(|()| None);
+                return self.hand_over().await.map(|()| Phase::Released);
             }
-            let next = fenced!(self.ledger, |db, locked| match needs::next(db, locked).await? {
-                (sandbox, Need::Guest(reason)) => {
-                    sandboxes::transition(db, &sandbox, State::Starting, reason, None).await?;
-                    Some((sandbox, reason))
+            let (sandbox, need) = fenced!(self.ledger, |db, locked| {
+                let (sandbox, mut need) = needs::next(db, locked).await?;
+                // Work that no checkpoint has is saved by starting, even if no job asks for that.
+                let is_due = sandbox.error.as_ref().is_none_or(|error| error.retry_at <= Utc::now());
+                if matches!(need, Need::Nothing) && sandbox.unsaved && kept_volume && is_due {
+                    need = Need::Guest(Reason::Recovery);
                 }
-                (sandbox, _) => placement::release(db, &sandbox).await.map(|()| None)?,
+                match need {
+                    Need::Guest(reason) => {
+                        sandboxes::transition(db, &sandbox, State::Starting, reason, None).await?
+                    }
+                    Need::Nothing if !(sandbox.unsaved && kept_volume) => {
+                        placement::release(db, &sandbox).await?
+                    }
+                    _ => {}
+                }
+                (sandbox, need)
             })?;
-            let Some((sandbox, reason)) = next else { return Ok(None) };
+            let reason = match need {
+                Need::Guest(reason) => reason,
+                Need::Stop(stop) | Need::Hibernation(stop) => return self.finish_stop(stop).await,
+                Need::Nothing if sandbox.unsaved && kept_volume => return Ok(Phase::Left),
+                Need::Nothing => return Ok(Phase::Released),
+            };
 
             let began = Instant::now();
             match self.host.shutdown.run_until_cancelled(self.start(&sandbox)).await {
                 Some(Ok(guest)) => {
-                    fenced!(self.ledger, |db, sandbox| {
-                        sandboxes::transition(db, sandbox, State::Running, reason, None).await?
-                    })?;
+                    fenced!(self.ledger, |db, sandbox| sandboxes::transition(
+                        db,
+                        sandbox,
+                        State::Running,
+                        reason,
+                        None
+                    )
+                    .await?)?;
                     metrics::histogram!("berm_start_seconds").record(began.elapsed());
-                    return Ok(Some(guest));
+                    return Ok(Phase::Running(guest));
                 }
-                Some(Err(error)) if kept_volume => {
-                    tracing::warn!(
-                        "the volume on disk does not start, so the last checkpoint is used: {error:#}"
-                    );
+                Some(Err(error)) if kept_volume && error.is::<VolumeDamaged>() => {
+                    tracing::warn!("the last checkpoint is used in place of the volume on disk: {error:#}");
                     self.recover(Reason::VolumeDamaged).await?;
                 }
-                Some(Err(error)) => return self.fail_start(error).await.map(|()| None),
+                Some(Err(error)) => self.fail_start(error).await?,
                 None => {}
             }
         }
@@ -101,33 +123,47 @@ impl Tenancy<'_> {
         timeout(FETCH_LIMIT, fetching).await.context("the store was too slow")?
     }
 
-    async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
+    pub(super) async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
         let (host, Parts { shape, volume }) = (self.host, self.fetch(sandbox).await?);
         let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &profile::prepare(sandbox) };
         let (machine, stream) = host.driver.launch(&plan).await?;
 
         let agent = Agent::new(stream, host.lease.clone());
-        let preparing = agent.prepare(profile::prepare(sandbox));
-        match timeout(host.settings.boot(), preparing).await.context("the guest did not answer").flatten() {
-            Ok(()) => Ok(Guest::new(machine, agent, volume)),
-            Err(error) => {
+        match timeout(host.settings.boot(), agent.prepare(profile::prepare(sandbox))).await {
+            Ok(Ok(())) => {}
+            // The agent works, so it is the volume that does not.
+            Ok(Err(error)) if !error.is::<GuestLost>() => return Err(error.context(VolumeDamaged)),
+            _ => {
                 host.driver.cool_down(&shape);
-                bail!("{error:#} {}", machine.console().last_words().await)
+                bail!("the guest ended or did not answer ({})", machine.console().last_words().await)
             }
         }
+        if let (None, Some(digest)) = (&sandbox.manifest, &sandbox.spec.template_digest) {
+            let template = host.store.read(&Object::template(digest), 0).await?;
+            agent.edit(Edit::Seed, Some(template)).await.context("apply the template")?;
+        }
+        Ok(Guest::new(machine, agent, volume))
     }
 
-    /// The jobs that wait would only fail in turn, each after its own tries.
     async fn fail_start(&self, error: anyhow::Error) -> Result<()> {
-        tracing::warn!("the sandbox did not start: {error:#}");
-        metrics::counter!("berm_start_failures_total").increment(1);
-        let failure = Failure::new(Code::StartFailed, format!("The sandbox did not start: {error:#}").trim());
+        let failure = start_failure(error);
         fenced!(self.ledger, |db, sandbox| {
             sandboxes::transition(db, sandbox, State::Failed, Reason::StartFailed, Some(&failure)).await?;
-            for job in jobs::open(db, &sandbox.id).await? {
-                jobs::abandon(db, &job, JobStatus::Failed, &failure).await?;
-            }
-            placement::release(db, sandbox).await?
+            fail_waiting_jobs(db, sandbox, &failure).await?
         })
     }
+}
+
+pub fn start_failure(error: anyhow::Error) -> Failure {
+    tracing::warn!("the sandbox did not start: {error:#}");
+    metrics::counter!("berm_start_failures_total").increment(1);
+    Failure::new(Code::StartFailed, format!("The sandbox did not start: {error:#}"))
+}
+
+/// They would only fail in turn, each after its own tries.
+pub async fn fail_waiting_jobs(db: &mut PgConnection, sandbox: &Sandbox, failure: &Failure) -> Result<()> {
+    for job in jobs::open(db, &sandbox.id).await? {
+        jobs::abandon(db, &job, JobStatus::Failed, failure).await?;
+    }
+    Ok(())
 }

@@ -4,13 +4,12 @@ use anyhow::{Context, Result};
 use berm_core::checkpoints::{CheckpointKind, Label};
 use berm_core::events::{self, EventKind, Reason};
 use berm_core::failure::{Code, Failure};
-use berm_core::jobs::{self, Job};
+use berm_core::jobs::{self, Job, Work};
 use berm_core::sandboxes::{self, Profile, State};
 use berm_core::{commits, placement};
 
-use super::exec::as_failure;
 use super::guest::Guest;
-use super::{Phase, Tenancy, git};
+use super::{Phase, Tenancy, as_failure};
 
 const COMMIT_MESSAGE: &str = "Save changes before stopping";
 
@@ -29,8 +28,10 @@ impl Tenancy<'_> {
         reason: Reason,
     ) -> Result<Stop> {
         self.enter(State::Stopping, reason, None).await?;
+        drop(self.host.visits.doorstop(&self.sandbox.id));
         if let Err(failure) = as_failure(Code::CheckpointFailed, self.save_all(guest, reason).await)? {
             self.enter(State::Running, Reason::CheckpointFailed, Some(&failure)).await?;
+            self.host.visits.open_door(&self.sandbox.id, &guest.agent);
             return Err(failure.into());
         }
         Ok(Stop { job: job.cloned(), reason })
@@ -44,7 +45,10 @@ impl Tenancy<'_> {
     async fn save_all(&self, guest: &Guest, reason: Reason) -> Result<()> {
         guest.agent.end_processes().await?;
         let head = match self.sandbox.spec.profile {
-            Profile::App => Some(as_failure(Code::CommitFailed, git::commit(guest, COMMIT_MESSAGE).await)?),
+            Profile::App => {
+                let (git, _busy) = (self.git(guest).await?, guest.busy());
+                Some(as_failure(Code::CommitFailed, git.commit("commit-before-stop", COMMIT_MESSAGE).await)?)
+            }
             Profile::Environment => None,
         };
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));
@@ -70,6 +74,9 @@ impl Tenancy<'_> {
         self.host.volumes.remove(&self.ledger.id, self.ledger.epoch);
         fenced!(self.ledger, |db, sandbox| {
             sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
+            if let Some(Job { work: Work::Rollback(rollback), .. }) = &stop.job {
+                rollback.apply(db, sandbox).await?;
+            }
             placement::release(db, sandbox).await?;
             let sandbox = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
             if let Some(job) = &stop.job {

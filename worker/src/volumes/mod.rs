@@ -29,6 +29,10 @@ use crate::sys::{files, programs};
 const CACHED_CLONES: usize = 256;
 const CACHED_COPIES: usize = 8;
 
+#[derive(Debug, thiserror::Error)]
+#[error("the volume is damaged")]
+pub struct VolumeDamaged;
+
 pub struct Volumes {
     pool: Pool,
     memory_images: PathBuf,
@@ -88,7 +92,16 @@ impl Volumes {
     }
 
     fn partial(&self) -> Result<NamedTempFile> {
-        Ok(NamedTempFile::new_in(self.pool.root.join("partial"))?)
+        Ok(NamedTempFile::new_in(self.scratch_folder())?)
+    }
+
+    /// Emptied when the worker starts.
+    pub fn scratch_folder(&self) -> PathBuf {
+        self.pool.root.join("partial")
+    }
+
+    pub fn scratch_file(&self) -> Result<File> {
+        Ok(tempfile::tempfile_in(self.scratch_folder())?)
     }
 
     pub fn has(&self, sandbox: &SandboxId, epoch: i64) -> bool {

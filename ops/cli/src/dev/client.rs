@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use berm_core::accounts;
+use berm_core::accounts::{self, Scope};
+use berm_core::id::TokenId;
 use berm_worker::drivers::Choice;
 use berm_worker::sys::files;
 use serde::{Deserialize, Serialize};
@@ -35,7 +36,14 @@ pub async fn publish(pool: &PgPool, data_dir: &Path, address: SocketAddr) -> Res
         _ => {
             accounts::create(pool, ACCOUNT).await?;
             let account = accounts::find(pool, ACCOUNT).await?.context("the account is gone")?;
-            accounts::create_token(pool, &account.id, "berm dev", true).await?
+            accounts::create_token(
+                &mut *pool.acquire().await?,
+                &TokenId::random(),
+                &Scope::of(&account.id),
+                "berm dev",
+                true,
+            )
+            .await?
         }
     };
     files::write_private(

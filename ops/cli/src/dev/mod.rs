@@ -9,8 +9,8 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use berm_core::images;
 use berm_core::store::Store;
-use berm_core::{db, images};
 use berm_worker::drivers::Choice;
 use berm_worker::sys::files;
 use clap::{ArgMatches, Args, value_parser};
@@ -82,8 +82,7 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
         files::write_private(&installation.database_url_file(), &url)?;
     }
     let pool = installation.connect().await?;
-    db::migrate(&pool).await?;
-    provide_image(options, &pool, &installation.store(&pool).await?).await?;
+    provide_image(options, &pool, &installation.migrate(&pool).await?).await?;
 
     let address = listener.local_addr()?;
     let workers =

@@ -10,7 +10,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use berm_guest::link::Channel;
-use berm_guest::protocol::{Exec, Exit, IMAGE_ENV, Input, Limit, Prepare, Reply};
+use berm_guest::protocol::{Exec, Exit, IMAGE_ENV, Input, Limit, Prepare, Reply, SHELLS};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
@@ -19,7 +19,6 @@ use tokio::time::{Instant, interval_at, sleep};
 
 use crate::children::Children;
 use crate::groups::{self, CHECK_EVERY, Group};
-use crate::workdir;
 
 /// Nobody is there to answer, so nothing should page or prompt.
 const BASE_ENV: [(&str, &str); 8] = [
@@ -35,14 +34,25 @@ const BASE_ENV: [(&str, &str); 8] = [
 const KILLED: u8 = 128 + 9;
 
 pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &mut Channel) -> Result<Exit> {
-    workdir::ensure(sandbox).context("create the working folder")?;
+    let mut stdin = Vec::new();
+    while exec.takes_input
+        && let Input::Data(piece) = channel.receive().await?
+    {
+        stdin.extend(piece);
+    }
+    crate::files::ensure_workdir(sandbox).context("create the working folder")?;
+    exec.folder.iter().try_for_each(std::fs::create_dir_all).context("create the Session's folder")?;
+    exec.file
+        .iter()
+        .try_for_each(|(path, content)| std::fs::write(path, content))
+        .context("write the MCP file")?;
     let cwd = Path::new(&sandbox.workdir).join(&exec.cwd);
     ensure!(cwd.is_dir(), "the folder {} does not exist", cwd.display());
 
     let group = Group::create()?;
     let result = async {
         let oom_kills = groups::oom_kills();
-        let (mut output, code) = start(&exec, sandbox, &cwd, &group, children)?;
+        let (mut output, code) = start(&exec, stdin, sandbox, &cwd, &group, children)?;
         let mut exit = supervise(&exec, &group, code, &mut output, channel).await;
         if !matches!(exit, Ok(Exit::Code(_, None))) {
             group.kill().await;
@@ -62,13 +72,13 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
 
 fn start(
     exec: &Exec,
+    input: Vec<u8>,
     sandbox: &Prepare,
     cwd: &Path,
     group: &Group,
     children: &Children,
 ) -> Result<(Output, oneshot::Receiver<u8>)> {
-    let shells = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
-    let shell = shells
+    let shell = SHELLS
         .into_iter()
         .find(|shell| Path::new(shell).is_file())
         .context("the image has neither bash nor /bin/sh")?;
@@ -89,7 +99,7 @@ fn start(
     command
         .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
         .envs(exec.env.iter().cloned());
-    command.stdin(if exec.stdin.is_empty() { Stdio::null() } else { Stdio::piped() });
+    command.stdin(if input.is_empty() { Stdio::null() } else { Stdio::piped() });
     command.stdout(writer.try_clone()?).stderr(writer);
     let (entrance, id) = (group.entrance()?, user.id);
     // SAFETY: the closure makes only system calls, and allocates nothing.
@@ -97,8 +107,8 @@ fn start(
 
     let (child, code) = children.spawn(command).with_context(|| format!("start {shell}"))?;
     if let Some(stdin) = child.stdin {
-        let (mut stdin, bytes) = (pipe::Sender::from_owned_fd(stdin.into())?, exec.stdin.clone());
-        tokio::spawn(async move { stdin.write_all(&bytes).await });
+        let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
+        tokio::spawn(async move { stdin.write_all(&input).await });
     }
     let pipe = pipe::Receiver::from_owned_fd(OwnedFd::from(reader))?;
     Ok((Output { pipe, buffer: vec![0; 64 << 10], room: exec.output_limit }, code))
@@ -177,7 +187,7 @@ impl Output {
         let wanted = length.min(self.room);
         self.room -= wanted;
         if wanted > 0 {
-            channel.send(&Reply::Output(self.buffer[..wanted].to_vec())).await?;
+            channel.send(&Reply::Output(self.buffer[..wanted].to_vec().into())).await?;
         }
         Ok(())
     }

@@ -3,11 +3,13 @@
 mod children;
 mod diff;
 mod exec;
+mod files;
 mod groups;
 mod machine;
 mod port;
 mod requests;
-mod workdir;
+mod sessions;
+mod wire;
 
 use std::sync::Arc;
 

@@ -1,19 +1,24 @@
 //! Answers each request of the worker.
 
+use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, ensure};
-use berm_guest::link::Channel;
-use berm_guest::protocol::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
+use anyhow::{Context, Result, bail, ensure};
+use berm_guest::link::{Channel, PIECE_BYTES};
+use berm_guest::protocol::{
+    Change, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR,
+};
 use berm_guest::volume::{Filesystem, release_reserve, take_reserve};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::children::Children;
 use crate::diff::Base;
+use crate::files::{self, Workdir};
 use crate::groups::Group;
-use crate::{exec, machine, workdir};
+use crate::wire::Wire;
+use crate::{exec, machine, sessions};
 
 /// With paths of up to 4 KiB, each tripled at worst by replacement characters, this many fit in
 /// one message.
@@ -25,7 +30,7 @@ pub struct Agent {
     sandbox: OnceLock<Prepare>,
     /// Only in a MicroVM. The worker looks after a container's volume.
     filesystem: OnceLock<Arc<Filesystem>>,
-    base: Arc<Base>,
+    base: Base,
     pub detaching: Notify,
 }
 
@@ -37,25 +42,63 @@ impl Agent {
             sandbox: OnceLock::new(),
             filesystem: OnceLock::new(),
             detaching: Notify::new(),
-            base: Arc::new(Base::new(Path::new(STATE_DIR))),
+            base: Base::new(Path::new(STATE_DIR)),
         })
     }
 
     pub async fn answer(self: Arc<Self>, mut channel: Channel) {
-        let reply =
-            self.perform(&mut channel).await.unwrap_or_else(|error| Reply::Failed(format!("{error:#}")));
-        channel.send(&reply).await.ok();
+        match channel.receive().await {
+            Ok(Request::Query(query)) => {
+                Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.query(query, wire))
+            }
+            Ok(Request::Edit(edit)) => {
+                Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.edit(edit, wire))
+            }
+            Ok(Request::Diff) => Wire::answer(channel, move |wire| self.diff(wire)),
+            Ok(Request::Rebase) => Wire::answer(channel, move |_| self.advance(None).map(|_| Reply::Done)),
+            Ok(request) => {
+                let reply = self.perform(request, &mut channel).await.unwrap_or_else(Reply::from);
+                channel.send(&reply).await.ok();
+            }
+            Err(_) => {}
+        }
     }
 
-    async fn perform(&self, channel: &mut Channel) -> Result<Reply> {
+    fn sandbox(&self) -> Result<&Prepare> {
+        self.sandbox.get().context("the sandbox is not prepared")
+    }
+
+    fn advance(&self, patch: Option<&mut dyn Write>) -> Result<Vec<(String, Change)>> {
+        self.base.advance(self.sandbox()?.workdir.as_ref(), patch)
+    }
+
+    fn diff(&self, wire: &mut Wire) -> Result<Reply> {
+        let mut patch = BufWriter::with_capacity(PIECE_BYTES, &mut *wire);
+        let mut changes = self.advance(Some(&mut patch))?;
+        patch.flush()?;
+        drop(patch);
+        let more = changes.len() > DIFF_FILE_LIMIT;
+        changes.truncate(DIFF_FILE_LIMIT);
+        for files in changes.chunks(CHANGES_PER_MESSAGE) {
+            wire.send(&Reply::Changes { files: files.to_vec(), more })?;
+        }
+        Ok(Reply::Done)
+    }
+
+    async fn perform(&self, request: Request, channel: &mut Channel) -> Result<Reply> {
         let state = Path::new(STATE_DIR);
-        match channel.receive().await? {
+        match request {
             Request::Prepare(sandbox) => {
                 ensure!(self.sandbox.get().is_none(), "the sandbox is already prepared");
                 if !self.in_container {
                     self.filesystem.set(Arc::new(machine::enter(&sandbox)?)).ok();
                 }
-                workdir::ensure(&sandbox).context("create the working folder")?;
+                files::clear_staging();
+                files::ensure_workdir(&sandbox).context("create the working folder")?;
+                // Root in a MicroVM could read deleted blocks from the device.
+                if sessions::erase_inherited(&sandbox.owner)? && !self.in_container {
+                    self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
+                }
                 take_reserve(state);
                 self.sandbox.set(sandbox).ok();
             }
@@ -68,7 +111,7 @@ impl Agent {
                 }
             }
             Request::Exec(spec) => {
-                let sandbox = self.sandbox.get().context("the sandbox is not prepared")?;
+                let sandbox = self.sandbox()?;
                 let use_reserve = spec.use_reserve;
                 if use_reserve {
                     release_reserve(state);
@@ -80,7 +123,7 @@ impl Agent {
                 return exit.map(Reply::Exit);
             }
             Request::CountProcesses => {
-                return Ok(Reply::Processes(Group::all()?.iter().map(|group| group.tasks() as u64).sum()));
+                return Ok(Reply::Count(Group::all()?.iter().map(|group| group.tasks() as u64).sum()));
             }
             Request::EndProcesses => {
                 for group in Group::all()? {
@@ -98,18 +141,8 @@ impl Agent {
                 self.on_filesystem(Filesystem::thaw).await?;
                 held.context("the freeze passed its deadline")??;
             }
-            Request::Rebase { dir } => {
-                let base = self.base.clone();
-                spawn_blocking(move || base.advance(Path::new(&dir))).await??;
-            }
-            Request::Diff { dir } => {
-                let base = self.base.clone();
-                let mut changes = spawn_blocking(move || base.advance(Path::new(&dir))).await??;
-                let more = changes.len() > DIFF_FILE_LIMIT;
-                changes.truncate(DIFF_FILE_LIMIT);
-                for files in changes.chunks(CHANGES_PER_MESSAGE) {
-                    channel.send(&Reply::Changes { files: files.to_vec(), more }).await?;
-                }
+            Request::Query(_) | Request::Edit(_) | Request::Diff | Request::Rebase => {
+                bail!("it needs a thread")
             }
         }
         Ok(Reply::Done)

@@ -23,6 +23,7 @@ use tempfile::TempDir;
 use super::{FIRST_ID, ID_COUNT};
 use crate::sys::loops::Loop;
 use crate::sys::mounts::{Mount, PRIVATE_DIR};
+use crate::volumes::VolumeDamaged;
 
 pub struct Roots {
     /// A user namespace whose maps are the shift.
@@ -61,7 +62,7 @@ impl Roots {
         fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
         let image = self.image(image)?;
 
-        let unshifted = mount_volume(&Loop::writable(volume_file)?)?;
+        let unshifted = mount_volume(&Loop::writable(volume_file)?).context(VolumeDamaged)?;
         volume::lay_out(unshifted.path())?;
         let volume = self.shifted(&unshifted, folder.path().join("volume"))?;
         let overlay = Mount::with(folder.path().join("root"), |root| {

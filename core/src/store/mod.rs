@@ -1,5 +1,7 @@
 //! The object store, and where things are in it. A write that returned is on stable storage.
 
+mod objects;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
 use url::Url;
 
+pub use self::objects::{Object, Writer};
 use crate::id::{AccountId, PackId, random_text};
 
 const LAYOUT_VERSION: u32 = 1;

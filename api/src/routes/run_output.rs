@@ -1,0 +1,195 @@
+//! A Run's output, live or whole, and its patch.
+
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use berm_core::calls::{Ask, Call};
+use berm_core::commands::ExecStatus;
+use berm_core::failure::{Code, Failure};
+use berm_core::id::{RunId, SandboxId};
+use berm_core::runs::{self, RecordKind, Run};
+use berm_core::sandboxes;
+use berm_core::store::Object;
+use berm_guest::protocol::Reply;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::runs::read;
+use crate::auth::Caller;
+use crate::input::{Id, Nothing, Query};
+use crate::reply::Result;
+use crate::visits::Answers;
+use crate::waiting;
+
+/// How often a Run that is not live is looked at, and one whose worker is silent.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+const DOUBT_AFTER: Duration = Duration::from_secs(5);
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(follow_run)).routes(routes!(get_run_output)).routes(routes!(get_run_diff))
+}
+
+async fn recorded(
+    caller: &Caller,
+    sandbox: &SandboxId,
+    id: &RunId,
+    kind: RecordKind,
+    offset: u64,
+) -> Result<BoxStream<'static, anyhow::Result<Bytes>>> {
+    let record = runs::record(&mut *caller.db().await?, id, kind).await?;
+    if record.bytes.unsigned_abs() > offset.max(record.head.len() as u64) {
+        return Ok(caller.api.store.read(&Object::of_run(sandbox, id, kind.into()), offset).await?);
+    }
+    Ok(stream::iter(record.head.get(offset as usize..).map(|rest| Ok(Bytes::copy_from_slice(rest)))).boxed())
+}
+
+/// Reads a Run's output from wherever that is by now: nowhere yet, its worker, or its record.
+struct Follower {
+    caller: Caller,
+    sandbox: SandboxId,
+    id: RunId,
+    offset: u64,
+    /// Whether to wait for the Run's end.
+    follow: bool,
+    source: Source,
+}
+
+enum Source {
+    Unknown,
+    Live(Box<Answers>),
+    Recorded(BoxStream<'static, anyhow::Result<Bytes>>),
+}
+
+impl Follower {
+    async fn new(caller: Caller, id: RunId, offset: u64, follow: bool) -> Result<Self> {
+        let sandbox = caller.sandbox(read(&caller, &id).await?.environment_id.as_str()).await?.id;
+        Ok(Self { caller, sandbox, id, offset, follow, source: Source::Unknown })
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        let piece = loop {
+            match &mut self.source {
+                Source::Recorded(pieces) => break pieces.try_next().await?,
+                Source::Live(answers) => match tokio::time::timeout(DOUBT_AFTER, answers.receive()).await {
+                    Ok(Ok(Reply::Output(piece))) => break Some(piece),
+                    Ok(Ok(Reply::Done)) if !self.follow => break None,
+                    Err(_) if read(&self.caller, &self.id).await?.finished_at.is_none() => {}
+                    _ => {
+                        waiting::until_ended(
+                            &self.caller,
+                            &read(&self.caller, &self.id).await?.job_id,
+                            LOOK_EVERY,
+                        )
+                        .await?;
+                        self.source = Source::Unknown;
+                    }
+                },
+                Source::Unknown => match read(&self.caller, &self.id).await? {
+                    Run { status: ExecStatus::Queued, .. } if !self.follow => break None,
+                    run => self.source = self.find(&run).await?,
+                },
+            }
+        };
+        self.offset += piece.as_ref().map_or(0, |piece| piece.len() as u64);
+        Ok(piece)
+    }
+
+    async fn find(&mut self, run: &Run) -> Result<Source> {
+        if run.finished_at.is_some() {
+            return recorded(&self.caller, &self.sandbox, &self.id, RecordKind::Output, self.offset)
+                .await
+                .map(Source::Recorded);
+        } else if self.caller.api.shutdown.is_cancelled() {
+            return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
+        }
+        let ask = Ask::Output { run: self.id.clone(), offset: self.offset, follow: self.follow };
+        let address = match run.status {
+            ExecStatus::Running => sandboxes::visit(&mut *self.caller.db().await?, &self.sandbox).await?,
+            _ => None,
+        };
+        if let Some(address) = address
+            && let Some(answers) =
+                Answers::from(&self.caller, &address, &Call { sandbox: self.sandbox.clone(), ask }).await
+        {
+            return Ok(Source::Live(answers.into()));
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+        Ok(Source::Unknown)
+    }
+}
+
+/// Turns output into events that end between characters, and then the settled Run into a last one.
+async fn next_event(
+    (mut follower, mut held): (Follower, Vec<u8>),
+) -> Result<(Event, Option<(Follower, Vec<u8>)>)> {
+    loop {
+        let piece = follower.next().await?;
+        held.extend(piece.iter().flatten());
+        let tail = held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_unfinished =
+            piece.is_some() && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let rest = held.split_off(held.len() - if is_unfinished { tail.len() } else { 0 });
+        let event = Event::default().id((follower.offset - rest.len() as u64).to_string());
+        if !held.is_empty() {
+            let data = serde_json::json!({ "text": String::from_utf8_lossy(&held) });
+            return Ok((event.event("output").json_data(data)?, Some((follower, rest))));
+        } else if piece.is_none() {
+            return Ok((event.event("end").json_data(read(&follower.caller, &follower.id).await?)?, None));
+        }
+        held = rest;
+    }
+}
+
+/// Follow a Run: `output` events with `text`, then `end` with the settled Run
+#[utoipa::path(
+    get, path = "/v1/runs/{id}/events", tag = "Runs",
+    params(("Last-Event-ID" = Option<u64>, Header, description = "An event's id is the offset in the output at which it ends.")),
+    responses((status = 200, body = String, content_type = "text/event-stream"))
+)]
+async fn follow_run(
+    caller: Caller,
+    Id(id): Id<RunId>,
+    _: Query<Nothing>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    let offset = headers
+        .get("last-event-id")
+        .filter(|id| !id.is_empty())
+        .map_or(Some(0), |id| id.to_str().ok()?.parse::<u32>().ok());
+    let offset = offset.ok_or(Failure::invalid("`Last-Event-ID` is not one that an event has had."))?;
+    let start = Some((Follower::new(caller, id, offset.into(), true).await?, Vec::new()));
+    // On an error the stream ends without `end`, and the client resumes.
+    let events = stream::unfold(start, async |state| next_event(state?).await.ok());
+    Ok(Sse::new(events.map(Ok::<_, std::convert::Infallible>))
+        .keep_alive(KeepAlive::default())
+        .into_response())
+}
+
+/// Read the exact bytes that a Run has printed so far, up to 64 MiB
+#[utoipa::path(get, path = "/v1/runs/{id}/output", tag = "Runs", responses((status = 200, body = Vec<u8>, content_type = "application/octet-stream")))]
+async fn get_run_output(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> Result<Response> {
+    let pieces = stream::try_unfold(Follower::new(caller, id, 0, false).await?, async |mut follower| {
+        follower.next().await.map(|piece| piece.map(|piece| (piece, follower))).map_err(|error| error.0)
+    });
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())
+}
+
+/// Read what a Run changed in `/workspace`, as a patch for `git apply`
+#[utoipa::path(get, path = "/v1/runs/{id}/diff", tag = "Runs", responses((status = 200, body = String, content_type = "text/x-diff")))]
+async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> Result<Response> {
+    let run = read(&caller, &id).await?;
+    if run.finished_at.is_none() {
+        return Err(Failure::new(Code::RunUnfinished, "The Run has not ended yet.").into());
+    } else if run.diff.is_none() {
+        return Err(Failure::new(Code::NotFound, "The Run has no diff. Its `error` says why.").into());
+    }
+    let sandbox = caller.sandbox(run.environment_id.as_str()).await?;
+    let patch = recorded(&caller, &sandbox.id, &id, RecordKind::Patch, 0).await?;
+    Ok(([(CONTENT_TYPE, "text/x-diff")], Body::from_stream(patch)).into_response())
+}

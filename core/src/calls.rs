@@ -1,0 +1,97 @@
+//! Calls from the API straight to the worker that holds a sandbox. Each is a TLS connection on
+//! which both ends prove that they have the master key.
+//!
+//! The API sends a [`Call`], and gets the agent's replies up to a `Done`. A worker that cannot
+//! serve the sandbox just now closes the connection without one.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use berm_guest::files::Query;
+use berm_guest::link::Channel;
+use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio_rustls::rustls::crypto::aws_lc_rs;
+use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use crate::id::{RunId, SandboxId};
+use crate::master_key::MasterKey;
+
+/// Names the protocol and its version.
+const PROTOCOL: &[u8] = b"berm-call/1";
+const PEER_NAME: &str = "berm.invalid";
+/// What PKCS #8 puts before the seed of an Ed25519 key (RFC 8410).
+const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub sandbox: SandboxId,
+    pub ask: Ask,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Ask {
+    Files(Query),
+    /// Answered by `Output`, and a `Count` of 1 if that was cut.
+    Git(GitMode),
+    /// A running Run's output from `offset` on: all there is now, or up to its end.
+    Output {
+        run: RunId,
+        offset: u64,
+        follow: bool,
+    },
+}
+
+names! {
+    GitMode { Status, Diff, Stat, History }
+}
+
+#[derive(Clone)]
+pub struct Calls {
+    connector: TlsConnector,
+    acceptor: TlsAcceptor,
+}
+
+impl Calls {
+    /// Every process derives the same key pair, and trusts no other.
+    pub fn new(key: &MasterKey) -> Result<Self> {
+        let private = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, &key.derive("berm calls 1")].concat());
+        let pair = KeyPair::from_pkcs8_der_and_sign_algo(&private, &PKCS_ED25519)?;
+        let certificate = CertificateParams::new([PEER_NAME.into()])?.self_signed(&pair)?.der().clone();
+        let mut roots = RootCertStore::empty();
+        roots.add(certificate.clone())?;
+        let (roots, chain) = (Arc::new(roots), vec![certificate]);
+
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let client = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots.clone());
+        let mut client = client.with_client_auth_cert(chain.clone(), private.clone_key().into())?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build()?;
+        let server = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(verifier);
+        let mut server = server.with_single_cert(chain, private.into())?;
+        (client.alpn_protocols, server.alpn_protocols) = (vec![PROTOCOL.into()], vec![PROTOCOL.into()]);
+        Ok(Self { connector: Arc::new(client).into(), acceptor: Arc::new(server).into() })
+    }
+
+    pub async fn make(&self, address: &str, call: &Call) -> Result<Channel> {
+        let stream = TcpStream::connect(address)
+            .await
+            .with_context(|| format!("connect to the worker at {address}"))?;
+        stream.set_nodelay(true)?;
+        let mut channel = Channel::new(self.connector.connect(PEER_NAME.try_into()?, stream).await?);
+        channel.send(call).await.map(|()| channel)
+    }
+
+    pub async fn take(&self, stream: TcpStream) -> Result<(Call, Channel)> {
+        stream.set_nodelay(true)?;
+        let mut channel = Channel::new(self.acceptor.accept(stream).await?);
+        Ok((channel.receive().await?, channel))
+    }
+}

@@ -1,0 +1,108 @@
+//! The master key. It is kept in a file and never in the database, which holds only a fingerprint.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use chacha20poly1305::aead::{Aead, KeyInit, Payload};
+use chacha20poly1305::{XChaCha20Poly1305, XNonce};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::PgPool;
+
+/// A sealed value is this byte, a nonce, and JSON under XChaCha20-Poly1305.
+const SEALED_VERSION: u8 = 1;
+const NONCE_BYTES: usize = 24;
+
+#[derive(Clone)]
+pub struct MasterKey([u8; 32]);
+
+impl MasterKey {
+    /// Reads the key and checks that it is this database's. The first process to open one records
+    /// the pairing, after making the file if there is none.
+    pub async fn open(path: &Path, pool: &PgPool) -> Result<Self> {
+        let mut db = pool.begin().await?;
+        sqlx::query("LOCK master_key").execute(&mut *db).await?;
+        let recorded: Option<Vec<u8>> =
+            sqlx::query_scalar("SELECT fingerprint FROM master_key").fetch_optional(&mut *db).await?;
+        if recorded.is_none() && !path.exists() {
+            create(path).with_context(|| format!("cannot create the master key {}", path.display()))?;
+        }
+        let cure = "set BERM_MASTER_KEY_FILE to the file that this database was set up with";
+        let text = fs::read_to_string(path)
+            .with_context(|| format!("cannot read the master key {} ({cure})", path.display()))?;
+        let key = hex::FromHex::from_hex(text.trim_start_matches('\u{feff}').trim());
+        let key =
+            Self(key.map_err(|_| anyhow!("{} is not a master key, which is 64 hex digits", path.display()))?);
+        let fingerprint = key.derive("berm fingerprint 1");
+        ensure!(
+            recorded.is_none_or(|recorded| recorded == fingerprint),
+            "{} is another master key; {cure}",
+            path.display()
+        );
+        let insert = "INSERT INTO master_key (fingerprint) VALUES ($1) ON CONFLICT DO NOTHING";
+        sqlx::query(insert).bind(fingerprint).execute(&mut *db).await?;
+        db.commit().await?;
+        Ok(key)
+    }
+
+    /// What is stored depends on `purpose`, so one never changes.
+    pub fn derive(&self, purpose: &str) -> [u8; 32] {
+        blake3::derive_key(purpose, &self.0)
+    }
+
+    fn cipher(&self) -> XChaCha20Poly1305 {
+        XChaCha20Poly1305::new(&self.derive("berm sealed values 1").into())
+    }
+
+    /// The result opens only for the same `holder`, so it is of no use in another row.
+    pub fn seal(&self, holder: &str, value: &impl Serialize) -> Result<Vec<u8>> {
+        let (nonce, json) = (rand::random::<[u8; NONCE_BYTES]>(), serde_json::to_vec(value)?);
+        let sealed = self.cipher().encrypt(&nonce.into(), Payload { msg: &json, aad: holder.as_bytes() });
+        Ok([&[SEALED_VERSION][..], &nonce, &sealed.map_err(|_| anyhow!("a value is too long to seal"))?]
+            .concat())
+    }
+
+    pub fn unseal<T: DeserializeOwned>(&self, holder: &str, sealed: &[u8]) -> Result<T> {
+        let open = || {
+            let (nonce, msg) = sealed.strip_prefix(&[SEALED_VERSION])?.split_first_chunk::<NONCE_BYTES>()?;
+            let json =
+                self.cipher().decrypt(&XNonce::from(*nonce), Payload { msg, aad: holder.as_bytes() }).ok()?;
+            serde_json::from_slice(&json).ok()
+        };
+        open().with_context(|| format!("a sealed value of {holder} is damaged"))
+    }
+}
+
+fn create(path: &Path) -> Result<()> {
+    let folder = std::path::absolute(path)?.with_file_name("");
+    fs::create_dir_all(&folder)?;
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    writeln!(file, "{}", hex::encode(rand::random::<[u8; 32]>()))?;
+    file.sync_all()?;
+    Ok(File::open(folder)?.sync_all()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_sealed_value_opens_only_whole_with_its_key_and_for_its_holder(value: String, flipped: prop::sample::Index) {
+            let key = MasterKey([1; 32]);
+            let mut sealed = key.seal("row", &value).unwrap();
+            prop_assert_eq!(key.unseal::<String>("row", &sealed).unwrap(), value);
+            prop_assert!(key.unseal::<String>("other", &sealed).is_err());
+            prop_assert!(MasterKey([2; 32]).unseal::<String>("row", &sealed).is_err());
+            *flipped.get_mut(&mut sealed) ^= 1;
+            prop_assert!(key.unseal::<String>("row", &sealed).is_err());
+        }
+    }
+}

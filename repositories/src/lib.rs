@@ -1,0 +1,47 @@
+//! Makes Git repositories for new sandboxes, as archives for their agents to unpack. Only
+//! repositories that were made here are ever opened: a guest's could name filters to run.
+
+mod clone;
+mod https;
+pub mod template;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+use gix::{Repository, ThreadSafeRepository, create, open};
+
+pub use self::clone::{Limits, clone};
+
+/// The largest object that is read into memory.
+const OBJECT_LIMIT: &str = "gitoxide.objects.allocLimit=256m";
+
+/// An empty repository on the branch `main`, which heeds none of the host's configuration.
+fn init(folder: &Path) -> Result<Repository> {
+    let options = open::Options::isolated().config_overrides([OBJECT_LIMIT, "core.logAllRefUpdates=false"]);
+    let repository =
+        ThreadSafeRepository::init_opts(folder, create::Kind::WithWorktree, Default::default(), options)?;
+    fs::remove_dir_all(folder.join(".git/hooks"))?;
+    fs::create_dir(folder.join(".git/hooks"))?;
+    Ok(repository.to_thread_local())
+}
+
+/// Makes HEAD and the index those of a commit, on a branch or detached.
+fn point_at(
+    repository: &Repository,
+    commit: gix::ObjectId,
+    branch: Option<&str>,
+) -> Result<gix::index::File> {
+    let head = match branch {
+        Some(branch) => {
+            let name = format!("refs/heads/{branch}");
+            repository.reference(&*name, commit, gix::refs::transaction::PreviousValue::Any, "")?;
+            format!("ref: {name}\n")
+        }
+        None => format!("{commit}\n"),
+    };
+    fs::write(repository.git_dir().join("HEAD"), head)?;
+    let mut index = repository.index_from_tree(&repository.find_commit(commit)?.tree_id()?)?;
+    index.write(Default::default(), Default::default())?;
+    Ok(index)
+}

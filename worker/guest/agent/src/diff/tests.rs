@@ -1,0 +1,131 @@
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
+
+use Change::{Added, Deleted, Modified};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// Also requires that `git apply` makes the same change with the patch.
+fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> {
+    let [dir, state, copy] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    setup(dir.path());
+    Base::new(state.path()).advance(dir.path(), None).unwrap();
+    change(dir.path());
+    // A second `Base` has only what is stored to go by.
+    let mut patch = Vec::new();
+    let changes = Base::new(state.path()).advance(dir.path(), Some(&mut patch)).unwrap();
+
+    setup(copy.path());
+    fs::write(state.path().join("patch"), &patch).unwrap();
+    let applied = Command::new("git")
+        .args(["apply", "--allow-empty"])
+        .arg(state.path().join("patch"))
+        .current_dir(&copy)
+        .output()
+        .unwrap();
+    assert!(
+        applied.status.success(),
+        "{}{}",
+        String::from_utf8_lossy(&applied.stderr),
+        String::from_utf8_lossy(&patch)
+    );
+    assert_eq!(
+        Base::new(state.path()).advance(copy.path(), None).unwrap().len(),
+        0,
+        "{}",
+        String::from_utf8_lossy(&patch)
+    );
+    changes
+}
+
+fn write(dir: &Path, files: &[(&str, &str)]) {
+    for (name, content) in files {
+        fs::create_dir_all(dir.join(name).parent().unwrap()).unwrap();
+        fs::write(dir.join(name), content).unwrap();
+    }
+}
+
+fn named(changes: &[(&str, Change)]) -> Vec<(String, Change)> {
+    changes.iter().map(|(name, change)| (name.to_string(), *change)).collect()
+}
+
+#[test]
+fn content_mode_and_link_targets_count_and_times_do_not() {
+    let setup = |dir: &Path| {
+        write(
+            dir,
+            &[("edited", "a"), ("rewritten", "a"), ("gone/file", "a"), ("script", "a"), ("turned", "a")],
+        );
+        symlink("one", dir.join("link")).unwrap();
+    };
+    let change = |dir: &Path| {
+        write(dir, &[("edited", "b"), ("rewritten", "a"), ("new é", "")]);
+        fs::remove_dir_all(dir.join("gone")).unwrap();
+        fs::set_permissions(dir.join("script"), fs::Permissions::from_mode(0o755)).unwrap();
+        for name in ["link", "turned"] {
+            fs::remove_file(dir.join(name)).unwrap();
+            symlink("two", dir.join(name)).unwrap();
+        }
+    };
+    let expected = [
+        ("edited", Modified),
+        ("gone/file", Deleted),
+        ("link", Modified),
+        ("new é", Added),
+        ("script", Modified),
+        ("turned", Modified),
+    ];
+    assert_eq!(diff(setup, change), named(&expected));
+}
+
+#[test]
+fn ignored_files_are_left_out_and_newly_ignored_ones_are_not_deleted() {
+    let change =
+        |dir: &Path| write(dir, &[(".gitignore", "*.log\r\nout/\r\n"), ("out/a", ""), (".git/HEAD", "")]);
+    assert_eq!(diff(|dir| write(dir, &[("old.log", "")]), change), named(&[(".gitignore", Added)]));
+}
+
+#[test]
+fn a_folder_replaced_by_a_link_to_its_new_place_has_lost_its_files() {
+    let change = |dir: &Path| {
+        fs::rename(dir.join("a"), dir.join("b")).unwrap();
+        symlink("b", dir.join("a")).unwrap();
+    };
+    let expected = [("a", Added), ("a/file", Deleted), ("b/file", Added)];
+    assert_eq!(diff(|dir| write(dir, &[("a/file", "")]), change), named(&expected));
+}
+
+#[test]
+fn a_large_file_is_listed_and_is_not_in_the_patch() {
+    let large = |dir: &Path| write(dir, &[("large", &"a".repeat(2 << 20))]);
+    let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (base, mut patch) = (Base::new(state.path()), Vec::new());
+    large(dir.path());
+    assert_eq!(base.advance(dir.path(), Some(&mut patch)).unwrap(), named(&[("large", Added)]));
+    assert_eq!(base.advance(dir.path(), Some(&mut patch)).unwrap(), []);
+    assert_eq!((patch.len(), fs::read_dir(state.path().join(OBJECTS)).unwrap().count()), (0, 0));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn git_applies_the_patch_of_any_change(
+        files in prop::collection::btree_map(
+            "f[a é\"\\\\\t#-]{0,4}",
+            prop::array::uniform2(prop::option::of("([ab]\n|\r\n|c|\n){0,30}|[a\0]{0,300}")),
+            1..5,
+        ),
+    ) {
+        let state = |side: usize| {
+            let files = &files;
+            move |dir: &Path| for (name, contents) in files {
+                fs::remove_file(dir.join(name)).ok();
+                contents[side].iter().for_each(|content| write(dir, &[(name, content)]));
+            }
+        };
+        prop_assert_eq!(diff(state(0), state(1)).len(), files.values().filter(|[old, new]| old != new).count());
+    }
+}

@@ -1,0 +1,184 @@
+//! Merges an archive into the working folder. It is unpacked aside first, so that one that is
+//! refused or does not fit changes nothing.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result, bail, ensure};
+use berm_guest::files::Refusal;
+use berm_guest::paths::{self, Access};
+use berm_guest::protocol::STATE_DIR;
+use berm_guest::tarballs::{self, Entry};
+use rustix::io::Errno;
+use tar::EntryType;
+
+use super::folder::{Folder, Staging, give};
+use super::{Workdir, errno};
+use crate::wire::Wire;
+
+pub const DEPTH_LIMIT: usize = 256;
+const ENTRY_LIMIT: usize = 1_000_000;
+
+struct Import<'a> {
+    staged: &'a Folder,
+    owner: u32,
+    guarded: bool,
+    replace: bool,
+    /// The folders that the archive names, each with its mode and time.
+    folders: Vec<(PathBuf, u32, u64)>,
+    entries: usize,
+    files: u64,
+}
+
+impl Workdir {
+    /// Returns how many files and links were taken.
+    pub(super) fn import(&self, replace: bool, guarded: bool, wire: &mut Wire) -> Result<u64> {
+        let staging = Staging::create()?;
+        let mut import = Import {
+            staged: &staging.0,
+            owner: self.owner,
+            guarded,
+            replace,
+            folders: Vec::new(),
+            entries: 0,
+            files: 0,
+        };
+        wire.ask_for_content()?;
+        let unpacked = tarballs::decompress(wire)
+            .and_then(|tar| tarballs::each_entry(tar, |path, entry| import.unpack(path, entry)));
+        let unpacked =
+            unpacked.and_then(|is_whole| is_whole.then_some(()).context("the archive ends too soon"));
+        unpacked.map_err(|error| match errno(&error) {
+            Some(Errno::NOSPC | Errno::DQUOT) => error,
+            _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
+        })?;
+        import.merge(Some(import.staged), &self.root, Path::new(""))?;
+        for (path, mode, modified) in &import.folders {
+            if let Ok(folder) = self.root.below(path) {
+                set_attributes(&folder.0, self.owner, *mode, *modified)?;
+            }
+        }
+        Ok(import.files)
+    }
+
+    pub(super) fn seed(&self, wire: &mut Wire) -> Result<u64> {
+        let mark = Path::new(STATE_DIR).join("seeded");
+        if mark.exists() {
+            return Ok(0);
+        }
+        let files = self.import(true, false, wire)?;
+        File::create(mark)?;
+        Ok(files)
+    }
+}
+
+fn set_attributes(file: &File, owner: u32, mode: u32, modified: u64) -> io::Result<()> {
+    give(file, owner, mode)?;
+    file.set_modified(UNIX_EPOCH + Duration::from_secs(modified.min(u32::MAX.into())))
+}
+
+fn plain(path: &[u8]) -> Result<PathBuf> {
+    ensure!(
+        !path.starts_with(b"/") && !paths::segments(path).any(|name| name == b".."),
+        "it would leave the working folder"
+    );
+    ensure!(paths::segments(path).count() <= DEPTH_LIMIT, "it is over {DEPTH_LIMIT} folders deep");
+    Ok(paths::segments(path).map(OsStr::from_bytes).collect())
+}
+
+impl Import<'_> {
+    fn is_guarded(&self, path: &Path) -> bool {
+        self.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
+    }
+
+    fn unpack(&mut self, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
+        self.entries += 1;
+        ensure!(self.entries <= ENTRY_LIMIT, "the archive has over {ENTRY_LIMIT} entries");
+        let (is_folder, path) = (entry.header().entry_type().is_dir() || path.ends_with(b"/"), plain(path)?);
+        let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_guarded(&path))
+        else {
+            return Ok(());
+        };
+        let (mode, modified) = (entry.header().mode()?, entry.header().mtime().unwrap_or(0));
+        let folder = self.staged.provide(if is_folder { &path } else { parent }, self.owner);
+        let folder = folder.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::LOOP | Errno::NOTDIR) => anyhow::anyhow!("it lies below a link or a file"),
+            _ => error.into(),
+        })?;
+        if is_folder {
+            self.folders.push((path, mode, modified));
+            return Ok(());
+        }
+        // Of two entries with one name, the later counts.
+        let (staged, target) = (folder.at(name), entry.link_name_bytes().unwrap_or_default().into_owned());
+        fs::remove_file(&staged).ok();
+        match entry.header().entry_type() {
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let mut file = File::create_new(staged)?;
+                ensure!(io::copy(entry, &mut file)? == entry.size(), "the archive ends too soon");
+                set_attributes(&file, self.owner, mode, modified)?;
+            }
+            EntryType::Symlink => {
+                symlink(OsStr::from_bytes(&target), &staged)?;
+                lchown(staged, Some(self.owner), Some(self.owner))?;
+            }
+            EntryType::Link => {
+                let target = plain(&target)?;
+                let source =
+                    target.parent().zip(target.file_name()).context("it is a hard link to nothing")?;
+                let linked =
+                    self.staged.below(source.0).and_then(|folder| fs::hard_link(folder.at(source.1), staged));
+                linked.with_context(|| {
+                    format!("it is a hard link to {}, which is not imported", target.display())
+                })?;
+            }
+            other => bail!("it is a {other:?} entry, and only files, folders and links are taken"),
+        }
+        self.files += 1;
+        Ok(())
+    }
+
+    /// Without `staged`, this only removes what a replacing import does not keep.
+    fn merge(&self, staged: Option<&Folder>, target: &Folder, prefix: &Path) -> Result<()> {
+        let incoming = staged.map(Folder::names).transpose()?.unwrap_or_default();
+        let is_folder = |folder: &Folder, name| {
+            folder.at(name).symlink_metadata().is_ok_and(|it| it.mode() & libc::S_IFMT == libc::S_IFDIR)
+        };
+        let present = if self.replace { target.names()? } else { Vec::new() };
+        for name in present
+            .iter()
+            .filter(|name| incoming.binary_search(name).is_err() && !self.is_guarded(&prefix.join(name)))
+        {
+            if is_folder(target, name) {
+                self.merge(None, &target.below(name.as_ref())?, &prefix.join(name))?;
+                // It stays if it holds a reserved name.
+                fs::remove_dir(target.at(name)).ok();
+            } else {
+                fs::remove_file(target.at(name))?;
+            }
+        }
+        for (staged, name) in staged.into_iter().cycle().zip(&incoming) {
+            let path = prefix.join(name);
+            match (is_folder(staged, name), is_folder(target, name)) {
+                (true, true) => {
+                    self.merge(Some(&staged.below(name.as_ref())?), &target.below(name.as_ref())?, &path)?
+                }
+                (false, true) if self.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
+                (false, true) => fs::remove_dir_all(target.at(name))
+                    .and_then(|()| fs::rename(staged.at(name), target.at(name)))?,
+                (replaces_file, false) => {
+                    if replaces_file {
+                        fs::remove_file(target.at(name)).ok();
+                    }
+                    fs::rename(staged.at(name), target.at(name))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! Which paths in a working folder the API serves. The API applies these rules to what a client
+//! names, and the agent again to where that leads.
+
+use crate::files::{Refusal, Refused};
+
+const PATH_BYTES: usize = 4000;
+const NAME_BYTES: usize = 255;
+pub const READ_ONLY: &str = ".agents/skills/judt-apps";
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+/// Names that hold an App's runtime, dependencies, credentials or Git's own files.
+pub fn is_reserved(name: &[u8]) -> bool {
+    matches!(name, b".celld" | b".dev.vars" | b".env" | b"node_modules" | b".git" | b"dist" | b".cache")
+        || name.starts_with(b".env.")
+        || name.starts_with(b".dev.vars.")
+}
+
+pub fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|byte| *byte == b'/').filter(|segment| !matches!(*segment, b"" | b"."))
+}
+
+pub fn check_form(path: &[u8]) -> Result<(), Refused> {
+    let has = |fault: fn(&[u8]) -> bool| path.split(|byte| *byte == b'/').any(fault);
+    let fault = match () {
+        () if path.starts_with(b"/") => "begins with `/`; paths are relative to the working folder",
+        () if has(<[u8]>::is_empty) => "has an empty segment",
+        () if has(|segment| segment == b"..") => "has a `..` segment",
+        () if path.contains(&0) => "holds NUL",
+        () if path.len() > PATH_BYTES || has(|segment| segment.len() > NAME_BYTES) => {
+            "is over 4,000 bytes, or has a name over 255"
+        }
+        () => return Ok(()),
+    };
+    Err(Refusal::InvalidPath.because(format!("The path {fault}.")))
+}
+
+/// The rules that only Apps have.
+pub fn check_guards(path: &[u8], access: Access) -> Result<(), Refused> {
+    if let Some(name) = segments(path).find(|name| is_reserved(name)) {
+        let name = String::from_utf8_lossy(name);
+        return Err(
+            Refusal::ReservedPath.because(format!("`{name}` is a reserved name. Use a command to reach it."))
+        );
+    }
+    if access == Access::Write && segments(path).take(3).eq(segments(READ_ONLY.as_bytes())) {
+        return Err(Refusal::ReservedPath.because(format!("`{READ_ONLY}` is read-only.")));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::{Component, Path};
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_path_of_good_form_stays_below_its_folder(path in "[a./\0]{0,8}") {
+            let stays = Path::new(&path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+            prop_assert!(check_form(path.as_bytes()).is_err() || (stays && !path.contains('\0')));
+        }
+
+        #[test]
+        fn two_dots_inside_a_name_are_fine(path in r"([a-z]\.\.[a-z]?/){0,3}\.\.[a-z.]") {
+            prop_assert_eq!(check_form(path.as_bytes()), Ok(()));
+        }
+
+        #[test]
+        fn a_reserved_name_counts_in_any_segment_and_only_whole(
+            before in r"([a-z.]/){0,3}", name in r"\.env(\.[a-z]*)?|\.git|dist|node_modules", after in r"(/[a-z]){0,2}",
+        ) {
+            let allowed = |path: String| check_guards(path.as_bytes(), Access::Read).is_ok();
+            let (whole, part) = (format!("{before}{name}{after}"), format!("{before}x{name}{after}"));
+            prop_assert!(!allowed(whole) && allowed(part));
+        }
+    }
+}

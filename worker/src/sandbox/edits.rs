@@ -1,0 +1,53 @@
+//! Jobs that change files in the working folder.
+
+use anyhow::Result;
+use berm_core::jobs::{self, Ending, FileEdit, Job};
+use berm_core::sandboxes;
+use berm_core::store::Object;
+use berm_guest::files::Edit;
+use serde_json::{Value, json};
+
+use super::Tenancy;
+use super::guest::Guest;
+
+impl Tenancy<'_> {
+    pub(super) async fn write(&self, guest: &Guest, job: &Job, file: &FileEdit, sha256: &str) -> Result<()> {
+        let (path, conditions) = (file.path.clone(), file.conditions.clone());
+        let size = self
+            .upload(
+                guest,
+                job,
+                Edit::Write { path, conditions, sha256: sha256.into(), repeated: job.attempts > 1 },
+            )
+            .await?;
+        self.settle_edit(job, json!({ "path": file.path, "size": size })).await
+    }
+
+    pub(super) async fn delete_file(&self, guest: &Guest, job: &Job, file: &FileEdit) -> Result<()> {
+        let edit = Edit::Delete {
+            path: file.path.clone(),
+            conditions: file.conditions.clone(),
+            repeated: job.attempts > 1,
+        };
+        let size = guest.agent.edit(edit, None).await?;
+        self.settle_edit(job, json!({ "path": file.path, "size": size })).await
+    }
+
+    pub(super) async fn import(&self, guest: &Guest, job: &Job, replace: bool) -> Result<()> {
+        let files = self.upload(guest, job, Edit::Import { replace }).await?;
+        self.settle_edit(job, json!({ "files": files })).await
+    }
+
+    async fn upload(&self, guest: &Guest, job: &Job, edit: Edit) -> Result<u64> {
+        guest.agent.edit(edit, Some(self.host.store.read(&Object::upload(&job.id), 0).await?)).await
+    }
+
+    async fn settle_edit(&self, job: &Job, body: Value) -> Result<()> {
+        fenced!(self.ledger, |db, sandbox| {
+            if jobs::is_open(db, job).await? {
+                sandboxes::raise_revision(db, sandbox).await?;
+                jobs::end(db, job, Ending::success(sandbox, 200, &body)?).await?;
+            }
+        })
+    }
+}

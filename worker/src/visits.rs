@@ -1,0 +1,178 @@
+//! Answers the API's calls: reads of a running guest's files and Git, and live output. They are
+//! no jobs, and wait for none.
+
+use std::collections::HashMap;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berm_core::calls::{Ask, Call, Calls, GitMode};
+use berm_core::failure::{Code, Failure};
+use berm_core::id::{RunId, SandboxId};
+use berm_core::secrets;
+use berm_guest::files::Refusal;
+use berm_guest::link::{CHANNEL_LIMIT, Channel, PIECE_BYTES};
+use berm_guest::protocol::Reply;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::agent::Agent;
+use crate::host::Host;
+use crate::recorder::Tail;
+use crate::sandbox::Git;
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// A client that takes nothing for this long is dropped, so that it keeps no sandbox awake.
+const SEND_LIMIT: Duration = Duration::from_secs(60);
+/// More wait their turn. The other channels are for jobs and checkpoints.
+const VISITORS_AT_ONCE: usize = CHANNEL_LIMIT / 4;
+
+struct Door {
+    agent: Arc<Agent>,
+    turns: Semaphore,
+}
+
+#[derive(Default)]
+struct Open {
+    doors: HashMap<SandboxId, Arc<Door>>,
+    outputs: HashMap<SandboxId, (RunId, Arc<Tail>)>,
+}
+
+#[derive(Default)]
+pub struct Visits(Mutex<Open>);
+
+/// Takes back what was offered, when it is dropped.
+pub struct Offer<'a> {
+    visits: &'a Visits,
+    sandbox: &'a SandboxId,
+    withdraw: fn(&mut Open, &SandboxId),
+}
+
+impl Drop for Offer<'_> {
+    fn drop(&mut self) {
+        (self.withdraw)(&mut self.visits.open(), self.sandbox);
+    }
+}
+
+impl Visits {
+    fn open(&self) -> MutexGuard<'_, Open> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open_door(&self, sandbox: &SandboxId, agent: &Arc<Agent>) {
+        let door = || Arc::new(Door { agent: agent.clone(), turns: Semaphore::new(VISITORS_AT_ONCE) });
+        self.open().doors.entry(sandbox.clone()).or_insert_with(door);
+    }
+
+    /// Closes the door when dropped, whoever is inside.
+    pub fn doorstop<'a>(&'a self, sandbox: &'a SandboxId) -> Offer<'a> {
+        Offer { visits: self, sandbox, withdraw: |open, sandbox| drop(open.doors.remove(sandbox)) }
+    }
+
+    /// Returns false, and leaves it open, if anyone is inside.
+    pub fn close_door_if_empty(&self, sandbox: &SandboxId) -> bool {
+        let mut open = self.open();
+        let empty = open.doors.get(sandbox).is_none_or(|door| Arc::strong_count(door) == 1);
+        if empty {
+            open.doors.remove(sandbox);
+        }
+        empty
+    }
+
+    pub fn publish_output<'a>(&'a self, sandbox: &'a SandboxId, run: &RunId, tail: Tail) -> Offer<'a> {
+        self.open().outputs.insert(sandbox.clone(), (run.clone(), Arc::new(tail)));
+        Offer { visits: self, sandbox, withdraw: |open, sandbox| drop(open.outputs.remove(sandbox)) }
+    }
+}
+
+pub async fn serve(host: Arc<Host>, calls: Calls, listener: TcpListener) {
+    let mut visits = JoinSet::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        while visits.try_join_next().is_some() {}
+        let (host, calls) = (host.clone(), calls.clone());
+        visits.spawn(async move {
+            let visit = async {
+                let (call, mut channel) = timeout(HANDSHAKE_LIMIT, calls.take(stream)).await??;
+                answer(&host, call, &mut channel).await
+            };
+            if let Err(error) = visit.await {
+                tracing::debug!("a call was not answered: {error:#}");
+            }
+        });
+    }
+}
+
+async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
+    timeout(SEND_LIMIT, channel.send(&reply)).await?
+}
+
+async fn answer(host: &Host, Call { sandbox, ask }: Call, channel: &mut Channel) -> Result<()> {
+    let door = || host.visits.open().doors.get(&sandbox).cloned().context("the sandbox is not running here");
+    match ask {
+        Ask::Files(query) => {
+            let door = door()?;
+            let (_turn, mut answers) = (door.turns.acquire().await?, door.agent.query(query).await?);
+            loop {
+                let reply = door.agent.next(&mut answers).await?;
+                let goes_on = matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
+                send(channel, reply).await?;
+                if !goes_on {
+                    return Ok(());
+                }
+            }
+        }
+        Ask::Git(mode) => {
+            let replies = git(host, &sandbox, &*door()?, mode).await;
+            // A stop kills Git, and the API then asks again.
+            door()?;
+            for reply in replies? {
+                send(channel, reply).await?;
+            }
+            Ok(())
+        }
+        Ask::Output { run, offset, follow } => {
+            let found = host.visits.open().outputs.get(&sandbox).filter(|(live, _)| *live == run).cloned();
+            output(&found.context("the Run is not running here")?.1, offset, follow, channel).await
+        }
+    }
+}
+
+async fn git(host: &Host, sandbox: &SandboxId, door: &Door, mode: GitMode) -> Result<Vec<Reply>> {
+    let _turn = door.turns.acquire().await?;
+    let secrets = secrets::values(&mut *host.pool.acquire().await?, &host.key, sandbox).await?;
+    Ok(match (Git { agent: &door.agent, secrets }).run(mode.into(), "", None, Code::GitFailed).await {
+        Ok(printed) => {
+            let pieces =
+                printed.text.as_bytes().chunks(PIECE_BYTES).map(|piece| Reply::Output(piece.to_vec().into()));
+            pieces.chain([Reply::Count(printed.cut.into())]).collect()
+        }
+        Err(error) => vec![Reply::Refused(Refusal::GitFailed.because(error.downcast::<Failure>()?.message))],
+    })
+}
+
+async fn output(tail: &Tail, mut offset: u64, follow: bool, channel: &mut Channel) -> Result<()> {
+    let mut length = tail.length.clone();
+    loop {
+        let end = *length.borrow_and_update();
+        while offset < end {
+            let mut piece = vec![0; PIECE_BYTES.min((end - offset) as usize)];
+            tail.spool.read_exact_at(&mut piece, offset)?;
+            offset += piece.len() as u64;
+            send(channel, Reply::Output(piece.into())).await?;
+        }
+        tokio::select! {
+            changed = length.changed(), if follow => if changed.is_err() { break },
+            // The caller says nothing more, so this is its hanging up.
+            _ = channel.receive::<()>(), if follow => return Ok(()),
+            else => break,
+        }
+    }
+    send(channel, Reply::Done).await
+}
