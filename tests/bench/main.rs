@@ -1,8 +1,12 @@
 //! Benchmarks, through the HTTP API with fsync on. Each measures its baseline in the same run.
+//! Arguments pick some by name.
+
+#![allow(clippy::unwrap_used)]
+
+mod searching;
+mod starting;
 
 use std::time::Instant;
-
-use berm_harness::{Cluster, Setup, microvm_driver};
 
 const ROUNDS: usize = 9;
 
@@ -12,27 +16,22 @@ fn milliseconds(work: impl FnOnce()) -> f64 {
     began.elapsed().as_secs_f64() * 1000.0
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
-}
-
-/// From creating an App to the answer to its first command.
-fn first_command(berm: &Cluster) -> f64 {
-    let mut app = None;
-    let time = milliseconds(|| assert_eq!(app.insert(berm.app()).sh("echo ready"), "ready"));
-    app.inspect(|app| drop(app.request("DELETE", "").send().expect(200)));
-    berm_harness::wait_until("the guest to end", || berm.guests(1).is_empty());
-    time
+/// The median of each side. They take turns, after a round that fills the caches.
+fn medians<const N: usize>(sides: [&dyn Fn() -> f64; N]) -> [f64; N] {
+    let rounds: Vec<_> = (0..=ROUNDS).map(|_| sides.map(|side| side())).collect();
+    std::array::from_fn(|side| {
+        let mut samples: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
+        samples.sort_by(f64::total_cmp);
+        samples[ROUNDS / 2]
+    })
 }
 
 fn main() {
-    let driver = microvm_driver();
-    let [warm, cold] = [true, false].map(|warm| Setup::new(&driver).set("WARM_START", warm).start());
-    // The first round takes the boot snapshot and fills the caches. The sides then take turns.
-    let rounds = (0..=ROUNDS).map(|_| (first_command(&warm), first_command(&cold)));
-    let (warm, cold) = rounds.collect::<Vec<_>>().into_iter().skip(1).unzip();
-    let (warm, cold) = (median(warm), median(cold));
-    println!("Create and first command, {driver}, median of {ROUNDS}:");
-    println!("  warm start {warm:.0} ms, cold boot {cold:.0} ms: {:.1} times sooner", cold / warm);
+    let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let all: [(_, fn()); _] = [("starting", starting::run), ("searching", searching::run)];
+    for (name, run) in all.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name))
+    {
+        println!("{name}, median of {ROUNDS}:");
+        run();
+    }
 }

@@ -118,9 +118,16 @@ fn an_ordinary_user_runs_it_with_qemu() {
 }
 
 #[test]
-fn the_readmes_example_prints_what_it_says() {
+fn the_manuals_examples_print_what_they_say() {
     let folder = tempfile::tempdir().unwrap();
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
-    berm_harness::run_examples(include_str!("../../README.md"), "client=", folder.path());
+    for page in [
+        include_str!("../../README.md"),
+        include_str!("../../docs/apps.md"),
+        include_str!("../../docs/files.md"),
+        include_str!("../../docs/environments.md"),
+    ] {
+        berm_harness::run_examples(page, "client=", folder.path());
+    }
     dev.end(Signal::INT);
 }

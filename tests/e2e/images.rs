@@ -6,19 +6,14 @@ use std::path::Path;
 use std::process::Command;
 
 use berm_harness::{
-    Client, Cluster, Process, Setup, column, microvm_driver, output_of, refusal_of, text, wait_until,
+    Client, Cluster, Process, Setup, bash, column, microvm_driver, output_of, refusal_of, text, wait_until,
 };
 use serde_json::json;
-
-#[track_caller]
-fn sh(folder: &Path, script: &str) -> String {
-    output_of(Command::new("bash").args(["-euc", script]).current_dir(folder))
-}
 
 /// Leaves `lower.tar`, a root with only a static BusyBox, and the two-layer image `oci:layout:v1`.
 fn workshop() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    sh(folder.path(), include_str!("images.sh"));
+    bash(folder.path(), include_str!("images.sh"));
     folder
 }
 
@@ -61,7 +56,7 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
     wait_until("the registry", || std::net::TcpStream::connect(address).is_ok());
     for format in ["oci", "v2s2"] {
         let target = format!("docker://{address}/team/tool:{format}");
-        sh(
+        bash(
             folder.path(),
             &format!(
                 "skopeo copy -q -f {format} --dest-tls-verify=false --dest-creds me:secret oci:layout:v1 {target}"
@@ -95,7 +90,7 @@ fn every_form_of_archive_gives_the_same_image() {
     let script = "skopeo copy -q oci:layout:v1 docker-archive:docker.tar:tool:v1; gzip -k docker.tar
         skopeo copy -q --dest-compress-format zstd --dest-compress docker-archive:docker.tar oci-archive:oci.tar; xz -0k oci.tar
         tar -C layout --zstd -cf layout.tar.zst .";
-    sh(folder.path(), script);
+    bash(folder.path(), script);
     let digest = import(&berm, "tool", &folder.path().join("docker.tar")).data(201)["digest"].take();
     require_merged(&berm, "tool");
     for file in ["docker.tar.gz", "oci.tar", "oci.tar.xz", "layout.tar.zst"] {
@@ -129,7 +124,7 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         seq 999 >text; : >empty
         cp -r layout forged; for blob in forged/blobs/sha256/*; do sed -i s/upper/UPPER/ $blob; done; tar -C forged -cf forged.tar .
         cp -r layout arm; sed -i s/amd64/arm64/ arm/blobs/sha256/*; tar -C arm -cf arm.tar .";
-    sh(folder.path(), script);
+    bash(folder.path(), script);
     for (file, status, cause) in [
         ("escape.tar", 422, "\"../x\": it would escape the root"),
         ("bomb.tar.gz", 413, "limit of 8 MiB"),

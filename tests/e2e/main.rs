@@ -5,11 +5,12 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod apps;
 mod conformance;
 mod contract;
 mod counter;
 mod dev;
-mod forks;
+mod environments;
 mod images;
 mod jobs;
 mod keys;
@@ -17,3 +18,4 @@ mod lifecycle;
 mod microvm;
 mod operating;
 mod recovery;
+mod scopes;

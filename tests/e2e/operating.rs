@@ -85,7 +85,7 @@ fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
         .collect();
     assert_eq!(
         topics.join(" "),
-        "KVM Landlock cloud-hypervisor QEMU containers cgroups driver cloning Postgres store"
+        "KVM Landlock cloud-hypervisor QEMU containers cgroups driver cloning master Postgres store"
     );
 
     berm.database.sql("ALTER DATABASE postgres SET synchronous_commit = off");

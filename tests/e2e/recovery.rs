@@ -103,3 +103,24 @@ fn a_damaged_chunk_is_a_clear_error_and_never_wrong_bytes() {
     assert!(app.command("cat data").send().error(503, "start_failed").contains("is damaged in the store"));
     app.request("DELETE", "").send().expect(200);
 }
+
+#[test]
+fn a_recovered_volume_outlives_a_start_that_fails_for_another_reason() {
+    let cache = tempfile::tempdir().unwrap();
+    let mut berm = Setup::containers()
+        .set("CACHE_DIR", cache.path().display())
+        .expecting(&["cannot be read from the store"])
+        .start();
+    let app = berm.app();
+    app.sh("echo precious >file; sync");
+    berm.kill_worker(1);
+    let (images, away) = (berm.folder().join("store/images"), berm.folder().join("away"));
+    fs::rename(&images, &away).unwrap();
+    fs::remove_dir_all(cache.path().join("images")).unwrap();
+    berm.start_worker(1);
+    app.await_status("failed");
+
+    fs::rename(away, images).unwrap();
+    app.await_status("running");
+    assert_eq!(app.sh("cat file"), "precious");
+}

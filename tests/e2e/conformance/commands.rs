@@ -73,6 +73,7 @@ fn a_command_ends_with_its_shell_and_its_background_children_live_on() {
 #[test]
 fn a_timeout_keeps_the_output_so_far() {
     each_shell(|shell| {
+        shell.sh("true");
         let job = shell.start("echo a; sleep 30; echo b", 2 * slowness().min(5));
         let result = shell.outcome(&job);
         assert_eq!(

@@ -29,7 +29,7 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
 fn an_app_runs_as_editor_and_an_environment_as_root() {
     let berm = setup().start();
     let app = berm.app();
-    assert_eq!(app.sh("whoami; pwd; git status --short --branch"), "editor\n/app\n## No commits yet on main");
+    assert_eq!(app.sh("whoami; pwd; git status --short --branch"), "editor\n/app\n## main");
     let refused = app.command("touch /etc/x || kill 1").send().expect(200);
     assert_eq!(text(&refused["output"]).matches("Permission denied").count(), 1);
     assert_eq!(refused["exit_code"], 1);

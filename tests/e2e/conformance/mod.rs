@@ -2,6 +2,7 @@
 
 mod commands;
 mod faults;
+mod files;
 mod isolation;
 mod pausing;
 mod saving;

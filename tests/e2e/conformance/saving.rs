@@ -66,7 +66,8 @@ fn unsynced_writes_of_a_busy_sandbox_are_checkpointed_by_themselves() {
     let app = berm.app();
     let hash = app
         .sh("head -c 8M /dev/urandom >data; sha256sum data; while :; do date +%N >>log; sleep 0.05; done &");
-    let checkpoints = || berm.database.sql("SELECT id FROM checkpoints WHERE kind = 'auto'").len();
+    let checkpoints =
+        || berm.database.sql("SELECT coalesce(max(seq), 0) FROM checkpoints")[0].parse::<u32>().unwrap();
     let before = checkpoints();
     wait_until("two more checkpoints", || checkpoints() >= before + 2);
     assert_eq!(berm.database.sql("SELECT kind FROM jobs"), ["command"]);

@@ -58,3 +58,17 @@ fn a_vmm_dies_with_its_worker_and_the_next_sweeps_up() {
     assert!(!left.is_empty() && !left.iter().any(|room| room.exists()));
     wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
 }
+
+#[test]
+fn a_worker_that_comes_back_with_the_container_driver_never_takes_up_a_microvm() {
+    let mut berm = setup().start();
+    let app = berm.app();
+    app.sh("touch unsaved");
+    berm.kill_worker(1);
+    let mut as_container = berm.berm(&["worker", "--driver", "container", "--worker-dir"]);
+    assert!(
+        berm_harness::refusal_of(as_container.arg(berm.worker_folder(1))).contains("the driver that it had")
+    );
+    berm.start_worker(1);
+    wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
+}

@@ -96,6 +96,11 @@ impl Request {
         Ok(Reply { status, headers, body: serde_json::from_slice(&bytes).unwrap_or_default(), bytes })
     }
 
+    /// For a body that is read as it comes.
+    pub fn stream(self) -> impl std::io::Read {
+        self.0.send().unwrap().error_for_status().unwrap()
+    }
+
     /// Sends it with `Prefer: respond-async`, and returns the job's id.
     #[track_caller]
     pub fn queue(self) -> String {

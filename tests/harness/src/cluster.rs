@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::audit::{self, Offspring};
 use crate::database::Database;
-use crate::{Client, Pid, Process, berm, output_of, slowness, template, text, wait_until};
+use crate::{Client, Pid, Process, bash, berm, output_of, slowness, template, text, wait_until};
 
 /// What a cluster is to start with.
 pub struct Setup {
@@ -38,8 +38,12 @@ impl Setup {
     }
 
     /// Sets `BERM_<name>` for all roles.
-    pub fn set(mut self, name: &str, value: impl ToString) -> Self {
-        self.settings.insert(format!("BERM_{name}"), value.to_string());
+    pub fn set(self, name: &str, value: impl ToString) -> Self {
+        self.variable(&format!("BERM_{name}"), value)
+    }
+
+    pub fn variable(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings.insert(name.into(), value.to_string());
         self
     }
 
@@ -106,11 +110,6 @@ impl Cluster {
         self.folder().join(worker_name(number))
     }
 
-    /// Changes a setting for processes that start from now on.
-    pub fn set(&mut self, name: &str, value: impl ToString) {
-        self.setup.settings.insert(format!("BERM_{name}"), value.to_string());
-    }
-
     /// The binary, set up for this installation.
     pub fn berm(&self, arguments: &[&str]) -> Command {
         let mut command = berm();
@@ -123,6 +122,26 @@ impl Cluster {
     pub fn stranger(&self) -> Client {
         let account = output_of(&mut self.berm(&["account", "create", &berm_core::id::random_text(8)]));
         self.with_token(&output_of(&mut self.berm(&["token", "create", "--account", &account])))
+    }
+
+    /// As text, or as the bytes of a `bytea`.
+    #[track_caller]
+    pub fn require_nowhere_in_rows(&self, value: &str) {
+        let hex: String = value.bytes().map(|byte| format!("{byte:02x}")).collect();
+        for table in self.database.sql(
+            "SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname IN ('public', 'apalis')",
+        ) {
+            let rows = self.database.sql(&format!("SELECT t::text FROM {table} t")).concat();
+            assert!(!rows.contains(value) && !rows.contains(&hex), "{table} holds the value");
+        }
+    }
+
+    /// In no row, log, checkpoint or Run's record.
+    #[track_caller]
+    pub fn require_nowhere(&self, value: &str) {
+        self.require_nowhere_in_rows(value);
+        let script = "for pack in store/accounts/*/packs/*; do tail -c +9 $pack | zstd -d || exit; done; cat *.log; cat store/runs/*/* || true";
+        assert!(!bash(self.folder(), script).contains(value), "a log or the store holds the value");
     }
 
     fn start(&mut self, name: &str, role: &str) -> serde_json::Value {

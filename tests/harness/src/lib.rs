@@ -10,6 +10,7 @@ mod cluster;
 mod database;
 mod dev;
 mod process;
+mod project;
 mod sandboxes;
 mod template;
 
@@ -21,6 +22,7 @@ pub use self::client::{Client, Reply, Request};
 pub use self::cluster::{Cluster, Setup};
 pub use self::dev::Dev;
 pub use self::process::{Pid, Process};
+pub use self::project::real_project;
 pub use self::sandboxes::{App, Environment};
 
 /// How many times slower than usual this host is: `BERM_TEST_SLOWNESS`, else 1. Deadlines and
@@ -65,8 +67,23 @@ pub fn berm() -> Command {
 #[track_caller]
 pub fn output_of(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&[&*output.stdout, &*output.stderr].concat())
+    );
     String::from_utf8_lossy(&output.stdout).trim_end().into()
+}
+
+/// Runs a script on the host that must succeed, and returns what it printed.
+#[track_caller]
+pub fn bash(folder: impl AsRef<std::path::Path>, script: &str) -> String {
+    output_of(Command::new("bash").args(["-ec", script]).current_dir(folder))
+}
+
+/// For a path or a query.
+pub fn encode(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
 /// Runs a program that must fail with a single line, and returns that line.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Client, Reply, Request, text, wait_until};
+use crate::{Client, Reply, Request, column, encode, text, wait_until};
 
 pub struct App {
     pub client: Client,
@@ -73,6 +73,42 @@ impl App {
     #[track_caller]
     pub fn stop(&self) {
         assert_eq!(self.post("/stop", json!({})).send().expect(200)["sandbox_status"], "stopped");
+    }
+
+    pub fn write(&self, path: &str, bytes: &[u8]) -> Request {
+        self.request("PUT", &format!("/files/{}", encode(path)))
+            .body("application/octet-stream", bytes.to_vec())
+    }
+
+    #[track_caller]
+    pub fn bytes(&self, path: &str) -> Vec<u8> {
+        let reply = self
+            .request("GET", &format!("/files/{}", encode(path)))
+            .header("Accept", "application/octet-stream")
+            .send();
+        reply.expect(200);
+        reply.bytes
+    }
+
+    /// The paths on the first page.
+    #[track_caller]
+    pub fn list(&self, query: &str) -> Vec<String> {
+        column(&self.get(&format!("/files?{query}")).expect(200)["results"], "path")
+    }
+
+    #[track_caller]
+    pub fn git(&self, mode: &str) -> String {
+        text(&self.get(&format!("/git?mode={mode}")).expect(200)["output"]).into()
+    }
+
+    #[track_caller]
+    pub fn commit(&self, message: &str) -> Value {
+        self.post("/commits", json!({ "message": message })).send().expect(200)
+    }
+
+    #[track_caller]
+    pub fn restore(&self, commit: &Value) -> Value {
+        self.post("/restore", json!({ "commit_id": commit["id"] })).send().expect(200)
     }
 
     pub fn status(&self) -> String {

@@ -46,12 +46,13 @@ impl Finder {
             Search::Pattern(pattern) => {
                 let mut fancy = fancy_regex::RegexBuilder::new(pattern);
                 let fancy = fancy.backtrack_limit(STEPS_PER_LINE).delegate_size_limit(PROGRAM_LIMIT).build();
-                // Only the backtracking parser refuses `a)(b`, and takes `a++` as possessive.
+                // Only the backtracking parser refuses `a)(b`, takes `a++` as possessive, and sees
+                // a line without its ending, as `\z` needs.
                 let fancy = fancy.map_err(|error| invalid("pattern", error.to_string()))?;
-                let possessive =
-                    ["++", "*+", "?+", "}+"].iter().any(|quantifier| pattern.contains(quantifier));
+                let is_special =
+                    ["++", "*+", "?+", "}+", r"\A", r"\z"].iter().any(|sign| pattern.contains(sign));
                 match builder.build(pattern) {
-                    Ok(matcher) if !possessive => (matcher, None),
+                    Ok(matcher) if !is_special => (matcher, None),
                     _ => (builder.build("")?, Some((fancy, Instant::now() + BACKTRACKING_LIMIT))),
                 }
             }

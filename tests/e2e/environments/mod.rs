@@ -1,0 +1,19 @@
+//! Environments.
+
+mod connections;
+mod forks;
+mod model;
+mod output;
+mod repositories;
+mod resource;
+mod rollbacks;
+mod runs;
+mod usage;
+
+use berm_harness::{Cluster, Environment, Setup};
+
+fn start() -> (Cluster, Environment) {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    (berm, environment)
+}

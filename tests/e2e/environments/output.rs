@@ -1,0 +1,75 @@
+//! Live and stored output.
+
+use std::io::{BufRead, BufReader};
+
+use berm_harness::{Client, Setup, text};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+/// Each event's name, id and data.
+fn follow(
+    client: &Client,
+    run: &Value,
+    after: &str,
+) -> impl Iterator<Item = (String, String, Value)> + use<> {
+    let request = client
+        .request("GET", &format!("/v1/runs/{}/events", text(&run["id"])))
+        .header("Last-Event-ID", after);
+    let mut lines =
+        BufReader::new(request.stream()).lines().map_while(Result::ok).filter(|line| line.contains(": "));
+    std::iter::from_fn(move || {
+        let mut field = |name| Some(lines.next()?.strip_prefix(name).unwrap().to_owned());
+        let (id, name) = (field("id: ")?, field("event: ")?);
+        Some((name, id, field("data: ")?.parse().unwrap()))
+    })
+}
+
+#[test]
+fn output_is_live_and_resumes_through_another_api() {
+    let mut berm = Setup::containers().start();
+    let (doomed, environment) = (berm.start_api("doomed"), berm.environment());
+    let run = environment.submit(json!({ "command": r"printf 'one\r\n\xe2\x82'; until [ -e go ]; do sleep 0.05; done; printf '\xac\xff'; exit 4" }));
+    let mut events = follow(&doomed, &run, "");
+    assert_eq!(events.next().unwrap(), ("output".into(), "5".into(), json!({ "text": "one\r\n" })));
+    let output = format!("/v1/runs/{}/output", text(&run["id"]));
+    assert_eq!(berm.get(&output).bytes, b"one\r\n\xe2\x82");
+    berm.end("doomed", Signal::KILL);
+    assert_eq!(events.next(), None);
+
+    let resumed = follow(&berm, &run, "5");
+    environment.request("PUT", "/files/go?immediate=true").send().expect(200);
+    let rest: Vec<_> = resumed.collect();
+    assert_eq!(
+        rest,
+        [
+            ("output".into(), "9".into(), json!({ "text": "€\u{fffd}" })),
+            ("end".into(), "9".into(), environment.settled(&run))
+        ]
+    );
+    assert_eq!(follow(&berm, &run, "5").collect::<Vec<_>>(), rest);
+    assert_eq!(berm.get(&output).bytes, b"one\r\n\xe2\x82\xac\xff");
+}
+
+#[test]
+fn the_first_64_mebibytes_are_kept_exactly_and_need_no_worker() {
+    let mut berm = Setup::containers().start();
+    let run = berm.environment().run("seq 10000000");
+    berm.stop_worker(1);
+    let expected: String = (1..=10_000_000).map(|number| format!("{number}\n")).collect();
+    assert!(
+        berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes == expected.as_bytes()[..64 << 20]
+    );
+    let tail: Vec<_> = follow(&berm, &run, &((64 << 20) - 10).to_string()).collect();
+    assert_eq!((text(&tail[0].2["text"]), &*tail[1].0), (&expected[(64 << 20) - 10..64 << 20], "end"));
+}
+
+#[test]
+fn a_stream_ends_with_its_run_when_the_worker_dies() {
+    let mut berm = Setup::containers().start();
+    let run = berm.environment().submit(json!({ "command": "echo begun; sleep 100" }));
+    let mut events = follow(&berm, &run, "");
+    events.next().unwrap();
+    berm.kill_worker(1);
+    berm.start_worker(1);
+    assert_eq!(events.last().unwrap().2["status"], "interrupted");
+}

@@ -1,0 +1,75 @@
+//! The ledger, prices and credit.
+
+use berm_harness::{Environment, output_of, wait_until};
+use serde_json::json;
+
+use super::start;
+
+fn total(environment: &Environment, field: &str) -> f64 {
+    environment
+        .get("/usage")
+        .data(200)
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|hour| hour[field].as_f64().unwrap())
+        .sum()
+}
+
+#[test]
+fn the_ledger_counts_running_time_and_stored_bytes_and_an_account_is_unmetered() {
+    let (berm, environment) = start();
+    environment.sh("head -c 8M /dev/urandom >data; sleep 2");
+    environment.await_state("paused");
+    wait_until("the entry", || {
+        berm.database.sql("SELECT 1 FROM sandboxes WHERE meter_at > now() + '1 min'").len() == 1
+    });
+    let seconds = total(&environment, "runningSeconds");
+    let events = environment.get("/events").data(200);
+    let at = |index: usize| {
+        berm_harness::text(&events[index]["createdAt"]).parse::<chrono::DateTime<chrono::Utc>>().unwrap()
+    };
+    assert!((seconds - (at(0) - at(1)).as_seconds_f64()).abs() < 0.5 && seconds > 2.0, "{seconds}");
+    assert!(environment.get("/usage").data(200)[0]["storedBytes"].as_u64().unwrap() > 8 << 20);
+    assert_eq!(total(&environment, "cost"), 0.0);
+    assert_eq!(
+        berm.get("/v1/balance").data(200),
+        json!({ "metered": false, "balance": 0.0, "pricePerRunningHour": null, "pricePerGiBMonth": null })
+    );
+}
+
+#[test]
+fn at_zero_credit_new_work_is_402_and_replays_reads_and_deletes_still_work() {
+    let (berm, environment) = start();
+    let account = |arguments: &str| output_of(&mut berm.berm(&arguments.split(' ').collect::<Vec<_>>()));
+    account("account credit test 1");
+    account("account prices test --running-hour 3600 --gib-month 0.02");
+    let submit = || environment.post("/runs", json!({ "command": "sleep 2" })).key("paid").send();
+    environment.settled(&submit().data(202));
+    environment.stop();
+    wait_until("the charge", || {
+        berm.database.sql("SELECT 1 FROM sandboxes WHERE meter_at > now() + '1 min'").len() == 1
+    });
+    let balance = berm.get("/v1/balance").data(200)["balance"].as_f64().unwrap();
+    assert!(balance < -1.0 && (1.0 - total(&environment, "cost") - balance).abs() < 1e-6, "{balance}");
+
+    let new_work = || {
+        let requests = [
+            berm.post("/v1/environments", json!({ "name": "x" })),
+            environment.post("/forks", json!({ "name": "x" })),
+            environment.post("/runs", json!({ "command": "true" })),
+        ];
+        requests
+            .into_iter()
+            .zip(["a", "b", "c"])
+            .map(|(request, key)| request.key(key).send())
+            .collect::<Vec<_>>()
+    };
+    new_work().iter().for_each(|reply| drop(reply.error(402, "platform_balance_insufficient")));
+    submit().expect(202);
+    environment.get("/files").expect(200);
+    account("account credit test 1000");
+    assert_eq!(new_work().iter().map(|reply| reply.status).collect::<Vec<_>>(), [201, 201, 202]);
+    account("account credit test -5000");
+    environment.request("DELETE", "").send().expect(200);
+}
