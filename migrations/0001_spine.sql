@@ -83,9 +83,11 @@ CREATE TABLE workers (
 CREATE TABLE sandboxes (
     id text PRIMARY KEY,
     account_id text NOT NULL REFERENCES accounts,
-    -- The App or Environment.
+    -- The App, deployment or Environment.
     owner_id text NOT NULL UNIQUE,
     project_id text,
+    -- The App that it is a deployment of.
+    app_id text,
     template_digest text,
     profile text NOT NULL,
     isolation text NOT NULL,
@@ -110,6 +112,12 @@ CREATE TABLE sandboxes (
     memory_image text,
     revision bigint NOT NULL DEFAULT 0,
     cold_restarts integer NOT NULL DEFAULT 0,
+    -- Whether its policy or credentials have changed since its worker took them.
+    rules_changed boolean NOT NULL DEFAULT false,
+    -- The public name under which the present guest's server was started.
+    server_host text,
+    -- Until then, a terminal's use keeps it from pausing.
+    awake_until timestamptz NOT NULL DEFAULT 'epoch',
     active_at timestamptz NOT NULL DEFAULT now(),
     -- Use that is not in the ledger yet, when the last entry was made, and when the next is due.
     running_since timestamptz,
@@ -122,6 +130,7 @@ CREATE TABLE sandboxes (
     purging boolean NOT NULL DEFAULT false
 );
 CREATE INDEX sandboxes_of_project ON sandboxes (project_id) WHERE project_id IS NOT NULL;
+CREATE INDEX sandboxes_of_app ON sandboxes (app_id) WHERE app_id IS NOT NULL AND deleted_at IS NULL;
 CREATE INDEX sandboxes_to_meter ON sandboxes (meter_at) WHERE profile = 'environment';
 CREATE INDEX sandboxes_to_purge ON sandboxes (id) WHERE purging;
 CREATE INDEX sandboxes_placed ON sandboxes (worker_id) WHERE worker_id IS NOT NULL;
@@ -229,6 +238,34 @@ CREATE TABLE commits (
     UNIQUE (app_id, commit_sha)
 );
 CREATE INDEX commits_by_backup ON commits (checkpoint_id);
+
+CREATE TABLE deployments (
+    id text PRIMARY KEY,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    app_id text NOT NULL REFERENCES apps ON DELETE CASCADE,
+    commit_id text,
+    commit_sha text,
+    status text NOT NULL DEFAULT 'building',
+    error jsonb,
+    -- Set from its build until some time after it last had traffic.
+    sandbox_id text,
+    retire_at timestamptz,
+    published_at timestamptz,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX deployments_of_app ON deployments (app_id, seq);
+CREATE UNIQUE INDEX deployments_current ON deployments (app_id, status) WHERE status IN ('building', 'live');
+CREATE INDEX deployments_to_retire ON deployments (retire_at) WHERE sandbox_id IS NOT NULL;
+
+CREATE TABLE logs (
+    app_id text NOT NULL REFERENCES apps ON DELETE CASCADE,
+    seq bigint GENERATED ALWAYS AS IDENTITY,
+    source text NOT NULL,
+    deployment_id text,
+    text text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (app_id, seq)
+);
 
 -- Here and below, a sealed value is in the format of `core/src/master_key.rs`.
 CREATE TABLE secrets (

@@ -1,7 +1,7 @@
 //! Who is asking.
 
 use axum::extract::FromRequestParts;
-use axum::http::header::AUTHORIZATION;
+use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use axum::http::request::Parts;
 use berm_core::accounts::{self, Scope, Token};
 use berm_core::failure::{Code, Failure};
@@ -56,8 +56,13 @@ impl FromRequestParts<Api> for Caller {
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
         let refuse = |message| Failure::new(Code::Unauthenticated, message);
         let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (_, secret) = header
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        let given =
+            header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret);
+        // A browser can set no header on a WebSocket but this one.
+        let protocols = parts.headers.get(SEC_WEBSOCKET_PROTOCOL).and_then(|value| value.to_str().ok());
+        let offered = || protocols?.split(',').find_map(|protocol| protocol.trim().strip_prefix("bearer."));
+        let secret = given
+            .or_else(offered)
             .ok_or_else(|| refuse("Send a token in the header `Authorization: Bearer <token>`."))?;
         let token = accounts::authenticate(&api.pool, secret.trim()).await?;
         Ok(Self { api: api.clone(), token: token.ok_or_else(|| refuse("The token is unknown or revoked."))? })

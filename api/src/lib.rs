@@ -3,6 +3,7 @@
 mod admission;
 mod auth;
 mod check;
+mod gateway;
 mod input;
 mod mutation;
 mod openapi;
@@ -17,6 +18,7 @@ use anyhow::Result;
 use axum::serve::ListenerExt;
 use berm_core::calls::Calls;
 use berm_core::master_key::MasterKey;
+use berm_core::network::normal_domain;
 use berm_core::sandboxes::Isolation;
 use berm_core::store::Store;
 use berm_core::{db, jobs};
@@ -35,8 +37,8 @@ pub struct Settings {
     #[arg(long, env = "BERM_PUBLIC_URL")]
     pub public_url: Option<Url>,
 
-    /// An App's URL is `<slug>.<domain>`
-    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost")]
+    /// An App's production is at `<slug>.<domain>`, and its preview at `<slug>.preview.<domain>`
+    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost", value_parser = domain)]
     pub domain: String,
 
     /// `microvm` or `container`, for new sandboxes [default: `microvm`, unless all workers run containers]
@@ -46,6 +48,10 @@ pub struct Settings {
     /// How long a request waits for its job to start, before it is answered with 504
     #[arg(long, env = "BERM_WAIT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=3600))]
     pub wait_seconds: u64,
+
+    /// A terminal with no input or output for this long is closed, and its Environment may pause
+    #[arg(long, env = "BERM_TERMINAL_IDLE_SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..=604_800))]
+    pub terminal_idle_seconds: u64,
 
     #[command(flatten)]
     pub images: berm_images::Limit,
@@ -64,11 +70,10 @@ struct Shared {
 
 type Api = Arc<Shared>;
 
-impl Shared {
-    fn app_url(&self, slug: &str) -> String {
-        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{slug}.{}{port}", self.public_url.scheme(), self.settings.domain)
-    }
+fn domain(text: &str) -> Result<String, &'static str> {
+    normal_domain(text)
+        .filter(|domain| !domain.starts_with('*'))
+        .ok_or("expected a domain, such as apps.example.com")
 }
 
 pub async fn run(
@@ -92,7 +97,10 @@ pub async fn run(
         shutdown: shutdown.clone(),
     });
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let serving = axum::serve(listener, routes::router(api.clone()));
+    // Round the whole router, so that nothing meant for the API's replies is added to an App's.
+    let router = axum::Router::new().fallback_service(routes::router(api.clone()));
+    let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::divert));
+    let serving = axum::serve(listener, router.into_make_service_with_connect_info::<std::net::SocketAddr>());
     let slow_clients = async {
         shutdown.cancelled().await;
         tokio::time::sleep(std::time::Duration::from_secs(5)).await;

@@ -14,6 +14,7 @@ use berm_core::id::{JobId, random_text};
 use berm_core::jobs::{Job, Work};
 use berm_core::keys::{self, Key, Receipt};
 use berm_core::master_key::MasterKey;
+use berm_core::network::Rules;
 use berm_core::sandboxes::{self, Sandbox};
 use berm_core::store::Object;
 use serde::de::DeserializeOwned;
@@ -26,6 +27,7 @@ use crate::input::{self, Nothing, Query};
 use crate::reply::{self, Error, Result};
 use crate::routes::Deleted;
 use crate::routes::jobs::{JobView, result_of};
+use crate::visits::Backoff;
 use crate::{Api, admission, waiting};
 
 pub const KEY_HEADER: &str = "idempotency-key";
@@ -160,6 +162,34 @@ impl<T> Mutation<T> {
             Ok(record(db, &sandbox).await?)
         };
         self.once(Receipt::of(resource, None), record).await
+    }
+
+    /// As [`Self::change`], for one to the network's rules. It returns once they are enforced.
+    pub async fn change_rules(
+        &self,
+        owner: &str,
+        resource: &impl ToString,
+        record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
+    ) -> Result<Receipt> {
+        let announced = async |db: &mut PgConnection, sandbox: &Sandbox| {
+            record(db, sandbox).await?;
+            Rules::announce(db, sandbox).await
+        };
+        let (receipt, mut backoff) = (self.change(owner, resource, announced).await?, Backoff::default());
+        let enforced = async {
+            let sandbox = self.caller.sandbox(owner).await?.id;
+            while !Rules::are_enforced(&mut *self.caller.db().await?, &sandbox).await? {
+                tokio::time::sleep(backoff.next()).await;
+            }
+            Ok(receipt)
+        };
+        let late = Failure::new(
+            Code::RequestTimeout,
+            "The change is stored, but its worker has not confirmed it. Retry with the same Idempotency-Key.",
+        );
+        tokio::time::timeout(Duration::from_secs(self.caller.api.settings.wait_seconds), enforced)
+            .await
+            .unwrap_or(Err(late.into()))
     }
 
     /// Records a job, and answers with its result, or with the job if the client will not wait.

@@ -61,6 +61,8 @@ fn mutation(path: &str, operation: &mut Operation) {
         "/commands",
         "/commits",
         "/restore",
+        "/preview",
+        "/deployments",
         "/runs",
         "/checkpoints",
         "/forks",

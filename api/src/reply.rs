@@ -27,9 +27,9 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
     }
 }
 
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let failure = self.0.downcast().unwrap_or_else(|error| {
+impl Error {
+    pub fn into_failure(self) -> Failure {
+        self.0.downcast().unwrap_or_else(|error| {
             if db::is_transient(&error) {
                 tracing::warn!("{error:#}");
                 return Failure::new(
@@ -42,7 +42,13 @@ impl IntoResponse for Error {
                 Code::InternalError,
                 "The request failed. The API's log has the cause, under the request's id.",
             )
-        });
+        })
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let failure = self.into_failure();
         let status =
             StatusCode::from_u16(failure.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         // `observe` writes the body, because it knows the surface and the request's id.
@@ -96,6 +102,9 @@ struct ApiErrorBody {
     code: Code,
     message: String,
     request_id: RequestId,
+    /// The end of what a server or a build printed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<String>,
 }
 
 /// An error anywhere else.
@@ -144,7 +153,7 @@ const REQUEST_ID: axum::http::HeaderName = axum::http::HeaderName::from_static("
 
 fn envelop(
     response: Response,
-    Failure { code, message }: Failure,
+    Failure { code, message, detail }: Failure,
     request_id: RequestId,
     app: bool,
 ) -> Response {
@@ -152,13 +161,15 @@ fn envelop(
     parts.headers.remove(CONTENT_LENGTH);
     parts.headers.extend(match code {
         Code::Unauthenticated => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-        Code::TooManyJobs | Code::DatabaseUnavailable | Code::ExecutionUnavailable => {
-            Some((RETRY_AFTER, 5.into()))
-        }
+        Code::TooManyJobs
+        | Code::TooManyConnections
+        | Code::DatabaseUnavailable
+        | Code::ExecutionUnavailable => Some((RETRY_AFTER, 5.into())),
         _ => None,
     });
     match app {
-        true => (parts, Json(ApiError { error: ApiErrorBody { code, message, request_id } })).into_response(),
+        true => (parts, Json(ApiError { error: ApiErrorBody { code, message, request_id, detail } }))
+            .into_response(),
         false => (parts, Json(V1Error { error: V1ErrorBody { code, message, request_id } })).into_response(),
     }
 }

@@ -16,28 +16,48 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::auth::Caller;
 use crate::reply::Result;
-use crate::{admission, waiting};
+use crate::{Api, admission, waiting};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Longer than a worker waits for its guest.
 const ANSWER_LIMIT: Duration = Duration::from_secs(330);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
+/// The pauses between tries: from 4 ms, ever longer.
+#[derive(Default)]
+pub struct Backoff(Duration);
+
+impl Backoff {
+    pub fn next(&mut self) -> Duration {
+        self.0 = (self.0 * 3 / 2).clamp(Duration::from_millis(4), LONGEST_PAUSE);
+        self.0
+    }
+}
+
 /// A guest's answers. None of them is to be trusted.
 pub struct Answers {
-    channel: Channel,
+    pub channel: Channel,
     first: Option<Reply>,
 }
 
 impl Answers {
     /// `None` if the worker is out of reach, or cannot serve the call just now.
-    pub async fn from(caller: &Caller, address: &str, call: &Call) -> Option<Self> {
-        let made = timeout(CONNECT_LIMIT, caller.api.calls.make(address, call))
+    pub async fn from(api: &Api, address: &str, call: &Call) -> Option<Self> {
+        let made = timeout(CONNECT_LIMIT, api.calls.make(address, call))
             .await
             .unwrap_or_else(|late| Err(late.into()));
         let channel =
             made.inspect_err(|error| tracing::debug!(address, "a call was not made: {error:#}")).ok()?;
         Some(Self { channel, first: None })
+    }
+
+    /// As [`Self::from`], once the guest has begun to answer.
+    pub async fn begun(api: &Api, address: &str, call: &Call) -> Result<Option<Self>> {
+        let Some(mut answers) = Self::from(api, address, call).await else { return Ok(None) };
+        let first = timeout(ANSWER_LIMIT, answers.receive())
+            .await
+            .map_err(|_| anyhow!("the worker at {address} did not answer"))?;
+        Ok(first.ok().map(|first| Self { first: Some(first), ..answers }))
     }
 
     /// Waits for as long as it takes.
@@ -93,33 +113,27 @@ pub fn broken() -> Failure {
 pub async fn visit(caller: &Caller, owner: &str, ask: Ask) -> Result<Answers> {
     let call = Call { sandbox: caller.sandbox(owner).await?.id, ask };
     let deadline = Instant::now() + Duration::from_secs(caller.api.settings.wait_seconds);
-    let (mut start, mut pause) = (None, Duration::from_millis(4));
+    let (mut start, mut backoff) = (None, Backoff::default());
     while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {
         let address = sandboxes::visit(&mut *caller.db().await?, &call.sandbox).await?;
         if let Some(address) = &address
-            && let Some(mut answers) = Answers::from(caller, address, &call).await
+            && let Some(answers) = Answers::begun(&caller.api, address, &call).await?
         {
-            let first = timeout(ANSWER_LIMIT, answers.receive())
-                .await
-                .map_err(|_| anyhow!("the worker at {address} did not answer"))?;
-            if let Ok(first) = first {
-                return Ok(Answers { first: Some(first), ..answers });
-            }
+            return Ok(answers);
         }
         if start.is_none() && address.is_none() {
             start = ask_to_start(caller, owner).await?;
         }
         // The sandbox may run long before the job's turn comes, so the wait for that is short.
         match &start {
-            Some(job) => match waiting::until_ended(caller, job, pause).await? {
+            Some(job) => match waiting::until_ended(caller, job, backoff.next()).await? {
                 jobs::Job { error: Some(failure), .. } if failure.code != Code::Cancelled => {
                     return Err(failure.into());
                 }
                 job => start = job.finished_at.is_none().then_some(job.id),
             },
-            None => sleep(pause).await,
+            None => sleep(backoff.next()).await,
         }
-        pause = (pause * 3 / 2).min(LONGEST_PAUSE);
     }
     Err(Failure::new(Code::RequestTimeout, "The sandbox did not become ready in time. Try again.").into())
 }

@@ -5,12 +5,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
+use berm_core::accounts::Scope;
 use berm_core::db;
 use berm_core::id::JobId;
 use berm_core::jobs::{self, Job};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use crate::Api;
 use crate::auth::Caller;
 
 const POLL_EVERY: Duration = Duration::from_secs(1);
@@ -51,11 +53,15 @@ impl Drop for Waiter<'_> {
 
 /// The job once it has ended, or as it is when `limit` has passed or this process is ending.
 pub async fn until_ended(caller: &Caller, id: &JobId, limit: Duration) -> Result<Job> {
-    let (api, deadline) = (&caller.api, Instant::now() + limit);
+    in_scope(&caller.api, caller.scope(), id, limit).await
+}
+
+pub async fn in_scope(api: &Api, scope: &Scope, id: &JobId, limit: Duration) -> Result<Job> {
+    let deadline = Instant::now() + limit;
     let mut waiter = api.waiters.join(id.as_str());
     loop {
         let last = Instant::now() >= deadline || api.shutdown.is_cancelled();
-        match async { jobs::get(&mut *api.pool.acquire().await?, caller.scope(), id).await }.await {
+        match async { jobs::get(&mut *api.pool.acquire().await?, scope, id).await }.await {
             Ok(job) if job.finished_at.is_none() && !last => {}
             Err(error) if db::is_transient(&error) && !last => {}
             result => return result,

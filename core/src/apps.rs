@@ -7,6 +7,7 @@ use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
 use crate::accounts::Scope;
+use crate::deployments::Deployment;
 use crate::events::Reason;
 use crate::failure::{Code, Failure};
 use crate::id::{AccountId, AppId, random_text};
@@ -25,17 +26,16 @@ pub struct App {
     pub seq: i64,
     pub name: String,
     pub slug: String,
-    /// The address reserved for the App's production.
+    /// Where its production is.
     #[sqlx(skip)]
     pub url: String,
     pub template: String,
     pub sandbox_status: SandboxStatus,
     #[sqlx(json(nullable))]
     pub sandbox_error: Option<SandboxError>,
-    /// Null while nothing is deployed.
-    #[sqlx(skip)]
-    #[schema(value_type = Option<Object>)]
-    pub production: Option<serde_json::Value>,
+    /// The live deployment.
+    #[sqlx(json(nullable))]
+    pub production: Option<Deployment>,
     pub created_at: DateTime<Utc>,
     pub updated_at: DateTime<Utc>,
 }
@@ -43,7 +43,8 @@ pub struct App {
 macro_rules! select_apps {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT a.*, s.state AS sandbox_status, s.error AS sandbox_error
+            "SELECT a.*, s.state AS sandbox_status, s.error AS sandbox_error,
+                (SELECT to_jsonb(d) FROM deployments d WHERE d.app_id = a.id AND status = 'live') AS production
              FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id ",
             $($rest),+
         )
@@ -56,15 +57,17 @@ pub struct NewApp<'a> {
     /// Without one, a free slug is made from the name.
     pub slug: Option<&'a str>,
     pub template: &'a str,
+    pub is_reserved: &'a (dyn Fn(&str) -> bool + Sync),
 }
 
 pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>, spec: &Spec) -> Result<()> {
     let sandbox = sandboxes::create(db, account, app.id.as_str(), spec, Reason::Request).await?;
     let stem = slug_from(app.name);
-    let candidates = match app.slug {
+    let mut candidates = match app.slug {
         Some(slug) => vec![slug.to_owned()],
         None => vec![stem.clone(), format!("{stem}-{}", random_text(10).to_lowercase())],
     };
+    candidates.retain(|slug| !(app.is_reserved)(slug));
     for slug in &candidates {
         let inserted = sqlx::query(
             "INSERT INTO apps (id, account_id, sandbox_id, name, slug, template) VALUES ($1, $2, $3, $4, $5, $6)
@@ -85,7 +88,7 @@ pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>,
     bail!(taken(app.slug.unwrap_or(&stem)))
 }
 
-fn taken(slug: &str) -> Failure {
+pub fn taken(slug: &str) -> Failure {
     Failure::new(Code::SlugUnavailable, format!("The slug `{slug}` is taken."))
 }
 

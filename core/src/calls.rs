@@ -9,7 +9,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use berm_guest::files::Query;
 use berm_guest::link::Channel;
-use rcgen::{CertificateParams, KeyPair, PKCS_ED25519};
+use berm_guest::protocol::Size;
+use rcgen::CertificateParams;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
@@ -24,8 +25,6 @@ use crate::master_key::MasterKey;
 /// Names the protocol and its version.
 const PROTOCOL: &[u8] = b"berm-call/1";
 const PEER_NAME: &str = "berm.invalid";
-/// What PKCS #8 puts before the seed of an Ed25519 key (RFC 8410).
-const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Call {
@@ -44,6 +43,12 @@ pub enum Ask {
         offset: u64,
         follow: bool,
     },
+    /// These two go on as the agent's `Connect` and `Terminal` do.
+    Connect,
+    Terminal {
+        command: String,
+        size: Size,
+    },
 }
 
 names! {
@@ -59,8 +64,8 @@ pub struct Calls {
 impl Calls {
     /// Every process derives the same key pair, and trusts no other.
     pub fn new(key: &MasterKey) -> Result<Self> {
-        let private = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, &key.derive("berm calls 1")].concat());
-        let pair = KeyPair::from_pkcs8_der_and_sign_algo(&private, &PKCS_ED25519)?;
+        let pair = key.derive_pair("berm calls 1")?;
+        let private = PrivatePkcs8KeyDer::from(pair.serialize_der());
         let certificate = CertificateParams::new([PEER_NAME.into()])?.self_signed(&pair)?.der().clone();
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone())?;

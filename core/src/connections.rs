@@ -22,6 +22,8 @@ pub trait Settings: Serialize + DeserializeOwned + Send + Sync + Unpin + 'static
     /// The prefix of its ids, and its kind in the table.
     const PREFIX: &str;
     const NOUN: &str;
+    /// Whether it is among the network's rules.
+    const IS_RULE: bool = false;
 
     fn new_id() -> String {
         format!("{}_{}", Self::PREFIX, random_text(24))
@@ -37,6 +39,7 @@ pub struct EgressCredential {
 impl Settings for EgressCredential {
     const PREFIX: &str = "cred";
     const NOUN: &str = "egress credential";
+    const IS_RULE: bool = true;
 }
 
 /// Has a `command` with `args`, or a `url`.
@@ -141,14 +144,15 @@ pub async fn list<S: Settings>(
     Ok(window.page(rows, |connection: &Connection<S>| connection.seq))
 }
 
-async fn mcp_servers(db: &mut PgConnection, environment: &str) -> Result<Vec<Connection<McpServer>>> {
+/// Oldest first.
+pub(crate) async fn all<S: Settings>(db: &mut PgConnection, environment: &str) -> Result<Vec<Connection<S>>> {
     let select = "SELECT * FROM connections WHERE environment_id = $1 AND kind = $2 ORDER BY seq";
-    Ok(sqlx::query_as(select).bind(environment).bind(McpServer::PREFIX).fetch_all(db).await?)
+    Ok(sqlx::query_as(select).bind(environment).bind(S::PREFIX).fetch_all(db).await?)
 }
 
 /// A fork gets the MCP servers under new ids, and no credential of any kind.
 pub(crate) async fn inherit(db: &mut PgConnection, source: &str, child: &EnvironmentId) -> Result<()> {
-    for server in mcp_servers(db, source).await? {
+    for server in all::<McpServer>(db, source).await? {
         let insert = "INSERT INTO connections (id, environment_id, kind, name, settings, secret_names)
                       SELECT $1, $2, kind, name, settings, '{}' FROM connections WHERE id = $3";
         sqlx::query(insert).bind(McpServer::new_id()).bind(child).bind(server.id).execute(&mut *db).await?;
@@ -163,7 +167,7 @@ pub async fn mcp_config(
     environment: &str,
 ) -> Result<(Value, Vec<(String, String)>)> {
     let (mut servers, mut secrets) = (serde_json::Map::new(), Vec::new());
-    for server in mcp_servers(db, environment).await? {
+    for server in all::<McpServer>(db, environment).await? {
         let (values, McpServer { command, args, url }) = (server.values(key)?, &server.settings);
         let entry = match url {
             Some(url) => json!({ "type": "http", "url": url, "headers": values }),

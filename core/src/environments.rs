@@ -138,8 +138,7 @@ struct Row {
 macro_rules! select_environments {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
-                 project_id, template_digest, state, worker_id, revision, cold_restarts
+            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts
              FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
             $($rest),+
         )

@@ -26,6 +26,8 @@ names! {
         /// The message is the id of the commit or checkpoint.
         Restored,
         RolledBack,
+        /// The message is the name or address, with any port.
+        EgressRefused,
     }
 }
 
@@ -48,6 +50,11 @@ names! {
         VolumeDamaged,
         HibernationFailed,
         MemoryImageUnusable,
+        Policy,
+        PrivateAddress,
+        /// TLS or HTTP named another host than the one that was connected to.
+        NameMismatch,
+        ConnectionLimit,
     }
 }
 
@@ -76,6 +83,19 @@ pub async fn record(
         .bind(message)
         .execute(db)
         .await?;
+    Ok(())
+}
+
+/// A guest can cause any number, so only the newest 200 are kept.
+pub async fn record_refusal(
+    db: &mut PgConnection,
+    sandbox: &SandboxId,
+    reason: Reason,
+    target: &str,
+) -> Result<()> {
+    record(db, sandbox, EventKind::EgressRefused, reason, Some(target)).await?;
+    let trim = "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE sandbox_id = $1 AND kind = 'egress_refused' ORDER BY seq DESC OFFSET 200)";
+    sqlx::query(trim).bind(sandbox).execute(db).await?;
     Ok(())
 }
 

@@ -30,6 +30,7 @@ names! {
         StateLost,
         RevisionConflict,
         RunUnfinished,
+        DeploymentUnsettled,
         InUse,
         NameTaken,
         LimitReached,
@@ -43,8 +44,12 @@ names! {
         GitFailed,
         RestoreFailed,
         CloneFailed,
+        PreviewFailed,
+        BuildFailed,
         TooManyJobs,
+        TooManyConnections,
         InternalError,
+        ServerFailed,
         DatabaseUnavailable,
         StoreUnavailable,
         ExecutionUnavailable,
@@ -71,16 +76,16 @@ impl Code {
             NotFound => 404,
             MethodNotAllowed => 405,
             IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
-            | Cancelled | StateLost | RevisionConflict | RunUnfinished | InUse | NameTaken | LimitReached => {
-                409
-            }
+            | Cancelled | StateLost | RevisionConflict | RunUnfinished | DeploymentUnsettled | InUse
+            | NameTaken | LimitReached => 409,
             PreconditionFailed => 412,
             PayloadTooLarge | FileLimit => 413,
             UnsupportedMediaType => 415,
             CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
-            | DiffFailed | OutOfMemory | ProcessLimit => 422,
-            TooManyJobs => 429,
+            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit => 422,
+            TooManyJobs | TooManyConnections => 429,
             InternalError => 500,
+            ServerFailed => 502,
             DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable
             | StartFailed | CheckpointFailed | Interrupted => 503,
             RequestTimeout => 504,
@@ -94,13 +99,20 @@ impl Code {
 pub struct Failure {
     pub code: Code,
     pub message: String,
+    /// The end of what a server or a build printed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
 }
 
 impl Failure {
     /// The message may quote a guest or a client, so it is bounded and made fit for Postgres.
     pub fn new(code: Code, message: impl Display) -> Self {
         let message = format!("{message:#}");
-        Self { code, message: message.chars().filter(|c| *c != '\0').take(MESSAGE_CHARS).collect() }
+        Self {
+            code,
+            message: message.chars().filter(|c| *c != '\0').take(MESSAGE_CHARS).collect(),
+            detail: None,
+        }
     }
 
     pub fn invalid(message: impl Display) -> Self {
@@ -124,6 +136,7 @@ impl From<Refused> for Failure {
             Refusal::PreconditionFailed => Code::PreconditionFailed,
             Refusal::StorageFull => Code::StorageFull,
             Refusal::InvalidArchive => Code::InvalidArchive,
+            Refusal::Crowded => Code::TooManyConnections,
             Refusal::GitFailed => Code::GitFailed,
         };
         Self::new(code, message)

@@ -63,6 +63,7 @@ ids! {
     CheckpointId "snap",
     CommandId "act",
     CommitId "cmt",
+    DeploymentId "dep",
     EnvironmentId "env",
     EventId "evt",
     JobId "job",

@@ -18,8 +18,15 @@ macro_rules! in_scope {
             $within,
             "::text IS NULL OR $",
             $within,
-            " IN (s.owner_id, s.project_id)) "
+            " IN (s.owner_id, s.project_id, s.app_id)) "
         )
+    };
+}
+
+/// Begins a statement by noting activity of the sandbox `$1`.
+macro_rules! touch {
+    () => {
+        "WITH touched AS (UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms') "
     };
 }
 
@@ -31,6 +38,7 @@ pub mod commands;
 pub mod commits;
 pub mod connections;
 pub mod db;
+pub mod deployments;
 pub mod environments;
 pub mod events;
 pub mod failure;
@@ -39,6 +47,7 @@ pub mod id;
 pub mod images;
 pub mod jobs;
 pub mod keys;
+pub mod logs;
 pub mod manifest;
 pub mod masking;
 pub mod master_key;
@@ -51,6 +60,7 @@ pub mod rollbacks;
 pub mod runs;
 pub mod sandboxes;
 pub mod secrets;
+pub mod servers;
 pub mod sessions;
 pub mod store;
 pub mod templates;

@@ -15,6 +15,8 @@ use sqlx::PgPool;
 /// A sealed value is this byte, a nonce, and JSON under XChaCha20-Poly1305.
 const SEALED_VERSION: u8 = 1;
 const NONCE_BYTES: usize = 24;
+/// What PKCS #8 puts before the seed of an Ed25519 key (RFC 8410).
+const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 #[derive(Clone)]
 pub struct MasterKey([u8; 32]);
@@ -51,6 +53,12 @@ impl MasterKey {
     /// What is stored depends on `purpose`, so one never changes.
     pub fn derive(&self, purpose: &str) -> [u8; 32] {
         blake3::derive_key(purpose, &self.0)
+    }
+
+    /// Ed25519, whose signatures are not random, so that every process makes the same certificate.
+    pub fn derive_pair(&self, purpose: &str) -> Result<rcgen::KeyPair> {
+        let private = [PKCS8_PREFIX, &self.derive(purpose)].concat();
+        Ok(rcgen::KeyPair::from_pkcs8_der_and_sign_algo(&private.into(), &rcgen::PKCS_ED25519)?)
     }
 
     fn cipher(&self) -> XChaCha20Poly1305 {

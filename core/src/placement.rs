@@ -76,9 +76,9 @@ pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     Ok(())
 }
 
-/// The sandboxes that a worker holds, each with its epoch and whether it has unfinished jobs.
+/// The sandboxes that a worker holds, each with its epoch and whether there is anything to do.
 pub async fn held_by(db: &mut PgConnection, worker: &WorkerId) -> Result<Vec<(SandboxId, i64, bool)>> {
-    let select = "SELECT id, epoch, EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+    let select = "SELECT id, epoch, rules_changed OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
                   FROM sandboxes s WHERE worker_id = $1";
     Ok(sqlx::query_as(select).bind(worker).fetch_all(db).await?)
 }

@@ -10,16 +10,16 @@ use utoipa::ToSchema;
 use crate::accounts::Scope;
 use crate::events::{self, EventKind, Reason};
 use crate::failure::{Code, Failure};
-use crate::id::{AccountId, CheckpointId, ProjectId, SandboxId, WorkerId};
+use crate::id::{AccountId, AppId, CheckpointId, ProjectId, SandboxId, WorkerId};
 use crate::jobs::{self, JobStatus};
-use crate::placement;
+use crate::{deployments, placement};
 
 /// The wait after a failed start doubles from a second up to this.
 const RETRY_LIMIT_SECONDS: i64 = 300;
 
 names! {
-    /// The only way in which the engine tells Apps from Environments.
-    Profile { App, Environment }
+    /// The only way in which the engine tells Apps, their deployments and Environments apart.
+    Profile { App, Production, Environment }
 }
 
 names! {
@@ -44,7 +44,7 @@ names! {
 impl Profile {
     pub fn default_resources(self) -> Resources {
         let disk_mib = match self {
-            Self::App => 768,
+            Self::App | Self::Production => 768,
             Self::Environment => 10_240,
         };
         Resources { cpus: 1, memory_mib: 2048, disk_mib }
@@ -65,6 +65,8 @@ pub struct Resources {
 #[derive(Debug, Clone, FromRow)]
 pub struct Spec {
     pub project_id: Option<ProjectId>,
+    /// The App that it is a deployment of.
+    pub app_id: Option<AppId>,
     pub template_digest: Option<String>,
     pub profile: Profile,
     pub isolation: Isolation,
@@ -78,7 +80,7 @@ pub struct Spec {
 pub struct Sandbox {
     pub id: SandboxId,
     pub account_id: AccountId,
-    /// The id of the App or Environment.
+    /// The id of the App, deployment or Environment.
     pub owner_id: String,
     #[sqlx(flatten)]
     pub spec: Spec,
@@ -97,6 +99,19 @@ pub struct Sandbox {
     /// The digest of the memory image that the sandbox may resume from, once.
     pub memory_image: Option<String>,
     pub revision: i64,
+    /// Whether the network's rules have changed since its worker took them.
+    pub rules_changed: bool,
+    /// The public name under which this guest's server was started.
+    pub server_host: Option<String>,
+    /// Until then, a terminal's use keeps it from pausing.
+    pub awake_until: DateTime<Utc>,
+}
+
+impl Sandbox {
+    /// The App or Environment that clients know it by.
+    pub fn client_id(&self) -> &str {
+        self.spec.app_id.as_ref().map_or(&self.owner_id, AppId::as_str)
+    }
 }
 
 /// Why the last start failed.
@@ -119,8 +134,8 @@ pub async fn create(
     let sandbox: Sandbox = sqlx::query_as(
         "INSERT INTO sandboxes
             (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
-             project_id, template_digest)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) RETURNING *",
+             project_id, template_digest, app_id)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) RETURNING *",
     )
     .bind(SandboxId::random())
     .bind(account)
@@ -134,6 +149,7 @@ pub async fn create(
     .bind(spec.resources.disk_mib)
     .bind(&spec.project_id)
     .bind(&spec.template_digest)
+    .bind(&spec.app_id)
     .fetch_one(&mut *db)
     .await?;
     events::record(db, &sandbox.id, EventKind::Created, reason, None).await?;
@@ -181,12 +197,18 @@ pub async fn find_and_lock(db: &mut PgConnection, scope: &Scope, owner_id: &str)
 
 /// Notes activity. Returns the address of the sandbox's worker, if its files can be read there now.
 pub async fn visit(db: &mut PgConnection, id: &SandboxId) -> Result<Option<String>> {
-    let select = "WITH touched AS (
-                      UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms'
-                  )
-                  SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running'
-                      AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'initialize')";
+    let select = concat!(touch!(), "SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running'
+                      AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'initialize')");
     Ok(sqlx::query_scalar(select).bind(id).fetch_optional(db).await?)
+}
+
+pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: std::time::Duration) -> Result<()> {
+    sqlx::query("UPDATE sandboxes SET awake_until = now() + $2 WHERE id = $1")
+        .bind(id)
+        .bind(time)
+        .execute(db)
+        .await?;
+    Ok(())
 }
 
 /// Also returns `None` if someone else has the lock.
@@ -213,7 +235,8 @@ pub async fn transition(
         Json(SandboxError { code: failure.code, message: failure.message.clone(), at: now, retry_at })
     });
     let update = "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
-                      start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
+                      server_host = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN server_host END,
+        start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
                       ran = ran + greatest(now() - running_since, '0'), meter_at = now(),
                       running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END
                   WHERE id = $1";
@@ -262,6 +285,9 @@ pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
 /// Deletes the sandbox and its owner, in any state and without a worker: the worker that holds it
 /// finds its epoch gone, and ends the guest.
 pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    for deployed in deployments::lock_sandboxes(db, sandbox).await? {
+        Box::pin(delete(db, &deployed)).await?;
+    }
     let failure = Failure::new(Code::Cancelled, "The sandbox was deleted.");
     for job in jobs::open(db, &sandbox.id).await? {
         jobs::abandon(db, &job, JobStatus::Cancelled, &failure).await?;
@@ -270,7 +296,8 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query(
         "WITH app AS (DELETE FROM apps WHERE sandbox_id = $1),
               environment AS (DELETE FROM environments WHERE sandbox_id = $1),
-              checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
+              deployment AS (UPDATE deployments SET sandbox_id = NULL WHERE id = $2),
+         checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
               events AS (DELETE FROM events WHERE sandbox_id = $1),
               tokens AS (DELETE FROM tokens WHERE within = $2),
               -- A Run's output is deleted with its Environment, and its job holds a copy.

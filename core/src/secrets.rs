@@ -13,6 +13,7 @@ use crate::id::SandboxId;
 use crate::master_key::MasterKey;
 use crate::page::{Page, Window};
 use crate::sandboxes::Sandbox;
+use crate::servers;
 
 const LIMIT: i64 = 100;
 
@@ -40,12 +41,12 @@ pub async fn put(
                   ON CONFLICT (sandbox_id, name) DO UPDATE SET value = $3, updated_at = now()";
     let sealed = key.seal(&format!("{}/{name}", sandbox.id), &value)?;
     let stored =
-        sqlx::query(upsert).bind(&sandbox.id).bind(name).bind(sealed).bind(LIMIT).execute(db).await?;
+        sqlx::query(upsert).bind(&sandbox.id).bind(name).bind(sealed).bind(LIMIT).execute(&mut *db).await?;
     ensure!(
         stored.rows_affected() == 1,
         Failure::new(Code::LimitReached, format!("An App has at most {LIMIT} Secrets."))
     );
-    Ok(())
+    servers::restart_all(db, sandbox).await
 }
 
 pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, name: &str) -> Result<Secret> {
@@ -61,10 +62,10 @@ pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, name: &str) -> Resu
 pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, name: &str) -> Result<()> {
     let delete = "DELETE FROM secrets WHERE sandbox_id = $1 AND name = $2";
     ensure!(
-        sqlx::query(delete).bind(&sandbox.id).bind(name).execute(db).await?.rows_affected() == 1,
+        sqlx::query(delete).bind(&sandbox.id).bind(name).execute(&mut *db).await?.rows_affected() == 1,
         Failure::not_found("Secret")
     );
-    Ok(())
+    servers::restart_all(db, sandbox).await
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Secret>> {
@@ -72,10 +73,13 @@ pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<
     Ok(window.page(window.query(select).bind(sandbox).fetch_all(pool).await?, |secret: &Secret| secret.seq))
 }
 
-pub async fn values(db: &mut PgConnection, key: &MasterKey, sandbox: &SandboxId) -> Result<Values> {
-    let select = "SELECT name, value FROM secrets WHERE sandbox_id = $1";
-    let rows: Vec<(String, Vec<u8>)> = sqlx::query_as(select).bind(sandbox).fetch_all(db).await?;
+pub async fn values(db: &mut PgConnection, key: &MasterKey, app: &str) -> Result<Values> {
+    let select =
+        "SELECT sandbox_id, s.name, value FROM secrets s JOIN apps a USING (sandbox_id) WHERE a.id = $1";
+    let rows: Vec<(String, String, Vec<u8>)> = sqlx::query_as(select).bind(app).fetch_all(db).await?;
     rows.into_iter()
-        .map(|(name, sealed)| key.unseal(&format!("{sandbox}/{name}"), &sealed).map(|value| (name, value)))
+        .map(|(sandbox, name, sealed)| {
+            key.unseal(&format!("{sandbox}/{name}"), &sealed).map(|value| (name, value))
+        })
         .collect()
 }

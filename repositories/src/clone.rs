@@ -11,7 +11,7 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_core::environments::Repository as Source;
-use berm_core::network::AddressGuard;
+use berm_core::network::Outlet;
 use gix::index::entry::Mode;
 use gix::protocol::handshake::Ref;
 use gix::remote::Direction;
@@ -25,7 +25,7 @@ const FILE_LIMIT: usize = 500_000;
 const BRANCHES: &str = "+refs/heads/*:refs/remotes/origin/*";
 
 pub struct Limits {
-    pub guard: AddressGuard,
+    pub outlet: Outlet,
     /// Of the download, and of the files.
     pub mib: u64,
     /// Where to work.
@@ -37,7 +37,7 @@ pub struct Limits {
 pub fn clone(source: &Source, limits: &Limits, interrupt: &AtomicBool) -> Result<File> {
     let folder = tempfile::tempdir_in(&limits.folder)?;
     let (repository, url) = (crate::init(folder.path())?, url::Url::parse(&source.url)?);
-    let https = Https::new(limits.guard.clone(), limits.mib)?;
+    let https = Https::new(limits.outlet.clone(), limits.mib)?;
     let fetched = fetch(&repository, url.as_str(), https.clone(), interrupt);
     // gix wraps the cause in several layers of its own.
     let default_branch = fetched.map_err(|error| https.fault().map_or(error, anyhow::Error::msg))?;

@@ -6,42 +6,39 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use berm_core::network::AddressGuard;
+use berm_core::network::{NoRoute, Outlet, Route};
 use gix_transport::client::blocking_io::http::{GetResponse, Http, PostBodyDataKind, PostResponse};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
-use url::{Host, Url};
+use url::Url;
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const REDIRECT_LIMIT: usize = 5;
-const NOT_PUBLIC: &str = "its address is not public, and not in BERM_EGRESS_ALLOW_PRIVATE";
 
 /// The addresses that were judged are the ones that are connected to.
-struct Resolver(AddressGuard);
+struct Resolver(Outlet);
 
 impl Resolve for Resolver {
     fn resolve(&self, name: Name) -> Resolving {
-        let guard = self.0.clone();
+        let outlet = self.0.clone();
         Box::pin(async move {
-            let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
-            let allowed: Vec<_> = found.filter(|address| guard.allows(address.ip())).collect();
-            if allowed.is_empty() {
-                Err(NOT_PUBLIC.into())
-            } else {
-                Ok(Box::new(allowed.into_iter()) as Addrs)
-            }
+            let found: Vec<_> =
+                tokio::net::lookup_host((name.as_str(), 0)).await?.map(|address| address.ip()).collect();
+            let is_proxy = outlet.proxy.as_ref().is_some_and(|proxy| proxy.host_str() == Some(name.as_str()));
+            let allowed = match (Outlet { proxy: None, ..outlet }).choose(found.clone()) {
+                _ if is_proxy => found,
+                Ok(Route::Direct(allowed)) => allowed,
+                _ => return Err(NoRoute::Private.into()),
+            };
+            Ok(Box::new(allowed.into_iter().map(|address| (address, 0u16).into())) as Addrs)
         })
     }
 }
 
-/// An address in a URL is never resolved.
-fn may_ask(guard: &AddressGuard, url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => guard.allows(address.into()),
-        Some(Host::Ipv6(address)) => guard.allows(address.into()),
-        _ => true,
-    }
+/// Every URL is judged, because the resolver sees neither an address nor what goes to the proxy.
+fn route(outlet: &Outlet, url: &Url) -> Result<Route, NoRoute> {
+    outlet.route(url.host_str().unwrap_or_default())
 }
 
 #[derive(Clone)]
@@ -49,7 +46,7 @@ pub struct Https(Arc<Shared>);
 
 struct Shared {
     client: Client,
-    guard: AddressGuard,
+    outlet: Outlet,
     limit_mib: u64,
     received: AtomicU64,
     /// The repository's URL after the first request's redirects.
@@ -58,17 +55,21 @@ struct Shared {
 }
 
 impl Https {
-    pub fn new(guard: AddressGuard, limit_mib: u64) -> Result<Self> {
-        let judge = guard.clone();
-        let redirects = Policy::custom(move |attempt| match may_ask(&judge, attempt.url()) {
-            true => Policy::limited(REDIRECT_LIMIT).redirect(attempt),
-            false => attempt.error(NOT_PUBLIC),
+    pub fn new(outlet: Outlet, limit_mib: u64) -> Result<Self> {
+        let (judge, chooser) = (outlet.clone(), outlet.clone());
+        let redirects = Policy::custom(move |attempt| match route(&judge, attempt.url()) {
+            Ok(_) => Policy::limited(REDIRECT_LIMIT).redirect(attempt),
+            Err(refusal) => attempt.error(refusal),
         });
-        let client = Client::builder().https_only(true).no_proxy().redirect(redirects).timeout(SILENCE_LIMIT);
-        let client = client.dns_resolver(Arc::new(Resolver(guard.clone()))).build()?;
+        let proxy = reqwest::Proxy::custom(move |url| {
+            chooser.proxy.clone().filter(|_| matches!(route(&chooser, url), Ok(Route::Proxy(_))))
+        });
+        let client =
+            Client::builder().https_only(true).proxy(proxy).redirect(redirects).timeout(SILENCE_LIMIT);
+        let client = client.dns_resolver(Arc::new(Resolver(outlet.clone()))).build()?;
         Ok(Self(Arc::new(Shared {
             client,
-            guard,
+            outlet,
             limit_mib,
             received: 0.into(),
             moved_to: OnceLock::new(),
@@ -140,7 +141,7 @@ impl Exchange {
         let (shared, mut state) = (&self.shared, self.state.lock().unwrap_or_else(PoisonError::into_inner));
         if let Some(request) = state.request.take() {
             let request = request.body(std::mem::take(&mut state.sent)).build()?;
-            ensure!(may_ask(&shared.guard, request.url()), NOT_PUBLIC);
+            route(&shared.outlet, request.url())?;
             let response = shared
                 .client
                 .execute(request)

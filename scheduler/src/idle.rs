@@ -1,5 +1,5 @@
 //! Takes each sandbox that has had no job for long enough one step down: an App stops, and an
-//! Environment pauses, hibernates and at last stops.
+//! Environment or a deployment pauses, hibernates and at last stops.
 
 use anyhow::Result;
 use berm_core::events::Reason;
@@ -41,12 +41,13 @@ async fn idle(
         "SELECT id FROM sandboxes s
          WHERE worker_id IS NOT NULL AND ($2::text IS NULL OR id = $2)
              AND active_at + interval '1 s' * ($1::bigint[])[CASE
-                 WHEN state = 'running' AND profile = 'app' THEN 1
+                 WHEN state = 'running' AND profile <> 'environment' THEN 1
                  WHEN state = 'running' THEN 2
                  WHEN state = 'paused' THEN 3
                  WHEN state = 'hibernated' THEN 4
              END] < now()
-             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+             AND (state <> 'running' OR awake_until < now())
+         AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
          LIMIT $3",
     )
     .bind(limits.map(i64::from))

@@ -8,6 +8,7 @@ mod idle;
 mod leftovers;
 mod placing;
 mod recovery;
+mod retiring;
 mod room;
 
 use std::time::Duration;
@@ -31,7 +32,7 @@ const BATCH: i64 = 500;
 #[derive(Debug, Clone, Args)]
 #[group(id = "scheduler")]
 pub struct Settings {
-    /// An App with no activity for this long is committed, backed up and stopped
+    /// An App with no activity for this long is committed, backed up and stopped, and its production paused
     #[arg(long, env = "BERM_APP_IDLE_SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     pub app_idle_seconds: u32,
 
@@ -62,6 +63,7 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("room", OFTEN, async || room::pass(&pool).await),
             repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
+            repeat("retiring", 4 * OFTEN, async || retiring::pass(&pool).await),
             repeat("usage", 4 * OFTEN, async || usage::enter(&pool, BATCH).await),
             repeat("leftovers", SELDOM, async || leftovers::pass(&pool, &store).await),
             repeat("deliveries", SELDOM, async || deliveries::pass(&pool).await),

@@ -58,7 +58,7 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
         {
             let work = match sandbox.spec.profile {
                 Profile::App => Work::Stop { reason: Reason::Capacity },
-                Profile::Environment => Work::Pause { reason: Reason::Capacity, to_disk: true },
+                _ => Work::Pause { reason: Reason::Capacity, to_disk: true },
             };
             jobs::submit(&mut db, &sandbox, &JobId::random(), &work).await?;
             db.commit().await?;

@@ -16,6 +16,7 @@ mod jobs;
 mod keys;
 mod lifecycle;
 mod microvm;
+mod network;
 mod operating;
 mod recovery;
 mod scopes;

@@ -136,7 +136,7 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
                 tried += 1;
             }
             if method == "get" {
-                assert_eq!(berm.get(&path).status, 200, "{name}");
+                assert_eq!(berm.get(&path).status, if name == "open_terminal" { 400 } else { 200 }, "{name}");
             }
         }
     }

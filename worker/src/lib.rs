@@ -4,6 +4,7 @@ mod agent;
 pub mod cache;
 mod deliveries;
 pub mod drivers;
+mod egress;
 mod host;
 mod lease;
 mod recorder;
@@ -23,6 +24,7 @@ use berm_core::calls::Calls;
 use berm_core::master_key::MasterKey;
 use berm_core::store::Store;
 use berm_core::workers::{self, WorkerStatus};
+use rustix::process::{Resource, Rlimit};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 
@@ -44,6 +46,9 @@ pub async fn run(
     settings: Settings,
     shutdown: CancellationToken,
 ) -> Result<()> {
+    // Each connection of a guest takes descriptors.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     let (calls, address) = (Calls::new(&key)?, settings.worker_listen);
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener

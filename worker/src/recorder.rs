@@ -77,12 +77,16 @@ impl Recorder {
             return Ok(Record { bytes: self.head.bytes.len() as i64, head: self.head.bytes });
         }
         self.fault.take().map_or(Ok(()), Err)?;
-        self.spool.rewind()?;
-        let (bytes, mut pieces, mut writer) =
-            (self.bytes() as i64, content_of(self.spool), store.writer(object));
-        while let Some(piece) = pieces.try_next().await? {
-            writer.write(piece).await?;
-        }
-        writer.finish().await.map(|()| Record { head: self.head.bytes, bytes })
+        let bytes = self.bytes() as i64;
+        store_file(store, object, self.spool).await.map(|()| Record { head: self.head.bytes, bytes })
     }
+}
+
+pub async fn store_file(store: &Store, object: &Object, mut file: File) -> Result<()> {
+    file.rewind()?;
+    let (mut pieces, mut writer) = (content_of(file), store.writer(object));
+    while let Some(piece) = pieces.try_next().await? {
+        writer.write(piece).await?;
+    }
+    writer.finish().await
 }

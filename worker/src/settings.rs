@@ -2,8 +2,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use berm_core::network::Outlet;
 use clap::{ArgAction, Args, value_parser};
 use ipnet::IpNet;
+use url::Url;
 
 use crate::cache::Cache;
 use crate::drivers::DriverName;
@@ -53,9 +55,17 @@ pub struct Settings {
     #[arg(long, env = "BERM_ADVERTISE_ADDR")]
     pub advertise_addr: Option<String>,
 
-    /// Private address ranges that repositories may be cloned from, such as `10.0.0.0/8,127.0.0.1`
+    /// Private address ranges that sandboxes and clones may reach, such as `10.0.0.0/8,127.0.0.1`
     #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = ranges, hide_default_value = true)]
     pub egress_allow_private: Ranges,
+
+    /// An HTTP proxy for all their other traffic, such as `http://user:password@proxy:3128`
+    #[arg(long, env = "BERM_EGRESS_PROXY", value_parser = proxy, hide_env_values = true)]
+    pub egress_proxy: Option<Url>,
+
+    /// How long an App's server may take to become ready
+    #[arg(long, env = "BERM_SERVER_SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=3600))]
+    pub server_seconds: u64,
 
     /// The most that a repository's history, or its files, may take
     #[arg(long, env = "BERM_CLONE_LIMIT_MIB", default_value_t = 1024, value_parser = value_parser!(u64).range(1..=1 << 20))]
@@ -78,7 +88,18 @@ fn ranges(list: &str) -> Result<Ranges, String> {
     list.split([',', ' ']).filter(|text| !text.is_empty()).map(range).collect::<Result<_, _>>().map(Ranges)
 }
 
+fn proxy(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(&if text.contains("://") { text.into() } else { format!("http://{}", text.trim()) });
+    url.ok()
+        .filter(|url| url.scheme() == "http")
+        .ok_or("expected http://host:port, with user:password@ if need be")
+}
+
 impl Settings {
+    pub fn outlet(&self) -> Outlet {
+        Outlet { allowed_private: self.egress_allow_private.0.clone(), proxy: self.egress_proxy.clone() }
+    }
+
     pub fn lease(&self) -> Duration {
         Duration::from_secs(self.lease_seconds)
     }

@@ -1,5 +1,4 @@
-//! Answers the API's calls: reads of a running guest's files and Git, and live output. They are
-//! no jobs, and wait for none.
+//! Answers the API's calls: visits to a running guest, and a Run's live output.
 
 use std::collections::HashMap;
 use std::os::unix::fs::FileExt;
@@ -7,33 +6,21 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::calls::{Ask, Call, Calls, GitMode};
-use berm_core::failure::{Code, Failure};
+use berm_core::calls::{Ask, Call, Calls};
 use berm_core::id::{RunId, SandboxId};
-use berm_core::secrets;
-use berm_guest::files::Refusal;
-use berm_guest::link::{CHANNEL_LIMIT, Channel, PIECE_BYTES};
+use berm_guest::link::{Channel, PIECE_BYTES};
 use berm_guest::protocol::Reply;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::agent::Agent;
 use crate::host::Host;
 use crate::recorder::Tail;
-use crate::sandbox::Git;
+use crate::sandbox::Door;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// A client that takes nothing for this long is dropped, so that it keeps no sandbox awake.
 const SEND_LIMIT: Duration = Duration::from_secs(60);
-/// More wait their turn. The other channels are for jobs and checkpoints.
-const VISITORS_AT_ONCE: usize = CHANNEL_LIMIT / 4;
-
-struct Door {
-    agent: Arc<Agent>,
-    turns: Semaphore,
-}
 
 #[derive(Default)]
 struct Open {
@@ -62,9 +49,8 @@ impl Visits {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn open_door(&self, sandbox: &SandboxId, agent: &Arc<Agent>) {
-        let door = || Arc::new(Door { agent: agent.clone(), turns: Semaphore::new(VISITORS_AT_ONCE) });
-        self.open().doors.entry(sandbox.clone()).or_insert_with(door);
+    pub fn open_door(&self, sandbox: &SandboxId, door: impl FnOnce() -> Door) {
+        self.open().doors.entry(sandbox.clone()).or_insert_with(|| door().into());
     }
 
     /// Closes the door when dropped, whoever is inside.
@@ -109,27 +95,18 @@ pub async fn serve(host: Arc<Host>, calls: Calls, listener: TcpListener) {
     }
 }
 
-async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
+pub async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
     timeout(SEND_LIMIT, channel.send(&reply)).await?
 }
 
 async fn answer(host: &Host, Call { sandbox, ask }: Call, channel: &mut Channel) -> Result<()> {
     let door = || host.visits.open().doors.get(&sandbox).cloned().context("the sandbox is not running here");
     match ask {
-        Ask::Files(query) => {
-            let door = door()?;
-            let (_turn, mut answers) = (door.turns.acquire().await?, door.agent.query(query).await?);
-            loop {
-                let reply = door.agent.next(&mut answers).await?;
-                let goes_on = matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
-                send(channel, reply).await?;
-                if !goes_on {
-                    return Ok(());
-                }
-            }
-        }
+        Ask::Files(query) => door()?.files(query, channel).await,
+        Ask::Connect => door()?.connect(channel).await,
+        Ask::Terminal { command, size } => door()?.terminal(command, size, channel).await,
         Ask::Git(mode) => {
-            let replies = git(host, &sandbox, &*door()?, mode).await;
+            let replies = door()?.git(&host.key, mode).await;
             // A stop kills Git, and the API then asks again.
             door()?;
             for reply in replies? {
@@ -142,19 +119,6 @@ async fn answer(host: &Host, Call { sandbox, ask }: Call, channel: &mut Channel)
             output(&found.context("the Run is not running here")?.1, offset, follow, channel).await
         }
     }
-}
-
-async fn git(host: &Host, sandbox: &SandboxId, door: &Door, mode: GitMode) -> Result<Vec<Reply>> {
-    let _turn = door.turns.acquire().await?;
-    let secrets = secrets::values(&mut *host.pool.acquire().await?, &host.key, sandbox).await?;
-    Ok(match (Git { agent: &door.agent, secrets }).run(mode.into(), "", None, Code::GitFailed).await {
-        Ok(printed) => {
-            let pieces =
-                printed.text.as_bytes().chunks(PIECE_BYTES).map(|piece| Reply::Output(piece.to_vec().into()));
-            pieces.chain([Reply::Count(printed.cut.into())]).collect()
-        }
-        Err(error) => vec![Reply::Refused(Refusal::GitFailed.because(error.downcast::<Failure>()?.message))],
-    })
 }
 
 async fn output(tail: &Tail, mut offset: u64, follow: bool, channel: &mut Channel) -> Result<()> {

@@ -7,6 +7,7 @@ use berm_core::id::AppId;
 use berm_core::jobs::Work;
 use berm_core::keys::Receipt;
 use berm_core::sandboxes::{Profile, Spec};
+use berm_core::servers::Stage;
 use berm_core::templates::{self, Template};
 use serde::Deserialize;
 use sqlx::PgConnection;
@@ -68,10 +69,18 @@ fn check_slug(slug: &Option<String>) -> Checked {
 }
 
 fn with_url(caller: &Caller, app: App) -> App {
-    App { url: caller.api.app_url(&app.slug), ..app }
+    App { url: caller.api.origin_of(&caller.api.host_of(&app.slug, Stage::Production)), ..app }
 }
 
-async fn read(caller: &Caller, id: &AppId) -> Result<Json<App>> {
+/// An App that is gone has none. Its jobs can still be replayed, and no new one is accepted.
+pub async fn host_of(caller: &Caller, id: &AppId, stage: Stage) -> Result<String> {
+    match apps::get(&mut *caller.db().await?, caller.scope(), id).await {
+        Err(error) if error.is::<Failure>() => Ok(String::new()),
+        app => Ok(caller.api.host_of(&app?.slug, stage)),
+    }
+}
+
+pub async fn read(caller: &Caller, id: &AppId) -> Result<Json<App>> {
     Ok(Json(with_url(caller, apps::get(&mut *caller.db().await?, caller.scope(), id).await?)))
 }
 
@@ -86,8 +95,13 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
             template.ok_or(Failure::invalid("`template_id` names no template; see GET /api/templates."))?;
         let spec =
             specs::choose(&caller.api, db, Profile::App, None, Profile::App.default_resources()).await?;
-        let app =
-            apps::NewApp { id: &id, name: &body.name, slug: body.slug.as_deref(), template: &template.id };
+        let app = apps::NewApp {
+            id: &id,
+            name: &body.name,
+            slug: body.slug.as_deref(),
+            template: &template.id,
+            is_reserved: &|slug| caller.api.is_reserved(slug),
+        };
         Ok(apps::create(db, account, app, &Spec { template_digest: Some(template.digest), ..spec }).await?)
     };
     let receipt = request.once(Receipt::of(&id, None), record).await?;
@@ -112,7 +126,12 @@ async fn get_app(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) -> Result
 async fn change_app(Id(id): Id<AppId>, request: Mutation<AppChanges>) -> Result<Response> {
     let AppChanges { name, slug } = &request.body;
     let receipt = request
-        .change(id.as_str(), &id, async |db, _| apps::change(db, &id, name.as_deref(), slug.as_deref()).await)
+        .change(id.as_str(), &id, async |db, _| {
+            slug.iter()
+                .filter(|slug| request.caller.api.is_reserved(slug))
+                .try_for_each(|slug| Err(apps::taken(slug)))?;
+            apps::change(db, &id, name.as_deref(), slug.as_deref()).await
+        })
         .await?;
     Ok(request.answer(&receipt, read(&request.caller, &id)).await)
 }

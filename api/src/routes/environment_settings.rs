@@ -56,13 +56,6 @@ impl Check for EnvironmentChanges {
     }
 }
 
-async fn change<T>(request: &Mutation<T>, id: &EnvironmentId, changes: Changes<'_>) -> Result<Response> {
-    let receipt = request
-        .change(id.as_str(), id, async |db, sandbox| environments::change(db, sandbox, changes).await)
-        .await?;
-    Ok(request.answer(&receipt, read(&request.caller, id)).await)
-}
-
 /// Change an Environment's name or harness
 #[utoipa::path(
     patch, path = "/v1/environments/{id}", tag = "Environments", request_body = EnvironmentChanges,
@@ -73,19 +66,18 @@ async fn change_environment(
     request: Mutation<EnvironmentChanges>,
 ) -> Result<Response> {
     let EnvironmentChanges { name, harness } = &request.body;
-    change(
-        &request,
-        &id,
-        Changes {
-            name: name.as_deref(),
-            harness: harness.as_ref().map(Option::as_ref),
-            ..Changes::default()
-        },
-    )
-    .await
+    let changes = Changes {
+        name: name.as_deref(),
+        harness: harness.as_ref().map(Option::as_ref),
+        ..Changes::default()
+    };
+    let receipt = request
+        .change(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
 }
 
-/// Replace an Environment's network policy
+/// Replace an Environment's network policy, and answer once it is enforced
 #[utoipa::path(
     put, path = "/v1/environments/{id}/network-policy", tag = "Environments", request_body = NetworkPolicy,
     responses((status = 200, body = Data<Environment>))
@@ -94,8 +86,11 @@ async fn replace_network_policy(
     Id(id): Id<EnvironmentId>,
     request: Mutation<NetworkPolicy>,
 ) -> Result<Response> {
-    change(&request, &id, Changes { network_policy: Some(&request.body.normalized()), ..Changes::default() })
-        .await
+    let changes = Changes { network_policy: Some(&request.body.normalized()), ..Changes::default() };
+    let receipt = request
+        .change_rules(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
 }
 
 #[derive(Deserialize, ToSchema)]

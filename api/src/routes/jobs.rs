@@ -6,6 +6,7 @@ use berm_core::failure::Failure;
 use berm_core::id::{AppId, EnvironmentId, JobId, WorkerId};
 use berm_core::jobs::{self, Filter, Job, JobKind, JobStatus};
 use berm_core::keys::Receipt;
+use berm_core::servers::Stage;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -16,6 +17,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
+use crate::gateway::Preview;
 use crate::input::{Id, Paging, Query, Wait};
 use crate::mutation::Mutation;
 use crate::reply::{self, Data, List, Result};
@@ -72,15 +74,17 @@ impl JobView {
     }
 }
 
-/// The stored result. If that is an App it gets its URL, which only the API knows.
+/// The stored result, with the URLs that only the API can make.
 pub fn result_of(api: &Api, job: &Job) -> Result<Option<Value>> {
-    let mut result: Option<Value> = job.result.as_deref().map(serde_json::from_str).transpose()?;
-    if let Some(app) = &mut result
-        && let Some(slug) = app["slug"].as_str()
-    {
-        app["url"] = api.app_url(slug).into();
+    let Some(mut result) = job.result.as_deref().map(serde_json::from_str::<Value>).transpose()? else {
+        return Ok(None);
+    };
+    if let Some(slug) = result["slug"].as_str() {
+        result["url"] = api.origin_of(&api.host_of(slug, Stage::Production)).into();
+    } else if let Some((host, at)) = result["host"].as_str().zip(job.finished_at) {
+        result = serde_json::to_value(Preview::issued(api, &job.owner_id.parse()?, host, at))?;
     }
-    Ok(result)
+    Ok(Some(result))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -140,7 +144,7 @@ pub async fn cancel(request: &Mutation, job: &JobId) -> Result<Receipt> {
     Ok(receipt)
 }
 
-/// Cancel a job that waits, or a command or Run that has started
+/// Cancel a job that waits, or a command, Run, preview or deployment that has started
 #[utoipa::path(post, path = "/v1/jobs/{id}/cancel", tag = "Jobs", responses((status = 200, body = Data<JobView>)))]
 async fn cancel_job(Id(id): Id<JobId>, request: Mutation) -> Result<Response> {
     let receipt = cancel(&request, &id).await?;

@@ -5,6 +5,7 @@ mod checkpoints;
 mod commands;
 mod commits;
 mod connections;
+mod deployments;
 mod environment_settings;
 mod environments;
 mod events;
@@ -13,6 +14,8 @@ mod forks;
 mod git;
 mod images;
 pub mod jobs;
+mod logs;
+mod previews;
 mod projects;
 mod run_output;
 mod runs;
@@ -20,6 +23,7 @@ mod secrets;
 mod service;
 mod sessions;
 mod specs;
+mod terminal;
 mod tokens;
 mod usage;
 
@@ -69,6 +73,7 @@ pub fn router(api: Api) -> Router {
         commands::routes(),
         commits::routes(),
         connections::routes(),
+        deployments::routes(),
         environment_settings::routes(),
         environments::routes(),
         events::routes(),
@@ -77,12 +82,15 @@ pub fn router(api: Api) -> Router {
         git::routes(),
         images::routes(),
         jobs::routes(),
+        logs::routes(),
+        previews::routes(),
         projects::routes(),
         run_output::routes(),
         runs::routes(),
         secrets::routes(),
         service::routes(),
         sessions::routes(),
+        terminal::routes(),
         tokens::routes(),
         usage::routes(),
     ];

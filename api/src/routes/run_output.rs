@@ -115,7 +115,7 @@ impl Follower {
         };
         if let Some(address) = address
             && let Some(answers) =
-                Answers::from(&self.caller, &address, &Call { sandbox: self.sandbox.clone(), ask }).await
+                Answers::from(&self.caller.api, &address, &Call { sandbox: self.sandbox.clone(), ask }).await
         {
             return Ok(Source::Live(answers.into()));
         }

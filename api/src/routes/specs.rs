@@ -33,6 +33,7 @@ pub async fn choose(
     }
     Ok(Spec {
         project_id: None,
+        app_id: None,
         template_digest: None,
         profile,
         isolation,

@@ -11,7 +11,7 @@ use crate::commands::{self, ExecStatus, Execution};
 use crate::failure::{Code, Failure};
 use crate::id::JobId;
 use crate::sandboxes::{self, Profile, Sandbox};
-use crate::{apps, environments, placement, runs};
+use crate::{apps, deployments, environments, placement, runs};
 
 /// Notified with the id of each job that ends.
 pub const ENDED_CHANNEL: &str = "berm_job_ended";
@@ -28,7 +28,7 @@ impl Ending {
     /// Puts `body` in the envelope of the sandbox's surface.
     pub fn success(sandbox: &Sandbox, http_status: u16, body: &impl Serialize) -> Result<Self> {
         let result = match sandbox.spec.profile {
-            Profile::App => serde_json::to_string(body)?,
+            Profile::App | Profile::Production => serde_json::to_string(body)?,
             Profile::Environment => serde_json::json!({ "data": body }).to_string(),
         };
         Ok(Self { status: JobStatus::Succeeded, http_status, result: Some(result), error: None })
@@ -60,11 +60,12 @@ pub async fn end(db: &mut PgConnection, job: &Job, ending: Ending) -> Result<()>
     Ok(())
 }
 
-/// Ends a job whose answer is the App or Environment as it is now.
+/// Ends a job whose answer is the App, deployment or Environment as it is now.
 pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
     let (account, owner) = (&Scope::of(&sandbox.account_id), &sandbox.owner_id);
     let ending = match sandbox.spec.profile {
         Profile::App => Ending::success(sandbox, 200, &apps::get(db, account, &owner.parse()?).await?)?,
+        Profile::Production => Ending::success(sandbox, 200, &deployments::get(db, owner).await?)?,
         Profile::Environment => {
             let status = if job.kind == JobKind::Initialize { 201 } else { 200 };
             Ending::success(sandbox, status, &environments::get(db, account, &owner.parse()?).await?)?
@@ -86,6 +87,7 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
         Work::Run { id, .. } => {
             return runs::settle(db, job, id, &execution, &Default::default(), None).await;
         }
+        Work::Deploy(deploy) | Work::Build(deploy) => deployments::fail(db, &deploy.id, failure).await?,
         Work::Initialize => {
             environments::fail_initialization(db, &job.sandbox_id, &failure.message).await?;
             let failure = environments::failed(&failure.message);
@@ -99,17 +101,19 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
     end(db, job, Ending { status, http_status, result: None, error: Some(failure.clone()) }).await
 }
 
-/// A waiting job ends at once. A running command or Run ends once its worker has killed it.
+/// A waiting job ends at once. A running one ends once its worker has killed it.
 pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<()> {
     let sandbox_id = get(db, scope, id).await?.sandbox_id;
     let Some(sandbox) = sandboxes::lock(db, &sandbox_id).await? else { return Ok(()) };
     let job = get(db, scope, id).await?;
     match job.status {
+        // A deployment has moved on to its own sandbox meanwhile.
+        _ if job.sandbox_id != sandbox_id => Box::pin(cancel(db, scope, id)).await,
         JobStatus::Queued => {
             let failure = Failure::new(Code::Cancelled, "The job was cancelled before it started.");
             abandon(db, &job, JobStatus::Cancelled, &failure).await
         }
-        JobStatus::Running if job.kind.runs_user_code() => {
+        JobStatus::Running if job.kind.can_be_killed() => {
             sqlx::query("UPDATE jobs SET cancel_requested = true WHERE id = $1")
                 .bind(id)
                 .execute(&mut *db)

@@ -20,7 +20,7 @@ use crate::id::{JobId, SandboxId, WorkerId};
 use crate::manifest::Stored;
 use crate::page::{Page, Window};
 use crate::sandboxes::{self, Sandbox};
-use crate::{commits, forks, placement, runs};
+use crate::{commits, deployments, forks, placement, runs};
 
 pub const WAITING_LIMIT: usize = 1000;
 
@@ -68,6 +68,7 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
         // Jobs that are ahead may yet lead to the expected revision.
         Work::Rollback(rollback) if queue.is_empty() => _ = rollback.check(db, sandbox).await?,
         Work::Rollback(rollback) => _ = checkpoints::get(db, &sandbox.id, &rollback.snapshot_id).await?,
+        Work::Deploy(deploy) => deployments::admit(db, sandbox, deploy).await?,
         Work::Restore { commit_id } => _ = commits::get(db, &sandbox.owner_id, commit_id).await?,
         _ => {}
     }
@@ -115,7 +116,7 @@ pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId,
     .bind(id)
     .bind(&sandbox.id)
     .bind(&sandbox.account_id)
-    .bind(&sandbox.owner_id)
+    .bind(sandbox.client_id())
     .bind(work.kind())
     .bind(Json(work))
     .bind(matches!(work, Work::Start { reason: Reason::Recovery }))

@@ -6,13 +6,15 @@ use std::time::Duration;
 use berm_guest::files::Conditions;
 use serde::{Deserialize, Serialize};
 
+use crate::deployments::Deploy;
 use crate::events::Reason;
 use crate::forks::Fork;
 use crate::id::{CommandId, RunId};
 use crate::rollbacks::Rollback;
+use crate::servers::Serve;
 
 names! {
-    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Initialize, Run, Checkpoint, Fork, Rollback, Delete }
+    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete }
 }
 
 impl JobKind {
@@ -21,9 +23,18 @@ impl JobKind {
         matches!(self, Self::Command | Self::Run)
     }
 
+    /// Whether it can be cancelled once it has started.
+    pub fn can_be_killed(self) -> bool {
+        self.runs_user_code() || matches!(self, Self::Serve | Self::Deploy)
+    }
+
     /// Whether it may leave the volume with changes that no checkpoint has.
     pub fn writes(self) -> bool {
-        self.runs_user_code() || matches!(self, Self::Write | Self::DeleteFile | Self::Import | Self::Restore)
+        self.runs_user_code()
+            || matches!(
+                self,
+                Self::Write | Self::DeleteFile | Self::Import | Self::Restore | Self::Serve | Self::Deploy
+            )
     }
 }
 
@@ -63,6 +74,10 @@ pub enum Work {
         message: String,
         created_by: String,
     },
+    Serve(Serve),
+    /// A deployment's part in the App's sandbox, and then in its own.
+    Deploy(Deploy),
+    Build(Deploy),
     /// Makes a new Environment's initial checkpoint.
     Initialize,
     Run {
@@ -109,6 +124,8 @@ impl Work {
             Self::Restore { .. } => JobKind::Restore,
             Self::Rollback(_) => JobKind::Rollback,
             Self::Commit { .. } => JobKind::Commit,
+            Self::Serve(_) => JobKind::Serve,
+            Self::Deploy(_) | Self::Build(_) => JobKind::Deploy,
             Self::Initialize => JobKind::Initialize,
             Self::Run { .. } => JobKind::Run,
             Self::Checkpoint { .. } => JobKind::Checkpoint,
@@ -122,6 +139,7 @@ impl Work {
         Duration::from_secs(match self {
             Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),
             Self::Start { .. } | Self::Delete => 0,
+            Self::Serve(_) | Self::Deploy(_) | Self::Build(_) => 1200,
             _ => 120,
         })
     }

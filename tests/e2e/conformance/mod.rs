@@ -4,6 +4,7 @@ mod commands;
 mod faults;
 mod files;
 mod isolation;
+mod network;
 mod pausing;
 mod saving;
 

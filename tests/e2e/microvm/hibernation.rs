@@ -3,11 +3,12 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use berm_harness::{Cluster, Setup, output_of, text, wait_for, wait_until};
+use berm_harness::{Cluster, Internet, Setup, output_of, text, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::counter::Counter;
+use crate::network::set_policy;
 
 fn setup() -> Setup {
     super::setup().set("HIBERNATE_SECONDS", 1)
@@ -63,8 +64,10 @@ fn a_counter_carries_on_from_disk_and_the_clock_is_right() {
 
 #[test]
 fn paused_and_running_environments_resume_after_everything_has_restarted() {
-    let mut berm = setup().set("HIBERNATE_SECONDS", 3600).lease(20).start();
+    let internet = Internet::start();
+    let mut berm = internet.behind(setup()).set("HIBERNATE_SECONDS", 3600).lease(20).start();
     let mut counters = [Counter::start(&berm), Counter::start(&berm)];
+    counters.iter().for_each(|counter| set_policy(&counter.environment, "block-all", &["a.test"]));
     counters[0].environment.await_state("paused");
     counters[1].environment.post("/start", json!({})).send().expect(200);
 
@@ -73,6 +76,7 @@ fn paused_and_running_environments_resume_after_everything_has_restarted() {
         counter.environment.client = berm.clone();
         assert_eq!(counter.environment.events().last().unwrap(), "hibernated:shutdown");
         counter.require_counting();
+        assert_eq!(counter.environment.sh("curl -s a.test/hello b.test/hello; echo $?"), "hello\n6");
         assert_eq!(counter.environment.read()["runtime"]["coldRestarts"], 0);
     }
 }
@@ -172,4 +176,19 @@ fn a_stop_a_delete_and_long_idleness_each_free_the_memory_image() {
 
 fn is_empty(folder: &Path) -> bool {
     fs::read_dir(folder).unwrap().next().is_none()
+}
+
+#[test]
+fn production_wakes_from_disk_with_the_same_server() {
+    let berm =
+        setup().set("APP_IDLE_SECONDS", 2).set("SERVER_SECONDS", 60 * berm_harness::slowness()).start();
+    let app = berm.app();
+    app.install_mirror("1");
+    app.deploy().send().expect(200);
+    let instance = || app.production().get("/").expect(200)["instance"].take();
+    let before = instance();
+    wait_until("the memory to be on disk", || {
+        berm.database.sql("SELECT state FROM sandboxes WHERE profile = 'production'") == ["hibernated"]
+    });
+    assert_eq!(instance(), before);
 }

@@ -25,7 +25,12 @@ pub struct Reply {
 
 impl Client {
     pub fn new(url: &str, token: &str) -> Self {
-        let http = reqwest::blocking::Client::builder().no_proxy().timeout(2 * patience()).build().unwrap();
+        let http = reqwest::blocking::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .timeout(2 * patience())
+            .build()
+            .unwrap();
         Self { url: url.into(), token: token.into(), http }
     }
 

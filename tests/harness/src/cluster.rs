@@ -18,12 +18,13 @@ pub struct Setup {
     settings: BTreeMap<String, String>,
     workers: usize,
     expected: Vec<&'static str>,
+    resolver: Option<PathBuf>,
 }
 
 impl Setup {
     pub fn new(driver: &str) -> Self {
         let isolation = if driver == "container" { "container" } else { "microvm" };
-        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new() };
+        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new(), resolver: None };
         setup
             .set("DRIVER", driver)
             .set("ISOLATION", isolation)
@@ -45,6 +46,11 @@ impl Setup {
     pub fn variable(mut self, name: &str, value: impl ToString) -> Self {
         self.settings.insert(name.into(), value.to_string());
         self
+    }
+
+    /// Workers use the `resolv.conf` in this folder.
+    pub(crate) fn resolving_by(self, folder: &Path) -> Self {
+        Self { resolver: Some(folder.into()), ..self }
     }
 
     pub fn lease(self, seconds: u32) -> Self {
@@ -147,6 +153,9 @@ impl Cluster {
     fn start(&mut self, name: &str, role: &str) -> serde_json::Value {
         let mut command = self.berm(&[role]);
         command.env("BERM_WORKER_DIR", self.folder().join(name));
+        if let (Some(folder), "worker") = (&self.setup.resolver, role) {
+            command = crate::internet::with_own_etc(&command, folder, "resolv.conf");
+        }
         let log = self.folder().join(format!("{}-{name}.log", self.logs.len()));
         self.running.insert(name.into(), Process::start(command, &log));
         self.logs.push(log);

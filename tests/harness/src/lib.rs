@@ -9,10 +9,12 @@ mod client;
 mod cluster;
 mod database;
 mod dev;
+mod internet;
 mod process;
 mod project;
 mod sandboxes;
 mod template;
+mod visitors;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -21,9 +23,11 @@ use std::time::{Duration, Instant};
 pub use self::client::{Client, Reply, Request};
 pub use self::cluster::{Cluster, Setup};
 pub use self::dev::Dev;
+pub use self::internet::Internet;
 pub use self::process::{Pid, Process};
 pub use self::project::real_project;
 pub use self::sandboxes::{App, Environment};
+pub use self::visitors::{Terminal, Visitor};
 
 /// How many times slower than usual this host is: `BERM_TEST_SLOWNESS`, else 1. Deadlines and
 /// leases are stretched by it.

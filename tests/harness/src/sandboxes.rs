@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Client, Reply, Request, column, encode, text, wait_until};
+use crate::{Client, Reply, Request, column, encode, slowness, text, wait_until};
 
 pub struct App {
     pub client: Client,
@@ -30,7 +30,10 @@ impl Client {
 
     #[track_caller]
     pub fn environment(&self) -> Environment {
-        self.environment_with(json!({ "name": "test" }))
+        // On a slow host, most of a test's time would go into writing its memory to disk.
+        self.environment_with(
+            json!({ "name": "test", "resources": { "memoryMiB": (slowness() > 1).then_some(512) } }),
+        )
     }
 
     #[track_caller]

@@ -113,6 +113,7 @@ pub enum Refusal {
     StorageFull,
     InvalidArchive,
     GitFailed,
+    Crowded,
 }
 
 /// What a client is told.

@@ -1,7 +1,8 @@
-//! What the worker and the guest agent share: the wire protocol, and the steps on a volume that
-//! the agent takes in a MicroVM and the worker takes for a container.
+//! What the worker and the guest agent share: the wire protocol, and the steps on a volume and
+//! a network that the agent takes in a MicroVM and the worker takes for a container.
 
 pub mod files;
+pub mod gate;
 pub mod link;
 pub mod paths;
 pub mod protocol;

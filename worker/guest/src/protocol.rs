@@ -9,6 +9,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{Edit, FileInfo, Found, Query, Refused};
+use crate::gate::Wish;
 
 /// Names the protocol and its version.
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
@@ -17,6 +18,8 @@ pub const TRIAL_PASSED: &str = "berm: the trial guest booted";
 
 /// Where an agent started with `--vsock` listens.
 pub const VSOCK_PORT: u32 = 1024;
+/// Where an App's server listens.
+pub const SERVER_PORT: u16 = 3000;
 /// The first of these that an image has runs its commands.
 pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
 /// An image's `ENV`: `NAME=value`, each ended by NUL.
@@ -46,7 +49,10 @@ pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
     /// Sets the clock and reseeds the kernel's generator, after the guest has stood still.
-    Refresh { now: SystemTime, entropy: [u8; 32] },
+    Refresh {
+        now: SystemTime,
+        entropy: [u8; 32],
+    },
     /// Ends the multiplexing, so that the guest can be saved. The agent then awaits a greeting.
     Detach,
     /// Freezes or thaws every process that commands left behind.
@@ -72,6 +78,19 @@ pub enum Request {
     Query(Query),
     /// Answered by [`Reply::Count`]: of a file's bytes, or of an archive's files.
     Edit(Edit),
+    /// Answered by [`Reply::Wish`] once the guest has one. The channel is then that wish's stream.
+    NextWish,
+    /// Starts the App's server. An earlier one must have ended.
+    StartServer(Exec),
+    EndServer,
+    /// Answered by [`Reply::Server`], with what it has printed since the last time.
+    ServerOutput,
+    /// After [`Reply::Ready`], the channel is a connection to [`SERVER_PORT`]. The answer is
+    /// [`Reply::Server`] if none could be made.
+    Connect,
+    /// After [`Reply::Ready`], the channel is a byte stream that carries another: [`Input`] one way,
+    /// and [`Reply::Output`] up to a [`Reply::Exit`] the other.
+    Terminal(Exec, Size),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -88,6 +107,8 @@ pub struct Prepare {
     pub guarded: bool,
     /// Whether `/tmp` lives in memory, and so outside checkpoints.
     pub volatile_tmp: bool,
+    /// The certificate, as PEM, under which the worker adds credentials.
+    pub authority: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -115,6 +136,25 @@ pub struct Exec {
     pub output_limit: usize,
     /// Whether the process may use the volume's reserve.
     pub use_reserve: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    #[default]
+    User,
+    /// The user, with access to the server's files.
+    Steward,
+    /// Another user, with access to the first one's files. Commands cannot look into its processes.
+    Server,
+    /// The user, at a terminal that is standard input.
+    Terminal,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Size {
+    pub columns: u16,
+    pub rows: u16,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -124,6 +164,7 @@ pub enum Input {
     Thaw,
     Data(Bytes),
     End,
+    Resize(Size),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +179,11 @@ pub enum Reply {
     File(FileInfo),
     Found(Found),
     Written(Written),
+    Wish(Wish),
+    Server {
+        running: bool,
+        output: Bytes,
+    },
     /// `more` is set if the diff passed [`DIFF_FILE_LIMIT`].
     Changes {
         files: Vec<(String, Change)>,

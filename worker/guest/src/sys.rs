@@ -1,7 +1,7 @@
-//! The one raw system call that both sides need.
+//! The raw system calls that both sides need.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// Calls `ioctl` and returns its non-negative result.
 ///
@@ -13,5 +13,14 @@ pub unsafe fn ioctl<T>(fd: impl AsFd, request: u32, argument: *mut T) -> io::Res
     match unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request as _, argument) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result),
+    }
+}
+
+/// Puts this thread under a Landlock ruleset. It allocates nothing, so it may follow a fork.
+pub fn restrict_self(ruleset: &OwnedFd) -> io::Result<()> {
+    // SAFETY: landlock_restrict_self(2) takes a ruleset's descriptor and flags.
+    match unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -7,10 +7,12 @@ mod container;
 mod microvm;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use berm_core::sandboxes::Resources;
+use berm_guest::gate::Gate;
 use berm_guest::protocol::{GREETING, Prepare};
 use berm_guest::volume::Filesystem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -78,6 +80,11 @@ pub(crate) trait Machine: Send + Sync {
 
     /// The volume's filesystem, if it is the host that has it mounted.
     fn filesystem(&self) -> Option<&Filesystem> {
+        None
+    }
+
+    /// The guest's gate, if it is the host that keeps it.
+    fn gate(&self) -> Option<Arc<Gate>> {
         None
     }
 

@@ -44,7 +44,7 @@ impl Tenancy<'_> {
         fenced!(self.ledger, |db, sandbox| {
             let mut output = Output { bytes: Vec::new(), truncated: raw.len() == RAW_LIMIT };
             output.push(
-                &Masker::new(&secrets::values(db, &self.host.key, &sandbox.id).await?)
+                &Masker::new(&secrets::values(db, &self.host.key, &sandbox.owner_id).await?)
                     .mask(&raw, output.truncated),
             );
             commands::settle(db, job, id, &Execution { output, ..ended.clone() }).await?
@@ -60,18 +60,7 @@ impl Tenancy<'_> {
         input: Option<Content>,
         take: impl FnMut(&[u8]),
     ) -> Result<Execution> {
-        let mut cancelled = self.cancelled.subscribe();
-        let is_this_job = |id: &Option<_>| id.as_ref() == Some(&job.id);
-        let kill = async {
-            let drained = async {
-                self.host.shutdown.cancelled().await;
-                tokio::time::sleep(self.host.settings.drain()).await;
-            };
-            tokio::select! {
-                _ = cancelled.wait_for(is_this_job) => {}
-                () = drained => {}
-            }
-        };
+        let kill = self.killed(job);
         let exit = match as_failure(Code::ExecFailed, guest.agent.exec(exec, input, kill, take).await)? {
             Ok(ended) => ended,
             Err(failure) => {
@@ -87,16 +76,35 @@ impl Tenancy<'_> {
                 (ExecStatus::Completed, Some(code.into()), limit.map(|it| self.past(it)))
             }
             Exit::TimedOut => (ExecStatus::TimedOut, None, None),
-            Exit::Killed if is_this_job(&self.cancelled.borrow()) => {
-                (ExecStatus::Cancelled, None, Some(Failure::new(Code::Cancelled, "The job was cancelled.")))
-            }
-            Exit::Killed => {
-                let failure =
-                    Failure::new(Code::Interrupted, "The worker shut down. What was written is saved.");
-                (ExecStatus::Interrupted, None, Some(failure))
-            }
+            Exit::Killed => match self.killing(job) {
+                failure @ Failure { code: Code::Cancelled, .. } => {
+                    (ExecStatus::Cancelled, None, Some(failure))
+                }
+                failure => (ExecStatus::Interrupted, None, Some(failure)),
+            },
         };
         Ok(Execution { status, exit_code, error, ..Execution::default() })
+    }
+
+    /// Resolves once the job is cancelled, or its worker will wait for it no longer.
+    pub(super) async fn killed(&self, job: &Job) {
+        let mut cancelled = self.cancelled.subscribe();
+        let drained = async {
+            self.host.shutdown.cancelled().await;
+            tokio::time::sleep(self.host.settings.drain()).await;
+        };
+        tokio::select! {
+            _ = cancelled.wait_for(|id| id.as_ref() == Some(&job.id)) => {}
+            () = drained => {}
+        }
+    }
+
+    /// Which of the two it was.
+    pub(super) fn killing(&self, job: &Job) -> Failure {
+        match self.cancelled.borrow().as_ref() == Some(&job.id) {
+            true => Failure::new(Code::Cancelled, "The job was cancelled."),
+            false => Failure::new(Code::Interrupted, "The worker shut down. What was written is saved."),
+        }
     }
 
     fn past(&self, limit: Limit) -> Failure {

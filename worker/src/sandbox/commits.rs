@@ -1,8 +1,6 @@
 //! An App's commits and restores.
 
-use std::io::{Seek, Write};
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use berm_core::checkpoints::{self, CheckpointKind, Label};
 use berm_core::commits::{self, Commit};
 use berm_core::events::{self, EventKind, Reason};
@@ -11,21 +9,20 @@ use berm_core::id::SandboxId;
 use berm_core::jobs::{self, Ending, Job};
 use berm_core::sandboxes::Sandbox;
 use berm_core::secrets;
-use berm_guest::protocol::Exit;
 
-use super::git::{self, Git};
-use super::guest::{Busy, Guest};
+use super::activity::Busy;
+use super::git::Git;
+use super::guest::Guest;
 use super::{Tenancy, as_failure};
 use crate::agent::content_of;
 
 const RESTORE_MESSAGE: &str = "Save changes before restoring";
-/// More than an App can store.
-const PACK_LIMIT: usize = 1 << 30;
 
 impl Tenancy<'_> {
     pub(super) async fn git<'g>(&self, guest: &'g Guest) -> Result<Git<'g>> {
         let secrets =
-            fenced!(self.ledger, |db, sandbox| secrets::values(db, &self.host.key, &sandbox.id).await?)?;
+            fenced!(self.ledger, |db, sandbox| secrets::values(db, &self.host.key, &sandbox.owner_id)
+                .await?)?;
         Ok(Git { agent: &guest.agent, secrets })
     }
 
@@ -36,17 +33,27 @@ impl Tenancy<'_> {
         message: &str,
         created_by: &str,
     ) -> Result<()> {
+        let commit = self.commit_and_back_up(guest, message, created_by).await?;
+        fenced!(self.ledger, |db, sandbox| jobs::end(db, job, Ending::success(sandbox, 200, &commit)?)
+            .await?)
+    }
+
+    pub(super) async fn commit_and_back_up(
+        &self,
+        guest: &Guest,
+        message: &str,
+        created_by: &str,
+    ) -> Result<Commit> {
         let busy = guest.busy();
         let head = self.git(guest).await?.commit("commit", message).await?;
         drop(busy);
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));
-        fenced!(self.ledger, |db, sandbox| {
+        let commit = fenced!(self.ledger, |db, sandbox| {
             let backup = saved.record_if_new(db, sandbox, &label).await?;
-            let commit = commits::record(db, &sandbox.owner_id.parse()?, &head, created_by, &backup).await?;
-            jobs::end(db, job, Ending::success(sandbox, 200, &commit)?).await?
+            commits::record(db, &sandbox.owner_id.parse()?, &head, created_by, &backup).await?
         })?;
         saved.committed();
-        Ok(())
+        Ok(commit)
     }
 
     /// The unsaved work is listed as a commit even if the restore then fails.
@@ -61,7 +68,11 @@ impl Tenancy<'_> {
             fenced!(self.ledger, |db, sandbox| commits::get(db, &sandbox.owner_id, commit_id).await?)?;
         let git = self.git(guest).await?;
         let head = git.commit("commit-before-restore", RESTORE_MESSAGE).await?;
-        let reset = as_failure(Code::RestoreFailed, self.reset(&git, &target).await)?;
+        let reset = || git.run("reset", &target.commit_sha, None, Code::RestoreFailed);
+        let reset = as_failure(
+            Code::RestoreFailed,
+            self.with_commit(guest, &git, &target, Code::RestoreFailed, reset).await.map(drop),
+        )?;
         drop(busy);
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));
         fenced!(self.ledger, |db, sandbox| {
@@ -77,20 +88,26 @@ impl Tenancy<'_> {
         Ok(reset?)
     }
 
-    async fn reset(&self, git: &Git<'_>, target: &Commit) -> Result<()> {
-        let reset = || git.run("reset", &target.commit_sha, None, Code::RestoreFailed);
-        if as_failure(Code::RestoreFailed, reset().await)?.is_err() {
-            // What goes wrong with the other guest must not end this one.
-            let pack = self.pack_from_backup(target).await.map_err(|error| {
-                Failure::new(
-                    Code::RestoreFailed,
-                    format!("The commit cannot be had from its backup: {error:#}"),
-                )
-            })?;
-            git.run("unpack", "", Some(content_of(pack)), Code::RestoreFailed).await?;
-            reset().await?;
+    /// Tries `step`, and if that fails, again once the commit has been fetched from its backup.
+    pub(super) async fn with_commit<T, F: Future<Output = Result<T>>>(
+        &self,
+        guest: &Guest,
+        git: &Git<'_>,
+        commit: &Commit,
+        code: Code,
+        step: impl Fn() -> F,
+    ) -> Result<T> {
+        if let Ok(done) = as_failure(code, step().await)? {
+            return Ok(done);
         }
-        Ok(())
+        // What goes wrong with the other guest must not end this one.
+        let pack = self.pack_from_backup(commit).await;
+        let pack = pack.map_err(|error| {
+            Failure::new(code, format!("The commit cannot be had from its backup: {error:#}"))
+        })?;
+        let _busy = guest.busy();
+        git.run("unpack", "", Some(content_of(pack)), code).await?;
+        step().await
     }
 
     /// For a commit that the App has removed from its repository. The host never reads a volume,
@@ -109,14 +126,8 @@ impl Tenancy<'_> {
             self,
             Sandbox { id: SandboxId::random(), manifest: Some(backup.manifest), ..self.sandbox.clone() },
         );
-        let (guest, mut pack) = (self.try_start(&helper.1).await?, self.host.volumes.scratch_file()?);
-        let (step, mut written) = (git::step("pack", &commit.commit_sha, PACK_LIMIT), true);
-        let exit = guest
-            .agent
-            .exec(step, None, std::future::pending(), |piece| written &= pack.write_all(piece).is_ok())
-            .await?;
-        ensure!(written && matches!(exit, Exit::Code(0, _)), "Git could not pack it");
-        pack.rewind()?;
-        Ok(pack)
+        let guest = self.try_start(&helper.1).await?;
+        let git = Git { agent: &guest.agent, secrets: Default::default() };
+        git.run_into_file("pack", &commit.commit_sha, self.host.volumes.scratch_file()).await
     }
 }

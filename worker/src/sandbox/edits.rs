@@ -38,7 +38,7 @@ impl Tenancy<'_> {
         self.settle_edit(job, json!({ "files": files })).await
     }
 
-    async fn upload(&self, guest: &Guest, job: &Job, edit: Edit) -> Result<u64> {
+    pub(super) async fn upload(&self, guest: &Guest, job: &Job, edit: Edit) -> Result<u64> {
         guest.agent.edit(edit, Some(self.host.store.read(&Object::upload(&job.id), 0).await?)).await
     }
 

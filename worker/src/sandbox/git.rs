@@ -1,18 +1,22 @@
 //! Runs the steps of `git.sh`, with the guest's own Git and as the App's user.
 
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use berm_core::commits::Head;
 use berm_core::failure::{Code, Failure};
 use berm_core::masking::Masker;
-use berm_guest::protocol::{Exec, Exit};
+use berm_guest::protocol::{Exec, Exit, Role};
 
 use super::as_failure;
 use crate::agent::{Agent, Content};
 
 const TIME_LIMIT: Duration = Duration::from_secs(110);
 const OUTPUT_LIMIT: usize = 1 << 20;
+/// More than an App can store.
+const FILE_LIMIT: usize = 1 << 30;
 const SUBJECT_CHARS: usize = 240;
 
 /// What Git printed, with Secrets masked.
@@ -27,13 +31,14 @@ pub struct Git<'a> {
     pub secrets: berm_core::secrets::Values,
 }
 
-pub fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
+fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
     Exec {
         script: include_str!("git.sh").into(),
         env: vec![("BERM_STEP".into(), name.into()), ("BERM_ARGUMENT".into(), argument.into())],
         timeout: TIME_LIMIT,
         output_limit,
         use_reserve: name.starts_with("commit") || name == "reset",
+        role: Role::Steward,
         ..Exec::default()
     }
 }
@@ -73,6 +78,20 @@ impl Git<'_> {
             }
             _ => bail!(Failure::new(code, format!("Git failed: {}", text.trim()))),
         }
+    }
+
+    /// For a step that prints bytes.
+    pub async fn run_into_file(&self, name: &str, argument: &str, file: Result<File>) -> Result<File> {
+        let (mut file, mut written) = (file?, true);
+        let take = |piece: &[u8]| written &= file.write_all(piece).is_ok();
+        let exit =
+            self.agent.exec(step(name, argument, FILE_LIMIT), None, std::future::pending(), take).await?;
+        ensure!(
+            written && matches!(exit, Exit::Code(0, _)),
+            Failure::new(Code::GitFailed, format!("Git could not {name} the commit."))
+        );
+        file.rewind()?;
+        Ok(file)
     }
 
     /// Commits all changes, and returns HEAD, which is the current commit if there were none.

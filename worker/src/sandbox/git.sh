@@ -99,7 +99,11 @@ reset)
   rm -rf .git/rebase-merge .git/rebase-apply .git/sequencer
   ;;
 pack) git pack-objects --quiet --revs --stdout <<<"$BERM_ARGUMENT" 2>/dev/null ;;
-unpack) git index-pack --stdin ;;
+archive) git -c tar.umask=022 archive --format=tar "$BERM_ARGUMENT" 2>/dev/null ;;
+unpack)
+  [ -e .git ] || git init --quiet --initial-branch=main
+  git index-pack --stdin
+  ;;
 # Only with -z are names never quoted.
 status) git --no-optional-locks status --short --no-renames --untracked-files=all -z | tr '\0' '\n' ;;
 diff) compare ;;

@@ -1,54 +1,50 @@
 //! A running guest, whatever its driver.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use berm_guest::protocol::Written;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::activity::{Activity, Busy};
 use super::saving::Saver;
 use crate::agent::{Agent, lost};
 use crate::drivers::Machine;
+use crate::egress::Egress;
 use crate::volumes::Volume;
 
 pub struct Guest {
+    /// Its connections outlast a pause in memory.
+    _egress: AbortOnDropHandle<Result<()>>,
     pub machine: Box<dyn Machine>,
     pub agent: Arc<Agent>,
     /// One checkpoint runs at a time.
     pub saver: Mutex<Saver>,
-    /// Rises whenever a [`Busy`] begins or ends.
-    activity: AtomicU64,
-    busy: AtomicU64,
+    pub activity: Arc<Activity>,
     processes_frozen: AtomicBool,
 }
 
-/// Says that something may be writing, for as long as it lives.
-pub struct Busy<'a>(&'a Guest);
-
-impl Drop for Busy<'_> {
-    fn drop(&mut self) {
-        self.0.activity.fetch_add(1, Ordering::SeqCst);
-        self.0.busy.fetch_sub(1, Ordering::SeqCst);
-    }
-}
-
 impl Guest {
-    pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume) -> Self {
+    pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume, egress: &Arc<Egress>) -> Self {
+        let agent = Arc::new(agent);
         Self {
+            _egress: AbortOnDropHandle::new(tokio::spawn(
+                egress.clone().serve(machine.gate(), agent.clone()),
+            )),
             machine,
-            agent: Arc::new(agent),
-            busy: 0.into(),
+            agent,
             saver: Mutex::new(Saver::new(volume)),
-            activity: AtomicU64::new(0),
+            activity: Arc::default(),
             processes_frozen: false.into(),
         }
     }
 
-    /// One whose processes were frozen before its memory was saved.
-    pub fn paused(machine: Box<dyn Machine>, agent: Agent, volume: Volume) -> Self {
-        Self { processes_frozen: true.into(), ..Self::new(machine, agent, volume) }
+    /// For one whose processes were frozen before its memory was saved.
+    pub fn paused(self) -> Self {
+        Self { processes_frozen: true.into(), ..self }
     }
 
     pub async fn set_suspended(&self, suspended: bool) -> Result<()> {
@@ -74,26 +70,18 @@ impl Guest {
 
     /// Whether the last checkpoint is sure to hold everything.
     pub async fn is_saved(&self) -> bool {
-        self.saver.lock().await.complete_at == Some(self.activity())
+        self.saver.lock().await.complete_at == Some(self.activity.count())
     }
 
     pub fn busy(&self) -> Busy<'_> {
-        self.busy.fetch_add(1, Ordering::SeqCst);
-        self.activity.fetch_add(1, Ordering::SeqCst);
-        Busy(self)
+        self.activity.busy()
     }
 
-    /// A mark of this moment, if nothing in the guest could write. It stays the guest's
-    /// [`Self::activity`] for as long as that remains so.
+    /// A mark of this moment, if nothing in the guest could write. It stays the count of its
+    /// activity for as long as that remains so.
     pub async fn quiet_mark(&self) -> Result<Option<u64>> {
-        let mark = self.activity();
-        let frozen = self.processes_frozen.load(Ordering::SeqCst);
-        Ok((self.busy.load(Ordering::SeqCst) == 0 && (frozen || !self.agent.has_processes().await?))
-            .then_some(mark))
-    }
-
-    pub fn activity(&self) -> u64 {
-        self.activity.load(Ordering::SeqCst)
+        let (mark, frozen) = (self.activity.mark(), self.processes_frozen.load(Ordering::SeqCst));
+        Ok(if mark.is_some() && (frozen || !self.agent.has_processes().await?) { mark } else { None })
     }
 
     pub async fn flush(&self) -> Result<Written> {

@@ -15,7 +15,7 @@ use super::guest::Guest;
 use super::needs::{self, Need};
 use super::start::{ATTEMPTS, FIRST_BACKOFF, Parts, fail_waiting_jobs, start_failure};
 use super::stop::Stop;
-use super::{Phase, Tenancy, is_fenced, profile};
+use super::{Phase, Tenancy, is_fenced};
 use crate::agent::Agent;
 use crate::drivers::{Plan, greet};
 use crate::volumes::MemoryImage;
@@ -95,7 +95,7 @@ impl Tenancy<'_> {
                         }
                         Err(error) => return self.restart_cold(error).await,
                     };
-                    return match self.wake(&sandbox, parts, reason).await {
+                    return match self.wake(parts, reason).await {
                         Ok(guest) => Ok(Phase::Running(guest)),
                         Err(error) if is_fenced(&error) => Err(error),
                         Err(error) => self.restart_cold(error).await,
@@ -116,9 +116,9 @@ impl Tenancy<'_> {
     }
 
     /// Whatever fails here, its VMM has ended by the time this returns.
-    async fn wake(&self, sandbox: &Sandbox, Parts { shape, volume }: Parts, reason: Reason) -> Result<Guest> {
+    async fn wake(&self, Parts { shape, volume }: Parts, reason: Reason) -> Result<Guest> {
         let (host, image, began) = (self.host, self.memory_image(), Instant::now());
-        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &profile::prepare(sandbox) };
+        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare() };
 
         // A load that fails or is not answered has run no vCPU, and its VMM is killed and waited
         // for. So the image is still good, and there is never a second guest.
@@ -141,7 +141,8 @@ impl Tenancy<'_> {
             .timeout(host.settings.boot(), greet(&*machine))
             .await
             .context("the guest did not answer")??;
-        let guest = Guest::paused(machine, Agent::new(stream, host.lease.clone()), volume);
+        let guest =
+            Guest::new(machine, Agent::new(stream, host.lease.clone()), volume, &self.egress).paused();
         self.resume(&guest, reason).await?;
         metrics::histogram!("berm_wake_seconds").record(began.elapsed());
         Ok(guest)

@@ -9,7 +9,6 @@ use berm_core::checkpoints::{CheckpointKind, Label};
 use berm_core::environments::{self, Repository};
 use berm_core::failure::{Code, Failure};
 use berm_core::jobs::{self, Job};
-use berm_core::network::AddressGuard;
 use berm_guest::files::Edit;
 
 use super::Tenancy;
@@ -58,7 +57,7 @@ impl Tenancy<'_> {
     async fn clone_repository(&self, repository: Repository) -> Result<std::fs::File> {
         let (settings, interrupt) = (&self.host.settings, Interrupt::default());
         let limits = berm_repositories::Limits {
-            guard: AddressGuard { allowed_private: settings.egress_allow_private.0.clone() },
+            outlet: settings.outlet(),
             mib: settings.clone_limit_mib.min(self.sandbox.spec.resources.disk_mib as u64),
             folder: self.host.volumes.scratch_folder(),
         };

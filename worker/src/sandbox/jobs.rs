@@ -14,7 +14,8 @@ use berm_core::sandboxes::{Profile, State};
 use tokio::sync::{Mutex, Notify};
 use tracing::Instrument;
 
-use super::guest::{Busy, Guest};
+use super::activity::Busy;
+use super::guest::Guest;
 use super::{Tenancy, Turn, as_failure, is_fatal};
 
 /// How the two loops tell each other that a job's turn may have come.
@@ -29,7 +30,7 @@ pub struct Lanes {
 enum Next<'g> {
     Job(Box<Job>, Option<Busy<'g>>),
     OtherLane,
-    Nothing,
+    Nothing { used_by_terminal: bool },
 }
 
 impl Tenancy<'_> {
@@ -48,14 +49,15 @@ impl Tenancy<'_> {
                     }
                 }
                 // After a failure, which is logged, or a visitor, the scheduler asks again.
-                Next::Nothing if run_ended => match as_failure(
+                Next::Nothing { used_by_terminal: false } if run_ended => match as_failure(
                     Code::CheckpointFailed,
                     self.prepare_pause(guest, Reason::RunEnded).await,
                 )? {
                     Ok(true) => return Ok(Turn::Pause),
                     paused => run_ended = paused.is_ok(),
                 },
-                Next::Nothing | Next::OtherLane => {}
+                Next::Nothing { .. } => run_ended = false,
+                Next::OtherLane => {}
             }
             tokio::select! {
                 _ = woken.changed() => {}
@@ -97,7 +99,9 @@ impl Tenancy<'_> {
                     let busy = next.kind.writes().then(|| guest.busy());
                     Next::Job(jobs::begin(db, sandbox, &next.id).await?.into(), busy)
                 }
-                None if queue.is_empty() => Next::Nothing,
+                None if queue.is_empty() => {
+                    Next::Nothing { used_by_terminal: sandbox.awake_until > chrono::Utc::now() }
+                }
                 None => Next::OtherLane,
             }
         })
@@ -128,6 +132,9 @@ impl Tenancy<'_> {
             Work::Import { replace } => self.import(guest, job, *replace).await?,
             Work::Commit { message, created_by } => self.commit(guest, job, message, created_by).await?,
             Work::Restore { commit_id } => self.restore(guest, job, commit_id, busy).await?,
+            Work::Serve(serve) => self.serve(guest, job, serve).await?,
+            Work::Deploy(deploy) => self.export(guest, job, deploy, busy).await?,
+            Work::Build(deploy) => self.build(guest, job, deploy).await?,
             Work::Initialize => self.initialize(guest, job).await?,
             Work::Checkpoint { name } => self.checkpoint(guest, job, name).await?,
             Work::Fork(fork) => self.fork(guest, job, fork).await?,
@@ -151,11 +158,17 @@ impl Tenancy<'_> {
     }
 
     async fn fail(&self, job: &Job, error: anyhow::Error) -> Result<()> {
-        let failure = error.downcast().unwrap_or_else(|error| {
+        let failure: Failure = error.downcast().unwrap_or_else(|error| {
             tracing::error!("{error:#}");
             Failure::new(Code::InternalError, "The job failed. The worker's log has the cause.")
         });
-        fenced!(self.ledger, |db, _sandbox| jobs::abandon(db, job, JobStatus::Failed, &failure).await?)
+        let status = match failure.code {
+            // Its worker is ending, and it can be repeated by the next.
+            Code::Interrupted if !job.kind.runs_user_code() => return Ok(()),
+            Code::Cancelled => JobStatus::Cancelled,
+            _ => JobStatus::Failed,
+        };
+        fenced!(self.ledger, |db, _sandbox| jobs::abandon(db, job, status, &failure).await?)
     }
 
     async fn checkpoint(&self, guest: &Guest, job: &Job, name: &Option<String>) -> Result<()> {

@@ -13,6 +13,7 @@ use sqlx::{PgPool, PgTransaction};
 #[error("the sandbox is no longer this worker's")]
 pub struct Fenced;
 
+#[derive(Clone)]
 pub struct Ledger {
     pub pool: PgPool,
     pub id: SandboxId,
@@ -59,10 +60,10 @@ impl Ledger {
         }
     }
 
-    /// The running job that is to be cancelled, and whether an immediate one waits. Fails with
-    /// [`Fenced`] as a write would.
-    pub async fn urgent(&self) -> Result<(Option<JobId>, bool)> {
-        let select = "SELECT open.* FROM sandboxes, LATERAL (
+    /// The running job that is to be cancelled, whether an immediate one waits, and whether the
+    /// network's rules have changed. Fails with [`Fenced`] as a write would.
+    pub async fn urgent(&self) -> Result<(Option<JobId>, bool, bool)> {
+        let select = "SELECT open.*, rules_changed FROM sandboxes, LATERAL (
                           SELECT min(id) FILTER (WHERE cancel_requested), coalesce(bool_or(immediate), false)
                           FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
                       ) open WHERE id = $1 AND epoch = $2";

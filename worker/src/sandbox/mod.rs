@@ -3,36 +3,48 @@
 #[macro_use]
 mod ledger;
 
+mod activity;
 mod commands;
 mod commits;
+mod deploying;
+mod door;
 mod edits;
 mod git;
 mod guest;
 mod hibernation;
 mod initialization;
 mod jobs;
+mod journal;
 mod needs;
+mod network;
 mod pause;
 mod profile;
+mod recipe;
 mod runs;
 mod saving;
+mod serving;
 mod start;
 mod stop;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Result, bail};
 use berm_core::events::Reason;
 use berm_core::failure::{Code, Failure};
 use berm_core::id::{JobId, SandboxId};
 use berm_core::recovery::{self, Remains};
-use berm_core::sandboxes::{self, Sandbox, State};
+use berm_core::sandboxes::{self, Profile, Sandbox, State};
 use tokio::sync::watch;
 
-pub use self::git::Git;
+pub use self::door::Door;
 use self::guest::Guest;
 use self::jobs::Lanes;
 use self::ledger::{Fenced, Ledger, wait_out};
+use self::serving::Server;
 use self::stop::Stop;
 use crate::agent::GuestLost;
+use crate::egress::{Authority, Egress};
 use crate::host::Host;
 use crate::volumes::VolumeDamaged;
 
@@ -45,6 +57,11 @@ struct Tenancy<'a> {
     woken: watch::Receiver<()>,
     cancelled: watch::Sender<Option<JobId>>,
     lanes: Lanes,
+    egress: Arc<Egress>,
+    has_rules: AtomicBool,
+    /// The certificate that an Environment trusts.
+    authority: Option<String>,
+    server: Server,
 }
 
 enum Phase {
@@ -79,8 +96,15 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         return Ok(());
     };
     let ledger = Ledger { pool: host.pool.clone(), id: id.clone(), epoch: sandbox.epoch };
+    let authority = Authority::of(&sandbox.account_id, &host.key)?;
+    let certificate = (sandbox.spec.profile == Profile::Environment).then(|| authority.certificate());
+    let (egress, refusals) = Egress::new(host.settings.outlet(), authority);
     let tenancy = Tenancy {
         host,
+        egress,
+        has_rules: false.into(),
+        authority: certificate,
+        server: Server::new(sandbox.server_host.is_some()),
         ledger,
         sandbox,
         woken: woken.clone(),
@@ -90,6 +114,7 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
     let result = tokio::select! {
         result = Box::pin(tenancy.hold()) => result,
         error = tenancy.watch() => Err(error),
+        Err(error) = tenancy.record_refusals(refusals) => Err(error),
     };
     match result {
         Ok(Phase::Left) => Ok(()),
@@ -120,17 +145,23 @@ fn as_failure<T>(code: Code, result: Result<T>) -> Result<Result<T, Failure>> {
 }
 
 impl Tenancy<'_> {
-    /// Passes on cancellations and immediate jobs, and ends with the epoch. None of these waits
-    /// for the job in hand.
+    /// Passes on cancellations, immediate jobs and new rules, and ends with the epoch. None of these
+    /// waits for the job in hand.
     async fn watch(&self) -> anyhow::Error {
         let mut woken = self.woken.clone();
         loop {
             woken.changed().await.ok();
             match self.ledger.urgent().await {
-                Ok((cancelled, any_immediate)) => {
+                Ok((cancelled, any_immediate, rules_changed)) => {
                     self.cancelled.send_replace(cancelled);
                     if any_immediate {
                         self.lanes.immediate.notify_one();
+                    }
+                    if rules_changed
+                        && let Err(error) =
+                            fenced!(self.ledger, |db, sandbox| self.take_rules(db, sandbox).await?)
+                    {
+                        return error;
                     }
                 }
                 Err(error) if is_fenced(&error) => return error,
@@ -195,11 +226,12 @@ impl Tenancy<'_> {
     /// Keeps the guest working until it is saved and ready to pause or end.
     async fn run(&self, guest: &Guest) -> Result<Turn> {
         let _doorstop = self.host.visits.doorstop(&self.sandbox.id);
-        self.host.visits.open_door(&self.sandbox.id, &guest.agent);
+        self.open_door(guest);
         tokio::select! {
             Err(error) = self.work_immediately(guest) => Err(error),
             turn = self.work(guest) => turn,
             Err(error) = self.save_regularly(guest) => Err(error),
+            Err(error) = self.keep_log(guest) => Err(error),
             Err(error) = self.follow_lease(guest) => Err(error),
             error = guest.agent.closed() => Err(error),
         }

@@ -37,7 +37,7 @@ impl Tenancy<'_> {
         let paused = paused.await;
         if !matches!(paused, Ok(true)) {
             guest.thaw_processes().await?;
-            self.host.visits.open_door(&self.sandbox.id, &guest.agent);
+            self.open_door(guest);
         }
         paused
     }
@@ -70,6 +70,7 @@ impl Tenancy<'_> {
         let began = Instant::now();
         guest.agent.refresh().await?;
         fenced!(self.ledger, |db, sandbox| {
+            self.take_rules(db, sandbox).await?;
             sandboxes::transition(db, sandbox, State::Running, reason, None).await?;
             sandboxes::mark_unsaved(db, sandbox).await?
         })?;

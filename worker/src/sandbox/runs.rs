@@ -13,8 +13,9 @@ use berm_core::{connections, sandboxes};
 use berm_guest::protocol::{Exec, MCP_CONFIG, SESSIONS_DIR};
 use futures::StreamExt;
 
+use super::activity::Busy;
 use super::commands::exec_of;
-use super::guest::{Busy, Guest};
+use super::guest::Guest;
 use super::{Tenancy, as_failure};
 use crate::agent::Content;
 use crate::recorder::Recorder;

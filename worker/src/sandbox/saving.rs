@@ -108,7 +108,7 @@ impl Tenancy<'_> {
 impl Saved<'_> {
     /// Asked under the row's lock: a job that begins later marks the sandbox unsaved again.
     fn is_complete(&self) -> bool {
-        self.quiet_mark == Some(self.guest.activity())
+        self.quiet_mark == Some(self.guest.activity.count())
     }
 
     pub async fn record(

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::guest::Guest;
 use super::needs::{self, Need};
-use super::{Phase, Tenancy, profile};
+use super::{Phase, Tenancy};
 use crate::agent::{Agent, GuestLost};
 use crate::drivers::{Plan, Shape};
 use crate::volumes::{Volume, VolumeDamaged};
@@ -68,14 +68,10 @@ impl Tenancy<'_> {
             let began = Instant::now();
             match self.host.shutdown.run_until_cancelled(self.start(&sandbox)).await {
                 Some(Ok(guest)) => {
-                    fenced!(self.ledger, |db, sandbox| sandboxes::transition(
-                        db,
-                        sandbox,
-                        State::Running,
-                        reason,
-                        None
-                    )
-                    .await?)?;
+                    fenced!(self.ledger, |db, sandbox| {
+                        self.take_rules(db, sandbox).await?;
+                        sandboxes::transition(db, sandbox, State::Running, reason, None).await?
+                    })?;
                     metrics::histogram!("berm_start_seconds").record(began.elapsed());
                     return Ok(Phase::Running(guest));
                 }
@@ -125,11 +121,11 @@ impl Tenancy<'_> {
 
     pub(super) async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
         let (host, Parts { shape, volume }) = (self.host, self.fetch(sandbox).await?);
-        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &profile::prepare(sandbox) };
+        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare() };
         let (machine, stream) = host.driver.launch(&plan).await?;
 
         let agent = Agent::new(stream, host.lease.clone());
-        match timeout(host.settings.boot(), agent.prepare(profile::prepare(sandbox))).await {
+        match timeout(host.settings.boot(), agent.prepare(self.prepare())).await {
             Ok(Ok(())) => {}
             // The agent works, so it is the volume that does not.
             Ok(Err(error)) if !error.is::<GuestLost>() => return Err(error.context(VolumeDamaged)),
@@ -142,7 +138,7 @@ impl Tenancy<'_> {
             let template = host.store.read(&Object::template(digest), 0).await?;
             agent.edit(Edit::Seed, Some(template)).await.context("apply the template")?;
         }
-        Ok(Guest::new(machine, agent, volume))
+        Ok(Guest::new(machine, agent, volume, &self.egress))
     }
 
     async fn fail_start(&self, error: anyhow::Error) -> Result<()> {

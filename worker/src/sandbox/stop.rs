@@ -31,7 +31,7 @@ impl Tenancy<'_> {
         drop(self.host.visits.doorstop(&self.sandbox.id));
         if let Err(failure) = as_failure(Code::CheckpointFailed, self.save_all(guest, reason).await)? {
             self.enter(State::Running, Reason::CheckpointFailed, Some(&failure)).await?;
-            self.host.visits.open_door(&self.sandbox.id, &guest.agent);
+            self.open_door(guest);
             return Err(failure.into());
         }
         Ok(Stop { job: job.cloned(), reason })
@@ -49,7 +49,7 @@ impl Tenancy<'_> {
                 let (git, _busy) = (self.git(guest).await?, guest.busy());
                 Some(as_failure(Code::CommitFailed, git.commit("commit-before-stop", COMMIT_MESSAGE).await)?)
             }
-            Profile::Environment => None,
+            Profile::Production | Profile::Environment => None,
         };
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));
         fenced!(self.ledger, |db, sandbox| {

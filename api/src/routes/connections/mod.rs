@@ -9,6 +9,8 @@ use axum::response::Response;
 use berm_core::connections::{self, Connection, Settings};
 use berm_core::failure::Failure;
 use berm_core::id::EnvironmentId;
+use berm_core::keys::Receipt;
+use berm_core::sandboxes::Sandbox;
 use berm_core::secrets::Values;
 use sqlx::PgConnection;
 
@@ -96,6 +98,18 @@ async fn list<S: Settings>(
     Ok(reply::list(connections::list(&caller.api.pool, environment, paging.window()).await?))
 }
 
+async fn change<S: Settings, T>(
+    request: &Mutation<T>,
+    environment: &EnvironmentId,
+    id: &String,
+    record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
+) -> Result<Receipt> {
+    match S::IS_RULE {
+        true => request.change_rules(environment.as_str(), id, record).await,
+        false => request.change(environment.as_str(), id, record).await,
+    }
+}
+
 /// Changes the `existing` one, or creates one.
 async fn save<F: Form>(
     request: &Mutation<F>,
@@ -114,7 +128,7 @@ async fn save<F: Form>(
         check::name(&name)?;
         connections::put(db, key, environment, &id, (&name, &settings, &values)).await
     };
-    let receipt = request.change(environment.as_str(), &id, record).await?;
+    let receipt = change::<F::Settings, _>(request, environment, &id, record).await?;
     let status = if existing.is_some() { StatusCode::OK } else { StatusCode::CREATED };
     let saved = async {
         Ok((status, read::<F::Settings>(&request.caller, environment, receipt.resource_id()).await?))
@@ -127,9 +141,10 @@ async fn delete<S: Settings>(
     environment: &EnvironmentId,
     id: String,
 ) -> Result<Response> {
-    let receipt = request
-        .change(environment.as_str(), &id, async |db, _| connections::delete::<S>(db, environment, &id).await)
-        .await?;
+    let receipt = change::<S, _>(request, environment, &id, async |db, _| {
+        connections::delete::<S>(db, environment, &id).await
+    })
+    .await?;
     Ok(request.deleted(&receipt).await)
 }
 

@@ -1,17 +1,12 @@
 //! Runs one process: its output, its limits, and the end of all that it started.
 
-use std::fs::File;
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, PipeReader};
 use std::os::unix::fs::fchown;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berm_guest::link::Channel;
-use berm_guest::protocol::{Exec, Exit, IMAGE_ENV, Input, Limit, Prepare, Reply, SHELLS};
-use rustix::fs::{Gid, Mode, OFlags, Uid};
+use berm_guest::protocol::{Exec, Exit, Input, Limit, Prepare, Reply};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
@@ -19,18 +14,8 @@ use tokio::time::{Instant, interval_at, sleep};
 
 use crate::children::Children;
 use crate::groups::{self, CHECK_EVERY, Group};
+use crate::shell;
 
-/// Nobody is there to answer, so nothing should page or prompt.
-const BASE_ENV: [(&str, &str); 8] = [
-    ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-    ("LANG", "C.UTF-8"),
-    ("TERM", "dumb"),
-    ("PAGER", "cat"),
-    ("GIT_PAGER", "cat"),
-    ("GIT_EDITOR", "true"),
-    ("GIT_TERMINAL_PROMPT", "0"),
-    ("DEBIAN_FRONTEND", "noninteractive"),
-];
 const KILLED: u8 = 128 + 9;
 
 pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &mut Channel) -> Result<Exit> {
@@ -40,19 +25,16 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
     {
         stdin.extend(piece);
     }
-    crate::files::ensure_workdir(sandbox).context("create the working folder")?;
     exec.folder.iter().try_for_each(std::fs::create_dir_all).context("create the Session's folder")?;
     exec.file
         .iter()
         .try_for_each(|(path, content)| std::fs::write(path, content))
         .context("write the MCP file")?;
-    let cwd = Path::new(&sandbox.workdir).join(&exec.cwd);
-    ensure!(cwd.is_dir(), "the folder {} does not exist", cwd.display());
 
     let group = Group::create()?;
     let result = async {
         let oom_kills = groups::oom_kills();
-        let (mut output, code) = start(&exec, stdin, sandbox, &cwd, &group, children)?;
+        let (mut output, code) = start(&exec, stdin, sandbox, &group, children)?;
         let mut exit = supervise(&exec, &group, code, &mut output, channel).await;
         if !matches!(exit, Ok(Exit::Code(_, None))) {
             group.kill().await;
@@ -70,69 +52,32 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
     result
 }
 
+/// Leads both output streams into one pipe.
+pub fn pipe_output(command: &mut Command, exec: &Exec, sandbox: &Prepare) -> io::Result<PipeReader> {
+    let (reader, writer) = io::pipe()?;
+    // So that the user can open /dev/stdout.
+    fchown(&writer, Some(shell::user_of(exec.role, sandbox).0), Some(sandbox.user.id))?;
+    command.stdout(writer.try_clone()?).stderr(writer);
+    Ok(reader)
+}
+
 fn start(
     exec: &Exec,
     input: Vec<u8>,
     sandbox: &Prepare,
-    cwd: &Path,
     group: &Group,
     children: &Children,
 ) -> Result<(Output, oneshot::Receiver<u8>)> {
-    let shell = SHELLS
-        .into_iter()
-        .find(|shell| Path::new(shell).is_file())
-        .context("the image has neither bash nor /bin/sh")?;
-    let image_env = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
-    let user = &sandbox.user;
-    let (reader, writer) = io::pipe()?;
-    // So that the user can open /dev/stdout.
-    fchown(&writer, Some(user.id), Some(user.id))?;
-
-    let mut command = Command::new(shell);
-    command
-        .arg0(shell.rsplit('/').next().unwrap_or(shell))
-        .args(["-c", "--", &exec.script])
-        .current_dir(cwd)
-        .env_clear()
-        .envs(BASE_ENV);
-    command.env("HOME", &user.home).env("USER", &user.name);
-    command
-        .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
-        .envs(exec.env.iter().cloned());
+    let mut command = shell::command(exec, sandbox, group)?;
     command.stdin(if input.is_empty() { Stdio::null() } else { Stdio::piped() });
-    command.stdout(writer.try_clone()?).stderr(writer);
-    let (entrance, id) = (group.entrance()?, user.id);
-    // SAFETY: the closure makes only system calls, and allocates nothing.
-    unsafe { command.pre_exec(move || confine(&entrance, id)) };
-
-    let (child, code) = children.spawn(command).with_context(|| format!("start {shell}"))?;
+    let reader = pipe_output(&mut command, exec, sandbox)?;
+    let (child, code) = children.spawn(command).context("start the shell")?;
     if let Some(stdin) = child.stdin {
         let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
         tokio::spawn(async move { stdin.write_all(&input).await });
     }
-    let pipe = pipe::Receiver::from_owned_fd(OwnedFd::from(reader))?;
+    let pipe = pipe::Receiver::from_owned_fd(reader.into())?;
     Ok((Output { pipe, buffer: vec![0; 64 << 10], room: exec.output_limit }, code))
-}
-
-/// Runs in the child, between fork and exec.
-fn confine(entrance: &File, id: u32) -> io::Result<()> {
-    rustix::io::write(entrance, b"0")?;
-    // Without a terminal, a prompt on /dev/tty fails instead of waiting.
-    rustix::process::setsid()?;
-    // The agent's priority must not be inherited, and the OOM killer must prefer any command to it.
-    rustix::process::setpriority_process(None, 0)?;
-    if let Ok(score) =
-        rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
-    {
-        rustix::io::write(score, b"500")?;
-    }
-    if id != 0 {
-        rustix::thread::set_no_new_privs(true)?;
-        rustix::thread::set_thread_groups(&[])?;
-        rustix::thread::set_thread_gid(Gid::from_raw(id))?;
-        rustix::thread::set_thread_uid(Uid::from_raw(id))?;
-    }
-    Ok(())
 }
 
 async fn supervise(

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 /// because a fork bomb at a hard limit spins for ever.
 pub const CHECK_EVERY: Duration = Duration::from_millis(100);
 
+#[derive(Clone)]
 pub struct Group(PathBuf);
 
 impl Group {

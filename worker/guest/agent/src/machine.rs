@@ -38,7 +38,6 @@ pub fn boot(vsock: bool) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(65_536) })?;
     load_modules(vsock)?;
     limit_commands().context("set up cgroups")?;
-    raise_loopback().context("bring up the loopback interface")?;
 
     wait_for("the volume", || fs::metadata(VOLUME_DEVICE).ok())?;
     fs::create_dir("/image")?;
@@ -132,17 +131,6 @@ fn limit_commands() -> Result<()> {
     fs::create_dir_all(CGROUP_DIR)?;
     mount_bind(commands, CGROUP_DIR)?;
     Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)
-}
-
-fn raise_loopback() -> Result<()> {
-    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
-    // SAFETY: `ifreq` is plain data, for which all zeroes are valid.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
-    // SAFETY: SIOCSIFFLAGS takes an `ifreq`.
-    unsafe { ioctl(&socket, libc::SIOCSIFFLAGS as _, &raw mut request) }?;
-    Ok(())
 }
 
 /// Devices appear some time after their drivers load.

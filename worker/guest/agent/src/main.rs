@@ -6,14 +6,19 @@ mod exec;
 mod files;
 mod groups;
 mod machine;
+mod network;
 mod port;
 mod requests;
+mod server;
 mod sessions;
+mod shell;
+mod terminal;
 mod wire;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use berm_guest::gate::Sockets;
 use berm_guest::link;
 use berm_guest::protocol::TRIAL_PASSED;
 
@@ -34,9 +39,11 @@ fn main() -> Result<()> {
         _ => machine::boot(false).and_then(|()| Door::serial())?,
     };
 
+    let sockets = (role != "--container").then(Sockets::open).transpose()?;
+
     // One thread, so that a child is always registered before it can be reaped.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let agent = Arc::new(Agent::new(role == "--container")?);
+        let agent = Arc::new(Agent::new(sockets)?);
         let answer = |channel| drop(tokio::spawn(agent.clone().answer(channel)));
         while link::serve(door.await_worker().await?, answer, agent.detaching.notified()).await {}
         // Waiting for blocking work, as returning would, could keep a dead worker's sandbox alive.

@@ -75,14 +75,19 @@ impl Door {
     }
 }
 
+/// A device or a socket, read and written without blocking.
 pub struct Port(AsyncFd<File>);
 
 impl Port {
-    /// Skips what the last worker may still have sent.
-    async fn greeted(file: File) -> io::Result<Self> {
+    pub fn new(file: File) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&file, true)?;
         // SAFETY: the `File` owns its descriptor, and nothing replaces or closes it.
-        let (mut port, mut last) = (Self(unsafe { AsyncFd::register(file) }?), [0; GREETING.len()]);
+        Ok(Self(unsafe { AsyncFd::register(file) }?))
+    }
+
+    /// Skips what the last worker may still have sent.
+    async fn greeted(file: File) -> io::Result<Self> {
+        let (mut port, mut last) = (Self::new(file)?, [0; GREETING.len()]);
         port.read_exact(&mut last).await?;
         while last != *GREETING {
             last.rotate_left(1);

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
+use berm_guest::gate::{Gate, Sockets};
 use berm_guest::link::{Channel, PIECE_BYTES};
 use berm_guest::protocol::{
     Change, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR,
@@ -17,8 +18,9 @@ use crate::children::Children;
 use crate::diff::Base;
 use crate::files::{self, Workdir};
 use crate::groups::Group;
+use crate::server::Server;
 use crate::wire::Wire;
-use crate::{exec, machine, sessions};
+use crate::{exec, machine, network, sessions, terminal};
 
 /// With paths of up to 4 KiB, each tripled at worst by replacement characters, this many fit in
 /// one message.
@@ -28,16 +30,20 @@ pub struct Agent {
     in_container: bool,
     children: Children,
     sandbox: OnceLock<Prepare>,
-    /// Only in a MicroVM. The worker looks after a container's volume.
+    /// Both only in a MicroVM. The worker looks after a container's gate and volume.
+    gate: Option<Gate>,
     filesystem: OnceLock<Arc<Filesystem>>,
     base: Base,
+    server: Server,
     pub detaching: Notify,
 }
 
 impl Agent {
-    pub fn new(in_container: bool) -> Result<Self> {
+    pub fn new(sockets: Option<Sockets>) -> Result<Self> {
         Ok(Self {
-            in_container,
+            in_container: sockets.is_none(),
+            gate: sockets.map(Gate::new).transpose()?,
+            server: Server::default(),
             children: Children::start_reaping()?,
             sandbox: OnceLock::new(),
             filesystem: OnceLock::new(),
@@ -56,6 +62,11 @@ impl Agent {
             }
             Ok(Request::Diff) => Wire::answer(channel, move |wire| self.diff(wire)),
             Ok(Request::Rebase) => Wire::answer(channel, move |_| self.advance(None).map(|_| Reply::Done)),
+            Ok(Request::NextWish) if let Some(gate) = &self.gate => drop(network::offer(gate, channel).await),
+            Ok(Request::Connect) => drop(self.server.connect(channel).await),
+            Ok(Request::Terminal(exec, size)) if let Ok(sandbox) = self.sandbox() => {
+                drop(terminal::run(exec, size, sandbox, &self.children, channel).await)
+            }
             Ok(request) => {
                 let reply = self.perform(request, &mut channel).await.unwrap_or_else(Reply::from);
                 channel.send(&reply).await.ok();
@@ -99,6 +110,7 @@ impl Agent {
                 if sessions::erase_inherited(&sandbox.owner)? && !self.in_container {
                     self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
                 }
+                network::prepare(&sandbox);
                 take_reserve(state);
                 self.sandbox.set(sandbox).ok();
             }
@@ -141,9 +153,10 @@ impl Agent {
                 self.on_filesystem(Filesystem::thaw).await?;
                 held.context("the freeze passed its deadline")??;
             }
-            Request::Query(_) | Request::Edit(_) | Request::Diff | Request::Rebase => {
-                bail!("it needs a thread")
-            }
+            Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.children)?,
+            Request::EndServer => self.server.end().await,
+            Request::ServerOutput => return Ok(self.server.output()),
+            _ => bail!("the request does not fit this guest"),
         }
         Ok(Reply::Done)
     }

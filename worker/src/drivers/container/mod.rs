@@ -5,14 +5,18 @@ mod root;
 mod spec;
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use berm_core::id::random_text;
+use berm_guest::gate::{Gate, Sockets};
 use berm_guest::volume::Filesystem;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::net::UnixStream;
 use tokio::task::block_in_place;
 
@@ -103,6 +107,7 @@ struct Container {
     root: Root,
     agent: Line,
     console: Console,
+    gate: Option<Arc<Gate>>,
 }
 
 #[async_trait]
@@ -111,14 +116,23 @@ impl Driver for Containers {
         let name = format!("berm-{}", random_text(16));
         let ((agent, agent_end), (console, writer)) = (Line::new()?, Console::new()?);
         let root = block_in_place(|| self.roots.assemble(&name, &plan.shape.image, plan.volume))?;
-        let container =
-            Container { cgroup: Cgroup::named(&name)?, name, runc: self.runc.clone(), root, agent, console };
+        let mut container = Container {
+            cgroup: Cgroup::named(&name)?,
+            name,
+            runc: self.runc.clone(),
+            root,
+            agent,
+            console,
+            gate: None,
+        };
 
         container.cgroup.create()?;
         let bundle = container.root.folder();
         fs::write(bundle.join("config.json"), spec::of(&container, plan, &self.agent).to_string())?;
         let mut run = self.runc.command();
-        run.args(["run", "--detach", "--bundle"])
+        run.args(["run", "--detach", "--pid-file"])
+            .arg(bundle.join("pid"))
+            .arg("--bundle")
             .arg(bundle)
             .arg(&container.name)
             .stdin(agent_end)
@@ -130,8 +144,20 @@ impl Driver for Containers {
         block_in_place(move || run.status())?;
 
         let stream = container.console.explain(greet(&container).await).await?;
+        let gate = Gate::new(block_in_place(|| open_gate(&bundle.join("pid")))?)?;
+        container.gate = Some(gate.into());
         Ok((Box::new(container), stream))
     }
+}
+
+/// A thread of its own enters the container's network namespace.
+fn open_gate(pid_file: &Path) -> Result<Sockets> {
+    let namespace = fs::File::open(format!("/proc/{}/ns/net", fs::read_to_string(pid_file)?.trim()))?;
+    let opening = std::thread::spawn(move || {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+        Sockets::open()
+    });
+    opening.join().ok().context("the gate was not opened")?
 }
 
 #[async_trait]
@@ -142,6 +168,10 @@ impl Machine for Container {
 
     fn filesystem(&self) -> Option<&Filesystem> {
         Some(&self.root.filesystem)
+    }
+
+    fn gate(&self) -> Option<Arc<Gate>> {
+        self.gate.clone()
     }
 
     async fn connect(&self) -> Result<UnixStream> {

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::path::Path;
 
@@ -134,10 +134,7 @@ impl Confinement {
         Ok(move || {
             id.map_or(Ok(()), become_user)?;
             thread::set_no_new_privs(true)?;
-            // SAFETY: landlock_restrict_self(2) takes a ruleset's descriptor and flags.
-            if unsafe { libc::syscall(libc::SYS_landlock_restrict_self, rules.as_raw_fd(), 0) } != 0 {
-                return Err(io::Error::last_os_error());
-            }
+            berm_guest::sys::restrict_self(&rules)?;
             filters.iter().try_for_each(|filter| {
                 seccompiler::apply_filter(filter).map_err(|_| io::Error::last_os_error())
             })

@@ -1,12 +1,14 @@
 //! The worker's side of the agent protocol. The guest is hostile: every answer has a deadline,
 //! a size limit and a check.
 
+mod network;
+
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use berm_core::failure::Failure;
 use berm_core::runs::{Change, ChangedFile, Diff};
-use berm_guest::files::{Edit, Query};
+use berm_guest::files::{Edit, FILE_LIMIT, Part, Query, Refusal, Refused};
 use berm_guest::link::{Channel, Client, PIECE_BYTES};
 use berm_guest::protocol::{
     self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
@@ -162,6 +164,28 @@ impl Agent {
 
     pub async fn next(&self, answers: &mut Channel) -> Result<Reply> {
         self.within(SLOW, answers.receive()).await
+    }
+
+    /// A small file in the working folder, if it exists.
+    pub async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let (mut answers, mut content) = (
+            self.query(Query::Read { path: path.into(), part: Part::Bytes, unless: Vec::new() }).await?,
+            Vec::new(),
+        );
+        let mut described = false;
+        loop {
+            match self.next(&mut answers).await? {
+                Reply::File(_) if !described => described = true,
+                Reply::Output(piece)
+                    if !piece.is_empty() && content.len() + piece.len() <= FILE_LIMIT as usize =>
+                {
+                    content.extend(piece)
+                }
+                Reply::Done => return Ok(Some(content)),
+                Reply::Refused(Refused { refusal: Refusal::NotFound, .. }) => return Ok(None),
+                _ => bail!("{path} is not a file of at most 1 MiB"),
+            }
+        }
     }
 
     async fn feed(&self, channel: &mut Channel, mut content: Content) -> Result<()> {

@@ -1,25 +1,32 @@
 //! Channels of bounded messages, multiplexed over one byte stream with yamux.
 
+mod channel;
+mod socket;
+
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 
 use anyhow::{Context, Result};
-use futures::{SinkExt, StreamExt};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::task::AbortOnDropHandle;
 
-/// With the two limits below, this bounds what a guest can make the worker buffer.
+pub use self::channel::Channel;
+pub use self::socket::Socket;
+
+/// With the limits below, this bounds what a guest can make the worker buffer.
 pub const MESSAGE_LIMIT: usize = 1 << 20;
 /// How much content goes in one message.
 pub const PIECE_BYTES: usize = 128 << 10;
-pub const CHANNEL_LIMIT: usize = 64;
-const WINDOW_LIMIT: usize = 32 << 20;
+/// Connections to an App's server, and terminals.
+pub const INBOUND_LIMIT: usize = 128;
+pub const TERMINAL_LIMIT: usize = 16;
+/// One more ends the link, so each use of channels has a limit of its own, on both sides.
+const CHANNEL_LIMIT: usize = 640;
+/// yamux gives each channel 256 KiB, and shares the rest among the busy ones.
+const WINDOW_LIMIT: usize = (CHANNEL_LIMIT + 64) << 18;
 
 fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<S>>
 where
@@ -27,28 +34,16 @@ where
 {
     let mut config = yamux::Config::default();
     config.set_max_num_streams(CHANNEL_LIMIT).set_max_connection_receive_window(Some(WINDOW_LIMIT));
+    config.set_split_send_size(2 * PIECE_BYTES);
     yamux::Connection::new(stream.compat(), config, mode)
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-pub struct Channel(Framed<Box<dyn Duplex>, LengthDelimitedCodec>);
-
-impl Channel {
-    pub fn new(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Self {
-        Self(LengthDelimitedCodec::builder().max_frame_length(MESSAGE_LIMIT).new_framed(Box::new(stream)))
-    }
-
-    pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> Result<()> {
-        Ok(self.0.send(bytes::Bytes::from(postcard::to_stdvec(message)?)).await?)
-    }
-
-    /// Safe to cancel: no part of a message is lost.
-    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let frame = self.0.next().await.context("the other side closed the channel")??;
-        postcard::from_bytes(&frame).context("the other side sent a malformed message")
-    }
+/// Copies both ways, until both have ended.
+pub async fn relay(one: &mut impl Duplex, other: &mut impl Duplex) -> std::io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(one, other, PIECE_BYTES, PIECE_BYTES).await.map(drop)
 }
 
 /// The worker's end. Dropping it closes the byte stream.
@@ -128,7 +123,7 @@ mod tests {
         let (worker, guest) = tokio::io::duplex(4096);
         let accept = |channel: Channel| {
             tokio::spawn(async move {
-                let mut raw = channel.0.into_inner();
+                let mut raw = channel.frames.into_inner();
                 raw.write_u32(MESSAGE_LIMIT as u32 + 1).await.unwrap();
                 std::future::pending::<()>().await;
             });

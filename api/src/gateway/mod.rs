@@ -1,0 +1,120 @@
+//! Requests for an App's own pages, told from the API's by their `Host`. They go to the App's
+//! server as they are, WebSockets too.
+
+mod passes;
+mod reaching;
+
+use std::net::SocketAddr;
+
+use axum::body::Body;
+use axum::extract::{ConnectInfo, Request, State};
+use axum::http::header::{HOST, X_CONTENT_TYPE_OPTIONS};
+use axum::http::uri::Authority;
+use axum::http::{HeaderValue, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use berm_core::failure::{Code, Failure};
+use berm_core::network::forwarding;
+use berm_core::servers::Stage;
+
+pub use self::passes::Preview;
+use crate::reply::Result;
+use crate::{Api, Shared};
+
+const PREVIEW_LABEL: &str = "preview";
+
+/// One of an App's two host names.
+struct Address {
+    slug: String,
+    stage: Stage,
+    host: String,
+}
+
+impl Shared {
+    pub fn host_of(&self, slug: &str, stage: Stage) -> String {
+        match stage {
+            Stage::Preview => format!("{slug}.{PREVIEW_LABEL}.{}", self.settings.domain),
+            Stage::Production => format!("{slug}.{}", self.settings.domain),
+        }
+    }
+
+    pub fn origin_of(&self, host: &str) -> String {
+        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{host}{port}", self.public_url.scheme())
+    }
+
+    /// An App with this slug would have the API's own name, or be above every preview.
+    pub fn is_reserved(&self, slug: &str) -> bool {
+        slug == PREVIEW_LABEL || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
+    }
+
+    fn address_of(&self, request: &Request) -> Option<Address> {
+        let named = request
+            .uri()
+            .authority()
+            .cloned()
+            .or_else(|| Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok())?;
+        let host = named.host().trim_end_matches('.').to_ascii_lowercase();
+        let labels = host
+            .strip_suffix(&self.settings.domain)?
+            .strip_suffix('.')
+            .filter(|_| self.public_url.host_str() != Some(&host))?;
+        let (slug, stage) = match labels.split_once('.') {
+            Some((slug, PREVIEW_LABEL)) => (slug, Stage::Preview),
+            _ => (labels, Stage::Production),
+        };
+        Some(Address { slug: slug.into(), stage, host })
+    }
+}
+
+pub async fn divert(
+    State(api): State<Api>,
+    ConnectInfo(peer): ConnectInfo<SocketAddr>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let Some(address) = api.address_of(&request) else { return next.run(request).await };
+    let response = pass_on(&api, &address, peer, request)
+        .await
+        .unwrap_or_else(|error| refusal(error.into_failure(), address.stage));
+    metrics::counter!("berm_gateway_requests_total", "stage" => <&str>::from(address.stage), "status" => response.status().as_str().to_owned()).increment(1);
+    response
+}
+
+async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Request) -> Result<Response> {
+    let site = reaching::find(api, address).await?;
+    if address.stage == Stage::Preview
+        && let Some(redirect) = passes::admit(api, &site.app_id, &address.host, &mut request)?
+    {
+        return Ok(redirect);
+    }
+    let (mut sender, connection) = forwarding::connect(reaching::connect(api, address, site).await?).await?;
+    tokio::spawn(connection);
+
+    let headers = request.headers_mut();
+    let earlier = headers.get_all("x-forwarded-for").iter().filter_map(|value| value.to_str().ok());
+    let clients = earlier.chain([&*peer.ip().to_string()]).collect::<Vec<_>>().join(", ");
+    headers.insert("x-forwarded-for", clients.try_into()?);
+    headers.insert("x-forwarded-proto", api.public_url.scheme().try_into()?);
+    let host = headers.get(HOST).cloned().map_or_else(|| address.host.parse(), Ok)?;
+    headers.extend([(HOST, host.clone()), ("x-forwarded-host".try_into()?, host)]);
+    let forwarded = forwarding::forward(&mut sender, request).await;
+    let (mut response, tunnel) = forwarded
+        .map_err(|_| Failure::new(Code::ServerFailed, "The App's server did not answer with HTTP."))?;
+    tunnel.map(tokio::spawn);
+    passes::guard_cookies(response.headers_mut());
+    Ok(response.map(Body::new))
+}
+
+/// In plain text. Anyone may see production, so its causes are for the App's log alone.
+fn refusal(Failure { code, message, detail }: Failure, stage: Stage) -> Response {
+    let status = match code.http_status() {
+        409 | 422 => StatusCode::BAD_GATEWAY,
+        status => StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
+    };
+    let text = match stage {
+        Stage::Production if status.is_server_error() => "This App cannot answer just now.\n".into(),
+        _ => format!("{message}\n{}", detail.unwrap_or_default()),
+    };
+    (status, [(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"))], text).into_response()
+}

@@ -1,0 +1,182 @@
+//! Who may see a preview. A pass is a time and a signature over that and the App's id. One in a URL
+//! is short-lived, and is swapped for one in a cookie, which the App's server never sees.
+
+use axum::extract::Request;
+use axum::http::header::{CACHE_CONTROL, COOKIE, LOCATION, ORIGIN, SET_COOKIE};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use berm_core::failure::{Code, Failure};
+use berm_core::id::AppId;
+use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::Api;
+use crate::reply::Result;
+
+const PARAMETER: &str = "berm_token";
+const COOKIE_NAME: &str = "berm_preview";
+const URL_LIFE: TimeDelta = TimeDelta::minutes(5);
+const COOKIE_LIFE: TimeDelta = TimeDelta::hours(24);
+
+#[derive(Serialize, ToSchema)]
+pub struct Preview {
+    /// Opening it before it expires admits that browser for a day.
+    url: String,
+    expires_at: DateTime<Utc>,
+}
+
+impl Preview {
+    pub fn issued(api: &Api, app: &AppId, host: &str, at: DateTime<Utc>) -> Self {
+        let expires_at = (at + URL_LIFE).trunc_subsecs(0);
+        Self {
+            url: format!(
+                "{}/?{PARAMETER}={}",
+                api.origin_of(host),
+                Signer::new(api, PARAMETER, app).pass(expires_at.timestamp())
+            ),
+            expires_at,
+        }
+    }
+}
+
+struct Signer([u8; 32]);
+
+impl Signer {
+    /// A pass for one carrier is none for the other.
+    fn new(api: &Api, carrier: &str, app: &AppId) -> Self {
+        Self(api.key.derive(&format!("berm previews 1 {carrier} {app}")))
+    }
+
+    fn signature(&self, until: i64) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, &until.to_be_bytes())
+    }
+
+    fn pass(&self, until: i64) -> String {
+        format!("{until}.{}", self.signature(until))
+    }
+
+    fn accepts(&self, pass: &str, now: i64) -> bool {
+        let parts = pass.split_once('.').and_then(|(until, signature)| {
+            Some((until.parse().ok()?, signature.parse::<blake3::Hash>().ok()?))
+        });
+        // Hashes are compared in constant time.
+        parts.is_some_and(|(until, signature)| now < until && signature == self.signature(until))
+    }
+}
+
+/// The values of the pairs named `name`, and the other pairs.
+fn extract<'a>(pairs: impl Iterator<Item = &'a str>, name: &str) -> (Vec<&'a str>, Vec<&'a str>) {
+    let (ours, others): (Vec<_>, _) = pairs
+        .map(str::trim)
+        .filter(|pair| !pair.is_empty())
+        .partition(|pair| pair.split('=').next() == Some(name));
+    (ours.iter().filter_map(|pair| Some(pair.split_once('=')?.1)).collect(), others)
+}
+
+/// Takes the cookie out of a request that may go on. One with a pass in its URL gets a redirect instead.
+pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Result<Option<Response>> {
+    let (now, origin, for_cookie) =
+        (Utc::now().timestamp(), api.origin_of(host), Signer::new(api, COOKIE_NAME, app));
+    let cookies = request
+        .headers()
+        .get_all(COOKIE)
+        .iter()
+        .map(|value| String::from_utf8_lossy(value.as_bytes()))
+        .collect::<Vec<_>>()
+        .join(";");
+    let (held, cookies) = extract(cookies.split(';'), COOKIE_NAME);
+    let (shown, query) = extract(request.uri().query().unwrap_or_default().split('&'), PARAMETER);
+    let is_invited = shown.iter().any(|pass| Signer::new(api, PARAMETER, app).accepts(pass, now));
+    // Browsers count the pages of other Apps as the same site, and send the cookie for them too.
+    let is_foreign = request.headers().get(ORIGIN).is_some_and(|from| {
+        url::Url::parse(from.to_str().unwrap_or_default()).is_ok_and(|from| from.host_str() != Some(host))
+            || from == "null"
+    });
+    if !is_invited && (is_foreign || !held.iter().any(|pass| for_cookie.accepts(pass, now))) {
+        return Err(Failure::new(
+            Code::Unauthenticated,
+            "This preview needs a fresh URL from POST /api/apps/{id}/preview.",
+        )
+        .into());
+    }
+    if shown.is_empty() {
+        request.headers_mut().remove(COOKIE);
+        request.headers_mut().extend(
+            (!cookies.is_empty())
+                .then(|| HeaderValue::try_from(cookies.join("; ")))
+                .transpose()?
+                .map(|cookies| (COOKIE, cookies)),
+        );
+        return Ok(None);
+    }
+    let location = format!(
+        "{origin}{}{}{}",
+        request.uri().path(),
+        if query.is_empty() { "" } else { "?" },
+        query.join("&")
+    );
+    let mut redirect =
+        (StatusCode::TEMPORARY_REDIRECT, [(LOCATION, location), (CACHE_CONTROL, "no-store".into())])
+            .into_response();
+    if is_invited {
+        // Over HTTPS it also works in a frame of another site.
+        let reach = if api.public_url.scheme() == "https" {
+            "Secure; SameSite=None; Partitioned"
+        } else {
+            "SameSite=Lax"
+        };
+        let (pass, seconds) = (for_cookie.pass(now + COOKIE_LIFE.num_seconds()), COOKIE_LIFE.num_seconds());
+        redirect.headers_mut().insert(
+            SET_COOKIE,
+            format!("{COOKIE_NAME}={pass}; Path=/; Max-Age={seconds}; HttpOnly; {reach}").try_into()?,
+        );
+    }
+    Ok(Some(redirect))
+}
+
+/// Keeps the cookies that a server sets to its own host, and away from the pass.
+pub fn guard_cookies(headers: &mut HeaderMap) {
+    let named = |part: &[u8], name: &str| {
+        part.split(|byte| *byte == b'=')
+            .next()
+            .is_some_and(|key| key.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
+    };
+    let confine = |cookie: &HeaderValue| {
+        let parts = cookie
+            .as_bytes()
+            .split(|byte| *byte == b';')
+            .enumerate()
+            .filter(|(index, part)| *index == 0 || !named(part, "domain"));
+        HeaderValue::try_from(parts.map(|(_, part)| part).collect::<Vec<_>>().join(&b';')).ok()
+    };
+    let kept: Vec<_> = headers
+        .get_all(SET_COOKIE)
+        .iter()
+        .filter(|cookie| !named(cookie.as_bytes(), COOKIE_NAME))
+        .filter_map(confine)
+        .collect();
+    headers.remove(SET_COOKIE);
+    headers.extend(kept.into_iter().map(|cookie| (SET_COOKIE, cookie)));
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_pass_holds_only_unchanged_with_its_key_and_until_its_time(until in 1..1i64 << 40, at: prop::sample::Index, digit in b'0'..=b'9') {
+            let (signer, pass) = (Signer([1; 32]), Signer([1; 32]).pass(until));
+            prop_assert!(signer.accepts(&pass, until - 1) && !signer.accepts(&pass, until) && !Signer([2; 32]).accepts(&pass, 0));
+            let mut changed = pass.clone().into_bytes();
+            *at.get_mut(&mut changed) = digit;
+            prop_assert_eq!(signer.accepts(str::from_utf8(&changed).unwrap(), 0), changed == pass.as_bytes());
+        }
+    }
+}

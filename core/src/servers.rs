@@ -1,0 +1,96 @@
+//! An App's servers: the one behind its preview, and that of its live deployment.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+use sqlx::{FromRow, PgConnection};
+
+use crate::deployments;
+use crate::failure::Failure;
+use crate::id::{AccountId, AppId, JobId, SandboxId};
+use crate::jobs::{self, Work};
+use crate::sandboxes::{Profile, Sandbox};
+
+names! { Stage { Preview, Production } }
+
+impl Stage {
+    pub fn of(sandbox: &Sandbox) -> Self {
+        if sandbox.spec.profile == Profile::Production { Self::Production } else { Self::Preview }
+    }
+}
+
+/// Sees to it that a sandbox's server runs.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Serve {
+    /// Its public name. One that was started under another is restarted.
+    pub host: String,
+    pub restart: bool,
+}
+
+/// The sandbox that a host name leads to.
+#[derive(FromRow)]
+pub struct Site {
+    pub app_id: AppId,
+    pub account_id: AccountId,
+    pub sandbox_id: SandboxId,
+}
+
+/// `None` if there is no such App, or it has nothing in production.
+pub async fn find(db: &mut PgConnection, slug: &str, stage: Stage) -> Result<Option<Site>> {
+    let select = match stage {
+        Stage::Preview => "SELECT id AS app_id, account_id, sandbox_id FROM apps WHERE slug = $1",
+        Stage::Production => {
+            "SELECT app_id, account_id, d.sandbox_id FROM apps a JOIN deployments d ON d.app_id = a.id WHERE slug = $1 AND status = 'live'"
+        }
+    };
+    Ok(sqlx::query_as(select).bind(slug).fetch_optional(db).await?)
+}
+
+/// Notes activity. Returns the address of the sandbox's worker, if the server was started there
+/// under this name and is not about to be again.
+pub async fn visit(db: &mut PgConnection, sandbox: &SandboxId, host: &str) -> Result<Option<String>> {
+    let select = concat!(
+        touch!(),
+        "SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running' AND server_host = $2
+         AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'serve' AND (status = 'running' OR work @> '{\"restart\": true}'))"
+    );
+    Ok(sqlx::query_scalar(select).bind(sandbox).bind(host).fetch_optional(db).await?)
+}
+
+/// Why the server did not start, if that was in the last 5 s. Traffic leaves it alone for so long.
+pub async fn recent_failure(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<Failure>> {
+    let select = "SELECT error FROM (SELECT * FROM jobs WHERE owner_id = $1 ORDER BY seq DESC LIMIT 50) newest
+        WHERE sandbox_id = $2 AND kind = 'serve' AND finished_at > now() - interval '5 s' ORDER BY seq DESC LIMIT 1";
+    let error: Option<Option<Json<Failure>>> =
+        sqlx::query_scalar(select).bind(sandbox.client_id()).bind(&sandbox.id).fetch_optional(db).await?;
+    Ok(error.flatten().map(|error| error.0))
+}
+
+/// Comes in the transaction that reads the server's Secrets.
+pub async fn note_start(db: &mut PgConnection, sandbox: &Sandbox, host: &str) -> Result<()> {
+    sqlx::query("UPDATE sandboxes SET server_host = $2 WHERE id = $1")
+        .bind(&sandbox.id)
+        .bind(host)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// Queues a restart for each of the App's servers that has been given its Secrets.
+pub(crate) async fn restart_all(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
+    let select = "SELECT sandbox_id FROM deployments WHERE app_id = $1 AND status IN ('building', 'live') AND sandbox_id IS NOT NULL";
+    let mut sandboxes = deployments::lock_sandboxes(db, app).await?;
+    let current: Vec<SandboxId> = sqlx::query_scalar(select).bind(&app.owner_id).fetch_all(&mut *db).await?;
+    sandboxes.retain(|sandbox| current.contains(&sandbox.id));
+    for sandbox in sandboxes.iter().chain([app]) {
+        let waits = |job: &jobs::Job| {
+            job.started_at.is_none() && matches!(job.work, Work::Serve(Serve { restart: true, .. }))
+        };
+        if let Some(host) = sandbox.server_host.clone()
+            && !jobs::open(db, &sandbox.id).await?.iter().any(waits)
+        {
+            jobs::submit(db, sandbox, &JobId::random(), &Work::Serve(Serve { host, restart: true })).await?;
+        }
+    }
+    Ok(())
+}

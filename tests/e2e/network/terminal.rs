@@ -1,0 +1,99 @@
+use berm_harness::{Setup, encode, wait_until};
+use serde_json::json;
+
+#[test]
+fn a_shell_has_job_control_and_a_size_and_what_it_writes_is_saved() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    environment.sh("true");
+    let mut terminal = environment.terminal("cols=100&rows=30").unwrap();
+    terminal
+        .type_in("stty size; echo $TERM $PWD; echo typed >f; sh -c 'echo sleep$((1+1)); exec sleep 900'\n");
+    terminal.await_output("30 100\r\nxterm-256color /workspace\r\nsleep2");
+    terminal.type_in("\x03");
+    terminal.control(&json!({ "type": "resize", "cols": 132, "rows": 43 }));
+    terminal.control(&json!({ "type": "input", "data": "echo $? é; stty size\n" }));
+    terminal.await_output("130 é\r\n43 132");
+    assert_eq!(environment.fork().sh("cat f"), "typed");
+    terminal.type_in("exit 7\n");
+    assert_eq!(terminal.finish(), (Some(7), "exited".into()));
+}
+
+#[test]
+fn all_output_arrives_when_the_program_exits_and_a_large_paste_does_not_block_it() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    for count in [1, 1, 1, 1, 700, 700, 700, 700, 300_000] {
+        // The child keeps the terminal open.
+        let mut terminal = environment
+            .terminal(&format!("command={}", encode(&format!("trap '' HUP; sleep 900 & exec seq {count}"))))
+            .unwrap();
+        assert_eq!(terminal.finish(), (Some(0), "exited".into()));
+        assert!(
+            terminal.output
+                == (1..=count).map(|number| format!("{number}\r\n")).collect::<String>().as_bytes(),
+            "{count}"
+        );
+    }
+    let mut terminal = environment
+        .terminal(&format!("command={}", encode("stty raw -echo; echo ready; head -c 400000")))
+        .unwrap();
+    terminal.await_output("ready\n");
+    terminal.type_in(&"x".repeat(400_000));
+    assert_eq!((terminal.finish().0, terminal.output.len()), (Some(0), 400_006));
+}
+
+#[test]
+fn use_of_a_terminal_holds_off_the_pause_for_its_own_idle_time() {
+    let berm = Setup::containers()
+        .set("ENV_IDLE_SECONDS", 1)
+        .set("TERMINAL_IDLE_SECONDS", 4)
+        .set("HIBERNATE_SECONDS", 3600)
+        .start();
+    let environment = berm.environment();
+    let mut terminal = environment.terminal("").unwrap();
+    let pauses = || environment.events().iter().filter(|event| event.starts_with("paused")).count();
+    let before = pauses();
+    for round in 0..12 {
+        terminal.type_in(&format!("echo $(({round}+100))\n"));
+        terminal.await_output(&(round + 100).to_string());
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    assert_eq!((terminal.finish(), pauses()), ((None, "idle".into()), before));
+    environment.await_state("paused");
+
+    // Also once it has ended, and after a Run.
+    environment.terminal("command=true").unwrap().finish();
+    let until = berm.database.sql("SELECT awake_until FROM sandboxes").remove(0);
+    assert_eq!(environment.sh("pgrep -cx bash; true"), "1");
+    environment.await_state("paused");
+    assert_eq!(
+        berm.database.sql(&format!("SELECT max(created_at) >= '{until}' FROM events WHERE kind = 'paused'")),
+        ["t"]
+    );
+}
+
+#[test]
+fn terminals_are_guarded_limited_and_end_with_their_sandbox() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    environment.get("/terminal").error(400, "invalid_request");
+    let as_stranger = berm_harness::Environment {
+        client: berm.stranger(),
+        id: environment.id.clone(),
+        path: environment.path.clone(),
+    };
+    assert_eq!(
+        [as_stranger.terminal("").err(), environment.terminal("cols=0").err()],
+        [Some(404), Some(400)]
+    );
+
+    let mut terminals: Vec<_> = (0..16).map(|_| environment.terminal("command=sleep+900").unwrap()).collect();
+    assert_eq!(environment.terminal("").err(), Some(429));
+    terminals[1].control(&json!({ "type": "resize", "cols": 0, "rows": 1 }));
+    assert!(terminals[1].finish().1.contains("`cols`"));
+    terminals.truncate(1);
+    wait_until("the hang-ups", || environment.sh("pgrep -cx sleep") == "1");
+    environment.stop();
+    assert_ne!(terminals[0].finish().0, Some(0));
+}

@@ -1,0 +1,53 @@
+//! The certificate authority that an account's Environments trust, so that the worker can read the
+//! requests that it adds credentials to. Its key never leaves a worker.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use berm_core::id::AccountId;
+use berm_core::master_key::MasterKey;
+use chrono::{Datelike, Utc};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose,
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
+use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
+
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    /// The same on every worker.
+    pub fn of(account: &AccountId, key: &MasterKey) -> Result<Self> {
+        let mut authority = CertificateParams::default();
+        authority.distinguished_name.push(DnType::CommonName, "berm egress");
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+        Ok(Self(CertifiedIssuer::self_signed(
+            authority,
+            key.derive_pair(&format!("berm egress 1 {account}"))?,
+        )?))
+    }
+
+    pub fn certificate(&self) -> String {
+        self.0.pem()
+    }
+
+    pub(super) fn acceptor(&self, name: &str) -> Result<TlsAcceptor> {
+        let (mut server, key, year) =
+            (CertificateParams::new([name.into()])?, KeyPair::generate()?, Utc::now().year());
+        server.distinguished_name.push(DnType::CommonName, "berm");
+        (server.not_before, server.not_after) =
+            (rcgen::date_time_ymd(year - 1, 12, 1), rcgen::date_time_ymd(year + 1, 2, 1));
+        server.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        server.use_authority_key_identifier_extension = true;
+        let chain = vec![server.signed_by(&key, &self.0)?.into()];
+        let config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth();
+        Ok(Arc::new(config.with_single_cert(chain, PrivatePkcs8KeyDer::from(key.serialize_der()).into())?)
+            .into())
+    }
+}

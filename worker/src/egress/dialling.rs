@@ -1,0 +1,92 @@
+//! Reaching an origin, straight or through the operator's proxy.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::Engine;
+use berm_core::network::{Route, forwarding};
+use berm_guest::link::{Duplex, Socket};
+use bytes::Bytes;
+use http_body_util::Empty;
+use hyper::Request;
+use hyper::header::{HOST, HeaderName, HeaderValue, PROXY_AUTHORIZATION};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use url::Url;
+
+use super::{Egress, Target};
+
+pub const LOOKUPS_AT_ONCE: usize = 8;
+/// Shorter than a guest's resolver waits for its answer.
+const LOOKUP_LIMIT: Duration = Duration::from_secs(4);
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const ADDRESSES_TRIED: usize = 4;
+
+impl Egress {
+    pub(super) async fn route(&self, host: &str) -> Result<Route> {
+        let place = timeout(CONNECT_LIMIT, self.lookups.clone().acquire_owned()).await??;
+        let (outlet, host, (sender, route)) =
+            (self.outlet.clone(), host.to_owned(), tokio::sync::oneshot::channel());
+        // A lookup cannot be cancelled, so slow ones must not take the threads that checkpoints need.
+        std::thread::Builder::new().spawn(move || drop((sender.send(outlet.route(&host)), place)))?;
+        let limit = if self.outlet.proxy.is_some() { LOOKUP_LIMIT } else { 3 * CONNECT_LIMIT };
+        Ok(match timeout(limit, route).await {
+            Ok(route) => route??,
+            Err(_) => self.outlet.choose(Vec::new())?,
+        })
+    }
+}
+
+/// A byte stream to the target.
+pub async fn dial(route: &Route, target: &Target) -> Result<Box<dyn Duplex>> {
+    let addresses = match route {
+        Route::Proxy(proxy) => {
+            return timeout(3 * CONNECT_LIMIT, tunnel(proxy, target))
+                .await
+                .context("the proxy did not answer")?;
+        }
+        Route::Direct(addresses) => addresses,
+    };
+    let mut dialled = Err(anyhow!("it has no address"));
+    for address in addresses.iter().take(ADDRESSES_TRIED) {
+        if dialled.is_err() {
+            dialled = open((*address, target.port)).await;
+        }
+    }
+    dialled
+}
+
+async fn open(address: impl ToSocketAddrs) -> Result<Box<dyn Duplex>> {
+    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.context("it did not answer")??;
+    Ok(Box::new(Socket::new(stream, None)?))
+}
+
+pub async fn dial_proxy(proxy: &Url) -> Result<Box<dyn Duplex>> {
+    let address =
+        format!("{}:{}", proxy.host_str().unwrap_or_default(), proxy.port_or_known_default().unwrap_or(80));
+    open(address).await.context("the worker's proxy cannot be reached")
+}
+
+pub fn login(proxy: &Url) -> Option<(HeaderName, HeaderValue)> {
+    let pair = format!(
+        "{}:{}",
+        Some(proxy.username()).filter(|user| !user.is_empty())?,
+        proxy.password().unwrap_or_default()
+    );
+    let encoded = base64::prelude::BASE64_STANDARD
+        .encode(percent_encoding::percent_decode_str(&pair).collect::<Vec<_>>());
+    Some((PROXY_AUTHORIZATION, format!("Basic {encoded}").try_into().ok()?))
+}
+
+async fn tunnel(proxy: &Url, target: &Target) -> Result<Box<dyn Duplex>> {
+    let (mut sender, connection) = forwarding::connect(dial_proxy(proxy).await?).await?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let mut request =
+        Request::connect(target.to_string()).header(HOST, target.to_string()).body(Empty::<Bytes>::new())?;
+    request.headers_mut().extend(login(proxy));
+    let response = sender.send_request(request).await?;
+    ensure!(response.status().is_success(), "the worker's proxy answered {}", response.status());
+    Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))
+}

@@ -1,0 +1,179 @@
+//! Passes on a guest's HTTP requests one by one. Each must be for the host that was connected to.
+
+use std::convert::Infallible;
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Context, Result, ensure};
+use berm_core::events::Reason;
+use berm_core::network::{Route, forwarding};
+use berm_guest::link::Duplex;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
+use hyper::header::{HOST, HeaderName, HeaderValue};
+use hyper::http::uri::Authority;
+use hyper::server::conn::http1::Builder;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::sync::Mutex;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::dialling::{dial, dial_proxy, login};
+use super::{Egress, Refused, Target, plain_name};
+
+/// Trusts the host's certificates, or those in `SSL_CERT_FILE`.
+pub(super) fn client_config() -> Result<ClientConfig> {
+    static ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        roots.into()
+    });
+    let config = ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()?;
+    Ok(config.with_root_certificates(ROOTS.clone()).with_no_client_auth())
+}
+
+pub struct Origin {
+    route: Route,
+    /// Whether it is spoken to in TLS, and gets the credentials.
+    secure: bool,
+    /// A connection that has not been used yet.
+    dialled: Option<Box<dyn Duplex>>,
+    open: Option<(SendRequest<Incoming>, AbortOnDropHandle<()>)>,
+    tunnel: Option<BoxFuture<'static, ()>>,
+}
+
+impl Origin {
+    pub fn plain(route: Route) -> Self {
+        Self { route, secure: false, dialled: None, open: None, tunnel: None }
+    }
+
+    pub fn secure(route: Route, dialled: Box<dyn Duplex>) -> Self {
+        Self { secure: true, dialled: Some(dialled), ..Self::plain(route) }
+    }
+
+    async fn connect(&mut self, target: &Target) -> Result<(SendRequest<Incoming>, AbortOnDropHandle<()>)> {
+        let mut stream = match (self.dialled.take(), &self.route) {
+            (Some(dialled), _) => dialled,
+            // Proxies tend to refuse a tunnel to this port.
+            (_, Route::Proxy(proxy)) if !self.secure => dial_proxy(proxy).await?,
+            (_, route) => dial(route, target).await?,
+        };
+        if self.secure {
+            let connector = TlsConnector::from(Arc::new(client_config()?));
+            stream = Box::new(connector.connect(target.host.clone().try_into()?, stream).await?);
+        }
+        let (sender, connection) = forwarding::connect(stream).await?;
+        Ok((sender, AbortOnDropHandle::new(tokio::spawn(connection))))
+    }
+
+    async fn exchange(
+        &mut self,
+        egress: &Egress,
+        target: &Target,
+        mut request: Request<Incoming>,
+    ) -> Result<Response<Incoming>> {
+        ensure!(is_for(&request, target), Refused(Reason::NameMismatch));
+        // The answer to TRACE would show the credentials.
+        ensure!(![Method::CONNECT, Method::TRACE].contains(request.method()), Refused(Reason::Policy));
+        if !request.headers().contains_key(HOST) {
+            request.headers_mut().insert(HOST, target.to_string().try_into()?);
+        }
+        let mut open = self.open.take();
+        if let Some((sender, _)) = &mut open
+            && sender.ready().await.is_err()
+        {
+            open = None;
+        }
+        let open = match open {
+            Some(open) => open,
+            None => self.connect(target).await?,
+        };
+        if self.secure {
+            for (name, value) in egress.rules.borrow().headers_for(&target.host) {
+                request.headers_mut().insert(HeaderName::try_from(name)?, HeaderValue::try_from(value)?);
+            }
+        } else if let Route::Proxy(proxy) = &self.route {
+            let path = request.uri().path_and_query().context("the request has no path")?;
+            *request.uri_mut() = hyper::Uri::builder()
+                .scheme("http")
+                .authority(&*target.host)
+                .path_and_query(path.clone())
+                .build()?;
+            request.headers_mut().extend(login(proxy));
+        }
+        let (response, tunnel) = forwarding::forward(&mut self.open.insert(open).0, request).await?;
+        self.tunnel = tunnel;
+        Ok(response)
+    }
+}
+
+fn is_for<B>(request: &Request<B>, target: &Target) -> bool {
+    let hosts = request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
+    hosts.chain(request.uri().authority().cloned().map(Some)).all(|named| {
+        named.is_some_and(|named| {
+            let is_same =
+                named.host() == target.host || plain_name(named.host()).as_ref() == Some(&target.host);
+            is_same
+                && !named.as_str().contains('@')
+                && named.port_u16().is_none_or(|port| port == target.port)
+        })
+    })
+}
+
+pub async fn serve(
+    egress: &Egress,
+    target: &Target,
+    guest: impl Duplex + 'static,
+    origin: Origin,
+) -> Result<()> {
+    let origin = Mutex::new(origin);
+    let answer = async |request| {
+        let exchanged = origin.lock().await.exchange(egress, target, request).await;
+        Ok::<_, Infallible>(exchanged.map_or_else(
+            |error| refusal(egress, target, &error).map(Either::Right),
+            |response| response.map(Either::Left),
+        ))
+    };
+    let mut server = Builder::new();
+    server.preserve_header_case(true).auto_date_header(false).half_close(true);
+    server.serve_connection(TokioIo::new(guest), hyper::service::service_fn(&answer)).with_upgrades().await?;
+    if let Some(tunnel) = origin.into_inner().tunnel {
+        tunnel.await;
+    }
+    Ok(())
+}
+
+fn refusal(egress: &Egress, target: &Target, error: &anyhow::Error) -> Response<Full<Bytes>> {
+    egress.explain(error, &target.to_string());
+    let mut response =
+        Response::new(format!("berm did not pass this request to {target}: {error:#}\n").into());
+    *response.status_mut() =
+        if error.is::<Refused>() { StatusCode::FORBIDDEN } else { StatusCode::BAD_GATEWAY };
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_name_in_a_request_must_be_the_targets() {
+        let fits = |uri: &str, hosts: &[&str]| {
+            let request = hosts.iter().fold(Request::get(uri), |request, host| request.header(HOST, *host));
+            is_for(&request.body(()).unwrap(), &Target { host: "a.example".into(), port: 443 })
+        };
+        assert!(
+            fits("/", &["A.example."]) && fits("https://a.example/", &["a.example:443"]) && fits("/", &[])
+        );
+        assert!(!fits("https://b.example/", &["a.example"]) && !fits("/", &["a.example", "b.example"]));
+        for host in ["b.example", "a.example:444", "b.example@a.example", "a.example.b", "a.example b", ""] {
+            assert!(!fits("/", &[host]), "{host}");
+        }
+    }
+}

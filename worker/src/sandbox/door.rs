@@ -1,0 +1,152 @@
+//! What visitors may do in a running guest. None of it is a job, or waits for one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berm_core::calls::GitMode;
+use berm_core::failure::{Code, Failure};
+use berm_core::master_key::MasterKey;
+use berm_core::sandboxes::{self, State};
+use berm_core::secrets;
+use berm_guest::files::{Query, Refusal};
+use berm_guest::link::{Channel, INBOUND_LIMIT, PIECE_BYTES, TERMINAL_LIMIT, relay};
+use berm_guest::protocol::{Exec, Reply, Role, Size};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::InspectReader;
+
+use super::Tenancy;
+use super::activity::Activity;
+use super::git::Git;
+use super::guest::Guest;
+use super::ledger::Ledger;
+use crate::agent::Agent;
+use crate::visits::send;
+
+/// More wait their turn.
+const READERS_AT_ONCE: usize = 16;
+/// How long a connection waits for a place, and for a server that runs to listen.
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// A connection that carries nothing for this long, or up to twice that, is closed.
+const SILENCE_LIMIT: Duration = Duration::from_secs(600);
+
+pub struct Door {
+    agent: Arc<Agent>,
+    activity: Arc<Activity>,
+    ledger: Ledger,
+    owner: String,
+    readers: Semaphore,
+    connections: Semaphore,
+    terminals: Semaphore,
+}
+
+impl Tenancy<'_> {
+    pub(super) fn open_door(&self, guest: &Guest) {
+        self.host.visits.open_door(&self.sandbox.id, || Door {
+            agent: guest.agent.clone(),
+            activity: guest.activity.clone(),
+            ledger: self.ledger.clone(),
+            owner: self.sandbox.owner_id.clone(),
+            readers: Semaphore::new(READERS_AT_ONCE),
+            connections: Semaphore::new(INBOUND_LIMIT),
+            terminals: Semaphore::new(TERMINAL_LIMIT),
+        });
+    }
+}
+
+impl Door {
+    pub async fn files(&self, query: Query, visitor: &mut Channel) -> Result<()> {
+        let (_turn, mut answers) = (self.readers.acquire().await?, self.agent.query(query).await?);
+        loop {
+            let reply = self.agent.next(&mut answers).await?;
+            let goes_on = matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
+            send(visitor, reply).await?;
+            if !goes_on {
+                return Ok(());
+            }
+        }
+    }
+
+    pub async fn git(&self, key: &MasterKey, mode: GitMode) -> Result<Vec<Reply>> {
+        let _turn = self.readers.acquire().await?;
+        let secrets = secrets::values(&mut *self.ledger.pool.acquire().await?, key, &self.owner).await?;
+        Ok(match (Git { agent: &self.agent, secrets }).run(mode.into(), "", None, Code::GitFailed).await {
+            Ok(printed) => {
+                let pieces = printed
+                    .text
+                    .as_bytes()
+                    .chunks(PIECE_BYTES)
+                    .map(|piece| Reply::Output(piece.to_vec().into()));
+                pieces.chain([Reply::Count(printed.cut.into())]).collect()
+            }
+            Err(error) => {
+                vec![Reply::Refused(Refusal::GitFailed.because(error.downcast::<Failure>()?.message))]
+            }
+        })
+    }
+
+    pub async fn connect(&self, visitor: &mut Channel) -> Result<()> {
+        let deadline = Instant::now() + CONNECT_LIMIT;
+        let Ok(_place) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
+            return send(
+                visitor,
+                Reply::Refused(
+                    Refusal::Crowded.because(format!("The App has {INBOUND_LIMIT} connections open.")),
+                ),
+            )
+            .await;
+        };
+        let mut server = loop {
+            match self.agent.connect().await? {
+                Ok(server) => break server,
+                // A dev server may be restarting itself.
+                Err(true) if Instant::now() < deadline => sleep(CONNECT_LIMIT / 100).await,
+                Err(running) => {
+                    return send(visitor, Reply::Server { running, output: Default::default() }).await;
+                }
+            }
+        };
+        send(visitor, Reply::Ready).await?;
+        let heard = AtomicBool::new(true);
+        let hear = |_: &[u8]| heard.store(true, Ordering::Relaxed);
+        let silence = async {
+            while heard.swap(false, Ordering::Relaxed) {
+                sleep(SILENCE_LIMIT).await;
+            }
+        };
+        let (mut visitor, mut server) =
+            (InspectReader::new(visitor, hear), InspectReader::new(&mut server, hear));
+        tokio::select! {
+            relayed = relay(&mut visitor, &mut server) => Ok(relayed?),
+            () = silence => Ok(()),
+        }
+    }
+
+    pub async fn terminal(&self, script: String, size: Size, visitor: &mut Channel) -> Result<()> {
+        let Ok(_place) = self.terminals.try_acquire() else {
+            return send(
+                visitor,
+                Reply::Refused(
+                    Refusal::Crowded.because(format!("The Environment has {TERMINAL_LIMIT} terminals open.")),
+                ),
+            )
+            .await;
+        };
+        let _busy = self.activity.busy();
+        fenced!(self.ledger, |db, sandbox| {
+            ensure!(sandbox.state == State::Running, "the sandbox is stopping");
+            sandboxes::mark_unsaved(db, sandbox).await?
+        })?;
+        let mut terminal =
+            self.agent.terminal(Exec { script, role: Role::Terminal, ..Exec::default() }, size).await?;
+        let first = self.agent.next(&mut terminal).await?;
+        let opened = first == Reply::Ready;
+        send(visitor, first).await?;
+        if opened {
+            relay(visitor, &mut terminal).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,94 @@
+//! Turns what an App's install, build and server print into masked lines for its log.
+
+use std::collections::VecDeque;
+
+use berm_core::masking::Masker;
+use berm_core::secrets::Values;
+
+const LINE_BYTES: usize = 2000;
+/// Of the lines that come between two writes to the log, the newest are kept.
+const WAITING_LINES: usize = 500;
+const TAIL_LINES: usize = 100;
+
+#[derive(Default)]
+pub struct Journal {
+    /// `None` until it knows the Secrets.
+    masker: Option<Masker>,
+    line: Vec<u8>,
+    waiting: VecDeque<String>,
+    dropped: usize,
+    tail: VecDeque<String>,
+}
+
+impl Journal {
+    pub fn has_begun(&self) -> bool {
+        self.masker.is_some()
+    }
+
+    /// For the output of another process.
+    pub fn begin(&mut self, secrets: &Values) {
+        self.end_line();
+        self.masker = Some(Masker::new(secrets));
+        self.tail.clear();
+    }
+
+    pub fn push(&mut self, piece: &[u8]) {
+        let masked = self.masker.as_mut().map(|masker| masker.push(piece)).unwrap_or_default();
+        for part in masked.split_inclusive(|byte| *byte == b'\n') {
+            self.line.extend(part.iter().filter(|byte| **byte != 0).take(LINE_BYTES - self.line.len()));
+            if part.ends_with(b"\n") {
+                self.end_line();
+            }
+        }
+    }
+
+    fn end_line(&mut self) {
+        let line = String::from_utf8_lossy(std::mem::take(&mut self.line).trim_ascii_end()).into_owned();
+        if !line.is_empty() {
+            self.waiting.push_back(line.clone());
+            self.tail.push_back(line);
+            self.dropped += self.waiting.drain(..self.waiting.len().saturating_sub(WAITING_LINES)).count();
+            self.tail.drain(..self.tail.len().saturating_sub(TAIL_LINES));
+        }
+    }
+
+    /// The last lines of a process that has ended or has had its time.
+    pub fn tail(&mut self) -> String {
+        self.end_line();
+        self.tail.iter().map(|line| format!("{line}\n")).collect()
+    }
+
+    pub fn take_lines(&mut self) -> Vec<String> {
+        let dropped = Some(std::mem::take(&mut self.dropped)).filter(|count| *count > 0);
+        dropped
+            .map(|count| format!("[berm: {count} lines were dropped]"))
+            .into_iter()
+            .chain(self.waiting.drain(..))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn lines_are_masked_before_they_are_cut_and_none_is_dropped_unsaid(long in 1990..2005usize, count in 0..1200usize, size in 1..5000usize) {
+            let mut journal = Journal::default();
+            journal.begin(&Values::from([("K".into(), "qqqqqqqq".into())]));
+            let output = format!("{}{}qqqqqqqq\r\n\0last", "a\n".repeat(count), "x".repeat(long));
+            output.as_bytes().chunks(size).for_each(|piece| journal.push(piece));
+            prop_assert!(journal.tail().ends_with("\nlast\n"));
+            let lines = journal.take_lines();
+            prop_assert!(lines.iter().all(|line| line.len() <= LINE_BYTES && !line.contains(['q', '\r', '\0'])));
+            let dropped = lines[0].split(' ').nth(1).map(|count| count.parse::<usize>().unwrap());
+            prop_assert_eq!(dropped.map_or(lines.len(), |dropped| dropped + WAITING_LINES), count + 2);
+        }
+    }
+}
