@@ -126,6 +126,8 @@ fn the_manuals_examples_print_what_they_say() {
         include_str!("../../docs/apps.md"),
         include_str!("../../docs/files.md"),
         include_str!("../../docs/environments.md"),
+        include_str!("../../docs/network.md"),
+        include_str!("../../docs/deploying.md"),
     ] {
         berm_harness::run_examples(page, "client=", folder.path());
     }

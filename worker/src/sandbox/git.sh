@@ -20,7 +20,8 @@ fail() {
 locks_may_be_live() {
   local process name
   for process in /proc/[0-9]*; do
-    [[ -O $process && $process != "/proc/$$" ]] && read -r name 2>/dev/null <"$process/comm" || continue
+    [[ -O $process && $process != "/proc/$$" ]] || continue
+    read -r name 2>/dev/null <"$process/comm" || continue
     [[ $name == git* || -n $(find "$process/fd" -lname "$PWD/.git/*.lock" 2>/dev/null) ]] && return
     [[ -n $(find "$@" -mmin -1 2>/dev/null) ]] && return
   done
