@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequestParts, MatchedPath};
 use axum::http::HeaderMap;
-use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::request::Parts;
 use berm_core::failure::{Code, Failure};
 use berm_core::page::Window;
@@ -177,6 +177,12 @@ pub struct Pieces {
 
 impl Pieces {
     pub fn new(headers: &HeaderMap, body: Body, limit: u64, too_large: Code) -> Result<Self, Failure> {
+        if headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
+            return Err(Failure::new(
+                Code::UnsupportedMediaType,
+                "Send the body without a `Content-Encoding`.",
+            ));
+        }
         let pieces =
             Self { stream: body.into_data_stream(), hasher: blake3::Hasher::new(), limit, too_large };
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());

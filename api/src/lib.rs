@@ -5,6 +5,7 @@ mod auth;
 mod check;
 mod gateway;
 mod input;
+mod listening;
 mod mutation;
 mod openapi;
 mod reply;
@@ -15,7 +16,7 @@ mod waiting;
 use std::sync::Arc;
 
 use anyhow::Result;
-use axum::serve::ListenerExt;
+
 use berm_core::calls::Calls;
 use berm_core::master_key::MasterKey;
 use berm_core::network::normal_domain;
@@ -96,20 +97,15 @@ pub async fn run(
         waiters: Waiters::default(),
         shutdown: shutdown.clone(),
     });
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+
     // Round the whole router, so that nothing meant for the API's replies is added to an App's.
     let router = axum::Router::new().fallback_service(routes::router(api.clone()));
     let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::divert));
-    let serving = axum::serve(listener, router.into_make_service_with_connect_info::<std::net::SocketAddr>());
-    let slow_clients = async {
-        shutdown.cancelled().await;
-        tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-    };
     tracing::info!(%address, "ready");
     tokio::select! {
-        result = serving.with_graceful_shutdown(shutdown.clone().cancelled_owned()) => result?,
+        () = listening::serve(listener, router, &shutdown) => {}
         () = db::listen(&api.pool, jobs::ENDED_CHANNEL, |job| api.waiters.wake(job)) => {}
-        () = slow_clients => {}
+
     }
     Ok(())
 }

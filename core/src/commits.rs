@@ -29,15 +29,34 @@ pub struct Commit {
     pub checkpoint_id: String,
 }
 
-/// What Git reports of HEAD.
+/// What Git reports of a commit.
 #[derive(Debug, Clone)]
 pub struct Head {
     pub sha: String,
     pub subject: String,
 }
 
-/// Returns the existing row if this commit is already listed.
+pub struct Heads {
+    pub current: Head,
+    /// The App's first commit, which is listed with the first backup.
+    pub template: Option<Head>,
+}
+
+/// Returns the existing row if the current commit is already listed.
 pub async fn record(
+    db: &mut PgConnection,
+    app: &AppId,
+    heads: &Heads,
+    created_by: &str,
+    backup: &CheckpointId,
+) -> Result<Commit> {
+    if let Some(template) = &heads.template {
+        insert(db, app, template, SYSTEM, backup).await?;
+    }
+    insert(db, app, &heads.current, created_by, backup).await
+}
+
+async fn insert(
     db: &mut PgConnection,
     app: &AppId,
     head: &Head,

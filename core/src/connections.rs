@@ -17,6 +17,8 @@ use crate::page::{Page, Window};
 use crate::secrets::Values;
 
 const LIMIT: i64 = 32;
+/// An MCP server's shorter values are settings such as `1`, whose masking would garble all output.
+const MASKED_BYTES: usize = 8;
 
 pub trait Settings: Serialize + DeserializeOwned + Send + Sync + Unpin + 'static {
     /// The prefix of its ids, and its kind in the table.
@@ -174,7 +176,7 @@ pub async fn mcp_config(
             None => json!({ "command": command, "args": args, "env": values }),
         };
         servers.insert(server.name, entry);
-        secrets.extend(values);
+        secrets.extend(values.into_iter().filter(|(_, value)| value.len() >= MASKED_BYTES));
     }
     Ok((json!({ "mcpServers": servers }), secrets))
 }

@@ -78,7 +78,9 @@ pub async fn hand_over(
     deploy: &Deploy,
     commit: &Commit,
 ) -> Result<()> {
-    if !jobs::queue(db, &app.id).await?.iter().any(|place| place.id == job.id) {
+    if !jobs::queue(db, &app.id).await?.iter().any(|place| place.id == job.id)
+        || jobs::yield_to_cancel(db, job).await?
+    {
         return Ok(());
     }
     let spec = Spec {
@@ -104,13 +106,16 @@ pub async fn hand_over(
 }
 
 /// Gives it the traffic. Its predecessor has 30 s to finish the requests that it has.
-pub async fn publish(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+pub async fn publish(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
+    if jobs::yield_to_cancel(db, job).await? {
+        return Ok(());
+    }
     let supersede = "UPDATE deployments SET status = 'superseded', retire_at = now() + '30 s' WHERE app_id = $1 AND status = 'live' AND sandbox_id <> $2";
     sqlx::query(supersede).bind(&sandbox.spec.app_id).bind(&sandbox.id).execute(&mut *db).await?;
     let publish =
         "UPDATE deployments SET status = 'live', published_at = now() WHERE id = $1 AND status = 'building'";
-    sqlx::query(publish).bind(&sandbox.owner_id).execute(db).await?;
-    Ok(())
+    sqlx::query(publish).bind(&sandbox.owner_id).execute(&mut *db).await?;
+    jobs::succeed_with_owner(db, sandbox, job).await
 }
 
 pub(crate) async fn fail(db: &mut PgConnection, id: &DeploymentId, failure: &Failure) -> Result<()> {

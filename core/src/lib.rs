@@ -49,7 +49,6 @@ pub mod jobs;
 pub mod keys;
 pub mod logs;
 pub mod manifest;
-pub mod masking;
 pub mod master_key;
 pub mod network;
 pub mod page;

@@ -1,14 +1,15 @@
 //! An App's servers: the one behind its preview, and that of its live deployment.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection};
 
 use crate::deployments;
-use crate::failure::Failure;
+use crate::failure::{Code, Failure};
 use crate::id::{AccountId, AppId, JobId, SandboxId};
-use crate::jobs::{self, Work};
+use crate::jobs::order::Place;
+use crate::jobs::{self, JobKind, Work};
 use crate::sandboxes::{Profile, Sandbox};
 
 names! { Stage { Preview, Production } }
@@ -25,6 +26,8 @@ pub struct Serve {
     /// Its public name. One that was started under another is restarted.
     pub host: String,
     pub restart: bool,
+    /// Whether it was traffic that found the server down.
+    pub for_visitor: bool,
 }
 
 /// The sandbox that a host name leads to.
@@ -52,18 +55,25 @@ pub async fn visit(db: &mut PgConnection, sandbox: &SandboxId, host: &str) -> Re
     let select = concat!(
         touch!(),
         "SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running' AND server_host = $2
-         AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'serve' AND (status = 'running' OR work @> '{\"restart\": true}'))"
+         AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND (kind = 'reload' OR kind = 'serve' AND status = 'running'))"
     );
     Ok(sqlx::query_scalar(select).bind(sandbox).bind(host).fetch_optional(db).await?)
 }
 
-/// Why the server did not start, if that was in the last 5 s. Traffic leaves it alone for so long.
-pub async fn recent_failure(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<Failure>> {
-    let select = "SELECT error FROM (SELECT * FROM jobs WHERE owner_id = $1 ORDER BY seq DESC LIMIT 50) newest
-        WHERE sandbox_id = $2 AND kind = 'serve' AND finished_at > now() - interval '5 s' ORDER BY seq DESC LIMIT 1";
-    let error: Option<Option<Json<Failure>>> =
-        sqlx::query_scalar(select).bind(sandbox.client_id()).bind(&sandbox.id).fetch_optional(db).await?;
-    Ok(error.flatten().map(|error| error.0))
+/// Traffic leaves a server alone for 5 s after a failed start, and once it has had to start it five
+/// times in 30 s.
+pub async fn require_startable(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    let select = "SELECT CASE WHEN finished_at > now() - interval '5 s' THEN error END, work @> '{\"for_visitor\": true}'
+                  FROM (SELECT * FROM jobs WHERE owner_id = $1 ORDER BY seq DESC LIMIT 50) newest
+                  WHERE sandbox_id = $2 AND kind IN ('serve', 'reload') AND finished_at > now() - interval '30 s' ORDER BY seq DESC";
+    let starts: Vec<(Option<Json<Failure>>, bool)> =
+        sqlx::query_as(select).bind(sandbox.client_id()).bind(&sandbox.id).fetch_all(db).await?;
+    if let Some((Some(Json(failure)), _)) = starts.first() {
+        bail!(failure.clone());
+    }
+    let keeps_exiting = Failure::new(Code::ServerFailed, "The server keeps exiting. See the App's logs.");
+    ensure!(starts.iter().take_while(|(_, for_visitor)| *for_visitor).count() < 5, keeps_exiting);
+    Ok(())
 }
 
 /// Comes in the transaction that reads the server's Secrets.
@@ -83,13 +93,9 @@ pub(crate) async fn restart_all(db: &mut PgConnection, app: &Sandbox) -> Result<
     let current: Vec<SandboxId> = sqlx::query_scalar(select).bind(&app.owner_id).fetch_all(&mut *db).await?;
     sandboxes.retain(|sandbox| current.contains(&sandbox.id));
     for sandbox in sandboxes.iter().chain([app]) {
-        let waits = |job: &jobs::Job| {
-            job.started_at.is_none() && matches!(job.work, Work::Serve(Serve { restart: true, .. }))
-        };
-        if let Some(host) = sandbox.server_host.clone()
-            && !jobs::open(db, &sandbox.id).await?.iter().any(waits)
-        {
-            jobs::submit(db, sandbox, &JobId::random(), &Work::Serve(Serve { host, restart: true })).await?;
+        let waits = |job: &Place| job.kind == JobKind::Reload && !job.running;
+        if sandbox.server_host.is_some() && !jobs::queue(db, &sandbox.id).await?.iter().any(waits) {
+            jobs::submit(db, sandbox, &JobId::random(), &Work::Reload).await?;
         }
     }
     Ok(())

@@ -14,6 +14,9 @@ use ignore::WalkBuilder;
 /// Leaves most of an App's storage free, with the files stored a second time by Git.
 const BYTE_LIMIT: u64 = 200 << 20;
 const FILE_LIMIT: usize = 50_000;
+/// Unless a `.gitignore` asks for them.
+const NEVER_COMMITTED: &str =
+    ".env\n.env.*\n!.env.example\n.dev.vars\n.dev.vars.*\n.celld/\n.cache/\nnode_modules/\n";
 
 macro_rules! file {
     ($name:literal) => {
@@ -140,6 +143,9 @@ fn commit_and_pack(folder: &Path, id: &str, time: gix::date::Time) -> Result<Vec
         message: format!("Start from the template {id}\n").into(),
         extra_headers: Vec::new(),
     };
-    crate::point_at(&repository, repository.write_object(commit)?.detach(), Some("main"))?;
+    let commit = repository.write_object(commit)?.detach();
+    crate::point_at(&repository, commit, Some("main"))?;
+    repository.reference("refs/berm/template", commit, gix::refs::transaction::PreviousValue::Any, "")?;
+    put(&folder.join(".git/info/exclude"), NEVER_COMMITTED)?;
     Ok(zstd::encode_all(archive_of(folder, false)?, 3)?)
 }

@@ -1,6 +1,6 @@
 // An App's server for tests. It tells what it is asked, and what it has.
 import { createHash } from "node:crypto";
-import { appendFileSync, existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { appendFileSync, copyFileSync, existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { createServer } from "node:http";
 
 const version = existsSync("version") ? readFileSync("version", "utf8") : "";
@@ -17,9 +17,13 @@ const handlers = {
     const timer = setInterval(() => existsSync("go") && response.end("ended\n"), 50);
     response.on("close", () => clearInterval(timer));
   },
+  "/refuse": (request, response) => {
+    response.writeHead(413, { "Content-Length": 0 }).end(() => request.socket.destroy());
+  },
   "/slow": (_, response) => setTimeout(() => response.end(version), 300),
   "/write": (_, response) => {
     appendFileSync("version", "+");
+    copyFileSync("berm.toml", "copy");
     mkdirSync("made");
     writeFileSync("made/open", "");
     writeFileSync("private", "", { mode: 0o600 });

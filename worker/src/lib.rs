@@ -11,6 +11,7 @@ mod recorder;
 mod roster;
 mod sandbox;
 mod settings;
+mod silence;
 pub mod sys;
 mod visits;
 mod volumes;

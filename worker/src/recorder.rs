@@ -5,9 +5,9 @@ use std::io::{self, Seek, Write};
 
 use anyhow::Result;
 use berm_core::commands::Output;
-use berm_core::masking::Masker;
 use berm_core::runs::{RECORD_LIMIT, Record};
 use berm_core::store::{Object, Store};
+use berm_guest::masking::Masker;
 use futures::TryStreamExt;
 use tokio::sync::watch;
 
@@ -55,7 +55,7 @@ impl Recorder {
     /// Call it when the input has ended. Returns the head.
     pub fn finish(&mut self) -> Output {
         if self.taken < Self::INPUT_LIMIT {
-            let rest = std::mem::take(&mut self.masker).finish();
+            let rest = self.masker.finish();
             self.write(&rest);
         }
         self.head.clone()

@@ -53,6 +53,10 @@ impl Visits {
         self.open().doors.entry(sandbox.clone()).or_insert_with(|| door().into());
     }
 
+    pub fn door(&self, sandbox: &SandboxId) -> Option<Arc<Door>> {
+        self.open().doors.get(sandbox).cloned()
+    }
+
     /// Closes the door when dropped, whoever is inside.
     pub fn doorstop<'a>(&'a self, sandbox: &'a SandboxId) -> Offer<'a> {
         Offer { visits: self, sandbox, withdraw: |open, sandbox| drop(open.doors.remove(sandbox)) }
@@ -100,7 +104,7 @@ pub async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
 }
 
 async fn answer(host: &Host, Call { sandbox, ask }: Call, channel: &mut Channel) -> Result<()> {
-    let door = || host.visits.open().doors.get(&sandbox).cloned().context("the sandbox is not running here");
+    let door = || host.visits.door(&sandbox).context("the sandbox is not running here");
     match ask {
         Ask::Files(query) => door()?.files(query, channel).await,
         Ask::Connect => door()?.connect(channel).await,

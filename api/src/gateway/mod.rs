@@ -91,6 +91,11 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
     let (mut sender, connection) = forwarding::connect(reaching::connect(api, address, site).await?).await?;
     tokio::spawn(connection);
 
+    // In a request with a whole URL, it is that which has led here, and not `Host`.
+    if let Some(named) = request.uri().authority().cloned() {
+        request.headers_mut().insert(HOST, named.as_str().rsplit('@').next().unwrap_or_default().try_into()?);
+        *request.uri_mut() = request.uri().path_and_query().map_or("/", |path| path.as_str()).parse()?;
+    }
     let headers = request.headers_mut();
     let earlier = headers.get_all("x-forwarded-for").iter().filter_map(|value| value.to_str().ok());
     let clients = earlier.chain([&*peer.ip().to_string()]).collect::<Vec<_>>().join(", ");

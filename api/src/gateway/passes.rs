@@ -2,7 +2,7 @@
 //! is short-lived, and is swapped for one in a cookie, which the App's server never sees.
 
 use axum::extract::Request;
-use axum::http::header::{CACHE_CONTROL, COOKIE, LOCATION, ORIGIN, SET_COOKIE};
+use axum::http::header::{CACHE_CONTROL, COOKIE, LOCATION, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use berm_core::failure::{Code, Failure};
@@ -74,6 +74,18 @@ fn extract<'a>(pairs: impl Iterator<Item = &'a str>, name: &str) -> (Vec<&'a str
     (ours.iter().filter_map(|pair| Some(pair.split_once('=')?.1)).collect(), others)
 }
 
+/// Whether another host's page makes the request, other than by leading to the preview. Browsers
+/// count the pages of other Apps as the same site, and send the cookie for them too.
+fn is_foreign(request: &Request, host: &str) -> bool {
+    let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
+    match header("sec-fetch-site") {
+        Some("same-origin" | "none") => false,
+        Some(_) => !(request.method().is_safe() && header("sec-fetch-mode") == Some("navigate")),
+        None => header("origin")
+            .is_some_and(|from| !url::Url::parse(from).is_ok_and(|from| from.host_str() == Some(host))),
+    }
+}
+
 /// Takes the cookie out of a request that may go on. One with a pass in its URL gets a redirect instead.
 pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Result<Option<Response>> {
     let (now, origin, for_cookie) =
@@ -88,12 +100,7 @@ pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Resul
     let (held, cookies) = extract(cookies.split(';'), COOKIE_NAME);
     let (shown, query) = extract(request.uri().query().unwrap_or_default().split('&'), PARAMETER);
     let is_invited = shown.iter().any(|pass| Signer::new(api, PARAMETER, app).accepts(pass, now));
-    // Browsers count the pages of other Apps as the same site, and send the cookie for them too.
-    let is_foreign = request.headers().get(ORIGIN).is_some_and(|from| {
-        url::Url::parse(from.to_str().unwrap_or_default()).is_ok_and(|from| from.host_str() != Some(host))
-            || from == "null"
-    });
-    if !is_invited && (is_foreign || !held.iter().any(|pass| for_cookie.accepts(pass, now))) {
+    if !is_invited && (is_foreign(request, host) || !held.iter().any(|pass| for_cookie.accepts(pass, now))) {
         return Err(Failure::new(
             Code::Unauthenticated,
             "This preview needs a fresh URL from POST /api/apps/{id}/preview.",

@@ -71,14 +71,19 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Cha
 async fn ask_to_serve(api: &Api, address: &Address, site: &Site) -> Result<Option<JobId>> {
     let mut db = api.pool.begin().await?;
     let Some(sandbox) = sandboxes::lock(&mut db, &site.sandbox_id).await? else { return Ok(None) };
-    if let Some(underway) =
-        jobs::queue(&mut db, &sandbox.id).await?.into_iter().find(|job| job.kind == JobKind::Serve)
+    if let Some(underway) = jobs::queue(&mut db, &sandbox.id)
+        .await?
+        .into_iter()
+        .find(|job| matches!(job.kind, JobKind::Serve | JobKind::Reload))
     {
         return Ok(Some(underway.id));
     }
     admission::require_retry_due(&sandbox)?;
-    servers::recent_failure(&mut db, &sandbox).await?.map_or(Ok(()), Err)?;
-    let (id, work) = (JobId::random(), Work::Serve(Serve { host: address.host.clone(), restart: false }));
+    servers::require_startable(&mut db, &sandbox).await?;
+    let (id, work) = (
+        JobId::random(),
+        Work::Serve(Serve { host: address.host.clone(), restart: false, for_visitor: true }),
+    );
     admission::submit(&mut db, &sandbox, &id, &work, true).await?;
     db.commit().await?;
     Ok(Some(id))

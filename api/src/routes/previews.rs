@@ -33,6 +33,7 @@ async fn open_preview(Id(id): Id<AppId>, request: Mutation<NewPreview>) -> Resul
     let serve = Serve {
         host: host_of(&request.caller, &id, Stage::Preview).await?,
         restart: request.body.restart.unwrap_or_default(),
+        for_visitor: false,
     };
     request.submit(id.as_str(), Work::Serve(serve)).await
 }

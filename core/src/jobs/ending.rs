@@ -40,7 +40,7 @@ pub async fn end(db: &mut PgConnection, job: &Job, ending: Ending) -> Result<()>
     sqlx::query(
         "WITH ended AS (
              UPDATE jobs SET status = $2, http_status = $3, result = $4, error = $5, finished_at = now(),
-                 work = work #- '{script,command}' #- '{script,env}'
+                 work = (work - 'message') #- '{script,command}' #- '{script,env}'
              WHERE id = $1 AND finished_at IS NULL RETURNING id, sandbox_id
          ), active AS (
              UPDATE sandboxes SET active_at = now() WHERE id = (SELECT sandbox_id FROM ended)
@@ -101,6 +101,17 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
     end(db, job, Ending { status, http_status, result: None, error: Some(failure.clone()) }).await
 }
 
+/// For the last moment before a step that cannot be undone. Returns whether the job is over.
+pub(crate) async fn yield_to_cancel(db: &mut PgConnection, job: &Job) -> Result<bool> {
+    let select = sqlx::query_scalar("SELECT cancel_requested FROM jobs WHERE id = $1").bind(&job.id);
+    let cancelled = select.fetch_one(&mut *db).await?;
+    if cancelled {
+        abandon(db, job, JobStatus::Cancelled, &Failure::new(Code::Cancelled, "The job was cancelled."))
+            .await?;
+    }
+    Ok(cancelled)
+}
+
 /// A waiting job ends at once. A running one ends once its worker has killed it.
 pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<()> {
     let sandbox_id = get(db, scope, id).await?.sandbox_id;
@@ -109,6 +120,12 @@ pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<
     match job.status {
         // A deployment has moved on to its own sandbox meanwhile.
         _ if job.sandbox_id != sandbox_id => Box::pin(cancel(db, scope, id)).await,
+        JobStatus::Queued if job.kind == JobKind::Reload => {
+            bail!(Failure::new(
+                Code::NotCancellable,
+                "Without this job, a server would keep its old Secrets."
+            ))
+        }
         JobStatus::Queued => {
             let failure = Failure::new(Code::Cancelled, "The job was cancelled before it started.");
             abandon(db, &job, JobStatus::Cancelled, &failure).await

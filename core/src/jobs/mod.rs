@@ -10,6 +10,7 @@ use chrono::{DateTime, Utc};
 use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, PgPool};
 
+pub(crate) use self::ending::yield_to_cancel;
 pub use self::ending::{ENDED_CHANNEL, Ending, abandon, cancel, end, succeed_with_owner};
 pub use self::work::{FileEdit, JobKind, Script, Work};
 use crate::accounts::Scope;
@@ -90,6 +91,7 @@ pub async fn settle_without_guest(db: &mut PgConnection, sandbox: &Sandbox, job:
     let saved = sandbox.manifest.clone().filter(|_| !sandbox.unsaved);
     match (&job.work, saved) {
         (Work::Stop { .. }, _) if sandbox.worker_id.is_none() => succeed_with_owner(db, sandbox, job).await?,
+        (Work::Reload, _) if sandbox.server_host.is_none() => succeed_with_owner(db, sandbox, job).await?,
         (Work::Fork(fork), _) if !fork.needs_checkpoint(sandbox) => {
             forks::settle(db, sandbox, job, fork).await?
         }
@@ -120,7 +122,7 @@ pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId,
     .bind(work.kind())
     .bind(Json(work))
     .bind(matches!(work, Work::Start { reason: Reason::Recovery }))
-    .bind(matches!(work, Work::Write { file, .. } | Work::DeleteFile { file } if file.immediate))
+    .bind(work.is_immediate())
     .fetch_one(db)
     .await?)
 }

@@ -2,7 +2,7 @@
 //!
 //! Jobs run one at a time, as accepted, with two exceptions. A recovery goes first, because the
 //! jobs that wait were accepted for a running sandbox: a stop among them must still commit and
-//! back up. And an immediate edit passes a command or Run, and whatever waits behind that.
+//! back up. And an immediate job passes a command or Run, and whatever waits behind that.
 //! Cancelling and deleting are not in the queue at all, and so never wait.
 
 use sqlx::FromRow;

@@ -14,7 +14,7 @@ use crate::rollbacks::Rollback;
 use crate::servers::Serve;
 
 names! {
-    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete }
+    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Reload, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete }
 }
 
 impl JobKind {
@@ -71,10 +71,14 @@ pub enum Work {
         commit_id: String,
     },
     Commit {
+        /// Erased when the job ends.
+        #[serde(default)]
         message: String,
         created_by: String,
     },
     Serve(Serve),
+    /// Gives a server that runs the Secrets as they are now. It passes commands, as an immediate edit does.
+    Reload,
     /// A deployment's part in the App's sandbox, and then in its own.
     Deploy(Deploy),
     Build(Deploy),
@@ -125,12 +129,20 @@ impl Work {
             Self::Rollback(_) => JobKind::Rollback,
             Self::Commit { .. } => JobKind::Commit,
             Self::Serve(_) => JobKind::Serve,
+            Self::Reload => JobKind::Reload,
             Self::Deploy(_) | Self::Build(_) => JobKind::Deploy,
             Self::Initialize => JobKind::Initialize,
             Self::Run { .. } => JobKind::Run,
             Self::Checkpoint { .. } => JobKind::Checkpoint,
             Self::Fork(_) => JobKind::Fork,
             Self::Delete => JobKind::Delete,
+        }
+    }
+
+    pub fn is_immediate(&self) -> bool {
+        match self {
+            Self::Write { file, .. } | Self::DeleteFile { file } => file.immediate,
+            other => matches!(other, Self::Reload),
         }
     }
 

@@ -43,7 +43,7 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
     let ((_berm, app), folder) = (start(), tempfile::tempdir().unwrap());
     bash(&folder, "mkdir -p in/{a,empty,dist,was-file,.git,.agents/skills/judt-apps}; cd in; echo new >a/both; ln a/both twin; ln -s /etc link
         touch .env dist/x .git/config .agents/skills/judt-apps/SKILL.md was-folder; chmod 600 twin; chmod 700 empty; touch -d @1000000000 twin
-        tar -czf ../in.tgz .");
+        tar -czf ../in.tgz . ./twin; zcat ../in.tgz | pzstd -q >../in.zst");
     app.sh("mkdir -p a old/node_modules gone/deep was-folder; echo old >a/both; touch a/mine old/{x,node_modules/y} gone/deep/z was-file was-folder/w; echo hush >.env");
     let list = "find . -path ./.git -prune -o -path ./.agents -prune -o ! -type d -print | sort | xargs";
     assert_eq!(import(&app, "", &folder.path().join("in.tgz")).expect(200)["files"], 4);
@@ -56,7 +56,7 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
         "new\nhush\neditor 600 2 1000000000\n700"
     );
 
-    import(&app, "?replace=true", &folder.path().join("in.tgz")).expect(200);
+    import(&app, "?replace=true", &folder.path().join("in.zst")).expect(200);
     assert_eq!(app.sh(list), "./.env ./a/both ./link ./old/node_modules/y ./twin ./was-folder");
     app.sh("test -s .agents/skills/judt-apps/SKILL.md && test ! -e gone && git log >/dev/null");
     fs::write(folder.path().join("out"), app.get("/archive").bytes).unwrap();
@@ -72,8 +72,10 @@ fn a_bad_archive_is_refused_with_its_cause_and_changes_nothing() {
     bash(&folder, "echo new >f; touch x; ln -s /tmp link; mkfifo fifo; seq 9999 >text; : >empty; truncate -s 900M huge
         tar -Pcf up.tar f --transform 's|^x|../x|' x; tar -Pcf root.tar f --transform 's|^x|/x|' x; tar -cf below.tar f link --transform 's|^x|link/x|' x
         tar -cf fifo.tar f fifo; tar -cf - f text | head -c 1024 >cut.tar; tar --zstd -cf - f text | head -c -9 >cut.zst; tar --zstd -cf huge.zst f huge");
-    app.write("f", b"old").send().expect(200);
+    bash(&folder, "tar -cf over.tar f --transform 's|^x|d|' x");
+    app.sh("printf old >f; mkdir -p d/e; touch d/e/.env");
     for (file, cause) in [
+        ("over.tar", "holds `.env`"),
         ("up.tar", "\"../x\": it would leave"),
         ("root.tar", "would leave"),
         ("below.tar", "below a link"),
@@ -87,5 +89,5 @@ fn a_bad_archive_is_refused_with_its_cause_and_changes_nothing() {
         assert!(message.contains(cause), "{file}: {message}");
     }
     import(&app, "", &folder.path().join("huge.zst")).error(507, "storage_full");
-    assert_eq!(app.sh("ls . /tmp; cat f; ls -d /.berm* 2>/dev/null; true"), ".:\nf\n\n/tmp:\nold");
+    assert_eq!(app.sh("ls . /tmp; cat f; ls -d /.berm* 2>/dev/null; true"), ".:\nd\nf\n\n/tmp:\nold");
 }

@@ -50,7 +50,7 @@ fn a_commit_takes_one_line_and_with_no_change_is_the_current_one() {
     assert_eq!(app.commit("Nothing"), commits[1]);
     assert_eq!(
         column(&app.get("/commits").expect(200)["results"], "message"),
-        [&*messages[1], &*messages[0]]
+        [&*messages[1], &*messages[0], "Start from the template blank"]
     );
 }
 
@@ -71,6 +71,29 @@ fn a_restore_first_commits_unsaved_work_and_leaves_ignored_files() {
     app.restore(&saved);
     assert_eq!(app.sh("cat f new"), "unsaved");
     berm.app().post("/restore", json!({ "commit_id": first["id"] })).send().error(404, "not_found");
+
+    app.sh("rm kept.log; mkdir node_modules; touch .env node_modules/a");
+    app.restore(app.get("/commits").expect(200)["results"].as_array().unwrap().last().unwrap());
+    assert_eq!(app.sh("ls -A | xargs; git status --short"), ".agents .env .git node_modules");
+}
+
+#[test]
+fn a_restore_overwrites_nothing_that_no_commit_has() {
+    let (_berm, app) = start();
+    app.sh("mkdir lib d; echo old | tee settings lib/a d/f out");
+    let first = app.commit("Tracked");
+    app.sh("git rm -qr settings lib d out; printf '%s\\n' settings d out >.gitignore");
+    app.commit("Ignored");
+    app.sh("mkdir out; git init -q lib; echo mine | tee settings lib/a d out/deep");
+    let refusal =
+        app.post("/restore", json!({ "commit_id": first["id"] })).send().error(422, "commit_failed");
+    assert!(refusal.contains("nested repository lib"), "{refusal}");
+    assert_eq!(app.sh("cat lib/a; mv lib moved"), "mine");
+
+    app.restore(&first);
+    assert_eq!(app.sh("cat settings lib/a d/f out | uniq"), "old");
+    app.restore(&app.get("/commits").expect(200)["results"][0]);
+    assert_eq!(app.sh("cat settings d out/deep moved/a | uniq"), "mine");
 }
 
 #[test]
@@ -81,9 +104,14 @@ fn every_listed_commit_stays_restorable_whatever_becomes_of_the_repository() {
         app.commit(content)
     });
     let collect = "git reflog expire --expire=now --all; git gc --quiet --prune=now";
-    for harm in
-        [collect, &format!("rm -r .git/refs/berm; sed -i /berm/d .git/packed-refs; {collect}"), "rm -rf .git"]
-    {
+    for harm in [
+        collect,
+        &format!("rm -r .git/refs/berm; sed -i /berm/d .git/packed-refs; {collect}"),
+        "rm -rf .git",
+        "echo junk >.git/index",
+        "rm -rf .git/objects/*",
+        "rm -rf .git/*",
+    ] {
         app.restore(&a);
         app.sh(harm);
         app.restore(&b);
@@ -106,7 +134,12 @@ fn nested_repositories_break_nothing_and_survive_a_stop() {
 fn a_stale_lock_a_failing_hook_and_a_detached_head_do_not_stop_a_commit() {
     let (_berm, app) = start();
     let hook = "for hook in pre-commit post-commit reference-transaction; do printf '#!/bin/sh\\ntouch ran; exit 1' >.git/hooks/$hook; done; chmod +x .git/hooks/*";
-    for state in ["git checkout -q --detach", "touch .git/index.lock .git/HEAD.lock", hook] {
+    for state in [
+        "git checkout -q --detach",
+        "touch .git/index.lock .git/HEAD.lock",
+        "git checkout -qb a/b; touch .git/refs/heads/a/b.lock",
+        hook,
+    ] {
         app.sh(&format!("echo x >>f; {state}"));
         assert_eq!(app.commit("Works")["message"], "Works", "{state}");
         assert_eq!(app.sh("ls; git status --short"), "f");
@@ -143,6 +176,8 @@ fn a_merge_in_progress_is_named_kept_through_a_stop_and_concluded_once_resolved(
     app.stop();
     assert!(app.events().contains(&"commit_failed:request".into()));
     assert_eq!(app.git("status"), "AA f\n");
+    app.sh("git add f");
+    app.post("/commits", json!({ "message": "x" })).send().error(422, "commit_failed");
     app.write("f", b"both").send().expect(200);
     app.commit("Merge");
     assert_eq!(app.sh("git log -1 --format=%P | wc -w"), "2");

@@ -97,7 +97,7 @@ fn a_malformed_or_reserved_path_is_refused_for_every_method() {
     let (_berm, app) = start();
     let malformed =
         ["", "/etc/passwd", "%2Fa", "a//b", "a/", "..%2Fa", "a%2F..%2Fb", "a%00", "%ff", &"n".repeat(256)];
-    let reserved = ".celld/a .dev.vars .dev.vars.x .env .env.local node_modules/a .git/config dist/a .cache/a a/b/.env a/dist/b";
+    let reserved = ".celld/a .dev.vars .dev.vars.x .env .env.local node_modules/a .git/config .GIT/a dist/a .cache/a a/b/.env a/dist/b";
     let refusals = malformed
         .map(|path| (path, "invalid_path"))
         .into_iter()
@@ -134,7 +134,7 @@ fn a_link_is_judged_by_where_it_leads_and_a_fifo_is_refused() {
         ("env", "reserved_path"),
         ("dangling", "reserved_path"),
         ("etc/passwd", "invalid_path"),
-        ("loop", "invalid_path"),
+        ("loop/a", "invalid_path"),
         ("fifo", "invalid_path"),
         ("sub", "invalid_path"),
     ] {
@@ -148,8 +148,11 @@ fn a_link_is_judged_by_where_it_leads_and_a_fifo_is_refused() {
     assert!(app.list("content=hush").is_empty());
 
     app.write("near", b"through").send().expect(200);
-    app.request("DELETE", "/files/near").send().expect(200);
-    assert_eq!(app.sh("cat real; test ! -L near"), "through");
+    app.sh("ln -s sub folder");
+    for link in ["near", "loop", "folder"] {
+        app.request("DELETE", &format!("/files/{link}")).send().expect(200);
+    }
+    assert_eq!(app.sh("cat real; test ! -L near -a ! -L loop -a ! -L folder -a -d sub"), "through");
 }
 
 #[test]

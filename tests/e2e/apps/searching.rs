@@ -30,12 +30,16 @@ fn a_list_leaves_out_ignored_files_and_reserved_names() {
         assert_eq!(by(&app, "path", folder), ["src/b.ts", "src/c.js", "src/deep/e.ts", "src/deep/f1.md"]);
     }
     assert_eq!(app.list("path=src/deep&glob=src/**/*.ts"), ["src/deep/e.ts"]);
+    app.sh(r"git add -f out/h.ts; touch é.md $'\xe9.txt' $'\xe8.txt'");
+    assert_eq!([by(&app, "path", "out"), by(&app, "glob", "?.md")], [["out/h.ts"], ["é.md"]]);
+    assert_eq!(by(&app, "glob", "*.txt"), ["\u{fffd}E8.txt", "\u{fffd}E9.txt"]);
     for (query, status, code) in [
         ("path=absent", 404, "not_found"),
         ("path=a.ts", 400, "invalid_path"),
         ("path=/app", 400, "invalid_path"),
         ("path=node_modules", 400, "reserved_path"),
         ("glob=[a", 400, "invalid_pattern"),
+        ("glob=/a", 400, "invalid_pattern"),
         ("sort=name", 400, "invalid_request"),
         ("content=a&pattern=b", 400, "invalid_request"),
     ] {
@@ -92,10 +96,11 @@ fn a_search_counts_lines_and_shows_the_first_twenty() {
         ("pattern", r"^\w+e$", 1),
         ("pattern", r"(?<=l)e\.$", 3),
         ("pattern", r"\Ano\z", 2),
+        ("pattern", r"^[\w-.]+\Q.\E\h*$", 3),
     ] {
         assert_eq!(column_of_lines(&lines(field, value)), [line], "{value}");
     }
-    assert!(lines("pattern", r"no\s+é").is_null());
+    assert!([r"no\s+é", r"\s$", r"\h"].iter().all(|pattern| lines("pattern", pattern).is_null()));
     assert_eq!(by(&app, "pattern", r"(?i)\b(needle) \1"), ["many"]);
 }
 

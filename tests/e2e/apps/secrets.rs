@@ -50,6 +50,13 @@ fn a_value_is_masked_in_pieces_at_the_cut_and_in_gits_output() {
     app.write("f", format!("{VALUE}\nfirst-secret-line\nsecond-secret-line\n").as_bytes()).send().expect(200);
     assert!(app.git("diff").ends_with("+[secret:KEY]\n+[secret:PEM]\n+[secret:PEM]\n"));
     assert!(app.bytes("f").starts_with(VALUE.as_bytes()), "a file's bytes were altered");
+
+    app.sh(&format!("printf 'f%068d%s\\n' 0 {VALUE} >f; seq 9 >>f"));
+    let commit = app.commit(&format!("{:230}{}", "x", &VALUE[..10]));
+    app.sh(&format!("echo 10 >>f; git commit -qam \"$(printf %0230d 0){VALUE}\"; echo 11 >>f"));
+    assert!(!app.git("diff").contains(head) && text(&commit["message"]).contains(head));
+    app.sh("git checkout -q f");
+    assert!(text(&app.commit("Nothing")["message"]).ends_with("0[secret:KE"));
 }
 
 #[test]
@@ -68,6 +75,7 @@ fn a_value_is_in_no_command_row_log_backup_or_reply() {
         "0"
     );
     assert_eq!(app.sh(&format!("echo {VALUE}")), "[secret:KEY]");
+    app.commit(VALUE);
     app.stop();
     berm.require_nowhere(VALUE);
 }

@@ -15,6 +15,7 @@ fn a_write_makes_its_folders_keeps_the_mode_and_belongs_to_editor() {
     );
     app.request("PUT", "/files/a/b/run").body("text/plain", "{\"content\": 2}").send().expect(200);
     assert_eq!(app.sh("stat -c %a a/b/run; cat a/b/run"), "750\n{\"content\": 2}");
+    app.write("x", b"").header("Content-Encoding", "gzip").send().error(415, "unsupported_media_type");
     app.write("a/b/run/below", b"").send().error(400, "invalid_path");
     app.request("PUT", "/files/x").json(&json!({ "text": "" })).send().error(400, "invalid_request");
 }

@@ -16,7 +16,7 @@ fn an_apps_files_outlive_a_stop_which_commits_them() {
     assert!(berm.guests(1).is_empty());
 
     let commits = app.get("/commits").expect(200)["results"].take();
-    assert_eq!(column(&commits, "created_by"), ["system"]);
+    assert_eq!(column(&commits, "created_by"), ["system"; 2]);
     let expected = format!("hello\nignored\n{}", column(&commits, "commit_sha")[0]);
     assert_eq!(app.sh("cat note a.log; git status --short; ls /tmp; git rev-parse HEAD"), expected);
     let start = ["starting:request", "running:request"];

@@ -89,6 +89,17 @@ fn secret_variables_reach_the_run_and_nothing_else() {
     );
     assert_eq!(environment.sh("echo ${KEY-unset}"), "unset");
     berm.require_nowhere(value);
+
+    // The second value is in every patch's own words.
+    let script = r"echo $KEY >$KEY; printf '\0%s' $KEY >binary";
+    let run = environment.settled(
+        &environment.submit(json!({ "command": script, "secretEnv": { "KEY": value, "W": "mode" } })),
+    );
+    assert_eq!(column(&run["diff"]["files"], "path"), ["binary", "[secret:KEY]"]);
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("patch"), berm.get(&format!("/v1/runs/{}/diff", text(&run["id"]))).bytes)
+        .unwrap();
+    assert_eq!(bash(&folder, "git apply patch; cat ?secret* binary"), "[secret:KEY]\n\0[secret:KEY]");
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn a_commit_is_built_apart_without_secrets_and_later_edits_do_not_reach_it() {
     app.production().get("/").expect(404);
     app.request("PUT", "/secrets/KEY").json(&json!({ "value": "hush-93b1f7" })).send().expect(200);
     let recipe = "install = 'echo installing ${KEY-bare} $(ls -A | xargs)'\nbuild = 'printf +built >>version'\nstart = 'node mirror.mjs'";
-    app.sh(&format!("cat >berm.toml <<'END'\n{recipe}\nEND\necho ignored >.gitignore; touch ignored"));
+    app.sh(&format!("cat >berm.toml <<'END'\n{recipe}\nEND\necho ignored >.gitignore; touch ignored; echo 'version export-ignore' >.gitattributes"));
     let first = app.deploy().key("k").send().expect(200);
     assert_eq!(
         (&app.deploy().key("k").send().expect(200), &app.get("").expect(200)["production"]),
@@ -39,7 +39,7 @@ fn a_commit_is_built_apart_without_secrets_and_later_edits_do_not_reach_it() {
     );
     assert_eq!(app.sh("cat version; pgrep node; true"), "1");
     let log = [
-        "installing bare .agents .gitignore berm.toml mirror.mjs version",
+        "installing bare .agents .gitattributes .gitignore berm.toml mirror.mjs version",
         "serving 1+built with [secret:KEY]",
     ];
     wait_until("the log", || app.log("source=production") == log);
@@ -88,6 +88,7 @@ fn a_steady_stream_of_requests_sees_no_error_through_good_and_failed_deploys() {
             );
             assert_eq!(app.get("/deployments").expect(200)["results"][0]["error"]["detail"], detail);
         }
+        app.request("PUT", "/secrets/OTHER").json(&json!({ "value": "restarts-it" })).send().expect(200);
         app.install_mirror("2");
         app.deploy().send().expect(200);
     };

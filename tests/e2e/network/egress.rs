@@ -90,14 +90,18 @@ fn a_change_ends_the_open_connections_that_it_denies_and_no_others() {
     let (internet, berm, environment) = start();
     let port = internet.echo(2, "hi\n");
     let script = format!(
-        "exec 3<>/dev/tcp/a.test/{port} 4<>/dev/tcp/b.test/{port}; read <&3; read <&4; echo open; cat <&3; echo still >&4; head -1 <&4"
+        "exec 3<>/dev/tcp/a.test/{port} 4<>/dev/tcp/b.test/{port} 5<>/dev/tcp/b.test/80; read <&3; read <&4
+         printf 'HEAD /hello HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n' >&5; read <&5; echo open; cat <&3; cat <&5 >/dev/null; echo still >&4; head -1 <&4"
     );
     let run = environment.submit(json!({ "command": script }));
     wait_until("the connections", || {
         berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes == b"open\n"
     });
     set_policy(&environment, "block-all", &["b.test"]);
-    assert_eq!(environment.settled(&run)["output"], "open\ncat: -: Connection reset by peer\nstill\n");
+    assert_eq!(
+        environment.settled(&run)["output"],
+        "open\ncat: -: Connection reset by peer\ncat: -: Connection reset by peer\nstill\n"
+    );
     await_refusal(&environment, "policy", &format!("a.test:{port}"));
 }
 

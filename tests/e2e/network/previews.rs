@@ -1,6 +1,6 @@
 //! The dev server, and who may reach it.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 
 use berm_harness::{App, Setup, Visitor, in_parallel, text, wait_until};
 use serde_json::json;
@@ -42,7 +42,17 @@ fn a_signed_url_is_swapped_for_a_cookie_which_admits_to_that_app_alone() {
     let with_token =
         stranger.request("GET", "/api/me").header("Authorization", &format!("Bearer {}", berm.token));
     let from_another_app = visitor.request("POST", "/").header("Origin", "http://evil.localhost");
+    let fetch = |site, mode| {
+        visitor
+            .request("GET", "/")
+            .header("Origin", "null")
+            .header("Sec-Fetch-Site", site)
+            .header("Sec-Fetch-Mode", mode)
+            .send()
+    };
+    assert_eq!([fetch("same-origin", "navigate").status, fetch("cross-site", "navigate").status], [200; 2]);
     for reply in [
+        fetch("same-site", "no-cors"),
         stranger.get("/"),
         stranger.get(&format!("{signed}0")),
         elsewhere.get("/"),
@@ -93,6 +103,13 @@ fn requests_and_web_sockets_see_one_host_and_bodies_stream_both_ways() {
     assert_eq!(lines.collect::<Vec<_>>(), ["ended"]);
     let body: Vec<_> = (0..8u32 << 20).map(|number| (number % 251) as u8).collect();
     assert!(visitor.request("POST", "/echo").body("text/plain", body.clone()).send().bytes == body);
+    let mut raw = std::net::TcpStream::connect(visitor.client.url.trim_start_matches("http://")).unwrap();
+    let head = format!(
+        "POST http://{}/refuse HTTP/1.1\r\nHost: other\r\nCookie: {}\r\nContent-Length: 99999999\r\n\r\n",
+        visitor.host, visitor.cookie
+    );
+    raw.write_all(&[head.as_bytes(), &body].concat()).ok();
+    assert!(BufReader::new(raw).lines().next().unwrap().unwrap().contains(" 413 "));
     assert_eq!(in_parallel(200, |_| visitor.get("/slow").status), [200; 200]);
 }
 
@@ -106,6 +123,7 @@ fn the_server_has_the_secrets_under_another_user_and_restarts_when_they_change()
     let pry = "server=$(pgrep -u server node); cat /proc/$server/{environ,mem} 2>&1 | grep -c 'Permission denied'; curl -s localhost:3000/slow";
     assert_eq!(app.sh(pry), "2\n1");
 
+    app.sh("touch copy");
     assert_eq!(visitor.get("/write").bytes, b"confined");
     app.commit("Written");
     assert_eq!(
@@ -114,8 +132,11 @@ fn the_server_has_the_secrets_under_another_user_and_restarts_when_they_change()
     );
 
     assert_eq!(app.preview().get("/").expect(200)["instance"], first["instance"]);
+    let command = app.command("until [ -e go ]; do sleep 0.05; done").queue();
     put_secret(&app, "second-77c1d09be3");
     let second = visitor.get("/").expect(200);
+    app.request("PUT", "/files/go?immediate=true").send().expect(200);
+    assert_eq!(berm.job_ended(&command)["result"]["exit_code"], 0);
     assert_eq!(second["env"]["KEY"], "second-77c1d09be3");
     app.post("/preview", json!({ "restart": true })).send().expect(200);
     assert_ne!(visitor.get("/").expect(200)["instance"], second["instance"]);
@@ -130,6 +151,7 @@ fn the_server_has_the_secrets_under_another_user_and_restarts_when_they_change()
 #[test]
 fn traffic_keeps_the_app_awake_wakes_it_and_brings_back_a_server_that_exited() {
     let (berm, app) = start_mirror(Setup::containers().set("APP_IDLE_SECONDS", 3));
+    app.write("berm.toml", b"dev = 'sleep 900 & node mirror.mjs'").send().expect(200);
     let visitor = app.preview();
     let stops = || app.events().iter().filter(|event| *event == "stopping:idle").count();
     let before = stops();
@@ -145,6 +167,10 @@ fn traffic_keeps_the_app_awake_wakes_it_and_brings_back_a_server_that_exited() {
     visitor.get("/").expect(404);
     let moved = Visitor { host: visitor.host.replace("test", "renamed"), ..visitor };
     assert_eq!(moved.get("/").expect(200)["env"]["BERM_HOST"], "renamed.preview.localhost");
+    wait_until("the restarts to end", || {
+        String::from_utf8_lossy(&moved.get("/exit").bytes).contains("keeps exiting")
+    });
+    app.preview().get("/").expect(200);
 }
 
 #[test]
@@ -153,11 +179,12 @@ fn a_server_that_does_not_start_is_refused_with_its_cause_and_output() {
     let app = berm.app();
     put_secret(&app, "hush-0c44d2");
     for (recipe, cause, detail) in [
-        ("", "no `dev` command", ""),
         ("dev = 1", "berm.toml is not valid at line 1", ""),
         ("install = 'echo no $KEY; exit 3'\ndev = 'true'", "The install exited with 3", "no\n"),
         ("dev = 'printf \"bad $KEY\"; exit 1'", "exited before it was ready", "bad [secret:KEY]\n"),
+        ("dev = 'printf hush; exit 1'", "exited before it was ready", "hush\n"),
         ("dev = 'echo waiting; sleep 900'", "nothing listens on port 3000", "waiting\n"),
+        ("", "no `dev` command", ""),
     ] {
         app.write("berm.toml", recipe.as_bytes()).send().expect(200);
         let reply = app.post("/preview", json!({})).send();
@@ -194,7 +221,7 @@ fn a_preview_installs_only_when_its_dependencies_have_changed_and_its_log_is_bou
         app.sh("wc -l <installs")
     };
     assert_eq!([installs(), installs()], ["1", "1"]);
-    app.write("package.json", b"{}").send().expect(200);
+    app.write("packages/a/package.json", b"{}").send().expect(200);
     assert_eq!(installs(), "2");
     wait_until("the last lines", || {
         app.log("source=preview").ends_with(&["200000".into(), "serving 1 with undefined".into()])

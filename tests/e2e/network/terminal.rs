@@ -92,6 +92,7 @@ fn terminals_are_guarded_limited_and_end_with_their_sandbox() {
     assert_eq!(environment.terminal("").err(), Some(429));
     terminals[1].control(&json!({ "type": "resize", "cols": 0, "rows": 1 }));
     assert!(terminals[1].finish().1.contains("`cols`"));
+    terminals[2].type_in(&"unread\n".repeat(50_000));
     terminals.truncate(1);
     wait_until("the hang-ups", || environment.sh("pgrep -cx sleep") == "1");
     environment.stop();

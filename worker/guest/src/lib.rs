@@ -4,6 +4,7 @@
 pub mod files;
 pub mod gate;
 pub mod link;
+pub mod masking;
 pub mod paths;
 pub mod protocol;
 pub mod sys;

@@ -15,13 +15,25 @@ pub enum Access {
 
 /// Names that hold an App's runtime, dependencies, credentials or Git's own files.
 pub fn is_reserved(name: &[u8]) -> bool {
-    matches!(name, b".celld" | b".dev.vars" | b".env" | b"node_modules" | b".git" | b"dist" | b".cache")
+    matches!(name, b".celld" | b".dev.vars" | b".env" | b"node_modules" | b"dist" | b".cache")
+        // Git refuses to commit it in any case.
+        || name.eq_ignore_ascii_case(b".git")
         || name.starts_with(b".env.")
         || name.starts_with(b".dev.vars.")
 }
 
 pub fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|segment| !matches!(*segment, b"" | b"."))
+}
+
+/// A byte that is not UTF-8 shows as U+FFFD and its two hex digits, so that names stay apart.
+pub fn text_of(path: &[u8]) -> String {
+    let mut text = String::with_capacity(path.len());
+    for chunk in path.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|byte| format!("\u{fffd}{byte:02X}")));
+    }
+    text
 }
 
 pub fn check_form(path: &[u8]) -> Result<(), Refused> {

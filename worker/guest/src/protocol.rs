@@ -72,8 +72,9 @@ pub enum Request {
     /// Brings the diff base up to date with the working folder.
     Rebase,
     /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
-    /// [`Reply::Changes`], up to a [`Reply::Done`].
-    Diff,
+    /// [`Reply::Changes`], up to a [`Reply::Done`]. These named values are masked in paths and
+    /// content, which cannot be done once they are in a patch.
+    Diff(Vec<(String, String)>),
     /// Its answers end with [`Reply::Done`].
     Query(Query),
     /// Answered by [`Reply::Count`]: of a file's bytes, or of an archive's files.

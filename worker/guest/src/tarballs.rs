@@ -8,6 +8,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 /// The tar crate reads an entry's long name and extended headers into memory, whatever their size.
 const HEADER_LIMIT: u64 = 1 << 20;
 
+/// pzstd begins with a skippable frame, which niffler does not take for zstd.
+const PZSTD_MAGIC: &[u8] = b"\x50\x2a\x4d\x18\x04\0\0\0";
+const PZSTD_FRAME_BYTES: u64 = 12;
+
 pub type Entry<'a, 'b, R> = tar::Entry<'a, Metered<'b, R>>;
 
 pub struct Metered<'a, R> {
@@ -27,11 +31,17 @@ impl<R: Read> Read for Metered<'_, R> {
 }
 
 /// Undoes gzip, zstd or xz, if the source begins as one of them.
-pub fn decompress<'a>(source: impl Read + 'a) -> Result<impl Read + 'a> {
-    let (reader, _) = niffler::get_reader(Box::new(source)).map_err(|error| match error {
-        niffler::Error::IOError(error) => error.into(),
-        _ => anyhow!("it is not a tar archive, plain or in a compression that berm takes"),
-    })?;
+pub fn decompress<'a>(mut source: impl Read + 'a) -> Result<impl Read + 'a> {
+    let mut start = Vec::new();
+    source.by_ref().take(PZSTD_FRAME_BYTES).read_to_end(&mut start)?;
+    if start.starts_with(PZSTD_MAGIC) {
+        start.clear();
+    }
+    let (reader, _) =
+        niffler::get_reader(Box::new(io::Cursor::new(start).chain(source))).map_err(|error| match error {
+            niffler::Error::IOError(error) => error.into(),
+            _ => anyhow!("it is not a tar archive, plain or in a compression that berm takes"),
+        })?;
     Ok(BufReader::with_capacity(128 << 10, reader))
 }
 
@@ -44,12 +54,12 @@ pub fn each_entry<R: Read>(
     let allowance = Cell::new(HEADER_LIMIT);
     let mut archive = tar::Archive::new(Metered { source, allowance: &allowance, ended: false });
     for (number, entry) in archive.entries()?.enumerate() {
-        let mut entry = entry.map_err(|error| match number {
-            0 => anyhow!("it is not a tar archive, or is damaged at its start"),
-            _ => anyhow!(
-                "the archive is damaged after {number} entries: {}",
-                error.to_string().escape_default()
-            ),
+        let mut entry = entry.map_err(|error| {
+            let cause = error.to_string().escape_default().take(100).collect::<String>();
+            match number {
+                0 => anyhow!("it is not a tar archive, or cannot be read at its start ({cause})"),
+                _ => anyhow!("the archive is damaged after {number} entries: {cause}"),
+            }
         })?;
         allowance.set(u64::MAX);
         let path = entry.path_bytes().into_owned();

@@ -203,9 +203,9 @@ impl Agent {
     }
 
     /// The patch goes to `take`.
-    pub async fn diff(&self, mut take: impl FnMut(&[u8])) -> Result<Diff> {
+    pub async fn diff(&self, secrets: Vec<(String, String)>, mut take: impl FnMut(&[u8])) -> Result<Diff> {
         self.within(SLOW, async {
-            let mut channel = self.ask(Request::Diff).await?;
+            let mut channel = self.ask(Request::Diff(secrets)).await?;
             let (mut diff, mut bytes) = (Diff::default(), 0);
             loop {
                 let (files, more) = match reply(&mut channel).await? {

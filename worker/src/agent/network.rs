@@ -5,6 +5,7 @@ use berm_guest::gate::Wish;
 use berm_guest::link::{Channel, Duplex};
 use berm_guest::protocol::{Exec, Reply, Request, Size};
 use bytes::Bytes;
+use tokio::io::AsyncWriteExt;
 
 use super::{Agent, PROMPT, done, reply, unexpected};
 
@@ -43,6 +44,14 @@ impl Agent {
             }
         })
         .await
+    }
+
+    /// As [`Self::connect`], and ends the connection well, because a reset upsets some servers.
+    pub async fn knock(&self) -> Result<Result<(), bool>> {
+        match self.connect().await? {
+            Ok(mut channel) => self.within(PROMPT, async { Ok(channel.shutdown().await.or(Ok(()))) }).await,
+            Err(running) => Ok(Err(running)),
+        }
     }
 
     /// The first answer is to be read with [`Self::next`].

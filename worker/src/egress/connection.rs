@@ -3,6 +3,7 @@
 
 use std::io::Cursor;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use berm_core::events::Reason;
@@ -13,6 +14,7 @@ use tokio_rustls::rustls::server::Acceptor;
 
 use super::dialling::dial;
 use super::{Egress, Refused, Target, http, plain_name};
+use crate::silence;
 
 const HTTP_PORT: u16 = 80;
 const HELLO_LIMIT: usize = 64 << 10;
@@ -30,14 +32,16 @@ enum Opening {
 }
 
 pub async fn carry(egress: &Arc<Egress>, target: &Target, guest: Box<dyn Duplex>) -> Result<()> {
+    let (guest, silence) = silence::watch(guest, Duration::MAX);
     tokio::select! {
         biased;
         () = egress.until(|rules| !rules.allow(&target.host)) => bail!(Refused(Reason::Policy)),
         carried = pass(egress, target, guest) => carried,
+        () = silence => Ok(()),
     }
 }
 
-async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: Box<dyn Duplex>) -> Result<()> {
+async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 'static) -> Result<()> {
     let (route, restricted) = (egress.route(&target.host).await?, egress.rules.borrow().restrict());
     if target.port == HTTP_PORT && (restricted || matches!(route, Route::Proxy(_))) {
         return http::serve(egress, target, guest, http::Origin::plain(route)).await;
@@ -54,8 +58,9 @@ async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: Box<dyn Duplex>)
         read = origin.read_buf(&mut greeting) => read.map(|_| Opening::NotTls)?,
     };
     let is_name = plain_name(&target.host).is_some();
+    let is_unchecked = target.port == HTTP_PORT || opening == Opening::Garbled;
+    let reason = if opening == Opening::Garbled { Reason::NameMismatch } else { Reason::Policy };
     let is_https = match opening {
-        Opening::Garbled if restricted => bail!(Refused(Reason::NameMismatch)),
         Opening::Hello { name: Some(name), may_be_http } if is_name => {
             ensure!(plain_name(&name).as_ref() == Some(&target.host), Refused(Reason::NameMismatch));
             may_be_http
@@ -70,14 +75,18 @@ async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: Box<dyn Duplex>)
         let guest = egress.authority.acceptor(&target.host)?.accept(replayed).await?;
         return http::serve(egress, target, guest, http::Origin::secure(route, origin)).await;
     }
-    origin.write_all(&sent).await?;
-    guest.write_all(&greeting).await?;
-    tokio::try_join!(origin.flush(), guest.flush())?;
+    let relaying = async {
+        origin.write_all(&sent).await?;
+        guest.write_all(&greeting).await?;
+        tokio::try_join!(origin.flush(), guest.flush())?;
+        relay(&mut guest, &mut origin).await
+    };
     tokio::select! {
         biased;
+        () = egress.until(|rules| is_unchecked && rules.restrict()) => bail!(Refused(reason)),
         // The client then connects again, and gets them.
         () = egress.until(has_credentials) => Ok(()),
-        relayed = relay(&mut guest, &mut origin) => Ok(relayed?),
+        relayed = relaying => Ok(relayed?),
     }
 }
 

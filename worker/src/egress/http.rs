@@ -1,13 +1,16 @@
 //! Passes on a guest's HTTP requests one by one. Each must be for the host that was connected to.
 
 use std::convert::Infallible;
+use std::io;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use berm_core::events::Reason;
 use berm_core::network::{Route, forwarding};
-use berm_guest::link::Duplex;
+use berm_guest::link::{Duplex, PIECE_BYTES};
 use bytes::Bytes;
+use futures::StreamExt;
 use futures::future::BoxFuture;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -21,10 +24,14 @@ use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dialling::{dial, dial_proxy, login};
 use super::{Egress, Refused, Target, plain_name};
+
+/// For the head of an answer. A client that has gone meanwhile is not noticed.
+const ANSWER_LIMIT: Duration = Duration::from_secs(1800);
 
 /// Trusts the host's certificates, or those in `SSL_CERT_FILE`.
 pub(super) fn client_config() -> Result<ClientConfig> {
@@ -66,7 +73,15 @@ impl Origin {
         };
         if self.secure {
             let connector = TlsConnector::from(Arc::new(client_config()?));
-            stream = Box::new(connector.connect(target.host.clone().try_into()?, stream).await?);
+            let (reader, writer) =
+                tokio::io::split(connector.connect(target.host.clone().try_into()?, stream).await?);
+            // Many servers close without TLS's own goodbye. A body with a length still shows a cut.
+            let goes_on = |read: &io::Result<_>| {
+                !read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
+            };
+            let pieces = ReaderStream::with_capacity(reader, PIECE_BYTES)
+                .take_while(move |read| std::future::ready(goes_on(read)));
+            stream = Box::new(tokio::io::join(StreamReader::new(pieces), writer));
         }
         let (sender, connection) = forwarding::connect(stream).await?;
         Ok((sender, AbortOnDropHandle::new(tokio::spawn(connection))))
@@ -107,7 +122,9 @@ impl Origin {
                 .build()?;
             request.headers_mut().extend(login(proxy));
         }
-        let (response, tunnel) = forwarding::forward(&mut self.open.insert(open).0, request).await?;
+        let forwarding = forwarding::forward(&mut self.open.insert(open).0, request);
+        let (response, tunnel) =
+            tokio::time::timeout(ANSWER_LIMIT, forwarding).await.context("it did not answer")??;
         self.tunnel = tunnel;
         Ok(response)
     }

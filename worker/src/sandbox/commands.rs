@@ -7,8 +7,8 @@ use berm_core::commands::{self, ExecStatus, Execution, OUTPUT_LIMIT, Output};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::CommandId;
 use berm_core::jobs::{Job, Script};
-use berm_core::masking::Masker;
 use berm_core::secrets;
+use berm_guest::masking::Masker;
 use berm_guest::protocol::{COMMAND_TASK_LIMIT, Exec, Exit, Limit};
 
 use super::guest::Guest;

@@ -16,8 +16,6 @@ use super::guest::Guest;
 use super::{Tenancy, as_failure};
 use crate::agent::content_of;
 
-const RESTORE_MESSAGE: &str = "Save changes before restoring";
-
 impl Tenancy<'_> {
     pub(super) async fn git<'g>(&self, guest: &'g Guest) -> Result<Git<'g>> {
         let secrets =
@@ -67,11 +65,12 @@ impl Tenancy<'_> {
         let target =
             fenced!(self.ledger, |db, sandbox| commits::get(db, &sandbox.owner_id, commit_id).await?)?;
         let git = self.git(guest).await?;
-        let head = git.commit("commit-before-restore", RESTORE_MESSAGE).await?;
-        let reset = || git.run("reset", &target.commit_sha, None, Code::RestoreFailed);
+        let find = || git.run("find", &target.commit_sha, None, Code::RestoreFailed);
+        self.with_commit(guest, &git, &target, Code::RestoreFailed, find).await?;
+        let head = git.commit("commit-before-restore", &target.commit_sha).await?;
         let reset = as_failure(
             Code::RestoreFailed,
-            self.with_commit(guest, &git, &target, Code::RestoreFailed, reset).await.map(drop),
+            git.run("reset", &target.commit_sha, None, Code::RestoreFailed).await.map(drop),
         )?;
         drop(busy);
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Auto));

@@ -7,7 +7,7 @@ use berm_core::checkpoints::CheckpointKind;
 use berm_core::commits;
 use berm_core::deployments::{self, Deploy};
 use berm_core::failure::Code;
-use berm_core::jobs::{self, Job};
+use berm_core::jobs::Job;
 use berm_core::store::Object;
 use berm_guest::files::Edit;
 use berm_guest::protocol::Exec;
@@ -62,9 +62,6 @@ impl Tenancy<'_> {
             self.start_server(guest, job, &recipe, &deploy.host).await
         };
         self.explained(guest, Code::BuildFailed, building).await?;
-        fenced!(self.ledger, |db, sandbox| {
-            deployments::publish(db, sandbox).await?;
-            jobs::succeed_with_owner(db, sandbox, job).await?
-        })
+        fenced!(self.ledger, |db, sandbox| deployments::publish(db, sandbox, job).await?)
     }
 }

@@ -1,7 +1,7 @@
 //! What visitors may do in a running guest. None of it is a job, or waits for one.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -15,7 +15,6 @@ use berm_guest::link::{Channel, INBOUND_LIMIT, PIECE_BYTES, TERMINAL_LIMIT, rela
 use berm_guest::protocol::{Exec, Reply, Role, Size};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::io::InspectReader;
 
 use super::Tenancy;
 use super::activity::Activity;
@@ -23,14 +22,18 @@ use super::git::Git;
 use super::guest::Guest;
 use super::ledger::Ledger;
 use crate::agent::Agent;
+use crate::silence;
 use crate::visits::send;
 
 /// More wait their turn.
 const READERS_AT_ONCE: usize = 16;
 /// How long a connection waits for a place, and for a server that runs to listen.
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// A connection that carries nothing for this long, or up to twice that, is closed.
+/// A connection that carries nothing for this long is closed.
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
+
+/// A reset would cost the API an answer that it has not read yet, so it comes this late.
+const RESET_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Door {
     agent: Arc<Agent>,
@@ -89,7 +92,7 @@ impl Door {
 
     pub async fn connect(&self, visitor: &mut Channel) -> Result<()> {
         let deadline = Instant::now() + CONNECT_LIMIT;
-        let Ok(_place) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
+        let Ok(place) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
             return send(
                 visitor,
                 Reply::Refused(
@@ -109,19 +112,19 @@ impl Door {
             }
         };
         send(visitor, Reply::Ready).await?;
-        let heard = AtomicBool::new(true);
-        let hear = |_: &[u8]| heard.store(true, Ordering::Relaxed);
-        let silence = async {
-            while heard.swap(false, Ordering::Relaxed) {
-                sleep(SILENCE_LIMIT).await;
-            }
-        };
-        let (mut visitor, mut server) =
-            (InspectReader::new(visitor, hear), InspectReader::new(&mut server, hear));
+        let (mut visitor, silence) = silence::watch(visitor, SILENCE_LIMIT);
         tokio::select! {
-            relayed = relay(&mut visitor, &mut server) => Ok(relayed?),
-            () = silence => Ok(()),
+            relayed = relay(&mut visitor, &mut server) => if relayed.is_err() {
+                drop((place, server));
+                sleep(RESET_AFTER).await;
+            },
+            () = silence => {}
         }
+        Ok(())
+    }
+
+    pub fn has_connections(&self) -> bool {
+        self.connections.available_permits() < INBOUND_LIMIT
     }
 
     pub async fn terminal(&self, script: String, size: Size, visitor: &mut Channel) -> Result<()> {

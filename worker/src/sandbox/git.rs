@@ -5,9 +5,9 @@ use std::io::{Seek, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berm_core::commits::Head;
+use berm_core::commits::{Head, Heads};
 use berm_core::failure::{Code, Failure};
-use berm_core::masking::Masker;
+use berm_guest::masking::Masker;
 use berm_guest::protocol::{Exec, Exit, Role};
 
 use super::as_failure;
@@ -23,7 +23,7 @@ const SUBJECT_CHARS: usize = 240;
 pub struct Printed {
     pub text: String,
     pub cut: bool,
-    head: Option<Head>,
+    raw: Vec<u8>,
 }
 
 pub struct Git<'a> {
@@ -64,11 +64,7 @@ impl Git<'_> {
         )
         .into_owned();
         match exit {
-            Exit::Code(0, _) => Ok(Printed {
-                text,
-                cut,
-                head: String::from_utf8_lossy(&raw).lines().last().and_then(parse_head),
-            }),
+            Exit::Code(0, _) => Ok(Printed { text, cut, raw }),
             Exit::TimedOut => bail!(Failure::new(code, format!("Git took over {} s.", TIME_LIMIT.as_secs()))),
             _ if text.contains("No space left on device") => {
                 bail!(Failure::new(
@@ -94,22 +90,22 @@ impl Git<'_> {
         Ok(file)
     }
 
-    /// Commits all changes, and returns HEAD, which is the current commit if there were none.
-    pub async fn commit(&self, step: &str, message: &str) -> Result<Head> {
-        let printed = self.run(step, message, None, Code::CommitFailed).await?;
-        let Head { sha, subject } =
-            printed.head.ok_or(Failure::new(Code::CommitFailed, "Git did not name the commit."))?;
-        Ok(Head {
-            sha,
-            subject: String::from_utf8_lossy(&Masker::new(&self.secrets).mask(subject.as_bytes(), false))
-                .into(),
-        })
+    /// Commits all changes. HEAD is the current commit if there were none.
+    pub async fn commit(&self, step: &str, argument: &str) -> Result<Heads> {
+        let printed = String::from_utf8_lossy(&self.run(step, argument, None, Code::CommitFailed).await?.raw)
+            .into_owned();
+        let mut heads = printed.lines().rev().map(|line| self.parse_head(line));
+        let current =
+            heads.next().flatten().ok_or(Failure::new(Code::CommitFailed, "Git did not name the commit."))?;
+        Ok(Heads { current, template: heads.next().flatten() })
     }
-}
 
-fn parse_head(line: &str) -> Option<Head> {
-    let (sha, subject) = line.split_once(' ')?;
-    let subject = subject.trim_end().chars().filter(|c| *c != '\0').take(SUBJECT_CHARS).collect();
-    let is_sha = matches!(sha.len(), 40 | 64) && sha.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_sha.then(|| Head { sha: sha.into(), subject })
+    fn parse_head(&self, line: &str) -> Option<Head> {
+        let (sha, subject) = line.split_once(' ')?;
+        let masked = Masker::new(&self.secrets).mask(subject.trim_end().as_bytes(), false);
+        let subject =
+            String::from_utf8_lossy(&masked).chars().filter(|c| *c != '\0').take(SUBJECT_CHARS).collect();
+        let is_sha = matches!(sha.len(), 40 | 64) && sha.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_sha.then(|| Head { sha: sha.into(), subject })
+    }
 }

@@ -133,6 +133,7 @@ impl Tenancy<'_> {
             Work::Commit { message, created_by } => self.commit(guest, job, message, created_by).await?,
             Work::Restore { commit_id } => self.restore(guest, job, commit_id, busy).await?,
             Work::Serve(serve) => self.serve(guest, job, serve).await?,
+            Work::Reload => self.reload(guest, job).await?,
             Work::Deploy(deploy) => self.export(guest, job, deploy, busy).await?,
             Work::Build(deploy) => self.build(guest, job, deploy).await?,
             Work::Initialize => self.initialize(guest, job).await?,

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 
-use berm_core::masking::Masker;
+use berm_core::logs::KEPT_LINES;
 use berm_core::secrets::Values;
+use berm_guest::masking::Masker;
 
 const LINE_BYTES: usize = 2000;
-/// Of the lines that come between two writes to the log, the newest are kept.
-const WAITING_LINES: usize = 500;
 const TAIL_LINES: usize = 100;
 
 #[derive(Default)]
@@ -16,7 +15,7 @@ pub struct Journal {
     masker: Option<Masker>,
     line: Vec<u8>,
     waiting: VecDeque<String>,
-    dropped: usize,
+
     tail: VecDeque<String>,
 }
 
@@ -27,13 +26,24 @@ impl Journal {
 
     /// For the output of another process.
     pub fn begin(&mut self, secrets: &Values) {
-        self.end_line();
+        self.end();
         self.masker = Some(Masker::new(secrets));
         self.tail.clear();
     }
 
+    /// For a process that has ended.
+    pub fn end(&mut self) {
+        let held = self.masker.as_mut().map(Masker::finish).unwrap_or_default();
+        self.add(&held);
+        self.end_line();
+    }
+
     pub fn push(&mut self, piece: &[u8]) {
         let masked = self.masker.as_mut().map(|masker| masker.push(piece)).unwrap_or_default();
+        self.add(&masked);
+    }
+
+    fn add(&mut self, masked: &[u8]) {
         for part in masked.split_inclusive(|byte| *byte == b'\n') {
             self.line.extend(part.iter().filter(|byte| **byte != 0).take(LINE_BYTES - self.line.len()));
             if part.ends_with(b"\n") {
@@ -47,7 +57,7 @@ impl Journal {
         if !line.is_empty() {
             self.waiting.push_back(line.clone());
             self.tail.push_back(line);
-            self.dropped += self.waiting.drain(..self.waiting.len().saturating_sub(WAITING_LINES)).count();
+            self.waiting.drain(..self.waiting.len().saturating_sub(KEPT_LINES));
             self.tail.drain(..self.tail.len().saturating_sub(TAIL_LINES));
         }
     }
@@ -59,12 +69,7 @@ impl Journal {
     }
 
     pub fn take_lines(&mut self) -> Vec<String> {
-        let dropped = Some(std::mem::take(&mut self.dropped)).filter(|count| *count > 0);
-        dropped
-            .map(|count| format!("[berm: {count} lines were dropped]"))
-            .into_iter()
-            .chain(self.waiting.drain(..))
-            .collect()
+        self.waiting.drain(..).collect()
     }
 }
 
@@ -79,16 +84,16 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
-        fn lines_are_masked_before_they_are_cut_and_none_is_dropped_unsaid(long in 1990..2005usize, count in 0..1200usize, size in 1..5000usize) {
+        fn lines_are_masked_before_they_are_cut_and_the_newest_are_kept(long in 1990..2005usize, count in 0..3000usize, size in 1..5000usize) {
             let mut journal = Journal::default();
-            journal.begin(&Values::from([("K".into(), "qqqqqqqq".into())]));
+            journal.begin(&Values::from([("K".into(), "qqqqqqqq".into()), ("L".into(), "last-held".into())]));
             let output = format!("{}{}qqqqqqqq\r\n\0last", "a\n".repeat(count), "x".repeat(long));
             output.as_bytes().chunks(size).for_each(|piece| journal.push(piece));
+            journal.end();
             prop_assert!(journal.tail().ends_with("\nlast\n"));
             let lines = journal.take_lines();
             prop_assert!(lines.iter().all(|line| line.len() <= LINE_BYTES && !line.contains(['q', '\r', '\0'])));
-            let dropped = lines[0].split(' ').nth(1).map(|count| count.parse::<usize>().unwrap());
-            prop_assert_eq!(dropped.map_or(lines.len(), |dropped| dropped + WAITING_LINES), count + 2);
+            prop_assert_eq!(lines.len(), KEPT_LINES.min(count + 2));
         }
     }
 }

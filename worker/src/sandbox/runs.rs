@@ -6,10 +6,10 @@ use berm_core::commands::{ExecStatus, Execution};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::RunId;
 use berm_core::jobs::{Job, Script};
-use berm_core::masking::Masker;
 use berm_core::runs::{self, Diff, RECORD_LIMIT, Record, RecordKind, Traces};
 use berm_core::store::Object;
 use berm_core::{connections, sandboxes};
+use berm_guest::masking::Masker;
 use berm_guest::protocol::{Exec, MCP_CONFIG, SESSIONS_DIR};
 use futures::StreamExt;
 
@@ -91,8 +91,8 @@ impl Tenancy<'_> {
 
     /// A patch that is too long is dropped whole, because a part of one would not apply.
     async fn diff(&self, guest: &Guest, id: &RunId, secrets: &Secrets) -> Result<(Diff, Record)> {
-        let mut patch = self.recorder(secrets)?;
-        let diff = guest.agent.diff(|piece| patch.push(piece)).await?;
+        let mut patch = self.recorder(&Secrets::new())?;
+        let diff = guest.agent.diff(secrets.clone(), |piece| patch.push(piece)).await?;
         patch.finish();
         match patch.bytes() < RECORD_LIMIT as u64 {
             true => Ok((diff, self.keep(patch, id, RecordKind::Patch).await?)),

@@ -1,7 +1,7 @@
 //! Starting an App's server, for its preview or in production, and keeping its log.
 
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_core::commands::ExecStatus;
@@ -13,7 +13,7 @@ use berm_core::secrets::{self, Values};
 use berm_core::servers::{self, Serve, Stage};
 use berm_guest::protocol::{Exec, Role, SERVER_PORT};
 use bytes::Bytes;
-use http_body_util::Empty;
+use http_body_util::{BodyExt, Empty};
 use tokio::sync::{Mutex, watch};
 use tokio::time::sleep;
 
@@ -26,13 +26,19 @@ use super::{Tenancy, as_failure};
 pub const BUILD_LIMIT: Duration = Duration::from_secs(900);
 const FETCH_EVERY: Duration = Duration::from_millis(250);
 const PROBE_EVERY: Duration = Duration::from_millis(50);
+/// How long production's requests may go on, while new ones wait, before its server is restarted.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 const BUILD_OUTPUT_LIMIT: usize = 256 << 20;
 /// Linux takes 2 MiB of arguments and variables, and the agent a message of 1 MiB.
 const SECRETS_BYTES: usize = 900 << 10;
 
 /// A preview installs again only once the command or a file that lists dependencies has changed.
 const INSTALL_IF_NEEDED: &str = r#"
-state() { { echo "$BERM_INSTALL"; ls -d node_modules .venv; cat package*.json ./*.lock ./*-lock.yaml requirements*.txt pyproject.toml; } 2>/dev/null | sha256sum; }
+lists() {
+  find . -maxdepth 5 \( -name node_modules -o -name '.?*' \) -prune -o -type f \( -name 'package*.json' -o -name '*.lock' \
+    -o -name '*-lock.yaml' -o -name 'requirements*.txt' -o -name pyproject.toml \) -exec sha256sum {} + | sort
+}
+state() { { echo "$BERM_INSTALL"; ls -d node_modules .venv; lists; } 2>/dev/null | sha256sum; }
 [ "$(state)" = "$(cat ~/.berm-installed 2>/dev/null)" ] || { bash -c "$BERM_INSTALL" && state >~/.berm-installed; }"#;
 
 pub struct Server {
@@ -61,30 +67,24 @@ impl Tenancy<'_> {
             if !serve.restart
                 && host.as_ref() == Some(&serve.host)
                 && self.fetch_output(guest).await?
-                && guest.agent.connect().await?.is_ok()
+                && guest.agent.knock().await?.is_ok()
             {
                 return Ok(());
             }
-            guest.agent.end_server().await?;
-            self.fetch_output(guest).await?;
-            self.server.journal().tail();
+            self.end_server(guest).await?;
             let recipe = self.recipe(guest).await?;
             if let (Stage::Preview, Some(install)) = (stage, &recipe.install) {
                 let exec = Exec {
                     script: INSTALL_IF_NEEDED.into(),
                     env: vec![("BERM_INSTALL".into(), install.clone())],
+                    role: Role::Steward,
                     ..Exec::default()
                 };
                 self.step(guest, job, "install", exec, BUILD_LIMIT).await?;
             }
             self.start_server(guest, job, &recipe, &serve.host).await
         };
-        self.explained(
-            guest,
-            if stage == Stage::Preview { Code::PreviewFailed } else { Code::ServerFailed },
-            starting,
-        )
-        .await?;
+        self.explained(guest, failure_code(stage), starting).await?;
         fenced!(self.ledger, |db, sandbox| match stage {
             // The API makes a signed URL of this.
             Stage::Preview =>
@@ -92,6 +92,34 @@ impl Tenancy<'_> {
                     .await?,
             Stage::Production => jobs::succeed_with_owner(db, sandbox, job).await?,
         })
+    }
+
+    /// Starts the server again, so that it has the Secrets as they are now. A command may be
+    /// running, so nothing is installed.
+    pub(super) async fn reload(&self, guest: &Guest, job: &Job) -> Result<()> {
+        let stage = Stage::of(&self.sandbox);
+        if let Some(host) = fenced!(self.ledger, |_db, sandbox| sandbox.server_host.clone())? {
+            let is_answering =
+                || self.host.visits.door(&self.sandbox.id).is_some_and(|door| door.has_connections());
+            let deadline = Instant::now() + DRAIN_LIMIT;
+            while stage == Stage::Production && is_answering() && Instant::now() < deadline {
+                sleep(PROBE_EVERY).await;
+            }
+            let restarting = async {
+                self.end_server(guest).await?;
+                self.start_server(guest, job, &self.recipe(guest).await?, &host).await
+            };
+            self.explained(guest, failure_code(stage), restarting).await?;
+        }
+        fenced!(self.ledger, |db, sandbox| jobs::succeed_with_owner(db, sandbox, job).await?)
+    }
+
+    async fn end_server(&self, guest: &Guest) -> Result<()> {
+        guest.agent.end_server().await?;
+        self.fetch_output(guest).await?;
+        let secrets = self.secrets().await?;
+        self.server.journal().begin(&secrets);
+        Ok(())
     }
 
     /// Keeps the log during `work`, and adds the last output to its failure.
@@ -105,6 +133,9 @@ impl Tenancy<'_> {
         let _busy = guest.busy();
         let done = as_failure(code, work.await)?;
         let running = self.fetch_output(guest).await?;
+        if !running {
+            self.server.journal().end();
+        }
         let done = done.map_err(|failure| Failure { detail: Some(self.server.journal().tail()), ..failure });
         self.server.watched.send_replace(running);
         self.fetch_output(guest).await?;
@@ -161,7 +192,7 @@ impl Tenancy<'_> {
             format!("There is no `{name}` command in berm.toml, and no such script in package.json.")
         })?;
         ensure!(
-            guest.agent.connect().await?.is_err(),
+            guest.agent.knock().await?.is_err(),
             "Another process listens on port {SERVER_PORT}. End it first."
         );
         let secrets = fenced!(self.ledger, |db, sandbox| {
@@ -182,16 +213,18 @@ impl Tenancy<'_> {
         let mut fault = format!("nothing listens on port {SERVER_PORT}");
         let probing = async {
             loop {
-                match guest.agent.connect().await? {
+                match guest.agent.knock().await? {
                     Err(running) => ensure!(running, "The server exited before it was ready."),
-                    Ok(_) if stage == Stage::Preview => return Ok(()),
-                    Ok(connection) => {
+                    Ok(()) if stage == Stage::Preview => return Ok(()),
+                    Ok(()) => {
                         fault = "it does not answer `GET /`".into();
-                        match probe(connection, host).await {
-                            Ok(status) if !status.is_server_error() => return Ok(()),
-                            answer => answer
-                                .iter()
-                                .for_each(|status| fault = format!("it answers `GET /` with {status}")),
+                        if let Ok(connection) = guest.agent.connect().await?
+                            && let Ok(status) = probe(connection, host).await
+                        {
+                            if !status.is_server_error() {
+                                return Ok(());
+                            }
+                            fault = format!("it answers `GET /` with {status}");
                         }
                     }
                 };
@@ -228,7 +261,7 @@ impl Tenancy<'_> {
             sleep(FETCH_EVERY).await;
             let mark = guest.activity.mark();
             if !self.fetch_output(guest).await? && mark == Some(guest.activity.count()) {
-                self.server.journal().tail();
+                self.server.journal().end();
                 self.server.watched.send_replace(false);
                 self.fetch_output(guest).await?;
             }
@@ -236,9 +269,20 @@ impl Tenancy<'_> {
     }
 }
 
+fn failure_code(stage: Stage) -> Code {
+    if stage == Stage::Preview { Code::PreviewFailed } else { Code::ServerFailed }
+}
+
 async fn probe(connection: berm_guest::link::Channel, host: &str) -> Result<hyper::StatusCode> {
     let (mut sender, connection) = forwarding::connect(connection).await?;
-    let _connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
+    let connection = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection));
     let request = hyper::Request::get("/").header(hyper::header::HOST, host).body(Empty::<Bytes>::new())?;
-    Ok(sender.send_request(request).await?.status())
+    let (head, mut body) = sender.send_request(request).await?.into_parts();
+    let ending_well = async {
+        while let Some(Ok(_)) = body.frame().await {}
+        drop(sender);
+        connection.await
+    };
+    tokio::time::timeout(Duration::from_secs(1), ending_well).await.ok();
+    Ok(head.status)
 }

@@ -11,8 +11,6 @@ use berm_core::{commits, placement};
 use super::guest::Guest;
 use super::{Phase, Tenancy, as_failure};
 
-const COMMIT_MESSAGE: &str = "Save changes before stopping";
-
 /// A stop whose work is saved.
 pub struct Stop {
     pub job: Option<Job>,
@@ -47,7 +45,7 @@ impl Tenancy<'_> {
         let head = match self.sandbox.spec.profile {
             Profile::App => {
                 let (git, _busy) = (self.git(guest).await?, guest.busy());
-                Some(as_failure(Code::CommitFailed, git.commit("commit-before-stop", COMMIT_MESSAGE).await)?)
+                Some(as_failure(Code::CommitFailed, git.commit("commit-before-stop", "").await)?)
             }
             Profile::Production | Profile::Environment => None,
         };

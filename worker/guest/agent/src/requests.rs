@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, bail, ensure};
 use berm_guest::gate::{Gate, Sockets};
 use berm_guest::link::{Channel, PIECE_BYTES};
+use berm_guest::masking::Masker;
 use berm_guest::protocol::{
     Change, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR,
 };
@@ -22,9 +23,8 @@ use crate::server::Server;
 use crate::wire::Wire;
 use crate::{exec, machine, network, sessions, terminal};
 
-/// With paths of up to 4 KiB, each tripled at worst by replacement characters, this many fit in
-/// one message.
-const CHANGES_PER_MESSAGE: usize = 64;
+/// With paths of up to 4 KiB, each five times as long at worst as text, this many fit in one message.
+const CHANGES_PER_MESSAGE: usize = 32;
 
 pub struct Agent {
     in_container: bool,
@@ -60,8 +60,10 @@ impl Agent {
             Ok(Request::Edit(edit)) => {
                 Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.edit(edit, wire))
             }
-            Ok(Request::Diff) => Wire::answer(channel, move |wire| self.diff(wire)),
-            Ok(Request::Rebase) => Wire::answer(channel, move |_| self.advance(None).map(|_| Reply::Done)),
+            Ok(Request::Diff(secrets)) => Wire::answer(channel, move |wire| self.diff(&secrets, wire)),
+            Ok(Request::Rebase) => {
+                Wire::answer(channel, move |_| self.advance(None, &[]).map(|_| Reply::Done))
+            }
             Ok(Request::NextWish) if let Some(gate) = &self.gate => drop(network::offer(gate, channel).await),
             Ok(Request::Connect) => drop(self.server.connect(channel).await),
             Ok(Request::Terminal(exec, size)) if let Ok(sandbox) = self.sandbox() => {
@@ -79,19 +81,28 @@ impl Agent {
         self.sandbox.get().context("the sandbox is not prepared")
     }
 
-    fn advance(&self, patch: Option<&mut dyn Write>) -> Result<Vec<(String, Change)>> {
-        self.base.advance(self.sandbox()?.workdir.as_ref(), patch)
+    fn advance(
+        &self,
+        patch: Option<&mut dyn Write>,
+        secrets: &[(String, String)],
+    ) -> Result<Vec<(String, Change)>> {
+        let mut masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
+        self.base.advance(self.sandbox()?.workdir.as_ref(), patch, &mut masker)
     }
 
-    fn diff(&self, wire: &mut Wire) -> Result<Reply> {
+    fn diff(&self, secrets: &[(String, String)], wire: &mut Wire) -> Result<Reply> {
         let mut patch = BufWriter::with_capacity(PIECE_BYTES, &mut *wire);
-        let mut changes = self.advance(Some(&mut patch))?;
+        let mut changes = self.advance(Some(&mut patch), secrets)?;
         patch.flush()?;
         drop(patch);
         let more = changes.len() > DIFF_FILE_LIMIT;
         changes.truncate(DIFF_FILE_LIMIT);
         for files in changes.chunks(CHANGES_PER_MESSAGE) {
-            wire.send(&Reply::Changes { files: files.to_vec(), more })?;
+            // A mask may be longer than what it hides.
+            let files = files
+                .iter()
+                .map(|(path, change)| (path[..path.floor_char_boundary(20 << 10)].into(), *change));
+            wire.send(&Reply::Changes { files: files.collect(), more })?;
         }
         Ok(Reply::Done)
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use berm_guest::link::{Channel, INBOUND_LIMIT, MESSAGE_LIMIT, Socket, relay};
 use berm_guest::protocol::{Exec, Prepare, Reply, SERVER_PORT};
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::children::Children;
 use crate::groups::Group;
@@ -18,8 +18,16 @@ use crate::{exec, shell};
 const OUTPUT_BYTES: usize = MESSAGE_LIMIT / 2;
 
 pub struct Server {
-    started: Mutex<Option<(Group, PipeReader)>>,
+    started: Mutex<Option<Started>>,
     connections: Arc<Semaphore>,
+}
+
+struct Started {
+    group: Group,
+    output: PipeReader,
+    shell: oneshot::Receiver<u8>,
+    code: Option<u8>,
+    has_listened: bool,
 }
 
 impl Default for Server {
@@ -29,12 +37,16 @@ impl Default for Server {
 }
 
 impl Server {
-    fn started(&self) -> MutexGuard<'_, Option<(Group, PipeReader)>> {
+    fn started(&self) -> MutexGuard<'_, Option<Started>> {
         self.started.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn is_running(&self) -> bool {
-        self.started().as_ref().is_some_and(|(group, _)| group.tasks() > 0)
+    /// What its shell has left behind counts only if that exited well, and as yet nothing has listened.
+    fn may_yet_listen(&self) -> bool {
+        self.started().as_mut().is_some_and(|server| {
+            server.code = server.code.or(server.shell.try_recv().ok());
+            server.group.tasks() > 0 && server.code.is_none_or(|code| code == 0 && !server.has_listened)
+        })
     }
 
     pub fn start(&self, exec: &Exec, sandbox: &Prepare, children: &Children) -> Result<()> {
@@ -44,8 +56,9 @@ impl Server {
             rustix::io::ioctl_fionbio(&output, true)?;
             // The pipe holds the output until the worker fetches it.
             rustix::pipe::fcntl_setpipe_size(&output, OUTPUT_BYTES).ok();
-            children.spawn(command).context("start the shell")?;
-            *self.started() = Some((group.clone(), output));
+            let (_, shell) = children.spawn(command).context("start the shell")?;
+            *self.started() =
+                Some(Started { group: group.clone(), output, shell, code: None, has_listened: false });
             Ok(())
         });
         tokio::spawn(group.retire());
@@ -53,16 +66,17 @@ impl Server {
     }
 
     pub async fn end(&self) {
-        let group = self.started().as_ref().map(|(group, _)| group.clone());
+        let group = self.started().as_ref().map(|server| server.group.clone());
         if let Some(group) = group {
             group.kill().await;
         }
     }
 
     pub fn output(&self) -> Reply {
-        let (running, mut output) = (self.is_running(), Vec::new());
-        if let Some((_, pipe)) = &*self.started() {
-            pipe.take(OUTPUT_BYTES as u64).read_to_end(&mut output).ok();
+        let (mut running, mut output) = (false, Vec::new());
+        if let Some(server) = &*self.started() {
+            running = server.group.tasks() > 0;
+            (&server.output).take(OUTPUT_BYTES as u64).read_to_end(&mut output).ok();
         }
         Reply::Server { running, output: output.into() }
     }
@@ -77,9 +91,10 @@ impl Server {
         };
         let Ok(mut socket) = connecting.await else {
             return channel
-                .send(&Reply::Server { running: self.is_running(), output: Default::default() })
+                .send(&Reply::Server { running: self.may_yet_listen(), output: Default::default() })
                 .await;
         };
+        self.started().iter_mut().for_each(|server| server.has_listened = true);
         channel.send(&Reply::Ready).await?;
         Ok(relay(&mut channel, &mut socket).await?)
     }

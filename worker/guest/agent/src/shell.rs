@@ -73,8 +73,8 @@ pub fn command(exec: &Exec, sandbox: &Prepare, group: &Group) -> Result<Command>
 }
 
 /// The user's commands and the App's server both own files in the working folder, and modes are the
-/// user's to choose. So the server, and Git, override modes; and Landlock keeps that to where the
-/// user can write.
+/// user's to choose. So the server, installs and Git override and change modes; and Landlock keeps
+/// their writes to where the user can write.
 fn fence(sandbox: &Prepare) -> Result<Option<OwnedFd>> {
     let (writing, own) = (AccessFs::from_write(ABI::V3), [&*sandbox.workdir, &sandbox.user.home]);
     let rules = path_beneath_rules(SHARED_PATHS.split(' ').chain(own), writing);
@@ -118,12 +118,12 @@ impl Identity {
         thread::set_thread_gid(Gid::from_raw(self.group))?;
         thread::set_thread_uid(Uid::from_raw(self.user))?;
         if let Some(fence) = &self.fence {
-            let kept = CapabilitySet::DAC_OVERRIDE;
+            let kept = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
             thread::set_capabilities(
                 None,
                 CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
             )?;
-            thread::configure_capability_in_ambient_set(kept, true)?;
+            kept.iter().try_for_each(|one| thread::configure_capability_in_ambient_set(one, true))?;
             fence.iter().try_for_each(restrict_self)?;
         }
         if self.role == Role::Server {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::ptr::without_provenance_mut;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_guest::link::{Channel, PIECE_BYTES, TERMINAL_LIMIT};
@@ -12,6 +13,7 @@ use berm_guest::sys::ioctl;
 use futures::{SinkExt, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, oneshot};
+use tokio::time::timeout;
 
 use crate::children::Children;
 use crate::groups::Group;
@@ -21,6 +23,11 @@ use crate::shell;
 static PLACES: Semaphore = Semaphore::const_new(TERMINAL_LIMIT);
 /// Far more than the kernel holds. It ends the reading if a background process keeps printing.
 const LAST_OUTPUT_BYTES: u64 = 512 << 10;
+
+/// A program that leaves this much input unread for this long is hung up, because the client's own
+/// hanging up could not get past that input.
+const BACKLOG_BYTES: usize = 1 << 20;
+const BACKLOG_LIMIT: Duration = Duration::from_secs(30);
 
 /// Closing the channel hangs up, as closing a terminal's window does.
 pub async fn run(
@@ -80,10 +87,15 @@ fn resize(master: &File, Size { columns, rows }: Size) -> Result<()> {
 async fn converse(master: File, mut code: oneshot::Receiver<u8>, channel: Channel) -> Result<()> {
     let ((mut replies, mut inputs), (mut screen, mut keyboard)) =
         (channel.halves(), tokio::io::split(Port::new(master.try_clone()?)?));
+    let (mut backlog, mut unread) = tokio::io::duplex(BACKLOG_BYTES);
+    let feeding = async {
+        tokio::io::copy(&mut unread, &mut keyboard).await.ok();
+        tokio::io::copy(&mut unread, &mut tokio::io::sink()).await
+    };
     let typing = async {
         while let Some(input) = inputs.next().await {
             match input? {
-                Input::Data(bytes) => drop(keyboard.write_all(&bytes).await),
+                Input::Data(bytes) => timeout(BACKLOG_LIMIT, backlog.write_all(&bytes)).await??,
                 Input::Resize(size) => resize(&master, size)?,
                 _ => break,
             }
@@ -111,5 +123,6 @@ async fn converse(master: File, mut code: oneshot::Receiver<u8>, channel: Channe
     tokio::select! {
         typed = typing => typed,
         printed = printing => printed,
+        Err(error) = feeding => Err(error.into()),
     }
 }

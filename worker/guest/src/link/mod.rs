@@ -1,6 +1,7 @@
 //! Channels of bounded messages, multiplexed over one byte stream with yamux.
 
 mod channel;
+mod relaying;
 mod socket;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::channel::Channel;
+pub use self::relaying::relay;
 pub use self::socket::Socket;
 
 /// With the limits below, this bounds what a guest can make the worker buffer.
@@ -40,11 +42,6 @@ where
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
-
-/// Copies both ways, until both have ended.
-pub async fn relay(one: &mut impl Duplex, other: &mut impl Duplex) -> std::io::Result<()> {
-    tokio::io::copy_bidirectional_with_sizes(one, other, PIECE_BYTES, PIECE_BYTES).await.map(drop)
-}
 
 /// The worker's end. Dropping it closes the byte stream.
 pub struct Client {

@@ -19,10 +19,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
+use berm_guest::masking::Masker;
+use berm_guest::paths;
 use berm_guest::protocol::Change;
 use serde::{Deserialize, Serialize};
 
 use self::patch::Side;
+use crate::files::{Tracked, walk};
 
 const INDEX_FILE: &str = "diff-base.v1";
 /// Each blob is compressed with zstd, and named by its id.
@@ -67,7 +70,12 @@ impl Base {
 
     /// Makes `dir` as it is now the base, and returns how it differs from the last, by path. The
     /// patch leaves out large files, and those whose old content a full volume had no room for.
-    pub fn advance(&self, dir: &Path, patch: Option<&mut dyn Write>) -> Result<Vec<(String, Change)>> {
+    pub fn advance(
+        &self,
+        dir: &Path,
+        patch: Option<&mut dyn Write>,
+        masker: &mut Masker,
+    ) -> Result<Vec<(String, Change)>> {
         let mut index = self.index.lock().unwrap_or_else(PoisonError::into_inner);
         let before = index.get_or_insert_with(|| {
             fs::read(&self.file).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default()
@@ -77,12 +85,12 @@ impl Base {
         let changes = compare(dir, before, &after);
         if let Some(mut patch) = patch {
             for (name, _) in &changes {
+                let shown = (&*masker.mask(name, false), &mut *masker);
                 self.describe(
                     &mut patch,
                     &dir.join(OsStr::from_bytes(name)),
-                    name,
-                    before.get(name),
-                    after.get(name),
+                    shown,
+                    [before.get(name), after.get(name)],
                 )?;
             }
         }
@@ -97,7 +105,7 @@ impl Base {
         }
         Ok(changes
             .into_iter()
-            .map(|(name, change)| (String::from_utf8_lossy(&name).into_owned(), change))
+            .map(|(name, change)| (paths::text_of(&masker.mask(&name, false)), change))
             .collect())
     }
 
@@ -109,20 +117,20 @@ impl Base {
         &self,
         patch: &mut impl Write,
         path: &Path,
-        name: &[u8],
-        old: Option<&Entry>,
-        new: Option<&Entry>,
+        (name, masker): (&[u8], &mut Masker),
+        entries: [Option<&Entry>; 2],
     ) -> Result<()> {
-        let load = |entry: &Entry| {
+        let mut load = |entry: &Entry| {
             let id = entry.blob?;
             let stored = fs::read(self.object(id))
                 .ok()
                 .and_then(|bytes| zstd::bulk::decompress(&bytes, CONTENT_LIMIT as usize).ok());
             let content = stored.or_else(|| content(path, &path.symlink_metadata().ok()?))?;
-            (blob_id(&content)? == id).then_some((entry.mode, id, content))
+            let masked = (blob_id(&content)? == id).then(|| masker.mask(&content, false))?;
+            Some((entry.mode, if masked == content { id } else { blob_id(&masked)? }, masked))
         };
-        let sides = [old.map(load), new.map(load)];
-        if !sides.iter().any(|side| matches!(side, Some(None))) {
+        let sides = entries.map(|entry| entry.map(&mut load));
+        if !sides.iter().any(|side| matches!(side, Some(None))) && sides[0] != sides[1] {
             let [old, new] = sides.each_ref().map(|side| side.iter().flatten().next());
             let [old, new] =
                 [old, new].map(|side| side.map(|(mode, id, content)| Side { mode: *mode, id: *id, content }));
@@ -145,15 +153,15 @@ impl Base {
         let settled = SystemTime::now().duration_since(UNIX_EPOCH)?.saturating_sub(TICK);
         let settled = (settled.as_secs() as i64, i64::from(settled.subsec_nanos()));
         let mut index = Index::new();
-        // Background processes may remove files during the walk; those are simply absent.
-        for found in crate::files::walk(dir, |name| name == b".git")?
-            .build()
-            .flatten()
-            .filter(|found| found.depth() > 0)
-        {
-            let Ok(metadata) = found.metadata() else { continue };
+        let tracked = Tracked::of(dir);
+        let walked = walk(dir, |name| name == b".git")?.build().flatten().map(|found| found.into_path());
+        let walked = walked.inspect(|path| path.strip_prefix(dir).iter().for_each(|path| tracked.see(path)));
+        let ignored = tracked.unseen().map(|path| dir.join(path)).filter(|path| is_reached_directly(path));
+        for path in walked.chain(ignored) {
+            // Background processes may remove files during the walk; those are simply absent.
+            let Ok(metadata) = path.symlink_metadata() else { continue };
             let Some(mode) = git_mode(&metadata) else { continue };
-            let name = found.path().strip_prefix(dir)?.as_os_str().as_bytes();
+            let name = path.strip_prefix(dir)?.as_os_str().as_bytes();
             let changed = (metadata.ctime(), metadata.ctime_nsec());
             let entry = match before.get(name) {
                 Some(known) if known.changed == Some(changed) && known.size == metadata.len() => {
@@ -164,7 +172,7 @@ impl Base {
                     size: metadata.len(),
                     modified: (metadata.mtime(), metadata.mtime_nsec()),
                     changed: (changed < settled).then_some(changed),
-                    blob: content(found.path(), &metadata).and_then(|content| self.keep(&content)),
+                    blob: content(&path, &metadata).and_then(|content| self.keep(&content)),
                 },
             };
             index.insert(name.to_vec(), entry);
@@ -176,6 +184,10 @@ impl Base {
         }
         Ok(index)
     }
+}
+
+fn is_reached_directly(path: &Path) -> bool {
+    path.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent))
 }
 
 fn git_mode(metadata: &Metadata) -> Option<u32> {
@@ -213,9 +225,8 @@ fn compare(dir: &Path, before: &Index, after: &Index) -> Vec<(Vec<u8>, Change)> 
     // A file that a new ignore rule hides has not been deleted.
     let hidden = |name: &[u8]| {
         let path = dir.join(OsStr::from_bytes(name));
-        let reached_directly =
-            path.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent));
-        reached_directly && path.symlink_metadata().is_ok_and(|metadata| git_mode(&metadata).is_some())
+        is_reached_directly(&path)
+            && path.symlink_metadata().is_ok_and(|metadata| git_mode(&metadata).is_some())
     };
     let deleted = before.keys().filter(|name| !after.contains_key(*name) && !hidden(name));
     let mut changes: Vec<_> = present.chain(deleted.map(|name| (name, Change::Deleted))).collect();

@@ -11,11 +11,12 @@ use super::*;
 fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> {
     let [dir, state, copy] = [(); 3].map(|()| tempfile::tempdir().unwrap());
     setup(dir.path());
-    Base::new(state.path()).advance(dir.path(), None).unwrap();
+    Base::new(state.path()).advance(dir.path(), None, &mut Masker::default()).unwrap();
     change(dir.path());
     // A second `Base` has only what is stored to go by.
     let mut patch = Vec::new();
-    let changes = Base::new(state.path()).advance(dir.path(), Some(&mut patch)).unwrap();
+    let changes =
+        Base::new(state.path()).advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap();
 
     setup(copy.path());
     fs::write(state.path().join("patch"), &patch).unwrap();
@@ -32,7 +33,7 @@ fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> 
         String::from_utf8_lossy(&patch)
     );
     assert_eq!(
-        Base::new(state.path()).advance(copy.path(), None).unwrap().len(),
+        Base::new(state.path()).advance(copy.path(), None, &mut Masker::default()).unwrap().len(),
         0,
         "{}",
         String::from_utf8_lossy(&patch)
@@ -88,6 +89,23 @@ fn ignored_files_are_left_out_and_newly_ignored_ones_are_not_deleted() {
 }
 
 #[test]
+fn a_file_that_git_tracks_is_not_ignored() {
+    let setup = |dir: &Path| {
+        write(dir, &[(".gitignore", "out/\n"), ("out/kept", "a"), ("out/gone", "a"), ("out/other", "a")]);
+        let tracking = Command::new("sh")
+            .args(["-c", "git init -q && git add -f out/kept out/gone"])
+            .current_dir(dir)
+            .status();
+        assert!(tracking.unwrap().success());
+    };
+    let change = |dir: &Path| {
+        write(dir, &[("out/kept", "b"), ("out/other", "b")]);
+        fs::remove_file(dir.join("out/gone")).unwrap();
+    };
+    assert_eq!(diff(setup, change), named(&[("out/gone", Deleted), ("out/kept", Modified)]));
+}
+
+#[test]
 fn a_folder_replaced_by_a_link_to_its_new_place_has_lost_its_files() {
     let change = |dir: &Path| {
         fs::rename(dir.join("a"), dir.join("b")).unwrap();
@@ -103,8 +121,11 @@ fn a_large_file_is_listed_and_is_not_in_the_patch() {
     let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let (base, mut patch) = (Base::new(state.path()), Vec::new());
     large(dir.path());
-    assert_eq!(base.advance(dir.path(), Some(&mut patch)).unwrap(), named(&[("large", Added)]));
-    assert_eq!(base.advance(dir.path(), Some(&mut patch)).unwrap(), []);
+    assert_eq!(
+        base.advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap(),
+        named(&[("large", Added)])
+    );
+    assert_eq!(base.advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap(), []);
     assert_eq!((patch.len(), fs::read_dir(state.path().join(OBJECTS)).unwrap().count()), (0, 0));
 }
 

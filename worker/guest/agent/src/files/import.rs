@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -14,6 +14,7 @@ use berm_guest::files::Refusal;
 use berm_guest::paths::{self, Access};
 use berm_guest::protocol::STATE_DIR;
 use berm_guest::tarballs::{self, Entry};
+use ignore::WalkBuilder;
 use rustix::io::Errno;
 use tar::EntryType;
 
@@ -57,6 +58,9 @@ impl Workdir {
             Some(Errno::NOSPC | Errno::DQUOT) => error,
             _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
+        if guarded {
+            keep_reserved(import.staged, &self.root, Path::new(""))?;
+        }
         import.merge(Some(import.staged), &self.root, Path::new(""))?;
         for (path, mode, modified) in &import.folders {
             if let Ok(folder) = self.root.below(path) {
@@ -80,6 +84,28 @@ impl Workdir {
 fn set_attributes(file: &File, owner: u32, mode: u32, modified: u64) -> io::Result<()> {
     give(file, owner, mode)?;
     file.set_modified(UNIX_EPOCH + Duration::from_secs(modified.min(u32::MAX.into())))
+}
+
+fn is_folder(folder: &Folder, name: &OsStr) -> bool {
+    folder.at(name).symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+}
+
+/// Refuses a file or link that would take the place of a folder with a reserved name in it.
+fn keep_reserved(staged: &Folder, target: &Folder, prefix: &Path) -> Result<()> {
+    for name in staged.names()?.iter().filter(|name| is_folder(target, name)) {
+        let path = prefix.join(name);
+        if is_folder(staged, name) {
+            keep_reserved(&staged.below(name.as_ref())?, &target.below(name.as_ref())?, &path)?;
+            continue;
+        }
+        let mut within = WalkBuilder::new(target.at(name)).standard_filters(false).build().flatten();
+        if let Some(found) = within.find(|found| paths::is_reserved(found.file_name().as_bytes())) {
+            let (path, held) = (path.display(), found.file_name().display());
+            let cause = format!("Nothing was imported: `{path}` would replace a folder that holds `{held}`.");
+            bail!(Refusal::InvalidArchive.because(cause));
+        }
+    }
+    Ok(())
 }
 
 fn plain(path: &[u8]) -> Result<PathBuf> {
@@ -116,6 +142,10 @@ impl Import<'_> {
         }
         // Of two entries with one name, the later counts.
         let (staged, target) = (folder.at(name), entry.link_name_bytes().unwrap_or_default().into_owned());
+        // tar stores a file that it was given twice as a hard link to itself.
+        if entry.header().entry_type().is_hard_link() && plain(&target)? == path {
+            return Ok(());
+        }
         fs::remove_file(&staged).ok();
         match entry.header().entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -146,9 +176,6 @@ impl Import<'_> {
     /// Without `staged`, this only removes what a replacing import does not keep.
     fn merge(&self, staged: Option<&Folder>, target: &Folder, prefix: &Path) -> Result<()> {
         let incoming = staged.map(Folder::names).transpose()?.unwrap_or_default();
-        let is_folder = |folder: &Folder, name| {
-            folder.at(name).symlink_metadata().is_ok_and(|it| it.mode() & libc::S_IFMT == libc::S_IFDIR)
-        };
         let present = if self.replace { target.names()? } else { Vec::new() };
         for name in present
             .iter()

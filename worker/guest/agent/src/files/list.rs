@@ -1,6 +1,7 @@
 //! Listing and searching. One pass keeps only the files of the page, so memory is bounded.
 
 use std::collections::BTreeMap;
+use std::fs::FileType;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -9,34 +10,15 @@ use anyhow::{Result, ensure};
 use berm_guest::files::{Found, Listing, Refusal};
 use berm_guest::paths::{self, Access};
 use berm_guest::protocol::Reply;
-use globset::{GlobBuilder, GlobMatcher};
-use ignore::{DirEntry, WalkBuilder, WalkState};
+use fancy_regex::Regex;
+use ignore::WalkState;
 use rustix::fs::OFlags;
 
-use super::Workdir;
 use super::search::Finder;
+use super::{Tracked, Workdir, glob, walk};
 use crate::wire::Wire;
 
 const THREADS: usize = 4;
-
-/// Walks what Git would not ignore, less the names that `skips` picks.
-pub fn walk(folder: &Path, skips: fn(&[u8]) -> bool) -> Result<WalkBuilder> {
-    // Opening a FIFO of that name would never return.
-    let has_odd_rules = |folder: &Path| {
-        folder.join(".gitignore").metadata().is_ok_and(|rules| !rules.is_file() && !rules.is_dir())
-    };
-    ensure!(
-        !folder.ancestors().any(has_odd_rules),
-        Refusal::InvalidPath.because("A .gitignore is not a regular file.")
-    );
-    let mut walk = WalkBuilder::new(folder);
-    walk.standard_filters(false).parents(true).git_ignore(true).git_exclude(true).require_git(false);
-    walk.filter_entry(move |entry| {
-        let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
-        !(skips(entry.file_name().as_bytes()) || is_folder && has_odd_rules(entry.path()))
-    });
-    Ok(walk)
-}
 
 /// The size, or 0 if that does not count, and the path.
 type Key = (u64, String);
@@ -73,20 +55,10 @@ impl Page<'_> {
     }
 }
 
-fn compile(glob: &str) -> Result<GlobMatcher> {
-    let glob = GlobBuilder::new(glob.trim_start_matches("./"))
-        .literal_separator(true)
-        .empty_alternates(true)
-        .build();
-    Ok(glob
-        .map_err(|error| Refusal::InvalidPattern.because(format!("`glob` is not valid: {}.", error.kind())))?
-        .compile_matcher())
-}
-
 impl Workdir {
     pub(super) fn list(&self, listing: &Listing, wire: &mut Wire) -> Result<()> {
-        let glob = listing.glob.as_deref().map(compile).transpose()?;
-        let finder = listing.search.as_ref().map(Finder::new).transpose()?;
+        let glob = listing.glob.as_deref().map(glob::compile).transpose()?;
+        let mut finder = listing.search.as_ref().map(Finder::new).transpose()?;
         let start = self.path.join(self.resolve(listing.folder.as_ref(), Access::Read)?);
         ensure!(start.exists(), Refusal::NotFound.because("No such folder."));
         ensure!(start.is_dir(), Refusal::InvalidPath.because("`path` names a file, not a folder."));
@@ -94,21 +66,34 @@ impl Workdir {
         let after = listing.after.clone().map(|(size, path)| (if listing.by_size { size } else { 0 }, path));
         let (page, failure) = (Page { listing, after, files: Mutex::default() }, OnceLock::new());
         let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(THREADS));
-        walk(&start, if self.guarded { paths::is_reserved } else { |_| false })?
-            .threads(threads)
-            .build_parallel()
-            .run(|| {
-                let (page, failure, glob, mut finder) = (&page, &failure, glob.as_ref(), finder.clone());
+        let skips: fn(&[u8]) -> bool = if self.guarded { paths::is_reserved } else { |name| name == b".git" };
+        let tracked = Tracked::of(&self.path);
+        walk(&start, skips)?.threads(threads).build_parallel().run(|| {
+            let (page, failure, tracked, glob, mut finder) =
+                (&page, &failure, &tracked, glob.as_ref(), finder.clone());
+            Box::new(move |entry| {
                 // What is removed during the walk is simply absent.
-                Box::new(move |entry| {
-                    match entry.map(|entry| self.consider(&entry, glob, finder.as_mut(), page)) {
-                        Ok(Err(error)) => failure.set(error).map_or(WalkState::Quit, |()| WalkState::Quit),
-                        _ => WalkState::Continue,
-                    }
-                })
-            });
+                let Ok(entry) = entry else { return WalkState::Continue };
+                let Some((path, kind)) = entry.path().strip_prefix(&self.path).ok().zip(entry.file_type())
+                else {
+                    return WalkState::Continue;
+                };
+                tracked.see(path);
+                match self.consider((path, kind), glob, finder.as_mut(), page) {
+                    Err(error) => failure.set(error).map_or(WalkState::Quit, |()| WalkState::Quit),
+                    Ok(()) => WalkState::Continue,
+                }
+            })
+        });
         failure.into_inner().map_or(Ok(()), Err)?;
-
+        for path in tracked.unseen().filter(|path| !path.iter().any(|name| skips(name.as_bytes()))) {
+            let whole = self.path.join(path);
+            if whole.starts_with(&start)
+                && let Ok(metadata) = whole.symlink_metadata()
+            {
+                self.consider((path, metadata.file_type()), glob.as_ref(), finder.as_mut(), &page)?;
+            }
+        }
         let mut files: Vec<_> =
             page.files.into_inner().unwrap_or_else(PoisonError::into_inner).into_values().collect();
         if listing.reversed {
@@ -119,21 +104,19 @@ impl Workdir {
 
     fn consider(
         &self,
-        entry: &DirEntry,
-        glob: Option<&GlobMatcher>,
+        (path, kind): (&Path, FileType),
+        glob: Option<&Regex>,
         finder: Option<&mut Finder>,
         page: &Page,
     ) -> Result<()> {
-        let path = entry.path().strip_prefix(&self.path)?;
-        let mut key = (0, path.to_string_lossy().into_owned());
-        let kind = entry.file_type().filter(|kind| kind.is_file() || kind.is_symlink());
-        if kind.is_none()
-            || glob.is_some_and(|glob| !glob.is_match(path))
+        let mut key = (0, paths::text_of(path.as_os_str().as_bytes()));
+        if !(kind.is_file() || kind.is_symlink())
+            || glob.is_some_and(|glob| !glob.is_match(&key.1).unwrap_or(false))
             || !(page.listing.by_size || page.has_room_for(&key))
         {
             return Ok(());
         }
-        let file = match entry.path_is_symlink() {
+        let file = match kind.is_symlink() {
             true => self.resolve(path, Access::Read).and_then(|real| self.file(&real)).ok(),
             false => self.root.open_below(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).ok(),
         };

@@ -5,10 +5,13 @@
 
 mod export;
 mod folder;
+mod glob;
 mod import;
 mod list;
+mod perl;
 mod read;
 mod search;
+mod walking;
 mod write;
 
 use std::collections::VecDeque;
@@ -28,7 +31,7 @@ use rustix::io::Errno;
 
 use self::folder::Folder;
 pub use self::folder::clear_staging;
-pub use self::list::walk;
+pub use self::walking::{Tracked, walk};
 use crate::wire::Wire;
 
 /// As in Linux.

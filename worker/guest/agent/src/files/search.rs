@@ -10,6 +10,7 @@ use berm_guest::files::{MATCH_CHARS, MATCHES_PER_FILE, Refusal, Search};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, sinks};
 
+use super::perl;
 use super::read::Survey;
 
 /// A file is searched up to its first line that is longer than this.
@@ -22,8 +23,10 @@ const BACKTRACKING_LIMIT: Duration = Duration::from_secs(10);
 pub struct Finder {
     searcher: Searcher,
     matcher: RegexMatcher,
-    /// If set, `matcher` takes every line, and this decides.
-    backtracking: Option<(fancy_regex::Regex, Instant)>,
+    /// Of the lines that `matcher` takes, this decides, because it sees them without their endings.
+    pattern: Option<fancy_regex::Regex>,
+    /// Set if the pattern may backtrack. `matcher` then takes every line.
+    deadline: Option<Instant>,
 }
 
 impl Finder {
@@ -38,29 +41,47 @@ impl Finder {
             .line_terminator(Some(b'\n'))
             .size_limit(PROGRAM_LIMIT)
             .dfa_size_limit(PROGRAM_LIMIT);
-        let (matcher, backtracking) = match search {
+        let (matcher, pattern, deadline) = match search {
             Search::Content(text) => {
                 let matcher = builder.fixed_strings(true).case_insensitive(true).build(text);
-                (matcher.map_err(|error| invalid("content", error.to_string()))?, None)
+                (matcher.map_err(|error| invalid("content", error.to_string()))?, None, None)
             }
             Search::Pattern(pattern) => {
-                let mut fancy = fancy_regex::RegexBuilder::new(pattern);
+                let pattern = perl::respell(pattern);
+                let (linear, mut fancy) = (builder.build(&pattern), fancy_regex::RegexBuilder::new(&pattern));
                 let fancy = fancy.backtrack_limit(STEPS_PER_LINE).delegate_size_limit(PROGRAM_LIMIT).build();
-                // Only the backtracking parser refuses `a)(b`, takes `a++` as possessive, and sees
-                // a line without its ending, as `\z` needs.
-                let fancy = fancy.map_err(|error| invalid("pattern", error.to_string()))?;
+                // Of a fault that it has only passed on, the backtracking engine gives no cause.
+                let fancy = fancy.map_err(|error| match (&error, &linear) {
+                    (fancy_regex::Error::CompileError(_), Err(cause))
+                        if error.to_string().contains("Regex error") =>
+                    {
+                        invalid(
+                            "pattern",
+                            cause
+                                .to_string()
+                                .lines()
+                                .last()
+                                .unwrap_or_default()
+                                .trim_start_matches("error: ")
+                                .into(),
+                        )
+                    }
+                    _ => invalid("pattern", error.to_string()),
+                })?;
+                // Only that engine takes `a++` as possessive, and `\z` as the end of a line.
                 let is_special =
                     ["++", "*+", "?+", "}+", r"\A", r"\z"].iter().any(|sign| pattern.contains(sign));
-                match builder.build(pattern) {
-                    Ok(matcher) if !is_special => (matcher, None),
-                    _ => (builder.build("")?, Some((fancy, Instant::now() + BACKTRACKING_LIMIT))),
+                match linear {
+                    Ok(matcher) if !is_special => (matcher, Some(fancy), None),
+                    _ => (builder.build("")?, Some(fancy), Some(Instant::now() + BACKTRACKING_LIMIT)),
                 }
             }
         };
         Ok(Self {
             searcher: SearcherBuilder::new().heap_limit(Some(LINE_LIMIT)).build(),
             matcher,
-            backtracking,
+            pattern,
+            deadline,
         })
     }
 
@@ -69,12 +90,8 @@ impl Finder {
         let (mut count, mut matches, mut endless) = (0, Vec::new(), false);
         let sink = sinks::UTF8(|number, line| {
             let line = line.strip_suffix('\n').map_or(line, |line| line.strip_suffix('\r').unwrap_or(line));
-            let verdict = match &self.backtracking {
-                Some((pattern, deadline)) => {
-                    pattern.is_match(line).ok().filter(|_| Instant::now() < *deadline)
-                }
-                None => Some(true),
-            };
+            let verdict = self.pattern.as_ref().map_or(Some(true), |pattern| pattern.is_match(line).ok());
+            let verdict = verdict.filter(|_| self.deadline.is_none_or(|deadline| Instant::now() < deadline));
             endless = verdict.is_none();
             if verdict == Some(true) {
                 count += 1;

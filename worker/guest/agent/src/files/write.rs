@@ -81,7 +81,6 @@ impl Workdir {
     /// Of a link, it is the link that is deleted.
     pub(super) fn delete(&self, path: &str, conditions: &Conditions, repeated: bool) -> Result<u64> {
         let path = Path::new(path);
-        let target = self.resolve(path, Access::Write)?;
         let (parent, name) = path
             .parent()
             .zip(path.file_name())
@@ -92,7 +91,17 @@ impl Workdir {
         if repeated && folder.is_err() {
             return Ok(0);
         }
-        let (folder, file) = (folder?, self.existing(&target)?);
+        let leads_to = folder
+            .as_ref()
+            .ok()
+            .filter(|folder| folder.at(name).is_symlink())
+            .map(|folder| folder.at(name).metadata());
+        let file = match leads_to {
+            Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::LOOP) => None,
+            Some(Ok(metadata)) if metadata.is_dir() => self.resolve(path, Access::Write).map(|_| None)?,
+            _ => self.existing(&self.resolve(path, Access::Write)?)?,
+        };
+        let folder = folder?;
         require(conditions, file.as_ref())?;
         let size = file.map_or(Ok(0), |file| file.metadata().map(|metadata| metadata.len()))?;
         fs::remove_file(folder.at(name))?;

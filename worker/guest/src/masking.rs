@@ -76,14 +76,17 @@ impl Masker {
         self.release(self.held.len() - self.needles.iter().map(|needle| needle.matched).max().unwrap_or(0))
     }
 
-    /// For output that has really ended. Of one that was cut, what is held must be dropped.
-    pub fn finish(mut self) -> Vec<u8> {
+    /// For output that has really ended, after which another may begin. Of one that was cut, what is
+    /// held must be dropped.
+    pub fn finish(&mut self) -> Vec<u8> {
+        self.needles.iter_mut().for_each(|needle| needle.matched = 0);
         self.release(self.held.len())
     }
 
     /// For output that is all there, or was `cut` where it ends.
-    pub fn mask(mut self, output: &[u8], cut: bool) -> Vec<u8> {
-        [self.push(output), if cut { Vec::new() } else { self.finish() }].concat()
+    pub fn mask(&mut self, output: &[u8], cut: bool) -> Vec<u8> {
+        let (sure, held) = (self.push(output), self.finish());
+        if cut { sure } else { [sure, held].concat() }
     }
 
     fn release(&mut self, count: usize) -> Vec<u8> {
@@ -107,6 +110,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -129,7 +133,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
         fn exactly_the_bytes_of_values_vanish_however_the_output_is_cut(
