@@ -11,7 +11,7 @@ fn git_and_npm_fail_under_block_all_until_their_names_are_listed() {
     let environment = berm.environment();
     set_policy(&environment, "block-all", &[]);
     let clone = "git -c http.sslCAInfo=/tmp/ca.pem clone -q https://git.test/project.git";
-    let install = "npm install --silent --no-audit --no-update-notifier --cafile /tmp/ca.pem --registry https://registry.test/npm greeting";
+    let install = "npm install --fetch-retries 0 --silent --no-audit --no-update-notifier --cafile /tmp/ca.pem --registry https://registry.test/npm greeting";
     environment.sh(&format!("{}; ! {clone} && ! {install}", internet.certificate_command()));
     ["git.test", "registry.test"].iter().for_each(|name| await_refusal(&environment, "policy", name));
     assert!(!internet.was_asked("git.test"));
@@ -34,14 +34,14 @@ fn a_connection_carries_any_bytes_outlasts_a_pause_and_is_reset_when_it_is_denie
         "head -c 4M /dev/urandom >data; exec 3<>/dev/tcp/a.test/{port}; cat data >&3 & head -c 4M <&3 | cmp - data"
     );
     environment
-        .sh(&format!("{echo} && mkfifo in out && {{ (cat in >&3; head -1 <&3 >out; cat <&3 2>out) & }}"));
+        .sh(&format!("{echo} && mkfifo in out end && {{ (cat in >&3; head -1 <&3 >out; cat <&3 2>end) & }}"));
     environment.await_state("paused");
     assert_eq!(environment.sh("echo again >in; cat out"), "again");
 
     add_credential(&environment, &["git.test"]);
     set_policy(&environment, "block-all", &[]);
     assert_eq!(
-        environment.sh("cat out; curl -sS https://git.test/guarded"),
+        environment.sh("cat end; curl -sS https://git.test/guarded"),
         "cat: -: Connection reset by peer\nadmitted"
     );
 }

@@ -38,7 +38,8 @@ fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
         timeout: TIME_LIMIT,
         output_limit,
         use_reserve: name.starts_with("commit") || name == "reset",
-        role: Role::Steward,
+        // Landlock would keep a steward from seeing which files the user's processes have open.
+        role: if name == "unlock" { Role::User } else { Role::Steward },
         ..Exec::default()
     }
 }
@@ -92,8 +93,15 @@ impl Git<'_> {
 
     /// Commits all changes. HEAD is the current commit if there were none.
     pub async fn commit(&self, step: &str, argument: &str) -> Result<Heads> {
-        let printed = String::from_utf8_lossy(&self.run(step, argument, None, Code::CommitFailed).await?.raw)
-            .into_owned();
+        let committing = || self.run(step, argument, None, Code::CommitFailed);
+        let printed = match committing().await {
+            Err(error) if error.to_string().contains(".lock ") => {
+                self.run("unlock", "", None, Code::CommitFailed).await?;
+                committing().await?
+            }
+            other => other?,
+        };
+        let printed = String::from_utf8_lossy(&printed.raw);
         let mut heads = printed.lines().rev().map(|line| self.parse_head(line));
         let current =
             heads.next().flatten().ok_or(Failure::new(Code::CommitFailed, "Git did not name the commit."))?;

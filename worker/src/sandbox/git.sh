@@ -63,7 +63,8 @@ is_in_progress() {
 
 stage() {
   [ -e .git ] || git init --quiet --initial-branch=main
-  clear_stale_locks
+  local locks=(.git/*.lock .git/refs/**/*.lock)
+  ((${#locks[@]} == 0)) || fail "${locks[0]} is there, and a process may be using it."
   add_all
 }
 
@@ -108,6 +109,7 @@ compare() {
 }
 
 case $BERM_STEP in
+unlock) clear_stale_locks ;;
 commit)
   if is_in_progress; then
     while IFS= read -rd '' path; do

@@ -210,21 +210,21 @@ impl Tenancy<'_> {
         let env = secrets.into_iter().chain(own.map(|(name, value)| (name.into(), value.into()))).collect();
         guest.agent.start_server(Exec { script, env, role: Role::Server, ..Exec::default() }).await?;
 
-        let mut fault = format!("nothing listens on port {SERVER_PORT}");
+        let (mut listens, mut answer) = (false, None);
         let probing = async {
             loop {
                 match guest.agent.knock().await? {
                     Err(running) => ensure!(running, "The server exited before it was ready."),
                     Ok(()) if stage == Stage::Preview => return Ok(()),
                     Ok(()) => {
-                        fault = "it does not answer `GET /`".into();
+                        listens = true;
                         if let Ok(connection) = guest.agent.connect().await?
                             && let Ok(status) = probe(connection, host).await
                         {
                             if !status.is_server_error() {
                                 return Ok(());
                             }
-                            fault = format!("it answers `GET /` with {status}");
+                            answer = Some(status);
                         }
                     }
                 };
@@ -235,6 +235,11 @@ impl Tenancy<'_> {
         let probed = tokio::select! {
             probed = self.host.lease.timeout(Duration::from_secs(seconds), probing) => probed,
             () = self.killed(job) => Some(Err(self.killing(job).into())),
+        };
+        let fault = match answer {
+            Some(status) => format!("it answers `GET /` with {status}"),
+            None if listens => "it does not answer `GET /`".into(),
+            None => format!("nothing listens on port {SERVER_PORT}"),
         };
         probed.with_context(|| format!("The server was not ready after {seconds} s: {fault}."))?
     }
