@@ -3,7 +3,8 @@
 -- One row: which store belongs to this database.
 CREATE TABLE installation (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
-    store_id text NOT NULL
+    store_id text NOT NULL,
+    collected_at timestamptz NOT NULL DEFAULT now()
 );
 
 CREATE TABLE master_key (
@@ -18,6 +19,8 @@ CREATE TABLE accounts (
     price_per_running_hour numeric,
     price_per_gib_month numeric,
     balance numeric NOT NULL DEFAULT 0,
+    -- When one of its sandboxes last got a worker.
+    served_at timestamptz NOT NULL DEFAULT 'epoch',
     created_at timestamptz NOT NULL DEFAULT now()
 );
 
@@ -54,6 +57,8 @@ CREATE TABLE templates (
 CREATE TABLE images (
     digest text PRIMARY KEY,
     bytes bigint NOT NULL,
+    -- When an upload of it last began, or the collector last found it in use.
+    needed_at timestamptz NOT NULL DEFAULT now(),
     created_at timestamptz NOT NULL DEFAULT now()
 );
 
@@ -75,6 +80,11 @@ CREATE TABLE workers (
     status text NOT NULL,
     cpus integer NOT NULL,
     memory_mib integer NOT NULL,
+    -- Beyond its reserve.
+    spare_disk_mib bigint NOT NULL,
+    -- Whether an operator has asked it to give up its sandboxes, and when their commands are ended for that.
+    drain boolean NOT NULL DEFAULT false,
+    drain_deadline timestamptz,
     lease interval NOT NULL,
     heartbeat_at timestamptz NOT NULL DEFAULT now()
 );
@@ -92,7 +102,8 @@ CREATE TABLE sandboxes (
     profile text NOT NULL,
     isolation text NOT NULL,
     image_name text NOT NULL,
-    image_digest text NOT NULL REFERENCES images,
+    -- Null once it is deleted.
+    image_digest text REFERENCES images,
     cpus integer NOT NULL,
     memory_mib integer NOT NULL,
     disk_mib integer NOT NULL,
@@ -104,6 +115,8 @@ CREATE TABLE sandboxes (
     -- The worker most likely to have the checkpoint cached.
     last_worker_id text,
     epoch bigint NOT NULL DEFAULT 0,
+    -- When the epoch last rose.
+    moved_at timestamptz NOT NULL DEFAULT now(),
     checkpoint_id text,
     manifest text,
     -- Whether user code may have written since that checkpoint.
@@ -132,15 +145,26 @@ CREATE TABLE sandboxes (
 CREATE INDEX sandboxes_of_project ON sandboxes (project_id) WHERE project_id IS NOT NULL;
 CREATE INDEX sandboxes_of_app ON sandboxes (app_id) WHERE app_id IS NOT NULL AND deleted_at IS NULL;
 CREATE INDEX sandboxes_to_meter ON sandboxes (meter_at) WHERE profile = 'environment';
+CREATE INDEX sandboxes_of_image ON sandboxes (image_digest);
+CREATE INDEX sandboxes_deleted ON sandboxes (deleted_at) WHERE deleted_at IS NOT NULL;
 CREATE INDEX sandboxes_to_purge ON sandboxes (id) WHERE purging;
 CREATE INDEX sandboxes_placed ON sandboxes (worker_id) WHERE worker_id IS NOT NULL;
 
--- The workers that take sandboxes, each with the memory that its guests leave.
-CREATE VIEW live_workers AS
-SELECT id, isolation, memory_mib - (
-    SELECT coalesce(sum(memory_mib), 0) FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated'
-) AS free_mib
-FROM workers w WHERE status = 'ready' AND heartbeat_at + lease > now();
+-- Each worker with what its guests take. `load` is the share of its memory, plus that of four
+-- running vCPUs for each of its CPUs.
+CREATE VIEW worker_loads AS
+SELECT w.*, used.*, memory_mib - used_mib AS free_mib, used_mib::float8 / memory_mib + used_cpus / (4.0 * cpus) AS load
+FROM workers w, LATERAL (
+    SELECT count(*) AS sandboxes, coalesce(sum(memory_mib), 0) AS used_mib,
+           coalesce(sum(cpus) FILTER (WHERE state <> 'paused'), 0) AS used_cpus
+    FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated'
+) used;
+
+CREATE VIEW live_workers AS SELECT * FROM worker_loads WHERE status = 'ready' AND heartbeat_at + lease > now();
+
+CREATE VIEW account_shares AS
+SELECT account_id, sum(memory_mib) AS held_mib FROM sandboxes
+WHERE worker_id IS NOT NULL AND state <> 'hibernated' GROUP BY account_id;
 
 CREATE TABLE jobs (
     id text PRIMARY KEY,
@@ -152,10 +176,12 @@ CREATE TABLE jobs (
     -- The version of `work` and `result`.
     format smallint NOT NULL DEFAULT 1,
     work jsonb NOT NULL,
-    recovery boolean NOT NULL,
+    ahead boolean NOT NULL,
     immediate boolean NOT NULL,
     status text NOT NULL DEFAULT 'queued',
     cancel_requested boolean NOT NULL DEFAULT false,
+    -- Whether it was the deadline of a drain that asked.
+    overdue boolean NOT NULL DEFAULT false,
     worker_id text,
     attempts integer NOT NULL DEFAULT 0,
     http_status integer,
@@ -167,6 +193,7 @@ CREATE TABLE jobs (
     finished_at timestamptz
 );
 CREATE INDEX jobs_open ON jobs (sandbox_id) WHERE finished_at IS NULL;
+CREATE INDEX jobs_of_sandbox ON jobs (sandbox_id, finished_at);
 CREATE INDEX jobs_of_account ON jobs (account_id, seq);
 CREATE INDEX jobs_of_owner ON jobs (owner_id, seq);
 
@@ -191,13 +218,16 @@ CREATE TABLE events (
 );
 CREATE INDEX events_of_sandbox ON events (sandbox_id, seq);
 
-CREATE TABLE packs (
-    id text PRIMARY KEY,
+-- The packs and manifests in the store. See `core/src/garbage.rs`.
+CREATE TABLE objects (
+    path text PRIMARY KEY,
     account_id text NOT NULL REFERENCES accounts,
-    sandbox_id text NOT NULL,
+    -- Null if no checkpoint ever had it.
+    sandbox_id text,
     bytes bigint NOT NULL,
-    created_at timestamptz NOT NULL DEFAULT now()
+    condemned_at timestamptz
 );
+CREATE INDEX objects_of_account ON objects (account_id);
 
 CREATE TABLE checkpoints (
     id text PRIMARY KEY,

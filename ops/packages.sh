@@ -40,3 +40,21 @@ install_rust() {
   rustup toolchain install "$needed" --profile default
   PATH="$(dirname "$(rustup which --toolchain "$needed" cargo)"):$PATH"
 }
+
+# Puts in the folder $1 what tests need and Debian does not package.
+install_test_tools() {
+  mkdir -p "$1"
+  if [ ! -e "$1/schemathesis" ]; then
+    python3 -m venv "$1/python"
+    "$1/python/bin/pip" install --quiet schemathesis==4.32.5
+    ln -sf python/bin/schemathesis "$1"
+  fi
+  if [ ! -e "$1/weed" ] && ! command -v weed >/dev/null; then
+    if ! command -v micromamba >/dev/null; then
+      echo "The tests need SeaweedFS: put its \`weed\` on PATH, or install micromamba, which gets it from conda-forge." >&2
+      exit 1
+    fi
+    micromamba create --quiet --yes --prefix "$(realpath "$1")/conda" --channel conda-forge seaweedfs=4.18
+    ln -sf conda/bin/weed "$1"
+  fi
+}

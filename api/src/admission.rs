@@ -27,7 +27,7 @@ pub async fn submit(
     }
     if !workers::any_live(db, sandbox).await? {
         let message = format!(
-            "No live worker can run this sandbox ({}, {} MiB). With `Prefer: respond-async` a job waits for one.",
+            "No live worker can run this sandbox ({}, {} MiB), or their disks are full. With `Prefer: respond-async` a job waits for one.",
             sandbox.spec.isolation, sandbox.spec.resources.memory_mib,
         );
         bail!(Failure::new(Code::ExecutionUnavailable, message));

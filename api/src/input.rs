@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::{FromRequestParts, MatchedPath};
 use axum::http::HeaderMap;
-use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT};
 use axum::http::request::Parts;
 use berm_core::failure::{Code, Failure};
 use berm_core::page::Window;
@@ -24,6 +24,8 @@ use crate::reply::{Error, Result};
 const BODY_LIMIT: u64 = 2 << 20;
 /// For a body that is held in memory, and for each piece of one that is not.
 const BODY_TIME_LIMIT: Duration = Duration::from_secs(30);
+/// For the rest of a body that is too large.
+const DISCARD_LIMIT: Duration = Duration::from_secs(2);
 
 /// The route's first or second parameter, decoded once. A wildcard takes the rest of the path.
 pub fn parameter(parts: &Parts, position: usize) -> Vec<u8> {
@@ -186,7 +188,12 @@ impl Pieces {
         let pieces =
             Self { stream: body.into_data_stream(), hasher: blake3::Hasher::new(), limit, too_large };
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        pieces.check(announced.unwrap_or(0)).map(|()| pieces)
+        let Err(refusal) = pieces.check(announced.unwrap_or(0)) else { return Ok(pieces) };
+        // A client that is still sending would see its connection reset, and not the refusal.
+        if !headers.contains_key(EXPECT) {
+            tokio::spawn(tokio::time::timeout(DISCARD_LIMIT, pieces.stream.try_for_each(async |_| Ok(()))));
+        }
+        Err(refusal)
     }
 
     fn check(&self, bytes: u64) -> Checked {

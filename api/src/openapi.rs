@@ -3,7 +3,7 @@
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, Required, ResponseBuilder};
-use utoipa::{OpenApi, PartialSchema};
+use utoipa::{OpenApi, PartialSchema, ToSchema};
 
 use crate::reply::{self, ApiError, Data, V1Error};
 use crate::routes::jobs::JobView;
@@ -14,6 +14,11 @@ use crate::routes::jobs::JobView;
     components(schemas(ApiError, V1Error, Data<JobView>))
 )]
 pub struct Base;
+
+/// Bytes as they are.
+#[derive(ToSchema)]
+#[schema(value_type = String, format = Binary)]
+pub struct Binary(());
 
 pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
     let components = document.components.get_or_insert_default();

@@ -7,6 +7,7 @@ use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
 use crate::failure::{Code, Failure};
+use crate::garbage;
 use crate::id::{CheckpointId, RunId, SandboxId};
 use crate::manifest::Stored;
 use crate::page::{Page, Window};
@@ -72,18 +73,15 @@ pub async fn record(
     stored: &Stored,
     complete: bool,
 ) -> Result<Checkpoint> {
-    if sandbox.checkpoint_id.as_ref() == Some(&label.id) {
-        return get(db, &sandbox.id, label.id.as_str()).await;
+    let select = sqlx::query_as("SELECT * FROM checkpoints WHERE id = $1").bind(&label.id);
+    if let Some(recorded) = select.fetch_optional(&mut *db).await? {
+        return Ok(recorded);
     }
-    let (packs, sizes): (Vec<_>, Vec<_>) = stored.packs.iter().map(|(id, size)| (id.as_str(), *size)).unzip();
+    garbage::claim(db, sandbox, stored).await?;
     let checkpoint = sqlx::query_as(
-        "WITH packs AS (
-             INSERT INTO packs (id, account_id, sandbox_id, bytes)
-             SELECT id, $8, $2, bytes FROM unnest($9::text[], $10::bigint[]) AS pack (id, bytes)
-         ), sandbox AS (
+        "WITH sandbox AS (
              UPDATE sandboxes SET checkpoint_id = $1, manifest = $6, unsaved = unsaved AND NOT $7,
-                 revision = revision + ($3 = 'run')::int, meter_at = now(),
-                 stored_bytes = stored_bytes + (SELECT coalesce(sum(bytes), 0) FROM unnest($10::bigint[]) AS bytes)
+                 revision = revision + ($3 = 'run')::int, meter_at = now(), stored_bytes = stored_bytes + $8
              WHERE id = $2 RETURNING revision
          )
          INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision)
@@ -96,9 +94,7 @@ pub async fn record(
     .bind(&label.run_id)
     .bind(&stored.manifest)
     .bind(complete)
-    .bind(&sandbox.account_id)
-    .bind(packs)
-    .bind(sizes)
+    .bind(stored.packs.iter().map(|(_, bytes)| bytes).sum::<i64>())
     .fetch_one(&mut *db)
     .await?;
     expire(db, sandbox).await.map(|()| checkpoint)

@@ -102,7 +102,7 @@ pub async fn hand_over(
     .bind(Json(Work::Build(deploy.clone())))
     .execute(&mut *db)
     .await?;
-    placement::dispatch(db, &sandbox).await.map(drop)
+    placement::dispatch(db, &sandbox).await
 }
 
 /// Gives it the traffic. Its predecessor has 30 s to finish the requests that it has.

@@ -110,6 +110,8 @@ pub struct Runtime {
     pub worker_id: Option<WorkerId>,
     /// How often the guest ended without a stop.
     pub cold_restarts: i32,
+    /// Why it did not start the last time, or keeps crashing.
+    pub error: Option<Failure>,
 }
 
 #[derive(FromRow)]
@@ -133,12 +135,14 @@ struct Row {
     worker_id: Option<WorkerId>,
     revision: i64,
     cold_restarts: i32,
+    #[sqlx(json(nullable))]
+    error: Option<Failure>,
 }
 
 macro_rules! select_environments {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts
+            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts, error
              FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
             $($rest),+
         )
@@ -186,6 +190,7 @@ impl From<Row> for Environment {
                 state,
                 worker_id: row.worker_id.filter(|_| state != RuntimeState::Stopped),
                 cold_restarts: row.cold_restarts,
+                error: row.error,
             },
             created_at: row.created_at,
         }

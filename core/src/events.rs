@@ -40,6 +40,9 @@ names! {
         RunEnded,
         /// Another sandbox needed the memory.
         Capacity,
+        /// Another account had waited too long for a worker.
+        Turn,
+        Drain,
         Shutdown,
         Recovery,
         StartFailed,
@@ -48,6 +51,8 @@ names! {
         WorkerRestarted,
         GuestLost,
         VolumeDamaged,
+        WorkerDiskFull,
+        DatabaseRestored,
         HibernationFailed,
         MemoryImageUnusable,
         Policy,
@@ -97,6 +102,14 @@ pub async fn record_refusal(
     let trim = "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE sandbox_id = $1 AND kind = 'egress_refused' ORDER BY seq DESC OFFSET 200)";
     sqlx::query(trim).bind(sandbox).execute(db).await?;
     Ok(())
+}
+
+/// How often the guest has crashed in the last ten minutes.
+pub(crate) async fn count_crashes(db: &mut PgConnection, sandbox: &SandboxId) -> Result<i64> {
+    let select = "SELECT count(*) FROM (SELECT * FROM events WHERE sandbox_id = $1 ORDER BY seq DESC LIMIT 100) newest
+                  WHERE kind IN ('cold_restart', 'state_lost') AND reason IN ('guest_lost', 'volume_damaged', 'worker_disk_full')
+                    AND created_at > now() - interval '10 min'";
+    Ok(sqlx::query_scalar(select).bind(sandbox).fetch_one(db).await?)
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Event>> {

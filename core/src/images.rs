@@ -10,12 +10,12 @@ use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
 use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, PgConnection, PgPool};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
 use utoipa::ToSchema;
 
 use crate::failure::Failure;
 use crate::page::{Page, Window};
-use crate::store::{Store, image_path, unreadable};
+use crate::store::{Object, Store, image_path, unreadable};
 
 pub const DEFAULT: &str = "default";
 
@@ -73,40 +73,36 @@ pub struct Image {
 /// An image that is in the store.
 pub struct Uploaded {
     pub digest: String,
-    bytes: u64,
 }
 
 pub fn digest_of(file: &Path) -> Result<String> {
     Ok(blake3::Hasher::new().update_reader(std::fs::File::open(file)?)?.finalize().to_string())
 }
 
-pub async fn upload(store: &Store, file: &Path) -> Result<Uploaded> {
-    upload_as(store, tokio::task::block_in_place(|| digest_of(file))?, file).await
+pub async fn upload(pool: &PgPool, store: &Store, file: &Path) -> Result<Uploaded> {
+    upload_as(pool, store, tokio::task::block_in_place(|| digest_of(file))?, file).await
 }
 
 /// For a file whose digest is known.
-pub async fn upload_as(store: &Store, digest: String, file: &Path) -> Result<Uploaded> {
+pub async fn upload_as(pool: &PgPool, store: &Store, digest: String, file: &Path) -> Result<Uploaded> {
     let mut source = tokio::fs::File::open(file).await?;
     let (bytes, path) = (source.metadata().await?.len(), image_path(&digest));
+    // The row comes first, and keeps the collector away.
+    let upsert = "INSERT INTO images (digest, bytes) VALUES ($1, $2) ON CONFLICT (digest) DO UPDATE SET needed_at = now()";
+    sqlx::query(upsert).bind(&digest).bind(i64::try_from(bytes)?).execute(pool).await?;
     if !store.0.head(&path).await.is_ok_and(|stored| stored.size == bytes) {
         let mut upload = BufWriter::new(store.0.clone(), path).with_max_concurrency(2);
         tokio::io::copy(&mut tokio::io::BufReader::with_capacity(1 << 20, &mut source), &mut upload).await?;
         upload.shutdown().await.context("write the image to the store")?;
     }
-    Ok(Uploaded { digest, bytes })
+    Ok(Uploaded { digest })
 }
 
 /// Points `name` at an image. Sandboxes keep the one that they were made with.
 pub async fn record(db: &mut PgConnection, name: &ImageName, image: &Uploaded) -> Result<()> {
-    sqlx::query(
-        "WITH image AS (INSERT INTO images (digest, bytes) VALUES ($2, $3) ON CONFLICT DO NOTHING)
-         INSERT INTO image_names (name, digest) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET digest = $2",
-    )
-    .bind(name)
-    .bind(&image.digest)
-    .bind(i64::try_from(image.bytes)?)
-    .execute(db)
-    .await?;
+    let upsert =
+        "INSERT INTO image_names (name, digest) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET digest = $2";
+    sqlx::query(upsert).bind(name).bind(&image.digest).execute(db).await?;
     Ok(())
 }
 
@@ -136,17 +132,47 @@ pub async fn delete(db: &mut PgConnection, name: &ImageName) -> Result<()> {
     Ok(())
 }
 
-/// Fetches an image into `file`, verified and synced.
-pub async fn download(store: &Store, digest: &str, file: &Path) -> Result<()> {
+/// Deletes the images that have had no name and no sandbox since `old`.
+pub async fn collect(pool: &PgPool, store: &Store, old: DateTime<Utc>) -> Result<()> {
+    macro_rules! is_used {
+        () => {
+            "(EXISTS (SELECT FROM image_names WHERE digest = i.digest) OR EXISTS (SELECT FROM sandboxes WHERE image_digest = i.digest))"
+        };
+    }
+    sqlx::query(concat!("UPDATE images i SET needed_at = now() WHERE ", is_used!())).execute(pool).await?;
+    let delete = concat!(
+        "DELETE FROM images WHERE digest = (SELECT digest FROM images i WHERE needed_at < $1 AND NOT ",
+        is_used!(),
+        " LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING digest"
+    );
+    loop {
+        // Until this commits, an upload of the same image waits.
+        let mut db = pool.begin().await?;
+        let Some(digest) = sqlx::query_scalar::<_, String>(delete).bind(old).fetch_optional(&mut *db).await?
+        else {
+            return Ok(());
+        };
+        store.delete(&Object(image_path(&digest))).await?;
+        db.commit().await?;
+    }
+}
+
+/// Fails at the end if the bytes were not the image's.
+pub(crate) async fn read(store: &Store, digest: &str, target: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
     let object = store.0.get(&image_path(digest)).await;
     let mut parts = object.map_err(unreadable(format!("the image {digest}")))?.into_stream();
-    let mut target = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(file).await?);
     let mut hasher = blake3::Hasher::new();
-    while let Some(part) = parts.try_next().await? {
+    while let Some(part) = parts.try_next().await.map_err(unreadable(format!("the image {digest}")))? {
         hasher.update(&part);
         target.write_all(&part).await?;
     }
     ensure!(hasher.finalize().to_string() == digest, "the image {digest} is damaged in the store");
-    target.flush().await?;
+    Ok(target.flush().await?)
+}
+
+/// Fetches an image into `file`, verified and synced.
+pub async fn download(store: &Store, digest: &str, file: &Path) -> Result<()> {
+    let mut target = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(file).await?);
+    read(store, digest, &mut target).await?;
     Ok(target.get_ref().sync_all().await?)
 }

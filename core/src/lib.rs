@@ -43,6 +43,7 @@ pub mod environments;
 pub mod events;
 pub mod failure;
 pub mod forks;
+pub mod garbage;
 pub mod id;
 pub mod images;
 pub mod jobs;
@@ -64,6 +65,7 @@ pub mod sessions;
 pub mod store;
 pub mod templates;
 pub mod usage;
+pub mod verification;
 pub mod workers;
 
 #[cfg(test)]

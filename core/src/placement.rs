@@ -2,44 +2,85 @@
 
 use anyhow::Result;
 use apalis::prelude::TaskBuilder;
-use sqlx::PgConnection;
+use sqlx::{FromRow, PgConnection, PgPool};
 
-use crate::id::{SandboxId, WorkerId};
-use crate::sandboxes::Sandbox;
+use crate::id::{AccountId, SandboxId, WorkerId};
+use crate::sandboxes::{Isolation, Sandbox};
 
 /// Serializes placements, so that two cannot take the same free memory.
 const PLACEMENT_LOCK: i64 = 0x6265_726d_0001;
 
-/// Tells the sandbox's worker to look at it, after choosing one if need be. Returns false if no
-/// worker has room; the scheduler tries again.
-pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
-    let worker = match &sandbox.worker_id {
-        Some(worker) => Some(worker.clone()),
-        None => place(db, sandbox).await?,
-    };
-    if let Some(worker) = &worker {
-        deliver(db, worker, &sandbox.id).await?;
+/// Tells the sandbox's worker to look at it, after choosing one if need be. If none has room, or
+/// other sandboxes wait for one, that is left to the scheduler.
+pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    if let Some(worker) = &sandbox.worker_id {
+        return deliver(db, worker, &sandbox.id).await;
     }
-    Ok(worker.is_some())
+    let select = "SELECT EXISTS (SELECT FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
+                                 WHERE j.finished_at IS NULL AND s.worker_id IS NULL AND s.id <> $1 AND s.isolation = $2)";
+    let others_wait: bool =
+        sqlx::query_scalar(select).bind(&sandbox.id).bind(sandbox.spec.isolation).fetch_one(&mut *db).await?;
+    if others_wait { Ok(()) } else { place(db, sandbox, &[]).await }
 }
 
-/// Prefers the worker that has the checkpoint cached, then the one with most free memory.
-async fn place(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Option<WorkerId>> {
+/// Takes the worker that has room and the least load, counting the share of its spare disk that the
+/// sandbox may fill. Having the checkpoint cached outweighs a load of a half.
+pub async fn place(db: &mut PgConnection, sandbox: &Sandbox, reserved: &[WorkerId]) -> Result<()> {
     lock(db).await?;
-    Ok(sqlx::query_scalar(
-        "UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1
+    let worker: Option<WorkerId> = sqlx::query_scalar(
+        "UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1, moved_at = now()
          FROM (
-             SELECT id FROM live_workers WHERE isolation = $2 AND free_mib >= $3
-             ORDER BY id IS NOT DISTINCT FROM $4 DESC, free_mib DESC LIMIT 1
+             SELECT id FROM live_workers WHERE isolation = $2 AND free_mib >= $3 AND spare_disk_mib > 0 AND id <> ALL ($6)
+             ORDER BY load + least($5::float8 / spare_disk_mib, 1) - 0.5 * (id IS NOT DISTINCT FROM $4)::int, seq
+             LIMIT 1
          ) chosen
-         WHERE sandboxes.id = $1 RETURNING chosen.id",
+         WHERE sandboxes.id = $1
+         RETURNING chosen.id",
     )
     .bind(&sandbox.id)
     .bind(sandbox.spec.isolation)
     .bind(sandbox.spec.resources.memory_mib)
     .bind(&sandbox.last_worker_id)
-    .fetch_optional(db)
-    .await?)
+    .bind(sandbox.spec.resources.disk_mib)
+    .bind(reserved.iter().map(WorkerId::as_str).collect::<Vec<_>>())
+    .fetch_optional(&mut *db)
+    .await?;
+    let Some(worker) = worker else { return Ok(()) };
+    sqlx::query("UPDATE accounts SET served_at = now() WHERE id = $1")
+        .bind(&sandbox.account_id)
+        .execute(&mut *db)
+        .await?;
+    deliver(db, &worker, &sandbox.id).await
+}
+
+/// A sandbox whose jobs wait for a worker's memory.
+#[derive(Debug, Clone, FromRow)]
+pub struct Waiting {
+    pub id: SandboxId,
+    pub account_id: AccountId,
+    pub isolation: Isolation,
+    pub memory_mib: i32,
+    /// Set if its memory image is there.
+    pub worker_id: Option<WorkerId>,
+    /// What its account holds, and is to get before it.
+    pub share_mib: i64,
+    /// Whether it has waited for a whole turn.
+    pub is_overdue: bool,
+}
+
+/// The smallest share first, then the account that was served longest ago, so that accounts alternate.
+pub async fn waiting(pool: &PgPool, turn_seconds: u32, most: i64) -> Result<Vec<Waiting>> {
+    let select = "SELECT *, since + interval '1 s' * $1 < now() AS is_overdue,
+                      coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib AS share_mib
+                  FROM (
+                      SELECT s.id, s.account_id, isolation, memory_mib, s.worker_id, greatest(min(created_at), moved_at) AS since
+                      FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
+                      WHERE finished_at IS NULL AND (s.worker_id IS NULL
+                          OR state = 'hibernated' AND kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback'))
+                      GROUP BY s.id
+                  ) waiting LEFT JOIN account_shares USING (account_id)
+                  ORDER BY share_mib, (SELECT served_at FROM accounts WHERE id = account_id), since LIMIT $2";
+    Ok(sqlx::query_as(select).bind(i64::from(turn_seconds)).bind(most).fetch_all(pool).await?)
 }
 
 /// Counts a hibernating sandbox against its worker's memory again, if there is room.
@@ -50,7 +91,7 @@ pub async fn readmit(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     Ok(sqlx::query(update).bind(&sandbox.id).execute(db).await?.rows_affected() == 1)
 }
 
-async fn lock(db: &mut PgConnection) -> Result<()> {
+pub(crate) async fn lock(db: &mut PgConnection) -> Result<()> {
     sqlx::query("SELECT pg_advisory_xact_lock($1)").bind(PLACEMENT_LOCK).execute(db).await?;
     Ok(())
 }
@@ -71,7 +112,7 @@ pub async fn deliver(db: &mut PgConnection, worker: &WorkerId, sandbox: &Sandbox
 /// Takes the sandbox from its worker, whose writes are refused from here on. All that is left of
 /// it is its last checkpoint.
 pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
-    let update = "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, unsaved = false, memory_image = NULL WHERE id = $1";
+    let update = "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, moved_at = now(), unsaved = false, memory_image = NULL WHERE id = $1";
     sqlx::query(update).bind(&sandbox.id).execute(db).await?;
     Ok(())
 }

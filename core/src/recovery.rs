@@ -1,17 +1,20 @@
 //! What happens to a sandbox and its jobs when its guest ends without a stop.
 
 use anyhow::{Context, Result};
-use sqlx::PgConnection;
+use sqlx::{PgConnection, PgPool};
 
 use crate::events::{self, EventKind, Reason};
 use crate::failure::{Code, Failure};
-use crate::id::JobId;
-use crate::jobs::{self, JobStatus, Work};
+use crate::id::{JobId, SandboxId};
+use crate::jobs::{self, JobKind, JobStatus, Work};
 use crate::placement;
 use crate::sandboxes::{self, Sandbox, State};
 
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
+
+/// From this crash on, the sandbox is `failed` and backs off, as after a start that failed.
+const CRASH_LIMIT: i64 = 3;
 
 /// What the sandbox restarts from.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,6 +35,7 @@ pub async fn recover(
         Reason::WorkerLost => "The sandbox's worker was lost.",
         Reason::WorkerRestarted => "The sandbox's worker restarted.",
         Reason::VolumeDamaged => "The sandbox's volume had an I/O error.",
+        Reason::WorkerDiskFull => "The disk of the sandbox's worker is full.",
         _ => "The sandbox's guest ended or stopped answering.",
     };
     recover_from(db, sandbox, reason, remains, cause).await
@@ -49,7 +53,7 @@ pub async fn recover_from(
     let lost =
         Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."));
 
-    let mut restart_queued = false;
+    let mut restart = None;
     for job in jobs::open(db, &sandbox.id).await? {
         match (job.status, job.kind.runs_user_code()) {
             (JobStatus::Running, true) => {
@@ -60,7 +64,7 @@ pub async fn recover_from(
                 jobs::abandon(db, &job, JobStatus::Failed, &interrupted).await?
             }
             _ => {
-                restart_queued |= job.recovery;
+                restart = restart.or(Some(job.clone()).filter(|job| job.ahead));
                 jobs::requeue(db, &job).await?;
             }
         }
@@ -83,7 +87,23 @@ pub async fn recover_from(
         .execute(&mut *db)
         .await?;
     }
-    if sandbox.state != State::Failed {
+    let crashes = match reason {
+        Reason::GuestLost | Reason::VolumeDamaged | Reason::WorkerDiskFull => {
+            events::count_crashes(db, &sandbox.id).await?
+        }
+        _ => 0,
+    };
+    if crashes >= CRASH_LIMIT {
+        let failure = Failure::new(
+            Code::StartFailed,
+            format!("{cause} It has crashed {crashes} times in ten minutes."),
+        );
+        let counted = Sandbox { start_failures: crashes.try_into()?, ..sandbox.clone() };
+        sandboxes::transition(db, &counted, State::Failed, reason, Some(&failure)).await?;
+        if let Some(job) = restart.as_ref().filter(|job| job.kind == JobKind::Start) {
+            jobs::abandon(db, job, JobStatus::Failed, &failure).await?;
+        }
+    } else if sandbox.state != State::Failed {
         sandboxes::transition(db, sandbox, State::Stopped, reason, None).await?;
     }
     if remains == Remains::Checkpoint {
@@ -91,12 +111,46 @@ pub async fn recover_from(
     }
 
     let sandbox = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
-    if had_guest && !restart_queued {
+    if had_guest && restart.is_none() && crashes < CRASH_LIMIT {
         jobs::insert(db, &sandbox, &JobId::random(), &Work::Start { reason: Reason::Recovery }).await?;
     }
     if !jobs::queue(db, &sandbox.id).await?.is_empty() {
         placement::dispatch(db, &sandbox).await?;
     }
-    metrics::counter!("berm_recoveries_total", "reason" => <&str>::from(reason)).increment(1);
+    count(reason, 1);
     Ok(())
+}
+
+fn count(reason: Reason, recoveries: u64) {
+    metrics::counter!("berm_recoveries_total", "reason" => <&str>::from(reason)).increment(recoveries);
+}
+
+/// A counter that began at 1 would show no increase.
+pub fn register_metrics() {
+    use Reason::*;
+    for reason in [WorkerLost, WorkerRestarted, GuestLost, VolumeDamaged, WorkerDiskFull, MemoryImageUnusable]
+    {
+        count(reason, 0);
+    }
+}
+
+/// For a database that is back from a backup. Any job that was open then may have run since, and any
+/// later epoch may have been given out. Returns how many sandboxes there are.
+pub async fn after_restore(pool: &PgPool) -> Result<usize> {
+    let cause = "The database was restored from a backup.";
+    let interrupted = Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."));
+    // The clock is ahead of every epoch that came from counting.
+    let leap = "UPDATE sandboxes SET epoch = greatest(epoch, extract(epoch FROM now()) * 1000) WHERE deleted_at IS NULL RETURNING id";
+    let all: Vec<SandboxId> = sqlx::query_scalar(leap).fetch_all(pool).await?;
+    for id in &all {
+        let mut db = pool.begin().await?;
+        let Some(sandbox) = sandboxes::lock(&mut db, id).await? else { continue };
+        for job in jobs::open(&mut db, id).await? {
+            jobs::abandon(&mut db, &job, JobStatus::Interrupted, &interrupted).await?;
+        }
+        let sandbox = Sandbox { unsaved: true, ..sandbox };
+        recover_from(&mut db, &sandbox, Reason::DatabaseRestored, Remains::Checkpoint, cause).await?;
+        db.commit().await?;
+    }
+    Ok(all.len())
 }

@@ -302,7 +302,8 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
               tokens AS (DELETE FROM tokens WHERE within = $2),
               -- A Run's output is deleted with its Environment, and its job holds a copy.
               runs AS (UPDATE jobs SET result = NULL WHERE owner_id = $2 AND kind = 'run')
-         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', checkpoint_id = NULL, manifest = NULL, purging = true,
+         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', checkpoint_id = NULL, manifest = NULL,
+             image_digest = NULL, purging = true,
              ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
          WHERE id = $1",
     )

@@ -8,9 +8,13 @@ use serde::Serialize;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
-use crate::id::WorkerId;
+use crate::events::Reason;
+use crate::failure::{Code, Failure};
+use crate::id::{SandboxId, WorkerId};
 use crate::page::{Page, Window};
-use crate::sandboxes::{Isolation, Sandbox};
+use crate::placement;
+use crate::recovery::{self, Remains};
+use crate::sandboxes::{self, Isolation, Sandbox};
 
 names! {
     WorkerStatus { Ready, Draining, Drained, Lost }
@@ -24,6 +28,7 @@ pub struct Registration {
     pub isolation: Isolation,
     pub cpus: i32,
     pub memory_mib: i32,
+    pub spare_disk_mib: i64,
     pub lease: Duration,
 }
 
@@ -42,6 +47,7 @@ pub struct Worker {
     pub capacity: Capacity,
     #[sqlx(flatten)]
     pub used: Used,
+    pub drain_deadline: Option<DateTime<Utc>>,
     pub heartbeat_at: DateTime<Utc>,
 }
 
@@ -50,11 +56,17 @@ pub struct Capacity {
     pub cpus: i32,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: i32,
+    /// What is free beyond its reserve. At 0 it takes no sandbox.
+    #[serde(rename = "spareDiskMiB")]
+    pub spare_disk_mib: i64,
 }
 
 #[derive(Debug, Serialize, FromRow, ToSchema)]
 pub struct Used {
     pub sandboxes: i64,
+    /// Of the guests that are not paused.
+    #[serde(rename = "cpus")]
+    pub used_cpus: i64,
     #[serde(rename = "memoryMiB")]
     pub used_mib: i64,
 }
@@ -70,10 +82,11 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
         worker.driver
     );
     sqlx::query(
-        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address)
-         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9)
-         ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, status = 'ready',
-             cpus = $6, memory_mib = $7, lease = $8, address = $9, heartbeat_at = now()",
+        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib)
+         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9, $10)
+         ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, cpus = $6, memory_mib = $7,
+             lease = $8, address = $9, spare_disk_mib = $10, heartbeat_at = now(),
+             status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END",
     )
     .bind(&worker.id)
     .bind(&worker.hostname)
@@ -83,17 +96,61 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
     .bind(worker.cpus)
     .bind(worker.memory_mib)
     .bind(worker.lease)
-    .bind(&worker.address)
+    .bind(&worker.address).bind(worker.spare_disk_mib)
     .execute(pool)
     .await?;
     Ok(())
 }
 
-/// Renews the lease. A worker that was declared lost may come back: the sandboxes that were
-/// taken from it have new epochs.
-pub async fn heartbeat(pool: &PgPool, id: &WorkerId, status: WorkerStatus) -> Result<()> {
-    let update = "UPDATE workers SET heartbeat_at = now(), status = $2 WHERE id = $1";
-    sqlx::query(update).bind(id).bind(status).execute(pool).await?;
+/// Renews the lease, and returns false if the worker was deleted. One that was declared lost may
+/// come back: the sandboxes that were taken from it have new epochs.
+pub async fn heartbeat(
+    pool: &PgPool,
+    id: &WorkerId,
+    status: WorkerStatus,
+    spare_disk_mib: i64,
+) -> Result<bool> {
+    let update = "UPDATE workers SET heartbeat_at = now(), spare_disk_mib = $3, status = CASE
+                      WHEN $2 <> 'ready' OR NOT drain THEN $2
+                      WHEN EXISTS (SELECT FROM sandboxes WHERE worker_id = $1) THEN 'draining' ELSE 'drained' END
+                  WHERE id = $1";
+    Ok(sqlx::query(update).bind(id).bind(status).bind(spare_disk_mib).execute(pool).await?.rows_affected()
+        == 1)
+}
+
+/// The worker gets no more sandboxes, and the scheduler takes away those that it has.
+pub async fn drain(db: &mut PgConnection, id: &WorkerId, deadline_seconds: Option<i64>) -> Result<()> {
+    placement::lock(db).await?;
+    let update = "UPDATE workers SET drain = true, drain_deadline = now() + interval '1 s' * $2,
+                      status = CASE status WHEN 'ready' THEN 'draining' ELSE status END
+                  WHERE id = $1";
+    sqlx::query(update).bind(id).bind(deadline_seconds).execute(&mut *db).await?;
+    get(db, id).await.map(drop)
+}
+
+pub async fn undrain(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
+    let update = "UPDATE workers SET drain = false, drain_deadline = NULL,
+                      status = CASE WHEN status <> 'lost' AND heartbeat_at + lease > now() THEN 'ready' ELSE status END
+                  WHERE id = $1 AND drain";
+    sqlx::query(update).bind(id).execute(&mut *db).await?;
+    get(db, id).await.map(drop)
+}
+
+/// Sandboxes that have waited for its return restart from their checkpoints.
+pub async fn delete(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
+    let in_use = Failure::new(
+        Code::InUse,
+        "Only a worker that is `drained` or `lost` can be deleted. Drain it first.",
+    );
+    ensure!(matches!(get(db, id).await?.status, WorkerStatus::Drained | WorkerStatus::Lost), in_use);
+    let select = "SELECT id FROM sandboxes WHERE worker_id = $1 ORDER BY id FOR NO KEY UPDATE";
+    for held in sqlx::query_scalar::<_, SandboxId>(select).bind(id).fetch_all(&mut *db).await? {
+        if let Some(sandbox) = sandboxes::read(db, &held).await? {
+            recovery::recover(db, &sandbox, Reason::WorkerLost, Remains::Checkpoint).await?;
+        }
+    }
+    let delete = sqlx::query("DELETE FROM workers WHERE id = $1 AND status IN ('drained', 'lost')");
+    ensure!(delete.bind(id).execute(db).await?.rows_affected() == 1, in_use);
     Ok(())
 }
 
@@ -102,7 +159,7 @@ pub async fn heartbeat(pool: &PgPool, id: &WorkerId, status: WorkerStatus) -> Re
 pub async fn any_live(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     let select =
         "SELECT EXISTS (SELECT FROM workers WHERE status = 'ready' AND isolation = $1 AND memory_mib >= $2
-                                     AND (heartbeat_at + lease > now() OR id = $3))";
+                                     AND (heartbeat_at + lease > now() AND spare_disk_mib > 0 OR id = $3))";
     let (isolation, mib) = (sandbox.spec.isolation, sandbox.spec.resources.memory_mib);
     Ok(sqlx::query_scalar(select).bind(isolation).bind(mib).bind(&sandbox.worker_id).fetch_one(db).await?)
 }
@@ -120,11 +177,13 @@ pub async fn default_isolation(db: &mut PgConnection) -> Result<Isolation> {
     Ok(if only_containers == Some(true) { Isolation::Container } else { Isolation::Microvm })
 }
 
+pub async fn get(db: &mut PgConnection, id: &WorkerId) -> Result<Worker> {
+    let select = sqlx::query_as("SELECT * FROM worker_loads WHERE id = $1").bind(id);
+    Ok(select.fetch_optional(db).await?.ok_or(Failure::not_found("worker"))?)
+}
+
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Worker>> {
-    let select = "SELECT w.*, used.* FROM workers w,
-                      LATERAL (SELECT count(*) AS sandboxes, coalesce(sum(memory_mib), 0) AS used_mib
-                               FROM sandboxes WHERE worker_id = w.id AND state <> 'hibernated') used
-                  WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
+    let select = "SELECT * FROM worker_loads WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
     let rows = window.query(select).fetch_all(pool).await?;
     Ok(window.page(rows, |worker: &Worker| worker.seq))
 }

@@ -6,16 +6,19 @@ use berm_core::store::{Object, Store};
 use chrono::{TimeDelta, Utc};
 use sqlx::PgPool;
 
+use crate::Settings;
+
 /// An upload whose job was not recorded within this long belongs to a request that was refused.
 const RECORDING_LIMIT: TimeDelta = TimeDelta::hours(1);
 const UPLOADS_PER_PASS: usize = 20_000;
 
-pub async fn pass(pool: &PgPool, store: &Store) -> Result<()> {
+pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
+    let limit = RECORDING_LIMIT.min(TimeDelta::seconds(settings.grace_seconds.into()));
     let uploads = store.uploads(UPLOADS_PER_PASS).await?;
     let select = "SELECT finished_at IS NOT NULL FROM jobs WHERE id = $1";
     for (job, stored_at) in uploads {
         let ended: Option<bool> = sqlx::query_scalar(select).bind(&job).fetch_optional(pool).await?;
-        if ended.unwrap_or(stored_at + RECORDING_LIMIT < Utc::now()) {
+        if ended.unwrap_or(stored_at + limit < Utc::now()) {
             store.delete(&Object::upload(&job)).await?;
         }
     }

@@ -4,16 +4,11 @@ use anyhow::Result;
 use berm_core::events::Reason;
 use berm_core::id::{JobId, SandboxId, WorkerId};
 use berm_core::jobs::{self, Work};
+use berm_core::placement::{self, Waiting};
 use berm_core::sandboxes::{Isolation, Profile};
 use sqlx::{FromRow, PgPool};
 
-#[derive(Debug, Clone, FromRow)]
-struct Waiting {
-    isolation: Isolation,
-    memory_mib: i32,
-    /// Set if its memory image is there.
-    worker_id: Option<WorkerId>,
-}
+use crate::Settings;
 
 #[derive(Debug, Clone, FromRow)]
 struct Worker {
@@ -30,12 +25,8 @@ struct Idle {
     memory_mib: i32,
 }
 
-pub async fn pass(pool: &PgPool) -> Result<()> {
-    let select = "SELECT s.isolation, s.memory_mib, s.worker_id FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
-                  WHERE j.finished_at IS NULL
-                      AND (s.worker_id IS NULL OR s.state = 'hibernated' AND j.kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback'))
-                  GROUP BY s.id ORDER BY min(j.seq) LIMIT $1";
-    let waiting: Vec<Waiting> = sqlx::query_as(select).bind(crate::BATCH).fetch_all(pool).await?;
+pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
+    let waiting = placement::waiting(pool, settings.turn_seconds, crate::BATCH).await?;
     if waiting.is_empty() {
         return Ok(());
     }
@@ -43,8 +34,10 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
                       SELECT coalesce(sum(memory_mib), 0) FROM sandboxes s WHERE worker_id = w.id AND state <> 'hibernated'
                           AND (SELECT bool_and(kind = 'stop' OR work @> '{\"to_disk\": true}')
                                FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
-                  ) AS free_mib FROM live_workers w";
-    let workers = sqlx::query_as(select).fetch_all(pool).await?;
+                  ) AS free_mib FROM live_workers w WHERE spare_disk_mib > 0 OR id = ANY ($1)";
+    let hosts: Vec<_> =
+        waiting.iter().filter_map(|sandbox| sandbox.worker_id.as_ref().map(WorkerId::as_str)).collect();
+    let workers = sqlx::query_as(select).bind(hosts).fetch_all(pool).await?;
     // The second's grace keeps an App through the gap between two requests of a busy client.
     let select = "SELECT id, worker_id, memory_mib FROM sandboxes s
                   WHERE worker_id IS NOT NULL AND (state = 'paused' OR state = 'running' AND active_at < now() - interval '1 s')
@@ -114,7 +107,10 @@ mod tests {
                 Worker { id: here.clone(), isolation, free_mib: free },
             ];
             let idle = sizes.iter().map(|size| Idle { id: SandboxId::random(), worker_id: here.clone(), memory_mib: *size });
-            let waiting: Vec<_> = wanted.iter().map(|size| Waiting { isolation, memory_mib: *size, worker_id: None }).collect();
+            let waiting: Vec<_> = wanted.iter().map(|size| Waiting {
+                id: SandboxId::random(), account_id: berm_core::id::AccountId::random(), isolation, memory_mib: *size,
+                worker_id: None, share_mib: 0, is_overdue: false,
+            }).collect();
             let chosen: Vec<_> = choose(&waiting, workers, idle.collect()).iter().map(|it| it.memory_mib).collect();
 
             let room = |sizes: &[i32]| free as i32 + sizes.iter().sum::<i32>();

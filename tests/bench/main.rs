@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod recovering;
 mod relaying;
 mod searching;
 mod starting;
@@ -29,11 +30,15 @@ fn medians<const N: usize>(sides: [&dyn Fn() -> f64; N]) -> [f64; N] {
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let all: [(_, fn()); _] =
-        [("starting", starting::run), ("searching", searching::run), ("relaying", relaying::run)];
+    let all: [(_, fn()); _] = [
+        ("starting", starting::run),
+        ("searching", searching::run),
+        ("relaying", relaying::run),
+        ("recovering", recovering::run),
+    ];
     for (name, run) in all.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name))
     {
-        println!("{name}, median of {ROUNDS}:");
+        println!("{name}:");
         run();
     }
 }

@@ -129,7 +129,12 @@ fn the_manuals_examples_print_what_they_say() {
         include_str!("../../docs/network.md"),
         include_str!("../../docs/deploying.md"),
     ] {
-        berm_harness::run_examples(page, "client=", folder.path());
+        let (scratch, mut bash) = (tempfile::tempdir().unwrap(), Command::new("bash"));
+        berm_harness::run_examples(
+            page,
+            "client=",
+            bash.env("BERM_DATA_DIR", folder.path()).current_dir(&scratch),
+        );
     }
     dev.end(Signal::INT);
 }

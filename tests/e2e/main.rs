@@ -6,11 +6,13 @@
 #![allow(clippy::unwrap_used)]
 
 mod apps;
+mod chaos;
 mod conformance;
 mod contract;
 mod counter;
 mod dev;
 mod environments;
+mod fleet;
 mod images;
 mod jobs;
 mod keys;
@@ -19,4 +21,5 @@ mod microvm;
 mod network;
 mod operating;
 mod recovery;
+mod schemathesis;
 mod scopes;

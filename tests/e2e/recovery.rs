@@ -92,9 +92,8 @@ fn a_damaged_chunk_is_a_clear_error_and_never_wrong_bytes() {
     let app = berm.app();
     app.sh("head -c 2M /dev/urandom >data");
     berm.stop_worker(1);
-    let pack =
-        berm.database.sql("SELECT account_id || '/packs/' || id FROM packs ORDER BY bytes DESC").remove(0);
-    let pack = berm.folder().join("store/accounts").join(pack);
+    let pack = berm.database.sql("SELECT path FROM objects ORDER BY bytes DESC").remove(0);
+    let pack = berm.folder().join("store").join(pack);
     let mut bytes = fs::read(&pack).unwrap();
     bytes[1 << 20] ^= 1;
     fs::write(pack, bytes).unwrap();

@@ -84,6 +84,7 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         ("/files/{path}", "f".into()),
         ("/secrets/{name}", "A".into()),
         ("/images/{name}", "default".into()),
+        ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
     let body_of = |operation: &str| match operation {
         "run_command" | "create_run" => json!({ "command": "true" }),

@@ -104,7 +104,25 @@ impl Cache {
                 fs::rename(partial, &path)?;
             }
         }
+        files::touch(&File::open(&path)?);
         Ok(path)
+    }
+
+    /// Removes the least recently used past `limit` bytes. A guest keeps its image open, and the
+    /// newest and those that were built here stay.
+    pub(crate) fn trim_images(&self, limit: u64) -> Result<()> {
+        let (all, mut total) = (files::newest_first(&self.folder("images")?)?, 0);
+        let built: Vec<_> = all.iter().filter_map(|link| fs::read_link(link).ok()).collect();
+        let is_fetched = |path: &&PathBuf| {
+            path.file_name().is_some_and(|name| name.len() == 64 && !built.contains(&name.into()))
+        };
+        for (position, image) in all.iter().filter(is_fetched).enumerate() {
+            total += fs::metadata(image)?.len();
+            if total > limit && position > 0 {
+                fs::remove_file(image)?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn folder(&self, name: &str) -> Result<PathBuf> {

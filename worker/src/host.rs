@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::id::WorkerId;
@@ -10,7 +11,7 @@ use berm_core::images;
 use berm_core::master_key::MasterKey;
 use berm_core::sandboxes::Profile;
 use berm_core::store::Store;
-use berm_core::workers::{self, Registration};
+use berm_core::workers::{self, Registration, WorkerStatus};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 
@@ -20,6 +21,8 @@ use crate::settings::Settings;
 use crate::sys::files;
 use crate::visits::Visits;
 use crate::volumes::Volumes;
+
+const TEND_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Host {
     pub id: WorkerId,
@@ -49,7 +52,9 @@ impl Host {
         let folder = &folder.canonicalize()?;
         let id = identity(folder)?;
         let choice = Choice::make(&settings).await?;
-        let volumes = Volumes::open(folder).await.context("prepare the folder for volumes")?;
+        let volumes = Volumes::open(folder, settings.disk_reserve_mib)
+            .await
+            .context("prepare the folder for volumes")?;
         let driver = choice.driver(folder, &volumes.live_folder()).await?;
         Ok(Self {
             id,
@@ -85,11 +90,38 @@ impl Host {
             isolation: self.choice.isolation(),
             cpus: std::thread::available_parallelism()?.get().try_into()?,
             memory_mib: self.settings.capacity_mib.unwrap_or((2 * host_mib).try_into()?),
+            spare_disk_mib: self.volumes.spare_mib(),
             lease: self.settings.lease(),
         };
         workers::register(&self.pool, &registration).await?;
         tracing::info!(worker = %self.id, driver = registration.driver, why = self.choice.why, "ready");
         Ok(())
+    }
+
+    /// A worker that an operator has deleted ends.
+    pub async fn heartbeat(&self, pool: &PgPool, status: WorkerStatus) -> Result<()> {
+        if !workers::heartbeat(pool, &self.id, status, self.volumes.spare_mib()).await?
+            && !self.shutdown.is_cancelled()
+        {
+            tracing::info!("this worker was deleted");
+            self.shutdown.cancel();
+        }
+        Ok(())
+    }
+
+    /// Keeps the caches within their limit, for as long as the volumes can be used.
+    pub async fn tend_disk(&self) -> anyhow::Error {
+        let limit = self.settings.cache_mib << 20;
+        loop {
+            tokio::time::sleep(TEND_EVERY).await;
+            let tending = || {
+                self.settings.cache.trim_images(limit).ok();
+                self.volumes.tend(limit)
+            };
+            if let Err(error) = tokio::task::block_in_place(tending) {
+                return error;
+            }
+        }
     }
 
     /// Does ahead of time what the first start of a default App or Environment would have to do.

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use berm_core::workers::{self, WorkerStatus};
+use berm_core::workers::WorkerStatus;
 use sqlx::postgres::PgPoolOptions;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -56,7 +56,7 @@ pub async fn renew(host: &Host) {
                 let sent = Instant::now();
                 let status =
                     if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
-                if let Ok(Ok(())) = timeout(length / 2, workers::heartbeat(&pool, &host.id, status)).await {
+                if let Ok(Ok(())) = timeout(length / 2, host.heartbeat(&pool, status)).await {
                     return sent;
                 }
                 sleep(RETRY_EVERY).await;

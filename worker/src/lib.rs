@@ -24,10 +24,11 @@ use anyhow::{Context, Result, bail};
 use berm_core::calls::Calls;
 use berm_core::master_key::MasterKey;
 use berm_core::store::Store;
-use berm_core::workers::{self, WorkerStatus};
+use berm_core::workers::WorkerStatus;
 use rustix::process::{Resource, Rlimit};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use self::host::Host;
 use self::roster::Roster;
@@ -50,6 +51,11 @@ pub async fn run(
     // Each connection of a guest takes descriptors.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    // A counter that began at 1 would show no increase.
+    for fault in ["start_failures", "checkpoint_failures", "lease_lapses"] {
+        metrics::counter!(format!("berm_{fault}_total")).increment(0);
+    }
+    berm_core::recovery::register_metrics();
     let (calls, address) = (Calls::new(&key)?, settings.worker_listen);
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener
@@ -62,7 +68,7 @@ pub async fn run(
     let draining = async {
         host.shutdown.cancelled().await;
         tracing::info!("saving sandboxes");
-        workers::heartbeat(&host.pool, &host.id, WorkerStatus::Draining).await.ok();
+        host.heartbeat(&host.pool, WorkerStatus::Draining).await.ok();
         tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
     };
     let background = async {
@@ -75,16 +81,20 @@ pub async fn run(
             host.warm_up()
         )
     };
+    // In a task of its own, because it blocks.
+    let tending = host.clone();
+    let tending = AbortOnDropHandle::new(tokio::spawn(async move { tending.tend_disk().await }));
     let saved = tokio::select! {
-        saved = draining => saved,
-        _ = background => false,
+        saved = draining => Ok(saved),
+        _ = background => Ok(false),
+        error = tending => Err(error?),
     };
     roster.abort().await;
-    if !saved || host.volumes.any_in_use()? {
+    if !saved? || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",
             folder.display()
         );
     }
-    workers::heartbeat(&host.pool, &host.id, WorkerStatus::Drained).await
+    host.heartbeat(&host.pool, WorkerStatus::Drained).await
 }

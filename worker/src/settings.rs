@@ -44,8 +44,18 @@ pub struct Settings {
     pub boot_seconds: u64,
 
     /// How long a worker that is asked to end lets running commands finish before it interrupts them
-    #[arg(long, env = "BERM_DRAIN_SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(..=86_400))]
-    pub drain_seconds: u64,
+    /// [default: 600, and 10 in `berm dev`]
+    #[arg(long, env = "BERM_DRAIN_SECONDS", value_parser = value_parser!(u64).range(..=86_400))]
+    pub drain_seconds: Option<u64>,
+
+    /// The most disk that cached checkpoints take, and the most that cached images do. Less means
+    /// more fetching from the store
+    #[arg(long, env = "BERM_CACHE_MIB", default_value_t = 20_480, value_parser = value_parser!(u64).range(..=1 << 40))]
+    pub cache_mib: u64,
+
+    /// With less free disk than this, a worker takes no sandbox, so that those it has can still be saved
+    #[arg(long, env = "BERM_DISK_RESERVE_MIB", default_value_t = 1024, value_parser = value_parser!(u64).range(..=1 << 40))]
+    pub disk_reserve_mib: u64,
 
     /// Where the worker takes the API's calls. Port 0 is any that is free
     #[arg(long, env = "BERM_WORKER_LISTEN", default_value = "127.0.0.1:0")]
@@ -109,6 +119,6 @@ impl Settings {
     }
 
     pub fn drain(&self) -> Duration {
-        Duration::from_secs(self.drain_seconds)
+        Duration::from_secs(self.drain_seconds.unwrap_or(600))
     }
 }

@@ -17,7 +17,7 @@ pub fn routes() -> Routes {
 
 /// The same event, spelled for one surface.
 macro_rules! event_view {
-    ($name:ident, $spelling:literal) => {
+    ($name:ident, $spelling:tt) => {
         #[derive(Serialize, ToSchema)]
         #[serde(rename_all = $spelling)]
         struct $name {

@@ -21,6 +21,7 @@ use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
 use crate::input::{Id, Nothing, Paging, Pieces, Query};
 use crate::mutation::{Mutation, Upload};
+use crate::openapi::Binary;
 use crate::reply::{self, Data, List, Result};
 
 pub fn routes() -> Routes {
@@ -75,7 +76,7 @@ async fn add<T>(
         let file = make
             .await
             .map_err(|error| Failure::new(code(&error), format!("No image was made: {error:#}.")))?;
-        let stored = images::upload(&caller.api.store, file.path()).await?;
+        let stored = images::upload(&caller.api.pool, &caller.api.store, file.path()).await?;
         let record = async |db: &mut PgConnection| Ok(images::record(db, name, &stored).await?);
         request.once(receipt.clone(), record).await?;
     }
@@ -98,7 +99,7 @@ async fn pull_image(request: Mutation<Pull>) -> Result<Response> {
 /// Import an OCI archive, the output of `docker save` or a root tarball
 #[utoipa::path(
     put, path = "/v1/images/{name}", tag = "Images",
-    request_body(content = Vec<u8>, content_type = "application/octet-stream"),
+    request_body(content = Binary, content_type = "application/octet-stream"),
     responses((status = 201, body = Data<Image>))
 )]
 async fn import_image(

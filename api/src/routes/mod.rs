@@ -26,6 +26,7 @@ mod specs;
 mod terminal;
 mod tokens;
 mod usage;
+mod workers;
 
 use axum::http::{Method, Uri};
 use axum::routing::{any, get};
@@ -93,6 +94,7 @@ pub fn router(api: Api) -> Router {
         terminal::routes(),
         tokens::routes(),
         usage::routes(),
+        workers::routes(),
     ];
     let all = resources.into_iter().fold(Routes::with_openapi(openapi::Base::openapi()), Routes::merge);
     let (router, document) = all.split_for_parts();

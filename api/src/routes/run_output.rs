@@ -17,12 +17,14 @@ use berm_core::store::Object;
 use berm_guest::protocol::Reply;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::Routes;
 use super::runs::read;
 use crate::auth::Caller;
 use crate::input::{Id, Nothing, Query};
+use crate::openapi::Binary;
 use crate::reply::Result;
 use crate::visits::Answers;
 use crate::waiting;
@@ -124,10 +126,21 @@ impl Follower {
     }
 }
 
+/// One server-sent event.
+#[derive(ToSchema)]
+struct RunEvent {
+    /// The offset in the output at which it ends.
+    id: String,
+    /// `output` or `end`.
+    event: &'static str,
+    /// JSON.
+    data: String,
+}
+
 /// Turns output into events that end between characters, and then the settled Run into a last one.
 async fn next_event(
     (mut follower, mut held): (Follower, Vec<u8>),
-) -> Result<(Event, Option<(Follower, Vec<u8>)>)> {
+) -> Result<(RunEvent, Option<(Follower, Vec<u8>)>)> {
     loop {
         let piece = follower.next().await?;
         held.extend(piece.iter().flatten());
@@ -135,12 +148,13 @@ async fn next_event(
         let is_unfinished =
             piece.is_some() && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let rest = held.split_off(held.len() - if is_unfinished { tail.len() } else { 0 });
-        let event = Event::default().id((follower.offset - rest.len() as u64).to_string());
+        let id = (follower.offset - rest.len() as u64).to_string();
         if !held.is_empty() {
-            let data = serde_json::json!({ "text": String::from_utf8_lossy(&held) });
-            return Ok((event.event("output").json_data(data)?, Some((follower, rest))));
+            let data = serde_json::json!({ "text": String::from_utf8_lossy(&held) }).to_string();
+            return Ok((RunEvent { id, event: "output", data }, Some((follower, rest))));
         } else if piece.is_none() {
-            return Ok((event.event("end").json_data(read(&follower.caller, &follower.id).await?)?, None));
+            let data = serde_json::to_string(&read(&follower.caller, &follower.id).await?)?;
+            return Ok((RunEvent { id, event: "end", data }, None));
         }
         held = rest;
     }
@@ -150,7 +164,7 @@ async fn next_event(
 #[utoipa::path(
     get, path = "/v1/runs/{id}/events", tag = "Runs",
     params(("Last-Event-ID" = Option<u64>, Header, description = "An event's id is the offset in the output at which it ends.")),
-    responses((status = 200, body = String, content_type = "text/event-stream"))
+    responses((status = 200, body = RunEvent, content_type = "text/event-stream"))
 )]
 async fn follow_run(
     caller: Caller,
@@ -165,14 +179,15 @@ async fn follow_run(
     let offset = offset.ok_or(Failure::invalid("`Last-Event-ID` is not one that an event has had."))?;
     let start = Some((Follower::new(caller, id, offset.into(), true).await?, Vec::new()));
     // On an error the stream ends without `end`, and the client resumes.
-    let events = stream::unfold(start, async |state| next_event(state?).await.ok());
+    let events = stream::unfold(start, async |state| next_event(state?).await.ok())
+        .map(|RunEvent { id, event, data }| Event::default().id(id).event(event).data(data));
     Ok(Sse::new(events.map(Ok::<_, std::convert::Infallible>))
         .keep_alive(KeepAlive::default())
         .into_response())
 }
 
 /// Read the exact bytes that a Run has printed so far, up to 64 MiB
-#[utoipa::path(get, path = "/v1/runs/{id}/output", tag = "Runs", responses((status = 200, body = Vec<u8>, content_type = "application/octet-stream")))]
+#[utoipa::path(get, path = "/v1/runs/{id}/output", tag = "Runs", responses((status = 200, body = Binary, content_type = "application/octet-stream")))]
 async fn get_run_output(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> Result<Response> {
     let pieces = stream::try_unfold(Follower::new(caller, id, 0, false).await?, async |mut follower| {
         follower.next().await.map(|piece| piece.map(|piece| (piece, follower))).map_err(|error| error.0)

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use berm_core::id::{AccountId, AppId, ProjectId, TokenId};
-use berm_core::workers::{self, Worker};
+
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -11,15 +11,11 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::Api;
 use crate::auth::Caller;
-use crate::input::{Nothing, Paging, Query};
-use crate::reply::{self, List, Result};
+use crate::input::{Nothing, Query};
+use crate::reply::Result;
 
 pub fn routes() -> Routes {
-    Routes::new()
-        .routes(routes!(health))
-        .routes(routes!(readiness))
-        .routes(routes!(me))
-        .routes(routes!(list_workers))
+    Routes::new().routes(routes!(health)).routes(routes!(readiness)).routes(routes!(me))
 }
 
 /// Whether this process is alive
@@ -60,11 +56,4 @@ async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
         project_id: token.scope.narrowed_to(),
         app_id: token.scope.narrowed_to(),
     })
-}
-
-/// List workers, for an operator's token
-#[utoipa::path(get, path = "/v1/workers", tag = "Service", params(Paging), responses((status = 200, body = List<Worker>)))]
-async fn list_workers(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Worker>>> {
-    caller.require_operator("sees workers")?;
-    Ok(reply::list(workers::list(&caller.api.pool, paging.window()).await?))
 }

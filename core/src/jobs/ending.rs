@@ -135,7 +135,7 @@ pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<
                 .bind(id)
                 .execute(&mut *db)
                 .await?;
-            placement::dispatch(db, &sandbox).await.map(drop)
+            placement::dispatch(db, &sandbox).await
         }
         JobStatus::Running => {
             bail!(Failure::new(

@@ -15,7 +15,7 @@ pub use self::ending::{ENDED_CHANNEL, Ending, abandon, cancel, end, succeed_with
 pub use self::work::{FileEdit, JobKind, Script, Work};
 use crate::accounts::Scope;
 use crate::checkpoints::{self, CheckpointKind, Label};
-use crate::events::Reason;
+
 use crate::failure::{Code, Failure};
 use crate::id::{JobId, SandboxId, WorkerId};
 use crate::manifest::Stored;
@@ -38,7 +38,7 @@ pub struct Job {
     pub kind: JobKind,
     #[sqlx(json)]
     pub work: Work,
-    pub recovery: bool,
+    pub ahead: bool,
     pub status: JobStatus,
     pub cancel_requested: bool,
     pub worker_id: Option<WorkerId>,
@@ -73,7 +73,7 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
         Work::Restore { commit_id } => _ = commits::get(db, &sandbox.owner_id, commit_id).await?,
         _ => {}
     }
-    if queue.iter().filter(|job| !job.running).count() >= WAITING_LIMIT {
+    if queue.iter().filter(|job| !job.running).count() >= WAITING_LIMIT && !work.goes_ahead() {
         bail!(Failure::new(
             Code::TooManyJobs,
             format!("{WAITING_LIMIT} jobs are already waiting on this sandbox.")
@@ -83,7 +83,7 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
     if queue.is_empty() && settle_without_guest(db, sandbox, &job).await? {
         return Ok(true);
     }
-    placement::dispatch(db, sandbox).await.map(|_| false)
+    placement::dispatch(db, sandbox).await.map(|()| false)
 }
 
 /// Ends the job whose turn it is, if the last checkpoint can answer it. Returns whether it did.
@@ -112,7 +112,7 @@ pub async fn settle_without_guest(db: &mut PgConnection, sandbox: &Sandbox, job:
 
 pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: &Work) -> Result<Job> {
     Ok(sqlx::query_as(
-        "INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, recovery, immediate)
+        "INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate)
          VALUES ($1, $2, $3, $4, $5, $6, $7, $8) RETURNING *",
     )
     .bind(id)
@@ -121,7 +121,7 @@ pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId,
     .bind(sandbox.client_id())
     .bind(work.kind())
     .bind(Json(work))
-    .bind(matches!(work, Work::Start { reason: Reason::Recovery }))
+    .bind(work.goes_ahead())
     .bind(work.is_immediate())
     .fetch_one(db)
     .await?)
@@ -129,7 +129,7 @@ pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId,
 
 /// The sandbox's unfinished jobs, for [`order::current`].
 pub async fn queue(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<order::Place>> {
-    let select = "SELECT id, kind, seq, status = 'running' AS running, recovery, immediate
+    let select = "SELECT id, kind, seq, status = 'running' AS running, ahead, immediate
                   FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL";
     Ok(sqlx::query_as(select).bind(sandbox).fetch_all(db).await?)
 }

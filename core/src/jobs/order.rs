@@ -1,9 +1,9 @@
 //! Which of a sandbox's jobs may start next.
 //!
-//! Jobs run one at a time, as accepted, with two exceptions. A recovery goes first, because the
-//! jobs that wait were accepted for a running sandbox: a stop among them must still commit and
-//! back up. And an immediate job passes a command or Run, and whatever waits behind that.
-//! Cancelling and deleting are not in the queue at all, and so never wait.
+//! Jobs run one at a time, as accepted, with two exceptions. berm's own moves go ahead of all that
+//! waits: a recovery, because those jobs were accepted for a running sandbox, and the stop that
+//! takes a sandbox off its worker. And an immediate job passes a command or Run, and whatever waits
+//! behind that. Cancelling and deleting are not in the queue at all, and so never wait.
 
 use sqlx::FromRow;
 
@@ -18,8 +18,8 @@ pub struct Place {
     /// Rises in the order of acceptance.
     pub seq: i64,
     pub running: bool,
-    /// The restart after a lost guest.
-    pub recovery: bool,
+
+    pub ahead: bool,
     pub immediate: bool,
 }
 
@@ -31,7 +31,7 @@ pub enum Lane {
 }
 
 fn rank(job: &Place) -> (bool, bool, i64) {
-    (!job.running, !job.recovery, job.seq)
+    (!job.running, !job.ahead, job.seq)
 }
 
 /// The job whose turn it is, in whichever lane.
@@ -55,7 +55,7 @@ mod tests {
 
     #[derive(Debug, Clone)]
     enum Step {
-        Accept { kind: JobKind, recovery: bool, immediate: bool },
+        Accept { kind: JobKind, ahead: bool, immediate: bool },
         Look(Lane),
         Finish(Lane),
         Cancel(usize),
@@ -72,8 +72,11 @@ mod tests {
             (Write, false, true),
             (Start, true, false),
         ];
-        let accept = prop::sample::select(kinds.to_vec())
-            .prop_map(|(kind, recovery, immediate)| Step::Accept { kind, recovery, immediate });
+        let accept = prop::sample::select(kinds.to_vec()).prop_map(|(kind, ahead, immediate)| Step::Accept {
+            kind,
+            ahead,
+            immediate,
+        });
         let step = prop_oneof![
             3 => accept,
             4 => lane().prop_map(Step::Look),
@@ -90,8 +93,8 @@ mod tests {
         for (seq, step) in (0..).zip(steps) {
             let length = queue.len().max(1);
             match step {
-                Step::Accept { kind, recovery, immediate } => {
-                    queue.push(Place { id: JobId::random(), kind, seq, running: false, recovery, immediate });
+                Step::Accept { kind, ahead, immediate } => {
+                    queue.push(Place { id: JobId::random(), kind, seq, running: false, ahead, immediate });
                 }
                 Step::Look(lane) => {
                     let chosen = current(&queue, lane).filter(|job| !job.running).cloned();
@@ -127,7 +130,7 @@ mod tests {
         #[test]
         fn a_request_passes_only_if_it_is_immediate_and_user_code_is_ahead_of_all_that_it_passes(steps in steps()) {
             play(steps, |queue, chosen| {
-                let Some(job) = chosen.filter(|job| !job.recovery) else { return };
+                let Some(job) = chosen.filter(|job| !job.ahead) else { return };
                 let passed: Vec<_> = queue.iter().filter(|other| other.seq < job.seq).collect();
                 if let Some(foremost) = passed.iter().min_by_key(|other| rank(other)) {
                     assert!(job.immediate && foremost.kind.runs_user_code() && passed.iter().all(|other| !other.immediate));
@@ -138,8 +141,8 @@ mod tests {
         #[test]
         fn no_request_starts_in_an_idle_sandbox_while_a_recovery_waits(steps in steps()) {
             play(steps, |queue, chosen| {
-                let must_wait = queue.iter().any(|job| job.recovery) && queue.iter().all(|job| !job.running);
-                assert!(chosen.is_none_or(|job| job.recovery || !must_wait));
+                let must_wait = queue.iter().any(|job| job.ahead) && queue.iter().all(|job| !job.running);
+                assert!(chosen.is_none_or(|job| job.ahead || !must_wait));
             });
         }
 

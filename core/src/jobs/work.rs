@@ -139,6 +139,13 @@ impl Work {
         }
     }
 
+    pub fn goes_ahead(&self) -> bool {
+        matches!(
+            self,
+            Self::Start { reason: Reason::Recovery } | Self::Stop { reason: Reason::Drain | Reason::Turn }
+        )
+    }
+
     pub fn is_immediate(&self) -> bool {
         match self {
             Self::Write { file, .. } | Self::DeleteFile { file } => file.immediate,

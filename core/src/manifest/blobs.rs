@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use object_store::PutMode;
+use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use super::{CHUNK_BYTES, Shelf};
@@ -110,7 +110,7 @@ impl<'a> Packer<'a> {
         let bytes = std::mem::replace(&mut self.bytes, MAGIC.to_vec());
         self.written.push((id.clone(), bytes.len() as i64));
         let path = pack_path(self.shelf.account, &id);
-        let put = self.shelf.store.0.put_opts(&path, bytes.into(), PutMode::Create.into()).await;
+        let put = self.shelf.store.0.put(&path, bytes.into()).await;
         put.map(drop).context("write a pack to the store")
     }
 }

@@ -11,6 +11,7 @@ mod blobs;
 mod read;
 #[cfg(test)]
 mod tests;
+mod walk;
 mod write;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use self::blobs::Blob;
 pub use self::read::restore;
+pub(crate) use self::walk::Walk;
 pub use self::write::save;
 use crate::id::{AccountId, PackId};
 use crate::store::{Store, manifest_path, unreadable};
@@ -44,11 +46,13 @@ pub struct Shelf<'a> {
 pub struct Stored {
     pub manifest: String,
     pub packs: Vec<(PackId, i64)>,
+    /// The manifest whose packs it shares.
+    pub parent: Option<String>,
 }
 
 impl Stored {
     pub fn existing(manifest: String) -> Self {
-        Self { manifest, packs: Vec::new() }
+        Self { manifest, packs: Vec::new(), parent: None }
     }
 }
 

@@ -13,6 +13,8 @@ use super::{CHUNK_BYTES, FANOUT, Node, Page, Shelf};
 use crate::id::PackId;
 
 const PAGES_IN_FLIGHT: usize = 3;
+/// For each of those.
+const PACKS_IN_FLIGHT: usize = 4;
 
 /// Writes the volume of `manifest` into the empty file `target`, sparse. After an error the file
 /// is incomplete, but holds no wrong byte.
@@ -42,7 +44,7 @@ async fn restore_chunks(shelf: Shelf<'_>, node: Node, page: Page, target: Arc<Fi
     for (position, blob) in page {
         by_pack.entry(blob.pack.clone()).or_default().push((position, blob));
     }
-    for (pack, chunks) in by_pack {
+    let restore = async |(pack, chunks): (PackId, Vec<(u8, Blob)>)| {
         let ranges: Vec<_> = chunks.iter().map(|(_, blob)| blob.range()).collect();
         let (frames, target) = (shelf.frames(&pack, &ranges).await?, target.clone());
         tokio::task::spawn_blocking(move || {
@@ -51,7 +53,10 @@ async fn restore_chunks(shelf: Shelf<'_>, node: Node, page: Page, target: Arc<Fi
                 target.write_all_at(&blob.open(&frame)?, offset).context("write the volume")
             })
         })
-        .await??;
-    }
-    Ok(())
+        .await?
+    };
+    stream::iter(by_pack.into_iter().map(restore).collect::<Vec<_>>())
+        .buffer_unordered(PACKS_IN_FLIGHT)
+        .try_collect()
+        .await
 }

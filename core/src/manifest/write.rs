@@ -46,7 +46,7 @@ pub async fn save(
         let path = manifest_path(shelf.account, &manifest);
         shelf.store.0.put(&path, json.into()).await.context("write a manifest to the store")?;
     }
-    Ok(Stored { manifest, packs })
+    Ok(Stored { manifest, packs, parent: parent.map(String::from) })
 }
 
 struct Writer<'a> {

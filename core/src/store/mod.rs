@@ -1,21 +1,23 @@
 //! The object store, and where things are in it. A write that returned is on stable storage.
 
+mod backends;
 mod objects;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use object_store::local::LocalFileSystem;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
 use sqlx::PgPool;
-use url::Url;
 
 pub use self::objects::{Object, Writer};
 use crate::id::{AccountId, PackId, random_text};
 
 const LAYOUT_VERSION: u32 = 1;
+const COPIES_AT_ONCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Store(pub(crate) Arc<dyn ObjectStore>);
@@ -31,15 +33,7 @@ impl Store {
     /// Opens the store and checks that it is the one this database goes with. The first process
     /// to open one records the pairing.
     pub async fn open(url: &str, pool: &PgPool) -> Result<Self> {
-        let folder = match Url::parse(url) {
-            Ok(parsed) if parsed.scheme() == "file" => parsed.to_file_path().ok(),
-            _ => None,
-        };
-        let Some(folder) = folder else {
-            bail!("the store URL must look like file:///absolute/folder, not {url}")
-        };
-        let store = Self::in_folder(&folder).with_context(|| format!("cannot open the store {url}"))?;
-
+        let store = Self::at(url)?;
         let select =
             || sqlx::query_scalar::<_, String>("SELECT store_id FROM installation").fetch_optional(pool);
         if select().await?.is_none() {
@@ -47,7 +41,7 @@ impl Store {
             let (path, bytes) = (marker_path(), serde_json::to_vec(&marker)?);
             match store.0.put_opts(&path, bytes.into(), PutMode::Create.into()).await {
                 Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => {}
-                Err(error) => bail!("cannot write to the store {url}: {error}"),
+                Err(error) => bail!("cannot write to the store {url}: {}", in_one_line(error)),
             }
             sqlx::query("INSERT INTO installation (store_id) VALUES ($1) ON CONFLICT DO NOTHING")
                 .bind(store.id().await?)
@@ -55,22 +49,48 @@ impl Store {
                 .await?;
         }
         ensure!(
-            store.id().await? == select().await?,
+            store.id().await.with_context(|| format!("cannot read the store {url}"))? == select().await?,
             "{url} is not the store that this database was set up with; check BERM_STORE_URL"
         );
         Ok(store)
     }
 
-    pub(crate) fn in_folder(folder: &std::path::Path) -> Result<Self> {
-        use std::os::unix::fs::DirBuilderExt;
-        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
+    /// Copies what `target` lacks, and returns how many objects that was. The marker goes last, so
+    /// that no process takes a part of the store for the whole.
+    pub async fn copy_to(&self, url: &str) -> Result<usize> {
+        let target = Self::at(url)?;
+        let theirs = target.id().await.with_context(|| format!("cannot read the store {url}"))?;
+        ensure!(theirs.is_none() || theirs == self.id().await?, "{url} is the store of another installation");
+        let list = async |store: &Self| {
+            store.0.list(None).map_ok(|it| (it.location, it.size)).try_collect::<HashSet<_>>().await
+        };
+        let (mut missing, present) = (list(self).await?, list(&target).await?);
+        missing.retain(|object| !present.contains(object) && object.0 != marker_path());
+        let copy = async |path: Path| {
+            let mut pieces = match self.0.get(&path).await {
+                // It was garbage.
+                Err(object_store::Error::NotFound { .. }) => return Ok(()),
+                found => found?.into_stream(),
+            };
+            let mut writer = target.writer(&Object(path));
+            while let Some(piece) = pieces.try_next().await? {
+                writer.write(piece).await?;
+            }
+            writer.finish().await
+        };
+        let count = missing.len();
+        stream::iter(missing)
+            .map(|(path, _)| copy(path))
+            .buffer_unordered(COPIES_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        copy(marker_path()).await.map(|()| count)
     }
 
     /// Writes, reads and deletes an object.
     pub async fn check(&self) -> Result<()> {
         let (path, content) = (Path::from(format!("check-{}", random_text(16))), random_text(64));
-        self.0.put(&path, content.clone().into()).await.context("it takes no writes")?;
+        self.0.put(&path, content.clone().into()).await.map_err(in_one_line).context("it takes no writes")?;
         let read = self.0.get(&path).await?.bytes().await?;
         self.0.delete(&path).await?;
         ensure!(read == content, "it gave back other bytes than were written");
@@ -80,12 +100,17 @@ impl Store {
     async fn id(&self) -> Result<Option<String>> {
         let bytes = match self.0.get(&marker_path()).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
-            other => other?.bytes().await?,
+            other => other.map_err(in_one_line)?.bytes().await?,
         };
         let marker: Marker = serde_json::from_slice(&bytes).context("the store's store.json is damaged")?;
         ensure!(marker.version == LAYOUT_VERSION, "the store was written by a newer berm");
         Ok(Some(marker.id))
     }
+}
+
+/// Its text has its causes already, and may quote a server's reply.
+fn in_one_line(error: object_store::Error) -> anyhow::Error {
+    anyhow::anyhow!(error.to_string().replace('\n', " "))
 }
 
 /// The cause goes to the log alone, because it names the store's paths and clients see the error.
@@ -102,6 +127,11 @@ fn marker_path() -> Path {
 
 pub(crate) fn image_path(digest: &str) -> Path {
     format!("images/{digest}.erofs").into()
+}
+
+/// Above all of an account's packs and manifests.
+pub(crate) fn shelf_path(account: &AccountId) -> Path {
+    format!("accounts/{account}").into()
 }
 
 pub(crate) fn pack_path(account: &AccountId, pack: &PackId) -> Path {

@@ -14,7 +14,7 @@ use crate::id::{JobId, RunId, SandboxId};
 
 const UPLOADS: &str = "uploads";
 
-pub struct Object(Path);
+pub struct Object(pub(crate) Path);
 
 impl Object {
     pub fn template(digest: &str) -> Self {

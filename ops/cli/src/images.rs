@@ -61,13 +61,13 @@ impl Image {
         let (name, image) = match self {
             Self::Build { fresh, cache } => {
                 let (digest, file) = cache.default_image(fresh).await?;
-                (ImageName::default(), images::upload_as(&store, digest, &file).await?)
+                (ImageName::default(), images::upload_as(&pool, &store, digest, &file).await?)
             }
             Self::Pull { name, reference, username, password, plain_http, limit } => {
                 let file =
                     berm_images::pull(Source { reference, login: username.zip(password), plain_http }, limit)
                         .await?;
-                (name, images::upload(&store, file.path()).await?)
+                (name, images::upload(&pool, &store, file.path()).await?)
             }
             Self::Import { name, file, limit } => {
                 anyhow::ensure!(
@@ -82,7 +82,7 @@ impl Image {
                         .and_then(|file| berm_images::import(file, limit)),
                 };
                 let imported = imported.with_context(|| format!("cannot import {}", file.display()))?;
-                (name, images::upload(&store, imported.path()).await?)
+                (name, images::upload(&pool, &store, imported.path()).await?)
             }
             Self::List => {
                 for image in images::list(&pool, Window::ALL).await?.items {

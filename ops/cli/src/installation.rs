@@ -21,7 +21,7 @@ pub struct Installation {
     #[arg(long, env = "BERM_DATABASE_URL", global = true, hide_env_values = true)]
     pub database_url: Option<String>,
 
-    /// file:///folder, for images and checkpoints. All workers must see the same one
+    /// s3://bucket/prefix or file:///folder, for images and checkpoints. All processes must see the same one
     #[arg(long, env = "BERM_STORE_URL", global = true)]
     pub store_url: Option<String>,
 

@@ -1,12 +1,14 @@
 //! The `berm` command.
 
 mod admin;
+mod backups;
 mod dev;
 mod doctor;
 mod images;
 mod installation;
 pub mod postgres;
 mod roles;
+
 mod telemetry;
 mod templates;
 
@@ -33,6 +35,12 @@ enum Command {
     Migrate(Installation),
     /// Report what this host offers, and the cure for each fault
     Doctor(doctor::Options),
+    /// Read back every listed checkpoint, and print each that cannot be restored
+    Verify(Installation),
+    /// Copy the store to another place, from which this database can then use it
+    CopyStore(backups::Copy),
+    /// Make a database that was restored from a backup safe to use. No role may be running
+    AfterRestore(Installation),
     /// Create and list accounts, set their prices and grant them credit
     Account(admin::Scoped<admin::Account>),
     /// Create, list and revoke tokens
@@ -62,6 +70,9 @@ pub fn run() -> Result<()> {
                 installation.migrate(&installation.connect().await?).await.map(drop)
             }
             Command::Doctor(options) => doctor::run(options).await,
+            Command::Verify(installation) => backups::verify(&installation).await,
+            Command::CopyStore(copy) => copy.run().await,
+            Command::AfterRestore(installation) => backups::after_restore(&installation).await,
             Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Template(scoped) => scoped.command.run(&scoped.installation).await,

@@ -12,7 +12,7 @@ fn a_command_is_not_repeated_after_its_worker_is_killed() {
     let job = request().queue();
     // The data in the store shows that the command has written.
     wait_until("a checkpoint", || {
-        !berm.database.sql("SELECT 1 FROM packs HAVING sum(bytes) > 4e6").is_empty()
+        !berm.database.sql("SELECT 1 FROM objects HAVING sum(bytes) > 4e6").is_empty()
     });
     let guests = berm.guests(1);
     berm.kill_worker(1);

@@ -6,7 +6,8 @@ use serde_json::json;
 #[test]
 fn a_checkpoint_stores_what_changed_and_a_fork_stores_nothing() {
     let berm = Setup::containers().start();
-    let stored = || berm.database.sql("SELECT coalesce(sum(bytes), 0) FROM packs")[0].parse::<u64>().unwrap();
+    let stored =
+        || berm.database.sql("SELECT coalesce(sum(bytes), 0) FROM objects")[0].parse::<u64>().unwrap();
     let added_by = |step: &dyn Fn()| {
         let before = stored();
         step();

@@ -72,3 +72,31 @@ fn a_worker_that_comes_back_with_the_container_driver_never_takes_up_a_microvm()
     berm.start_worker(1);
     wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
 }
+
+#[test]
+fn a_guest_that_sends_its_worker_random_bytes_is_restarted_and_harms_no_other() {
+    let berm = berm_harness::Setup::new(&berm_harness::microvm_driver())
+        .expecting(&["restarting the sandbox"])
+        .start();
+    let (hostile, bystander) = (berm.environment(), berm.environment());
+    let quiet = bystander.submit(serde_json::json!({ "command": "sleep 3; echo done" }));
+    // pidfd_getfd takes a copy of the agent's own line to the worker.
+    let run = hostile.run(
+        r#"python3 -c '
+import ctypes, os, random, time
+for number in os.listdir("/proc/1/fd"):
+    if os.readlink(f"/proc/1/fd/{number}").startswith(("/dev/vport", "socket:")):
+        line = ctypes.CDLL(None).syscall(438, os.pidfd_open(1), int(number), 0)
+        try:
+            os.write(line, random.Random(1).randbytes(4 << 20))
+        except OSError:
+            pass
+time.sleep(100)'"#,
+    );
+    assert_eq!(run["status"], "interrupted", "{run}");
+    assert!(hostile.events().contains(&"state_lost:guest_lost".into()));
+    assert_eq!(
+        (hostile.sh("echo back"), &bystander.settled(&quiet)["output"]),
+        ("back".into(), &"done\n".into())
+    );
+}

@@ -192,3 +192,20 @@ fn production_wakes_from_disk_with_the_same_server() {
     });
     assert_eq!(instance(), before);
 }
+
+#[test]
+fn a_worker_that_is_ending_hands_over_a_hibernating_sandbox_once_a_job_wants_it() {
+    let mut berm = Setup::new(&microvm_driver()).set("DRAIN_SECONDS", 3600).start();
+    let (counter, slow) = (Counter::start(&berm), berm.app());
+    let job = slow.command("sleep 110").queue();
+    wait_until("the command to start", || berm.job(&job)["status"] == "running");
+    berm.start_worker(2);
+    berm.worker(1).pid.signal(rustix::process::Signal::TERM);
+    counter.await_hibernation();
+    counter.environment.sh("test -s count");
+    assert!(counter.environment.events().contains(&"stopped:shutdown".into()));
+    assert_eq!(
+        berm.post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().data(200)["workerId"],
+        berm.worker_id(1)
+    );
+}

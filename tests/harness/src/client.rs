@@ -90,6 +90,10 @@ impl Request {
         Self(self.0.header("Content-Type", media_type).body(body))
     }
 
+    pub fn timeout(self, limit: std::time::Duration) -> Self {
+        Self(self.0.timeout(limit))
+    }
+
     pub fn send(self) -> Reply {
         self.try_send().unwrap()
     }

@@ -11,77 +11,7 @@ use tempfile::TempDir;
 
 use crate::audit::{self, Offspring};
 use crate::database::Database;
-use crate::{Client, Pid, Process, bash, berm, output_of, slowness, template, text, wait_until};
-
-/// What a cluster is to start with.
-pub struct Setup {
-    settings: BTreeMap<String, String>,
-    workers: usize,
-    expected: Vec<&'static str>,
-    resolver: Option<PathBuf>,
-}
-
-impl Setup {
-    pub fn new(driver: &str) -> Self {
-        let isolation = if driver == "container" { "container" } else { "microvm" };
-        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new(), resolver: None };
-        setup
-            .set("DRIVER", driver)
-            .set("ISOLATION", isolation)
-            .set("LISTEN", "127.0.0.1:0")
-            .set("BOOT_SECONDS", 90 * slowness())
-            .set("WAIT_SECONDS", 120 * slowness())
-            .lease(15)
-    }
-
-    pub fn containers() -> Self {
-        Self::new("container")
-    }
-
-    /// Sets `BERM_<name>` for all roles.
-    pub fn set(self, name: &str, value: impl ToString) -> Self {
-        self.variable(&format!("BERM_{name}"), value)
-    }
-
-    pub fn variable(mut self, name: &str, value: impl ToString) -> Self {
-        self.settings.insert(name.into(), value.to_string());
-        self
-    }
-
-    /// Workers use the `resolv.conf` in this folder.
-    pub(crate) fn resolving_by(self, folder: &Path) -> Self {
-        Self { resolver: Some(folder.into()), ..self }
-    }
-
-    pub fn lease(self, seconds: u32) -> Self {
-        self.set("LEASE_SECONDS", seconds * slowness().min(4))
-    }
-
-    pub fn workers(self, workers: usize) -> Self {
-        Self { workers, ..self }
-    }
-
-    /// Warnings and errors in a log fail the test, unless they hold one of these.
-    pub fn expecting(mut self, complaints: &[&'static str]) -> Self {
-        self.expected.extend(complaints);
-        self
-    }
-
-    pub fn start(self) -> Cluster {
-        let folder = template::copy();
-        let mut cluster = Cluster {
-            client: Client::new("", &fs::read_to_string(folder.path().join("token")).unwrap()),
-            running: BTreeMap::new(),
-            database: Database::open(&folder.path().join("postgres")),
-            offspring: Offspring::default(),
-            logs: Vec::new(),
-            setup: self,
-            folder,
-        };
-        cluster.start_roles(cluster.setup.workers);
-        cluster
-    }
-}
+use crate::{Client, Pid, Process, Setup, bash, berm, output_of, template, text, wait_until};
 
 /// Dropping it ends everything, and fails the test if a job, a process, a cgroup or a mount is
 /// left, or a log has an unexpected complaint.
@@ -108,6 +38,29 @@ fn worker_name(number: usize) -> String {
 }
 
 impl Cluster {
+    pub(crate) fn open(setup: Setup) -> Self {
+        let folder = template::copy();
+        let mut cluster = Self {
+            client: Client::new("", &fs::read_to_string(folder.path().join("token")).unwrap()),
+            running: BTreeMap::new(),
+            database: Database::open(&folder.path().join("postgres")),
+            offspring: Offspring::default(),
+            logs: Vec::new(),
+            setup,
+            folder,
+        };
+        if let Some(url) = cluster.setup.settings.get("BERM_STORE_URL") {
+            output_of(cluster.berm(&["copy-store", url]).env_remove("BERM_STORE_URL"));
+        }
+        cluster.start_roles(cluster.setup.workers);
+        cluster
+    }
+
+    /// Sets `BERM_<name>` for the processes that start from now on.
+    pub fn set(&mut self, name: &str, value: impl ToString) {
+        self.setup.settings.insert(format!("BERM_{name}"), value.to_string());
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
@@ -119,8 +72,8 @@ impl Cluster {
     /// The binary, set up for this installation.
     pub fn berm(&self, arguments: &[&str]) -> Command {
         let mut command = berm();
-        command.args(arguments).envs(&self.setup.settings);
         command.env("BERM_DATA_DIR", self.folder()).env("BERM_DATABASE_URL", self.database.url());
+        command.args(arguments).envs(&self.setup.settings);
         command
     }
 
@@ -152,7 +105,7 @@ impl Cluster {
 
     fn start(&mut self, name: &str, role: &str) -> serde_json::Value {
         let mut command = self.berm(&[role]);
-        command.env("BERM_WORKER_DIR", self.folder().join(name));
+        command.env("BERM_WORKER_DIR", self.folder().join(name)).env("PGAPPNAME", name);
         if let (Some(folder), "worker") = (&self.setup.resolver, role) {
             command = crate::internet::with_own_etc(&command, folder, "resolv.conf");
         }
@@ -167,6 +120,10 @@ impl Cluster {
         Client::new(&format!("http://{}", text(&ready["address"])), &self.token)
     }
 
+    pub fn start_scheduler(&mut self, name: &str) {
+        self.start(name, "scheduler");
+    }
+
     /// Also starts one again, on the folder that it had.
     pub fn start_worker(&mut self, number: usize) {
         self.start(&worker_name(number), "worker");
@@ -179,6 +136,21 @@ impl Cluster {
 
     pub fn worker(&self, number: usize) -> &Process {
         self.process(&worker_name(number))
+    }
+
+    pub fn worker_id(&self, number: usize) -> String {
+        fs::read_to_string(self.worker_folder(number).join("id")).unwrap().trim().into()
+    }
+
+    /// The files in `live` or `cached` of a worker that runs, less the empty volumes.
+    pub fn volumes(&self, number: usize, kind: &str) -> Vec<PathBuf> {
+        let folder = format!(
+            "/proc/{}/root{}/volumes/{kind}",
+            self.worker(number).pid.id,
+            self.worker_folder(number).display()
+        );
+        let is_filled = |file: &fs::DirEntry| !file.file_name().display().to_string().starts_with("empty-");
+        fs::read_dir(folder).unwrap().flatten().filter(is_filled).map(|file| file.path()).collect()
     }
 
     /// A worker's VMMs, or the first process of each of its containers.
@@ -205,6 +177,17 @@ impl Cluster {
         self.end(&worker_name(number), Signal::KILL);
     }
 
+    /// Kills a worker, and leaves it an empty folder, with or without its id.
+    pub fn wipe_worker(&mut self, number: usize, keep_id: bool) {
+        self.kill_worker(number);
+        // The old one is only put aside, so that what is left of its guests can be swept up.
+        let (folder, aside) =
+            (self.worker_folder(number), self.folder().join(format!("wiped-{number}-{}", self.logs.len())));
+        fs::rename(&folder, &aside).unwrap();
+        fs::create_dir(&folder).unwrap();
+        fs::rename(aside.join("id"), if keep_id { folder.join("id") } else { aside.join("old-id") }).unwrap();
+    }
+
     /// Ends each role and Postgres well, and starts them again with one worker. The API moves.
     pub fn restart_everything(&mut self) {
         assert!(self.shut_down(), "a process did not end well");
@@ -215,7 +198,7 @@ impl Cluster {
 
     fn start_roles(&mut self, workers: usize) {
         self.client = self.start_api("api");
-        self.start("scheduler", "scheduler");
+        self.start_scheduler("scheduler");
         (1..=workers).for_each(|number| self.start_worker(number));
     }
 

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{Process, Setup, bash, output_of, wait_until};
+use crate::{Process, Setup, bash, is_alone, wait_until};
 
 pub struct Internet {
     pub address: Ipv4Addr,
@@ -46,18 +46,8 @@ impl Internet {
     /// Runs the calling test again, in a network namespace that has only a loopback interface, with
     /// this address on it. That run gets the servers, and this one `None` once it has passed.
     pub fn start_alone(address: Ipv4Addr) -> Option<Self> {
-        if std::env::var_os("IS_ALONE").is_some() {
-            return Some(Self::start_at(address));
-        }
-        let (script, mut again) = (
-            format!("ip link set lo up; ip address add {address} dev lo; IS_ALONE=1 exec \"$@\""),
-            Command::new("unshare"),
-        );
-        again.args(["--net", "sh", "-ec", &script, "sh"]).arg(std::env::current_exe().unwrap());
-        assert!(
-            output_of(again.args(["--exact", std::thread::current().name().unwrap()])).contains(" 1 passed")
-        );
-        None
+        is_alone("--net", &format!("ip link set lo up; ip address add {address} dev lo"))
+            .then(|| Self::start_at(address))
     }
 
     fn start_at(address: Ipv4Addr) -> Self {

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod audit;
+mod bucket;
 mod client;
 mod cluster;
 mod database;
@@ -13,6 +14,8 @@ mod internet;
 mod process;
 mod project;
 mod sandboxes;
+mod setup;
+mod tap;
 mod template;
 mod visitors;
 
@@ -20,13 +23,17 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use self::bucket::Bucket;
 pub use self::client::{Client, Reply, Request};
-pub use self::cluster::{Cluster, Setup};
+pub use self::cluster::Cluster;
+pub use self::database::Database;
 pub use self::dev::Dev;
 pub use self::internet::Internet;
 pub use self::process::{Pid, Process};
 pub use self::project::real_project;
 pub use self::sandboxes::{App, Environment};
+pub use self::setup::Setup;
+pub use self::tap::{Fate, Tap};
 pub use self::visitors::{Terminal, Visitor};
 
 /// How many times slower than usual this host is: `BERM_TEST_SLOWNESS`, else 1. Deadlines and
@@ -65,6 +72,27 @@ pub fn berm() -> Command {
         command.env_remove(name);
     }
     command
+}
+
+/// A program that Debian does not package: the one that `ops/test` has installed, else that on PATH.
+pub fn tool(name: &str) -> Command {
+    let installed = binary().ancestors().nth(2).unwrap().join("tools").join(name);
+    let found = Some(installed).filter(|path| path.exists()).or(berm_worker::sys::programs::locate(name));
+    Command::new(found.unwrap_or_else(|| panic!("{name} is not installed; run ops/test")))
+}
+
+/// Runs the calling test again in a new namespace (`--net` or `--mount`), after `script`. That run
+/// gets true, and this one false once that has passed.
+pub fn is_alone(namespace: &str, script: &str) -> bool {
+    if std::env::var_os("IS_ALONE").is_some() {
+        return true;
+    }
+    let mut again = Command::new("unshare");
+    again
+        .args([namespace, "sh", "-ec", &format!("{script}\nIS_ALONE=1 exec \"$@\""), "sh"])
+        .arg(std::env::current_exe().unwrap());
+    assert!(output_of(again.args(["--exact", std::thread::current().name().unwrap()])).contains(" 1 passed"));
+    false
 }
 
 /// Runs a program that must succeed, and returns what it printed.
@@ -144,16 +172,13 @@ pub fn column(rows: &serde_json::Value, field: &str) -> Vec<String> {
     rows.as_array().unwrap().iter().map(|row| text(&row[field]).to_owned()).collect()
 }
 
-/// Runs, as one script, the `sh` blocks of a page from the one that has `first`. What they print
-/// must be the comments that end their lines as `# → text`.
+/// Runs, as one script in `bash`, the `sh` blocks of a page from the one that has `first`. What they
+/// print must be the comments that end their lines as `# → text`.
 #[track_caller]
-pub fn run_examples(page: &str, first: &str, data_dir: &std::path::Path) {
+pub fn run_examples(page: &str, first: &str, bash: &mut Command) {
     let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
     let script: String = blocks.skip_while(|block| !block.contains(first)).collect();
     let expected: Vec<_> = script.lines().filter_map(|line| Some(line.split_once("# → ")?.1)).collect();
     assert!(!expected.is_empty(), "the page has no example");
-    let scratch = tempfile::tempdir().unwrap();
-    let mut bash = Command::new("bash");
-    bash.args(["-ec", &script]).env("BERM_DATA_DIR", data_dir).current_dir(&scratch);
-    assert_eq!(output_of(&mut bash).lines().collect::<Vec<_>>(), expected);
+    assert_eq!(output_of(bash.args(["-ec", &script])).lines().collect::<Vec<_>>(), expected);
 }

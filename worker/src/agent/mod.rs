@@ -1,6 +1,8 @@
 //! The worker's side of the agent protocol. The guest is hostile: every answer has a deadline,
 //! a size limit and a check.
 
+#[cfg(test)]
+mod fuzz;
 mod network;
 
 use std::time::{Duration, SystemTime};

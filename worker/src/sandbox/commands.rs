@@ -94,16 +94,19 @@ impl Tenancy<'_> {
             tokio::time::sleep(self.host.settings.drain()).await;
         };
         tokio::select! {
-            _ = cancelled.wait_for(|id| id.as_ref() == Some(&job.id)) => {}
+            _ = cancelled.wait_for(|(id, _)| id.as_ref() == Some(&job.id)) => {}
             () = drained => {}
         }
     }
 
     /// Which of the two it was.
     pub(super) fn killing(&self, job: &Job) -> Failure {
-        match self.cancelled.borrow().as_ref() == Some(&job.id) {
-            true => Failure::new(Code::Cancelled, "The job was cancelled."),
-            false => Failure::new(Code::Interrupted, "The worker shut down. What was written is saved."),
+        match &*self.cancelled.borrow() {
+            (Some(id), false) if *id == job.id => Failure::new(Code::Cancelled, "The job was cancelled."),
+            _ => Failure::new(
+                Code::Interrupted,
+                "The worker was drained or shut down. What was written is saved.",
+            ),
         }
     }
 

@@ -1,10 +1,12 @@
 //! Jobs that change files in the working folder.
 
 use anyhow::Result;
+use berm_core::failure::{Code, Failure};
 use berm_core::jobs::{self, Ending, FileEdit, Job};
 use berm_core::sandboxes;
 use berm_core::store::Object;
 use berm_guest::files::Edit;
+use futures::{StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
 use super::Tenancy;
@@ -39,7 +41,9 @@ impl Tenancy<'_> {
     }
 
     pub(super) async fn upload(&self, guest: &Guest, job: &Job, edit: Edit) -> Result<u64> {
-        guest.agent.edit(edit, Some(self.host.store.read(&Object::upload(&job.id), 0).await?)).await
+        let unavailable = |error| anyhow::Error::from(Failure::new(Code::StoreUnavailable, error));
+        let content = self.host.store.read(&Object::upload(&job.id), 0).await.map_err(unavailable)?;
+        guest.agent.edit(edit, Some(content.map_err(unavailable).boxed())).await
     }
 
     async fn settle_edit(&self, job: &Job, body: Value) -> Result<()> {

@@ -8,7 +8,7 @@ use berm_core::events::Reason;
 use berm_core::failure::Failure;
 use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
-use berm_core::{jobs, placement};
+use berm_core::{jobs, placement, workers};
 use tokio::time::timeout;
 
 use super::guest::Guest;
@@ -37,7 +37,10 @@ impl Tenancy<'_> {
         };
         let (image, began) = (self.memory_image(), Instant::now());
         let saving = async {
-            ensure!(!self.host.volumes.is_short_of_space(), "the disk is nearly full");
+            ensure!(
+                self.host.volumes.spare_mib() > self.sandbox.spec.resources.memory_mib.into(),
+                "the disk is nearly full"
+            );
             guest.set_suspended(false).await?;
             guest.agent.detach().await?;
             guest.set_suspended(true).await?;
@@ -106,7 +109,15 @@ impl Tenancy<'_> {
                 Need::Hibernation(stop) => self.record_hibernation(&stop, digest).await?,
             }
         }
-        Ok(Phase::Left)
+        // The memory stays for this worker's return, unless a job waits that another could run now.
+        let is_wanted = fenced!(self.ledger, |db, sandbox| {
+            !jobs::queue(db, &sandbox.id).await?.is_empty() && workers::any_live(db, sandbox).await?
+        })?;
+        if is_wanted {
+            self.finish_stop(Stop { job: None, reason: Reason::Shutdown }).await
+        } else {
+            Ok(Phase::Left)
+        }
     }
 
     /// Fails if the image is unusable. A store that is away fails only the jobs, and keeps the image.

@@ -143,7 +143,7 @@ impl Tenancy<'_> {
                 fenced!(self.ledger, |db, sandbox| rollback.check(db, sandbox).await?)?;
                 return Ok(Some(Turn::Stop(self.prepare_stop(guest, Some(job), Reason::Rollback).await?)));
             }
-            Work::Stop { reason } if *reason == Reason::Request || is_unvisited() => {
+            Work::Stop { reason } if *reason == Reason::Request || job.ahead || is_unvisited() => {
                 return Ok(Some(Turn::Stop(self.prepare_stop(guest, Some(job), *reason).await?)));
             }
             // The job stays at the head of the queue, and ends once the guest is halted.

@@ -55,7 +55,8 @@ struct Tenancy<'a> {
     /// As it was placed. Only the parts that never change are read from here.
     sandbox: Sandbox,
     woken: watch::Receiver<()>,
-    cancelled: watch::Sender<Option<JobId>>,
+    /// The job to kill, and whether that is for the deadline of a drain.
+    cancelled: watch::Sender<(Option<JobId>, bool)>,
     lanes: Lanes,
     egress: Arc<Egress>,
     has_rules: AtomicBool,
@@ -108,7 +109,7 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         ledger,
         sandbox,
         woken: woken.clone(),
-        cancelled: watch::Sender::new(None),
+        cancelled: watch::Sender::default(),
         lanes: Lanes::default(),
     };
     let result = tokio::select! {
@@ -152,8 +153,8 @@ impl Tenancy<'_> {
         loop {
             woken.changed().await.ok();
             match self.ledger.urgent().await {
-                Ok((cancelled, any_immediate, rules_changed)) => {
-                    self.cancelled.send_replace(cancelled);
+                Ok((cancelled, overdue, any_immediate, rules_changed)) => {
+                    self.cancelled.send_replace((cancelled, overdue));
                     if any_immediate {
                         self.lanes.immediate.notify_one();
                     }
@@ -216,8 +217,11 @@ impl Tenancy<'_> {
                 let last_words = guest.machine.console().last_words().await;
                 drop(guest);
                 tracing::warn!(last_words, "restarting the sandbox: {error:#}");
-                let reason =
-                    if error.is::<VolumeDamaged>() { Reason::VolumeDamaged } else { Reason::GuestLost };
+                let reason = match error.is::<VolumeDamaged>() {
+                    true if self.host.volumes.spare_mib() == 0 => Reason::WorkerDiskFull,
+                    true => Reason::VolumeDamaged,
+                    false => Reason::GuestLost,
+                };
                 self.recover(reason).await.map(|()| Phase::Stopped)
             }
         }
@@ -253,8 +257,11 @@ impl Tenancy<'_> {
     }
 
     async fn recover(&self, reason: Reason) -> Result<()> {
-        let usable = reason != Reason::VolumeDamaged && self.has_volume();
+        let usable = !matches!(reason, Reason::VolumeDamaged | Reason::WorkerDiskFull) && self.has_volume();
         let remains = if usable { Remains::Volume } else { Remains::Checkpoint };
+        if !usable {
+            self.host.volumes.remove(&self.ledger.id, self.ledger.epoch);
+        }
         fenced!(self.ledger, |db, sandbox| recovery::recover(db, sandbox, reason, remains).await?)
     }
 }

@@ -23,7 +23,7 @@ pub async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(Sandbox, N
         let sandbox = sandboxes::read(db, &locked.id).await?.context("the locked sandbox is gone")?;
         let queue = jobs::queue(db, &sandbox.id).await?;
         let Some(next) = order::first(&queue) else { return Ok((sandbox, Need::Nothing)) };
-        let guest = Need::Guest(if next.recovery { Reason::Recovery } else { Reason::Request });
+        let guest = Need::Guest(if next.ahead { Reason::Recovery } else { Reason::Request });
         // A job that writes stays `queued` until there is a guest, so that it survives a failed
         // worker. One that may have to wait for room does too, so that it can still be ended.
         let may_need_none = matches!(

@@ -54,14 +54,27 @@ impl Tenancy<'_> {
             }
             tracing::warn!("a checkpoint failed: {error:#}");
             metrics::counter!("berm_checkpoint_failures_total").increment(1);
+            let hint = if self.host.volumes.spare_mib() == 0 {
+                " The disk of the sandbox's worker is full."
+            } else {
+                ""
+            };
             // The whole chain may name the store's paths, which are not for clients.
-            Failure::new(Code::CheckpointFailed, format!("The checkpoint was not stored: could not {error}."))
-                .into()
+            Failure::new(
+                Code::CheckpointFailed,
+                format!("The checkpoint was not stored: could not {error}.{hint}"),
+            )
+            .into()
         })
     }
 
     async fn try_save<'a>(&'a self, guest: &'a Guest) -> Result<Saved<'a>> {
         let (host, mut saver) = (self.host, guest.saver.lock().await);
+        if saver.behind {
+            // Its last checkpoint may have committed after all.
+            let current = fenced!(self.ledger, |_db, sandbox| sandbox.manifest.clone())?;
+            saver.volume.rebase(current.as_deref());
+        }
         let (began, quiet_mark) = (Instant::now(), guest.quiet_mark().await?);
         let (stored, still) = match (guest.flush().await?, saver.volume.manifest()) {
             (Written::Damaged, _) => bail!(VolumeDamaged),
@@ -145,7 +158,6 @@ impl Saved<'_> {
             && let Err(error) =
                 host.volumes.advance(&sandbox.account_id, &mut self.saver.volume, still, self.stored.manifest)
         {
-            self.saver.behind = true;
             tracing::warn!("a checkpoint is stored, but not cached: {error:#}");
         }
     }

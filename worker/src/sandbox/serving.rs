@@ -26,7 +26,7 @@ use super::{Tenancy, as_failure};
 pub const BUILD_LIMIT: Duration = Duration::from_secs(900);
 const FETCH_EVERY: Duration = Duration::from_millis(250);
 const PROBE_EVERY: Duration = Duration::from_millis(50);
-/// How long production's requests may go on, while new ones wait, before its server is restarted.
+/// How long production's requests may go on, while new ones wait, before its server is ended.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 const BUILD_OUTPUT_LIMIT: usize = 256 << 20;
 /// Linux takes 2 MiB of arguments and variables, and the agent a message of 1 MiB.
@@ -99,12 +99,7 @@ impl Tenancy<'_> {
     pub(super) async fn reload(&self, guest: &Guest, job: &Job) -> Result<()> {
         let stage = Stage::of(&self.sandbox);
         if let Some(host) = fenced!(self.ledger, |_db, sandbox| sandbox.server_host.clone())? {
-            let is_answering =
-                || self.host.visits.door(&self.sandbox.id).is_some_and(|door| door.has_connections());
-            let deadline = Instant::now() + DRAIN_LIMIT;
-            while stage == Stage::Production && is_answering() && Instant::now() < deadline {
-                sleep(PROBE_EVERY).await;
-            }
+            self.await_requests().await;
             let restarting = async {
                 self.end_server(guest).await?;
                 self.start_server(guest, job, &self.recipe(guest).await?, &host).await
@@ -112,6 +107,16 @@ impl Tenancy<'_> {
             self.explained(guest, failure_code(stage), restarting).await?;
         }
         fenced!(self.ledger, |db, sandbox| jobs::succeed_with_owner(db, sandbox, job).await?)
+    }
+
+    /// Lets production finish the requests that it has. New ones must be waiting already.
+    pub(super) async fn await_requests(&self) {
+        let is_answering =
+            || self.host.visits.door(&self.sandbox.id).is_some_and(|door| door.has_connections());
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        while Stage::of(&self.sandbox) == Stage::Production && is_answering() && Instant::now() < deadline {
+            sleep(PROBE_EVERY).await;
+        }
     }
 
     async fn end_server(&self, guest: &Guest) -> Result<()> {

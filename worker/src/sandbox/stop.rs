@@ -26,6 +26,7 @@ impl Tenancy<'_> {
         reason: Reason,
     ) -> Result<Stop> {
         self.enter(State::Stopping, reason, None).await?;
+        self.await_requests().await;
         drop(self.host.visits.doorstop(&self.sandbox.id));
         if let Err(failure) = as_failure(Code::CheckpointFailed, self.save_all(guest, reason).await)? {
             self.enter(State::Running, Reason::CheckpointFailed, Some(&failure)).await?;

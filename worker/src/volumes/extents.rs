@@ -47,6 +47,11 @@ pub fn changed(old: Option<&File>, new: &File, share_blocks: bool) -> Result<Vec
     })
 }
 
+/// Where the file's blocks are.
+pub fn on_device(file: &File) -> Result<Vec<Range<u64>>> {
+    Ok(map(file)?.iter().map(|extent| extent.physical..extent.physical + extent.length).collect())
+}
+
 fn map(file: &File) -> Result<Vec<Extent>> {
     let mut extents: Vec<Extent> = Vec::new();
     loop {

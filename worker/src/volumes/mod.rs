@@ -1,6 +1,7 @@
 //! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
 //! `partial/` files that are not whole yet.
 
+mod eviction;
 mod extents;
 mod memory_images;
 mod pool;
@@ -25,16 +26,13 @@ use self::pool::Pool;
 pub use self::pool::check_cloning;
 use crate::sys::{files, programs};
 
-/// How many checkpoints stay cached where clones share their blocks, and where they do not.
-const CACHED_CLONES: usize = 256;
-const CACHED_COPIES: usize = 8;
-
 #[derive(Debug, thiserror::Error)]
 #[error("the volume is damaged")]
 pub struct VolumeDamaged;
 
 pub struct Volumes {
     pool: Pool,
+    reserve_mib: u64,
     memory_images: PathBuf,
     mkfs: PathBuf,
 }
@@ -53,7 +51,7 @@ struct Base {
 }
 
 /// The volume as it was at one instant.
-pub struct Still(NamedTempFile);
+pub struct Still(NamedTempFile, Arc<File>);
 
 /// The size of the device that offers `disk_mib` to a sandbox: the journal, the reserve and
 /// ext4's own reserve come on top, and metadata takes up to one part in 30.
@@ -67,7 +65,7 @@ fn name(sandbox: &SandboxId, epoch: i64) -> String {
 }
 
 impl Volumes {
-    pub async fn open(folder: &Path) -> Result<Self> {
+    pub async fn open(folder: &Path, reserve_mib: u64) -> Result<Self> {
         let mkfs = programs::find("mkfs.ext4", "e2fsprogs")?;
         let pool = Pool::open(folder).await?;
         fs::remove_dir_all(pool.root.join("partial")).ok();
@@ -76,7 +74,7 @@ impl Volumes {
         }
         let memory_images = folder.join("memory");
         files::create_private_folder(&memory_images)?;
-        Ok(Self { pool, memory_images, mkfs })
+        Ok(Self { pool, reserve_mib, memory_images, mkfs })
     }
 
     pub fn live_folder(&self) -> PathBuf {
@@ -115,8 +113,9 @@ impl Volumes {
         }
     }
 
-    pub fn is_short_of_space(&self) -> bool {
-        self.pool.is_short_of_space()
+    /// The free space beyond the reserve.
+    pub fn spare_mib(&self) -> i64 {
+        self.pool.free_mib().saturating_sub(self.reserve_mib).cast_signed()
     }
 
     /// Whether any volume is left, other than those of hibernating sandboxes.
@@ -156,7 +155,7 @@ impl Volumes {
                 Some(base) => base.file.clone(),
                 None => self.empty(device_bytes(sandbox.spec.resources.disk_mib)).await?,
             };
-            let Still(clone) = self.clone_of(&source)?;
+            let Still(clone, _) = self.clone_of(&source)?;
             block_in_place(|| files::publish(clone, &path))?;
         }
         Ok(Volume { file: File::open(&path)?, path, base })
@@ -193,26 +192,15 @@ impl Volumes {
         let target = self.partial()?;
         fill(&target).await?;
         let file = Arc::new(target.reopen()?);
-        self.cache(target, path)?;
+        block_in_place(|| files::publish(target, path))?;
         Ok(file)
-    }
-
-    fn cache(&self, file: NamedTempFile, path: &Path) -> Result<()> {
-        block_in_place(|| {
-            files::publish(file, path)?;
-            let mut cached = files::newest_first(&self.pool.root.join("cached"))?;
-            let limit = if self.pool.clones { CACHED_CLONES } else { CACHED_COPIES };
-            while cached.len() > limit || (cached.len() > 1 && self.pool.is_short_of_space()) {
-                cached.pop().map(fs::remove_file);
-            }
-            Ok(())
-        })
     }
 
     fn clone_of(&self, source: &File) -> Result<Still> {
         let target = self.partial()?;
         block_in_place(|| self.pool.clone_file(source, target.as_file())).context("clone the volume")?;
-        Ok(Still(target))
+        let file = Arc::new(target.reopen()?);
+        Ok(Still(target, file))
     }
 
     /// The volume's filesystem must be frozen.
@@ -222,7 +210,7 @@ impl Volumes {
 
     /// Stores what differs between `still` and the last committed checkpoint.
     pub async fn store(&self, shelf: Shelf<'_>, volume: &Volume, still: &Still) -> Result<Stored> {
-        let (file, base) = (Arc::new(still.0.reopen()?), volume.base.as_ref());
+        let (file, base) = (still.1.clone(), volume.base.as_ref());
         let changed =
             block_in_place(|| extents::changed(base.map(|base| &*base.file), &file, self.pool.clones))?;
         manifest::save(shelf, base.map(|base| &*base.manifest), file, &changed).await
@@ -237,13 +225,18 @@ impl Volumes {
         manifest: String,
     ) -> Result<()> {
         let path = self.cached(account, &manifest);
-        volume.base = Some(Base { manifest, file: Arc::new(still.0.reopen()?) });
-        self.cache(still.0, &path)
+        volume.base = Some(Base { manifest, file: still.1 });
+        block_in_place(|| files::publish(still.0, &path))
     }
 }
 
 impl Volume {
     pub fn manifest(&self) -> Option<&str> {
         self.base.as_ref().map(|base| &*base.manifest)
+    }
+
+    /// Unless `current` is the manifest that it is compared with, the next checkpoint stores it whole.
+    pub fn rebase(&mut self, current: Option<&str>) {
+        self.base.take_if(|base| Some(&*base.manifest) != current);
     }
 }

@@ -15,6 +15,8 @@ use crate::sys::loops::Loop;
 use crate::sys::mounts::{self, Mount};
 use crate::sys::{files, programs, sparse};
 
+const XFS_FILE: &str = "volumes.xfs";
+
 pub struct Pool {
     pub root: PathBuf,
     /// Whether a clone shares its blocks with the original. If not, it is a sparse copy.
@@ -26,7 +28,7 @@ pub struct Pool {
 impl Pool {
     /// Uses the folder's own filesystem if it can clone, else for root an XFS in a file.
     pub async fn open(folder: &Path) -> Result<Self> {
-        let (root, xfs) = (folder.join("volumes"), folder.join("volumes.xfs"));
+        let (root, xfs) = (folder.join("volumes"), folder.join(XFS_FILE));
         // Volumes that are there already stay where they are, so that none is overlooked.
         let in_place = root.join("live").exists() || can_clone(folder)? || !mounts::is_root();
         let mount = match xfs.exists() || !in_place {
@@ -49,9 +51,20 @@ impl Pool {
         sparse::each_filled_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
     }
 
-    /// Whether less than a tenth of the host's filesystem is free.
-    pub fn is_short_of_space(&self) -> bool {
-        statvfs(&self.folder).is_ok_and(|space| space.f_bavail < space.f_blocks / 10)
+    pub fn free_mib(&self) -> u64 {
+        free_mib(&self.folder).min(free_mib(&self.root))
+    }
+
+    /// An XFS in a file shuts down if the disk under it takes no more. It has then lost writes, so
+    /// it is given up, which also makes room for the next.
+    pub fn require_sound(&self) -> Result<()> {
+        let Err(error) = std::fs::metadata(&self.root) else { return Ok(()) };
+        let free_mib = free_mib(&self.folder);
+        std::fs::remove_file(self.folder.join(XFS_FILE)).ok();
+        bail!(
+            "the volumes' filesystem has failed, with {free_mib} MiB free on the disk ({error}); \
+             its sandboxes restart from their checkpoints"
+        )
     }
 }
 
@@ -65,6 +78,10 @@ pub async fn check_cloning(folder: &Path) -> Result<String> {
         Pool { _mount: None, .. } => Ok("the folder's filesystem clones files".into()),
         _ => Ok("volumes are cloned in a loop-mounted XFS file".into()),
     }
+}
+
+fn free_mib(folder: &Path) -> u64 {
+    statvfs(folder).map_or(0, |space| (space.f_bavail * space.f_frsize) >> 20)
 }
 
 fn can_clone(folder: &Path) -> Result<bool> {

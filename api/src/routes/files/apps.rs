@@ -12,6 +12,7 @@ use super::{FilePath, Routes};
 use crate::auth::Caller;
 use crate::input::{Id, Nothing, Query};
 use crate::mutation::Upload;
+use crate::openapi::Binary;
 use crate::reply::{self, Result, Results};
 
 pub fn routes() -> Routes {
@@ -36,7 +37,7 @@ async fn list_app_files(
 /// Read a file, as JSON or as raw bytes
 #[utoipa::path(
     get, path = "/api/apps/{id}/files/{*path}", tag = "Apps", params(ReadQuery, ("If-None-Match" = Option<String>, Header)),
-    responses((status = 200, content((AppFile = "application/json"), (Vec<u8> = "application/octet-stream"))), (status = 304))
+    responses((status = 200, content((AppFile = "application/json"), (Binary = "application/octet-stream"))), (status = 304))
 )]
 async fn read_app_file(
     caller: Caller,
@@ -52,7 +53,7 @@ async fn read_app_file(
 #[utoipa::path(
     put, path = "/api/apps/{id}/files/{*path}", tag = "Apps",
     params(EditQuery, ("If-Match" = Option<String>, Header), ("If-None-Match" = Option<String>, Header)),
-    request_body(content((NewContent = "application/json"), (Vec<u8> = "application/octet-stream"))),
+    request_body(content((NewContent = "application/json"), (Binary = "application/octet-stream"))),
     responses((status = 200, body = Edited))
 )]
 async fn write_app_file(
@@ -80,7 +81,7 @@ async fn delete_app_file(
 }
 
 /// Export the working folder as a tar.zst
-#[utoipa::path(get, path = "/api/apps/{id}/archive", tag = "Apps", responses((status = 200, body = Vec<u8>, content_type = "application/zstd")))]
+#[utoipa::path(get, path = "/api/apps/{id}/archive", tag = "Apps", responses((status = 200, body = Binary, content_type = "application/zstd")))]
 async fn export_app_files(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) -> Result<Response> {
     read::export(&caller, id.as_str()).await
 }
@@ -88,7 +89,7 @@ async fn export_app_files(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) 
 /// Merge in a tar archive: plain, gzip or zstd
 #[utoipa::path(
     put, path = "/api/apps/{id}/archive", tag = "Apps", params(ImportQuery),
-    request_body(content = Vec<u8>, content_type = "application/zstd"), responses((status = 200, body = Imported))
+    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = Imported))
 )]
 async fn import_app_files(
     upload: Upload,

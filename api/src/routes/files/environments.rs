@@ -12,6 +12,7 @@ use super::{FilePath, Routes};
 use crate::auth::Caller;
 use crate::input::{Id, Nothing, Query};
 use crate::mutation::Upload;
+use crate::openapi::Binary;
 use crate::reply::{self, Data, List, Result};
 
 pub fn routes() -> Routes {
@@ -36,7 +37,7 @@ async fn list_environment_files(
 /// Read a file, as JSON or as raw bytes
 #[utoipa::path(
     get, path = "/v1/environments/{id}/files/{*path}", tag = "Environments", params(ReadQuery, ("If-None-Match" = Option<String>, Header)),
-    responses((status = 200, content((Data<EnvironmentFile> = "application/json"), (Vec<u8> = "application/octet-stream"))), (status = 304))
+    responses((status = 200, content((Data<EnvironmentFile> = "application/json"), (Binary = "application/octet-stream"))), (status = 304))
 )]
 async fn read_environment_file(
     caller: Caller,
@@ -53,7 +54,7 @@ async fn read_environment_file(
 #[utoipa::path(
     put, path = "/v1/environments/{id}/files/{*path}", tag = "Environments",
     params(EditQuery, ("If-Match" = Option<String>, Header), ("If-None-Match" = Option<String>, Header)),
-    request_body(content((NewContent = "application/json"), (Vec<u8> = "application/octet-stream"))),
+    request_body(content((NewContent = "application/json"), (Binary = "application/octet-stream"))),
     responses((status = 200, body = Data<Edited>))
 )]
 async fn write_environment_file(
@@ -81,7 +82,7 @@ async fn delete_environment_file(
 }
 
 /// Export the working folder as a tar.zst
-#[utoipa::path(get, path = "/v1/environments/{id}/archive", tag = "Environments", responses((status = 200, body = Vec<u8>, content_type = "application/zstd")))]
+#[utoipa::path(get, path = "/v1/environments/{id}/archive", tag = "Environments", responses((status = 200, body = Binary, content_type = "application/zstd")))]
 async fn export_environment_files(
     caller: Caller,
     Id(id): Id<EnvironmentId>,
@@ -93,7 +94,7 @@ async fn export_environment_files(
 /// Merge in a tar archive: plain, gzip or zstd
 #[utoipa::path(
     put, path = "/v1/environments/{id}/archive", tag = "Environments", params(ImportQuery),
-    request_body(content = Vec<u8>, content_type = "application/zstd"), responses((status = 200, body = Data<Imported>))
+    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = Data<Imported>))
 )]
 async fn import_environment_files(
     upload: Upload,

@@ -64,7 +64,7 @@ fn etag(sha256: &str) -> Result<HeaderValue> {
 
 /// One surface's spelling of a file and of a listed one.
 macro_rules! views {
-    ($spelling:literal, $file:ident, $listed:ident) => {
+    ($spelling:tt, $file:ident, $listed:ident) => {
         #[derive(serde::Serialize, utoipa::ToSchema)]
         #[serde(rename_all = $spelling)]
         struct $file {

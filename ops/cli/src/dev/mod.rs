@@ -56,7 +56,8 @@ pub fn as_variables(berm: &clap::Command, matches: &ArgMatches) -> Variables {
             matches.subcommand_matches("dev")?.get_raw(setting.get_id().as_str())?.next()?.into(),
         ))
     };
-    settings.filter_map(variable).collect()
+    // Whoever presses Ctrl-C is waiting.
+    [("BERM_DRAIN_SECONDS".into(), "10".into())].into_iter().chain(settings.filter_map(variable)).collect()
 }
 
 pub async fn run(options: Options, variables: Variables) -> Result<()> {
@@ -116,6 +117,6 @@ async fn provide_image(options: &Options, pool: &PgPool, store: &Store) -> Resul
         Some(kept) => kept,
         None => cache.default_image(false).await?,
     };
-    let image = images::upload_as(store, digest, &file).await?;
+    let image = images::upload_as(pool, store, digest, &file).await?;
     images::record(&mut *pool.acquire().await?, &Default::default(), &image).await
 }

@@ -89,7 +89,8 @@ impl Processes {
 
     /// Whether each worker has registered. A role that dies this early would only die again.
     pub async fn are_ready(&mut self, pool: &PgPool) -> Result<bool> {
-        let select = "SELECT pid FROM workers WHERE status = 'ready' AND heartbeat_at + lease > now()";
+        let select =
+            "SELECT pid FROM workers WHERE (status = 'ready' OR drain) AND heartbeat_at + lease > now()";
         let registered: Vec<i32> = sqlx::query_scalar(select).fetch_all(pool).await?;
         let mut ready = true;
         for Process { role, child, .. } in &mut self.roles {

@@ -1,0 +1,117 @@
+//! Seeded chaos on real processes. Clients work and retry while faults strike, and a checker then
+//! reads the history. `BERM_CHAOS="OPERATIONS FAULTS SEED"` makes a longer or another run.
+
+mod checker;
+mod clients;
+mod faults;
+mod witness;
+
+use std::time::Instant;
+
+use berm_harness::{Bucket, Internet, Setup, output_of, wait_until};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rustix::process::Signal;
+
+use self::clients::{Customer, Shared};
+use self::faults::{Fault, Nemesis, Role};
+use self::witness::Witness;
+
+const CUSTOMERS: u64 = 6;
+
+struct Plan {
+    operations: usize,
+    faults: usize,
+    seed: u64,
+    kinds: &'static [Fault],
+    /// Run on the database first.
+    sabotage: &'static str,
+}
+
+/// Returns what the checker has found.
+fn run(plan: &Plan) -> Vec<String> {
+    let (internet, bucket, began) = (Internet::start(), Bucket::start(), Instant::now());
+    let complaints =
+        [r#""level":"WARN""#, r#""duty":"garbage""#, r#""duty":"leftovers""#, "not saved", "not be saved"];
+    let setup = Setup::containers()
+        .lease(2)
+        .set("CHECKPOINT_SECONDS", 2)
+        .set("DRAIN_SECONDS", 1)
+        .expecting(&complaints);
+    let setup = setup
+        .set("APP_IDLE_SECONDS", 5)
+        .set("HIBERNATE_SECONDS", 5)
+        .set("GARBAGE_SECONDS", 2)
+        .set("GRACE_SECONDS", 10);
+    let mut berm = bucket.behind(internet.behind(setup.workers(0))).start();
+    berm.database.sql(include_str!("journal.sql"));
+    berm.database.sql(plan.sabotage);
+    let witness = Witness::start(internet.address);
+    let shared = Shared::new(&berm, witness.port);
+    let mut nemesis = Nemesis::new(&mut berm, &bucket, &shared);
+
+    let mut customers: Vec<_> = (0..CUSTOMERS)
+        .map(|number| Customer::new(&shared, number, StdRng::seed_from_u64(plan.seed * 100 + number)))
+        .collect();
+    std::thread::scope(|scope| {
+        let working: Vec<_> = customers.iter_mut().map(|customer| scope.spawn(|| customer.work())).collect();
+        let _dismissal = shared.dismissal();
+        nemesis.rage(plan, || working.iter().all(|thread| !thread.is_finished()));
+    });
+    // What was saved must not need any worker's disk.
+    let (struck, worker_names) = nemesis.wipe_all();
+    std::thread::scope(|scope| {
+        customers.iter_mut().for_each(|customer| drop(scope.spawn(|| customer.inspect())))
+    });
+    output_of(&mut berm.berm(&["verify"]));
+    std::thread::scope(|scope| {
+        customers.into_iter().for_each(|customer| drop(scope.spawn(|| customer.leave())))
+    });
+
+    wait_until("every job to end", || {
+        berm.database.sql("SELECT 1 FROM jobs WHERE finished_at IS NULL").is_empty()
+    });
+    berm.set("GRACE_SECONDS", 0);
+    berm.end("scheduler", Signal::TERM);
+    berm.start_scheduler("scheduler");
+    wait_until("nothing to be left", || {
+        let is_bare = |worker| berm.guests(worker).is_empty() && berm.volumes(worker, "live").is_empty();
+        (1..=Role::Worker.count()).all(is_bare) && bucket.sandbox_data().is_empty()
+    });
+
+    let history = shared.into_history();
+    println!(
+        "{} operations and {} faults in {} s: {struck:?}",
+        history.len(),
+        struck.values().sum::<usize>(),
+        began.elapsed().as_secs()
+    );
+    let tally = "SELECT what || ' ' || count(*) FROM journal WHERE source IN ('jobs', 'events')
+        AND what IN ('succeeded', 'failed', 'interrupted', 'state_lost', 'cold_restart') GROUP BY what";
+    println!("{:?}", berm.database.sql(tally));
+    checker::check(&history, &berm.database, &witness.heard(), &worker_names)
+}
+
+#[test]
+fn the_guarantees_hold_while_processes_disks_postgres_and_the_store_fail() {
+    let given = std::env::var("BERM_CHAOS").unwrap_or(format!("400 {} 1", Fault::ALL.len()));
+    let numbers: Vec<usize> = given.split_whitespace().map(|number| number.parse().unwrap()).collect();
+    let findings = run(&Plan {
+        operations: numbers[0],
+        faults: numbers[1],
+        seed: numbers[2] as u64,
+        kinds: &Fault::ALL,
+        sabotage: "",
+    });
+    assert!(findings.is_empty(), "{findings:#?}");
+}
+
+/// The check compares a worker's epoch with the sandbox's. If that never changes, all workers pass.
+#[test]
+fn the_checker_fails_when_the_epoch_check_has_no_effect() {
+    let sabotage = "CREATE FUNCTION keep_epoch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.epoch = OLD.epoch; RETURN NEW; END';
+        CREATE TRIGGER keep_epoch BEFORE UPDATE ON sandboxes FOR EACH ROW EXECUTE FUNCTION keep_epoch()";
+    let findings =
+        run(&Plan { operations: 60, faults: 3, seed: 1, kinds: &[Fault::Freeze(Role::Worker)], sabotage });
+    assert!(findings.iter().any(|finding| finding.contains("a stale worker's write")), "{findings:#?}");
+}

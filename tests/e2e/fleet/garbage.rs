@@ -1,0 +1,148 @@
+//! Garbage collection, and `berm verify`.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use berm_harness::{Cluster, Environment, Setup, bash, in_parallel, output_of, text, wait_until};
+use serde_json::json;
+
+use super::{clear_cache, verify};
+
+fn sandbox_data(berm: &Cluster) -> String {
+    bash(
+        berm.folder().join("store"),
+        "find . -type f ! -path './images/*' ! -path './templates/*' ! -name store.json || true",
+    )
+}
+
+/// Returns once a collection that began after the call has ended.
+fn collect(berm: &Cluster) {
+    for _ in 0..2 {
+        berm.database.sql("UPDATE installation SET collected_at = 'epoch'");
+        wait_until("a collection", || {
+            !berm.database.sql("SELECT 1 FROM installation WHERE collected_at > 'epoch'").is_empty()
+        });
+    }
+}
+
+fn delete(environment: &Environment) {
+    environment.request("DELETE", "").send().expect(200);
+}
+
+/// With no grace, the collector also takes the packs of checkpoints that are under way. Those must
+/// fail, and all others must stay whole.
+#[test]
+fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
+    let mut berm = Setup::containers().set("GRACE_SECONDS", 0).start();
+    ["second", "third"].iter().for_each(|name| berm.start_scheduler(name));
+    let lineage = || {
+        let mut environment = berm.environment();
+        for round in 0..12 {
+            let script = format!(
+                "[ ! -e sums ] || sha1sum --quiet -c sums; head -c 1M /dev/urandom >f{}; sha1sum f* >sums",
+                round % 3
+            );
+            let run = berm_harness::wait_for("a checkpoint", || {
+                Some(environment.run(&script)).filter(|run| run["error"]["code"] != "checkpoint_failed")
+            });
+            assert_eq!((text(&run["status"]), text(&run["output"])), ("completed", ""), "{run}");
+            let child = environment.fork();
+            delete(&std::mem::replace(&mut environment, child));
+            clear_cache(&berm, 1);
+        }
+        environment
+    };
+    let finished = AtomicUsize::new(0);
+    let survivors = in_parallel(4, |number| {
+        if number > 0 {
+            let survivor = std::panic::catch_unwind(std::panic::AssertUnwindSafe(lineage));
+            finished.fetch_add(1, SeqCst);
+            return Some(survivor.unwrap());
+        }
+        while finished.load(SeqCst) < 3 {
+            berm.database.sql("UPDATE installation SET collected_at = 'epoch'");
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        None
+    });
+    assert!(
+        berm.database.sql("SELECT 1 FROM objects WHERE bytes > 1e6").len() < 36,
+        "nothing was collected meanwhile"
+    );
+
+    collect(&berm);
+    verify(&berm);
+    clear_cache(&berm, 1);
+    for environment in survivors.iter().flatten() {
+        environment.sh("sha1sum -c sums; seq 100000");
+        delete(environment);
+    }
+    let app = berm.app();
+    app.write("f", b"").send().expect(200);
+    app.commit("x");
+    app.request("DELETE", "").send().expect(200);
+    collect(&berm);
+    wait_until("the store to be empty", || sandbox_data(&berm).is_empty());
+}
+
+#[test]
+fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
+    let berm = Setup::containers().start();
+    bash(berm.folder(), "mkdir -p root/bin; cp /bin/busybox root/bin/sh; tar -C root -cf root.tar .");
+    let digest = output_of(berm.berm(&["image", "import", "small", "root.tar"]).current_dir(berm.folder()));
+    let (doomed, kept) = (berm.environment_with(json!({ "name": "x", "image": "small" })), berm.app());
+    doomed.sh("echo x >f");
+    let command = || kept.command("echo x >>n; wc -l <n").key("old").send().expect(200)["output"].take();
+    assert_eq!(command(), "1\n");
+    berm.request("DELETE", "/v1/images/small").send().expect(200);
+    let image = berm.folder().join(format!("store/images/{digest}.erofs"));
+    let age = |time: &str| {
+        let columns = "images.needed_at objects.condemned_at jobs.finished_at idempotency_keys.created_at sandboxes.deleted_at";
+        for (table, column) in columns.split(' ').filter_map(|name| name.split_once('.')) {
+            berm.database.sql(&format!("UPDATE {table} SET {column} = {column} - interval '{time}'"));
+        }
+        collect(&berm);
+    };
+    age("2 days");
+    delete(&doomed);
+    collect(&berm);
+    assert!(image.exists() && !sandbox_data(&berm).is_empty());
+    age("2 days");
+    assert!(!image.exists() && sandbox_data(&berm).is_empty());
+    assert_eq!(command(), "1\n");
+
+    wait_until("the Environment to be purged", || {
+        berm.database.sql("SELECT 1 FROM sandboxes WHERE purging").is_empty()
+    });
+    age("29 days");
+    let counts = "SELECT concat_ws(' ', (SELECT count(*) FROM jobs), (SELECT count(*) FROM idempotency_keys), (SELECT count(*) FROM sandboxes))";
+    assert_eq!(berm.database.sql(counts), ["0 0 1"]);
+    wait_until("the queue to be cleared", || berm.database.sql("SELECT 1 FROM apalis.jobs").is_empty());
+    assert_eq!(command(), "2\n");
+}
+
+#[test]
+fn verify_names_each_checkpoint_that_cannot_be_restored() {
+    let berm = Setup::containers().start();
+    let (sound, harmed) = (berm.environment(), berm.environment());
+    sound.sh("echo x >f");
+    let run = harmed.run("head -c 2M /dev/urandom >data");
+    let child = harmed.fork();
+    verify(&berm);
+    let pack = berm.database.sql("SELECT path FROM objects ORDER BY bytes DESC").remove(0);
+    for (harm, cause) in [
+        ("printf xyz | dd of=$pack bs=1M seek=1 conv=notrunc 2>&1", "is damaged"),
+        ("rm $pack", "cannot be read"),
+    ] {
+        bash(berm.folder().join("store"), &format!("pack={pack}; {harm}"));
+        let output = berm.berm(&["verify"]).output().unwrap();
+        let report = String::from_utf8(output.stdout).unwrap();
+        let lines: Vec<Vec<_>> = report.lines().map(|line| line.split('\t').collect()).collect();
+        assert_eq!(lines.iter().map(|line| line[0]).collect::<Vec<_>>(), [&harmed.id, &child.id], "{report}");
+        assert!(lines[0][1] == run["checkpoint"]["snapshotId"] && lines[0][2].contains(cause), "{report}");
+        assert!(
+            !output.status.success()
+                && String::from_utf8_lossy(&output.stderr).contains("2 of 5 checkpoints")
+        );
+    }
+}

@@ -1,0 +1,27 @@
+//! Several processes of each role, and what operators do with them.
+
+mod backups;
+mod disks;
+mod draining;
+mod garbage;
+mod monitoring;
+mod placement;
+mod sharing;
+mod steps;
+
+use berm_harness::{Cluster, Pid, output_of, wait_until};
+
+#[track_caller]
+fn verify(berm: &Cluster) {
+    assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
+}
+
+/// Waits until a command on worker 1 has got to `exec sleep 100`.
+fn await_sleep(berm: &Cluster) {
+    let is_sleeping = |guest: &Pid| guest.children().iter().any(|it| it.command_line() == "sleep 100 ");
+    wait_until("the command to sleep", || berm.guests(1).iter().any(is_sleeping));
+}
+
+fn clear_cache(berm: &Cluster, worker: usize) {
+    berm.volumes(worker, "cached").iter().for_each(|file| drop(std::fs::remove_file(file)));
+}

@@ -1,0 +1,93 @@
+//! What the processes of a fleet have in common, and how they reach it.
+
+use std::process::Command;
+use std::sync::mpsc;
+
+use berm_harness::{Bucket, Environment, Fate, Setup, Tap, bash, refusal_of, text};
+
+#[test]
+fn processes_that_share_only_postgres_and_a_bucket_serve_each_others_work() {
+    let (bucket, cache) = (Bucket::start(), tempfile::tempdir().unwrap());
+    let mut berm = bucket.behind(Setup::containers()).start();
+    std::fs::remove_dir_all(berm.folder().join("store")).unwrap();
+    berm.start_scheduler("second-scheduler");
+    let (second, environment) = (berm.start_api("second-api"), berm.environment());
+
+    // Both are past the size at which an object is sent in parts.
+    let content = berm_core::id::random_text(1000).repeat(12_000);
+    environment.request("PUT", "/files/large").body("text/plain", content.clone()).send().expect(200);
+    let run = environment.run("cat large");
+    berm.stop_worker(1);
+
+    berm.set("CACHE_DIR", cache.path().display());
+    berm.start_worker(2);
+    let child = Environment { client: second.clone(), ..environment }.fork();
+    assert!(
+        child.request("GET", "/files/large").header("Accept", "application/octet-stream").send().bytes
+            == content.as_bytes()
+    );
+    assert!(second.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes == content.as_bytes());
+    assert!(!berm.folder().join("store").exists());
+
+    for (name, value, cause) in [
+        ("AWS_SECRET_ACCESS_KEY", "wrong", "403"),
+        ("BERM_STORE_URL", "s3://berm/other", "is not the store"),
+        ("BERM_STORE_URL", "berm/fleet", "s3://bucket/prefix"),
+    ] {
+        let message = refusal_of(berm.berm(&["scheduler"]).env(name, value));
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_worker_is_called_only_over_tls_and_only_by_a_holder_of_the_master_key() {
+    let berm = Setup::containers().start();
+    let app = berm.app();
+    app.write("telltale", b"content").send().expect(200);
+    let address = berm.database.sql("SELECT address FROM workers").remove(0);
+    let (tap, (sender, pieces)) = (Tap::before(address.parse().unwrap()), mpsc::channel());
+    tap.on_pieces(move |piece| sender.send(piece.to_vec()).map_or(Fate::Cut, |()| Fate::Pass));
+    berm.database.sql(&format!("UPDATE workers SET address = '{}'", tap.address));
+    assert_eq!(app.bytes("telltale"), b"content");
+    let sent = pieces.try_iter().collect::<Vec<_>>().concat();
+    assert!(sent.starts_with(&[22, 3]) && !String::from_utf8_lossy(&sent).contains("telltale"));
+
+    bash(
+        berm.folder(),
+        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=berm.invalid -keyout own.pem -out own.pem 2>&1",
+    );
+    for login in [&[][..], &["-cert", "own.pem"]] {
+        let mut stranger = Command::new("openssl");
+        stranger.args(["s_client", "-ign_eof", "-connect", &address]).args(login).current_dir(berm.folder());
+        let printed = stranger.output().unwrap();
+        assert!(
+            !printed.status.success() && String::from_utf8_lossy(&printed.stderr).contains("alert"),
+            "{printed:?}"
+        );
+    }
+}
+
+#[test]
+fn postgres_is_reached_over_tls_with_its_certificate_checked() {
+    let mut berm = Setup::containers().workers(0).expecting(&["Postgres is away"]).start();
+    let script = "certify() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \"$@\" 2>&1; }
+        for name in ca other; do certify -subj /CN=$name -keyout $name.key -out $name.pem; done; cd postgres/cluster
+        certify -subj /CN=db -CA ../../ca.pem -CAkey ../../ca.key -keyout server.key -out server.crt \
+            -addext basicConstraints=critical,CA:FALSE -addext subjectAltName=IP:127.0.0.1
+        chown --reference=. server.*; echo 'ssl = on' >>postgresql.conf";
+    bash(berm.folder(), script);
+    berm.database.stop();
+    berm.database.start();
+    let url = |authority| {
+        format!(
+            "{}?sslmode=verify-full&sslrootcert={}/{authority}.pem",
+            berm.database.url(),
+            berm.folder().display()
+        )
+    };
+    let (right, wrong) = (url("ca"), url("other"));
+    assert!(refusal_of(berm.berm(&["api"]).env("BERM_DATABASE_URL", wrong)).contains("certificate"));
+    berm.set("DATABASE_URL", right);
+    berm.start_worker(1);
+    assert_eq!(berm.app().sh("echo hi"), "hi");
+}

@@ -1,0 +1,65 @@
+//! What a cluster is to start with.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use crate::{Cluster, slowness};
+
+pub struct Setup {
+    pub(crate) settings: BTreeMap<String, String>,
+    pub(crate) workers: usize,
+    pub(crate) expected: Vec<&'static str>,
+    pub(crate) resolver: Option<PathBuf>,
+}
+
+impl Setup {
+    pub fn new(driver: &str) -> Self {
+        let isolation = if driver == "container" { "container" } else { "microvm" };
+        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new(), resolver: None };
+        setup
+            .set("DRIVER", driver)
+            .set("ISOLATION", isolation)
+            .set("LISTEN", "127.0.0.1:0")
+            .set("BOOT_SECONDS", 90 * slowness())
+            .set("WAIT_SECONDS", 120 * slowness())
+            .set("DRAIN_SECONDS", 10)
+            .lease(15)
+    }
+
+    pub fn containers() -> Self {
+        Self::new("container")
+    }
+
+    /// Sets `BERM_<name>` for all roles.
+    pub fn set(self, name: &str, value: impl ToString) -> Self {
+        self.variable(&format!("BERM_{name}"), value)
+    }
+
+    pub fn variable(mut self, name: &str, value: impl ToString) -> Self {
+        self.settings.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Workers use the `resolv.conf` in this folder.
+    pub(crate) fn resolving_by(self, folder: &Path) -> Self {
+        Self { resolver: Some(folder.into()), ..self }
+    }
+
+    pub fn lease(self, seconds: u32) -> Self {
+        self.set("LEASE_SECONDS", seconds * slowness().min(4))
+    }
+
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers, ..self }
+    }
+
+    /// Warnings and errors in a log fail the test, unless they hold one of these.
+    pub fn expecting(mut self, complaints: &[&'static str]) -> Self {
+        self.expected.extend(complaints);
+        self
+    }
+
+    pub fn start(self) -> Cluster {
+        Cluster::open(self)
+    }
+}
