@@ -195,12 +195,12 @@ fn production_wakes_from_disk_with_the_same_server() {
 
 #[test]
 fn a_worker_that_is_ending_hands_over_a_hibernating_sandbox_once_a_job_wants_it() {
-    let mut berm = Setup::new(&microvm_driver()).set("DRAIN_SECONDS", 3600).start();
+    let mut berm = setup().set("DRAIN_SECONDS", 3600).start();
     let (counter, slow) = (Counter::start(&berm), berm.app());
     let job = slow.command("sleep 110").queue();
     wait_until("the command to start", || berm.job(&job)["status"] == "running");
     berm.start_worker(2);
-    berm.worker(1).pid.signal(rustix::process::Signal::TERM);
+    berm.worker(1).pid.signal(Signal::TERM);
     counter.await_hibernation();
     counter.environment.sh("test -s count");
     assert!(counter.environment.events().contains(&"stopped:shutdown".into()));
