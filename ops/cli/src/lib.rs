@@ -24,7 +24,7 @@ use self::installation::Installation;
 #[command(name = "berm", version)]
 enum Command {
     /// Run everything on this machine: a private Postgres, the API, the scheduler and workers
-    Dev(dev::Options),
+    Dev(Box<dev::Options>),
     /// Serve the HTTP API
     Api(roles::Api),
     /// Run sandboxes
@@ -61,7 +61,7 @@ pub fn run() -> Result<()> {
     let result = runtime.block_on(async {
         match command {
             Command::Dev(options) => {
-                dev::run(options, dev::as_variables(&Command::command(), &matches)).await
+                dev::run(*options, dev::as_variables(&Command::command(), &matches)).await
             }
             Command::Api(role) => role.run().await,
             Command::Worker(role) => role.run().await,
