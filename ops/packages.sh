@@ -5,6 +5,13 @@
 packages=(ca-certificates curl e2fsprogs gcc jq kmod libc6-dev mmdebstrap postgresql
   qemu-system-x86 runc uidmap xfsprogs xz-utils zstd)
 
+require_root() {
+  if [ "$(id -u)" != 0 ]; then
+    echo "This uses the container driver, which needs root: sudo -E env \"PATH=\$PATH\" $0" >&2
+    exit 1
+  fi
+}
+
 install_packages() {
   if ! command -v dpkg-query >/dev/null; then
     echo "berm builds its kernel and image from the host's packages, so it needs Debian or Ubuntu." >&2

@@ -12,6 +12,9 @@ static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
 
 const CONNECTIONS: u32 = 12;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each connection is tried when it is given back. Postgres cannot restart in less time than this,
+/// so one that is taken again sooner is spared a second round trip.
+const TRUSTED_FOR: Duration = Duration::from_millis(50);
 
 pub async fn connect(url: &str) -> Result<PgPool> {
     ensure!(
@@ -35,6 +38,15 @@ pub async fn connect(url: &str) -> Result<PgPool> {
     Ok(PgPoolOptions::new()
         .max_connections(CONNECTIONS)
         .acquire_timeout(CONNECT_TIMEOUT)
+        .test_before_acquire(false)
+        .before_acquire(|connection, it| {
+            Box::pin(async move {
+                if it.idle_for > TRUSTED_FOR {
+                    connection.ping().await?;
+                }
+                Ok(true)
+            })
+        })
         .connect_lazy_with(options))
 }
 

@@ -3,42 +3,52 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod commands;
+mod figures;
+mod forking;
 mod recovering;
 mod relaying;
+mod runc;
+mod saving;
 mod searching;
 mod starting;
+mod workspace;
 
-use std::time::Instant;
+use std::cell::LazyCell;
 
-const ROUNDS: usize = 9;
-
-fn milliseconds(work: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64() * 1000.0
-}
-
-/// The median of each side. They take turns, after a round that fills the caches.
-fn medians<const N: usize>(sides: [&dyn Fn() -> f64; N]) -> [f64; N] {
-    let rounds: Vec<_> = (0..=ROUNDS).map(|_| sides.map(|side| side())).collect();
-    std::array::from_fn(|side| {
-        let mut samples: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
-        samples.sort_by(f64::total_cmp);
-        samples[ROUNDS / 2]
-    })
-}
+use crate::workspace::Workspace;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let all: [(_, fn()); _] = [
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|it| it == name);
+    let alone: [(_, fn()); _] = [
         ("starting", starting::run),
+        ("idling", starting::idling),
+        ("commands", commands::latency),
+        ("history", commands::history),
+        ("throughput", commands::throughput),
         ("searching", searching::run),
         ("relaying", relaying::run),
         ("recovering", recovering::run),
     ];
-    for (name, run) in all.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|it| it == name))
-    {
+    let on_workspace: [(_, fn(&mut Workspace)); _] = [
+        ("runs", saving::runs),
+        ("checkpoints", saving::checkpoints),
+        ("forks", forking::many),
+        ("aging", saving::aging),
+        ("fetching", forking::fetching),
+        ("scaling", forking::scaling),
+    ];
+    let names: Vec<_> = alone.iter().map(|it| it.0).chain(on_workspace.iter().map(|it| it.0)).collect();
+    assert!(wanted.iter().all(|name| names.contains(&&**name)), "the benchmarks are {}", names.join(", "));
+
+    for (name, run) in alone.iter().filter(|(name, _)| is_wanted(name)) {
         println!("{name}:");
         run();
+    }
+    let mut workspace = LazyCell::new(Workspace::new);
+    for (name, run) in on_workspace.iter().filter(|(name, _)| is_wanted(name)) {
+        println!("{name}:");
+        run(&mut workspace);
     }
 }

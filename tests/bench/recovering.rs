@@ -2,7 +2,7 @@
 
 use berm_harness::{Bucket, Setup, in_parallel, wait_until};
 
-use crate::milliseconds;
+use crate::figures::milliseconds;
 
 const SANDBOXES: usize = 10;
 const LEASE_SECONDS: u32 = 15;

@@ -2,7 +2,7 @@
 
 use berm_harness::{Internet, Setup, bash, driver};
 
-use crate::{medians, milliseconds};
+use crate::figures::{medians, milliseconds};
 
 pub fn run() {
     let (internet, driver) = (Internet::start(), driver());

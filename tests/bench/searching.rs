@@ -5,7 +5,7 @@ use std::process::Command;
 use berm_harness::{Setup, bash, encode, output_of, real_project};
 use serde_json::json;
 
-use crate::{medians, milliseconds};
+use crate::figures::{medians, milliseconds};
 
 /// Each has few matches, so that no page fills and every file is searched.
 const SEARCHES: [(&str, &str, &str); 2] =

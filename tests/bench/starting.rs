@@ -1,21 +1,44 @@
-//! A warm start beside a cold boot.
+//! A MicroVM's start beside a cold boot, and what it then takes of the host's memory.
 
-use berm_harness::{Cluster, Setup, microvm_driver};
+use berm_harness::{Cluster, Setup, microvm_driver, wait_until};
 
-use crate::{medians, milliseconds};
+use crate::figures::{in_turns, milliseconds, print_sooner};
 
 /// From creating an App to the answer to its first command.
 fn first_command(berm: &Cluster) -> f64 {
     let mut app = None;
     let time = milliseconds(|| assert_eq!(app.insert(berm.app()).sh("echo ready"), "ready"));
     app.inspect(|app| drop(app.request("DELETE", "").send().expect(200)));
-    berm_harness::wait_until("the guest to end", || berm.guests(1).is_empty());
+    wait_until("the guest to end", || berm.guests(1).is_empty());
+    // The worker replaces its spare meanwhile, which must not slow the other side.
+    std::thread::sleep(std::time::Duration::from_secs(2));
     time
 }
 
 pub fn run() {
     let driver = microvm_driver();
-    let [warm, cold] = [true, false].map(|warm| Setup::new(&driver).set("WARM_START", warm).start());
-    let [warm, cold] = medians([&|| first_command(&warm), &|| first_command(&cold)]);
-    println!("  {driver}: warm start {warm:.0} ms, cold boot {cold:.0} ms: {:.1} times sooner", cold / warm);
+    let [spare, warm, cold] = [(true, 1), (true, 0), (false, 0)].map(|(warm, spares)| {
+        Setup::new(&driver).set("WARM_START", warm).set("SPARE_GUESTS", spares).start()
+    });
+    let [spare, warm, cold] =
+        in_turns(9, [&|| first_command(&spare), &|| first_command(&warm), &|| first_command(&cold)]);
+    print_sooner(
+        &format!("a new App's first command on {driver}"),
+        "with a cold boot",
+        &[spare, cold.clone()],
+    );
+    print_sooner("with no spare guest", "with a cold boot", &[warm, cold]);
+}
+
+pub fn idling() {
+    let berm = Setup::new(&microvm_driver()).start();
+    (0..4).for_each(|_| drop(berm.app().sh("true")));
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    let private = |guest: &berm_harness::Pid| {
+        (guest.memory_kib("Private_Clean") + guest.memory_kib("Private_Dirty")) >> 10
+    };
+    println!(
+        "  private memory of idle 2 GiB guests: {:?} MiB",
+        berm.guests(1).iter().map(private).collect::<Vec<_>>()
+    );
 }

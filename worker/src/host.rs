@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::id::WorkerId;
-use berm_core::images;
+
 use berm_core::master_key::MasterKey;
-use berm_core::sandboxes::Profile;
+
 use berm_core::store::Store;
 use berm_core::workers::{self, Registration, WorkerStatus};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 
-use crate::drivers::{Choice, Driver, Shape};
+use crate::drivers::{Choice, Driver};
 use crate::lease::Lease;
 use crate::settings::Settings;
+use crate::spares::Spares;
 use crate::sys::files;
 use crate::visits::Visits;
 use crate::volumes::Volumes;
@@ -34,6 +35,7 @@ pub struct Host {
     pub choice: Choice,
     pub driver: Box<dyn Driver>,
     pub volumes: Volumes,
+    pub spares: Spares,
     pub lease: Lease,
     pub shutdown: CancellationToken,
     _folder_lock: File,
@@ -66,6 +68,7 @@ impl Host {
             choice,
             driver,
             volumes,
+            spares: Spares::default(),
             lease: Lease::default(),
             shutdown,
             _folder_lock,
@@ -122,25 +125,6 @@ impl Host {
                 return error;
             }
         }
-    }
-
-    /// Does ahead of time what the first start of a default App or Environment would have to do.
-    pub async fn warm_up(&self) {
-        let warming = async {
-            let digest = images::resolve(&mut *self.pool.acquire().await?, images::DEFAULT).await?;
-            let Some(digest) = digest else { return Ok(()) };
-            let image = self.settings.cache.image(&self.store, &digest).await?;
-            for profile in [Profile::App, Profile::Environment] {
-                self.driver
-                    .warm_up(&Shape { image: image.clone(), resources: profile.default_resources() })
-                    .await?;
-            }
-            anyhow::Ok(())
-        };
-        if let Err(error) = warming.await {
-            tracing::warn!("the default image is not ready: {error:#}");
-        }
-        tracing::info!("warmed up");
     }
 }
 

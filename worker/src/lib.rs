@@ -12,6 +12,7 @@ mod roster;
 mod sandbox;
 mod settings;
 mod silence;
+mod spares;
 pub mod sys;
 mod visits;
 mod volumes;
@@ -73,23 +74,22 @@ pub async fn run(
     };
     let background = async {
         let visits = visits::serve(host.clone(), calls, listener);
-        tokio::join!(
-            visits,
-            lease::renew(&host),
-            deliveries::receive(&host, &roster),
-            roster.poll(),
-            host.warm_up()
-        )
+        tokio::join!(visits, lease::renew(&host), deliveries::receive(&host, &roster), roster.poll())
     };
-    // In a task of its own, because it blocks.
+    // In tasks of their own, because they block.
     let tending = host.clone();
     let tending = AbortOnDropHandle::new(tokio::spawn(async move { tending.tend_disk().await }));
+    let sparing = host.clone();
+    let sparing = tokio::spawn(async move { spares::keep(&sparing).await });
     let saved = tokio::select! {
         saved = draining => Ok(saved),
         _ = background => Ok(false),
         error = tending => Err(error?),
     };
     roster.abort().await;
+    sparing.abort();
+    sparing.await.ok();
+    host.spares.end_all();
     if !saved? || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",

@@ -84,6 +84,11 @@ pub struct Settings {
     /// Whether MicroVMs start from a boot snapshot. `false` boots each one, which is much slower
     #[arg(long, env = "BERM_WARM_START", default_value_t = true, action = ArgAction::Set)]
     pub warm_start: bool,
+
+    /// How many MicroVMs wait for a default App, and as many for a default Environment. Each makes one
+    /// start faster, and takes the memory of an idle guest
+    #[arg(long, env = "BERM_SPARE_GUESTS", default_value_t = 1, value_parser = value_parser!(u8).range(..=64))]
+    pub spare_guests: u8,
 }
 
 #[derive(Debug, Clone)]

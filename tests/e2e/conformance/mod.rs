@@ -1,6 +1,7 @@
 //! What every driver must do.
 
 mod commands;
+mod diffs;
 mod faults;
 mod files;
 mod isolation;

@@ -1,6 +1,6 @@
 //! Checkpoints and forks.
 
-use berm_harness::{Setup, column, in_parallel, text};
+use berm_harness::{Setup, bash, column, in_parallel, output_of, text, wait_until};
 use serde_json::json;
 
 #[test]
@@ -192,4 +192,32 @@ fn a_hundred_concurrent_forks_each_run_and_outlive_their_source() {
     });
     source.request("DELETE", "").send().expect(200);
     in_parallel(100, |number| assert_eq!(children[number].sh("cat f"), format!("base\n{number}")));
+}
+
+#[test]
+fn a_volume_that_scattered_writes_have_split_is_compacted_and_loses_nothing() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    environment.sh("head -c 64M /dev/urandom >/data");
+    let scatter = |seed| {
+        let places = format!("import os, random; random.seed({seed}); f = os.open('/data', os.O_WRONLY)");
+        format!(
+            "python3 -c \"{places}; [os.pwrite(f, os.urandom(9), random.randrange(1 << 26)) for _ in range(2000)]\"; sha256sum /data"
+        )
+    };
+    // The second writes while the first one's checkpoint is compacted.
+    let sums = [1, 2].map(|seed| environment.run(&scatter(seed)));
+    let extents = || {
+        bash("/", &format!("filefrag -v {} | wc -l", berm.volumes(1, "live")[0].display()))
+            .parse::<u32>()
+            .unwrap()
+    };
+    wait_until("the compaction", || extents() < 600);
+    environment.stop();
+    for run in sums {
+        let child =
+            environment.fork_with(json!({ "name": "x", "snapshotId": run["checkpoint"]["snapshotId"] }));
+        assert_eq!(child.run("sha256sum /data")["output"], run["output"]);
+    }
+    output_of(&mut berm.berm(&["verify"]));
 }

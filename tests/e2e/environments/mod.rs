@@ -1,6 +1,7 @@
 //! Environments.
 
 mod connections;
+pub mod diffs;
 mod forks;
 mod model;
 mod output;

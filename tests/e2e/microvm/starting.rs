@@ -2,7 +2,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use berm_harness::in_parallel;
+use berm_harness::{in_parallel, wait_until};
 use serde_json::json;
 
 use super::setup;
@@ -73,4 +73,32 @@ fn an_image_that_never_boots_fails_with_a_reason_and_can_be_deleted() {
     assert!(failed["error"]["message"].as_str().unwrap().contains("mount the image"), "{failed}");
     assert_eq!(failing.status(), "failed");
     failing.request("DELETE", "").send().expect(200);
+}
+
+#[test]
+fn a_spare_guest_takes_on_a_new_sandbox_or_a_fork_and_keeps_nothing_of_its_rehearsal() {
+    let berm = setup().set("SPARE_GUESTS", 1).start();
+    let await_spares = |count| {
+        wait_until("spares", || berm.worker(1).log().matches("a spare guest is ready").count() == count);
+        berm.worker(1).pid.children()
+    };
+    let (spares, app) = (await_spares(2), berm.app_with(json!({ "name": "web" })));
+    let look =
+        "hostname; git status --short; ls list server.js 2>/dev/null; ls /tmp; grep -c vdb /proc/partitions";
+    assert_eq!(app.sh(look), format!("{}\nserver.js\n1", app.id.replace('_', "-").to_lowercase()));
+    assert!(spares.contains(&berm.guests(1)[0]));
+    app.request("DELETE", "").send().expect(200);
+
+    let source = berm.environment_with(json!({ "name": "source" }));
+    let sum = source.sh("ls -A; head -c 1M /dev/urandom >data; sha256sum data");
+    source.stop();
+    let (spares, child) = (await_spares(4), source.fork());
+    assert_eq!(child.sh("sha256sum $(ls -A)"), sum);
+    assert!(spares.contains(&berm.guests(1)[0]));
+    child.stop();
+
+    // One that has died costs a start only a second try.
+    await_spares(5).iter().for_each(|spare| spare.signal(rustix::process::Signal::KILL));
+    assert_eq!(child.sh("sha256sum data"), sum);
+    child.stop();
 }

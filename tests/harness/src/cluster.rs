@@ -153,11 +153,17 @@ impl Cluster {
         fs::read_dir(folder).unwrap().flatten().filter(is_filled).map(|file| file.path()).collect()
     }
 
-    /// A worker's VMMs, or the first process of each of its containers.
+    /// The VMMs of a worker's sandboxes, or the first process of each of its containers.
     pub fn guests(&self, number: usize) -> Vec<Pid> {
         match &*self.setup.settings["BERM_DRIVER"] {
             "container" => audit::containers(&self.worker_folder(number)),
-            _ => self.worker(number).pid.children(),
+            _ => self
+                .worker(number)
+                .pid
+                .children()
+                .into_iter()
+                .filter(|vmm| vmm.has_open("/volumes/live/"))
+                .collect(),
         }
     }
 

@@ -49,6 +49,13 @@ impl Pid {
         self.children().into_iter().flat_map(|child| [child.descendants(), vec![child]].concat()).collect()
     }
 
+    pub fn has_open(&self, part_of_path: &str) -> bool {
+        let files = fs::read_dir(format!("/proc/{}/fd", self.id)).into_iter().flatten().flatten();
+        files
+            .flat_map(|file| fs::read_link(file.path()))
+            .any(|path| path.to_string_lossy().contains(part_of_path))
+    }
+
     /// The program and its arguments, joined by spaces.
     pub fn command_line(&self) -> String {
         fs::read_to_string(format!("/proc/{}/cmdline", self.id)).unwrap_or_default().replace('\0', " ")
@@ -56,8 +63,17 @@ impl Pid {
 
     /// A line of `/proc/ID/status`, less its name.
     pub fn status(&self, name: &str) -> String {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.id)).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap().trim().into()
+        self.field("status", name)
+    }
+
+    fn field(&self, file: &str, name: &str) -> String {
+        let fields = fs::read_to_string(format!("/proc/{}/{file}", self.id)).unwrap();
+        fields.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap().trim().into()
+    }
+
+    /// A line of `/proc/ID/smaps_rollup`.
+    pub fn memory_kib(&self, name: &str) -> u64 {
+        self.field("smaps_rollup", name).trim_end_matches(" kB").parse().unwrap()
     }
 
     /// The most memory that the process has held.

@@ -23,6 +23,7 @@ impl Setup {
             .set("BOOT_SECONDS", 90 * slowness())
             .set("WAIT_SECONDS", 120 * slowness())
             .set("DRAIN_SECONDS", 10)
+            .set("SPARE_GUESTS", 0)
             .lease(15)
     }
 

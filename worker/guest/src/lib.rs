@@ -9,4 +9,5 @@ pub mod paths;
 pub mod protocol;
 pub mod sys;
 pub mod tarballs;
+pub mod touches;
 pub mod volume;

@@ -48,6 +48,8 @@ pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
 pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
+    /// Goes through a `Prepare` and an [`Edit::Seed`] on a scratch volume, and leaves nothing of them.
+    Rehearse(Prepare),
     /// Sets the clock and reseeds the kernel's generator, after the guest has stood still.
     Refresh {
         now: SystemTime,
@@ -67,9 +69,11 @@ pub enum Request {
     /// Flushes the volume. Answered by [`Reply::Written`].
     Flush,
     /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
-    /// [`Input::Thaw`]. A second `Done` confirms that it held all the while.
+    /// [`Input::Thaw`]. A second `Done` confirms that it held all the while. A container only
+    /// gets ready for the worker to do so.
     Freeze,
-    /// Brings the diff base up to date with the working folder.
+    /// Brings the diff base up to date with the working folder. A container first asks, with
+    /// [`Reply::Ready`], for the paths that were [touched](crate::touches).
     Rebase,
     /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
     /// [`Reply::Changes`], up to a [`Reply::Done`]. These named values are masked in paths and
@@ -108,6 +112,10 @@ pub struct Prepare {
     pub guarded: bool,
     /// Whether `/tmp` lives in memory, and so outside checkpoints.
     pub volatile_tmp: bool,
+    /// Whether diffs of `workdir` will be asked for.
+    pub is_diffed: bool,
+    /// Whether the volume is as a checkpoint has it, and not as an earlier guest left it.
+    pub is_checkpoint: bool,
     /// The certificate, as PEM, under which the worker adds credentials.
     pub authority: Option<String>,
 }

@@ -17,8 +17,9 @@ use linux_raw_sys::ioctl::{FIFREEZE, FITHAW, FITRIM};
 use rustix::fs::{FallocateFlags, fallocate, major, minor, syncfs};
 use rustix::mount::{MountFlags, mount};
 
-use crate::protocol::Written;
+use crate::protocol::{Prepare, Written};
 use crate::sys::ioctl;
+use crate::touches::{self, Touches};
 
 /// Space that the agent holds back, so that a full sandbox can still start and commit.
 pub const RESERVE_BYTES: u64 = 16 << 20;
@@ -66,6 +67,7 @@ pub struct Filesystem {
     root: File,
     block_stats: File,
     error_count: File,
+    touches: Option<Touches>,
     state: Mutex<State>,
 }
 
@@ -78,17 +80,23 @@ struct State {
 }
 
 impl Filesystem {
-    pub fn open(mountpoint: &Path) -> Result<Self> {
+    pub fn open(mountpoint: &Path, sandbox: &Prepare) -> Result<Self> {
         let root = File::open(mountpoint)?;
         let number = root.metadata()?.dev();
         let device = fs::canonicalize(format!("/sys/dev/block/{}:{}", major(number), minor(number)))?;
         let name = device.file_name().context("the volume's device has no name")?;
         Ok(Self {
+            touches: sandbox.is_diffed.then(|| Touches::watch(&root).ok()).flatten(),
             root,
             block_stats: File::open(device.join("stat"))?,
             error_count: File::open(Path::new("/sys/fs/ext4").join(name).join("errors_count"))?,
             state: Mutex::default(),
         })
+    }
+
+    /// See [`Touches::take`].
+    pub fn take_touches(&self) -> Vec<u8> {
+        self.touches.as_ref().map_or(touches::EVERYTHING.into(), Touches::take)
     }
 
     /// Writes out everything cached, and tells what that came to since the last freeze.

@@ -40,7 +40,7 @@ async fn guest_says(request: u8, bytes: Vec<u8>) -> bool {
     let outcome = match request {
         0 => agent.exec(exec, None, std::future::pending(), |piece| taken += piece.len()).await.map(drop),
         1 => agent
-            .diff(Vec::new(), |_| {})
+            .diff(None, Vec::new(), |_| {})
             .await
             .map(|diff| assert!(diff.files.iter().all(|file| !file.path.contains('\0')))),
         2 => agent.edit(Edit::Seed, Some(futures::stream::iter([Ok("x".into())]).boxed())).await.map(drop),

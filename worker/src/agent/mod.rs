@@ -15,6 +15,7 @@ use berm_guest::link::{Channel, Client, PIECE_BYTES};
 use berm_guest::protocol::{
     self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
 };
+use berm_guest::volume::Filesystem;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -35,6 +36,10 @@ pub type Content = BoxStream<'static, Result<Bytes>>;
 
 pub fn content_of(file: std::fs::File) -> Content {
     ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE_BYTES).err_into().boxed()
+}
+
+pub fn content_from(bytes: impl Into<Bytes>) -> Content {
+    futures::stream::iter([Ok(bytes.into())]).boxed()
 }
 
 /// The guest has ended, hangs or breaks the protocol. Any other error leaves it usable.
@@ -150,7 +155,15 @@ impl Agent {
 
     /// Returns the count that the agent answers with.
     pub async fn edit(&self, edit: Edit, content: Option<Content>) -> Result<u64> {
-        let mut channel = self.within(PROMPT, self.ask(Request::Edit(edit))).await?;
+        self.offer(Request::Edit(edit), content).await
+    }
+
+    pub async fn rehearse(&self, sandbox: Prepare, template: Vec<u8>) -> Result<()> {
+        self.offer(Request::Rehearse(sandbox), Some(content_from(template))).await.map(drop)
+    }
+
+    async fn offer(&self, request: Request, content: Option<Content>) -> Result<u64> {
+        let mut channel = self.within(PROMPT, self.ask(request)).await?;
         let mut answer = self.within(SLOW, reply(&mut channel)).await?;
         if let (Reply::Ready, Some(content)) = (&answer, content) {
             self.feed(&mut channel, content).await?;
@@ -200,14 +213,33 @@ impl Agent {
         self.within(SLOW, async { channel.send(&Input::End).await.map_err(lost) }).await
     }
 
-    pub async fn rebase(&self) -> Result<()> {
-        done(self.call(Request::Rebase, SLOW).await?)
+    /// `filesystem` is that of the volume, if the host has it mounted.
+    pub async fn rebase(&self, filesystem: Option<&Filesystem>) -> Result<()> {
+        self.within(SLOW, async { done(reply(&mut self.advance(Request::Rebase, filesystem).await?).await?) })
+            .await
+    }
+
+    async fn advance(&self, request: Request, filesystem: Option<&Filesystem>) -> Result<Channel> {
+        let mut channel = self.ask(request).await?;
+        if let Some(filesystem) = filesystem {
+            if reply(&mut channel).await? != Reply::Ready {
+                return Err(unexpected());
+            }
+            let touches = tokio::task::block_in_place(|| filesystem.take_touches());
+            self.feed(&mut channel, content_from(touches)).await?;
+        }
+        Ok(channel)
     }
 
     /// The patch goes to `take`.
-    pub async fn diff(&self, secrets: Vec<(String, String)>, mut take: impl FnMut(&[u8])) -> Result<Diff> {
+    pub async fn diff(
+        &self,
+        filesystem: Option<&Filesystem>,
+        secrets: Vec<(String, String)>,
+        mut take: impl FnMut(&[u8]),
+    ) -> Result<Diff> {
         self.within(SLOW, async {
-            let mut channel = self.ask(Request::Diff(secrets)).await?;
+            let mut channel = self.advance(Request::Diff(secrets), filesystem).await?;
             let (mut diff, mut bytes) = (Diff::default(), 0);
             loop {
                 let (files, more) = match reply(&mut channel).await? {

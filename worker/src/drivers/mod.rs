@@ -24,7 +24,7 @@ pub use self::container::check_host as check_containers;
 pub use self::microvm::{MicroVms, check_cgroups, check_landlock};
 
 /// What guests must have in common to share a boot snapshot.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Shape {
     /// Named by its digest.
     pub image: PathBuf,

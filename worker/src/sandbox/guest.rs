@@ -93,12 +93,13 @@ impl Guest {
 
     /// Does `work` while the volume is frozen.
     pub async fn frozen<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(filesystem) = self.machine.filesystem() else {
-            return self.agent.frozen(async { work() }).await;
+        let working = async {
+            let Some(filesystem) = self.machine.filesystem() else { return work() };
+            block_in_place(|| filesystem.freeze())?;
+            let result = work();
+            block_in_place(|| filesystem.thaw())?;
+            result
         };
-        block_in_place(|| filesystem.freeze())?;
-        let result = work();
-        block_in_place(|| filesystem.thaw())?;
-        result
+        self.agent.frozen(working).await
     }
 }

@@ -13,12 +13,13 @@ use tokio::time::timeout;
 
 use super::guest::Guest;
 use super::needs::{self, Need};
-use super::start::{ATTEMPTS, FIRST_BACKOFF, Parts, fail_waiting_jobs, start_failure};
+use super::start::{ATTEMPTS, FIRST_BACKOFF, fail_waiting_jobs, fetch, start_failure};
 use super::stop::Stop;
 use super::{Phase, Tenancy, is_fenced};
 use crate::agent::Agent;
-use crate::drivers::{Plan, greet};
+use crate::drivers::{Plan, Shape, greet};
 use crate::volumes::MemoryImage;
+use crate::volumes::Volume;
 
 const SAVE_LIMIT: Duration = Duration::from_secs(240);
 /// How often a sandbox that is to wake looks for room.
@@ -121,13 +122,23 @@ impl Tenancy<'_> {
     }
 
     /// Fails if the image is unusable. A store that is away fails only the jobs, and keeps the image.
-    async fn fetch_if_usable(&self, sandbox: &Sandbox, digest: &str) -> Result<Result<Parts, Failure>> {
+    async fn fetch_if_usable(
+        &self,
+        sandbox: &Sandbox,
+        digest: &str,
+    ) -> Result<Result<(Shape, Volume), Failure>> {
         self.memory_image().verify(self.host.driver.platform().unwrap_or("containers"), digest)?;
-        Ok(self.fetch(sandbox).await.map_err(start_failure))
+        let parts = async {
+            Ok((
+                self.shape().await?,
+                fetch(self.host.volumes.provide(&self.host.store, sandbox, None)).await?,
+            ))
+        };
+        Ok(parts.await.map_err(start_failure))
     }
 
     /// Whatever fails here, its VMM has ended by the time this returns.
-    async fn wake(&self, Parts { shape, volume }: Parts, reason: Reason) -> Result<Guest> {
+    async fn wake(&self, (shape, volume): (Shape, Volume), reason: Reason) -> Result<Guest> {
         let (host, image, began) = (self.host, self.memory_image(), Instant::now());
         let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare() };
 

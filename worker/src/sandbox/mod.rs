@@ -18,7 +18,7 @@ mod journal;
 mod needs;
 mod network;
 mod pause;
-mod profile;
+pub mod profile;
 mod recipe;
 mod runs;
 mod saving;

@@ -7,24 +7,32 @@ use berm_guest::protocol::{Prepare, User};
 
 use super::Tenancy;
 
+/// The clock and the entropy are of this moment, so make it anew for each guest.
+pub fn prepare(profile: Profile, owner: &str) -> Prepare {
+    let (id, name, home, workdir) = match profile {
+        Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),
+        Profile::Environment => (0, "root", "/root", "/workspace"),
+    };
+    Prepare {
+        now: SystemTime::now(),
+        entropy: rand::random(),
+        hostname: owner.replace('_', "-").to_lowercase(),
+        user: User { id, name: name.into(), home: home.into() },
+        owner: owner.into(),
+        workdir: workdir.into(),
+        guarded: profile == Profile::App,
+        volatile_tmp: profile != Profile::Environment,
+        is_diffed: profile == Profile::Environment,
+        is_checkpoint: false,
+        authority: None,
+    }
+}
+
 impl Tenancy<'_> {
-    /// The clock and the entropy are of this moment, so make it anew for each guest.
     pub(super) fn prepare(&self) -> Prepare {
-        let (sandbox, profile) = (&self.sandbox, self.sandbox.spec.profile);
-        let (id, name, home, workdir) = match profile {
-            Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),
-            Profile::Environment => (0, "root", "/root", "/workspace"),
-        };
         Prepare {
-            now: SystemTime::now(),
-            entropy: rand::random(),
-            hostname: sandbox.owner_id.replace('_', "-").to_lowercase(),
-            user: User { id, name: name.into(), home: home.into() },
-            owner: sandbox.owner_id.clone(),
-            workdir: workdir.into(),
-            guarded: profile == Profile::App,
-            volatile_tmp: profile != Profile::Environment,
             authority: self.authority.clone(),
+            ..prepare(self.sandbox.spec.profile, &self.sandbox.owner_id)
         }
     }
 }

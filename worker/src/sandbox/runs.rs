@@ -11,13 +11,12 @@ use berm_core::store::Object;
 use berm_core::{connections, sandboxes};
 use berm_guest::masking::Masker;
 use berm_guest::protocol::{Exec, MCP_CONFIG, SESSIONS_DIR};
-use futures::StreamExt;
 
 use super::activity::Busy;
 use super::commands::exec_of;
 use super::guest::Guest;
 use super::{Tenancy, as_failure};
-use crate::agent::Content;
+use crate::agent::{Content, content_from};
 use crate::recorder::Recorder;
 
 type Secrets = Vec<(String, String)>;
@@ -35,7 +34,7 @@ impl Tenancy<'_> {
         let mut output = self.recorder(&secrets)?;
         let _live = self.host.visits.publish_output(&self.sandbox.id, id, output.tail()?);
 
-        let base = as_failure(Code::DiffFailed, guest.agent.rebase().await)?;
+        let base = as_failure(Code::DiffFailed, guest.agent.rebase(guest.machine.filesystem()).await)?;
         let ended = self.execute(guest, job, exec, prompt, |piece| output.push(piece)).await?;
         let mut execution = Execution { output: output.finish(), ..ended };
         let diff = match base {
@@ -79,7 +78,7 @@ impl Tenancy<'_> {
         exec.env.extend(exec.folder.clone().map(|folder| ("BERM_SESSION_DIR".into(), folder)));
         exec.env.push(("BERM_MCP_CONFIG".into(), MCP_CONFIG.into()));
         secrets.extend(inputs.secret_env);
-        Ok((exec, inputs.prompt.map(|prompt| futures::stream::iter([Ok(prompt.into())]).boxed()), secrets))
+        Ok((exec, inputs.prompt.map(content_from), secrets))
     }
 
     fn recorder(&self, secrets: &Secrets) -> Result<Recorder> {
@@ -92,7 +91,8 @@ impl Tenancy<'_> {
     /// A patch that is too long is dropped whole, because a part of one would not apply.
     async fn diff(&self, guest: &Guest, id: &RunId, secrets: &Secrets) -> Result<(Diff, Record)> {
         let mut patch = self.recorder(&Secrets::new())?;
-        let diff = guest.agent.diff(secrets.clone(), |piece| patch.push(piece)).await?;
+        let diff =
+            guest.agent.diff(guest.machine.filesystem(), secrets.clone(), |piece| patch.push(piece)).await?;
         patch.finish();
         match patch.bytes() < RECORD_LIMIT as u64 {
             true => Ok((diff, self.keep(patch, id, RecordKind::Patch).await?)),

@@ -11,6 +11,7 @@ use berm_core::recovery::{self, Remains};
 use berm_core::sandboxes::{self, Sandbox, State};
 use berm_core::store::Object;
 use berm_guest::files::Edit;
+use berm_guest::protocol::Prepare;
 use chrono::Utc;
 use sqlx::PgConnection;
 use tokio::time::{sleep, timeout};
@@ -20,18 +21,12 @@ use super::needs::{self, Need};
 use super::{Phase, Tenancy};
 use crate::agent::{Agent, GuestLost};
 use crate::drivers::{Plan, Shape};
-use crate::volumes::{Volume, VolumeDamaged};
+use crate::volumes::VolumeDamaged;
 
 pub const ATTEMPTS: u32 = 3;
 pub const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 /// For fetching an image and a volume from the store.
 const FETCH_LIMIT: Duration = Duration::from_secs(1800);
-
-/// What a guest is made of, on this worker's disk.
-pub struct Parts {
-    pub shape: Shape,
-    pub volume: Volume,
-}
 
 impl Tenancy<'_> {
     pub(super) async fn start_if_needed(&self) -> Result<Phase> {
@@ -109,23 +104,26 @@ impl Tenancy<'_> {
         }
     }
 
-    pub(super) async fn fetch(&self, sandbox: &Sandbox) -> Result<Parts> {
-        let host = self.host;
-        let fetching = async {
-            let image = host.settings.cache.image(&host.store, &sandbox.spec.image_digest).await?;
-            let shape = Shape { image, resources: sandbox.spec.resources };
-            Ok(Parts { shape, volume: host.volumes.provide(&host.store, sandbox).await? })
-        };
-        timeout(FETCH_LIMIT, fetching).await.context("the store was too slow")?
+    pub(super) async fn shape(&self) -> Result<Shape> {
+        let (host, spec) = (self.host, &self.sandbox.spec);
+        let image = fetch(host.settings.cache.image(&host.store, &spec.image_digest)).await?;
+        Ok(Shape { image, resources: spec.resources })
     }
 
     pub(super) async fn try_start(&self, sandbox: &Sandbox) -> Result<Guest> {
-        let (host, Parts { shape, volume }) = (self.host, self.fetch(sandbox).await?);
-        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare() };
-        let (machine, stream) = host.driver.launch(&plan).await?;
-
-        let agent = Agent::new(stream, host.lease.clone());
-        match timeout(host.settings.boot(), agent.prepare(self.prepare())).await {
+        let (host, shape, is_checkpoint) = (self.host, self.shape().await?, !self.has_volume());
+        let (spare, stand_in) = is_checkpoint.then(|| host.spares.take(&shape)).flatten().unzip();
+        let volume = fetch(host.volumes.provide(&host.store, sandbox, stand_in)).await?;
+        let (machine, agent) = match spare {
+            Some(spare) => spare,
+            None => {
+                let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare() };
+                let (machine, stream) = host.driver.launch(&plan).await?;
+                (machine, Agent::new(stream, host.lease.clone()))
+            }
+        };
+        match timeout(host.settings.boot(), agent.prepare(Prepare { is_checkpoint, ..self.prepare() })).await
+        {
             Ok(Ok(())) => {}
             // The agent works, so it is the volume that does not.
             Ok(Err(error)) if !error.is::<GuestLost>() => return Err(error.context(VolumeDamaged)),
@@ -148,6 +146,10 @@ impl Tenancy<'_> {
             fail_waiting_jobs(db, sandbox, &failure).await?
         })
     }
+}
+
+pub async fn fetch<T>(from_store: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(FETCH_LIMIT, from_store).await.context("the store was too slow")?
 }
 
 pub fn start_failure(error: anyhow::Error) -> Failure {

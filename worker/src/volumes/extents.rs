@@ -52,6 +52,11 @@ pub fn on_device(file: &File) -> Result<Vec<Range<u64>>> {
     Ok(map(file)?.iter().map(|extent| extent.physical..extent.physical + extent.length).collect())
 }
 
+/// The byte ranges of the file's extents, in order.
+pub fn in_file(file: &File) -> Result<Vec<Range<u64>>> {
+    Ok(map(file)?.iter().map(|extent| extent.logical..extent.logical + extent.length).collect())
+}
+
 fn map(file: &File) -> Result<Vec<Extent>> {
     let mut extents: Vec<Extent> = Vec::new();
     loop {

@@ -1,6 +1,7 @@
 //! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
 //! `partial/` files that are not whole yet.
 
+mod compaction;
 mod eviction;
 mod extents;
 mod memory_images;
@@ -15,12 +16,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use berm_core::id::{AccountId, SandboxId};
 use berm_core::manifest::{self, Shelf, Stored};
-use berm_core::sandboxes::Sandbox;
+use berm_core::sandboxes::{Resources, Sandbox};
 use berm_core::store::Store;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 use tokio::task::block_in_place;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::compaction::Compactor;
 pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
@@ -35,14 +38,16 @@ pub struct Volumes {
     reserve_mib: u64,
     memory_images: PathBuf,
     mkfs: PathBuf,
+    compactor: Compactor,
 }
 
 /// A sandbox's volume.
 pub struct Volume {
     pub path: PathBuf,
-    file: File,
+    file: Arc<File>,
     /// The clone behind the last committed manifest. Held open, so that eviction cannot take it.
     base: Option<Base>,
+    compaction: Option<AbortOnDropHandle<()>>,
 }
 
 struct Base {
@@ -74,7 +79,13 @@ impl Volumes {
         }
         let memory_images = folder.join("memory");
         files::create_private_folder(&memory_images)?;
-        Ok(Self { pool, reserve_mib, memory_images, mkfs })
+        Ok(Self {
+            compactor: Compactor::new(pool.root.join("partial")),
+            pool,
+            reserve_mib,
+            memory_images,
+            mkfs,
+        })
     }
 
     pub fn live_folder(&self) -> PathBuf {
@@ -140,8 +151,13 @@ impl Volumes {
     }
 
     /// The volume that this epoch has left on disk, else one made from the last checkpoint, else
-    /// an empty one.
-    pub async fn provide(&self, store: &Store, sandbox: &Sandbox) -> Result<Volume> {
+    /// an empty one. Those two take over a `stand_in`.
+    pub async fn provide(
+        &self,
+        store: &Store,
+        sandbox: &Sandbox,
+        stand_in: Option<NamedTempFile>,
+    ) -> Result<Volume> {
         let base = match &sandbox.manifest {
             Some(manifest) => {
                 let file = self.fetch(Shelf { store, account: &sandbox.account_id }, manifest).await?;
@@ -155,10 +171,15 @@ impl Volumes {
                 Some(base) => base.file.clone(),
                 None => self.empty(device_bytes(sandbox.spec.resources.disk_mib)).await?,
             };
-            let Still(clone, _) = self.clone_of(&source)?;
+            let clone = self.clone_of(&source, stand_in)?;
             block_in_place(|| files::publish(clone, &path))?;
         }
-        Ok(Volume { file: File::open(&path)?, path, base })
+        Ok(Volume { file: Arc::new(File::open(&path)?), path, base, compaction: None })
+    }
+
+    /// An empty volume that belongs to no sandbox.
+    pub async fn stand_in(&self, resources: Resources) -> Result<NamedTempFile> {
+        self.clone_of(&*self.empty(device_bytes(resources.disk_mib)).await?, None)
     }
 
     async fn fetch(&self, shelf: Shelf<'_>, manifest: &str) -> Result<Arc<File>> {
@@ -196,16 +217,22 @@ impl Volumes {
         Ok(file)
     }
 
-    fn clone_of(&self, source: &File) -> Result<Still> {
-        let target = self.partial()?;
-        block_in_place(|| self.pool.clone_file(source, target.as_file())).context("clone the volume")?;
-        let file = Arc::new(target.reopen()?);
-        Ok(Still(target, file))
+    fn clone_of(&self, source: &File, target: Option<NamedTempFile>) -> Result<NamedTempFile> {
+        let target = target.map_or_else(|| self.partial(), Ok)?;
+        block_in_place(|| {
+            target.as_file().set_len(0)?;
+            self.pool.clone_file(source, target.as_file())
+        })
+        .context("clone the volume")?;
+        Ok(target)
     }
 
     /// The volume's filesystem must be frozen.
     pub fn capture(&self, volume: &Volume) -> Result<Still> {
-        self.clone_of(&volume.file)
+        volume.compaction.iter().for_each(AbortOnDropHandle::abort);
+        let clone = self.clone_of(&volume.file, None)?;
+        let file = Arc::new(clone.reopen()?);
+        Ok(Still(clone, file))
     }
 
     /// Stores what differs between `still` and the last committed checkpoint.
@@ -225,6 +252,13 @@ impl Volumes {
         manifest: String,
     ) -> Result<()> {
         let path = self.cached(account, &manifest);
+        if self.pool.clones && self.spare_mib() > 0 {
+            volume.compaction = Some(self.compactor.start(
+                still.1.clone(),
+                volume.file.clone(),
+                self.spare_mib().unsigned_abs() << 19,
+            ));
+        }
         volume.base = Some(Base { manifest, file: still.1 });
         block_in_place(|| files::publish(still.0, &path))
     }

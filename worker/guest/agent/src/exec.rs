@@ -25,7 +25,9 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
     {
         stdin.extend(piece);
     }
-    exec.folder.iter().try_for_each(std::fs::create_dir_all).context("create the Session's folder")?;
+    if let Some(folder) = &exec.folder {
+        tokio::fs::create_dir_all(folder).await.context("create the Session's folder")?;
+    }
     exec.file
         .iter()
         .try_for_each(|(path, content)| std::fs::write(path, content))

@@ -30,6 +30,10 @@ impl Group {
         Ok(entries.filter(|entry| entry.path().is_dir()).map(|entry| Self(entry.path())).collect())
     }
 
+    pub fn count_tasks() -> Result<u64> {
+        Ok(Self::all()?.iter().map(|group| group.tasks() as u64).sum())
+    }
+
     /// A process joins by writing `0` to this file.
     pub fn entrance(&self) -> Result<File> {
         Ok(File::options().write(true).open(self.0.join("cgroup.procs"))?)

@@ -18,7 +18,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
 const IMAGE_DEVICE: &str = "/dev/vda";
-const VOLUME_DEVICE: &str = "/dev/vdb";
+pub const VOLUME_DEVICE: &str = "/dev/vdb";
 /// Memory that commands cannot take from the agent and the kernel.
 const HEADROOM_BYTES: u64 = 48 << 20;
 
@@ -58,11 +58,11 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     // SAFETY: BLKFLSBUF ignores its argument.
     unsafe { ioctl(File::open(VOLUME_DEVICE)?, BLKFLSBUF, null_mut::<()>()) }?;
     let (volume, root) = (Path::new("/volume"), Path::new("/sandbox"));
-    fs::create_dir(volume)?;
-    fs::create_dir(root)?;
+    fs::create_dir_all(volume)?;
+    fs::create_dir_all(root)?;
     mount(VOLUME_DEVICE, volume, "ext4", volume::MOUNT_FLAGS, volume::MOUNT_OPTIONS)
         .context("mount the volume")?;
-    let filesystem = Filesystem::open(volume)?;
+    let filesystem = Filesystem::open(volume, prepare)?;
     volume::lay_out(volume)?;
     volume::mount_overlay(Path::new("/image"), volume, root)?;
     fs::create_dir_all(STATE_DIR)?;

@@ -8,6 +8,7 @@ mod groups;
 mod machine;
 mod network;
 mod port;
+mod rehearsal;
 mod requests;
 mod server;
 mod sessions;

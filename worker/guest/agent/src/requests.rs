@@ -1,27 +1,26 @@
 //! Answers each request of the worker.
 
-use std::io::{BufWriter, Write};
+use std::io::Read;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_guest::gate::{Gate, Sockets};
-use berm_guest::link::{Channel, PIECE_BYTES};
+use berm_guest::link::Channel;
 use berm_guest::masking::Masker;
-use berm_guest::protocol::{
-    Change, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR,
-};
+use berm_guest::protocol::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
 use berm_guest::volume::{Filesystem, release_reserve, take_reserve};
+use futures::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::children::Children;
-use crate::diff::Base;
+use crate::diff::{self, Base, Since};
 use crate::files::{self, Workdir};
 use crate::groups::Group;
 use crate::server::Server;
 use crate::wire::Wire;
-use crate::{exec, machine, network, sessions, terminal};
+use crate::{exec, machine, network, rehearsal, sessions, terminal};
 
 /// With paths of up to 4 KiB, each five times as long at worst as text, this many fit in one message.
 const CHANGES_PER_MESSAGE: usize = 32;
@@ -33,7 +32,7 @@ pub struct Agent {
     /// Both only in a MicroVM. The worker looks after a container's gate and volume.
     gate: Option<Gate>,
     filesystem: OnceLock<Arc<Filesystem>>,
-    base: Base,
+    base: OnceLock<Base>,
     server: Server,
     pub detaching: Notify,
 }
@@ -48,21 +47,33 @@ impl Agent {
             sandbox: OnceLock::new(),
             filesystem: OnceLock::new(),
             detaching: Notify::new(),
-            base: Base::new(Path::new(STATE_DIR)),
+            base: OnceLock::new(),
         })
     }
 
     pub async fn answer(self: Arc<Self>, mut channel: Channel) {
-        match channel.receive().await {
+        let request = channel.receive().await;
+        let writer = match (&request, self.base.get()) {
+            (
+                Ok(Request::Edit(_) | Request::Exec(_) | Request::Terminal(..) | Request::StartServer(_)),
+                Some(base),
+            ) => Some(base.seal.admit_writer().await),
+            _ => None,
+        };
+        match request {
             Ok(Request::Query(query)) => {
                 Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.query(query, wire))
             }
-            Ok(Request::Edit(edit)) => {
-                Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.edit(edit, wire))
+            Ok(Request::Edit(edit)) => Wire::answer(channel, move |wire| {
+                let _writer = writer;
+                Workdir::open(self.sandbox()?)?.edit(edit, wire)
+            }),
+            Ok(Request::Diff(secrets)) => {
+                Wire::answer(channel, move |wire| self.advance(Some(&secrets), wire))
             }
-            Ok(Request::Diff(secrets)) => Wire::answer(channel, move |wire| self.diff(&secrets, wire)),
-            Ok(Request::Rebase) => {
-                Wire::answer(channel, move |_| self.advance(None, &[]).map(|_| Reply::Done))
+            Ok(Request::Rebase) => Wire::answer(channel, move |wire| self.advance(None, wire)),
+            Ok(Request::Rehearse(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
+                Wire::answer(channel, move |wire| rehearsal::perform(&sandbox, wire))
             }
             Ok(Request::NextWish) if let Some(gate) = &self.gate => drop(network::offer(gate, channel).await),
             Ok(Request::Connect) => drop(self.server.connect(channel).await),
@@ -71,6 +82,7 @@ impl Agent {
             }
             Ok(request) => {
                 let reply = self.perform(request, &mut channel).await.unwrap_or_else(Reply::from);
+                drop(writer);
                 channel.send(&reply).await.ok();
             }
             Err(_) => {}
@@ -81,20 +93,26 @@ impl Agent {
         self.sandbox.get().context("the sandbox is not prepared")
     }
 
-    fn advance(
-        &self,
-        patch: Option<&mut dyn Write>,
-        secrets: &[(String, String)],
-    ) -> Result<Vec<(String, Change)>> {
-        let mut masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
-        self.base.advance(self.sandbox()?.workdir.as_ref(), patch, &mut masker)
-    }
-
-    fn diff(&self, secrets: &[(String, String)], wire: &mut Wire) -> Result<Reply> {
-        let mut patch = BufWriter::with_capacity(PIECE_BYTES, &mut *wire);
-        let mut changes = self.advance(Some(&mut patch), secrets)?;
-        patch.flush()?;
-        drop(patch);
+    /// With `secrets`, the changes are reported.
+    fn advance(&self, secrets: Option<&[(String, String)]>, wire: &mut Wire) -> Result<Reply> {
+        let (dir, base) =
+            (Path::new(&self.sandbox()?.workdir), self.base.get().context("the sandbox has no diffs")?);
+        let mut changes = base.advance(
+            dir,
+            wire,
+            |wire| {
+                let quiet = base.seal.mark().filter(|_| {
+                    Group::count_tasks().is_ok_and(|tasks| tasks == 0) && diff::is_on_volume(dir)
+                });
+                let mut touches = Vec::new();
+                match self.filesystem.get() {
+                    Some(filesystem) => touches = filesystem.take_touches(),
+                    None => _ = wire.ask_for_content().and_then(|()| Ok(wire.read_to_end(&mut touches)?))?,
+                }
+                Ok(Since { quiet, touches })
+            },
+            secrets.map(|secrets| Masker::new(secrets.iter().map(|(name, value)| (name, value)))),
+        )?;
         let more = changes.len() > DIFF_FILE_LIMIT;
         changes.truncate(DIFF_FILE_LIMIT);
         for files in changes.chunks(CHANGES_PER_MESSAGE) {
@@ -123,6 +141,9 @@ impl Agent {
                 }
                 network::prepare(&sandbox);
                 take_reserve(state);
+                if sandbox.is_diffed {
+                    self.base.set(Base::open(state, sandbox.is_checkpoint)).ok();
+                }
                 self.sandbox.set(sandbox).ok();
             }
             Request::Refresh { now, entropy } if !self.in_container => machine::refresh(now, entropy)?,
@@ -136,18 +157,17 @@ impl Agent {
             Request::Exec(spec) => {
                 let sandbox = self.sandbox()?;
                 let use_reserve = spec.use_reserve;
+                // A write waits while the volume is frozen, and this thread is the one that thaws it.
                 if use_reserve {
-                    release_reserve(state);
+                    spawn_blocking(|| release_reserve(state)).await?;
                 }
                 let exit = exec::run(spec, sandbox, &self.children, channel).await;
                 if use_reserve {
-                    take_reserve(state);
+                    spawn_blocking(|| take_reserve(state)).await?;
                 }
                 return exit.map(Reply::Exit);
             }
-            Request::CountProcesses => {
-                return Ok(Reply::Count(Group::all()?.iter().map(|group| group.tasks() as u64).sum()));
-            }
+            Request::CountProcesses => return Group::count_tasks().map(Reply::Count),
             Request::EndProcesses => {
                 for group in Group::all()? {
                     group.kill().await;
@@ -155,13 +175,18 @@ impl Agent {
             }
             Request::Flush => return self.on_filesystem(Filesystem::flush).await.map(Reply::Written),
             Request::Freeze => {
-                self.on_filesystem(Filesystem::freeze).await?;
+                let _seal = OptionFuture::from(self.base.get().map(|base| base.seal.hold())).await;
+                if !self.in_container {
+                    self.on_filesystem(Filesystem::freeze).await?;
+                }
                 let held = tokio::time::timeout(FREEZE_LIMIT, async {
                     channel.send(&Reply::Done).await?;
                     channel.receive::<Input>().await
                 })
                 .await;
-                self.on_filesystem(Filesystem::thaw).await?;
+                if !self.in_container {
+                    self.on_filesystem(Filesystem::thaw).await?;
+                }
                 held.context("the freeze passed its deadline")??;
             }
             Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.children)?,

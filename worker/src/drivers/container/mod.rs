@@ -115,7 +115,7 @@ impl Driver for Containers {
     async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
         let name = format!("berm-{}", random_text(16));
         let ((agent, agent_end), (console, writer)) = (Line::new()?, Console::new()?);
-        let root = block_in_place(|| self.roots.assemble(&name, &plan.shape.image, plan.volume))?;
+        let root = block_in_place(|| self.roots.assemble(&name, plan))?;
         let mut container = Container {
             cgroup: Cgroup::named(&name)?,
             name,

@@ -21,6 +21,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
 use super::{FIRST_ID, ID_COUNT};
+use crate::drivers::Plan;
 use crate::sys::loops::Loop;
 use crate::sys::mounts::{Mount, PRIVATE_DIR};
 use crate::volumes::VolumeDamaged;
@@ -57,18 +58,24 @@ impl Roots {
         Ok(Self { shift, images: Mutex::default() })
     }
 
-    pub fn assemble(&self, name: &str, image: &Path, volume_file: &Path) -> Result<Root> {
+    pub fn assemble(&self, name: &str, plan: &Plan) -> Result<Root> {
         let folder = tempfile::Builder::new().prefix(name).tempdir_in(PRIVATE_DIR)?;
         fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
-        let image = self.image(image)?;
+        let image = self.image(&plan.shape.image)?;
 
-        let unshifted = mount_volume(&Loop::writable(volume_file)?).context(VolumeDamaged)?;
+        let unshifted = mount_volume(&Loop::writable(plan.volume)?).context(VolumeDamaged)?;
         volume::lay_out(unshifted.path())?;
         let volume = self.shifted(&unshifted, folder.path().join("volume"))?;
         let overlay = Mount::with(folder.path().join("root"), |root| {
             volume::mount_overlay(image.path(), volume.path(), root)
         })?;
-        Ok(Root { filesystem: Filesystem::open(volume.path())?, overlay, volume, _image: image, folder })
+        Ok(Root {
+            filesystem: Filesystem::open(volume.path(), plan.sandbox)?,
+            overlay,
+            volume,
+            _image: image,
+            folder,
+        })
     }
 
     fn image(&self, file: &Path) -> Result<Arc<Mount>> {

@@ -2,131 +2,125 @@
 //!
 //! The base is an index of each file's Git blob id, and a folder of those blobs. It is kept on the
 //! volume, so that a restart or a fork need not read every file again. It is only a cache: a Run
-//! always starts by bringing it up to date, so a missing or newer index costs nothing but time.
+//! always starts by bringing it up to date, so a missing or newer one costs nothing but time.
+//!
+//! Only the paths that were touched are looked at, provided that the base was right when they
+//! began to be recorded, and that no write can have escaped the record.
 
+mod index;
 mod patch;
+mod scan;
+mod scope;
+mod seal;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
-use std::fs::{self, File, Metadata};
-use std::io::{Read, Write};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use berm_guest::link::PIECE_BYTES;
 use berm_guest::masking::Masker;
-use berm_guest::paths;
 use berm_guest::protocol::Change;
-use serde::{Deserialize, Serialize};
+use berm_guest::{paths, touches};
 
+use self::index::{Entries, Entry, Index};
 use self::patch::Side;
-use crate::files::{Tracked, walk};
+use self::scan::{Contents, blob_id, is_reached_directly};
+use self::scope::Scope;
+use self::seal::Seal;
 
-const INDEX_FILE: &str = "diff-base.v1";
-/// Each blob is compressed with zstd, and named by its id.
-const OBJECTS: &str = "diff-objects.v1";
-/// Larger files are compared by size and times alone.
-const CONTENT_LIMIT: u64 = 1 << 20;
-/// Bounds the agent's memory.
-const FILE_LIMIT: usize = 500_000;
-/// Timestamps advance by clock ticks, so a file this young could change again unnoticed.
-const TICK: Duration = Duration::from_millis(20);
-
-type Index = BTreeMap<Vec<u8>, Entry>;
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Entry {
-    /// As in a Git tree: a file, an executable or a link.
-    mode: u32,
-    size: u64,
-    modified: (i64, i64),
-    /// The inode's change time, or `None` if the file was too young to trust it.
-    changed: Option<(i64, i64)>,
-    blob: Option<[u8; 20]>,
-}
-
-impl Entry {
-    fn same_content(&self, other: &Self) -> bool {
-        (self.mode, self.size, self.blob) == (other.mode, other.size, other.blob)
-            && (self.blob.is_some() || self.modified == other.modified)
-    }
-}
+const FOLDER: &str = "diff-base.v1";
 
 pub struct Base {
-    file: PathBuf,
-    objects: PathBuf,
-    index: Mutex<Option<Index>>,
+    folder: PathBuf,
+    contents: Contents,
+    pub seal: Seal,
+    state: Mutex<State>,
+}
+
+struct State {
+    index: Index,
+    /// Whether the folder differs from the index only where it was touched.
+    is_followed: bool,
+    is_stored: bool,
+}
+
+/// What has happened since the base was last advanced.
+pub struct Since {
+    /// The seal's mark, if no process was left and the folder was wholly on the volume just before
+    /// the touches were taken.
+    pub quiet: Option<u64>,
+    pub touches: Vec<u8>,
 }
 
 impl Base {
-    pub fn new(state: &Path) -> Self {
-        Self { file: state.join(INDEX_FILE), objects: state.join(OBJECTS), index: Mutex::new(None) }
+    /// Call before anything is written.
+    pub fn open(state: &Path, is_checkpoint: bool) -> Self {
+        let folder = state.join(FOLDER);
+        let (seal, is_followed) = Seal::open(folder.join("seal"), is_checkpoint);
+        let state =
+            Mutex::new(State { index: Index::new(folder.join("index")), is_followed, is_stored: true });
+        Self { contents: Contents(folder.join("contents")), folder, seal, state }
     }
 
-    /// Makes `dir` as it is now the base, and returns how it differs from the last, by path. The
-    /// patch leaves out large files, and those whose old content a full volume had no room for.
-    pub fn advance(
+    /// Makes `dir` as it is now the base. With a `masker`, writes a patch to `wire` and returns how it
+    /// differs from the last, by path. The patch leaves out large files, and those whose old content a
+    /// full volume had no room for.
+    pub fn advance<W: Write>(
         &self,
         dir: &Path,
-        patch: Option<&mut dyn Write>,
-        masker: &mut Masker,
+        wire: &mut W,
+        since: impl FnOnce(&mut W) -> Result<Since>,
+        mut masker: Option<Masker>,
     ) -> Result<Vec<(String, Change)>> {
-        let mut index = self.index.lock().unwrap_or_else(PoisonError::into_inner);
-        let before = index.get_or_insert_with(|| {
-            fs::read(&self.file).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default()
-        });
-        fs::create_dir(&self.objects).ok();
-        let after = self.scan(dir, before)?;
-        let changes = compare(dir, before, &after);
-        if let Some(mut patch) = patch {
-            for (name, _) in &changes {
-                let shown = (&*masker.mask(name, false), &mut *masker);
-                self.describe(
-                    &mut patch,
-                    &dir.join(OsStr::from_bytes(name)),
-                    shown,
-                    [before.get(name), after.get(name)],
-                )?;
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let (was_followed, since) = (std::mem::take(&mut state.is_followed), since(wire)?);
+        let is_followed = was_followed && since.quiet.is_some();
+        let scope = Arc::new(Scope::of(dir, if is_followed { &since.touches } else { touches::EVERYTHING }));
+        let (mut changes, mut patch) = (Vec::new(), BufWriter::with_capacity(PIECE_BYTES, wire));
+        if !scope.is_empty() {
+            self.seal.set(None);
+            ["index", "contents"].iter().for_each(|name| drop(fs::create_dir_all(self.folder.join(name))));
+            let before = state.index.within(&scope);
+            let after = self.contents.scan(dir, scope, &before)?;
+            if let Some(masker) = &mut masker {
+                for (name, change) in compare(dir, &before, &after) {
+                    let shown = masker.mask(name, false);
+                    let entries =
+                        [&before, &after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
+                    self.describe(&mut patch, dir, [name, &shown], entries, masker)?;
+                    changes.push((paths::text_of(&shown), change));
+                }
+            }
+            state.is_stored = state.index.replace(&before, &after);
+            for (name, entry) in &before {
+                let stale = entry.blob.filter(|id| after.get(name).and_then(|entry| entry.blob) != Some(*id));
+                stale.into_iter().for_each(|id| self.contents.remove(name, id));
             }
         }
-        if *before != after {
-            // A full volume must not fail the diff.
-            fs::write(&self.file, postcard::to_stdvec(&after)?).ok();
-            let kept: HashSet<_> = after.values().filter_map(|entry| entry.blob).collect();
-            for id in before.values().filter_map(|entry| entry.blob).filter(|id| !kept.contains(id)) {
-                fs::remove_file(self.object(id)).ok();
-            }
-            *before = after;
-        }
-        Ok(changes
-            .into_iter()
-            .map(|(name, change)| (paths::text_of(&masker.mask(&name, false)), change))
-            .collect())
-    }
-
-    fn object(&self, id: [u8; 20]) -> PathBuf {
-        self.objects.join(hex::encode(id))
+        state.is_followed = since.quiet.is_some();
+        self.seal.set(since.quiet.filter(|_| state.is_stored));
+        patch.flush()?;
+        Ok(changes)
     }
 
     fn describe(
         &self,
         patch: &mut impl Write,
-        path: &Path,
-        (name, masker): (&[u8], &mut Masker),
+        dir: &Path,
+        [name, shown]: [&[u8]; 2],
         entries: [Option<&Entry>; 2],
+        masker: &mut Masker,
     ) -> Result<()> {
         let mut load = |entry: &Entry| {
             let id = entry.blob?;
-            let stored = fs::read(self.object(id))
-                .ok()
-                .and_then(|bytes| zstd::bulk::decompress(&bytes, CONTENT_LIMIT as usize).ok());
-            let content = stored.or_else(|| content(path, &path.symlink_metadata().ok()?))?;
-            let masked = (blob_id(&content)? == id).then(|| masker.mask(&content, false))?;
+            let content = self.contents.read(name, id, &dir.join(OsStr::from_bytes(name)))?;
+            let masked = masker.mask(&content, false);
             Some((entry.mode, if masked == content { id } else { blob_id(&masked)? }, masked))
         };
         let sides = entries.map(|entry| entry.map(&mut load));
@@ -134,102 +128,35 @@ impl Base {
             let [old, new] = sides.each_ref().map(|side| side.iter().flatten().next());
             let [old, new] =
                 [old, new].map(|side| side.map(|(mode, id, content)| Side { mode: *mode, id: *id, content }));
-            patch::write(patch, name, old, new)?;
+            patch::write(patch, shown, old, new)?;
         }
         Ok(())
     }
-
-    fn keep(&self, content: &[u8]) -> Option<[u8; 20]> {
-        let id = blob_id(content)?;
-        if let Ok(mut object) = File::create_new(self.object(id))
-            && zstd::bulk::compress(content, 1).and_then(|bytes| object.write_all(&bytes)).is_err()
-        {
-            fs::remove_file(self.object(id)).ok();
-        }
-        Some(id)
-    }
-
-    fn scan(&self, dir: &Path, before: &Index) -> Result<Index> {
-        let settled = SystemTime::now().duration_since(UNIX_EPOCH)?.saturating_sub(TICK);
-        let settled = (settled.as_secs() as i64, i64::from(settled.subsec_nanos()));
-        let mut index = Index::new();
-        let tracked = Tracked::of(dir);
-        let walked = walk(dir, |name| name == b".git")?.build().flatten().map(|found| found.into_path());
-        let walked = walked.inspect(|path| path.strip_prefix(dir).iter().for_each(|path| tracked.see(path)));
-        let ignored = tracked.unseen().map(|path| dir.join(path)).filter(|path| is_reached_directly(path));
-        for path in walked.chain(ignored) {
-            // Background processes may remove files during the walk; those are simply absent.
-            let Ok(metadata) = path.symlink_metadata() else { continue };
-            let Some(mode) = git_mode(&metadata) else { continue };
-            let name = path.strip_prefix(dir)?.as_os_str().as_bytes();
-            let changed = (metadata.ctime(), metadata.ctime_nsec());
-            let entry = match before.get(name) {
-                Some(known) if known.changed == Some(changed) && known.size == metadata.len() => {
-                    known.clone()
-                }
-                _ => Entry {
-                    mode,
-                    size: metadata.len(),
-                    modified: (metadata.mtime(), metadata.mtime_nsec()),
-                    changed: (changed < settled).then_some(changed),
-                    blob: content(&path, &metadata).and_then(|content| self.keep(&content)),
-                },
-            };
-            index.insert(name.to_vec(), entry);
-            ensure!(
-                index.len() <= FILE_LIMIT,
-                "more than {FILE_LIMIT} files are not ignored in {}",
-                dir.display()
-            );
-        }
-        Ok(index)
-    }
 }
 
-fn is_reached_directly(path: &Path) -> bool {
-    path.parent().is_some_and(|parent| parent.canonicalize().is_ok_and(|real| real == parent))
+/// Whether all of `dir` is where its touches are recorded.
+pub fn is_on_volume(dir: &Path) -> bool {
+    dir.canonicalize().is_ok_and(|real| real == dir)
+        && fs::read("/proc/self/mountinfo")
+            .is_ok_and(|mounts| !String::from_utf8_lossy(&mounts).contains(&format!(" {}", dir.display())))
 }
 
-fn git_mode(metadata: &Metadata) -> Option<u32> {
-    if metadata.is_symlink() {
-        Some(0o120_000)
-    } else {
-        metadata.is_file().then(|| if metadata.mode() & 0o100 == 0 { 0o100_644 } else { 0o100_755 })
-    }
-}
-
-fn content(path: &Path, metadata: &Metadata) -> Option<Vec<u8>> {
-    let mut content = Vec::new();
-    if metadata.is_symlink() {
-        content = fs::read_link(path).ok()?.into_os_string().into_vec();
-    } else if metadata.len() <= CONTENT_LIMIT {
-        // The file may have become a FIFO or a link since it was listed.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path);
-        file.ok()?.take(CONTENT_LIMIT).read_to_end(&mut content).ok()?;
-    } else {
-        return None;
-    }
-    Some(content)
-}
-
-fn blob_id(content: &[u8]) -> Option<[u8; 20]> {
-    let id = gix_object::compute_hash(gix_hash::Kind::Sha1, gix_object::Kind::Blob, content).ok()?;
-    id.as_bytes().try_into().ok()
-}
-
-fn compare(dir: &Path, before: &Index, after: &Index) -> Vec<(Vec<u8>, Change)> {
-    let present = after.iter().filter_map(|(name, entry)| match before.get(name) {
-        None => Some((name, Change::Added)),
-        Some(known) => (!known.same_content(entry)).then_some((name, Change::Modified)),
-    });
+fn compare<'a>(dir: &Path, before: &'a Entries, after: &'a Entries) -> Vec<(&'a Vec<u8>, Change)> {
+    let files = |entries: &'a Entries| entries.iter().filter(|(_, entry)| entry.is_file());
+    let present =
+        files(after).filter_map(|(name, entry)| match before.get(name).filter(|known| known.is_file()) {
+            None => Some((name, Change::Added)),
+            Some(known) => (!known.same_content(entry)).then_some((name, Change::Modified)),
+        });
     // A file that a new ignore rule hides has not been deleted.
     let hidden = |name: &[u8]| {
         let path = dir.join(OsStr::from_bytes(name));
         is_reached_directly(&path)
-            && path.symlink_metadata().is_ok_and(|metadata| git_mode(&metadata).is_some())
+            && path.symlink_metadata().is_ok_and(|metadata| Entry::mode_of(&metadata).is_some())
     };
-    let deleted = before.keys().filter(|name| !after.contains_key(*name) && !hidden(name));
-    let mut changes: Vec<_> = present.chain(deleted.map(|name| (name, Change::Deleted))).collect();
+    let deleted =
+        files(before).filter(|(name, _)| !after.get(*name).is_some_and(Entry::is_file) && !hidden(name));
+    let mut changes: Vec<_> = present.chain(deleted.map(|(name, _)| (name, Change::Deleted))).collect();
     changes.sort_by_key(|(name, _)| *name);
-    changes.into_iter().map(|(name, change)| (name.clone(), change)).collect()
+    changes
 }

@@ -2,21 +2,26 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
 use Change::{Added, Deleted, Modified};
+use berm_guest::touches::EVERYTHING;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 
+/// By a new `Base`, which has only what is stored to go by.
+fn advance(state: &Path, dir: &Path, touches: &[u8]) -> (Vec<(String, Change)>, Vec<u8>) {
+    let (since, mut patch) = (Since { quiet: Some(0), touches: touches.into() }, Vec::new());
+    let changes = Base::open(state, true).advance(dir, &mut patch, |_| Ok(since), Some(Masker::default()));
+    (changes.unwrap(), patch)
+}
+
 /// Also requires that `git apply` makes the same change with the patch.
 fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> {
     let [dir, state, copy] = [(); 3].map(|()| tempfile::tempdir().unwrap());
     setup(dir.path());
-    Base::new(state.path()).advance(dir.path(), None, &mut Masker::default()).unwrap();
+    advance(state.path(), dir.path(), EVERYTHING);
     change(dir.path());
-    // A second `Base` has only what is stored to go by.
-    let mut patch = Vec::new();
-    let changes =
-        Base::new(state.path()).advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap();
+    let (changes, patch) = advance(state.path(), dir.path(), EVERYTHING);
 
     setup(copy.path());
     fs::write(state.path().join("patch"), &patch).unwrap();
@@ -33,7 +38,7 @@ fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> 
         String::from_utf8_lossy(&patch)
     );
     assert_eq!(
-        Base::new(state.path()).advance(copy.path(), None, &mut Masker::default()).unwrap().len(),
+        advance(state.path(), copy.path(), EVERYTHING).0.len(),
         0,
         "{}",
         String::from_utf8_lossy(&patch)
@@ -119,14 +124,27 @@ fn a_folder_replaced_by_a_link_to_its_new_place_has_lost_its_files() {
 fn a_large_file_is_listed_and_is_not_in_the_patch() {
     let large = |dir: &Path| write(dir, &[("large", &"a".repeat(2 << 20))]);
     let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let (base, mut patch) = (Base::new(state.path()), Vec::new());
     large(dir.path());
-    assert_eq!(
-        base.advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap(),
-        named(&[("large", Added)])
-    );
-    assert_eq!(base.advance(dir.path(), Some(&mut patch), &mut Masker::default()).unwrap(), []);
-    assert_eq!((patch.len(), fs::read_dir(state.path().join(OBJECTS)).unwrap().count()), (0, 0));
+    assert_eq!(advance(state.path(), dir.path(), EVERYTHING), (named(&[("large", Added)]), Vec::new()));
+    assert_eq!(advance(state.path(), dir.path(), EVERYTHING).0, []);
+    assert_eq!(fs::read_dir(state.path().join(FOLDER).join("contents")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_sealed_base_looks_only_where_it_is_told_and_an_unsealed_one_everywhere() {
+    let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let (dir, state) = (dir.path(), state.path());
+    advance(state, dir, b"");
+    write(dir, &[("a/told", ""), ("a/untold", ""), ("b/untold", "")]);
+    let told = format!("{}/a/told\0/elsewhere\0", dir.display());
+    assert_eq!(advance(state, dir, told.as_bytes()).0, named(&[("a/told", Added)]));
+
+    let base = Base::open(state, true);
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+        drop(base.seal.admit_writer().await);
+        drop(base.seal.hold().await);
+    });
+    assert_eq!(advance(state, dir, b"").0, named(&[("a/untold", Added), ("b/untold", Added)]));
 }
 
 proptest! {

@@ -18,8 +18,6 @@ use super::search::Finder;
 use super::{Tracked, Workdir, glob, walk};
 use crate::wire::Wire;
 
-const THREADS: usize = 4;
-
 /// The size, or 0 if that does not count, and the path.
 type Key = (u64, String);
 
@@ -65,10 +63,10 @@ impl Workdir {
 
         let after = listing.after.clone().map(|(size, path)| (if listing.by_size { size } else { 0 }, path));
         let (page, failure) = (Page { listing, after, files: Mutex::default() }, OnceLock::new());
-        let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(THREADS));
+
         let skips: fn(&[u8]) -> bool = if self.guarded { paths::is_reserved } else { |name| name == b".git" };
         let tracked = Tracked::of(&self.path);
-        walk(&start, skips)?.threads(threads).build_parallel().run(|| {
+        walk(&start, move |path| skips(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
             let (page, failure, tracked, glob, mut finder) =
                 (&page, &failure, &tracked, glob.as_ref(), finder.clone());
             Box::new(move |entry| {

@@ -14,13 +14,14 @@ use berm_guest::files::Refusal;
 use berm_guest::paths;
 use gix_index::State;
 use gix_index::decode::Options;
-use ignore::WalkBuilder;
+use ignore::{WalkBuilder, WalkParallel};
 
+const THREADS: usize = 4;
 /// Room for some 150,000 files. With a larger index, only the rules count.
 const INDEX_LIMIT: usize = 16 << 20;
 
-/// Walks what no rule picks, less the names that `skips` picks.
-pub fn walk(folder: &Path, skips: fn(&[u8]) -> bool) -> Result<WalkBuilder> {
+/// Walks what no rule picks, less the paths that `skips` picks.
+pub fn walk(folder: &Path, skips: impl Fn(&Path) -> bool + Send + Sync + 'static) -> Result<WalkParallel> {
     // Opening a FIFO of that name would never return.
     let has_odd_rules = |folder: &Path| {
         folder.join(".gitignore").metadata().is_ok_and(|rules| !rules.is_file() && !rules.is_dir())
@@ -33,9 +34,10 @@ pub fn walk(folder: &Path, skips: fn(&[u8]) -> bool) -> Result<WalkBuilder> {
     walk.standard_filters(false).parents(true).git_ignore(true).git_exclude(true).require_git(false);
     walk.filter_entry(move |entry| {
         let is_folder = entry.file_type().is_some_and(|kind| kind.is_dir());
-        !(skips(entry.file_name().as_bytes()) || is_folder && has_odd_rules(entry.path()))
+        !(skips(entry.path()) || is_folder && has_odd_rules(entry.path()))
     });
-    Ok(walk)
+    let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(THREADS));
+    Ok(walk.threads(threads).build_parallel())
 }
 
 /// The files in the index of the working folder's repository, less those that a walk has come to.

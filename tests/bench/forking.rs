@@ -1,0 +1,80 @@
+//! Starting from a checkpoint of the workspace: many at once, from the store, and at ten times the size.
+
+use std::cell::RefCell;
+
+use berm_harness::{Environment, bash, in_parallel};
+use serde_json::json;
+
+use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
+use crate::saving::checkpoint;
+use crate::workspace::{Workspace, change_one_file};
+
+const FORKS: usize = 100;
+
+fn fork_and_run(source: &Environment) -> Environment {
+    let child = source.fork();
+    change_one_file(&child);
+    child
+}
+
+/// Times a script that makes the folder `copy`, which is removed afterwards.
+fn copying(workspace: &Workspace, script: &str) -> f64 {
+    let time = milliseconds(|| bash(&workspace.folder, script));
+    bash(&workspace.folder, "rm -r copy; sync");
+    time
+}
+
+fn forking(workspace: &Workspace, source: &Environment, count: usize) -> f64 {
+    let mut children = Vec::new();
+    let time = milliseconds(|| children = in_parallel(count, |_| fork_and_run(source)));
+    workspace.delete(&children);
+    time / count as f64
+}
+
+pub fn many(workspace: &mut Workspace) {
+    let ours = || forking(workspace, &workspace.source, FORKS);
+    let times = in_turns(3, [&ours, &|| copying(workspace, "cp -a tree copy; sync")]);
+    print_sooner(&format!("each of {FORKS} forks, to its first Run's end"), "cp -a and sync", &times);
+}
+
+pub fn fetching(workspace: &mut Workspace) {
+    let workspace = RefCell::new(workspace);
+    let ours = || {
+        let mut workspace = workspace.borrow_mut();
+        workspace.berm.stop_worker(1);
+        bash(workspace.berm.worker_folder(1), "rm -r volumes*; sync");
+        workspace.berm.start_worker(1);
+        forking(&workspace, &workspace.source, 1)
+    };
+    let theirs = || copying(&workspace.borrow(), "mkdir copy; tar -C copy --zstd -xf tree.tar.zst");
+    print_sooner(
+        "a first Run on a worker with nothing cached",
+        "unpacking a tar.zst",
+        &in_turns(3, [&ours, &theirs]),
+    );
+}
+
+pub fn scaling(workspace: &mut Workspace) {
+    let sources = [9, 0].map(|copies| {
+        let source = workspace.source.fork();
+        // One Run for each, since a diff must be made within five minutes.
+        (0..copies).for_each(|copy| drop(source.sh(&format!("mkdir copy-{copy}; cp -a [0-9]* copy-{copy}"))));
+        change_one_file(&source);
+        source
+    });
+    bash("/", "sync");
+    let compare = |measure: &str, time: &dyn Fn(usize) -> f64| {
+        print_as_long(&format!("{measure} of 10 GiB"), "of 1 GiB", &in_turns(19, [&|| time(0), &|| time(1)]));
+    };
+    compare("a fork and its first Run", &|side| forking(workspace, &sources[side], 1));
+    let targets =
+        sources.each_ref().map(|source| source.post("/checkpoints", json!({ "name": "x" })).send().data(201));
+    compare("a rollback and its first Run", &|side| {
+        milliseconds(|| {
+            sources[side].post("/rollbacks", json!({ "snapshotId": targets[side]["id"] })).send().expect(200);
+            change_one_file(&sources[side]);
+        })
+    });
+    compare("a checkpoint", &|side| checkpoint(&sources[side]));
+    workspace.delete(&sources);
+}

@@ -1,0 +1,88 @@
+//! A workspace of 1 GiB in 30,000 files, both on the host and in an Environment.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use berm_harness::{Cluster, Environment, Setup, bash, real_project};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use serde_json::json;
+use tempfile::TempDir;
+
+const FILES: usize = 30_000;
+const BYTES: usize = 1 << 30;
+
+pub struct Workspace {
+    /// Only ever forked.
+    pub source: Environment,
+    pub berm: Cluster,
+    /// Has `tree` and `tree.tar.zst`.
+    pub folder: TempDir,
+}
+
+/// Each file is a random slice of real source code. There are ten to a folder, and a few large ones
+/// have most of the bytes.
+fn fill(folder: &Path) {
+    real_project(&folder.join("project"));
+    bash(folder, "find project -name '*.rs' | sort | xargs cat >text; rm -r project");
+    let (text, mut random) = (fs::read(folder.join("text")).unwrap(), StdRng::seed_from_u64(1));
+    let weights: Vec<_> = (0..FILES).map(|_| random.random_range(0.0..5.3f64).exp()).collect();
+    let total: f64 = weights.iter().sum();
+    for (number, weight) in weights.iter().enumerate() {
+        let path = folder.join(format!("tree/{}/{}/{}", number / 1000, number / 10 % 100, number % 10));
+        let length = (BYTES as f64 * weight / total).ceil() as usize;
+        let start = random.random_range(0..text.len() - length);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, &text[start..start + length]).unwrap();
+    }
+}
+
+impl Workspace {
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fill(folder.path());
+        bash(&folder, "tar -C tree -I 'zstd -T0' -cf tree.tar.zst .; sync");
+        let berm = Setup::containers().set("ENV_IDLE_SECONDS", 3600).set("CAPACITY_MIB", 110 * 2048).start();
+        let source = berm.environment_with(json!({ "name": "source", "resources": { "diskMiB": 20_480 } }));
+        let archive = fs::File::open(folder.path().join("tree.tar.zst")).unwrap();
+        assert_eq!(
+            source.request("PUT", "/archive").body("application/zstd", archive).send().data(200)["files"],
+            FILES
+        );
+        source.sh("true");
+        source.stop();
+        bash("/", "sync");
+        Self { source, berm, folder }
+    }
+
+    pub fn tree(&self) -> PathBuf {
+        self.folder.path().join("tree")
+    }
+
+    /// Only the first reads every file.
+    pub fn restic_backup(&self) {
+        let script = "export RESTIC_REPOSITORY=restic RESTIC_PASSWORD=baseline RESTIC_CACHE_DIR=restic-cache
+            [ -e restic ] || restic init; restic backup --quiet tree";
+        bash(&self.folder, script);
+    }
+
+    /// Waits until nothing of it is left to slow the next measurement.
+    pub fn delete(&self, environments: &[Environment]) {
+        environments
+            .iter()
+            .for_each(|environment| drop(environment.request("DELETE", "").send().expect(200)));
+        let held = "SELECT id FROM sandboxes WHERE worker_id IS NOT NULL";
+        berm_harness::wait_until("the guests to end", || {
+            self.berm.volumes(1, "live").len() <= self.berm.database.sql(held).len()
+        });
+    }
+}
+
+/// A Run that changes one file, until it has settled.
+pub const CHANGE: &str = "echo $RANDOM >>7/7/7";
+
+pub fn change_one_file(environment: &Environment) {
+    let run = environment.run(CHANGE);
+    assert_eq!(run["diff"]["files"], json!([{ "path": "7/7/7", "change": "modified" }]), "{run}");
+    assert_eq!(run["checkpoint"]["status"], "ready");
+}

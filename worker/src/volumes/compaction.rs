@@ -1,0 +1,146 @@
+//! Keeps the extents of a volume few, because a clone takes time for each.
+//!
+//! Every write after a clone splits an extent. The regions of a checkpoint that are split most are
+//! copied, and the kernel is asked to share the copy with the checkpoint and the volume. It does so
+//! only where the bytes are equal, so the guest may go on writing.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use berm_guest::sys::ioctl;
+use linux_raw_sys::ioctl::FIDEDUPERANGE;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::extents;
+
+const REGION_BYTES: u64 = 4 << 20;
+/// A volume may have this many splits, and one more for each region with data. Past that, it is
+/// brought down to half. Fewer would cost more in copying than they save in cloning.
+const SPLITS_LIMIT: usize = 512;
+
+pub struct Compactor {
+    scratch: Arc<Path>,
+    /// One region is copied at a time, for all of a worker's volumes.
+    turn: Arc<Mutex<()>>,
+}
+
+/// Its extents, each cut to fit.
+type Region = Vec<Range<u64>>;
+
+impl Compactor {
+    pub fn new(scratch: PathBuf) -> Self {
+        Self { scratch: scratch.into(), turn: Arc::default() }
+    }
+
+    /// Copies at most `room` bytes.
+    pub fn start(&self, checkpoint: Arc<File>, volume: Arc<File>, room: u64) -> AbortOnDropHandle<()> {
+        let (scratch, turn) = (self.scratch.clone(), self.turn.clone());
+        let compacting = async move {
+            let mapped = checkpoint.clone();
+            let regions = worst(&spawn_blocking(move || extents::in_file(&mapped)).await??);
+            for region in regions.into_iter().take((room / REGION_BYTES) as usize) {
+                let (files, scratch, turn) =
+                    ([checkpoint.clone(), volume.clone()], scratch.clone(), turn.clone().lock_owned().await);
+                spawn_blocking(move || join(&region, &files, &scratch).inspect(|()| drop(turn))).await??;
+            }
+            anyhow::Ok(())
+        };
+        AbortOnDropHandle::new(tokio::spawn(async {
+            compacting.await.unwrap_or_else(|error| tracing::info!("a volume was not compacted: {error:#}"))
+        }))
+    }
+}
+
+fn splits(region: &Region) -> usize {
+    region.windows(2).filter(|pair| pair[0].end == pair[1].start).count()
+}
+
+/// The regions to copy.
+fn worst(extents: &[Range<u64>]) -> Vec<Region> {
+    let mut regions: BTreeMap<u64, Region> = BTreeMap::new();
+    for extent in extents {
+        for number in extent.start / REGION_BYTES..extent.end.div_ceil(REGION_BYTES) {
+            let piece = extent.start.max(number * REGION_BYTES)..extent.end.min((number + 1) * REGION_BYTES);
+            regions.entry(number).or_default().push(piece);
+        }
+    }
+    let (limit, mut left) = (SPLITS_LIMIT + regions.len(), regions.values().map(splits).sum::<usize>());
+    let mut regions: Vec<_> = regions.into_values().filter(|_| left > limit).collect();
+    regions.sort_by_cached_key(|region| Reverse(splits(region)));
+    let is_needed = |region: &Region| (left > limit / 2).then(|| left -= splits(region)).is_some();
+    regions.into_iter().take_while(is_needed).collect()
+}
+
+/// `struct file_dedupe_range`, with one `struct file_dedupe_range_info`.
+#[derive(Default)]
+#[repr(C)]
+struct Sharing {
+    offset: u64,
+    length: u64,
+    targets: u16,
+    reserved: [u16; 3],
+    target: i64,
+    target_offset: u64,
+    outcome: [u64; 2],
+}
+
+/// The first file is the one that is read. Holes stay holes.
+fn join(region: &Region, files: &[Arc<File>; 2], scratch: &Path) -> Result<()> {
+    let (Some(first), Some(last)) = (region.first(), region.last()) else { return Ok(()) };
+    let copy = tempfile::tempfile_in(scratch)?;
+    for run in region.chunk_by(|one, next| one.end == next.start) {
+        let mut bytes = vec![0; (run[run.len() - 1].end - run[0].start) as usize];
+        files[0].read_exact_at(&mut bytes, run[0].start)?;
+        copy.write_all_at(&bytes, run[0].start - first.start)?;
+    }
+    // What takes the place of durable blocks must be durable.
+    copy.sync_data()?;
+    for file in files {
+        let (length, target) = (last.end - first.start, file.as_raw_fd().into());
+        let mut sharing =
+            Sharing { length, targets: 1, target, target_offset: first.start, ..Sharing::default() };
+        // SAFETY: `Sharing` has the layout that the request takes.
+        unsafe { ioctl(&copy, FIDEDUPERANGE, &raw mut sharing) }?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn what_is_left_is_within_the_limit_and_no_hole_is_copied(
+            pieces in prop::collection::vec((1..64u64, prop::bool::weighted(0.9)), 0..2000),
+        ) {
+            let mut end = 0;
+            let extent = |(blocks, has_data): &(u64, bool)| {
+                end += blocks << 12;
+                has_data.then_some(end - (blocks << 12)..end)
+            };
+            let extents: Region = pieces.iter().filter_map(extent).collect();
+            let (regions, count) = (worst(&extents), end.div_ceil(REGION_BYTES) as usize);
+            let left = splits(&extents) - regions.iter().map(splits).sum::<usize>();
+            prop_assert!(left <= SPLITS_LIMIT + 2 * count);
+            prop_assert!(splits(&extents) > SPLITS_LIMIT || regions.is_empty());
+            for piece in regions.iter().flatten() {
+                prop_assert!(extents.iter().any(|extent| extent.start <= piece.start && piece.end <= extent.end));
+            }
+        }
+    }
+}
