@@ -194,7 +194,14 @@ impl<T> Mutation<T> {
 
     /// Records a job, and answers with its result, or with the job if the client will not wait.
     pub async fn submit(&self, owner: &str, work: Work) -> Result<Response> {
-        Ok(self.await_job(&self.record_job(&JobId::random(), owner, &work).await?, &work).await)
+        let id = JobId::random();
+        let mut waiter = self.caller.api.waiters.join(id.as_str());
+        let receipt = self.record_job(&id, owner, &work).await?;
+        // A job that was just recorded is not worth reading until its end is announced.
+        if !self.respond_async && receipt.job_id.as_ref() == Some(&id) {
+            waiter.pause(Duration::MAX).await;
+        }
+        Ok(self.await_job(&receipt, &work).await)
     }
 
     /// As [`Self::submit`], for a job whose upload is in the store.

@@ -10,7 +10,7 @@ use berm_core::db;
 use berm_core::id::JobId;
 use berm_core::jobs::{self, Job};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use crate::Api;
 use crate::auth::Caller;
@@ -20,7 +20,7 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Waiters(Mutex<HashMap<String, watch::Sender<()>>>);
 
-struct Waiter<'a> {
+pub struct Waiter<'a> {
     waiters: &'a Waiters,
     job: &'a str,
     ended: watch::Receiver<()>,
@@ -31,12 +31,19 @@ impl Waiters {
         self.by_job().get(job).map(|waiters| waiters.send(()));
     }
 
-    fn join<'a>(&'a self, job: &'a str) -> Waiter<'a> {
+    pub fn join<'a>(&'a self, job: &'a str) -> Waiter<'a> {
         Waiter { waiters: self, job, ended: self.by_job().entry(job.into()).or_default().subscribe() }
     }
 
     fn by_job(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Waiter<'_> {
+    /// Returns when the job has ended, or it is time to look.
+    pub async fn pause(&mut self, limit: Duration) {
+        timeout(limit.min(POLL_EVERY), self.ended.changed()).await.ok();
     }
 }
 
@@ -66,6 +73,6 @@ pub async fn in_scope(api: &Api, scope: &Scope, id: &JobId, limit: Duration) -> 
             Err(error) if db::is_transient(&error) && !last => {}
             result => return result,
         }
-        timeout_at(deadline.min(Instant::now() + POLL_EVERY), waiter.ended.changed()).await.ok();
+        waiter.pause(deadline - Instant::now()).await;
     }
 }

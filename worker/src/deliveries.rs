@@ -1,18 +1,17 @@
-//! Takes "look at this sandbox" messages from this worker's apalis queue. The handler only wakes
-//! the sandbox's own task, so no work is lost when apalis restarts.
+//! Takes "look at this sandbox" messages. A notification announces each, and wakes the sandbox's own
+//! task at once. This worker's apalis queue delivers those that were not heard: a fetch for each
+//! would take longer than a short command, and cost Postgres as much as all the rest of it.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use berm_core::db;
 use berm_core::id::{SandboxId, random_text};
-use futures::task::AtomicWaker;
-use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+
+use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::host::Host;
 use crate::roster::Roster;
@@ -20,72 +19,59 @@ use crate::roster::Roster;
 /// apalis hangs with more than four batches in flight, so a batch is far larger than needed.
 const BATCH: usize = 1000;
 
-#[derive(Default)]
-struct Bell {
-    /// Wakes apalis, which then fetches.
-    fetcher: AtomicWaker,
-    /// Sandboxes that were announced and not yet delivered.
-    awaited: Mutex<HashSet<String>>,
-    rung: Notify,
-}
+const FETCH_EVERY: Duration = Duration::from_millis(250);
+/// A message may overtake its announcement, which then has nothing to wait for.
+const HEARD_FOR: Duration = Duration::from_secs(5);
 
-impl Bell {
-    fn awaited(&self) -> MutexGuard<'_, HashSet<String>> {
-        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
+/// The announcements whose messages are yet to come, oldest first.
+#[derive(Default)]
+struct Heard(Mutex<VecDeque<(Instant, SandboxId)>>);
+
+impl Heard {
+    fn recent(&self) -> MutexGuard<'_, VecDeque<(Instant, SandboxId)>> {
+        let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        while heard.pop_front_if(|(at, _)| at.elapsed() > HEARD_FOR).is_some() {}
+        heard
     }
 
-    /// apalis misses a wake-up that comes during a fetch, so it is repeated after 2, 4 … 256 ms
-    /// for as long as a delivery is outstanding.
-    async fn ring(&self) {
-        self.rung.notified().await;
-        let mut pause = Duration::from_millis(2);
-        while !self.awaited().is_empty() && pause <= Duration::from_millis(512) {
-            self.fetcher.wake();
-            pause = match timeout(pause, self.rung.notified()).await {
-                Ok(()) => Duration::from_millis(2),
-                Err(_) => pause * 2,
-            };
-        }
-        self.awaited().clear();
+    fn take(&self, sandbox: &SandboxId) -> bool {
+        let mut heard = self.recent();
+        heard.iter().position(|(_, id)| id == sandbox).and_then(|place| heard.remove(place)).is_some()
     }
 }
 
 pub async fn receive(host: &Host, roster: &Roster) {
-    let bell = Arc::new(Bell::default());
+    let heard = Arc::new(Heard::default());
     let listening = db::listen(&host.pool, host.id.as_str(), |sandbox| {
-        bell.awaited().insert(sandbox.to_owned());
-        bell.rung.notify_one();
-    });
-    let ringing = async {
-        loop {
-            bell.ring().await;
+        if let Ok(sandbox) = sandbox.parse() {
+            roster.wake(&sandbox);
+            heard.recent().push_back((Instant::now(), sandbox));
         }
-    };
+    });
     let fetching = async {
         loop {
-            if let Err(error) = fetch(host, roster.clone(), bell.clone()).await {
+            if let Err(error) = fetch(host, roster.clone(), heard.clone()).await {
                 tracing::debug!(%error, "the queue is restarted shortly");
             }
             sleep(Duration::from_millis(500)).await;
         }
     };
-    tokio::join!(listening, ringing, fetching);
+    tokio::join!(listening, fetching);
 }
 
 /// Runs until Postgres goes away.
-async fn fetch(host: &Host, roster: Roster, bell: Arc<Bell>) -> Result<(), BoxDynError> {
+async fn fetch(host: &Host, roster: Roster, heard: Arc<Heard>) -> Result<(), BoxDynError> {
     let config =
         Config::default().queue(host.id.as_str()).batch_size(BATCH).lock_tasks(false).persist_results(false);
-    let waking = bell.clone();
-    let wake_ups = futures::stream::poll_fn(move |cx| {
-        waking.fetcher.register(cx.waker());
-        Poll::<Option<()>>::Pending
-    });
+    let mut ticks = interval(FETCH_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let wake_ups = futures::stream::poll_fn(move |cx| ticks.poll_tick(cx).map(|_| Some(())));
     let backend =
         PostgresStorage::<SandboxId>::new(&host.pool).with_config(config).poll_with_stream(wake_ups);
     let handler = move |sandbox: SandboxId| {
-        bell.awaited().remove(sandbox.as_str());
-        roster.wake(&sandbox);
+        if !heard.take(&sandbox) {
+            roster.wake(&sandbox);
+        }
         metrics::counter!("berm_deliveries_total").increment(1);
         std::future::ready(Ok::<_, BoxDynError>(()))
     };

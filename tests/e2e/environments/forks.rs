@@ -212,7 +212,7 @@ fn a_volume_that_scattered_writes_have_split_is_compacted_and_loses_nothing() {
             .parse::<u32>()
             .unwrap()
     };
-    wait_until("the compaction", || extents() < 600);
+    wait_until("the compaction", || extents() < 800);
     environment.stop();
     for run in sums {
         let child =

@@ -28,7 +28,7 @@ pub struct Lanes {
 }
 
 enum Next<'g> {
-    Job(Box<Job>, Option<Busy<'g>>),
+    Job { job: Box<Job>, busy: Option<Busy<'g>>, is_last: bool },
     OtherLane,
     Nothing { used_by_terminal: bool },
 }
@@ -39,12 +39,14 @@ impl Tenancy<'_> {
         while !self.host.shutdown.is_cancelled() {
             woken.mark_unchanged();
             match self.begin_next(guest, Lane::Ordinary).await? {
-                Next::Job(job, busy) => {
+                Next::Job { job, busy, is_last } => {
                     let keeps_the_wish =
                         matches!(job.kind, JobKind::Checkpoint | JobKind::Fork | JobKind::Pause);
                     run_ended = job.kind == JobKind::Run || (run_ended && keeps_the_wish);
                     match self.attempt(guest, &job, busy).await? {
                         Some(turn) => return Ok(turn),
+                        // Any job that has come since has brought a wake-up.
+                        None if is_last && !run_ended => {}
                         None => continue,
                     }
                 }
@@ -77,7 +79,7 @@ impl Tenancy<'_> {
             self.lanes.immediate.notified().await;
             let _passing = self.lanes.passing.lock().await;
             while !self.host.shutdown.is_cancelled()
-                && let Next::Job(job, busy) = self.begin_next(guest, Lane::Immediate).await?
+                && let Next::Job { job, busy, .. } = self.begin_next(guest, Lane::Immediate).await?
             {
                 self.attempt(guest, &job, busy).await?;
                 self.lanes.ordinary.notify_one();
@@ -97,7 +99,11 @@ impl Tenancy<'_> {
             {
                 Some(next) => {
                     let busy = next.kind.writes().then(|| guest.busy());
-                    Next::Job(jobs::begin(db, sandbox, &next.id).await?.into(), busy)
+                    Next::Job {
+                        job: jobs::begin(db, sandbox, &next.id).await?.into(),
+                        busy,
+                        is_last: queue.len() == 1,
+                    }
                 }
                 None if queue.is_empty() => {
                     Next::Nothing { used_by_terminal: sandbox.awake_until > chrono::Utc::now() }

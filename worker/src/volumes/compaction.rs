@@ -12,25 +12,47 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use berm_guest::sys::ioctl;
 use linux_raw_sys::ioctl::FIDEDUPERANGE;
 use tokio::sync::Mutex;
-use tokio::task::spawn_blocking;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::{AbortHandle, spawn_blocking};
 
 use super::extents;
 
 const REGION_BYTES: u64 = 4 << 20;
-/// A volume may have this many splits, and one more for each region with data. Past that, it is
-/// brought down to half. Fewer would cost more in copying than they save in cloning.
-const SPLITS_LIMIT: usize = 512;
+/// A volume may keep this many splits, and one more for each region with data. Fewer would cost more
+/// in copying than they save in cloning.
+const SPLITS_LIMIT: usize = 256;
+/// A changed range makes at most two splits, and pays for mending this many. So the work follows the
+/// change, and a fork does not copy what it shares with its source.
+const SPLITS_PER_CHANGE: usize = 4;
 
 pub struct Compactor {
     scratch: Arc<Path>,
     /// One region is copied at a time, for all of a worker's volumes.
     turn: Arc<Mutex<()>>,
+}
+
+/// That of one volume. It goes on after the volume's end, for the sake of the checkpoint's forks.
+#[derive(Default)]
+pub struct Compaction {
+    /// How many splits may yet be mended.
+    credit: Arc<AtomicUsize>,
+    task: Option<AbortHandle>,
+}
+
+impl Compaction {
+    pub fn pause(&self) {
+        self.task.iter().for_each(AbortHandle::abort);
+    }
+
+    pub fn note_changes(&self, ranges: usize) {
+        self.credit.fetch_add(SPLITS_PER_CHANGE * ranges, Relaxed);
+    }
 }
 
 /// Its extents, each cut to fit.
@@ -42,21 +64,31 @@ impl Compactor {
     }
 
     /// Copies at most `room` bytes.
-    pub fn start(&self, checkpoint: Arc<File>, volume: Arc<File>, room: u64) -> AbortOnDropHandle<()> {
-        let (scratch, turn) = (self.scratch.clone(), self.turn.clone());
+    pub fn start(&self, compaction: &mut Compaction, checkpoint: Arc<File>, volume: &Arc<File>, room: u64) {
+        let (scratch, turn, credit, volume) =
+            (self.scratch.clone(), self.turn.clone(), compaction.credit.clone(), Arc::downgrade(volume));
         let compacting = async move {
             let mapped = checkpoint.clone();
             let regions = worst(&spawn_blocking(move || extents::in_file(&mapped)).await??);
             for region in regions.into_iter().take((room / REGION_BYTES) as usize) {
-                let (files, scratch, turn) =
-                    ([checkpoint.clone(), volume.clone()], scratch.clone(), turn.clone().lock_owned().await);
-                spawn_blocking(move || join(&region, &files, &scratch).inspect(|()| drop(turn))).await??;
+                let turn = turn.clone().lock_owned().await;
+                if credit.try_update(Relaxed, Relaxed, |credit| credit.checked_sub(splits(&region))).is_err()
+                {
+                    return Ok(());
+                }
+                let (checkpoint, volume, scratch) = (checkpoint.clone(), volume.upgrade(), scratch.clone());
+                spawn_blocking(move || {
+                    join(&region, &checkpoint, volume.as_deref(), &scratch).inspect(|()| drop(turn))
+                })
+                .await??;
             }
+            credit.store(0, Relaxed);
             anyhow::Ok(())
         };
-        AbortOnDropHandle::new(tokio::spawn(async {
+        let task = tokio::spawn(async {
             compacting.await.unwrap_or_else(|error| tracing::info!("a volume was not compacted: {error:#}"))
-        }))
+        });
+        compaction.task = Some(task.abort_handle());
     }
 }
 
@@ -74,9 +106,9 @@ fn worst(extents: &[Range<u64>]) -> Vec<Region> {
         }
     }
     let (limit, mut left) = (SPLITS_LIMIT + regions.len(), regions.values().map(splits).sum::<usize>());
-    let mut regions: Vec<_> = regions.into_values().filter(|_| left > limit).collect();
+    let mut regions: Vec<_> = regions.into_values().collect();
     regions.sort_by_cached_key(|region| Reverse(splits(region)));
-    let is_needed = |region: &Region| (left > limit / 2).then(|| left -= splits(region)).is_some();
+    let is_needed = |region: &Region| (left > limit).then(|| left -= splits(region)).is_some();
     regions.into_iter().take_while(is_needed).collect()
 }
 
@@ -93,18 +125,18 @@ struct Sharing {
     outcome: [u64; 2],
 }
 
-/// The first file is the one that is read. Holes stay holes.
-fn join(region: &Region, files: &[Arc<File>; 2], scratch: &Path) -> Result<()> {
+/// Holes stay holes.
+fn join(region: &Region, checkpoint: &File, volume: Option<&File>, scratch: &Path) -> Result<()> {
     let (Some(first), Some(last)) = (region.first(), region.last()) else { return Ok(()) };
     let copy = tempfile::tempfile_in(scratch)?;
     for run in region.chunk_by(|one, next| one.end == next.start) {
         let mut bytes = vec![0; (run[run.len() - 1].end - run[0].start) as usize];
-        files[0].read_exact_at(&mut bytes, run[0].start)?;
+        checkpoint.read_exact_at(&mut bytes, run[0].start)?;
         copy.write_all_at(&bytes, run[0].start - first.start)?;
     }
     // What takes the place of durable blocks must be durable.
     copy.sync_data()?;
-    for file in files {
+    for file in volume.into_iter().chain([checkpoint]) {
         let (length, target) = (last.end - first.start, file.as_raw_fd().into());
         let mut sharing =
             Sharing { length, targets: 1, target, target_offset: first.start, ..Sharing::default() };

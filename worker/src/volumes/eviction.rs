@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -22,7 +22,14 @@ impl Volumes {
     pub fn tend(&self, limit: u64) -> Result<()> {
         self.pool.require_sound()?;
         if let Ok(mut cached) = files::newest_first(&self.pool.root.join("cached")) {
-            let kept = self.count_fitting(&cached[..cached.len().min(FILE_LIMIT)], limit);
+            let (mut kept, began) = (cached.len().min(FILE_LIMIT), Instant::now());
+            if let Ok(mut recount_at) = self.recount_at.lock()
+                && *recount_at <= began
+            {
+                kept = self.count_fitting(&cached[..kept], limit);
+                // Mapping hundreds of clones takes a while, and may have a fiftieth of the time.
+                *recount_at = began + 50 * began.elapsed();
+            }
             // Nothing that can be fetched again may cost a sandbox its room.
             while cached.len() > kept || (!cached.is_empty() && self.pool.free_mib() < 2 * self.reserve_mib) {
                 cached.pop().map(fs::remove_file);
@@ -40,7 +47,7 @@ impl Volumes {
             .map_while(|path| fs::metadata(path).ok().filter(is_used))
             .map(|file| file.blocks() * 512)
             .collect();
-        if sizes.iter().sum::<u64>() <= limit {
+        if sizes.iter().sum::<u64>().min(self.pool.used_bytes()) <= limit {
             return sizes.len();
         }
         let (mut pieces, mut unshared) = (HashSet::new(), 0);

@@ -11,7 +11,8 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use berm_core::id::{AccountId, SandboxId};
@@ -21,9 +22,8 @@ use berm_core::store::Store;
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 use tokio::task::block_in_place;
-use tokio_util::task::AbortOnDropHandle;
 
-use self::compaction::Compactor;
+use self::compaction::{Compaction, Compactor};
 pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
@@ -39,6 +39,8 @@ pub struct Volumes {
     memory_images: PathBuf,
     mkfs: PathBuf,
     compactor: Compactor,
+    /// When the cached checkpoints are next to be measured.
+    recount_at: Mutex<Instant>,
 }
 
 /// A sandbox's volume.
@@ -47,7 +49,7 @@ pub struct Volume {
     file: Arc<File>,
     /// The clone behind the last committed manifest. Held open, so that eviction cannot take it.
     base: Option<Base>,
-    compaction: Option<AbortOnDropHandle<()>>,
+    compaction: Compaction,
 }
 
 struct Base {
@@ -81,6 +83,7 @@ impl Volumes {
         files::create_private_folder(&memory_images)?;
         Ok(Self {
             compactor: Compactor::new(pool.root.join("partial")),
+            recount_at: Mutex::new(Instant::now()),
             pool,
             reserve_mib,
             memory_images,
@@ -174,7 +177,7 @@ impl Volumes {
             let clone = self.clone_of(&source, stand_in)?;
             block_in_place(|| files::publish(clone, &path))?;
         }
-        Ok(Volume { file: Arc::new(File::open(&path)?), path, base, compaction: None })
+        Ok(Volume { file: Arc::new(File::open(&path)?), path, base, compaction: Compaction::default() })
     }
 
     /// An empty volume that belongs to no sandbox.
@@ -221,6 +224,7 @@ impl Volumes {
         let target = target.map_or_else(|| self.partial(), Ok)?;
         block_in_place(|| {
             target.as_file().set_len(0)?;
+            pool::allocate_coarsely(target.as_file());
             self.pool.clone_file(source, target.as_file())
         })
         .context("clone the volume")?;
@@ -229,7 +233,7 @@ impl Volumes {
 
     /// The volume's filesystem must be frozen.
     pub fn capture(&self, volume: &Volume) -> Result<Still> {
-        volume.compaction.iter().for_each(AbortOnDropHandle::abort);
+        volume.compaction.pause();
         let clone = self.clone_of(&volume.file, None)?;
         let file = Arc::new(clone.reopen()?);
         Ok(Still(clone, file))
@@ -240,6 +244,7 @@ impl Volumes {
         let (file, base) = (still.1.clone(), volume.base.as_ref());
         let changed =
             block_in_place(|| extents::changed(base.map(|base| &*base.file), &file, self.pool.clones))?;
+        volume.compaction.note_changes(changed.len());
         manifest::save(shelf, base.map(|base| &*base.manifest), file, &changed).await
     }
 
@@ -252,12 +257,9 @@ impl Volumes {
         manifest: String,
     ) -> Result<()> {
         let path = self.cached(account, &manifest);
-        if self.pool.clones && self.spare_mib() > 0 {
-            volume.compaction = Some(self.compactor.start(
-                still.1.clone(),
-                volume.file.clone(),
-                self.spare_mib().unsigned_abs() << 19,
-            ));
+        if self.pool.clones {
+            let half_of_spare = self.spare_mib().unsigned_abs() << 19;
+            self.compactor.start(&mut volume.compaction, still.1.clone(), &volume.file, half_of_spare);
         }
         volume.base = Some(Base { manifest, file: still.1 });
         block_in_place(|| files::publish(still.0, &path))

@@ -6,6 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use berm_guest::sys::ioctl;
+use linux_raw_sys::general::{FS_XFLAG_EXTSIZE, fsxattr};
+use linux_raw_sys::ioctl::{FS_IOC_FSGETXATTR, FS_IOC_FSSETXATTR};
 use rustix::fs::{ioctl_ficlone, statvfs};
 use rustix::mount::MountFlags;
 use tempfile::{NamedTempFile, tempfile_in};
@@ -55,6 +58,10 @@ impl Pool {
         free_mib(&self.folder).min(free_mib(&self.root))
     }
 
+    pub fn used_bytes(&self) -> u64 {
+        statvfs(&self.root).map_or(u64::MAX, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
+    }
+
     /// An XFS in a file shuts down if the disk under it takes no more. It has then lost writes, so
     /// it is given up, which also makes room for the next.
     pub fn require_sound(&self) -> Result<()> {
@@ -65,6 +72,27 @@ impl Pool {
             "the volumes' filesystem has failed, with {free_mib} MiB free on the disk ({error}); \
              its sandboxes restart from their checkpoints"
         )
+    }
+}
+
+/// Has XFS place an empty file's blocks a MiB at a time. A guest writes its files in no order, and
+/// each would else be an extent. Other filesystems refuse, which does no harm.
+pub fn allocate_coarsely(file: &File) {
+    let mut attributes = fsxattr {
+        fsx_xflags: 0,
+        fsx_extsize: 0,
+        fsx_nextents: 0,
+        fsx_projid: 0,
+        fsx_cowextsize: 0,
+        fsx_pad: [0; 8],
+    };
+    // SAFETY: both requests take a `struct fsxattr`.
+    unsafe {
+        if ioctl(file, FS_IOC_FSGETXATTR, &raw mut attributes).is_ok() {
+            (attributes.fsx_xflags, attributes.fsx_extsize) =
+                (attributes.fsx_xflags | FS_XFLAG_EXTSIZE, 1 << 20);
+            ioctl(file, FS_IOC_FSSETXATTR, &raw mut attributes).ok();
+        }
     }
 }
 
