@@ -44,7 +44,7 @@ pub fn slowness() -> u32 {
 
 /// How long a test waits for anything. It only bounds a failure, and measures nothing.
 fn patience() -> Duration {
-    Duration::from_secs(180) * slowness().min(5)
+    Duration::from_secs(180) * slowness()
 }
 
 /// The driver of the conformance suite: `BERM_TEST_DRIVER`, else the container.
