@@ -4,6 +4,8 @@
 CREATE TABLE installation (
     only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),
     store_id text NOT NULL,
+    -- Which copy of it, unless it is the first.
+    store_copy text,
     collected_at timestamptz NOT NULL DEFAULT now()
 );
 
@@ -73,6 +75,8 @@ CREATE TABLE workers (
     seq bigint GENERATED ALWAYS AS IDENTITY,
     hostname text NOT NULL,
     pid integer NOT NULL,
+    -- The host, its boot and the folder of the one process that may act under this id.
+    home text NOT NULL,
     -- Where the API calls it.
     address text NOT NULL,
     driver text NOT NULL,

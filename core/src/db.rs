@@ -66,6 +66,18 @@ pub async fn require_migrated(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
+/// Each API and each worker keeps a connection that listens.
+pub async fn require_unused(pool: &PgPool) -> Result<()> {
+    let select =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'";
+    let roles: i64 = sqlx::query_scalar(select).fetch_one(pool).await?;
+    ensure!(
+        roles == 0,
+        "{roles} APIs and workers are using this database; stop them, or check BERM_DATABASE_URL"
+    );
+    Ok(())
+}
+
 /// The server's version, if it keeps what it has committed.
 pub async fn check(pool: &PgPool) -> Result<String> {
     let select = "SELECT current_setting('server_version'), current_setting('fsync'), current_setting('synchronous_commit')";

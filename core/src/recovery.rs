@@ -137,6 +137,7 @@ pub fn register_metrics() {
 /// For a database that is back from a backup. Any job that was open then may have run since, and any
 /// later epoch may have been given out. Returns how many sandboxes there are.
 pub async fn after_restore(pool: &PgPool) -> Result<usize> {
+    crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
     let interrupted = Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."));
     // The clock is ahead of every epoch that came from counting.
@@ -145,8 +146,9 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     for id in &all {
         let mut db = pool.begin().await?;
         let Some(sandbox) = sandboxes::lock(&mut db, id).await? else { continue };
-        for job in jobs::open(&mut db, id).await? {
-            jobs::abandon(&mut db, &job, JobStatus::Interrupted, &interrupted).await?;
+        // An Environment would be unusable without its initialization, which can be repeated.
+        for job in jobs::open(&mut db, id).await?.iter().filter(|job| job.kind != jobs::JobKind::Initialize) {
+            jobs::abandon(&mut db, job, JobStatus::Interrupted, &interrupted).await?;
         }
         let sandbox = Sandbox { unsaved: true, ..sandbox };
         recover_from(&mut db, &sandbox, Reason::DatabaseRestored, Remains::Checkpoint, cause).await?;

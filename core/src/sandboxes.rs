@@ -167,6 +167,18 @@ pub async fn lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbo
     Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
 }
 
+/// The check behind each write of a worker: it holds the sandbox under this epoch, and its id.
+pub async fn lock_held(
+    db: &mut PgConnection,
+    id: &SandboxId,
+    epoch: i64,
+    home: &str,
+) -> Result<Option<Sandbox>> {
+    let select = "SELECT * FROM sandboxes s WHERE id = $1 AND epoch = $2 AND deleted_at IS NULL
+                      AND NOT EXISTS (SELECT FROM workers WHERE id = s.worker_id AND home <> $3) FOR NO KEY UPDATE";
+    Ok(sqlx::query_as(select).bind(id).bind(epoch).bind(home).fetch_optional(db).await?)
+}
+
 fn not_found(owner_id: &str) -> Failure {
     Failure::not_found(if owner_id.starts_with("app_") { "App" } else { "Environment" })
 }

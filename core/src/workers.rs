@@ -21,6 +21,8 @@ names! {
 }
 
 pub struct Registration {
+    /// The host, its boot and the folder.
+    pub home: String,
     pub id: WorkerId,
     pub hostname: String,
     pub address: String,
@@ -71,7 +73,8 @@ pub struct Used {
     pub used_mib: i64,
 }
 
-pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
+/// Returns false while a worker in another home has the lease for this id.
+pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
     let select = "SELECT count(*) FROM sandboxes WHERE worker_id = $1 AND isolation <> $2 AND unsaved";
     let unsaved: i64 =
         sqlx::query_scalar(select).bind(&worker.id).bind(worker.isolation).fetch_one(pool).await?;
@@ -81,12 +84,12 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
          start it once with the driver that it had",
         worker.driver
     );
-    sqlx::query(
-        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib)
-         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9, $10)
+    let registered = sqlx::query("INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib, home)
+         VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9, $10, $11)
          ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, cpus = $6, memory_mib = $7,
-             lease = $8, address = $9, spare_disk_mib = $10, heartbeat_at = now(),
-             status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END",
+             lease = $8, address = $9, spare_disk_mib = $10, home = $11, heartbeat_at = now(),
+             status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END
+         WHERE workers.home = $11 OR workers.heartbeat_at + workers.lease < now()",
     )
     .bind(&worker.id)
     .bind(&worker.hostname)
@@ -97,31 +100,40 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<()> {
     .bind(worker.memory_mib)
     .bind(worker.lease)
     .bind(&worker.address).bind(worker.spare_disk_mib)
+    .bind(&worker.home)
     .execute(pool)
     .await?;
-    Ok(())
+    Ok(registered.rows_affected() == 1)
 }
 
-/// Renews the lease, and returns false if the worker was deleted. One that was declared lost may
-/// come back: the sandboxes that were taken from it have new epochs.
+/// Renews the lease, and returns false if the worker was deleted or replaced. One that was declared lost
+/// may come back: the sandboxes that were taken from it have new epochs.
 pub async fn heartbeat(
     pool: &PgPool,
     id: &WorkerId,
+    home: &str,
     status: WorkerStatus,
     spare_disk_mib: i64,
 ) -> Result<bool> {
     let update = "UPDATE workers SET heartbeat_at = now(), spare_disk_mib = $3, status = CASE
                       WHEN $2 <> 'ready' OR NOT drain THEN $2
                       WHEN EXISTS (SELECT FROM sandboxes WHERE worker_id = $1) THEN 'draining' ELSE 'drained' END
-                  WHERE id = $1";
-    Ok(sqlx::query(update).bind(id).bind(status).bind(spare_disk_mib).execute(pool).await?.rows_affected()
+                  WHERE id = $1 AND home = $4";
+    Ok(sqlx::query(update)
+        .bind(id)
+        .bind(status)
+        .bind(spare_disk_mib)
+        .bind(home)
+        .execute(pool)
+        .await?
+        .rows_affected()
         == 1)
 }
 
 /// The worker gets no more sandboxes, and the scheduler takes away those that it has.
 pub async fn drain(db: &mut PgConnection, id: &WorkerId, deadline_seconds: Option<i64>) -> Result<()> {
     placement::lock(db).await?;
-    let update = "UPDATE workers SET drain = true, drain_deadline = now() + interval '1 s' * $2,
+    let update = "UPDATE workers SET drain = true, drain_deadline = coalesce(now() + interval '1 s' * $2, drain_deadline),
                       status = CASE status WHEN 'ready' THEN 'draining' ELSE status END
                   WHERE id = $1";
     sqlx::query(update).bind(id).bind(deadline_seconds).execute(&mut *db).await?;

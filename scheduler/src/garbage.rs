@@ -21,7 +21,12 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     let mut outcome = history::forget(pool).await.and(images::collect(pool, store, old).await);
     for account in accounts::list(pool).await? {
         let freed = garbage::collect(pool, Shelf { store, account: &account.id }, old).await;
-        let freed = freed.with_context(|| format!("the garbage of {} was not collected", account.id));
+        let freed = freed.with_context(|| {
+            format!(
+                "the garbage of {} was not collected; `berm verify` names any damaged checkpoint",
+                account.id
+            )
+        });
         outcome =
             outcome.and(freed.map(|bytes| metrics::counter!("berm_collected_bytes_total").increment(bytes)));
     }

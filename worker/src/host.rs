@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berm_core::id::WorkerId;
 
 use berm_core::master_key::MasterKey;
@@ -27,6 +27,8 @@ const TEND_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Host {
     pub id: WorkerId,
+    /// Tells this process from one on a copy of its folder.
+    pub home: String,
     pub pool: PgPool,
     pub store: Store,
     pub key: MasterKey,
@@ -53,6 +55,8 @@ impl Host {
         let _folder_lock = files::claim_folder(folder, "worker")?;
         let folder = &folder.canonicalize()?;
         let id = identity(folder)?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let home = format!("{} {} {}", hostname(), boot.trim(), folder.display());
         let choice = Choice::make(&settings).await?;
         let volumes = Volumes::open(folder, settings.disk_reserve_mib)
             .await
@@ -60,6 +64,7 @@ impl Host {
         let driver = choice.driver(folder, &volumes.live_folder()).await?;
         Ok(Self {
             id,
+            home,
             pool,
             store,
             key,
@@ -87,7 +92,8 @@ impl Host {
         let host_mib = (machine.totalram * u64::from(machine.mem_unit)) >> 20;
         let registration = Registration {
             id: self.id.clone(),
-            hostname: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            home: self.home.clone(),
+            hostname: hostname(),
             address,
             driver: self.choice.name.into(),
             isolation: self.choice.isolation(),
@@ -96,17 +102,26 @@ impl Host {
             spare_disk_mib: self.volumes.spare_mib(),
             lease: self.settings.lease(),
         };
-        workers::register(&self.pool, &registration).await?;
+        // After a reboot, the lease that is in the way is this worker's own.
+        let deadline = Instant::now() + self.settings.lease() + TEND_EVERY;
+        while !workers::register(&self.pool, &registration).await? {
+            ensure!(
+                Instant::now() < deadline,
+                "another worker is running as {}; if this folder is a copy of that one's, empty it",
+                self.id
+            );
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
         tracing::info!(worker = %self.id, driver = registration.driver, why = self.choice.why, "ready");
         Ok(())
     }
 
-    /// A worker that an operator has deleted ends.
+    /// A worker that was deleted or replaced ends.
     pub async fn heartbeat(&self, pool: &PgPool, status: WorkerStatus) -> Result<()> {
-        if !workers::heartbeat(pool, &self.id, status, self.volumes.spare_mib()).await?
+        if !workers::heartbeat(pool, &self.id, &self.home, status, self.volumes.spare_mib()).await?
             && !self.shutdown.is_cancelled()
         {
-            tracing::info!("this worker was deleted");
+            tracing::info!("this worker was deleted, or another has taken its id");
             self.shutdown.cancel();
         }
         Ok(())
@@ -126,6 +141,10 @@ impl Host {
             }
         }
     }
+}
+
+fn hostname() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The id stays with the folder, so that a restarted worker finds its volumes again.

@@ -1,9 +1,10 @@
-//! `berm verify`, `copy-store` and `after-restore`.
+//! `berm verify`, `copy-store`, `adopt-store` and `after-restore`.
 
 use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
-use berm_core::{recovery, verification};
+use berm_core::store::Store;
+use berm_core::{db, recovery, verification};
 use clap::Args;
 
 use crate::installation::Installation;
@@ -33,6 +34,12 @@ impl Copy {
         let store = self.installation.store(&self.installation.database().await?).await?;
         Ok(writeln!(stdout(), "Copied {} objects.", store.copy_to(&self.target).await?)?)
     }
+}
+
+pub async fn adopt_store(installation: &Installation) -> Result<()> {
+    let pool = installation.connect().await?;
+    db::require_unused(&pool).await?;
+    Store::adopt(&installation.store_url()?, &pool).await
 }
 
 pub async fn after_restore(installation: &Installation) -> Result<()> {

@@ -65,8 +65,12 @@ impl Installation {
     }
 
     pub async fn store(&self, pool: &PgPool) -> Result<Store> {
+        Store::open(&self.store_url()?, pool).await
+    }
+
+    pub fn store_url(&self) -> Result<String> {
         let own = Url::from_file_path(std::path::absolute(self.data_dir.join("store"))?);
         let own = own.map_err(|()| anyhow!("the data folder has no file URL"))?;
-        Store::open(self.store_url.as_deref().unwrap_or(own.as_str()), pool).await
+        Ok(self.store_url.clone().unwrap_or(own.into()))
     }
 }

@@ -39,6 +39,8 @@ enum Command {
     Verify(Installation),
     /// Copy the store to another place, from which this database can then use it
     CopyStore(backups::Copy),
+    /// Make the database use this copy of its store from now on. No role may be running
+    AdoptStore(Installation),
     /// Make a database that was restored from a backup safe to use. No role may be running
     AfterRestore(Installation),
     /// Create and list accounts, set their prices and grant them credit
@@ -72,6 +74,7 @@ pub fn run() -> Result<()> {
             Command::Doctor(options) => doctor::run(options).await,
             Command::Verify(installation) => backups::verify(&installation).await,
             Command::CopyStore(copy) => copy.run().await,
+            Command::AdoptStore(installation) => backups::adopt_store(&installation).await,
             Command::AfterRestore(installation) => backups::after_restore(&installation).await,
             Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Token(scoped) => scoped.command.run(&scoped.installation).await,

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use berm_harness::{App, Bucket, Cluster, Dev, Environment, Setup, binary, run_examples, text};
+use berm_harness::{App, Bucket, Cluster, Dev, Environment, Setup, binary, refusal_of, run_examples, text};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -76,7 +76,23 @@ fn a_restored_backup_has_what_was_saved_then_and_runs_no_command_again() {
     follow("Backing up", &berm, &[("BACKUP_URL", &copy)]);
     berm.post(&format!("/v1/runs/{}/cancel", text(&running["id"])), json!({})).send().expect(200);
     assert_eq!(environment.settled(&queued)["status"], "completed");
+    for (mistake, cause) in [
+        (&["after-restore"][..], "are using this database"),
+        (&["adopt-store", "--store-url", &copy], "are using this database"),
+        (&["scheduler", "--store-url", &copy], "another copy of the store"),
+        (&["copy-store", &copy.replace("/copy", "/store")], "is to be copied"),
+    ] {
+        assert!(refusal_of(&mut berm.berm(mistake)).contains(cause), "{mistake:?}");
+    }
     berm.kill_worker(1);
+
+    berm.database.sql("CREATE DATABASE other");
+    let (other, key) = (
+        berm.database.url().strip_suffix("postgres").unwrap().to_owned() + "other",
+        berm.folder().join("other.key"),
+    );
+    let mut stranger = berm.berm(&["migrate", "--database-url", &other]);
+    assert!(refusal_of(stranger.env("BERM_MASTER_KEY_FILE", key)).contains("of another database"));
 
     use_new_database(&mut berm);
     berm.set("STORE_URL", copy);

@@ -3,7 +3,8 @@
 use std::process::Command;
 use std::sync::mpsc;
 
-use berm_harness::{Bucket, Environment, Fate, Setup, Tap, bash, refusal_of, text};
+use berm_harness::{Bucket, Environment, Fate, Setup, Tap, bash, refusal_of, text, wait_until};
+use rustix::process::Signal;
 
 #[test]
 fn processes_that_share_only_postgres_and_a_bucket_serve_each_others_work() {
@@ -90,4 +91,29 @@ fn postgres_is_reached_over_tls_with_its_certificate_checked() {
     berm.set("DATABASE_URL", right);
     berm.start_worker(1);
     assert_eq!(berm.app().sh("echo hi"), "hi");
+}
+
+#[test]
+fn a_copy_of_a_workers_folder_never_works_beside_it() {
+    let mut berm = Setup::containers().lease(3).expecting(&["lapsed", "is lost"]).start();
+    let app = berm.app();
+    app.sh("echo first >f");
+    app.commit("First");
+    bash(berm.folder(), "mkdir worker-2; cp worker-1/id worker-2");
+    let mut twin = berm.berm(&["worker", "--worker-dir"]);
+    assert!(refusal_of(twin.arg(berm.worker_folder(2))).contains("another worker is running as"));
+
+    // Once the first is silent the copy takes over, for good.
+    berm.end("scheduler", Signal::TERM);
+    berm.worker(1).pid.signal(Signal::STOP);
+    berm.start_worker(2);
+    berm.start_scheduler("scheduler");
+    wait_until("the restart", || app.events().last().unwrap() == "running:recovery");
+    berm.worker(1).pid.signal(Signal::CONT);
+    let job = app.command("echo second >>f").queue();
+    berm.worker(1).await_entry("this worker was deleted, or another");
+    assert_eq!(app.sh("cat f"), "first\nsecond");
+    assert!(!berm.worker(1).log().contains(&job));
+    wait_until("the first to end", || !berm.worker(1).pid.is_alive());
+    berm.kill_worker(1);
 }

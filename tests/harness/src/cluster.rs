@@ -51,6 +51,7 @@ impl Cluster {
         };
         if let Some(url) = cluster.setup.settings.get("BERM_STORE_URL") {
             output_of(cluster.berm(&["copy-store", url]).env_remove("BERM_STORE_URL"));
+            output_of(&mut cluster.berm(&["adopt-store"]));
         }
         cluster.start_roles(cluster.setup.workers);
         cluster

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use berm_core::db;
 use berm_core::id::{JobId, SandboxId};
 use berm_core::sandboxes::{self, Sandbox};
@@ -18,6 +18,7 @@ pub struct Ledger {
     pub pool: PgPool,
     pub id: SandboxId,
     pub epoch: i64,
+    pub home: String,
 }
 
 /// Evaluates `$body` in a transaction that has locked the sandbox and checked the epoch, again
@@ -54,10 +55,8 @@ pub async fn wait_out(error: &anyhow::Error) -> bool {
 impl Ledger {
     pub async fn lock(&self) -> Result<(PgTransaction<'static>, Sandbox)> {
         let mut transaction = self.pool.begin().await?;
-        match sandboxes::lock(&mut transaction, &self.id).await? {
-            Some(sandbox) if sandbox.epoch == self.epoch => Ok((transaction, sandbox)),
-            _ => bail!(Fenced),
-        }
+        let sandbox = sandboxes::lock_held(&mut transaction, &self.id, self.epoch, &self.home).await?;
+        Ok((transaction, sandbox.ok_or(Fenced)?))
     }
 
     /// The running job that is to be killed and whether it is overdue, whether an immediate one waits,

@@ -96,7 +96,8 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
     let Some(sandbox) = sandbox.filter(|sandbox| sandbox.worker_id.as_ref() == Some(&host.id)) else {
         return Ok(());
     };
-    let ledger = Ledger { pool: host.pool.clone(), id: id.clone(), epoch: sandbox.epoch };
+    let ledger =
+        Ledger { pool: host.pool.clone(), id: id.clone(), epoch: sandbox.epoch, home: host.home.clone() };
     let authority = Authority::of(&sandbox.account_id, &host.key)?;
     let certificate = (sandbox.spec.profile == Profile::Environment).then(|| authority.certificate());
     let (egress, refusals) = Egress::new(host.settings.outlet(), authority);

@@ -114,6 +114,7 @@ impl Tenancy<'_> {
         let (host, shape, is_checkpoint) = (self.host, self.shape().await?, !self.has_volume());
         let (spare, stand_in) = is_checkpoint.then(|| host.spares.take(&shape)).flatten().unzip();
         let volume = fetch(host.volumes.provide(&host.store, sandbox, stand_in)).await?;
+        let is_spare = spare.is_some();
         let (machine, agent) = match spare {
             Some(spare) => spare,
             None => {
@@ -128,7 +129,9 @@ impl Tenancy<'_> {
             // The agent works, so it is the volume that does not.
             Ok(Err(error)) if !error.is::<GuestLost>() => return Err(error.context(VolumeDamaged)),
             _ => {
-                host.driver.cool_down(&shape);
+                if !is_spare {
+                    host.driver.cool_down(&shape);
+                }
                 bail!("the guest ended or did not answer ({})", machine.console().last_words().await)
             }
         }
