@@ -37,7 +37,8 @@ pub async fn connect(url: &str) -> Result<PgPool> {
     }
     Ok(PgPoolOptions::new()
         .max_connections(CONNECTIONS)
-        .acquire_timeout(CONNECT_TIMEOUT)
+        // A burst of requests waits its turn.
+        .acquire_timeout(2 * CONNECT_TIMEOUT)
         .test_before_acquire(false)
         .before_acquire(|connection, it| {
             Box::pin(async move {

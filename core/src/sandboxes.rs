@@ -175,7 +175,7 @@ pub async fn lock_held(
     home: &str,
 ) -> Result<Option<Sandbox>> {
     let select = "SELECT * FROM sandboxes s WHERE id = $1 AND epoch = $2 AND deleted_at IS NULL
-                      AND NOT EXISTS (SELECT FROM workers WHERE id = s.worker_id AND home <> $3) FOR NO KEY UPDATE";
+                      AND EXISTS (SELECT FROM workers WHERE home = $3) FOR NO KEY UPDATE";
     Ok(sqlx::query_as(select).bind(id).bind(epoch).bind(home).fetch_optional(db).await?)
 }
 

@@ -24,7 +24,7 @@ pub enum LogFormat {
 #[derive(Debug, Clone, Args)]
 pub struct Telemetry {
     /// What is logged: a level, or levels by module such as `warn,berm_worker=debug`
-    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info")]
+    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info,apalis=off")]
     log: String,
 
     /// How logs are written to standard error [default: `text` on a terminal, else `json`]

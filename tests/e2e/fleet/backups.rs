@@ -67,7 +67,7 @@ fn a_dev_install_moves_to_a_fleet_with_all_its_data() {
 
 #[test]
 fn a_restored_backup_has_what_was_saved_then_and_runs_no_command_again() {
-    let mut berm = Setup::containers().start();
+    let mut berm = Setup::containers().expecting(&["is lost"]).start();
     let (environment, copy) = (berm.environment(), format!("file://{}/copy", berm.folder().display()));
     environment.sh("echo before >f");
     let [running, queued] =
