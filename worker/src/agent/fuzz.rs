@@ -101,12 +101,14 @@ fn inputs() -> impl Strategy<Value = Vec<u8>> {
     let length = || prop_oneof![0..50u32, Just(MESSAGE_LIMIT as u32 + 1), Just(u32::MAX), any::<u32>()];
     let piece = prop_oneof![
             12 => replies().prop_map(|reply| encoded(&reply)),
-    4 => Just(encoded(&Reply::Done)),
-            3 => noise().prop_map(|body| message(body.len(), &body)),
-            1 => (length(), noise()).prop_map(|(length, body)| message(length as usize, &body)),
-            3 => (0..5u8, 0..16u16, 0..4u32, length()).prop_map(|(kind, flags, channel, length)| frame(kind, flags, channel, length, &[])),
-            1 => noise(),
-        ];
+        4 => Just(encoded(&Reply::Done)),
+        // An empty message ends a stream.
+        3 => replies().prop_map(|reply| [encoded(&reply), message(0, &[])].concat()),
+        3 => noise().prop_map(|body| message(body.len(), &body)),
+        1 => (length(), noise()).prop_map(|(length, body)| message(length as usize, &body)),
+        3 => (0..5u8, 0..16u16, 0..4u32, length()).prop_map(|(kind, flags, channel, length)| frame(kind, flags, channel, length, &[])),
+        1 => noise(),
+    ];
     let damage = prop::option::weighted(0.3, prop::collection::vec(any::<(Index, u8)>(), 1..4));
     (prop::collection::vec(piece, 1..8), damage).prop_map(|(pieces, damage)| {
         let mut bytes = [pieces.concat(), vec![0]].concat();
