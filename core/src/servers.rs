@@ -1,6 +1,7 @@
 //! An App's servers: the one behind its preview, and that of its live deployment.
 
 use anyhow::{Result, bail, ensure};
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection};
@@ -49,15 +50,31 @@ pub async fn find(db: &mut PgConnection, slug: &str, stage: Stage) -> Result<Opt
     Ok(sqlx::query_as(select).bind(slug).fetch_optional(db).await?)
 }
 
-/// Notes activity. Returns the address of the sandbox's worker, if the server was started there
-/// under this name and is not about to be again.
-pub async fn visit(db: &mut PgConnection, sandbox: &SandboxId, host: &str) -> Result<Option<String>> {
+/// What a visitor finds, at one moment.
+#[derive(FromRow)]
+pub struct Sight {
+    /// Of the sandbox's worker, if the server was started there under this name and is not about to be again.
+    pub address: Option<String>,
+    last_job_ended_at: Option<DateTime<Utc>>,
+}
+
+/// Notes activity.
+pub async fn visit(db: &mut PgConnection, sandbox: &SandboxId, host: &str) -> Result<Sight> {
     let select = concat!(
         touch!(),
-        "SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running' AND server_host = $2
-         AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND (kind = 'reload' OR kind = 'serve' AND status = 'running'))"
+        "SELECT (SELECT max(finished_at) FROM jobs WHERE sandbox_id = $1) AS last_job_ended_at, (
+             SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running' AND server_host = $2
+             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND (kind = 'reload' OR kind = 'serve' AND status = 'running'))
+         )"
     );
-    Ok(sqlx::query_scalar(select).bind(sandbox).bind(host).fetch_optional(db).await?)
+    Ok(sqlx::query_as(select).bind(sandbox).bind(host).fetch_one(db).await?)
+}
+
+/// A job that starts the server, and had not ended when a visitor found that down.
+pub async fn start_since(db: &mut PgConnection, sandbox: &Sandbox, sight: &Sight) -> Result<Option<JobId>> {
+    let select = "SELECT id FROM jobs WHERE sandbox_id = $1 AND kind IN ('serve', 'reload')
+                  AND (finished_at IS NULL OR finished_at > coalesce($2::timestamptz, 'epoch')) ORDER BY seq LIMIT 1";
+    Ok(sqlx::query_scalar(select).bind(&sandbox.id).bind(sight.last_job_ended_at).fetch_optional(db).await?)
 }
 
 /// Traffic leaves a server alone for 5 s after a failed start, and once it has had to start it five

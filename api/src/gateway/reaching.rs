@@ -6,9 +6,9 @@ use berm_core::accounts::Scope;
 use berm_core::calls::{Ask, Call};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::JobId;
-use berm_core::jobs::{self, JobKind, Work};
+use berm_core::jobs::Work;
 use berm_core::sandboxes;
-use berm_core::servers::{self, Serve, Site};
+use berm_core::servers::{self, Serve, Sight, Site};
 use berm_guest::link::Channel;
 use berm_guest::protocol::{Reply, SERVER_PORT};
 use tokio::time::{Instant, sleep};
@@ -27,8 +27,8 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Cha
     let (deadline, mut backoff) =
         (Instant::now() + Duration::from_secs(api.settings.wait_seconds), Backoff::default());
     while Instant::now() < deadline && !api.shutdown.is_cancelled() {
-        let worker = servers::visit(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host).await?;
-        let is_down = match &worker {
+        let sight = servers::visit(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host).await?;
+        let is_down = match &sight.address {
             None => true,
             Some(worker) => match Answers::begun(
                 api,
@@ -51,7 +51,7 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Cha
                 },
             },
         };
-        match if is_down { ask_to_serve(api, address, &site).await? } else { None } {
+        match if is_down { ask_to_serve(api, address, &site, &sight).await? } else { None } {
             Some(job) => {
                 let job = waiting::in_scope(api, &Scope::of(&site.account_id), &job, Duration::from_secs(1))
                     .await?;
@@ -68,15 +68,11 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Cha
 }
 
 /// The job that will leave the server running, unless its sandbox is gone.
-async fn ask_to_serve(api: &Api, address: &Address, site: &Site) -> Result<Option<JobId>> {
+async fn ask_to_serve(api: &Api, address: &Address, site: &Site, sight: &Sight) -> Result<Option<JobId>> {
     let mut db = api.pool.begin().await?;
     let Some(sandbox) = sandboxes::lock(&mut db, &site.sandbox_id).await? else { return Ok(None) };
-    if let Some(underway) = jobs::queue(&mut db, &sandbox.id)
-        .await?
-        .into_iter()
-        .find(|job| matches!(job.kind, JobKind::Serve | JobKind::Reload))
-    {
-        return Ok(Some(underway.id));
+    if let Some(job) = servers::start_since(&mut db, &sandbox, sight).await? {
+        return Ok(Some(job));
     }
     admission::require_retry_due(&sandbox)?;
     servers::require_startable(&mut db, &sandbox).await?;
