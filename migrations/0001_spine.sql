@@ -201,6 +201,14 @@ CREATE INDEX jobs_of_sandbox ON jobs (sandbox_id, finished_at);
 CREATE INDEX jobs_of_account ON jobs (account_id, seq);
 CREATE INDEX jobs_of_owner ON jobs (owner_id, seq);
 
+-- The last hour of the queue. See `core/src/queue.rs`.
+CREATE TABLE queue_samples (
+    at timestamptz PRIMARY KEY,
+    running integer NOT NULL,
+    for_worker jsonb NOT NULL,
+    for_sandbox jsonb NOT NULL
+);
+
 CREATE TABLE idempotency_keys (
     scope text NOT NULL,
     key text NOT NULL,
@@ -240,6 +248,8 @@ CREATE TABLE checkpoints (
     kind text NOT NULL,
     name text,
     run_id text,
+    -- The checkpoint that was current before it, which may be gone by now. For a fork's first, its source's.
+    parent_id text,
     revision bigint NOT NULL,
     manifest text NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now()
@@ -329,6 +339,7 @@ CREATE TABLE environments (
     created_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX environments_of_account ON environments (account_id, seq);
+CREATE INDEX environments_by_name ON environments (account_id, name);
 
 CREATE TABLE runs (
     id text PRIMARY KEY,

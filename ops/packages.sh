@@ -1,9 +1,8 @@
 #!/usr/bin/env bash
-# Sourced by ops/up and ops/test: names and installs what this machine lacks.
+# Sourced by the other scripts: names and installs what this machine lacks.
 
-# What building and running berm takes, as Debian and Ubuntu name it.
-packages=(ca-certificates curl e2fsprogs gcc jq kmod libc6-dev mmdebstrap postgresql
-  qemu-system-x86 runc uidmap xfsprogs xz-utils zstd)
+# What running berm takes, as Debian and Ubuntu name it.
+packages=(ca-certificates curl e2fsprogs jq kmod mmdebstrap postgresql qemu-system-x86 runc uidmap xfsprogs xz-utils zstd)
 
 require_root() {
   if [ "$(id -u)" != 0 ]; then
@@ -33,6 +32,7 @@ install_packages() {
 }
 
 install_rust() {
+  install_packages gcc libc6-dev
   PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
   local needed found
   needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
@@ -48,12 +48,17 @@ install_rust() {
   PATH="$(dirname "$(rustup which --toolchain "$needed" cargo)"):$PATH"
 }
 
+# Prints the binary's path.
+build_release() {
+  install_rust >&2 && cargo build --release --locked --package berm && realpath "${CARGO_TARGET_DIR:-target}/release/berm"
+}
+
 # Puts in the folder $1 what tests need and Debian does not package.
 install_test_tools() {
   mkdir -p "$1"
-  if [ ! -e "$1/schemathesis" ]; then
+  if [ ! -e "$1/schemathesis" ] || [ ! -e "$1/python/bin/openapi-python-client" ]; then
     python3 -m venv "$1/python"
-    "$1/python/bin/pip" install --quiet schemathesis==4.32.5
+    "$1/python/bin/pip" install --quiet schemathesis==4.32.5 openapi-python-client==0.29.1
     ln -sf python/bin/schemathesis "$1"
   fi
   if [ ! -e "$1/weed" ] && ! command -v weed >/dev/null; then

@@ -3,9 +3,11 @@
 mod admission;
 mod auth;
 mod check;
+mod console;
 mod gateway;
 mod input;
 mod listening;
+mod mcp;
 mod mutation;
 mod openapi;
 mod reply;
@@ -99,7 +101,7 @@ pub async fn run(
     });
 
     // Round the whole router, so that nothing meant for the API's replies is added to an App's.
-    let router = axum::Router::new().fallback_service(routes::router(api.clone()));
+    let router = axum::Router::new().fallback_service(routes::router(api.clone())?);
     let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::divert));
     tracing::info!(%address, "ready");
     tokio::select! {

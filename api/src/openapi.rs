@@ -1,8 +1,9 @@
 //! Completes the OpenAPI document with what holds for every route.
 
-use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn};
+use axum::http::StatusCode;
+use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Ref, Required, ResponseBuilder};
+use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
 use crate::reply::{self, ApiError, Data, V1Error};
@@ -25,6 +26,7 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
     components.add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
     let paths = std::mem::take(&mut document.paths.paths).into_iter();
     document.paths.paths = paths.map(|(path, item)| (path.replace("{*", "{"), item)).collect();
+    document.paths.paths.values_mut().flat_map(operations).for_each(describe_responses);
     let guarded = |path: &str| reply::is_app_surface(path) || path.starts_with("/v1/");
     for (path, item) in document.paths.paths.iter_mut().filter(|(path, _)| guarded(path)) {
         for operation in
@@ -32,8 +34,7 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
         {
             mutation(path, operation);
         }
-        let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
-        for operation in operations.into_iter().flatten() {
+        for operation in operations(item) {
             for name in path.rsplit('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
                 let parameter = ParameterBuilder::new()
                     .name(name)
@@ -50,6 +51,21 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
         }
     }
     document
+}
+
+fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
+    [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete].into_iter().flatten()
+}
+
+/// OpenAPI 3.1 requires a description of each.
+fn describe_responses(operation: &mut Operation) {
+    for (status, response) in &mut operation.responses.responses {
+        if let (RefOr::T(response), Ok(status)) = (response, status.parse::<StatusCode>())
+            && response.description.is_empty()
+        {
+            response.description = status.canonical_reason().unwrap_or_default().into();
+        }
+    }
 }
 
 fn mutation(path: &str, operation: &mut Operation) {

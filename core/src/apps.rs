@@ -124,13 +124,14 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &AppId) -> Result<App
     Ok(app.ok_or(Failure::not_found("App"))?)
 }
 
-pub async fn list(pool: &PgPool, scope: &Scope, window: Window) -> Result<Page<App>> {
+pub async fn list(pool: &PgPool, scope: &Scope, name: Option<&str>, window: Window) -> Result<Page<App>> {
     let select = select_apps!(
         "WHERE a.seq < $1 AND a.account_id = $3 AND",
         in_scope!(3, 4),
-        "ORDER BY a.seq DESC LIMIT $2"
+        "AND ($5::text IS NULL OR $5 IN (name, slug)) ORDER BY a.seq DESC LIMIT $2"
     );
-    let rows = window.query(select).bind(&scope.account_id).bind(&scope.within).fetch_all(pool).await?;
+    let rows =
+        window.query(select).bind(&scope.account_id).bind(&scope.within).bind(name).fetch_all(pool).await?;
     Ok(window.page(rows, |app: &App| app.seq))
 }
 

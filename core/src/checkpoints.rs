@@ -43,6 +43,8 @@ pub struct Checkpoint {
     pub kind: CheckpointKind,
     pub name: Option<String>,
     pub run_id: Option<RunId>,
+    /// The checkpoint that was current before it, which may be gone by now. For a fork's first, its source's.
+    pub parent_id: Option<CheckpointId>,
     pub revision: i64,
     #[serde(skip)]
     pub manifest: String,
@@ -84,8 +86,8 @@ pub async fn record(
                  revision = revision + ($3 = 'run')::int, meter_at = now(), stored_bytes = stored_bytes + $8
              WHERE id = $2 RETURNING revision
          )
-         INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision)
-         SELECT $1, $2, $3, $4, $5, $6, revision FROM sandbox RETURNING *",
+         INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision, parent_id)
+         SELECT $1, $2, $3, $4, $5, $6, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2) FROM sandbox RETURNING *",
     )
     .bind(&label.id)
     .bind(&sandbox.id)

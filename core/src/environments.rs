@@ -45,6 +45,10 @@ pub struct Environment {
     pub isolation: Isolation,
     pub resources: Resources,
     pub runtime: Runtime,
+    /// The checkpoint that its files were last saved as, or rolled back to.
+    pub current_snapshot_id: Option<CheckpointId>,
+    /// For a fork, the checkpoint of its source that it began from, which may be gone by now.
+    pub parent_snapshot_id: Option<CheckpointId>,
     pub created_at: DateTime<Utc>,
 }
 
@@ -125,6 +129,8 @@ struct Row {
     #[sqlx(flatten)]
     setup: Setup,
     initial_checkpoint_id: Option<CheckpointId>,
+    checkpoint_id: Option<CheckpointId>,
+    parent_id: Option<CheckpointId>,
     initial_error: Option<String>,
     #[sqlx(json(nullable))]
     forked_from: Option<ForkedFrom>,
@@ -142,7 +148,8 @@ struct Row {
 macro_rules! select_environments {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts, error
+            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts, error,
+                    checkpoint_id, (SELECT parent_id FROM checkpoints WHERE id = initial_checkpoint_id)
              FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
             $($rest),+
         )
@@ -192,6 +199,8 @@ impl From<Row> for Environment {
                 cold_restarts: row.cold_restarts,
                 error: row.error,
             },
+            current_snapshot_id: row.checkpoint_id,
+            parent_snapshot_id: row.parent_id,
             created_at: row.created_at,
         }
     }
@@ -313,6 +322,7 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &EnvironmentId) -> Re
 }
 
 pub struct Filter<'a> {
+    pub name: Option<&'a str>,
     /// Each is an object of one label.
     pub labels: Vec<serde_json::Value>,
     pub forked_from: Option<&'a EnvironmentId>,
@@ -329,10 +339,15 @@ pub async fn list(
         "WHERE e.seq < $1 AND e.account_id = $3 AND",
         in_scope!(3, 4),
         "AND labels @> ALL ($5) AND ($6::text IS NULL OR forked_from ->> 'environmentId' = $6)
-         AND ($7::text IS NULL OR project_id = $7) ORDER BY e.seq DESC LIMIT $2"
+         AND ($7::text IS NULL OR project_id = $7) AND ($8::text IS NULL OR name = $8) ORDER BY e.seq DESC LIMIT $2"
     );
     let scoped = window.query(select).bind(&scope.account_id).bind(&scope.within);
-    let rows =
-        scoped.bind(filter.labels).bind(filter.forked_from).bind(filter.project).fetch_all(pool).await?;
+    let rows = scoped
+        .bind(filter.labels)
+        .bind(filter.forked_from)
+        .bind(filter.project)
+        .bind(filter.name)
+        .fetch_all(pool)
+        .await?;
     Ok(window.page(rows, |row: &Row| row.seq).map(Environment::from))
 }

@@ -85,12 +85,13 @@ pub async fn settle(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &F
     let setup = environments::setup(db, source).await?;
     environments::create(db, &child, &fork.name, &fork.labels, &setup, Some(&origin)).await?;
     connections::inherit(db, &source.owner_id, &fork.child).await?;
+    // The source's worker has the files cached, and the source's checkpoint is the parent of the child's.
+    let update = "UPDATE sandboxes SET last_worker_id = $2, checkpoint_id = coalesce($3, $4) WHERE id = $1";
+    let update = sqlx::query(update).bind(&child.id).bind(&source.last_worker_id);
+    update.bind(&fork.snapshot_id).bind(&source.checkpoint_id).execute(&mut *db).await?;
     let (label, stored) = (Label::new(CheckpointKind::Initial), Stored::existing(manifest));
     checkpoints::record(db, &child, &label, &stored, true).await?;
     environments::finish_initialization(db, &child, &label.id).await?;
-    // The source's worker has the files cached.
-    let update = "UPDATE sandboxes SET last_worker_id = $2 WHERE id = $1";
-    sqlx::query(update).bind(&child.id).bind(&source.last_worker_id).execute(&mut *db).await?;
 
     let body = environments::get(db, &Scope::of(&source.account_id), &fork.child).await?;
     jobs::end(db, job, Ending::success(source, 201, &body)?).await

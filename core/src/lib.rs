@@ -55,6 +55,7 @@ pub mod network;
 pub mod page;
 pub mod placement;
 pub mod projects;
+pub mod queue;
 pub mod recovery;
 pub mod rollbacks;
 pub mod runs;

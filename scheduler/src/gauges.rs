@@ -1,21 +1,17 @@
 //! Measures the fleet as a whole. Every scheduler reports the same.
 
 use anyhow::Result;
+use berm_core::queue;
 use metrics::gauge;
 use sqlx::PgPool;
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    // A job waits for a worker, or for the jobs before it in its own sandbox.
-    let select = "SELECT awaited, count(j.id)::float8, coalesce(extract(epoch FROM now() - min(since)), 0)::float8
-                  FROM unnest(ARRAY['worker', 'sandbox']) awaited LEFT JOIN (
-                      SELECT j.id, CASE WHEN s.worker_id IS NULL THEN greatest(created_at, moved_at) ELSE created_at END AS since,
-                             CASE WHEN s.worker_id IS NULL OR state = 'hibernated' THEN 'worker' ELSE 'sandbox' END AS awaited
-                      FROM jobs j JOIN sandboxes s ON s.id = sandbox_id WHERE finished_at IS NULL AND status = 'queued'
-                  ) j USING (awaited) GROUP BY awaited";
-    for (awaited, depth, age) in sqlx::query_as::<_, (String, f64, f64)>(select).fetch_all(pool).await? {
-        gauge!("berm_queue_depth", "for" => awaited.clone()).set(depth);
-        gauge!("berm_queue_age_seconds", "for" => awaited).set(age);
+    let sample = queue::measure(pool).await?;
+    for (awaited, waiting) in [("worker", &sample.for_worker), ("sandbox", &sample.for_sandbox)] {
+        gauge!("berm_queue_depth", "for" => awaited).set(waiting.jobs);
+        gauge!("berm_queue_age_seconds", "for" => awaited).set(waiting.seconds);
     }
+    queue::record(pool, &sample).await?;
 
     let select =
         "SELECT status, count(id)::float8 FROM unnest(ARRAY['ready', 'draining', 'drained', 'lost']) status

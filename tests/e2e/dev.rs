@@ -8,6 +8,7 @@ use std::process::Command;
 use berm_harness::{Dev, Setup, binary, output_of, refusal_of, wait_for};
 use rustix::process::Signal;
 
+use crate::cli::User;
 use crate::counter::Counter;
 
 #[test]
@@ -21,8 +22,8 @@ fn it_prints_a_command_that_works_and_keeps_all_work_across_a_signal() {
         "{log}"
     );
     assert!(!log.contains("The driver is container"));
-    let example: Vec<_> = log.lines().filter(|line| line.starts_with("  api")).collect();
-    assert!(output_of(Command::new("bash").arg("-c").arg(example.join("\n"))).contains("GNU/Linux"));
+    assert!(log.contains(&format!("{}/console#token={}\n", dev.url, dev.token)));
+    assert!(dev.try_its_example().contains("GNU/Linux"));
     assert_eq!(fs::metadata(folder.path().join("client.json")).unwrap().permissions().mode() & 0o777, 0o600);
 
     let app = dev.app();
@@ -123,6 +124,13 @@ fn the_manuals_examples_print_what_they_say() {
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
     for page in [
         include_str!("../../README.md"),
+        include_str!("../../docs/cli.md"),
+        include_str!("../../docs/clients.md"),
+    ] {
+        let user = User::new(&dev);
+        berm_harness::run_examples(page, "# → ", &mut user.bash());
+    }
+    for page in [
         include_str!("../../docs/apps.md"),
         include_str!("../../docs/files.md"),
         include_str!("../../docs/environments.md"),

@@ -7,16 +7,20 @@
 
 mod apps;
 mod chaos;
+mod cli;
 mod conformance;
+mod console;
 mod contract;
 mod counter;
 mod dev;
 mod environments;
 mod fleet;
 mod images;
+mod installing;
 mod jobs;
 mod keys;
 mod lifecycle;
+mod mcp;
 mod microvm;
 mod network;
 mod operating;

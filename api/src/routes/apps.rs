@@ -11,7 +11,7 @@ use berm_core::servers::Stage;
 use berm_core::templates::{self, Template};
 use serde::Deserialize;
 use sqlx::PgConnection;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{Deleted, Routes, specs};
@@ -108,10 +108,34 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
     Ok(request.answer(&receipt, read(caller, &receipt.resource()?)).await)
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct AppQuery {
+    /// A whole name, which several may have, or a slug.
+    name: Option<String>,
+    #[param(minimum = 1, maximum = 100, default = 50)]
+    limit: Option<i64>,
+    cursor: Option<String>,
+}
+
+impl AppQuery {
+    fn paging(&self) -> Paging {
+        Paging { limit: self.limit, cursor: self.cursor.clone() }
+    }
+}
+
+impl Check for AppQuery {
+    fn check(&self) -> Checked {
+        self.paging().check()
+    }
+}
+
 /// List Apps
-#[utoipa::path(get, path = "/api/apps", tag = "Apps", params(Paging), responses((status = 200, body = Results<App>)))]
-async fn list_apps(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<Results<App>>> {
-    let page = apps::list(&caller.api.pool, caller.scope(), paging.window()).await?;
+#[utoipa::path(get, path = "/api/apps", tag = "Apps", params(AppQuery), responses((status = 200, body = Results<App>)))]
+async fn list_apps(caller: Caller, Query(query): Query<AppQuery>) -> Result<Json<Results<App>>> {
+    let page =
+        apps::list(&caller.api.pool, caller.scope(), query.name.as_deref(), query.paging().window()).await?;
     Ok(reply::results(page.map(|app| with_url(&caller, app))))
 }
 

@@ -91,6 +91,8 @@ impl Check for Repository {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
 struct EnvironmentQuery {
+    /// The whole name, which several may have.
+    name: Option<String>,
     /// `key=value`. If it is repeated, all must match.
     #[serde(default)]
     #[param(required = false)]
@@ -187,6 +189,7 @@ async fn list_environments(
         .filter_map(|label| label.split_once('='))
         .map(|(key, value)| serde_json::json!({ key: value }));
     let filter = Filter {
+        name: query.name.as_deref(),
         labels: labels.collect(),
         forked_from: query.forked_from.as_ref(),
         project: query.project_id.as_ref(),

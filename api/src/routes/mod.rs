@@ -28,9 +28,11 @@ mod tokens;
 mod usage;
 mod workers;
 
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::routing::{any, get};
-use axum::{Json, Router, middleware};
+use axum::{Router, middleware};
 use berm_core::failure::{Code, Failure};
 use serde::{Deserialize, Serialize};
 use utoipa::{OpenApi, ToSchema};
@@ -38,7 +40,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::check::{self, Check, Checked};
 use crate::reply::{self, Error};
-use crate::{Api, openapi};
+use crate::{Api, console, mcp, openapi};
 
 type Routes = OpenApiRouter<Api>;
 
@@ -67,7 +69,7 @@ impl Check for OptionalName {
     }
 }
 
-pub fn router(api: Api) -> Router {
+pub fn router(api: Api) -> anyhow::Result<Router> {
     let resources = [
         apps::routes(),
         checkpoints::routes(),
@@ -98,10 +100,19 @@ pub fn router(api: Api) -> Router {
     ];
     let all = resources.into_iter().fold(Routes::with_openapi(openapi::Base::openapi()), Routes::merge);
     let (router, document) = all.split_for_parts();
-    router
-        .route("/openapi.json", get(Json(openapi::complete(document))))
+    let document = serde_json::to_value(openapi::complete(document))?;
+    let mcp = mcp::route(finish(router.clone(), api.clone()), &document)?;
+    let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(document.to_string()));
+    let router = router
+        .route("/openapi.json", get(document))
+        .route("/mcp", mcp)
         .route("/api/apps/{id}/files/", any(files::refuse_empty_path))
-        .route("/v1/environments/{id}/files/", any(files::refuse_empty_path))
+        .route("/v1/environments/{id}/files/", any(files::refuse_empty_path));
+    Ok(finish(router.merge(console::routes()), api))
+}
+
+fn finish(router: Router<Api>, api: Api) -> Router {
+    router
         .fallback(async |uri: Uri| {
             Error::from(Failure::new(Code::NotFound, format!("No such route: {}", uri.path())))
         })

@@ -17,12 +17,14 @@ use berm_core::store::Object;
 use berm_guest::protocol::Reply;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use utoipa::ToSchema;
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::Routes;
 use super::runs::read;
 use crate::auth::Caller;
+use crate::check::Check;
 use crate::input::{Id, Nothing, Query};
 use crate::openapi::Binary;
 use crate::reply::Result;
@@ -186,10 +188,28 @@ async fn follow_run(
         .into_response())
 }
 
-/// Read the exact bytes that a Run has printed so far, up to 64 MiB
-#[utoipa::path(get, path = "/v1/runs/{id}/output", tag = "Runs", responses((status = 200, body = Binary, content_type = "application/octet-stream")))]
-async fn get_run_output(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> Result<Response> {
-    let pieces = stream::try_unfold(Follower::new(caller, id, 0, false).await?, async |mut follower| {
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct OutputQuery {
+    /// Goes on as the Run prints, and ends once that has settled.
+    follow: Option<bool>,
+    /// How many bytes to leave out at the start.
+    offset: Option<u32>,
+}
+
+impl Check for OutputQuery {}
+
+/// Read the exact bytes that a Run has printed, up to 64 MiB
+#[utoipa::path(get, path = "/v1/runs/{id}/output", tag = "Runs", params(OutputQuery), responses((status = 200, body = Binary, content_type = "application/octet-stream")))]
+async fn get_run_output(
+    caller: Caller,
+    Id(id): Id<RunId>,
+    Query(query): Query<OutputQuery>,
+) -> Result<Response> {
+    let follower =
+        Follower::new(caller, id, query.offset.unwrap_or(0).into(), query.follow.unwrap_or(false)).await?;
+    let pieces = stream::try_unfold(follower, async |mut follower| {
         follower.next().await.map(|piece| piece.map(|piece| (piece, follower))).map_err(|error| error.0)
     });
     Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())

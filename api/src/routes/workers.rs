@@ -4,6 +4,7 @@ use axum::Json;
 use axum::response::Response;
 use berm_core::id::WorkerId;
 use berm_core::keys::Receipt;
+use berm_core::queue::{self, QueueSample};
 use berm_core::workers::{self, Worker};
 use serde::Deserialize;
 use sqlx::PgConnection;
@@ -25,6 +26,7 @@ pub fn routes() -> Routes {
         .routes(routes!(get_worker, delete_worker))
         .routes(routes!(drain_worker))
         .routes(routes!(undrain_worker))
+        .routes(routes!(get_queue))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -88,4 +90,11 @@ async fn undrain_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Respo
 #[utoipa::path(delete, path = "/v1/workers/{id}", tag = "Workers", responses((status = 200, body = Data<Deleted>)))]
 async fn delete_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Response> {
     Ok(request.deleted(&change(&request, &id, async |db| workers::delete(db, &id).await).await?).await)
+}
+
+/// Read how many jobs waited and ran, for each 10 seconds of the last hour, newest first
+#[utoipa::path(get, path = "/v1/queue", tag = "Workers", responses((status = 200, body = Data<Vec<QueueSample>>)))]
+async fn get_queue(caller: Caller, _: Query<Nothing>) -> Result<Json<Data<Vec<QueueSample>>>> {
+    caller.require_operator(DEED)?;
+    Ok(reply::data(queue::history(&caller.api.pool).await?))
 }

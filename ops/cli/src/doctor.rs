@@ -11,6 +11,9 @@ use clap::Args;
 use crate::installation::Installation;
 use crate::postgres;
 
+const PACKAGES: &str =
+    "install what is missing: `ops/up` does in a checkout, and `install` in a release archive";
+
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
@@ -72,7 +75,7 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
                 "use a host whose KVM runs a stock kernel: bare metal, or one with nested virtualization",
             )
         }
-        Err(error) => (Err(error), driver == DriverName::Qemu, "run ops/up"),
+        Err(error) => (Err(error), driver == DriverName::Qemu, PACKAGES),
     };
     report.line("QEMU", needed, found, cure)?;
     let found = drivers::check_containers().map(|()| works("runc and cgroup2 are there"));
@@ -98,7 +101,7 @@ async fn check_state(report: &mut Report, Options { installation, postgres, .. }
             "Postgres",
             true,
             found.map(|version| format!("{version} is there for `berm dev`")),
-            "run ops/up",
+            PACKAGES,
         )?;
         let folder = installation.data_dir.ancestors().find(|folder| folder.exists()).unwrap_or(".".as_ref());
         let found =

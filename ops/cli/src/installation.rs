@@ -14,7 +14,7 @@ use url::Url;
 #[derive(Debug, Clone, Args)]
 pub struct Installation {
     /// The folder of `berm dev`. Other commands use its database and store, unless they are given others
-    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = files::default_folder("/var/lib", "XDG_DATA_HOME", ".local/share"))]
+    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
     pub data_dir: PathBuf,
 
     /// postgres://user:password@host/database
@@ -29,6 +29,10 @@ pub struct Installation {
     /// one [default: `master.key` in the data folder]
     #[arg(long, env = "BERM_MASTER_KEY_FILE", global = true)]
     pub master_key_file: Option<PathBuf>,
+}
+
+pub fn default_data_dir() -> PathBuf {
+    files::default_folder("/var/lib", "XDG_DATA_HOME", ".local/share")
 }
 
 impl Installation {

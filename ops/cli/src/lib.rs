@@ -2,22 +2,28 @@
 
 mod admin;
 mod backups;
+mod client;
 mod dev;
 mod doctor;
 mod images;
 mod installation;
 pub mod postgres;
 mod roles;
-
 mod telemetry;
 mod templates;
 
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use self::installation::Installation;
+
+/// As if SIGPIPE had ended it.
+const BROKEN_PIPE: u8 = 141;
 
 /// Self-hosted sandboxes that can be checkpointed and forked.
 #[derive(Parser)]
@@ -25,6 +31,8 @@ use self::installation::Installation;
 enum Command {
     /// Run everything on this machine: a private Postgres, the API, the scheduler and workers
     Dev(Box<dev::Options>),
+    #[command(flatten)]
+    Client(client::Command),
     /// Serve the HTTP API
     Api(roles::Api),
     /// Run sandboxes
@@ -51,19 +59,44 @@ enum Command {
     Image(admin::Scoped<images::Image>),
     /// Add, list and delete the templates of Apps
     Template(admin::Scoped<templates::Template>),
+    /// Print the script that gives a shell completions for berm
+    Completions { shell: clap_complete::Shell },
 }
 
-pub fn run() -> Result<()> {
+pub fn run() -> ExitCode {
     let matches = Command::command().get_matches();
-    let command = Command::from_arg_matches(&matches)?;
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (is_client, failure) = match &command {
+        Command::Client(client) => (true, client.failure()),
+        _ => (false, ExitCode::FAILURE),
+    };
+    start(command, &matches).unwrap_or_else(|error| {
+        // Whoever read the output has seen enough.
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+            && is_client
+        {
+            return BROKEN_PIPE.into();
+        }
+        client::note(&format!("berm: {error:#}"));
+        failure
+    })
+}
+
+fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     if let Command::Worker(_) | Command::Dev(_) | Command::Doctor(_) = command {
         berm_worker::sys::mounts::make_private()?;
     }
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
-        match command {
+        let done = match command {
             Command::Dev(options) => {
-                dev::run(*options, dev::as_variables(&Command::command(), &matches)).await
+                dev::run(*options, dev::as_variables(&Command::command(), matches)).await
+            }
+            Command::Client(client) => return client.run().await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Command::command(), "berm", &mut script);
+                Ok(std::io::stdout().write_all(&script)?)
             }
             Command::Api(role) => role.run().await,
             Command::Worker(role) => role.run().await,
@@ -80,7 +113,8 @@ pub fn run() -> Result<()> {
             Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Template(scoped) => scoped.command.run(&scoped.installation).await,
             Command::Image(scoped) => scoped.command.run(&scoped.installation).await,
-        }
+        };
+        done.map(|()| ExitCode::SUCCESS)
     });
     runtime.shutdown_background();
     result
@@ -97,4 +131,14 @@ fn on_signal() -> Result<CancellationToken> {
         });
     }
     Ok(token)
+}
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}
+
+#[test]
+fn no_two_flags_of_a_command_clash() {
+    Command::command().debug_assert();
 }

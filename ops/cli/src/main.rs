@@ -1,11 +1,3 @@
-use std::process::ExitCode;
-
-fn main() -> ExitCode {
-    match berm::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("berm: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+fn main() -> std::process::ExitCode {
+    berm::run()
 }

@@ -43,6 +43,18 @@ impl Dev {
         Self { process, client, folder: folder.into(), _logs: logs }
     }
 
+    /// Runs the commands that it printed for a user to try, and returns their output.
+    #[track_caller]
+    pub fn try_its_example(&self) -> String {
+        let log = self.process.log();
+        let lines: Vec<_> = log
+            .lines()
+            .skip_while(|line| !line.starts_with("Try this"))
+            .filter(|line| line.starts_with("  "))
+            .collect();
+        crate::bash("/", &lines.join("\n"))
+    }
+
     /// Requires that it ends well, and leaves no process, cgroup or mount.
     #[track_caller]
     pub fn end(mut self, signal: Signal) {

@@ -5,6 +5,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod audit;
+mod browser;
 mod bucket;
 mod client;
 mod cluster;
@@ -23,6 +24,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use self::browser::Browser;
 pub use self::bucket::Bucket;
 pub use self::client::{Client, Reply, Request};
 pub use self::cluster::Cluster;
@@ -79,6 +81,17 @@ pub fn tool(name: &str) -> Command {
     let installed = binary().ancestors().nth(2).unwrap().join("tools").join(name);
     let found = Some(installed).filter(|path| path.exists()).or(berm_worker::sys::programs::locate(name));
     Command::new(found.unwrap_or_else(|| panic!("{name} is not installed; run ops/test")))
+}
+
+/// A file of the checkout.
+pub fn source(path: &str) -> PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+/// The folder with the packages from npm.
+pub fn node_tools() -> PathBuf {
+    assert!(source("tests/node/node_modules").exists(), "run `npm ci` in tests/node, as ops/test does");
+    source("tests/node")
 }
 
 /// Runs the calling test again in a new namespace (`--net` or `--mount`), after `script`. That run

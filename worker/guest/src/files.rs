@@ -15,7 +15,8 @@ pub enum Query {
     /// Answered by `File`, then any content as `Output`.
     Read { path: String, part: Part, unless: Vec<String> },
     /// Answered by a tar.zst as `Output`.
-    Export,
+    /// An empty path is the whole working folder.
+    Export { path: String },
 }
 
 /// If the agent answers `Ready`, the content follows as `Data` up to an `End`.

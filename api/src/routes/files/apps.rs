@@ -6,11 +6,11 @@ use berm_core::id::AppId;
 use utoipa_axum::routes;
 
 use super::list::{self, FileQuery};
-use super::read::{self, ReadQuery};
+use super::read::{self, ExportQuery, ReadQuery};
 use super::write::{self, EditQuery, Edited, ImportQuery, Imported, NewContent};
 use super::{FilePath, Routes};
 use crate::auth::Caller;
-use crate::input::{Id, Nothing, Query};
+use crate::input::{Id, Query};
 use crate::mutation::Upload;
 use crate::openapi::Binary;
 use crate::reply::{self, Result, Results};
@@ -80,10 +80,14 @@ async fn delete_app_file(
     write::delete(upload, id.as_str(), path, query).await
 }
 
-/// Export the working folder as a tar.zst
-#[utoipa::path(get, path = "/api/apps/{id}/archive", tag = "Apps", responses((status = 200, body = Binary, content_type = "application/zstd")))]
-async fn export_app_files(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) -> Result<Response> {
-    read::export(&caller, id.as_str()).await
+/// Export the working folder, or a part of it, as a tar.zst
+#[utoipa::path(get, path = "/api/apps/{id}/archive", tag = "Apps", params(ExportQuery), responses((status = 200, body = Binary, content_type = "application/zstd")))]
+async fn export_app_files(
+    caller: Caller,
+    Id(id): Id<AppId>,
+    Query(query): Query<ExportQuery>,
+) -> Result<Response> {
+    read::export(&caller, id.as_str(), true, query).await
 }
 
 /// Merge in a tar archive: plain, gzip or zstd

@@ -6,11 +6,11 @@ use berm_core::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use super::list::{self, FileQuery};
-use super::read::{self, ReadQuery};
+use super::read::{self, ExportQuery, ReadQuery};
 use super::write::{self, EditQuery, Edited, ImportQuery, Imported, NewContent};
 use super::{FilePath, Routes};
 use crate::auth::Caller;
-use crate::input::{Id, Nothing, Query};
+use crate::input::{Id, Query};
 use crate::mutation::Upload;
 use crate::openapi::Binary;
 use crate::reply::{self, Data, List, Result};
@@ -81,14 +81,14 @@ async fn delete_environment_file(
     write::delete(upload, id.as_str(), path, query).await
 }
 
-/// Export the working folder as a tar.zst
-#[utoipa::path(get, path = "/v1/environments/{id}/archive", tag = "Environments", responses((status = 200, body = Binary, content_type = "application/zstd")))]
+/// Export the working folder, or a part of it, as a tar.zst
+#[utoipa::path(get, path = "/v1/environments/{id}/archive", tag = "Environments", params(ExportQuery), responses((status = 200, body = Binary, content_type = "application/zstd")))]
 async fn export_environment_files(
     caller: Caller,
     Id(id): Id<EnvironmentId>,
-    _: Query<Nothing>,
+    Query(query): Query<ExportQuery>,
 ) -> Result<Response> {
-    read::export(&caller, id.as_str()).await
+    read::export(&caller, id.as_str(), false, query).await
 }
 
 /// Merge in a tar archive: plain, gzip or zstd

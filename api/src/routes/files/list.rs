@@ -3,7 +3,7 @@
 use berm_core::calls::Ask;
 use berm_core::page::Page;
 use berm_guest::files::{self, Found, Listing, MATCH_CHARS, MATCHES_PER_FILE, Search};
-use berm_guest::paths::Access;
+
 use berm_guest::protocol::Reply;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -83,11 +83,7 @@ impl Match {
 }
 
 pub async fn list(caller: &Caller, owner: &str, guarded: bool, query: FileQuery) -> Result<Page<Found>> {
-    let folder = query
-        .path
-        .as_deref()
-        .map_or(".", |path| path.strip_suffix('/').filter(|path| !path.is_empty()).unwrap_or(path));
-    super::check_path(folder, guarded, Access::Read)?;
+    let folder = super::path_in_query(query.path.as_deref(), guarded)?;
     let (limit, sort) = (query.limit.unwrap_or(50), query.sort.unwrap_or_default());
     let listing = Listing {
         folder: folder.into(),

@@ -51,6 +51,13 @@ fn check_path(path: &str, guarded: bool, access: Access) -> Result<(), Failure> 
     Ok(if guarded { paths::check_guards(path.as_bytes(), access) } else { Ok(()) }?)
 }
 
+/// It may end in `/`. Without one, the working folder is meant.
+fn path_in_query(given: Option<&str>, guarded: bool) -> Result<&str, Failure> {
+    let path =
+        given.map_or(".", |path| path.strip_suffix('/').filter(|path| !path.is_empty()).unwrap_or(path));
+    check_path(path, guarded, Access::Read).map(|()| path)
+}
+
 /// The hashes that a conditional header lists. Quotes that a shell has eaten do no harm.
 fn tags(headers: &HeaderMap, name: HeaderName) -> Option<Vec<String>> {
     let lists = headers.get_all(&name).iter().map(|value| value.to_str().unwrap_or_default());

@@ -113,7 +113,19 @@ pub async fn read<R: IntoResponse>(
     Ok((common, view(text)).into_response())
 }
 
-pub async fn export(caller: &Caller, owner: &str) -> Result<Response> {
-    let body = visits::visit(caller, owner, Ask::Files(files::Query::Export)).await?.into_body().await?;
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ExportQuery {
+    /// A file or folder, to export only that. It keeps its path.
+    path: Option<String>,
+}
+
+impl Check for ExportQuery {}
+
+pub async fn export(caller: &Caller, owner: &str, guarded: bool, query: ExportQuery) -> Result<Response> {
+    let path = super::path_in_query(query.path.as_deref(), guarded)?.split('/').filter(|name| *name != ".");
+    let ask = Ask::Files(files::Query::Export { path: path.collect::<Vec<_>>().join("/") });
+    let body = visits::visit(caller, owner, ask).await?.into_body().await?;
     Ok(([(CONTENT_TYPE, "application/zstd")], body).into_response())
 }

@@ -1,7 +1,7 @@
 //! `berm dev`: a whole installation in one folder.
 
-mod client;
 mod processes;
+mod welcome;
 
 use std::ffi::OsString;
 use std::fs;
@@ -98,9 +98,10 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
     while !processes.are_ready(&pool).await? {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    let file = client::publish(&pool, &installation.data_dir, address).await.context("write client.json")?;
+    let login =
+        welcome::publish(&pool, &installation.data_dir, address).await.context("write client.json")?;
     pool.close().await;
-    client::announce(&file, address, &choice)?;
+    welcome::announce(&login, &installation.data_dir, &choice)?;
     processes.supervise().await
 }
 

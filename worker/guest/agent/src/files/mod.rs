@@ -65,7 +65,7 @@ impl Workdir {
         let answered = match query {
             Query::List(listing) => self.list(&listing, wire),
             Query::Read { path, part, unless } => self.read(&path, part, &unless, wire),
-            Query::Export => self.export(wire),
+            Query::Export { path } => self.export(path.as_ref(), wire),
         };
         answered.map(|()| Reply::Done).map_err(explain)
     }

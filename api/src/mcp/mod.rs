@@ -1,0 +1,133 @@
+//! MCP at `/mcp`. A tool call is made into a request to the API's own routes, under the caller's token.
+//! There are no sessions, so any API process answers any call.
+
+mod tools;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::routing::{MethodRouter, any};
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+    PaginatedRequestParams, ServerCapabilities, ServerConfig,
+};
+use rmcp::service::RequestContext;
+use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
+use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
+use rmcp::{ErrorData, RoleServer, ServerHandler};
+use serde_json::Value;
+use tower_service::Service;
+
+use self::tools::Tool;
+use crate::Api;
+use crate::auth::Caller;
+
+const REQUEST_LIMIT: usize = 8 << 20;
+/// More would not fit in a model's context.
+const RESULT_LIMIT: usize = 2 << 20;
+/// Clients give up on a call after a minute.
+const RUN_WAIT_SECONDS: u32 = 50;
+
+const INSTRUCTIONS: &str = "berm runs Linux sandboxes. An App (app_…) is a Git workspace in /app that takes \
+    commands and commits. An Environment (env_…) is a root filesystem, worked on in /workspace, that takes Runs, \
+    is checkpointed after each, and can be forked and rolled back. File paths are relative to those folders. \
+    To repeat a call safely after a lost answer, give it the same idempotency_key.";
+
+#[derive(Clone)]
+struct Server {
+    routes: Router,
+    tools: Arc<[Tool]>,
+}
+
+/// `document` describes `routes`.
+pub fn route(routes: Router, document: &Value) -> anyhow::Result<MethodRouter<Api>> {
+    let server = Server { routes, tools: tools::all(document)?.into() };
+    // No page can make a browser send the token, so any `Host` and `Origin` are safe.
+    let config = StreamableHttpServerConfig::default()
+        .disable_allowed_hosts()
+        .with_legacy_session_mode(false)
+        .with_json_response(true)
+        .with_max_request_body_bytes(REQUEST_LIMIT);
+    let service = StreamableHttpService::new(
+        move || Ok(server.clone()),
+        Arc::new(NeverSessionManager::default()),
+        config,
+    );
+    Ok(any(async move |_: Caller, request: Request| service.handle(request).await.map(Body::new)))
+}
+
+impl Server {
+    async fn ask(&self, caller: &Parts, mut request: Request) -> anyhow::Result<CallToolResult> {
+        request
+            .headers_mut()
+            .extend(caller.headers.get(AUTHORIZATION).map(|token| (AUTHORIZATION, token.clone())));
+        let (head, body) = self.routes.clone().call(request).await?.into_parts();
+        let too_long =
+            |_| anyhow::anyhow!("The result broke off, or is over 2 MiB. Ask for less, or use the HTTP API.");
+        let bytes = to_bytes(body, RESULT_LIMIT).await.map_err(too_long)?;
+        let Ok(Value::Object(mut body)) = serde_json::from_slice(&bytes) else {
+            return Ok(CallToolResult::success(vec![ContentBlock::text(String::from_utf8_lossy(&bytes))]));
+        };
+        if !head.status.is_success() {
+            return Ok(CallToolResult::structured_error(body.into()));
+        }
+        let unwrapped = body.get_mut("data").filter(|data| data.is_object()).map(Value::take);
+        Ok(CallToolResult::structured(unwrapped.unwrap_or(body.into())))
+    }
+
+    async fn call(
+        &self,
+        caller: &Parts,
+        tool: &Tool,
+        call: CallToolRequestParams,
+    ) -> anyhow::Result<CallToolResult> {
+        let result = self.ask(caller, tool.request(call.arguments.unwrap_or_default())?).await?;
+        match result.structured_content.as_ref().and_then(|run| run["id"].as_str()) {
+            Some(id) if tool.listed.name == "create_run" => {
+                let wait =
+                    Request::get(format!("/v1/runs/{id}?wait={RUN_WAIT_SECONDS}")).body(Body::empty())?;
+                // The Run is accepted, so its id must reach the caller in any case.
+                let waited = self.ask(caller, wait).await.ok();
+                Ok(waited.filter(|waited| waited.is_error != Some(true)).unwrap_or(result))
+            }
+            _ => Ok(result),
+        }
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(Implementation::new("berm", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        Ok(ListToolsResult::with_all_items(self.tools.iter().map(|tool| tool.listed.clone()).collect()))
+    }
+
+    async fn call_tool(
+        &self,
+        call: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let tool = self.tools.iter().find(|tool| tool.listed.name == call.name);
+        let tool =
+            tool.ok_or_else(|| ErrorData::invalid_params(format!("No such tool: {:.100}", call.name), None))?;
+        let caller = context
+            .extensions
+            .get()
+            .ok_or_else(|| ErrorData::internal_error("The call came without HTTP.", None))?;
+        let refusal =
+            |error: anyhow::Error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]);
+        Ok(self.call(caller, tool, call).await.unwrap_or_else(refusal).into())
+    }
+}

@@ -1,0 +1,175 @@
+//! Local files as tar archives, and back.
+
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use berm_guest::tarballs;
+use ignore::WalkBuilder;
+use tar::EntryType;
+
+/// Packs `source` as `name`, less what Git ignores unless `all`. The same files give the same bytes, so
+/// that a retry is the same request. Returns how many files and links there are.
+pub fn pack(source: &Path, name: &Path, all: bool, archive: &File, each: impl Fn()) -> Result<u64> {
+    let (mut builder, mut files) = (tar::Builder::new(zstd::Encoder::new(archive, 1)?), 0);
+    builder.follow_symlinks(false);
+    builder.sparse(false);
+    let source = &fs::canonicalize(source)?;
+    let mut walk = WalkBuilder::new(source);
+    walk.standard_filters(!all).hidden(false).ignore(false).require_git(false).sort_by_file_name(Ord::cmp);
+    // Only inside a repository do the rules of folders above apply, and never to Git's own files.
+    walk.parents(
+        !all && source.ancestors().any(|folder| folder.join(".git").exists())
+            && !source.join(".git").exists(),
+    );
+    let history = Some(source.join(".git")).filter(|history| history.is_dir());
+    let outside = history.clone();
+    let files_of_history = history.iter().flat_map(|history| {
+        WalkBuilder::new(history).standard_filters(false).sort_by_file_name(Ord::cmp).build()
+    });
+    for entry in walk
+        .filter_entry(move |entry| Some(entry.path()) != outside.as_deref())
+        .build()
+        .chain(files_of_history)
+    {
+        let entry = entry?;
+        let path: PathBuf = name.join(entry.path().strip_prefix(source)?).components().collect();
+        let Some(kind) =
+            entry.file_type().filter(|kind| kind.is_file() || kind.is_dir() || kind.is_symlink())
+        else {
+            continue;
+        };
+        if !path.as_os_str().is_empty() {
+            builder
+                .append_path_with_name(entry.path(), path)
+                .with_context(|| format!("cannot read {}", entry.path().display()))?;
+        }
+        if !kind.is_dir() {
+            files += 1;
+            each();
+        }
+    }
+    builder.into_inner()?.finish()?;
+    Ok(files)
+}
+
+/// Copies what is at `name` in an archive from a guest to the place that `target` gives for a folder
+/// (true) or a file. All is unpacked aside first, so a bad archive changes nothing. Returns how many
+/// files and links there are.
+pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf) -> Result<u64> {
+    let real = |path: PathBuf| fs::canonicalize(&path).or_else(|_| std::path::absolute(path));
+    let folder = real(target(true))?;
+    let near = folder.ancestors().find(|folder| folder.is_dir()).context("it has no folder")?;
+    let aside = tempfile::Builder::new().prefix(".berm-").tempdir_in(near);
+    let aside = aside.with_context(|| format!("cannot write in {}", near.display()))?;
+    let root = aside.path().join("files");
+    let (files, unpacked) = (unpack_into(archive, &root)?, root.join(name));
+    // No link of the guest's may be on the way to it.
+    ensure!(
+        !name.ancestors().skip(1).any(|above| root.join(above).is_symlink()),
+        "the archive has a link above {}",
+        name.display()
+    );
+    let target =
+        real(target(unpacked.symlink_metadata().context("the archive lacks what was asked for")?.is_dir()))?;
+    merge(&unpacked, &target, &|_, _| Ok(()))?;
+    target.parent().map(fs::create_dir_all).transpose()?;
+    merge(&unpacked, &target, &|from, to| fs::rename(from, to)).map(|()| files)
+}
+
+/// Links are made last, and only in real folders, so that nothing is written through one.
+fn unpack_into(archive: impl Read, root: &Path) -> Result<u64> {
+    let (mut files, mut links) = (0, Vec::new());
+    fs::create_dir(root)?;
+    let is_whole = tarballs::each_entry(tarballs::decompress(archive)?, |path, entry| {
+        let path = Path::new(OsStr::from_bytes(path));
+        ensure!(
+            path.components().all(|part| matches!(part, Component::Normal(_))),
+            "it would leave the folder"
+        );
+        let path = root.join(path);
+        path.parent().map(fs::create_dir_all).transpose()?;
+        match entry.header().entry_type() {
+            EntryType::Directory => {
+                return Ok(DirBuilder::new()
+                    .recursive(true)
+                    .mode(entry.header().mode()? & 0o777 | 0o700)
+                    .create(path)?);
+            }
+            EntryType::Regular => drop(entry.unpack(path)?),
+            EntryType::Symlink => {
+                links.push((entry.link_name()?.context("it leads nowhere")?.into_owned(), path))
+            }
+            _ => bail!("it is no file, folder or link"),
+        }
+        files += 1;
+        Ok(())
+    })?;
+    ensure!(is_whole, "the archive ends too soon");
+    links
+        .iter()
+        .try_for_each(|(to, path)| symlink(to, path))
+        .context("the archive has two things at one path")?;
+    Ok(files)
+}
+
+/// Follows no link on either side, and never puts a file in the place of a folder, or the reverse.
+fn merge(from: &Path, to: &Path, place: &impl Fn(&Path, &Path) -> io::Result<()>) -> Result<()> {
+    match (from.symlink_metadata()?.is_dir(), to.symlink_metadata().ok().map(|found| found.is_dir())) {
+        (true, Some(true)) => fs::read_dir(from)?
+            .collect::<io::Result<Vec<_>>>()?
+            .iter()
+            .try_for_each(|entry| merge(&entry.path(), &to.join(entry.file_name()), place)),
+        (is_folder, found) => {
+            ensure!(
+                found.is_none_or(|found| found == is_folder),
+                "{} is a folder on one side only",
+                to.display()
+            );
+            place(from, to).with_context(|| format!("cannot write {}", to.display()))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+
+    use super::*;
+
+    fn archive(entries: &[(&str, EntryType, &Path)]) -> io::Cursor<Vec<u8>> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for (name, kind, link) in entries {
+            let mut header = tar::Header::new_gnu();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_link_name_literal(link.as_os_str().as_bytes()).unwrap();
+            header.set_entry_type(*kind);
+            header.set_mode(0o755);
+            header.set_size(0);
+            header.set_cksum();
+            builder.append(&header, io::empty()).unwrap();
+        }
+        io::Cursor::new(builder.into_inner().unwrap())
+    }
+
+    #[test]
+    fn a_guests_archive_writes_nothing_outside_its_target_and_nothing_at_all_if_it_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let [target, outside] = ["target", "outside"].map(|name| folder.path().join(name));
+        [&target, &outside].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+        symlink(&outside, target.join("old-link")).unwrap();
+        let file = |name| (name, EntryType::Regular, Path::new(""));
+        for entries in [
+            [file("first"), file("../outside/x")],
+            [("link", EntryType::Symlink, &outside), file("link/x")],
+            [file("first"), file("old-link/x")],
+            [file("first"), ("hard", EntryType::Link, Path::new("first"))],
+        ] {
+            assert!(unpack(archive(&entries), Path::new(""), |_| target.clone()).is_err(), "{entries:?}");
+            assert_eq!([&target, &outside].map(|folder| fs::read_dir(folder).unwrap().count()), [1, 0]);
+        }
+    }
+}

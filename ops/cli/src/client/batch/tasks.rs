@@ -1,0 +1,89 @@
+//! The task file.
+
+use std::io::Read;
+
+use anyhow::{Result, anyhow, ensure};
+
+const FILE_LIMIT: u64 = 64 << 20;
+const TASK_LIMIT: usize = 100_000;
+
+/// Each line that is not blank, less the space around it.
+pub fn read(source: impl Read) -> Result<Vec<String>> {
+    let mut bytes = Vec::new();
+    source.take(FILE_LIMIT + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= FILE_LIMIT, "it is over 64 MiB");
+    let line_at = |offset: usize| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        anyhow!("line {} is not UTF-8; save the file as that", line_at(error.valid_up_to()))
+    })?;
+    text.find('\0').map_or(Ok(()), |at| {
+        Err(anyhow!("line {} has a NUL character; save the file as UTF-8", line_at(at)))
+    })?;
+    // Files that were joined have a byte-order mark inside.
+    let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
+    let tasks: Vec<_> =
+        lines.filter(|line| !line.is_empty()).take(TASK_LIMIT + 1).map(String::from).collect();
+    ensure!(!tasks.is_empty(), "it has no task");
+    ensure!(tasks.len() <= TASK_LIMIT, "it has over 100,000 tasks");
+    Ok(tasks)
+}
+
+/// Adds to `known` the tasks that it lacks, and returns the position there of each of `tasks`. So a
+/// task keeps its number when lines are added, moved or removed. A line that is there twice is two tasks.
+pub fn number(known: &mut Vec<String>, tasks: &[String]) -> Vec<usize> {
+    let mut free = std::collections::HashMap::<_, Vec<_>>::new();
+    known
+        .iter()
+        .enumerate()
+        .rev()
+        .for_each(|(position, task)| free.entry(task.clone()).or_default().push(position));
+    let place = |task: &String| {
+        free.get_mut(task).and_then(Vec::pop).unwrap_or_else(|| {
+            known.push(task.clone());
+            known.len() - 1
+        })
+    };
+    tasks.iter().map(place).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_no_list_of_tasks_is_refused_with_the_cause() {
+        for (bytes, cause) in [
+            (&b"a\n\xe9"[..], "line 2 is not UTF-8"),
+            (b"a\0\n\0", "line 1 has a NUL"),
+            (b" \n", "no task"),
+            (&b"a\n".repeat(100_001), "over 100,000"),
+        ] {
+            assert!(read(bytes).unwrap_err().to_string().contains(cause), "{cause}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn however_a_file_was_saved_it_has_the_same_tasks(
+            tasks in prop::collection::vec("[a-c#é]([a-c ]?[a-c])?", 1..8), mark in "\u{feff}?", end in "[ \t]?(\n|\r\n|\r){1,2}", last: bool,
+        ) {
+            let saved = format!("{mark}{}{}", tasks.join(&end), if last { &end } else { "" });
+            prop_assert_eq!(read(saved.as_bytes()).unwrap(), tasks);
+        }
+
+        #[test]
+        fn a_task_keeps_its_number_through_any_edit(files in prop::collection::vec(prop::collection::vec("[a-d]", 0..8), 1..5)) {
+            let mut known = Vec::new();
+            let first: Vec<_> = files.iter().map(|tasks| number(&mut known, tasks)).collect();
+            for (tasks, numbers) in files.iter().zip(first) {
+                prop_assert_eq!(&number(&mut known, tasks), &numbers);
+                prop_assert_eq!(&numbers.iter().map(|at| known[*at].clone()).collect::<Vec<_>>(), tasks);
+                prop_assert_eq!(numbers.iter().collect::<std::collections::HashSet<_>>().len(), tasks.len());
+            }
+        }
+    }
+}

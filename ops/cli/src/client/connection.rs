@@ -1,0 +1,80 @@
+//! Where the API is, and with which token.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::installation::default_data_dir;
+
+pub const FILE: &str = "client.json";
+
+/// What `berm dev` leaves in [`FILE`].
+#[derive(Serialize, Deserialize)]
+pub struct Login {
+    pub url: String,
+    pub token: String,
+}
+
+impl Login {
+    pub fn read(file: &Path) -> Result<Self> {
+        Ok(serde_json::from_slice(&std::fs::read(file)?)?)
+    }
+}
+
+#[derive(Args)]
+pub struct Connection {
+    /// The API's address [default: that in `client.json`]
+    #[arg(long, env = "BERM_URL", global = true)]
+    url: Option<String>,
+
+    /// A token for it [default: that in `client.json`]
+    #[arg(long, env = "BERM_TOKEN", global = true, hide_env_values = true)]
+    token: Option<String>,
+
+    /// The folder of `berm dev`, which has `client.json`
+    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
+    data_dir: PathBuf,
+
+    /// Given again with the same key, within 30 days, the command has no second effect
+    #[arg(long, global = true, value_parser = key)]
+    pub key: Option<String>,
+
+    /// How long to keep trying an API that has stopped answering
+    #[arg(long, env = "BERM_RETRY_SECONDS", global = true, default_value_t = 120)]
+    pub retry_seconds: u32,
+}
+
+fn key(text: &str) -> Result<String, &'static str> {
+    let fits = (1..=100).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+    fits.then(|| text.into()).ok_or("expected 1 to 100 ASCII characters, with no space")
+}
+
+impl Connection {
+    /// The file's token is never sent to another address than the file's.
+    pub fn login(&self) -> Result<(Url, String)> {
+        let given = |value: &Option<String>| {
+            value.as_deref().map(str::trim).filter(|it| !it.is_empty()).map(String::from)
+        };
+        let file = self.data_dir.join(FILE);
+        let saved = || {
+            let cure = || {
+                format!("start `berm dev`, or set BERM_URL and BERM_TOKEN; cannot read {}", file.display())
+            };
+            Login::read(&file).with_context(cure)
+        };
+        let (url, token) = match (given(&self.url), given(&self.token)) {
+            (Some(url), Some(token)) => (url, token),
+            (Some(_), None) => bail!("BERM_URL is set, so BERM_TOKEN must be too"),
+            (None, token) => saved().map(|saved| (saved.url, token.unwrap_or(saved.token)))?,
+        };
+        ensure!(
+            token.bytes().all(|byte| byte.is_ascii_graphic()),
+            "the token has a space or a character that no token has"
+        );
+        let parsed = Url::parse(&url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        Ok((parsed.with_context(|| format!("{url:?} is no address like http://127.0.0.1:7070"))?, token))
+    }
+}

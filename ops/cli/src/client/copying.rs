@@ -1,0 +1,132 @@
+//! Copying files in and out. Both go by archive, which keeps modes, times and links.
+
+use std::fs::File;
+use std::io::{Seek, Write, stdout};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use futures::TryStreamExt;
+use indicatif::ProgressBar;
+use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
+use reqwest::{Body, Method};
+use serde_json::{Value, json};
+use tokio_util::io::ReaderStream;
+
+use super::api::{Api, encode, unwrapped};
+use super::printing::{note, progress};
+use super::sandboxes::Kind;
+use super::{Client, archives};
+
+const PIECE_BYTES: usize = 256 << 10;
+
+/// A path below the working folder, which is itself empty.
+pub struct Remote {
+    path: PathBuf,
+    is_folder: bool,
+}
+
+pub fn relative(kind: &Kind, given: &str) -> Result<Remote> {
+    let path = Path::new(given).strip_prefix(kind.folder).unwrap_or(given.as_ref());
+    ensure!(
+        path.is_relative() && path.iter().all(|name| name != ".."),
+        "{given:?} is not inside {}; only a command reaches other files",
+        kind.folder
+    );
+    let path: PathBuf = path.iter().filter(|name| *name != ".").collect();
+    Ok(Remote { is_folder: given.ends_with('/') || path.as_os_str().is_empty(), path })
+}
+
+pub struct Packed {
+    archive: File,
+    files: u64,
+}
+
+pub fn pack(local: &Path, remote: &Remote, all: bool) -> Result<Packed> {
+    let name = match local.file_name() {
+        Some(name) if remote.is_folder && !local.is_dir() => remote.path.join(name),
+        _ => remote.path.clone(),
+    };
+    let (archive, bar) =
+        (tempfile::tempfile()?, progress("{spinner} {msg}: {human_pos} files", "Packing", 0));
+    let files = archives::pack(local, &name, all, &archive, || bar.inc(1));
+    Ok(Packed { files: files.with_context(|| format!("cannot pack {}", local.display()))?, archive })
+}
+
+/// As the whole working folder.
+pub fn pack_folder(local: &Path, all: bool) -> Result<Packed> {
+    ensure!(local.is_dir(), "{} is not a folder", local.display());
+    pack(local, &Remote { path: PathBuf::new(), is_folder: true }, all)
+}
+
+pub async fn push(api: &Api, sandbox: &str, Packed { mut archive, files }: Packed) -> Result<Value> {
+    let (key, bytes) = (api.next_key(), archive.metadata()?.len());
+    let bar = progress("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", bytes);
+    let upload = async || {
+        archive.rewind()?;
+        bar.reset();
+        let (bar, pieces) = (
+            bar.downgrade(),
+            ReaderStream::with_capacity(tokio::fs::File::from(archive.try_clone()?), PIECE_BYTES),
+        );
+        let body = Body::wrap_stream(
+            pieces.inspect_ok(move |piece| bar.upgrade().iter().for_each(|bar| bar.inc(piece.len() as u64))),
+        );
+        let request = api
+            .mutation(Method::PUT, &format!("{sandbox}/archive"), &key)
+            .header(CONTENT_TYPE, "application/zstd");
+        Ok(api.send(request.header(CONTENT_LENGTH, bytes).body(body)).await?.json().await?)
+    };
+    let imported = unwrapped(api.retrying(upload).await?);
+    bar.finish_and_clear();
+    if let Some(taken) = imported["files"].as_u64().filter(|taken| *taken < files) {
+        note(&format!(
+            "Files left out for a reserved name, such as .git, .env or node_modules: {}.",
+            files - taken
+        ));
+    }
+    Ok(imported)
+}
+
+/// Into a file of its own, so that a retry starts afresh.
+pub async fn download(api: &Api, path: &str, bar: &ProgressBar) -> Result<File> {
+    api.retrying(async || {
+        let mut response =
+            api.send(api.request(Method::GET, path).header(ACCEPT, "application/octet-stream")).await?;
+        let mut file = tempfile::tempfile()?;
+        bar.reset();
+        while let Some(piece) = response.chunk().await? {
+            file.write_all(&piece)?;
+            bar.inc(piece.len() as u64);
+        }
+        file.rewind()?;
+        Ok(file)
+    })
+    .await
+}
+
+pub async fn pull(
+    Client { api, printer }: &Client,
+    sandbox: &str,
+    remote: &Remote,
+    local: Option<PathBuf>,
+) -> Result<()> {
+    let bar = progress("{spinner} {msg}: {bytes}", "Copying", 0);
+    let (name, path) =
+        (remote.path.file_name().unwrap_or(".".as_ref()), encode(&remote.path.to_string_lossy()));
+    if local.as_deref() == Some("-".as_ref()) {
+        ensure!(!remote.is_folder, "only a file can be printed");
+        let mut file = download(api, &format!("{sandbox}/files/{path}"), &bar).await?;
+        bar.finish_and_clear();
+        return Ok(std::io::copy(&mut file, &mut stdout()).map(drop)?);
+    }
+    let archive = download(api, &format!("{sandbox}/archive?path={path}"), &bar).await?;
+    let files = archives::unpack(archive, &remote.path, |is_folder| match local.clone() {
+        Some(local) if !is_folder && (local.is_dir() || local.to_string_lossy().ends_with('/')) => {
+            local.join(name)
+        }
+        Some(local) => local,
+        None => name.into(),
+    })?;
+    bar.finish_and_clear();
+    printer.done(&json!({ "files": files }), &format!("Files copied: {files}."))
+}

@@ -1,0 +1,105 @@
+//! `berm batch`.
+
+use berm_harness::{Fate, Setup, source, wait_until};
+use rustix::process::Signal;
+
+use super::User;
+use super::interruptions::tapped;
+
+#[test]
+fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    user.sh(r"berm env create base --harness 'tr a-z A-Z'; berm run base 'echo 0 >answer'; echo 0 >answer
+        printf '\xef\xbb\xbfecho 1 >>answer; xargs <answer\r\n\r\necho 2 >>answer; exit 3\r\nsleep 600' >tasks");
+    user.fails("berm batch base tasks --out results --timeout 3", 1, "1 of 3");
+    let statuses = r#"jq -r '"\(.status) \(.exitCode) \(.changedFiles)"' results/*/status.json"#;
+    assert_eq!(user.sh(statuses), "completed 0 1\ncompleted 3 1\ntimed_out null 0");
+    assert_eq!(user.sh("cat results/1/output; git apply results/2/patch; xargs <answer"), "0 1\n0 2");
+    assert_eq!(user.sh("berm env list --json | jq length"), "1");
+
+    // The base has moved on, and so has the file. Only the new line is run, on the base as it was.
+    user.sh("berm run base 'echo later >answer'; cp -a results before; echo 'cat answer' >tasks; echo 'echo 1 >>answer; xargs <answer' >>tasks");
+    assert_eq!(user.sh("berm batch base tasks --out results --json | jq -c 'map(.number)'; diff -r {before,results}/1; cat results/4/output"), "[1,4]\n0");
+
+    let input = r#"echo '$(no) "script"' | berm batch base - --out input --command 'echo "$TASK"' --keep >/dev/null; cat input/1/output"#;
+    assert_eq!(user.sh(input), r#"$(no) "script""#);
+    assert_eq!(user.sh("berm run $(jq -r . input/1/environment.json) cat answer"), "later");
+    assert_eq!(
+        user.sh("echo plan | berm batch base - --out prompts --prompt >/dev/null; cat prompts/1/output"),
+        "PLAN"
+    );
+    user.fails("berm batch base tasks --out prompts", 1, "another --command or --prompt");
+    user.fails("berm batch base tasks --out .", 1, "has other files");
+}
+
+#[test]
+fn killed_at_any_request_and_started_again_it_repeats_nothing() {
+    const TASKS: usize = 6;
+    let berm = Setup::containers().start();
+    let (tap, user) = tapped(&berm);
+    // Each Run that was ever accepted, also of forks that are deleted.
+    berm.database.sql(
+        "CREATE TABLE seen (run text);
+         CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO seen VALUES (NEW.id); RETURN NEW; END $$;
+         CREATE TRIGGER see AFTER INSERT ON runs FOR EACH ROW EXECUTE FUNCTION see()",
+    );
+    user.sh(&format!("berm env create base; seq {TASKS} >tasks"));
+    let batch = "berm batch base tasks --out results -j 2 --command 'echo $TASK | tee -a log'";
+    let mut kills = 0;
+    for allowed in 3.. {
+        let (mut process, mut count) = (user.start(batch), 0);
+        let pid = process.pid.clone();
+        tap.on_steps(move |_| {
+            count += 1;
+            if count == allowed {
+                pid.signal(if allowed % 3 == 0 { Signal::INT } else { Signal::KILL });
+            }
+            Fate::Pass
+        });
+        wait_until("its end", || !process.pid.is_alive());
+        if process.end(Signal::KILL).success() {
+            break;
+        }
+        kills += 1;
+        assert!(kills < 100, "{}", process.log());
+    }
+    assert!(kills > 5, "{kills}");
+    assert_eq!(user.sh("cat results/*/output | xargs"), "1 2 3 4 5 6");
+    assert_eq!(berm.database.sql("SELECT * FROM seen").len(), TASKS);
+    assert_eq!(berm.get("/v1/environments").data(200).as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn no_more_run_at_once_than_were_asked_for_and_a_folder_has_one_batch() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    user.sh("berm env create base; seq 5 >tasks");
+    let batch = "berm batch base tasks --out results -j 3 --command 'until [ -e go ]; do sleep 0.1; done'";
+    let (mut process, running) =
+        (user.start(batch), || berm.get("/v1/jobs?kind=run&status=running").data(200));
+    wait_until("three Runs", || running().as_array().unwrap().len() == 3);
+    user.fails(batch, 1, "already using");
+    assert_eq!(process.end(Signal::INT).code(), Some(130));
+    assert_eq!(user.sh("berm env list --json | jq length"), "4");
+    user.sh(
+        "for job in $(berm job list --status running --json | jq -r '.[].id'); do berm job cancel $job; done",
+    );
+}
+
+#[test]
+fn a_folder_of_version_1_opens() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    user.sh(&format!(
+        "cp -r {:?} results; echo 'echo hi | tee note' >tasks",
+        source("tests/formats/batch-v1")
+    ));
+    let again = "berm batch $(jq -r .environmentId results/batch.json) tasks --out results --json | jq -c '.[] | [.number, .exitCode]'";
+    assert_eq!(user.sh(again), "[1,0]");
+    user.fails(
+        &format!("sed -i 's/\"version\": 1/\"version\": 2/' results/batch.json; {again}"),
+        1,
+        "later version",
+    );
+}
