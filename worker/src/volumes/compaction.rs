@@ -128,15 +128,17 @@ struct Sharing {
 /// Holes stay holes.
 fn join(region: &Region, checkpoint: &File, volume: Option<&File>, scratch: &Path) -> Result<()> {
     let (Some(first), Some(last)) = (region.first(), region.last()) else { return Ok(()) };
-    let copy = tempfile::tempfile_in(scratch)?;
+    let (copy, mut bytes) = (tempfile::tempfile_in(scratch)?, vec![0; (last.end - first.start) as usize]);
+    checkpoint.read_exact_at(&mut bytes, first.start)?;
     for run in region.chunk_by(|one, next| one.end == next.start) {
-        let mut bytes = vec![0; (run[run.len() - 1].end - run[0].start) as usize];
-        checkpoint.read_exact_at(&mut bytes, run[0].start)?;
-        copy.write_all_at(&bytes, run[0].start - first.start)?;
+        let (start, end) = (run[0].start - first.start, run[run.len() - 1].end - first.start);
+        copy.write_all_at(&bytes[start as usize..end as usize], start)?;
     }
     // What takes the place of durable blocks must be durable.
     copy.sync_data()?;
     for file in volume.into_iter().chain([checkpoint]) {
+        // The kernel would read what it compares a page at a time, with the guest's writes held up.
+        file.read_exact_at(&mut bytes, first.start)?;
         let (length, target) = (last.end - first.start, file.as_raw_fd().into());
         let mut sharing =
             Sharing { length, targets: 1, target, target_offset: first.start, ..Sharing::default() };
