@@ -20,6 +20,7 @@ if [ ! -s sources.list ]; then
 fi
 apt-config dump | grep -E '^Acquire::(https?::Proxy|Check-)' >apt.conf || true
 
+# From its archive, each program maps the locale as one file and not as twelve.
 # The last hook removes what came from this host, so that no sandbox sees it.
 # shellcheck disable=SC2016 # mmdebstrap passes the root as $1
 mmdebstrap --format=tar --variant=apt --include="$packages" --aptopt=apt.conf \
@@ -27,6 +28,7 @@ mmdebstrap --format=tar --variant=apt --include="$packages" --aptopt=apt.conf \
   --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
   --customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash editor' \
   --customize-hook='chroot "$1" useradd --uid 1001 --gid editor --home-dir /home/editor server' \
+  --customize-hook='chroot "$1" localedef --add-to-archive /usr/lib/locale/C.utf8' \
   --customize-hook='printf "[user]\nname = berm\nemail = berm@localhost\n[safe]\ndirectory = *\n" >"$1/etc/gitconfig"' \
   --customize-hook='cd "$1/etc" && rm -f apt/apt.conf.d/99mmdebstrap hostname resolv.conf && echo sandbox >hostname && : >resolv.conf && printf "127.0.0.1 localhost\n::1 localhost\n" >hosts' \
   "$VERSION_CODENAME" - - <sources.list >"$out"

@@ -59,7 +59,12 @@ pub fn command(exec: &Exec, sandbox: &Prepare, group: &Group) -> Result<Command>
         Role::Terminal => command.env("TERM", "xterm-256color"),
         _ => command.envs(UNATTENDED_ENV),
     };
-    command.env("HOME", &sandbox.user.home).env("USER", name).envs(network::trust_variables(sandbox));
+    // Without `SHELL`, Bash would look the user up at each start.
+    command
+        .env("HOME", &sandbox.user.home)
+        .env("USER", name)
+        .env("SHELL", shell)
+        .envs(network::trust_variables(sandbox));
     command
         .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
         .envs(exec.env.iter().cloned());
