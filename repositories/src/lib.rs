@@ -1,12 +1,14 @@
-//! Makes Git repositories for new sandboxes, as archives for their agents to unpack. Only
-//! repositories that were made here are ever opened: a guest's could name filters to run.
+//! Makes Git repositories for new sandboxes, as archives for their agents to unpack. A guest's
+//! repository is never opened, because it could name filters to run.
 
 mod clone;
 mod https;
 pub mod template;
 
+use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gix::{Repository, ThreadSafeRepository, create, open};
@@ -24,6 +26,12 @@ fn init(folder: &Path) -> Result<Repository> {
     fs::remove_dir_all(folder.join(".git/hooks"))?;
     fs::create_dir(folder.join(".git/hooks"))?;
     Ok(repository.to_thread_local())
+}
+
+/// The paths in the index of a user's own working folder.
+pub fn tracked_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let index = gix::open_opts(folder, open::Options::isolated())?.index_or_empty()?;
+    Ok(index.entries().iter().map(|entry| folder.join(OsStr::from_bytes(entry.path(&index)))).collect())
 }
 
 /// Makes HEAD and the index those of a commit, on a branch or detached.

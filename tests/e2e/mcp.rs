@@ -95,6 +95,7 @@ fn every_tool_does_its_work() {
     let run = agent.call("create_run", json!({ "id": base, "command": "echo hi | tee new" }));
     assert_eq!([&run["output"], &run["diff"]["files"][0]["path"]], ["hi\n", "new"]);
     assert!(text(&agent.call("get_run_diff", json!({ "id": run["id"] }))).contains("+hi"));
+    assert_eq!(agent.call("get_run_output", json!({ "id": run["id"], "offset": 1 })), "i\n");
     assert_eq!(agent.call("get_job", json!({ "id": run["jobId"] }))["status"], "succeeded");
     assert_eq!(agent.call("list_runs", json!({ "id": base }))["data"][0]["id"], run["id"]);
     assert_eq!(agent.call("list_checkpoints", json!({ "id": base }))["data"][1]["id"], saved);
@@ -142,6 +143,16 @@ fn tokens_keys_and_limits_hold_as_over_http() {
     agent.refused("read_file", json!({ "id": app.id, "path": "../../../../v1/tokens" }), "invalid_path");
     agent.refused("get_job", json!({ "id": "../tokens" }), "not_found");
     assert!(text(&agent.ask("callTool", json!({ "name": "absent" }))["thrown"]).contains("No such tool"));
-    let run = berm.environment().run("for n in {1..30}; do seq 20000 >$n; done");
-    agent.refused("get_run_diff", json!({ "id": run["id"] }), "over 2 MiB");
+    let environment = berm.environment();
+    let run = environment.run("seq 100000");
+    let output = agent.call("get_run_output", json!({ "id": run["id"] }));
+    let output = text(&output);
+    assert!(
+        output.starts_with("1\n")
+            && output.contains("[523359 bytes are left out")
+            && output.ends_with("\n100000\n")
+    );
+    assert_eq!(agent.call("list_runs", json!({ "id": environment.id }))["data"][0].get("output"), None);
+    environment.sh(r"head -c 500000 /dev/zero | tr '\0' '\1' >long");
+    agent.refused("read_file", json!({ "id": environment.id, "path": "long" }), "over 2 MiB");
 }

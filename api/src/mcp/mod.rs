@@ -1,12 +1,13 @@
 //! MCP at `/mcp`. A tool call is made into a request to the API's own routes, under the caller's token.
 //! There are no sessions, so any API process answers any call.
 
+mod results;
 mod tools;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
@@ -27,8 +28,6 @@ use crate::Api;
 use crate::auth::Caller;
 
 const REQUEST_LIMIT: usize = 8 << 20;
-/// More would not fit in a model's context.
-const RESULT_LIMIT: usize = 2 << 20;
 /// Clients give up on a call after a minute.
 const RUN_WAIT_SECONDS: u32 = 50;
 
@@ -65,18 +64,8 @@ impl Server {
         request
             .headers_mut()
             .extend(caller.headers.get(AUTHORIZATION).map(|token| (AUTHORIZATION, token.clone())));
-        let (head, body) = self.routes.clone().call(request).await?.into_parts();
-        let too_long =
-            |_| anyhow::anyhow!("The result broke off, or is over 2 MiB. Ask for less, or use the HTTP API.");
-        let bytes = to_bytes(body, RESULT_LIMIT).await.map_err(too_long)?;
-        let Ok(Value::Object(mut body)) = serde_json::from_slice(&bytes) else {
-            return Ok(CallToolResult::success(vec![ContentBlock::text(String::from_utf8_lossy(&bytes))]));
-        };
-        if !head.status.is_success() {
-            return Ok(CallToolResult::structured_error(body.into()));
-        }
-        let unwrapped = body.get_mut("data").filter(|data| data.is_object()).map(Value::take);
-        Ok(CallToolResult::structured(unwrapped.unwrap_or(body.into())))
+        let Ok(response) = self.routes.clone().call(request).await;
+        results::of(response).await
     }
 
     async fn call(

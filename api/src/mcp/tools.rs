@@ -61,6 +61,12 @@ const TOOLS: &[(&str, &str, &str, &str)] = &[
     ),
     ("list_runs", "list_runs", ENVIRONMENT, "List an Environment's Runs, newest first."),
     ("get_run", "get_run", RUN, "Read a Run, or wait for it to end."),
+    (
+        "get_run_output",
+        "get_run_output",
+        RUN,
+        "Read a Run's output past the 64 KiB that the Run itself has: 32 KiB from `offset`, and the last 32 KiB.",
+    ),
     ("get_run_diff", "get_run_diff", RUN, "Read what a Run changed in /workspace, as a patch."),
     ("cancel_run", "cancel_run", RUN, "Cancel a Run."),
     (
@@ -94,6 +100,10 @@ const TOOLS: &[(&str, &str, &str, &str)] = &[
         "Read a job, or wait for it to end. An error names the job of a call that took too long.",
     ),
 ];
+
+/// Parameters that a tool does not offer.
+const HIDDEN: &[[&str; 2]] =
+    &[["list_files", "content"], ["list_files", "pattern"], ["get_run_output", "follow"]];
 
 pub struct Tool {
     pub listed: rmcp::model::Tool,
@@ -140,6 +150,9 @@ impl Tool {
             operation["parameters"].as_array().into_iter().flatten().filter(|it| it["in"] != "header")
         {
             let field = parameter["name"].as_str().context("a parameter has no name")?;
+            if HIDDEN.contains(&[name, field]) {
+                continue;
+            }
             properties[field] = inlined(document, &parameter["schema"]);
             if let Some(text) = if field == "id" { Some(id) } else { parameter["description"].as_str() } {
                 properties[field]["description"] = text.into();
@@ -175,6 +188,9 @@ impl Tool {
         let mut path = match arguments.get("id").and_then(Value::as_str) {
             Some(id) if self.takes_either && id.starts_with("env_") => {
                 self.route.replace("/api/apps", "/v1/environments")
+            }
+            Some(id) if self.takes_either && !id.starts_with("app_") => {
+                bail!("`id` must be an id: `app_…` or `env_…`.")
             }
             _ => self.route.clone(),
         };

@@ -46,6 +46,11 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
         tar -czf ../in.tgz . ./twin; zcat ../in.tgz | pzstd -q >../in.zst");
     app.sh("mkdir -p a old/node_modules gone/deep was-folder; echo old >a/both; touch a/mine old/{x,node_modules/y} gone/deep/z was-file was-folder/w; echo hush >.env");
     let list = "find . -path ./.git -prune -o -path ./.agents -prune -o ! -type d -print | sort | xargs";
+    for (name, lost) in [("was-file", "a file"), ("was-folder", "a folder")] {
+        let message = import(&app, "", &folder.path().join("in.tgz")).error(400, "invalid_archive");
+        assert!(message.contains(&format!("`{name}` would replace {lost}")), "{message}");
+        app.sh(&format!("grep old a/both && rm -r {name}"));
+    }
     assert_eq!(import(&app, "", &folder.path().join("in.tgz")).expect(200)["files"], 4);
     assert_eq!(
         app.sh(list),
@@ -56,6 +61,7 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
         "new\nhush\neditor 600 2 1000000000\n700"
     );
 
+    app.sh("rm -r was-*; mkdir was-folder; touch was-file was-folder/w");
     import(&app, "?replace=true", &folder.path().join("in.zst")).expect(200);
     assert_eq!(app.sh(list), "./.env ./a/both ./link ./old/node_modules/y ./twin ./was-folder");
     app.sh("test -s .agents/skills/judt-apps/SKILL.md && test ! -e gone && git log >/dev/null");

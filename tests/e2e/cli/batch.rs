@@ -24,13 +24,17 @@ fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
 
     let input = r#"echo '$(no) "script"' | berm batch base - --out input --command 'echo "$TASK"' --keep >/dev/null; cat input/1/output"#;
     assert_eq!(user.sh(input), r#"$(no) "script""#);
+    user.sh(&input.replace("--keep", ""));
     assert_eq!(user.sh("berm run $(jq -r . input/1/environment.json) cat answer"), "later");
     assert_eq!(
         user.sh("echo plan | berm batch base - --out prompts --prompt >/dev/null; cat prompts/1/output"),
         "PLAN"
     );
-    user.fails("berm batch base tasks --out prompts", 1, "another --command or --prompt");
+    user.fails("berm batch base tasks --out prompts", 1, "another --command, --prompt");
+    user.fails("berm batch base tasks --out results -e A=1", 1, "--env");
     user.fails("berm batch base tasks --out .", 1, "has other files");
+    let orphaned = "berm env delete base; echo new >>tasks; berm batch base tasks --out results >&2";
+    user.fails(orphaned, 1, "the base cannot be forked");
 }
 
 #[test]
@@ -95,7 +99,7 @@ fn a_folder_of_version_1_opens() {
         "cp -r {:?} results; echo 'echo hi | tee note' >tasks",
         source("tests/formats/batch-v1")
     ));
-    let again = "berm batch $(jq -r .environmentId results/batch.json) tasks --out results --json | jq -c '.[] | [.number, .exitCode]'";
+    let again = "berm batch base tasks --out results --json | jq -c '.[] | [.number, .exitCode]'";
     assert_eq!(user.sh(again), "[1,0]");
     user.fails(
         &format!("sed -i 's/\"version\": 1/\"version\": 2/' results/batch.json; {again}"),

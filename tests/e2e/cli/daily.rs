@@ -24,6 +24,8 @@ fn an_environment_is_made_from_a_folder_changed_compared_forked_and_rolled_back(
     );
     assert_eq!(user.sh(r"berm run base 'printf \\377\\0' | od -An -tx1"), " ff 00");
     user.fails("berm run base 'exit 7'", 7, "");
+    user.fails("echo input | berm run base wc", 0, "standard input is not passed on");
+    user.fails("berm run base 'echo hi' --detach", 125, "flags go before");
     user.fails("berm run --timeout 1 base sleep 600", 124, "timed out");
     user.fails("berm run base 'seq 300000' | head -n1", 141, "");
 
@@ -64,11 +66,42 @@ fn files_are_copied_in_and_out_with_their_modes_and_links() {
             berm {kind} pull box into/a; berm {kind} pull box renamed copy/empty; cmp a ../project/src/a; test -x copy/empty/renamed
             berm {kind} pull box 'deep/copy/é "odd" name' - | grep -x x"#
         ));
+        user.sh(&format!("berm {kind} push box project/run into; berm {kind} pull box into/run -; berm {kind} push box project/empty hollow"));
+        user.fails(&format!("berm {kind} push box project/run hollow"), 1, "would replace a folder");
+        user.fails(&format!("berm {kind} push box project renamed"), 1, "would replace a file");
         user.fails(&format!("berm {kind} pull box absent"), 1, "not_found");
         user.fails(&format!("berm {kind} pull box ../etc/passwd"), 1, &format!("is not inside {folder}"));
         user.fails(&format!("berm {kind} push box absent"), 1, "cannot pack absent");
         user.fails(&format!("berm {kind} pull box deep project/run"), 1, "a folder on one side only");
     }
+}
+
+#[test]
+fn a_git_project_arrives_whole_and_copying_costs_neither_side_a_commit() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    let commit = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m";
+    user.sh(&format!(
+        r"git init -q p; cd p; printf '%s\n' build logs objects >.gitignore; mkdir build; touch build/{{kept,junk}} .env.example
+        git add -f build/kept .gitignore .env.example; {commit} first; git worktree add -q ../tree
+        git init -q inner; (cd inner; {commit} nested); berm env create box --from ."
+    ));
+    assert_eq!(
+        user.sh("berm run box 'git status --short; ls build; git -C inner log --format=%s'"),
+        "?? inner/\nkept\nnested"
+    );
+    user.fails("berm env create tree --from tree", 0, "is not copied");
+    assert_eq!(
+        user.sh("berm run tree ls -A . build | xargs"),
+        ".: .env.example .gitignore build build: kept"
+    );
+    user.fails("berm app create app --from p --all", 0, "names: .env.example\n");
+
+    user.sh(&format!(
+        "berm run box '{commit} theirs'; cd p; {commit} ours; berm env pull box .; berm env push box ."
+    ));
+    let both = "cd p; berm env pull box .git theirs.git; git fetch -q theirs.git; git show -s --format=%s HEAD FETCH_HEAD";
+    assert_eq!(user.sh(both), "ours\ntheirs");
 }
 
 #[test]
@@ -120,7 +153,7 @@ fn bad_input_names_its_cause_and_no_name_steers_the_terminal() {
     let user = User::new(&berm);
     let [one, _] = [(); 2].map(|()| berm.environment_with(json!({ "name": "twin" })));
     user.fails("berm run twin true", 125, &one.id);
-    user.fails("berm env create twin", 1, "already named");
+    user.fails("berm env create twin", 1, "already goes by");
     user.fails("berm env create x --cpus 99", 1, "cpus");
     user.fails("berm env create x --from absent", 1, "absent is not a folder");
     user.fails("BERM_TOKEN=wrong berm env list", 1, "unauthenticated");

@@ -58,6 +58,16 @@ fn a_lost_answer_is_asked_for_again_and_nothing_is_done_twice() {
     tap.pass_all();
     assert_eq!(user.sh("berm run --key mine base 'echo 2 >>log; xargs <log'"), "0 1 2");
     user.fails("berm run --key mine base other", 125, "idempotency_conflict");
+
+    tap.on_steps(|line| if line.starts_with("PUT") { Fate::LoseAnswer } else { Fate::Pass });
+    user.fails("berm env create half --from from --key half --retry-seconds 0", 1, "--key half");
+    tap.pass_all();
+    user.fails(
+        "echo changed >from/log; berm env create half --from from --key half",
+        1,
+        "idempotency_conflict",
+    );
+    assert_eq!(user.sh("berm run half cat log"), "0");
 }
 
 #[test]

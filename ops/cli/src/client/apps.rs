@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use super::api::{Api, encode, with_query};
 use super::printing::{Columns, harmless, note, working};
-use super::runs::{Script, exit_code};
+use super::runs::{Script, exit_code, remark_on_input};
 use super::sandboxes::{self, APP, Limit, Target};
-use super::{Client, copying, jobs, text};
+use super::{Client, copying, jobs, packing, text};
 
 const COLUMNS: Columns = &[
     ("NAME", "/name"),
@@ -41,6 +41,8 @@ pub enum Command {
         /// A local folder to copy into /app, less what Git ignores
         #[arg(long, value_name = "FOLDER")]
         from: Option<PathBuf>,
+        #[command(flatten)]
+        choice: packing::Choice,
     },
     /// List Apps
     #[command(visible_alias = "ls")]
@@ -146,17 +148,17 @@ impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
         let below = async |target: &Target, rest: &str| anyhow::Ok(APP.path(api, &target.name).await? + rest);
         match self {
-            Self::Create { name, slug, template, from } => {
+            Self::Create { name, slug, template, from, choice } => {
                 APP.require_free(api, &name).await?;
                 let template = template.or(from.as_ref().map(|_| "blank".into()));
-                let files = from.map(|from| copying::pack_folder(&from, false)).transpose()?;
+                let files = from.map(|from| packing::project(&APP, &from, &choice)).transpose()?;
                 let app = api
                     .post(APP.root, json!({ "name": name, "slug": slug, "template_id": template }))
                     .await?;
                 if let Some(files) = files {
                     let path = format!("{}/{}", APP.root, text(&app["id"]));
                     let fill = async {
-                        copying::push(api, &path, files).await?;
+                        copying::upload(api, &path, files).await?;
                         working(
                             "Committing",
                             api.post(&format!("{path}/commits"), json!({ "message": "Add the first files" })),
@@ -174,6 +176,7 @@ impl Command {
                 let command =
                     jobs::perform(api, "Running", &below(&target, "/commands").await?, body).await?;
                 print_output(client, &command)?;
+                remark_on_input();
                 return exit_code(&command, &command["exit_code"]);
             }
             Self::Diff(target) => print_output(

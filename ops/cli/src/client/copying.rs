@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Seek, Write, stdout};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
@@ -12,10 +12,11 @@ use reqwest::{Body, Method};
 use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::api::{Api, encode, unwrapped};
-use super::printing::{note, progress};
+use super::api::{Api, encode, unwrapped, with_query};
+use super::packing::{self, Choice};
+use super::printing::progress;
 use super::sandboxes::Kind;
-use super::{Client, archives};
+use super::{Client, text, unpacking};
 
 const PIECE_BYTES: usize = 256 << 10;
 
@@ -36,32 +37,32 @@ pub fn relative(kind: &Kind, given: &str) -> Result<Remote> {
     Ok(Remote { is_folder: given.ends_with('/') || path.as_os_str().is_empty(), path })
 }
 
-pub struct Packed {
-    archive: File,
-    files: u64,
-}
-
-pub fn pack(local: &Path, remote: &Remote, all: bool) -> Result<Packed> {
-    let name = match local.file_name() {
-        Some(name) if remote.is_folder && !local.is_dir() => remote.path.join(name),
-        _ => remote.path.clone(),
+/// As `cp` does, it puts a file into a folder that is there.
+pub async fn push(
+    Client { api, printer }: &Client,
+    kind: &Kind,
+    sandbox: &str,
+    local: &Path,
+    remote: Remote,
+    choice: &Choice,
+) -> Result<()> {
+    let holds_files = async || {
+        let below =
+            api.list(&with_query(&format!("{sandbox}/files"), [("path", remote.path.to_str())]), 1).await;
+        below.is_ok_and(|files| files.iter().any(|file| Path::new(text(&file["path"])) != remote.path))
     };
-    let (archive, bar) =
-        (tempfile::tempfile()?, progress("{spinner} {msg}: {human_pos} files", "Packing", 0));
-    let files = archives::pack(local, &name, all, &archive, || bar.inc(1));
-    Ok(Packed { files: files.with_context(|| format!("cannot pack {}", local.display()))?, archive })
+    let name = match local.file_name() {
+        Some(name) if !local.is_dir() && (remote.is_folder || holds_files().await) => remote.path.join(name),
+        _ => remote.path,
+    };
+    let imported = upload(api, sandbox, packing::files(kind, local, &name, choice)?).await?;
+    printer.done(&imported, &format!("Files copied: {}.", imported["files"]))
 }
 
-/// As the whole working folder.
-pub fn pack_folder(local: &Path, all: bool) -> Result<Packed> {
-    ensure!(local.is_dir(), "{} is not a folder", local.display());
-    pack(local, &Remote { path: PathBuf::new(), is_folder: true }, all)
-}
-
-pub async fn push(api: &Api, sandbox: &str, Packed { mut archive, files }: Packed) -> Result<Value> {
+pub async fn upload(api: &Api, sandbox: &str, mut archive: File) -> Result<Value> {
     let (key, bytes) = (api.next_key(), archive.metadata()?.len());
     let bar = progress("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", bytes);
-    let upload = async || {
+    let send = async || {
         archive.rewind()?;
         bar.reset();
         let (bar, pieces) = (
@@ -76,15 +77,7 @@ pub async fn push(api: &Api, sandbox: &str, Packed { mut archive, files }: Packe
             .header(CONTENT_TYPE, "application/zstd");
         Ok(api.send(request.header(CONTENT_LENGTH, bytes).body(body)).await?.json().await?)
     };
-    let imported = unwrapped(api.retrying(upload).await?);
-    bar.finish_and_clear();
-    if let Some(taken) = imported["files"].as_u64().filter(|taken| *taken < files) {
-        note(&format!(
-            "Files left out for a reserved name, such as .git, .env or node_modules: {}.",
-            files - taken
-        ));
-    }
-    Ok(imported)
+    api.retrying(send).await.map(unwrapped)
 }
 
 /// Into a file of its own, so that a retry starts afresh.
@@ -120,7 +113,7 @@ pub async fn pull(
         return Ok(std::io::copy(&mut file, &mut stdout()).map(drop)?);
     }
     let archive = download(api, &format!("{sandbox}/archive?path={path}"), &bar).await?;
-    let files = archives::unpack(archive, &remote.path, |is_folder| match local.clone() {
+    let files = unpacking::unpack(archive, &remote.path, |is_folder| match local.clone() {
         Some(local) if !is_folder && (local.is_dir() || local.to_string_lossy().ends_with('/')) => {
             local.join(name)
         }

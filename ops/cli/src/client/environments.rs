@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::api::{Api, described, with_query};
 use super::printing::{Columns, note, spinner, working};
 use super::sandboxes::{self, ENVIRONMENT, Limit, Target};
-use super::{Client, copying, object, pair, runs, text};
+use super::{Client, copying, object, packing, pair, runs, text};
 
 const COLUMNS: Columns = &[
     ("NAME", "/name"),
@@ -98,12 +98,11 @@ pub enum Command {
 #[derive(Args)]
 pub struct New {
     name: String,
-    /// A local folder to copy into /workspace, less what Git ignores
+    /// A local folder to copy into /workspace, with its history, less what Git ignores
     #[arg(long, value_name = "FOLDER", conflicts_with = "repository")]
     from: Option<PathBuf>,
-    /// Also take what Git ignores
-    #[arg(long, requires = "from")]
-    all: bool,
+    #[command(flatten)]
+    choice: packing::Choice,
     /// A public HTTPS repository to clone into /workspace
     #[arg(long, value_name = "URL")]
     repository: Option<String>,
@@ -178,7 +177,7 @@ async fn checkpoint_id(api: &Api, environment: &str, name: &str) -> Result<Strin
 impl New {
     async fn create(self, api: &Api) -> Result<Value> {
         ENVIRONMENT.require_free(api, &self.name).await?;
-        let files = self.from.map(|from| copying::pack_folder(&from, self.all)).transpose()?;
+        let files = self.from.map(|from| packing::project(&ENVIRONMENT, &from, &self.choice)).transpose()?;
         let body = json!({
             "name": self.name,
             "image": self.image,
@@ -194,7 +193,7 @@ impl New {
             let job = working("Creating", api.ended(&format!("/v1/jobs/{}", text(&job["id"])))).await?;
             ensure!(job["status"] == "succeeded", "{}", described(&job["error"]));
             if let Some(files) = files {
-                copying::push(api, &path, files).await?;
+                copying::upload(api, &path, files).await?;
                 working("Saving", api.post(&format!("{path}/checkpoints"), json!({}))).await?;
             }
             anyhow::Ok(())

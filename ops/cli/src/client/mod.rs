@@ -2,16 +2,17 @@
 
 mod api;
 mod apps;
-mod archives;
 mod batch;
 pub mod connection;
 mod copying;
 mod environments;
 mod jobs;
+mod packing;
 mod printing;
 mod runs;
 mod sandboxes;
 mod shell;
+mod unpacking;
 
 use std::process::ExitCode;
 

@@ -1,6 +1,6 @@
 //! `berm run`, and following a Run.
 
-use std::io::{Write, stdout};
+use std::io::{IsTerminal, Write, stdin, stdout};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -36,7 +36,7 @@ pub struct Command {
 
 #[derive(Args)]
 pub struct Script {
-    /// One word is a script for Bash. Several are a program and its arguments, each taken as it is
+    /// One word is a script for Bash. Several are a program and its arguments, each taken as it is. It gets no input
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -50,6 +50,9 @@ impl Script {
 pub fn joined(words: &[String]) -> Result<String> {
     match words {
         [script] => Ok(script.clone()),
+        [script, flag, ..] if script.contains(' ') && !script.starts_with(['/', '.']) => {
+            bail!("{flag:?} follows a whole script; berm's own flags go before that")
+        }
         words => Ok(shlex::try_join(words.iter().map(String::as_str))?),
     }
 }
@@ -62,13 +65,13 @@ pub struct Options {
     pub prompt: bool,
     /// A variable for it
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
-    env: Vec<(String, String)>,
+    pub env: Vec<(String, String)>,
     /// Pass on a variable of this shell, encrypted, and masked in all that it prints
     #[arg(long, value_name = "NAME")]
     secret_env: Vec<String>,
     /// Where it starts [default: /workspace]
     #[arg(long)]
-    cwd: Option<String>,
+    pub cwd: Option<String>,
     /// When it is killed
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..=86_400))]
     timeout: u32,
@@ -106,7 +109,15 @@ impl Command {
         if let (true, Some(session)) = (self.options.prompt && !printer.json, run["sessionId"].as_str()) {
             note(&format!("To go on with this Session: --session {session}"));
         }
+        remark_on_input();
         exit_code(&run, &run["exitCode"])
+    }
+}
+
+/// Asked at the end, when a pipe has had time to fill.
+pub fn remark_on_input() {
+    if !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) {
+        note("berm: standard input is not passed on; `push` it as a file first");
     }
 }
 

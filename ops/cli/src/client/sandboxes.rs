@@ -10,7 +10,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::api::{Api, Unanswered, with_query};
-use super::printing::{Columns, harmless, working};
+use super::packing::Choice;
+use super::printing::{Columns, harmless, note, working};
 use super::{Client, copying, text};
 
 pub struct Kind {
@@ -19,6 +20,7 @@ pub struct Kind {
     command: &'static str,
     /// The working folder.
     pub folder: &'static str,
+    pub reserves_names: bool,
     is_id: fn(&str) -> bool,
     events: Columns,
 }
@@ -28,6 +30,7 @@ pub const APP: Kind = Kind {
     noun: "App",
     command: "app",
     folder: "/app",
+    reserves_names: true,
     is_id: |text| text.parse::<AppId>().is_ok(),
     events: &[("TIME", "/created_at"), ("EVENT", "/kind"), ("REASON", "/reason"), ("MESSAGE", "/message")],
 };
@@ -37,6 +40,7 @@ pub const ENVIRONMENT: Kind = Kind {
     noun: "Environment",
     command: "env",
     folder: "/workspace",
+    reserves_names: false,
     is_id: |text| text.parse::<EnvironmentId>().is_ok(),
     events: &[("TIME", "/createdAt"), ("EVENT", "/kind"), ("REASON", "/reason"), ("MESSAGE", "/message")],
 };
@@ -67,20 +71,19 @@ impl Kind {
     /// The API takes a name twice, but neither could then be found by it. With a key, it may be the
     /// command's own earlier try that has it.
     pub async fn require_free(&self, api: &Api, name: &str) -> Result<()> {
-        match self.named(api, name).await?.first() {
-            Some(other) if !api.is_key_given => {
-                bail!("the {} {} is already named {name:?}", self.noun, text(&other["id"]))
-            }
-            _ => Ok(()),
-        }
+        let Some(other) = self.named(api, name).await?.pop() else { return Ok(()) };
+        let taken = format!("the {} {} already goes by {name:?}", self.noun, text(&other["id"]));
+        ensure!(api.is_key_given, taken);
+        note(&format!("berm: {taken}; unless this key made it, there will be two"));
+        Ok(())
     }
 }
 
 /// Deletes a new sandbox that could not be filled, as it would only keep its name from the next try. If
-/// berm is out of reach, a try with `--key` goes on with it.
+/// berm is out of reach, a try with `--key` goes on with it. Such a try may find it in use, and deletes nothing.
 pub async fn delete_unless<T>(api: &Api, path: &str, filling: impl Future<Output = Result<T>>) -> Result<T> {
     let result = filling.await;
-    if result.as_ref().is_err_and(|error| !error.is::<Unanswered>()) {
+    if !api.is_key_given && result.as_ref().is_err_and(|error| !error.is::<Unanswered>()) {
         api.change(Method::DELETE, path, json!({})).await.ok();
     }
     result
@@ -135,7 +138,7 @@ pub enum Command {
         #[arg(long, allow_hyphen_values = true)]
         search: Option<String>,
     },
-    /// Copy a file in, or merge in what a folder holds
+    /// Copy a file in, or merge in what a folder holds, less .git and what Git ignores
     Push {
         #[command(flatten)]
         target: Target,
@@ -143,11 +146,10 @@ pub enum Command {
         /// Relative to the working folder. With a `/` at its end, a file goes into it under its own name
         #[arg(default_value = ".")]
         remote: String,
-        /// Also take what Git ignores
-        #[arg(long)]
-        all: bool,
+        #[command(flatten)]
+        choice: Choice,
     },
-    /// Copy a file out, or merge out what a folder holds
+    /// Copy a file out, or merge out what a folder holds, less .git
     Pull {
         #[command(flatten)]
         target: Target,
@@ -198,10 +200,16 @@ impl Command {
                 let files = working("Listing", api.list(&path, usize::MAX)).await?;
                 printer.either(&files.clone().into(), || files.iter().try_for_each(print_file))
             }
-            Self::Push { target, local, remote, all } => {
-                let archive = copying::pack(&local, &copying::relative(kind, &remote)?, all)?;
-                let imported = copying::push(api, &below(&target, "").await?, archive).await?;
-                printer.done(&imported, &format!("Files copied: {}.", imported["files"]))
+            Self::Push { target, local, remote, choice } => {
+                copying::push(
+                    client,
+                    kind,
+                    &below(&target, "").await?,
+                    &local,
+                    copying::relative(kind, &remote)?,
+                    &choice,
+                )
+                .await
             }
             Self::Pull { target, remote, local } => {
                 copying::pull(client, &below(&target, "").await?, &copying::relative(kind, &remote)?, local)

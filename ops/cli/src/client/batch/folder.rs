@@ -22,21 +22,23 @@ pub struct Plan {
     pub version: u32,
     /// The value of the label `batch` on its forks.
     pub id: String,
+    /// As it was typed.
+    pub base: String,
     pub environment_id: String,
     /// What every task starts from.
     pub snapshot_id: String,
-    /// What is done with a task. Under another, the results would mean something else.
-    pub mode: Mode,
+    pub recipe: Recipe,
     /// Each that it has ever had. Numbers count from 1.
     pub tasks: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Mode {
-    Script,
-    Prompt,
-    Input(String),
+/// What is done with a task. Under another, the results would mean something else.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    pub command: Option<String>,
+    pub prompt: bool,
+    pub env: serde_json::Value,
+    pub cwd: Option<String>,
 }
 
 pub struct Folder(PathBuf);
@@ -69,6 +71,10 @@ impl Folder {
 
     pub fn of_task(&self, number: usize) -> Self {
         Self(self.0.join(number.to_string()))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.join(name).exists()
     }
 
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

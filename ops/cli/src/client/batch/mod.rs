@@ -16,11 +16,11 @@ use indicatif::ProgressBar;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use self::folder::{Folder, Mode, Plan};
+use self::folder::{Folder, Plan, Recipe};
 use super::api::{Api, Refusal, Unanswered, with_query};
 use super::printing::{Columns, note, progress, working};
 use super::sandboxes::ENVIRONMENT;
-use super::{Client, copying, runs, text};
+use super::{Client, copying, object, runs, text};
 use crate::on_signal;
 
 const COLUMNS: Columns = &[
@@ -65,35 +65,35 @@ struct Batch<'a> {
 }
 
 impl Command {
-    fn mode(&self) -> Mode {
-        self.command
-            .clone()
-            .map_or(if self.options.prompt { Mode::Prompt } else { Mode::Script }, Mode::Input)
-    }
-
     async fn plan(&self, api: &Api, folder: &Folder) -> Result<Plan> {
-        let environment_id = ENVIRONMENT.id(api, &self.base).await?;
+        let runs::Options { prompt, env, cwd, .. } = &self.options;
+        let recipe =
+            Recipe { command: self.command.clone(), prompt: *prompt, env: object(env), cwd: cwd.clone() };
         if let Some(plan) = folder.plan()? {
+            // The base may be gone by now, and the Runs that had begun can still be collected.
+            let is_same =
+                plan.base == self.base || plan.environment_id == ENVIRONMENT.id(api, &self.base).await?;
             let out = self.out.display();
+            ensure!(is_same, "{out} has a batch of {}; choose another --out", plan.base);
             ensure!(
-                plan.environment_id == environment_id,
-                "{out} has a batch of {}; choose another --out",
-                plan.environment_id
-            );
-            ensure!(
-                plan.mode == self.mode(),
-                "{out} has a batch with another --command or --prompt; choose another --out"
+                plan.recipe == recipe,
+                "{out} has a batch with another --command, --prompt, --env or --cwd; choose another --out"
             );
             return Ok(plan);
         }
+        let (id, environment_id) = (random_text(12), ENVIRONMENT.id(api, &self.base).await?);
         let path = format!("{}/{environment_id}/checkpoints", ENVIRONMENT.root);
-        let snapshot_id = text(&working("Saving the base", api.post(&path, json!({}))).await?["id"]).into();
+        // With a name, it does not expire.
+        let saved =
+            working("Saving the base", api.post(&path, json!({ "name": format!("batch-{id}") }))).await?;
+        let (base, snapshot_id) = (self.base.clone(), text(&saved["id"]).into());
         Ok(Plan {
             version: folder::VERSION,
-            id: random_text(12),
+            id,
+            base,
             environment_id,
             snapshot_id,
-            mode: self.mode(),
+            recipe,
             tasks: Vec::new(),
         })
     }
@@ -103,9 +103,12 @@ impl Command {
             !api.is_key_given,
             "a batch takes no --key, because its folder keeps it from repeating anything"
         );
+        let has_comments = self.command.is_none() && !self.options.prompt;
         let lines = match self.tasks.as_os_str() == "-" {
-            true => tasks::read(std::io::stdin()),
-            false => File::open(&self.tasks).map_err(Into::into).and_then(tasks::read),
+            true => tasks::read(std::io::stdin(), has_comments),
+            false => {
+                File::open(&self.tasks).map_err(Into::into).and_then(|file| tasks::read(file, has_comments))
+            }
         };
         let lines = lines.with_context(|| format!("cannot take tasks from {}", self.tasks.display()))?;
         self.options.body("")?;
@@ -113,6 +116,12 @@ impl Command {
         let mut plan = self.plan(api, &folder).await?;
         let positions = tasks::number(&mut plan.tasks, &lines);
         folder.save(&plan)?;
+        let earlier = positions.iter().filter(|position| folder.of_task(*position + 1).has(STATUS)).count();
+        if earlier > 0 {
+            note(&format!(
+                "Tasks that an earlier start has done: {earlier}. To run one again, remove its folder."
+            ));
+        }
 
         let batch = Batch { api, command: &self, folder, plan };
         let statuses = match on_signal()?.run_until_cancelled(batch.run_all(&positions)).await {
@@ -176,7 +185,7 @@ impl Batch<'_> {
                     "number": number,
                     "task": self.plan.tasks[number - 1],
                     "status": "refused",
-                    "error": { "code": Refusal::code_of(&error), "message": error.to_string() },
+                    "error": { "code": Refusal::code_of(&error), "message": format!("{error:#}") },
                 }))
             }
             result => result,
@@ -187,11 +196,18 @@ impl Batch<'_> {
         let (api, task) = (self.api, &self.plan.tasks[number - 1]);
         let fork: EnvironmentId = match folder.read(FORK)? {
             Some(fork) => fork,
-            None => self.fork(number).await.and_then(|fork| folder.write(FORK, &fork).map(|()| fork))?,
+            None => {
+                let fork = self.fork(number).await.context("the base cannot be forked")?;
+                folder.write(FORK, &fork).map(|()| fork)?
+            }
         };
         let path = format!("{}/{fork}", ENVIRONMENT.root);
         // The list finds a Run whose key has expired, and the key one that is only now being accepted.
-        let run = match api.list(&format!("{path}/runs"), usize::MAX).await?.pop() {
+        let mut runs = api
+            .list(&format!("{path}/runs"), usize::MAX)
+            .await
+            .context("its fork cannot be read; remove its folder to run it again")?;
+        let run = match runs.pop() {
             Some(run) => run,
             None => {
                 let mut body = self.command.options.body(self.command.command.as_ref().unwrap_or(task))?;
@@ -210,7 +226,7 @@ impl Batch<'_> {
         if !run["diff"].is_null() {
             folder.keep("patch", &mut copying::download(api, &format!("{record}/diff"), &hidden).await?)?;
         }
-        let mut status = json!({ "number": number, "task": task, "runId": run["id"], "changedFiles": run["diff"]["files"].as_array().map(Vec::len) });
+        let mut status = json!({ "number": number, "task": task, "runId": run["id"], "kept": self.command.keep, "changedFiles": run["diff"]["files"].as_array().map(Vec::len) });
         for field in ["environmentId", "status", "exitCode", "error", "diff", "startedAt", "finishedAt"] {
             status[field] = run[field].clone();
         }
@@ -249,12 +265,13 @@ impl Batch<'_> {
             let Ok(number) = text(&fork["labels"]["task"]).parse() else { continue };
             let (folder, id) = (self.folder.of_task(number), text(&fork["id"]));
             let has_run = !self.api.list(&format!("{}/{id}/runs", ENVIRONMENT.root), 1).await?.is_empty();
-            let is_written =
-                folder.read::<Value>(STATUS)?.is_some_and(|status| status["environmentId"] == id);
+            let is_spent = folder
+                .read::<Value>(STATUS)?
+                .is_some_and(|status| status["environmentId"] == id && status["kept"] == false);
             if !has_run && folder.read::<Value>(FORK)?.is_some_and(|own| own == id) {
                 folder.write(FORK, &Value::Null)?;
             }
-            if !has_run || is_written && !self.command.keep {
+            if !has_run || is_spent {
                 self.delete(id).await?;
             }
         }

@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow, ensure};
 const FILE_LIMIT: u64 = 64 << 20;
 const TASK_LIMIT: usize = 100_000;
 
-/// Each line that is not blank, less the space around it.
-pub fn read(source: impl Read) -> Result<Vec<String>> {
+/// Each line that is not blank or a comment, less the space around it.
+pub fn read(source: impl Read, has_comments: bool) -> Result<Vec<String>> {
     let mut bytes = Vec::new();
     source.take(FILE_LIMIT + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= FILE_LIMIT, "it is over 64 MiB");
@@ -21,8 +21,11 @@ pub fn read(source: impl Read) -> Result<Vec<String>> {
     })?;
     // Files that were joined have a byte-order mark inside.
     let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
-    let tasks: Vec<_> =
-        lines.filter(|line| !line.is_empty()).take(TASK_LIMIT + 1).map(String::from).collect();
+    let tasks: Vec<_> = lines
+        .filter(|line| !(line.is_empty() || has_comments && line.starts_with('#')))
+        .take(TASK_LIMIT + 1)
+        .map(String::from)
+        .collect();
     ensure!(!tasks.is_empty(), "it has no task");
     ensure!(tasks.len() <= TASK_LIMIT, "it has over 100,000 tasks");
     Ok(tasks)
@@ -57,10 +60,10 @@ mod tests {
         for (bytes, cause) in [
             (&b"a\n\xe9"[..], "line 2 is not UTF-8"),
             (b"a\0\n\0", "line 1 has a NUL"),
-            (b" \n", "no task"),
+            (b" \n# a", "no task"),
             (&b"a\n".repeat(100_001), "over 100,000"),
         ] {
-            assert!(read(bytes).unwrap_err().to_string().contains(cause), "{cause}");
+            assert!(read(bytes, true).unwrap_err().to_string().contains(cause), "{cause}");
         }
     }
 
@@ -72,7 +75,7 @@ mod tests {
             tasks in prop::collection::vec("[a-c#é]([a-c ]?[a-c])?", 1..8), mark in "\u{feff}?", end in "[ \t]?(\n|\r\n|\r){1,2}", last: bool,
         ) {
             let saved = format!("{mark}{}{}", tasks.join(&end), if last { &end } else { "" });
-            prop_assert_eq!(read(saved.as_bytes()).unwrap(), tasks);
+            prop_assert_eq!(read(saved.as_bytes(), false).unwrap(), tasks);
         }
 
         #[test]

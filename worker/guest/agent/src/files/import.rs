@@ -58,9 +58,7 @@ impl Workdir {
             Some(Errno::NOSPC | Errno::DQUOT) => error,
             _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
-        if guarded {
-            keep_reserved(import.staged, &self.root, Path::new(""))?;
-        }
+        import.check_losses(import.staged, &self.root, Path::new(""))?;
         import.merge(Some(import.staged), &self.root, Path::new(""))?;
         for (path, mode, modified) in &import.folders {
             if let Ok(folder) = self.root.below(path) {
@@ -88,24 +86,6 @@ fn set_attributes(file: &File, owner: u32, mode: u32, modified: u64) -> io::Resu
 
 fn is_folder(folder: &Folder, name: &OsStr) -> bool {
     folder.at(name).symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
-}
-
-/// Refuses a file or link that would take the place of a folder with a reserved name in it.
-fn keep_reserved(staged: &Folder, target: &Folder, prefix: &Path) -> Result<()> {
-    for name in staged.names()?.iter().filter(|name| is_folder(target, name)) {
-        let path = prefix.join(name);
-        if is_folder(staged, name) {
-            keep_reserved(&staged.below(name.as_ref())?, &target.below(name.as_ref())?, &path)?;
-            continue;
-        }
-        let mut within = WalkBuilder::new(target.at(name)).standard_filters(false).build().flatten();
-        if let Some(found) = within.find(|found| paths::is_reserved(found.file_name().as_bytes())) {
-            let (path, held) = (path.display(), found.file_name().display());
-            let cause = format!("Nothing was imported: `{path}` would replace a folder that holds `{held}`.");
-            bail!(Refusal::InvalidArchive.because(cause));
-        }
-    }
-    Ok(())
 }
 
 fn plain(path: &[u8]) -> Result<PathBuf> {
@@ -170,6 +150,38 @@ impl Import<'_> {
             other => bail!("it is a {other:?} entry, and only files, folders and links are taken"),
         }
         self.files += 1;
+        Ok(())
+    }
+
+    /// Only a replacing import puts a file in the place of a folder, or the reverse, and no import
+    /// takes a reserved name away.
+    fn check_losses(&self, staged: &Folder, target: &Folder, prefix: &Path) -> Result<()> {
+        for name in staged.names()? {
+            let (path, Ok(present)) = (prefix.join(&name), target.at(&name).symlink_metadata()) else {
+                continue;
+            };
+            let lost = match (is_folder(staged, &name), present.is_dir()) {
+                (true, true) => {
+                    self.check_losses(&staged.below(name.as_ref())?, &target.below(name.as_ref())?, &path)?;
+                    None
+                }
+                (true, false) if present.is_file() && !self.replace => Some("a file with a folder".into()),
+                (false, true) => {
+                    let within = WalkBuilder::new(target.at(&name)).standard_filters(false).build().flatten();
+                    let mut guarded =
+                        within.take_while(|_| self.guarded).map(|found| found.file_name().to_owned());
+                    match guarded.find(|name| paths::is_reserved(name.as_bytes())) {
+                        Some(held) => Some(format!("a folder that holds `{}`", held.display())),
+                        None => (!self.replace).then(|| "a folder with a file".into()),
+                    }
+                }
+                _ => None,
+            };
+            if let Some(lost) = lost {
+                let cause = format!("Nothing was imported: `{}` would replace {lost}.", path.display());
+                bail!(Refusal::InvalidArchive.because(cause));
+            }
+        }
         Ok(())
     }
 

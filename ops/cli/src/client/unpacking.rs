@@ -1,7 +1,7 @@
-//! Local files as tar archives, and back.
+//! A guest's archive as local files.
 
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, symlink};
@@ -9,57 +9,13 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_guest::tarballs;
-use ignore::WalkBuilder;
 use tar::EntryType;
-
-/// Packs `source` as `name`, less what Git ignores unless `all`. The same files give the same bytes, so
-/// that a retry is the same request. Returns how many files and links there are.
-pub fn pack(source: &Path, name: &Path, all: bool, archive: &File, each: impl Fn()) -> Result<u64> {
-    let (mut builder, mut files) = (tar::Builder::new(zstd::Encoder::new(archive, 1)?), 0);
-    builder.follow_symlinks(false);
-    builder.sparse(false);
-    let source = &fs::canonicalize(source)?;
-    let mut walk = WalkBuilder::new(source);
-    walk.standard_filters(!all).hidden(false).ignore(false).require_git(false).sort_by_file_name(Ord::cmp);
-    // Only inside a repository do the rules of folders above apply, and never to Git's own files.
-    walk.parents(
-        !all && source.ancestors().any(|folder| folder.join(".git").exists())
-            && !source.join(".git").exists(),
-    );
-    let history = Some(source.join(".git")).filter(|history| history.is_dir());
-    let outside = history.clone();
-    let files_of_history = history.iter().flat_map(|history| {
-        WalkBuilder::new(history).standard_filters(false).sort_by_file_name(Ord::cmp).build()
-    });
-    for entry in walk
-        .filter_entry(move |entry| Some(entry.path()) != outside.as_deref())
-        .build()
-        .chain(files_of_history)
-    {
-        let entry = entry?;
-        let path: PathBuf = name.join(entry.path().strip_prefix(source)?).components().collect();
-        let Some(kind) =
-            entry.file_type().filter(|kind| kind.is_file() || kind.is_dir() || kind.is_symlink())
-        else {
-            continue;
-        };
-        if !path.as_os_str().is_empty() {
-            builder
-                .append_path_with_name(entry.path(), path)
-                .with_context(|| format!("cannot read {}", entry.path().display()))?;
-        }
-        if !kind.is_dir() {
-            files += 1;
-            each();
-        }
-    }
-    builder.into_inner()?.finish()?;
-    Ok(files)
-}
 
 /// Copies what is at `name` in an archive from a guest to the place that `target` gives for a folder
 /// (true) or a file. All is unpacked aside first, so a bad archive changes nothing. Returns how many
 /// files and links there are.
+///
+/// A `.git` below `name` is left out: it would overwrite local commits, and could bring hooks.
 pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf) -> Result<u64> {
     let real = |path: PathBuf| fs::canonicalize(&path).or_else(|_| std::path::absolute(path));
     let folder = real(target(true))?;
@@ -67,7 +23,7 @@ pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf)
     let aside = tempfile::Builder::new().prefix(".berm-").tempdir_in(near);
     let aside = aside.with_context(|| format!("cannot write in {}", near.display()))?;
     let root = aside.path().join("files");
-    let (files, unpacked) = (unpack_into(archive, &root)?, root.join(name));
+    let (files, unpacked) = (unpack_into(archive, name, &root)?, root.join(name));
     // No link of the guest's may be on the way to it.
     ensure!(
         !name.ancestors().skip(1).any(|above| root.join(above).is_symlink()),
@@ -82,7 +38,7 @@ pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf)
 }
 
 /// Links are made last, and only in real folders, so that nothing is written through one.
-fn unpack_into(archive: impl Read, root: &Path) -> Result<u64> {
+fn unpack_into(archive: impl Read, name: &Path, root: &Path) -> Result<u64> {
     let (mut files, mut links) = (0, Vec::new());
     fs::create_dir(root)?;
     let is_whole = tarballs::each_entry(tarballs::decompress(archive)?, |path, entry| {
@@ -91,6 +47,9 @@ fn unpack_into(archive: impl Read, root: &Path) -> Result<u64> {
             path.components().all(|part| matches!(part, Component::Normal(_))),
             "it would leave the folder"
         );
+        if path.strip_prefix(name).unwrap_or(path).iter().any(|part| part.eq_ignore_ascii_case(".git")) {
+            return Ok(());
+        }
         let path = root.join(path);
         path.parent().map(fs::create_dir_all).transpose()?;
         match entry.header().entry_type() {
