@@ -2,6 +2,7 @@
 
 mod admission;
 mod auth;
+mod body;
 mod check;
 mod console;
 mod gateway;
@@ -58,6 +59,12 @@ pub struct Settings {
 
     #[command(flatten)]
     pub images: berm_images::Limit,
+}
+
+impl Settings {
+    fn wait(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.wait_seconds)
+    }
 }
 
 struct Shared {

@@ -112,7 +112,7 @@ pub fn broken() -> Failure {
 /// Returns once the guest has begun to answer.
 pub async fn visit(caller: &Caller, owner: &str, ask: Ask) -> Result<Answers> {
     let call = Call { sandbox: caller.sandbox(owner).await?.id, ask };
-    let deadline = Instant::now() + Duration::from_secs(caller.api.settings.wait_seconds);
+    let deadline = Instant::now() + caller.api.settings.wait();
     let (mut start, mut backoff) = (None, Backoff::default());
     while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {
         let address = sandboxes::visit(&mut *caller.db().await?, &call.sandbox).await?;

@@ -23,6 +23,10 @@ pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     if others_wait { Ok(()) } else { place(db, sandbox, &[]).await }
 }
 
+pub async fn dispatch_if_waiting(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    if crate::jobs::queue(db, &sandbox.id).await?.is_empty() { Ok(()) } else { dispatch(db, sandbox).await }
+}
+
 /// Takes the worker that has room and the least load, counting the share of its spare disk that the
 /// sandbox may fill. Having the checkpoint cached outweighs a load of a half.
 pub async fn place(db: &mut PgConnection, sandbox: &Sandbox, reserved: &[WorkerId]) -> Result<()> {

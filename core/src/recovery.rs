@@ -49,7 +49,7 @@ pub async fn recover_from(
     remains: Remains,
     cause: &str,
 ) -> Result<()> {
-    let interrupted = Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."));
+    let interrupted = interruption(cause);
     let lost =
         Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."));
 
@@ -114,9 +114,7 @@ pub async fn recover_from(
     if had_guest && restart.is_none() && crashes < CRASH_LIMIT {
         jobs::insert(db, &sandbox, &JobId::random(), &Work::Start { reason: Reason::Recovery }).await?;
     }
-    if !jobs::queue(db, &sandbox.id).await?.is_empty() {
-        placement::dispatch(db, &sandbox).await?;
-    }
+    placement::dispatch_if_waiting(db, &sandbox).await?;
     count(reason, 1);
     Ok(())
 }
@@ -139,7 +137,7 @@ pub fn register_metrics() {
 pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
-    let interrupted = Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."));
+    let interrupted = interruption(cause);
     // The clock is ahead of every epoch that came from counting.
     let leap = "UPDATE sandboxes SET epoch = greatest(epoch, extract(epoch FROM now()) * 1000) WHERE deleted_at IS NULL RETURNING id";
     let all: Vec<SandboxId> = sqlx::query_scalar(leap).fetch_all(pool).await?;
@@ -155,4 +153,8 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
         db.commit().await?;
     }
     Ok(all.len())
+}
+
+fn interruption(cause: &str) -> Failure {
+    Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."))
 }

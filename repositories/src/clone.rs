@@ -21,7 +21,7 @@ use tar::{EntryType, Header};
 
 use crate::https::Https;
 
-const FILE_LIMIT: usize = 500_000;
+const ENTRY_LIMIT: usize = 500_000;
 const BRANCHES: &str = "+refs/heads/*:refs/remotes/origin/*";
 
 pub struct Limits {
@@ -112,8 +112,8 @@ fn count_entries(repository: &Repository, root: ObjectId) -> Result<()> {
             let entry = entry?;
             count += 1;
             ensure!(
-                count <= FILE_LIMIT && depth < 256,
-                "the repository has over {FILE_LIMIT} files, or folders over 256 deep"
+                count <= ENTRY_LIMIT && depth < 256,
+                "the repository has over {ENTRY_LIMIT} files, or folders over 256 deep"
             );
             trees.extend(entry.mode().is_tree().then(|| (entry.object_id(), depth + 1)));
         }

@@ -13,7 +13,7 @@ use ignore::WalkBuilder;
 
 /// Leaves most of an App's storage free, with the files stored a second time by Git.
 const BYTE_LIMIT: u64 = 200 << 20;
-const FILE_LIMIT: usize = 50_000;
+const ENTRY_LIMIT: usize = 50_000;
 /// Unless a `.gitignore` asks for them.
 const NEVER_COMMITTED: &str =
     ".env\n.env.*\n!.env.example\n.dev.vars\n.dev.vars.*\n.celld/\n.cache/\nnode_modules/\n";
@@ -72,8 +72,8 @@ pub fn pack(source: &Path, id: &str) -> Result<Vec<u8>> {
 
 fn check_size(files: usize, bytes: u64) -> Result<()> {
     ensure!(
-        files <= FILE_LIMIT && bytes <= BYTE_LIMIT,
-        "a template has at most {FILE_LIMIT} files and {} MiB",
+        files <= ENTRY_LIMIT && bytes <= BYTE_LIMIT,
+        "a template has at most {ENTRY_LIMIT} files and {} MiB",
         BYTE_LIMIT >> 20
     );
     Ok(())

@@ -1,4 +1,4 @@
-//! Forgets keys, jobs and deleted sandboxes after 30 days.
+//! Forgets keys, jobs, events and deleted sandboxes after 30 days.
 
 use anyhow::Result;
 use sqlx::PgPool;

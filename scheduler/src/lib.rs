@@ -47,11 +47,11 @@ pub struct Settings {
     #[arg(long, env = "BERM_ENV_IDLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub env_idle_seconds: u32,
 
-    /// A paused Environment's memory goes to disk after this long. A container is stopped instead
+    /// A paused sandbox's memory goes to disk after this long. A container is stopped instead
     #[arg(long, env = "BERM_HIBERNATE_SECONDS", default_value_t = 30)]
     pub hibernate_seconds: u32,
 
-    /// An Environment whose memory has been on disk for this long is stopped, which frees the space
+    /// A sandbox whose memory has been on disk for this long is stopped, which frees the space
     #[arg(long, env = "BERM_MEMORY_IMAGE_SECONDS", default_value_t = 604_800, value_parser = value_parser!(u32).range(1..))]
     pub memory_image_seconds: u32,
 

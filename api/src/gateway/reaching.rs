@@ -24,8 +24,7 @@ pub async fn find(api: &Api, address: &Address) -> Result<Site> {
 }
 
 pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Channel> {
-    let (deadline, mut backoff) =
-        (Instant::now() + Duration::from_secs(api.settings.wait_seconds), Backoff::default());
+    let (deadline, mut backoff) = (Instant::now() + api.settings.wait(), Backoff::default());
     while Instant::now() < deadline && !api.shutdown.is_cancelled() {
         let sight = servers::visit(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host).await?;
         let is_down = match &sight.address {

@@ -56,7 +56,7 @@ impl<T> Mutation<T> {
     }
 
     async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
-        let limit = Duration::from_secs(self.caller.api.settings.wait_seconds) + work.own_time();
+        let limit = self.caller.api.settings.wait() + work.own_time();
         let outcome =
             async { self.outcome(receipt.job_id.as_ref().context("the key has no job")?, limit).await };
         self.answer(receipt, outcome).await

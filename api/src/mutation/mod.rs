@@ -2,8 +2,6 @@
 
 mod answers;
 
-use std::time::Duration;
-
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
 use axum::http::request::Parts;
@@ -21,7 +19,7 @@ use sqlx::PgConnection;
 use crate::Api;
 use crate::auth::Caller;
 use crate::check::{self, Check};
-use crate::input::{self, Nothing, Query};
+use crate::input::{Nothing, Query};
 use crate::reply::{self, Error, Result};
 use crate::visits::Backoff;
 
@@ -76,7 +74,7 @@ impl<T: DeserializeOwned + Check> FromRequest<Api> for Mutation<T> {
         let (mut parts, body) = request.into_parts();
         let upload = Upload::from_request_parts(&mut parts, api).await?;
         Query::<Nothing>::from_request_parts(&mut parts, api).await?;
-        let (body, canonical) = input::json(&parts.headers, body).await?;
+        let (body, canonical) = crate::body::json(&parts.headers, body).await?;
         Ok(upload.with_body(body, canonical))
     }
 }
@@ -182,8 +180,6 @@ impl<T> Mutation<T> {
             Code::RequestTimeout,
             "The change is stored, but its worker has not confirmed it. Retry with the same Idempotency-Key.",
         );
-        tokio::time::timeout(Duration::from_secs(self.caller.api.settings.wait_seconds), enforced)
-            .await
-            .unwrap_or(Err(late.into()))
+        tokio::time::timeout(self.caller.api.settings.wait(), enforced).await.unwrap_or(Err(late.into()))
     }
 }

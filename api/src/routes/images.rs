@@ -18,8 +18,9 @@ use utoipa_axum::routes;
 
 use super::{Deleted, Routes};
 use crate::auth::Caller;
+use crate::body::Pieces;
 use crate::check::{self, Check, Checked};
-use crate::input::{Id, Nothing, Paging, Pieces, Query};
+use crate::input::{Id, Nothing, Paging, Query};
 use crate::mutation::{Mutation, Upload};
 use crate::openapi::Binary;
 use crate::reply::{self, Data, List, Result};

@@ -23,7 +23,7 @@ use crate::page::{Page, Window};
 use crate::sandboxes::{self, Sandbox};
 use crate::{commits, deployments, forks, placement, runs};
 
-pub const WAITING_LIMIT: usize = 1000;
+const WAITING_LIMIT: usize = 1000;
 
 names! {
     JobStatus { Queued, Running, Succeeded, Failed, Cancelled, Interrupted }
@@ -34,6 +34,7 @@ pub struct Job {
     pub id: JobId,
     pub seq: i64,
     pub sandbox_id: SandboxId,
+    /// The App or Environment. For a deployment's sandbox, that is its App.
     pub owner_id: String,
     pub kind: JobKind,
     #[sqlx(json)]

@@ -1,4 +1,5 @@
-//! What a job is to do. This is stored as JSON, so a new field needs a default.
+//! What a job is to do. This is stored as JSON, so a new field needs a default. Any other change
+//! raises `jobs.format`, which is 1.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -22,7 +22,7 @@ use crate::sys::ioctl;
 use crate::touches::{self, Touches};
 
 /// Space that the agent holds back, so that a full sandbox can still start and commit.
-pub const RESERVE_BYTES: u64 = 16 << 20;
+const RESERVE_BYTES: u64 = 16 << 20;
 
 /// Neither reading nor background initialization may write, or no volume would ever be clean.
 pub const MOUNT_FLAGS: MountFlags = MountFlags::NOATIME;

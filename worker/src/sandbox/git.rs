@@ -16,7 +16,7 @@ use crate::agent::{Agent, Content};
 const TIME_LIMIT: Duration = Duration::from_secs(110);
 const OUTPUT_LIMIT: usize = 1 << 20;
 /// More than an App can store.
-const FILE_LIMIT: usize = 1 << 30;
+const SPOOL_BYTES: usize = 1 << 30;
 const SUBJECT_CHARS: usize = 240;
 
 /// What Git printed, with Secrets masked.
@@ -82,7 +82,7 @@ impl Git<'_> {
         let (mut file, mut written) = (file?, true);
         let take = |piece: &[u8]| written &= file.write_all(piece).is_ok();
         let exit =
-            self.agent.exec(step(name, argument, FILE_LIMIT), None, std::future::pending(), take).await?;
+            self.agent.exec(step(name, argument, SPOOL_BYTES), None, std::future::pending(), take).await?;
         ensure!(
             written && matches!(exit, Exit::Code(0, _)),
             Failure::new(Code::GitFailed, format!("Git could not {name} the commit."))

@@ -9,7 +9,7 @@ use berm_core::failure::{Code, Failure};
 use berm_core::jobs::{self, Ending, Job};
 use berm_core::logs;
 use berm_core::network::forwarding;
-use berm_core::secrets::{self, Values};
+use berm_core::secrets;
 use berm_core::servers::{self, Serve, Stage};
 use berm_guest::protocol::{Exec, Role, SERVER_PORT};
 use bytes::Bytes;
@@ -122,9 +122,7 @@ impl Tenancy<'_> {
     async fn end_server(&self, guest: &Guest) -> Result<()> {
         guest.agent.end_server().await?;
         self.fetch_output(guest).await?;
-        let secrets = self.secrets().await?;
-        self.server.journal().begin(&secrets);
-        Ok(())
+        self.begin_journal().await
     }
 
     /// Keeps the log during `work`, and adds the last output to its failure.
@@ -152,8 +150,12 @@ impl Tenancy<'_> {
         Recipe::of(own.as_deref(), package.as_deref())
     }
 
-    async fn secrets(&self) -> Result<Values> {
-        fenced!(self.ledger, |db, sandbox| secrets::values(db, &self.host.key, sandbox.client_id()).await?)
+    async fn begin_journal(&self) -> Result<()> {
+        let secrets =
+            fenced!(self.ledger, |db, sandbox| secrets::values(db, &self.host.key, sandbox.client_id())
+                .await?)?;
+        self.server.journal().begin(&secrets);
+        Ok(())
     }
 
     /// An install or a build. It runs as the App's user, without Secrets.
@@ -165,8 +167,7 @@ impl Tenancy<'_> {
         exec: Exec,
         timeout: Duration,
     ) -> Result<()> {
-        let secrets = self.secrets().await?;
-        self.server.journal().begin(&secrets);
+        self.begin_journal().await?;
         let exec = Exec { timeout, output_limit: BUILD_OUTPUT_LIMIT, ..exec };
         let ended = self.execute(guest, job, exec, None, |piece| self.server.journal().push(piece)).await?;
         match (ended.status, ended.exit_code, ended.error) {
@@ -253,8 +254,7 @@ impl Tenancy<'_> {
     async fn fetch_output(&self, guest: &Guest) -> Result<bool> {
         let _fetching = self.server.fetching.lock().await;
         if !self.server.journal().has_begun() {
-            let secrets = self.secrets().await?;
-            self.server.journal().begin(&secrets);
+            self.begin_journal().await?;
         }
         let (running, output) = guest.agent.server_output().await?;
         self.server.journal().push(&output);

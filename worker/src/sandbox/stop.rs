@@ -81,9 +81,7 @@ impl Tenancy<'_> {
             if let Some(job) = &stop.job {
                 jobs::succeed_with_owner(db, &sandbox, job).await?;
             }
-            if !jobs::queue(db, &sandbox.id).await?.is_empty() {
-                placement::dispatch(db, &sandbox).await?;
-            }
+            placement::dispatch_if_waiting(db, &sandbox).await?;
         })?;
         Ok(Phase::Released)
     }

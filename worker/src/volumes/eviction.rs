@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::{Volumes, extents};
 use crate::sys::files;
 
-const FILE_LIMIT: usize = 256;
+const KEPT: usize = 256;
 /// The data of a deleted sandbox stays on a worker for no longer.
 const UNUSED_LIMIT: Duration = Duration::from_secs(86_400);
 /// Clones share most of their blocks, which are counted once, in pieces of this size.
@@ -22,7 +22,7 @@ impl Volumes {
     pub fn tend(&self, limit: u64) -> Result<()> {
         self.pool.require_sound()?;
         if let Ok(mut cached) = files::newest_first(&self.pool.root.join("cached")) {
-            let (mut kept, began) = (cached.len().min(FILE_LIMIT), Instant::now());
+            let (mut kept, began) = (cached.len().min(KEPT), Instant::now());
             if let Ok(mut recount_at) = self.recount_at.lock()
                 && *recount_at <= began
             {

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
+use crate::body::{self, Pieces};
 use crate::check::{Check, Checked};
-use crate::input::{self, Pieces};
 use crate::mutation::Upload;
 use crate::reply::Result;
 
@@ -115,9 +115,9 @@ pub async fn write(
 ) -> Result<Response> {
     let (spec, headers, job) =
         (upload.caller.sandbox(owner).await?.spec, &upload.parts.headers, JobId::random());
-    let pieces = if input::is_json(headers) {
+    let pieces = if body::is_json(headers) {
         let json = Pieces::new(headers, body, JSON_LIMIT, Code::FileLimit)?.all().await?;
-        let content = Bytes::from(input::parse::<NewContent>(&json)?.0.content);
+        let content = Bytes::from(body::parse::<NewContent>(&json)?.0.content);
         Pieces::new(&Default::default(), content.into(), FILE_LIMIT, Code::FileLimit)?
     } else {
         let limit =

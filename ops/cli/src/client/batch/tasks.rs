@@ -4,14 +4,14 @@ use std::io::Read;
 
 use anyhow::{Result, anyhow, ensure};
 
-const FILE_LIMIT: u64 = 64 << 20;
+const TASK_FILE_BYTES: u64 = 64 << 20;
 const TASK_LIMIT: usize = 100_000;
 
 /// Each line that is not blank or a comment, less the space around it.
 pub fn read(source: impl Read, has_comments: bool) -> Result<Vec<String>> {
     let mut bytes = Vec::new();
-    source.take(FILE_LIMIT + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= FILE_LIMIT, "it is over 64 MiB");
+    source.take(TASK_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= TASK_FILE_BYTES, "it is over 64 MiB");
     let line_at = |offset: usize| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
     let text = str::from_utf8(&bytes).map_err(|error| {
         anyhow!("line {} is not UTF-8; save the file as that", line_at(error.valid_up_to()))
