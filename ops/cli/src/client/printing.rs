@@ -73,7 +73,10 @@ impl Printer {
 
     /// For people, a remark.
     pub fn done(&self, value: &Value, remark: &str) -> Result<()> {
-        self.either(value, || Ok(note(remark)))
+        self.either(value, || {
+            note(remark);
+            Ok(())
+        })
     }
 
     pub fn record(&self, value: &Value) -> Result<()> {
