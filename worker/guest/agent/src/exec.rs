@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use berm_guest::link::Channel;
-use berm_guest::protocol::{Exec, Exit, Input, Limit, Prepare, Reply};
+use berm_guest::protocol::{COMMAND_TASK_LIMIT, Exec, Exit, Input, Limit, Prepare, Reply};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
@@ -109,17 +109,28 @@ async fn supervise(
         }
     };
 
-    // The usual fork bomb puts itself in the background, and its shell exits at once with
-    // success. So wait for as long as what is left keeps multiplying.
-    let (mut before, mut now) = (0, group.tasks());
-    while now > before && Instant::now() < deadline {
-        sleep(CHECK_EVERY).await;
-        if group.over_limit() {
-            return Ok(Exit::Code(KILLED, Some(Limit::Tasks)));
+    Ok(match outgrows_limit(group, deadline).await {
+        true => Exit::Code(KILLED, Some(Limit::Tasks)),
+        false => Exit::Code(code, None),
+    })
+}
+
+/// The usual fork bomb puts itself in the background, and its shell exits at once with success. So
+/// this waits for as long as what is left keeps multiplying.
+async fn outgrows_limit(group: &Group, deadline: Instant) -> bool {
+    let (mut peak, mut checks_left) = (0, 0);
+    loop {
+        let tasks = group.tasks();
+        if tasks > peak {
+            // A large count wavers on its way up, so it has longer to pass its peak.
+            (peak, checks_left) = (tasks, 1 + tasks / 16);
         }
-        (before, now) = (now, group.tasks());
+        if tasks > COMMAND_TASK_LIMIT || tasks == 0 || checks_left == 0 || Instant::now() >= deadline {
+            return tasks > COMMAND_TASK_LIMIT;
+        }
+        checks_left -= 1;
+        sleep(CHECK_EVERY).await;
     }
-    Ok(Exit::Code(code, None))
 }
 
 struct Output {
