@@ -42,7 +42,8 @@ fn a_fork_has_the_whole_root_and_then_goes_its_own_way() {
 
 #[test]
 fn sandboxes_come_back_whole_from_the_store_alone() {
-    let mut berm = setup().start();
+    // A MicroVM's Environment hibernates with the first worker, which never returns.
+    let mut berm = setup().expecting(&["is lost"]).start();
     let (app, environment) = (berm.app(), berm.environment());
     let fill = "head -c 8M /dev/urandom >data; mkdir -p a/empty; ln -s nowhere a/link; ln data a/twin; chmod 751 data";
     let describe = "find . ~ -name .git -prune -o -printf '%p %y %m %U %n %l\\n' | sort; sha256sum data; stat -c %y data";
