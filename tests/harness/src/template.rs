@@ -48,4 +48,6 @@ fn set_up(folder: &Path) {
     run("image build");
     run("account create test");
     fs::write(folder.join("token"), run("token create --account test --operator")).unwrap();
+    // The client's half of SCRAM is so slow in a debug build that it would take a sixth of the suite's time.
+    fs::write(folder.join("postgres/cluster/pg_hba.conf"), "host all all 127.0.0.1/32 password\n").unwrap();
 }
