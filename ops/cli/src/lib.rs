@@ -86,7 +86,9 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     if let Command::Worker(_) | Command::Dev(_) | Command::Doctor(_) = command {
         berm_worker::sys::mounts::make_private()?;
     }
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Unoptimized, a sandbox's task comes close to the usual 2 MiB. Only what is touched takes memory.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(8 << 20).build()?;
     let result = runtime.block_on(async {
         let done = match command {
             Command::Dev(options) => {
