@@ -104,7 +104,7 @@ fn a_cancel_leaves_no_descendant() {
         wait_until("a cancel to find both children", || {
             let job = shell.start(STUBBORN, 120);
             wait_until("the start", || shell.client().job(&job)["status"] == "running");
-            std::thread::sleep(head_starts.next().unwrap());
+            std::thread::sleep(head_starts.next().unwrap() * slowness());
             shell.client().post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().expect(200);
             let result = shell.outcome(&job);
             assert_eq!((&result["status"], &result["code"]), (&json!("cancelled"), &json!(null)));
