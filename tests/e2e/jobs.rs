@@ -84,6 +84,20 @@ fn a_cancelled_job_that_waited_never_runs() {
 }
 
 #[test]
+fn a_cancel_is_heard_while_a_commands_end_waits_for_its_processes_to_stop_multiplying() {
+    let berm = Setup::containers().start();
+    let script = "for _ in {1..320}; do sleep 100 & done; while :; do sleep 101 & sleep 0.2; done &";
+    let job = berm.app().command(script).queue();
+    let is_orphaned_loop = |it: &berm_harness::Pid| {
+        it.children().iter().filter(|it| it.command_line() == "sleep 101 ").count() > 1
+    };
+    let is_waiting = |guest: &berm_harness::Pid| guest.children().iter().any(is_orphaned_loop);
+    wait_until("the shell to exit", || berm.guests(1).iter().any(is_waiting));
+    cancel(&berm, &job).expect(200);
+    assert_eq!(berm.job_ended(&job)["result"]["status"], "cancelled");
+}
+
+#[test]
 fn a_cancelled_run_still_settles_its_diff_and_checkpoint() {
     let berm = Setup::containers().start();
     let environment = berm.environment();

@@ -175,14 +175,23 @@ fn running_out_of_memory_fails_only_that_command() {
 
 #[test]
 fn forking_without_end_fails_only_that_command() {
+    let mut bombs = vec!["perl -e 'fork while 1'"];
+    match slowness() {
+        1 => bombs.push(":() { : | : & }; :"),
+        _ => eprintln!(
+            "LEFT OUT: the fork bomb whose shell exits. Here it grows too slowly to delay that end."
+        ),
+    }
     each_shell(|shell| {
-        let result = shell.run(":() { : | : & }; :");
-        let cause = result["error"]["code"].as_str();
-        assert!(
-            result["code"] == 137 && matches!(cause, Some("process_limit" | "out_of_memory")),
-            "{result}"
-        );
-        assert_eq!(shell.sh("pgrep -cx bash; true"), "1\n");
+        for bomb in &bombs {
+            let result = shell.run(bomb);
+            let cause = result["error"]["code"].as_str();
+            assert!(
+                result["code"] == 137 && matches!(cause, Some("process_limit" | "out_of_memory")),
+                "{bomb}: {result}"
+            );
+            assert_eq!(shell.sh("pgrep -cx 'bash|perl'; true"), "1\n");
+        }
     });
 }
 

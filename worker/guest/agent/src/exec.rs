@@ -109,9 +109,13 @@ async fn supervise(
         }
     };
 
-    Ok(match outgrows_limit(group, deadline).await {
-        true => Exit::Code(KILLED, Some(Limit::Tasks)),
-        false => Exit::Code(code, None),
+    Ok(tokio::select! {
+        biased;
+        outgrew = outgrows_limit(group, deadline) => match outgrew {
+            true => Exit::Code(KILLED, Some(Limit::Tasks)),
+            false => Exit::Code(code, None),
+        },
+        _ = channel.receive::<Input>() => Exit::Killed,
     })
 }
 
