@@ -74,6 +74,8 @@ events { worker_connections 2048; }
 http { server {
   listen $ADDRESS:80; listen $ADDRESS:443 ssl; listen $ADDRESS:8443 ssl;
   ssl_protocols TLSv1.2 TLSv1.3; ssl_certificate cert.pem; ssl_certificate_key key.pem;
+  # The worker connects when its guest does, which in the lab then takes minutes to load certificates.
+  client_header_timeout 1h;
   access_log access.log; root $PWD/files; sendfile on; types { text/html html; }
   rewrite ^/moved(/.*) https://git.test\$1 permanent;
   rewrite ^/away(/.*) https://private.test\$1 permanent;
