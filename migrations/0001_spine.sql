@@ -89,6 +89,8 @@ CREATE TABLE workers (
     -- Whether an operator has asked it to give up its sandboxes, and when their commands are ended for that.
     drain boolean NOT NULL DEFAULT false,
     drain_deadline timestamptz,
+    -- Whether its process is ending or has ended.
+    leaving boolean NOT NULL DEFAULT false,
     lease interval NOT NULL,
     heartbeat_at timestamptz NOT NULL DEFAULT now()
 );

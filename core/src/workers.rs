@@ -87,7 +87,7 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
     let registered = sqlx::query("INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib, home)
          VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, $8, $9, $10, $11)
          ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, cpus = $6, memory_mib = $7,
-             lease = $8, address = $9, spare_disk_mib = $10, home = $11, heartbeat_at = now(),
+             lease = $8, address = $9, spare_disk_mib = $10, home = $11, heartbeat_at = now(), leaving = false,
              status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END
          WHERE workers.home = $11 OR workers.heartbeat_at + workers.lease < now()",
     )
@@ -115,7 +115,7 @@ pub async fn heartbeat(
     status: WorkerStatus,
     spare_disk_mib: i64,
 ) -> Result<bool> {
-    let update = "UPDATE workers SET heartbeat_at = now(), spare_disk_mib = $3, status = CASE
+    let update = "UPDATE workers SET heartbeat_at = now(), spare_disk_mib = $3, leaving = $2 <> 'ready', status = CASE
                       WHEN $2 <> 'ready' OR NOT drain THEN $2
                       WHEN EXISTS (SELECT FROM sandboxes WHERE worker_id = $1) THEN 'draining' ELSE 'drained' END
                   WHERE id = $1 AND home = $4";
@@ -140,9 +140,10 @@ pub async fn drain(db: &mut PgConnection, id: &WorkerId, deadline_seconds: Optio
     get(db, id).await.map(drop)
 }
 
+/// One that has exited stays `drained` until it is started again.
 pub async fn undrain(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
     let update = "UPDATE workers SET drain = false, drain_deadline = NULL,
-                      status = CASE WHEN status <> 'lost' AND heartbeat_at + lease > now() THEN 'ready' ELSE status END
+                      status = CASE WHEN status <> 'lost' AND NOT leaving AND heartbeat_at + lease > now() THEN 'ready' ELSE status END
                   WHERE id = $1 AND drain";
     sqlx::query(update).bind(id).execute(&mut *db).await?;
     get(db, id).await.map(drop)

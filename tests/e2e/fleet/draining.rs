@@ -63,6 +63,9 @@ fn sigterm_does_the_same_and_the_worker_exits() {
     let (mut berm, _) =
         hand_over(|berm| berm.worker(1).pid.signal(rustix::process::Signal::TERM), "shutdown");
     berm.stop_worker(1);
+    for deed in ["drain", "undrain"] {
+        assert_eq!(ask(&berm, deed, json!({})).data(200)["status"], "drained");
+    }
 }
 
 #[test]

@@ -29,8 +29,8 @@ impl Bucket {
         let first_port =
             std::iter::repeat_with(|| rand::random_range(PORTS) & !7).take(1000).find(is_free).unwrap();
         let (folder, mut weed) = (tempfile::tempdir().unwrap(), tool("weed"));
-        let settings = "server -s3 -dir=. -ip=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=4096 -volume.max=32 \
-            -master.electionTimeout=200ms -master.heartbeatInterval=50ms \
+        let settings = "-logtostderr server -s3 -dir=. -ip=127.0.0.1 -master.telemetry=false -volume.max=32 \
+            -master.volumeSizeLimitMB=4096 -master.electionTimeout=200ms -master.heartbeatInterval=50ms \
             -volume.minFreeSpace=1GiB -s3.port.iceberg=0 -s3.iam=false -filer.localSocket=filer.sock -s3.localSocket=s3.sock";
         weed.args(settings.split_whitespace()).current_dir(&folder);
         for (part, port) in PARTS.iter().zip((first_port..).step_by(2)) {
