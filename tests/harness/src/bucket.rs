@@ -48,6 +48,15 @@ impl Bucket {
             assert!(bucket.server.pid.is_alive(), "{}", bucket.server.log());
             bucket.curl("").args(["-X", "PUT"]).output().unwrap().status.success()
         });
+        // Once it has a volume, the master refuses writes until it is 15 s old, and others fail with
+        // those. The first request makes that volume.
+        let assign = format!("http://127.0.0.1:{}/dir/assign?collection=berm", first_port + 2);
+        for what in ["a volume", "the master to warm up"] {
+            wait_until(what, || {
+                let reply = Command::new("curl").args(["-s", "--noproxy", "*", &assign]).output().unwrap();
+                String::from_utf8_lossy(&reply.stdout).contains(r#""fid""#)
+            });
+        }
         bucket
     }
 
