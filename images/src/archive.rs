@@ -6,11 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::Limit;
 use crate::layers::Configuration;
 use crate::tree::Tree;
+use crate::{JSON_LIMIT, Limit};
 
-const JSON_LIMIT: u64 = 4 << 20;
 /// An index may list further indexes.
 const INDEX_DEPTH: usize = 4;
 

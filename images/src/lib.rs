@@ -18,6 +18,8 @@ use tempfile::NamedTempFile;
 pub use self::registry::{Source, pull};
 use self::tree::Tree;
 
+const JSON_LIMIT: u64 = 4 << 20;
+
 #[derive(Debug, Clone, Copy, Args)]
 pub struct Limit {
     /// The most that an image's archive or layers may take, packed or unpacked

@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol, linux_amd64_resolver};
 use oci_client::secrets::RegistryAuth;
@@ -12,7 +12,7 @@ use oci_client::{Client, Reference};
 use tempfile::NamedTempFile;
 
 use crate::layers::Configuration;
-use crate::{Limit, erofs};
+use crate::{JSON_LIMIT, Limit, erofs};
 
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -45,18 +45,26 @@ pub async fn pull(source: Source, limit: Limit) -> Result<NamedTempFile> {
     let login =
         source.login.map_or(RegistryAuth::Anonymous, |(name, password)| RegistryAuth::Basic(name, password));
     let pulling = || format!("cannot pull {reference}");
-    let (manifest, _, configuration) =
-        client.pull_manifest_and_config(&reference, &login).await.with_context(pulling)?;
+    let (manifest, _) = client.pull_image_manifest(&reference, &login).await.with_context(pulling)?;
+    let blob = async |digest: &str| client.pull_blob_stream(&reference, digest).await.with_context(pulling);
+    let (mut parts, mut configuration) = (blob(&manifest.config.digest).await?, Vec::new());
+    while let Some(part) = parts.try_next().await.with_context(pulling)? {
+        configuration.extend(part);
+        ensure!(
+            configuration.len() as u64 <= JSON_LIMIT,
+            "its configuration is over {} MiB",
+            JSON_LIMIT >> 20
+        );
+    }
     let configuration: Configuration =
-        serde_json::from_str(&configuration).context("it is not a container image")?;
+        serde_json::from_slice(&configuration).context("it is not a container image")?;
     configuration.check(manifest.layers.len())?;
     limit
         .check(manifest.layers.iter().map(|layer| layer.size.unsigned_abs()).fold(0, u64::saturating_add))?;
 
     let (mut layers, mut bytes) = (Vec::new(), 0);
     for layer in &manifest.layers {
-        let mut parts =
-            client.pull_blob_stream(&reference, layer.digest.as_str()).await.with_context(pulling)?;
+        let mut parts = blob(&layer.digest).await?;
         let mut file = tempfile::tempfile()?;
         while let Some(part) = parts.try_next().await.with_context(pulling)? {
             bytes += part.len() as u64;

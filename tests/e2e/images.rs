@@ -79,6 +79,16 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
         berm.berm(&["image", "pull", "twin", &format!("{address}/team/tool:v2s2"), "--username", "me"]);
     assert_eq!(output_of(cli.env("BERM_REGISTRY_PASSWORD", "secret")), text(&image["digest"]));
 
+    // skopeo would refuse it too.
+    let padding = r#"send() { curl -sSf --noproxy '*' -u me:secret "$@"; }
+        printf '%5000000s' | cat config.json - >padded; digest=sha256:$(sha256sum <padded | cut -c1-64)
+        send -T padded "$(send -X POST -w '%header{location}' $url/blobs/uploads/)&digest=$digest"
+        type=$(jq -r .mediaType manifest.json)
+        send -H "Accept: $type" $url/manifests/oci | jq --arg it $digest '.config.digest = $it' >padded
+        send -T padded -H "Content-Type: $type" $url/manifests/padded"#;
+    bash(folder.path(), &format!("url=http://{address}/v2/team/tool; {padding}"));
+    assert!(pull("padded", "secret").send().error(422, "image_refused").contains("over 4 MiB"));
+
     drop(_registry);
     assert_eq!(pull("oci", "secret").key("k").send().data(201), image);
     assert!(pull("oci", "secret").send().error(422, "image_refused").contains("cannot pull"));
