@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Write, stdout};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use berm_worker::drivers::{self, Choice, DriverName, MicroVms};
 use berm_worker::sys::{mounts, programs};
 use clap::Args;
@@ -13,6 +13,7 @@ use crate::postgres;
 
 const PACKAGES: &str =
     "install what is missing: `ops/up` does in a checkout, and `install` in a release archive";
+const UNCHECKED: &str = "it cannot be checked without its database";
 
 #[derive(Args)]
 pub struct Options {
@@ -57,6 +58,11 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
     let kvm = File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened");
     let cure =
         "turn on virtualization for this machine and load its KVM module; without root, join the group kvm";
+    let kvm_cure = if kvm.is_ok() {
+        "use a host whose KVM runs a stock kernel: bare metal, or one with nested virtualization"
+    } else {
+        cure
+    };
     report.line("KVM", driver == DriverName::CloudHypervisor, kvm.map(|_| works("/dev/kvm opens")), cure)?;
     let cure = "boot a kernel that has it on, as those of Debian 12 and Ubuntu 22.04 do";
     report.line("Landlock", microvms, drivers::check_landlock().map(|()| works("confines VMMs")), cure)?;
@@ -69,11 +75,7 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
         Ok((found, None)) => (Ok(format!("{} boots a guest on KVM", found.version())), false, ""),
         Ok((found, Some(cause))) => {
             let slow = cause.context(format!("{} only emulates, which is slow", found.version()));
-            (
-                Err(slow),
-                false,
-                "use a host whose KVM runs a stock kernel: bare metal, or one with nested virtualization",
-            )
+            (Err(slow), false, kvm_cure)
         }
         Err(error) => (Err(error), driver == DriverName::Qemu, PACKAGES),
     };
@@ -103,6 +105,10 @@ async fn check_state(report: &mut Report, Options { installation, postgres, .. }
             found.map(|version| format!("{version} is there for `berm dev`")),
             PACKAGES,
         )?;
+        if installation.store_url.is_some() {
+            let cure = "set BERM_DATABASE_URL, or run `berm dev` first";
+            return report.line("store", false, Err(anyhow!(UNCHECKED)), cure);
+        }
         let folder = installation.data_dir.ancestors().find(|folder| folder.exists()).unwrap_or(".".as_ref());
         let found =
             tempfile::tempfile_in(folder).with_context(|| format!("cannot write in {}", folder.display()));
@@ -128,7 +134,7 @@ async fn check_state(report: &mut Report, Options { installation, postgres, .. }
             berm_core::db::check(&pool).await,
             async { installation.store(&pool).await?.check().await }.await,
         ),
-        Err(error) => (Err(error), Err(anyhow::anyhow!("it cannot be checked without its database"))),
+        Err(error) => (Err(error), Err(anyhow!(UNCHECKED))),
     };
     report.line(
         "Postgres",
