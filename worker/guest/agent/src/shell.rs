@@ -106,7 +106,8 @@ impl Identity {
             rustix::process::ioctl_tiocsctty(unsafe { std::os::fd::BorrowedFd::borrow_raw(0) })?;
         }
         // The agent's priority must not be inherited, and the OOM killer must prefer any command to it.
-        rustix::process::setpriority_process(None, 0)?;
+        // It is refused only if the agent's is lower already.
+        rustix::process::setpriority_process(None, 0).ok();
         if let Ok(score) =
             rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())
         {
