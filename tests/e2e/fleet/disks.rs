@@ -1,21 +1,26 @@
 //! A worker whose disk fills up.
 
-use berm_harness::{Setup, bash, is_alone, text};
+use berm_harness::{Cluster, Setup, bash, is_alone, microvm_driver, text};
 
 use super::verify;
 
-/// `mkfs` makes the filesystem of 512 MiB that the worker's folder is on.
-fn fill_the_disk(mkfs: &str) {
+/// `mkfs` makes the filesystem of 512 MiB that the worker's folder is on. Returns `None` once the test
+/// has passed in a namespace of its own.
+fn on_small_disk(mkfs: &str, setup: Setup) -> Option<Cluster> {
     let mount = format!(
         "disk=$(mktemp); truncate -s 512M $disk; {mkfs} -q $disk; mount -o loop $disk /mnt; rm $disk"
     );
-    if !is_alone("--mount", &mount) {
-        return;
-    }
+    is_alone("--mount", &mount).then(|| {
+        let mut berm = setup.set("DISK_RESERVE_MIB", 32).workers(0).start();
+        std::os::unix::fs::symlink("/mnt", berm.worker_folder(1)).unwrap();
+        berm.start_worker(1);
+        berm
+    })
+}
+
+fn fill_the_disk(mkfs: &str) {
     let complaints = ["restarting the sandbox", "a checkpoint failed", "filesystem has failed"];
-    let mut berm = Setup::containers().set("DISK_RESERVE_MIB", 32).workers(0).expecting(&complaints).start();
-    std::os::unix::fs::symlink("/mnt", berm.worker_folder(1)).unwrap();
-    berm.start_worker(1);
+    let Some(berm) = on_small_disk(mkfs, Setup::containers().expecting(&complaints)) else { return };
     let (environment, bystander) = (berm.environment(), berm.environment());
     let sums = [&environment, &bystander].map(|it| it.sh("head -c 4M /dev/urandom >data; sha1sum data"));
 
@@ -35,4 +40,15 @@ fn a_full_xfs_gives_a_clear_error_and_damages_no_checkpoint() {
 #[test]
 fn a_full_ext4_gives_a_clear_error_and_damages_no_checkpoint() {
     fill_the_disk("mkfs.ext4");
+}
+
+#[test]
+fn a_guest_whose_memory_would_fill_the_disk_is_stopped_with_its_files() {
+    let setup = Setup::new(&microvm_driver()).set("HIBERNATE_SECONDS", 1).expecting(&["the disk lacks"]);
+    let Some(berm) = on_small_disk("mkfs.xfs", setup) else { return };
+    let environment = berm.environment();
+    environment.sh("echo kept >file");
+    environment.await_state("stopped");
+    assert_eq!(environment.events().last().unwrap(), "stopped:hibernation_failed");
+    assert_eq!(environment.sh("cat file"), "kept");
 }

@@ -8,6 +8,7 @@ mod microvm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
@@ -90,6 +91,11 @@ pub(crate) trait Machine: Send + Sync {
 
     /// What the guest and its runtime print.
     fn console(&self) -> &Console;
+}
+
+/// How long a guest's memory may take to be written or read: 200 s, and one more for each 50 MiB.
+pub(crate) fn memory_limit(resources: Resources) -> Duration {
+    Duration::from_secs(200 + u64::from(resources.memory_mib.unsigned_abs()) / 50)
 }
 
 /// Waits for the agent of a guest that runs, and exchanges greetings with it.

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berm_core::events::Reason;
 use berm_core::failure::Failure;
 use berm_core::recovery::{self, Remains};
@@ -17,11 +17,10 @@ use super::start::{ATTEMPTS, FIRST_BACKOFF, fail_waiting_jobs, fetch, start_fail
 use super::stop::Stop;
 use super::{Phase, Tenancy, is_fenced};
 use crate::agent::Agent;
-use crate::drivers::{Plan, Shape, greet};
+use crate::drivers::{Plan, Shape, greet, memory_limit};
 use crate::volumes::MemoryImage;
 use crate::volumes::Volume;
 
-const SAVE_LIMIT: Duration = Duration::from_secs(240);
 /// How often a sandbox that is to wake looks for room.
 const ROOM_EVERY: Duration = Duration::from_millis(100);
 
@@ -37,11 +36,9 @@ impl Tenancy<'_> {
             return self.finish_stop(stop).await;
         };
         let (image, began) = (self.memory_image(), Instant::now());
+        let (resources, mut room) = (self.sandbox.spec.resources, None);
         let saving = async {
-            ensure!(
-                self.host.volumes.spare_mib() > self.sandbox.spec.resources.memory_mib.into(),
-                "the disk is nearly full"
-            );
+            room = Some(self.host.volumes.room_for_memory_image(resources).await?);
             guest.set_suspended(false).await?;
             guest.agent.detach().await?;
             guest.set_suspended(true).await?;
@@ -50,8 +47,8 @@ impl Tenancy<'_> {
             guest.machine.shut_down().await;
             Ok(())
         };
-        let saved = timeout(SAVE_LIMIT, saving).await.context("it took too long").flatten();
-        drop(guest);
+        let saved = timeout(memory_limit(resources), saving).await.context("it took too long").flatten();
+        drop((guest, room));
         match saved.and_then(|()| image.seal(platform)) {
             Ok(digest) => {
                 metrics::histogram!("berm_hibernate_seconds").record(began.elapsed());

@@ -6,6 +6,7 @@ mod eviction;
 mod extents;
 mod memory_images;
 mod pool;
+mod promises;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -27,6 +28,7 @@ use self::compaction::{Compaction, Compactor};
 pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
+use self::promises::{Promise, Promises};
 use crate::sys::{files, programs};
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +39,7 @@ pub struct Volumes {
     pool: Pool,
     reserve_mib: u64,
     memory_images: PathBuf,
+    promises: Promises,
     mkfs: PathBuf,
     compactor: Compactor,
     /// When the cached checkpoints are next to be measured.
@@ -87,6 +90,7 @@ impl Volumes {
             pool,
             reserve_mib,
             memory_images,
+            promises: Promises::default(),
             mkfs,
         })
     }
@@ -125,6 +129,11 @@ impl Volumes {
             folder: self.memory_images.join(name(sandbox, epoch)),
             volume: self.live(sandbox, epoch),
         }
+    }
+
+    /// Twice the guest's memory, because cloud-hypervisor writes all of it to a file that is then copied.
+    pub async fn room_for_memory_image(&self, resources: Resources) -> Result<Promise<'_>> {
+        self.promises.make(2 * i64::from(resources.memory_mib), || self.spare_mib()).await
     }
 
     /// The free space beyond the reserve.

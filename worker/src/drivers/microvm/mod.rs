@@ -26,7 +26,7 @@ pub use self::limits::check_cgroups;
 use self::qemu::Qemu;
 use self::vmm::Launcher;
 pub(super) use self::vmm::sweep;
-use super::{Driver, Machine, Plan, Shape, greet};
+use super::{Driver, Machine, Plan, Shape, greet, memory_limit};
 use crate::agent::Agent;
 use crate::cache::{Kernel, short_hash};
 use crate::lease::Lease;
@@ -152,7 +152,7 @@ impl MicroVms {
                 cause
             }
         };
-        ensure!(cause.is_empty(), cause);
+        ensure!(cause.is_empty(), "{cause} (for another try, delete {})", answer.display());
         Ok(())
     }
 
@@ -187,11 +187,12 @@ impl MicroVms {
                 None => None,
             },
         };
-        let starting = timeout(self.boot_limit, self.hypervisor.start(launcher, &hardware, memory));
-        starting
-            .await
-            .ok()
-            .with_context(|| format!("the VMM did not start within {} s", self.boot_limit.as_secs()))?
+        let limit = match memory {
+            Memory::Image(_) => self.boot_limit.max(memory_limit(resources)),
+            _ => self.boot_limit,
+        };
+        let started = timeout(limit, self.hypervisor.start(launcher, &hardware, memory)).await;
+        started.ok().with_context(|| format!("the VMM did not start within {} s", limit.as_secs()))?
     }
 
     async fn run(
@@ -216,7 +217,8 @@ impl MicroVms {
                 self.run(shape, no_volume.path(), Memory::ForBootSnapshot(folder)).await?;
             Agent::new(stream, Lease::default()).detach().await?;
             machine.set_suspended(true).await?;
-            machine.save_memory(folder).await
+            let saved = timeout(memory_limit(shape.resources), machine.save_memory(folder)).await;
+            saved.context("the boot snapshot took too long")?
         };
         snapshots.provide(shape, take).await
     }

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::sandboxes::Resources;
@@ -22,6 +23,15 @@ use crate::sys::{files, programs};
 const FIRST_DESCRIPTOR: i32 = 10;
 /// The VMM's own folder as it sees it. That is the only place where it can create files.
 pub const ROOM: &str = "/proc/self/fd/10";
+
+const ASK_LIMIT: Duration = Duration::from_secs(60);
+
+/// What the program prints for a flag such as `--version`.
+pub async fn ask(program: &Path, flag: &str) -> Result<String> {
+    let mut command = tokio::process::Command::new(program);
+    let printed = tokio::time::timeout(ASK_LIMIT, programs::output(command.arg(flag))).await.ok();
+    printed.with_context(|| format!("`{} {flag}` did not end within {ASK_LIMIT:?}", program.display()))?
+}
 
 /// A VMM about to start. It is handed its files as descriptors, so every VMM sees the same paths
 /// and a snapshot fits them all.

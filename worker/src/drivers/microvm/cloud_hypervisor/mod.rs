@@ -15,14 +15,13 @@ use cloud_hypervisor_client::models::{RestoreConfig, VmSnapshotConfig, VmState};
 use cloud_hypervisor_client::{SocketBasedApiClient, socket_based_api_client};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
-use super::vmm::{Launcher, ROOM, Vmm};
+use super::vmm::{Launcher, ROOM, Vmm, ask};
 use super::{Hardware, Hypervisor, Memory};
-use crate::drivers::{Console, Machine};
+use crate::drivers::{Console, Machine, memory_limit};
 use crate::settings::Settings;
 use crate::sys::programs;
 
@@ -33,7 +32,6 @@ const OLDEST_RELEASE: u32 = 52;
 const NEWEST_RELEASE_TO_REWRITE: u32 = 53;
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-const SNAPSHOT_LIMIT: Duration = Duration::from_secs(600);
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
 const POLL_EVERY: Duration = Duration::from_millis(5);
 
@@ -72,6 +70,7 @@ pub struct CloudHypervisor {
 struct Guest {
     vmm: Vmm,
     api: SocketBasedApiClient,
+    memory_limit: Duration,
     /// The VMM refuses to pause a paused guest. `None` after a call whose answer never came.
     suspended: Mutex<Option<bool>>,
 }
@@ -83,9 +82,8 @@ impl CloudHypervisor {
             None => programs::locate(PROGRAM)
                 .context("cloud-hypervisor is neither on PATH nor named by BERM_CLOUD_HYPERVISOR")?,
         };
-        let print = async |flag| programs::output(Command::new(&program).arg(flag)).await;
-        let version = print("--version").await?.lines().next().unwrap_or_default().to_owned();
-        Ok(Self { restore: Restore::fastest(&version, &print("--help").await?)?, version, program })
+        let version = ask(&program, "--version").await?.lines().next().unwrap_or_default().to_owned();
+        Ok(Self { restore: Restore::fastest(&version, &ask(&program, "--help").await?)?, version, program })
     }
 }
 
@@ -123,6 +121,7 @@ impl Hypervisor for CloudHypervisor {
         let guest = Guest {
             vmm: launcher.spawn()?,
             api: socket_based_api_client(socket),
+            memory_limit: memory_limit(hardware.resources),
             suspended: Mutex::new(Some(restoring)),
         };
 
@@ -137,7 +136,7 @@ impl Hypervisor for CloudHypervisor {
             ensure!(guest.is_paused().await?, "{PROGRAM} did not restore");
         } else {
             guest
-                .call("restore", SNAPSHOT_LIMIT, guest.api.vm_restore_put(RestoreConfig::new(source)))
+                .call("restore", guest.memory_limit, guest.api.vm_restore_put(RestoreConfig::new(source)))
                 .await?;
         }
         Ok(Box::new(guest))
@@ -217,7 +216,7 @@ impl Machine for Guest {
     async fn save_memory(&self, folder: &Path) -> Result<()> {
         let destination = VmSnapshotConfig { destination_url: Some(format!("file://{ROOM}")) };
         snapshot::unstage(&self.vmm.room);
-        self.call("take a snapshot", SNAPSHOT_LIMIT, self.api.vm_snapshot_put(destination)).await?;
+        self.call("take a snapshot", self.memory_limit, self.api.vm_snapshot_put(destination)).await?;
         block_in_place(|| snapshot::collect(&self.vmm.room, folder))
     }
 

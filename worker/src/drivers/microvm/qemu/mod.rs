@@ -10,10 +10,9 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use serde_json::json;
 use tokio::net::UnixStream;
-use tokio::process::Command;
 
 use self::qmp::Qmp;
-use super::vmm::{Launcher, Vmm};
+use super::vmm::{Launcher, Vmm, ask};
 use super::{Hardware, Hypervisor, Memory};
 use crate::drivers::{Console, Line, Machine};
 use crate::sys::programs;
@@ -42,7 +41,7 @@ struct Guest {
 impl Qemu {
     pub async fn find() -> Result<Self> {
         let program = programs::find("qemu-system-x86_64", "qemu-system-x86")?;
-        let printed = programs::output(Command::new(&program).arg("--version")).await?;
+        let printed = ask(&program, "--version").await?;
         let version = printed.lines().next().unwrap_or_default().replace(" emulator version", "");
         let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse().ok());
         let release = numbers
