@@ -163,7 +163,12 @@ fn endless_output_is_cut_in_bounded_memory() {
 #[test]
 fn running_out_of_memory_fails_only_that_command() {
     each_shell(|shell| {
-        let result = shell.run("dd if=/dev/zero of=/dev/null bs=1G count=1 & dd if=/dev/zero of=/dev/null bs=1G count=1 & tail /dev/zero");
+        let fill = || {
+            shell.run("dd if=/dev/zero of=/dev/null bs=1G count=1 & dd if=/dev/zero of=/dev/null bs=1G count=1 & tail /dev/zero")
+        };
+        // On emulated KVM a page's first use is so slow that it takes several commands to reach them all.
+        let ended = (2..2 * slowness()).map(|_| fill()).find(|result| result["status"] != "timed_out");
+        let result = ended.unwrap_or_else(fill);
         assert_eq!(
             (&result["code"], &result["error"]["code"]),
             (&json!(137), &json!("out_of_memory")),

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use berm_harness::wait_until;
+use berm_harness::{Pid, wait_until};
 use serde_json::json;
 
 use super::setup;
@@ -26,7 +26,9 @@ fn each_vmm_has_its_own_user_no_privileges_a_filter_and_limits() {
         assert!(!vmm.status("Uid").split('\t').chain(vmm.status("Gid").split('\t')).any(|id| id == "0"));
         let status = ["Groups", "CapPrm", "NoNewPrivs", "Seccomp"].map(|name| vmm.status(name));
         assert_eq!(status, ["", "0000000000000000", "1", "2"]);
-        assert!(vmm.status("Seccomp_filters").parse::<u32>().unwrap() >= 2);
+        // cloud-hypervisor adds its own filter thread by thread.
+        let filters = |thread: &Pid| thread.status("Seccomp_filters").parse::<u32>().unwrap();
+        assert!(vmm.threads().iter().any(|thread| filters(thread) >= 2));
         assert_eq!(limit(vmm.id, ["memory.max", "memory.limit_in_bytes"]), (2592u64 << 20).to_string());
         assert_eq!(limit(vmm.id, ["cpu.max", "cpu.cfs_quota_us"]), "150000");
         assert_eq!(fs::read(format!("/proc/{}/environ", vmm.id)).unwrap(), b"");

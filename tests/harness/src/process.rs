@@ -61,6 +61,11 @@ impl Pid {
         fs::read_to_string(format!("/proc/{}/cmdline", self.id)).unwrap_or_default().replace('\0', " ")
     }
 
+    pub fn threads(&self) -> Vec<Self> {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.id)).unwrap().flatten();
+        tasks.filter_map(|task| Self::of(task.file_name().to_str()?.parse().ok()?)).collect()
+    }
+
     /// A line of `/proc/ID/status`, less its name.
     pub fn status(&self, name: &str) -> String {
         self.field("status", name)
