@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::overwrite;
 use super::scope::{Scope, parent};
 
 /// By path from the working folder.
@@ -89,7 +90,7 @@ impl Index {
             if page.is_empty() {
                 fs::remove_file(file).ok();
                 self.pages.remove(&folder);
-            } else if postcard::to_stdvec(page).ok().is_none_or(|bytes| fs::write(file, bytes).is_err()) {
+            } else if postcard::to_stdvec(page).ok().is_none_or(|bytes| overwrite(&file, &bytes).is_err()) {
                 self.unstored.insert(folder);
             }
         }

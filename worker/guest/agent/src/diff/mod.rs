@@ -17,7 +17,7 @@ mod tests;
 
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -99,8 +99,10 @@ impl Base {
             }
             state.is_stored = state.index.replace(&before, &after);
             for (name, entry) in &before {
-                let stale = entry.blob.filter(|id| after.get(name).and_then(|entry| entry.blob) != Some(*id));
-                stale.into_iter().for_each(|id| self.contents.remove(name, id));
+                let successor = after.get(name).and_then(|entry| entry.blob);
+                if let Some(stale) = entry.blob.filter(|id| successor != Some(*id)) {
+                    self.contents.retire(name, stale, successor);
+                }
             }
         }
         state.is_followed = since.quiet.is_some();
@@ -132,6 +134,14 @@ impl Base {
         }
         Ok(())
     }
+}
+
+/// Keeps the file's blocks. Each that was freed would become a hole in the volume, and every later
+/// checkpoint takes time for each hole.
+fn overwrite(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
+    file.write_all(bytes)?;
+    file.set_len(bytes.len() as u64)
 }
 
 /// Whether all of `dir` is where its touches are recorded.

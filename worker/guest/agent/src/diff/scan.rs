@@ -14,6 +14,7 @@ use ignore::WalkState;
 use sha2::{Digest, Sha256};
 
 use super::index::{Entries, Entry};
+use super::overwrite;
 use super::scope::{Scope, ancestors};
 use crate::files::{Tracked, walk};
 
@@ -42,13 +43,18 @@ impl Contents {
                 .and_then(|bytes| fs::write(self.file(name, id), bytes))
                 .is_err()
         {
-            self.remove(name, id);
+            self.retire(name, id, None);
         }
         Some(id)
     }
 
-    pub fn remove(&self, name: &[u8], id: BlobId) {
-        fs::remove_file(self.file(name, id)).ok();
+    /// Drops the content `old`. Its successor, which has no blocks yet, moves into those of `old`.
+    pub fn retire(&self, name: &[u8], old: BlobId, successor: Option<BlobId>) {
+        let old = self.file(name, old);
+        let hand_over = |new: PathBuf| overwrite(&old, &fs::read(&new)?).and_then(|()| fs::rename(&old, new));
+        if successor.is_none_or(|new| hand_over(self.file(name, new)).is_err()) {
+            fs::remove_file(old).ok();
+        }
     }
 
     /// What a full volume had no room for may still be at `path`.
