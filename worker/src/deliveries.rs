@@ -10,7 +10,9 @@ use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use berm_core::db;
 use berm_core::id::{SandboxId, random_text};
-
+use futures::FutureExt;
+use sqlx::PgPool;
+use sqlx::postgres::PgConnectOptions;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::host::Host;
@@ -59,6 +61,15 @@ pub async fn receive(host: &Host, roster: &Roster) {
     tokio::join!(listening, fetching);
 }
 
+/// apalis fetches again at once after any batch that was not empty, so on a busy worker it would never
+/// rest. It gets one connection, and waits for that.
+fn paced(pool: &PgPool) -> PgPool {
+    let options = pool.options().clone().max_connections(1).before_acquire(|_, connection| {
+        Box::pin(sleep(FETCH_EVERY.saturating_sub(connection.idle_for)).map(|()| Ok(true)))
+    });
+    options.connect_lazy_with(PgConnectOptions::clone(&pool.connect_options()))
+}
+
 /// Runs until Postgres goes away.
 async fn fetch(host: &Host, roster: Roster, heard: Arc<Heard>) -> Result<(), BoxDynError> {
     let config =
@@ -67,7 +78,7 @@ async fn fetch(host: &Host, roster: Roster, heard: Arc<Heard>) -> Result<(), Box
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let wake_ups = futures::stream::poll_fn(move |cx| ticks.poll_tick(cx).map(|_| Some(())));
     let backend =
-        PostgresStorage::<SandboxId>::new(&host.pool).with_config(config).poll_with_stream(wake_ups);
+        PostgresStorage::<SandboxId>::new(&paced(&host.pool)).with_config(config).poll_with_stream(wake_ups);
     let handler = move |sandbox: SandboxId| {
         if !heard.take(&sandbox) {
             roster.wake(&sandbox);

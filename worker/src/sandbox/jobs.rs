@@ -25,6 +25,14 @@ pub struct Lanes {
     pub immediate: Notify,
     /// Held while an immediate job is at work.
     passing: Mutex<()>,
+    /// Held while the guest has no job, and the next wake-up makes it look for one.
+    idling: Mutex<()>,
+}
+
+impl Lanes {
+    pub fn are_idle(&self) -> bool {
+        self.idling.try_lock().is_err()
+    }
 }
 
 enum Next<'g> {
@@ -38,7 +46,9 @@ impl Tenancy<'_> {
         let (mut woken, mut run_ended) = (self.woken.clone(), false);
         while !self.host.shutdown.is_cancelled() {
             woken.mark_unchanged();
-            match self.begin_next(guest, Lane::Ordinary).await? {
+            let next = self.begin_next(guest, Lane::Ordinary).await?;
+            let is_idle = !matches!(next, Next::OtherLane);
+            match next {
                 Next::Job { job, busy, is_last } => {
                     let keeps_the_wish =
                         matches!(job.kind, JobKind::Checkpoint | JobKind::Fork | JobKind::Pause);
@@ -61,6 +71,7 @@ impl Tenancy<'_> {
                 Next::Nothing { .. } => run_ended = false,
                 Next::OtherLane => {}
             }
+            let _idling = is_idle.then(|| self.lanes.idling.try_lock());
             tokio::select! {
                 _ = woken.changed() => {}
                 () = self.lanes.ordinary.notified() => {}
@@ -90,6 +101,7 @@ impl Tenancy<'_> {
     /// The guest counts as busy from before a job that may write is marked `running`.
     async fn begin_next<'g>(&self, guest: &'g Guest, lane: Lane) -> Result<Next<'g>> {
         fenced!(self.ledger, |db, sandbox| {
+            self.take_rules(db, sandbox).await?;
             let queue = jobs::queue(db, &sandbox.id).await?;
             if lane == Lane::Ordinary && queue.iter().any(|job| job.immediate) {
                 self.lanes.immediate.notify_one();

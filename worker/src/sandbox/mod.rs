@@ -114,8 +114,10 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         lanes: Lanes::default(),
     };
     let result = tokio::select! {
-        result = Box::pin(tenancy.hold()) => result,
+        // So that `watch` sees an idle guest before the same wake-up makes it busy.
+        biased;
         error = tenancy.watch() => Err(error),
+        result = Box::pin(tenancy.hold()) => result,
         Err(error) = tenancy.record_refusals(refusals) => Err(error),
     };
     match result {
@@ -153,6 +155,10 @@ impl Tenancy<'_> {
         let mut woken = self.woken.clone();
         loop {
             woken.changed().await.ok();
+            // Looking for the next job finds all of these as well.
+            if self.lanes.are_idle() {
+                continue;
+            }
             match self.ledger.urgent().await {
                 Ok((cancelled, overdue, any_immediate, rules_changed)) => {
                     self.cancelled.send_replace((cancelled, overdue));
