@@ -233,7 +233,7 @@ impl Volumes {
         let target = target.map_or_else(|| self.partial(), Ok)?;
         block_in_place(|| {
             target.as_file().set_len(0)?;
-            pool::allocate_coarsely(target.as_file());
+            pool::allocate_coarsely(target.as_file(), source.metadata()?.len());
             self.pool.clone_file(source, target.as_file())
         })
         .context("clone the volume")?;

@@ -19,6 +19,7 @@ use crate::sys::mounts::{self, Mount};
 use crate::sys::{files, programs, sparse};
 
 const XFS_FILE: &str = "volumes.xfs";
+const MOST_PIECES: u64 = 4096;
 
 pub struct Pool {
     pub root: PathBuf,
@@ -75,9 +76,12 @@ impl Pool {
     }
 }
 
-/// Has XFS place an empty file's blocks a MiB at a time. A guest writes its files in no order, and
-/// each would else be an extent. Other filesystems refuse, which does no harm.
-pub fn allocate_coarsely(file: &File) {
+/// Has XFS place the blocks of an empty file that is to have `bytes` in pieces of 1 to 8 MiB. A guest
+/// writes its files in no order, and each would else be an extent. XFS also sets a piece aside for some
+/// minutes for each write to a shared block, so they are no larger than they need be. Other filesystems
+/// refuse, which does no harm.
+pub fn allocate_coarsely(file: &File, bytes: u64) {
+    let piece = (bytes / MOST_PIECES).next_power_of_two().clamp(1 << 20, 8 << 20) as u32;
     let mut attributes = fsxattr {
         fsx_xflags: 0,
         fsx_extsize: 0,
@@ -90,7 +94,7 @@ pub fn allocate_coarsely(file: &File) {
     unsafe {
         if ioctl(file, FS_IOC_FSGETXATTR, &raw mut attributes).is_ok() {
             (attributes.fsx_xflags, attributes.fsx_extsize) =
-                (attributes.fsx_xflags | FS_XFLAG_EXTSIZE, 1 << 20);
+                (attributes.fsx_xflags | FS_XFLAG_EXTSIZE, piece);
             ioctl(file, FS_IOC_FSSETXATTR, &raw mut attributes).ok();
         }
     }

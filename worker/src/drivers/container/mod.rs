@@ -141,7 +141,15 @@ impl Driver for Containers {
         // SAFETY: the closure makes one system call, and allocates nothing.
         unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, favour) };
         // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
-        block_in_place(move || run.status())?;
+        block_in_place(|| {
+            std::thread::scope(|scope| {
+                // A mount's first trim reads every block group, and else the first Run would wait for it.
+                plan.sandbox.is_diffed.then(|| scope.spawn(|| container.root.filesystem.trim()));
+                run.status()
+            })
+        })?;
+        // It holds the guest's end of the line.
+        drop(run);
 
         let stream = container.console.explain(greet(&container).await).await?;
         let gate = Gate::new(block_in_place(|| open_gate(&bundle.join("pid")))?)?;
