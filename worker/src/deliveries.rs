@@ -10,9 +10,8 @@ use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use berm_core::db;
 use berm_core::id::{SandboxId, random_text};
-use futures::FutureExt;
-use sqlx::PgPool;
 use sqlx::postgres::PgConnectOptions;
+use sqlx::{Connection, PgPool};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::host::Host;
@@ -64,8 +63,12 @@ pub async fn receive(host: &Host, roster: &Roster) {
 /// apalis fetches again at once after any batch that was not empty, so on a busy worker it would never
 /// rest. It gets one connection, and waits for that.
 fn paced(pool: &PgPool) -> PgPool {
-    let options = pool.options().clone().max_connections(1).before_acquire(|_, connection| {
-        Box::pin(sleep(FETCH_EVERY.saturating_sub(connection.idle_for)).map(|()| Ok(true)))
+    let options = pool.options().clone().max_connections(1).before_acquire(|connection, it| {
+        Box::pin(async move {
+            sleep(FETCH_EVERY.saturating_sub(it.idle_for)).await;
+            // Unlike a fetch, this has a deadline.
+            connection.ping().await.map(|()| true)
+        })
     });
     options.connect_lazy_with(PgConnectOptions::clone(&pool.connect_options()))
 }

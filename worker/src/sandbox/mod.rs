@@ -117,8 +117,8 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         // So that `watch` sees an idle guest before the same wake-up makes it busy.
         biased;
         error = tenancy.watch() => Err(error),
-        result = Box::pin(tenancy.hold()) => result,
         Err(error) = tenancy.record_refusals(refusals) => Err(error),
+        result = Box::pin(tenancy.hold()) => result,
     };
     match result {
         Ok(Phase::Left) => Ok(()),

@@ -32,6 +32,8 @@ const FIRST_ID: u32 = 0x7000_0000;
 const ID_COUNT: u32 = 65_536;
 /// The agent runs ahead of commands, so that it answers whatever they do.
 const AGENT_NICENESS: i32 = -15;
+/// Trimming a larger volume would take longer than runc does, and hold up the start.
+const EARLY_TRIM_MIB: i32 = 64 << 10;
 
 pub fn check_host() -> Result<()> {
     ensure!(mounts::is_root(), "the container driver needs root");
@@ -140,11 +142,12 @@ impl Driver for Containers {
         let favour = || rustix::process::setpriority_process(None, AGENT_NICENESS).or(Ok(()));
         // SAFETY: the closure makes one system call, and allocates nothing.
         unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, favour) };
+        let trims = plan.sandbox.is_diffed && plan.shape.resources.disk_mib <= EARLY_TRIM_MIB;
         // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
         block_in_place(|| {
             std::thread::scope(|scope| {
                 // A mount's first trim reads every block group, and else the first Run would wait for it.
-                plan.sandbox.is_diffed.then(|| scope.spawn(|| container.root.filesystem.trim()));
+                trims.then(|| scope.spawn(|| container.root.filesystem.trim()));
                 run.status()
             })
         })?;
