@@ -19,6 +19,7 @@ fn fork_and_run(source: &Environment) -> Environment {
 
 /// Times a script that makes the folder `copy`, which is removed afterwards.
 fn copying(workspace: &Workspace, script: &str) -> f64 {
+    bash("/", "sync");
     let time = milliseconds(|| bash(&workspace.folder, script));
     bash(&workspace.folder, "rm -r copy; sync");
     time

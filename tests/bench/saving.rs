@@ -10,9 +10,8 @@ use crate::runc::Runc;
 use crate::workspace::{CHANGE, Workspace, change_one_file};
 
 const EARLIER_CHECKPOINTS: usize = 1000;
-/// Overwrites a few bytes in each of eight files, anywhere in the workspace.
-const SCATTER: &str =
-    "for n in {1..8}; do echo $RANDOM 1<>$((RANDOM % 30))/$((RANDOM % 100))/$((RANDOM % 10)); done";
+/// How each of eight files, anywhere in the workspace, is changed before each of those.
+const EDITS: [(&str, &str); 2] = [("overwrite", "echo $RANDOM 1<>"), ("replace", "sed -i 1i$RANDOM ")];
 
 fn random_mib() -> Vec<u8> {
     rand::random_iter().take(1 << 20).collect()
@@ -58,17 +57,21 @@ pub fn checkpoints(workspace: &mut Workspace) {
 }
 
 pub fn aging(workspace: &mut Workspace) {
-    let old = workspace.source.fork();
-    let time = milliseconds(|| (0..EARLIER_CHECKPOINTS).for_each(|_| drop(old.sh(SCATTER))));
-    println!(
-        "  {EARLIER_CHECKPOINTS} Runs with scattered writes took {:.0} ms each",
-        time / EARLIER_CHECKPOINTS as f64
-    );
-    let new = workspace.source.fork();
-    print_as_long(
-        "a checkpoint after those",
-        "when new",
-        &in_turns(49, [&|| checkpoint(&old), &|| checkpoint(&new)]),
-    );
-    workspace.delete(&[old, new]);
+    for (verb, edit) in EDITS {
+        let script =
+            format!("for n in {{1..8}}; do {edit}$((RANDOM % 30))/$((RANDOM % 100))/$((RANDOM % 10)); done");
+        let old = workspace.source.fork();
+        let time = milliseconds(|| (0..EARLIER_CHECKPOINTS).for_each(|_| drop(old.sh(&script))));
+        println!(
+            "  {EARLIER_CHECKPOINTS} Runs that {verb} scattered files took {:.0} ms each",
+            time / EARLIER_CHECKPOINTS as f64
+        );
+        let new = workspace.source.fork();
+        print_as_long(
+            "a checkpoint after those",
+            "when new",
+            &in_turns(49, [&|| checkpoint(&old), &|| checkpoint(&new)]),
+        );
+        workspace.delete(&[old, new]);
+    }
 }
