@@ -81,8 +81,11 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     app.write("f", b"").send().expect(200);
     app.commit("x");
     app.request("DELETE", "").send().expect(200);
-    collect(&berm);
-    wait_until("the store to be empty", || sandbox_data(&berm).is_empty());
+    // One collection condemns and a later one deletes, but those of several schedulers may overlap.
+    wait_until("the store to be empty", || {
+        collect(&berm);
+        sandbox_data(&berm).is_empty()
+    });
 }
 
 #[test]
