@@ -180,21 +180,13 @@ fn running_out_of_memory_fails_only_that_command() {
 
 #[test]
 fn forking_without_end_fails_only_that_command() {
-    let mut bombs = vec!["perl -e 'fork while 1'"];
-    match slowness() {
-        1 => bombs.push(":() { : | : & }; :"),
-        _ => eprintln!(
-            "LEFT OUT: the fork bomb whose shell exits. Here it grows too slowly to delay that end."
-        ),
-    }
     each_shell(|shell| {
-        for bomb in &bombs {
+        for bomb in ["perl -e 'fork while 1'", ":() { : | : & }; :"] {
             let result = shell.run(bomb);
             let cause = result["error"]["code"].as_str();
-            assert!(
-                result["code"] == 137 && matches!(cause, Some("process_limit" | "out_of_memory")),
-                "{bomb}: {result}"
-            );
+            let hit_limit = result["code"] == 137 && matches!(cause, Some("process_limit" | "out_of_memory"));
+            // On emulated KVM a fork takes 100 ms, so the timeout may come before the limit.
+            assert!(hit_limit || (slowness() > 1 && result["status"] == "timed_out"), "{bomb}: {result}");
             assert_eq!(shell.sh("pgrep -cx 'bash|perl'; true"), "1\n");
         }
     });

@@ -132,3 +132,16 @@ fn git_applies_a_runs_patch_also_in_a_fork() {
         bash(berm.folder(), "find store/runs -type f").is_empty()
     });
 }
+
+#[test]
+fn what_still_multiplies_at_the_timeout_is_killed_but_a_steady_background_is_not() {
+    let (_berm, environment) = start();
+    let run = |command: &str| {
+        let job = environment.submit(json!({ "command": command, "timeoutSeconds": 6 }));
+        environment.client.job_ended(text(&job["jobId"]))["result"]["status"].take()
+    };
+    let slow_bomb = "perl -e 'fork or sleep for 1..300; fork and exit; while (select($x, $x, $x, 0.01), 1) { fork or sleep }'";
+    assert_eq!(run(slow_bomb), "timed_out");
+    assert_eq!(run("for n in {1..100}; do sleep 100 & done"), "completed");
+    assert_eq!(environment.sh("pgrep -cx perl; pgrep -cx sleep"), "0\n100");
+}

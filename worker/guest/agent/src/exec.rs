@@ -3,20 +3,27 @@
 use std::io::{self, PipeReader};
 use std::os::unix::fs::fchown;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_guest::link::Channel;
 use berm_guest::protocol::{COMMAND_TASK_LIMIT, Exec, Exit, Input, Limit, Prepare, Reply};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, interval_at, sleep};
+use tokio::time::{Instant, interval_at, sleep_until};
 
 use crate::children::Children;
 use crate::groups::{self, CHECK_EVERY, Group};
 use crate::shell;
 
 const KILLED: u8 = 128 + 9;
+/// What a command leaves behind has the time of this many forks to show that it multiplies.
+const FORKS_PER_CHECK: u32 = 20;
+const SLOWEST_CHECK: Duration = Duration::from_secs(5);
+/// If it has gained more tasks than this and still gains at the timeout, the command has not ended.
+const RUNAWAY_TASKS: usize = 64;
 
 pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &mut Channel) -> Result<Exit> {
     let mut stdin = Vec::new();
@@ -35,9 +42,11 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
 
     let group = Group::create()?;
     let result = async {
-        let oom_kills = groups::oom_kills();
+        let (oom_kills, began) = (groups::oom_kills(), cpu_time());
         let (mut output, code) = start(&exec, stdin, sandbox, &group, children)?;
-        let mut exit = supervise(&exec, &group, code, &mut output, channel).await;
+        // On an emulated CPU a single fork can outlast a check.
+        let pace = (FORKS_PER_CHECK * (cpu_time() - began)).clamp(CHECK_EVERY, SLOWEST_CHECK);
+        let mut exit = supervise(&exec, &group, pace, code, &mut output, channel).await;
         if !matches!(exit, Ok(Exit::Code(_, None))) {
             group.kill().await;
         }
@@ -52,6 +61,11 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
     .await;
     tokio::spawn(group.retire());
     result
+}
+
+/// That of this thread, which other load does not stretch.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// Leads both output streams into one pipe.
@@ -85,12 +99,13 @@ fn start(
 async fn supervise(
     exec: &Exec,
     group: &Group,
+    pace: Duration,
     mut code: oneshot::Receiver<u8>,
     output: &mut Output,
     channel: &mut Channel,
 ) -> Result<Exit> {
     let deadline = Instant::now() + exec.timeout;
-    let mut timeout = std::pin::pin!(tokio::time::sleep_until(deadline));
+    let mut timeout = std::pin::pin!(sleep_until(deadline));
     let mut check = interval_at(Instant::now() + CHECK_EVERY, CHECK_EVERY);
     let mut open = true;
     let code = loop {
@@ -111,29 +126,31 @@ async fn supervise(
 
     Ok(tokio::select! {
         biased;
-        outgrew = outgrows_limit(group, deadline) => match outgrew {
-            true => Exit::Code(KILLED, Some(Limit::Tasks)),
-            false => Exit::Code(code, None),
-        },
+        failure = await_runaway(group, pace, deadline) => failure.unwrap_or(Exit::Code(code, None)),
         _ = channel.receive::<Input>() => Exit::Killed,
     })
 }
 
 /// The usual fork bomb puts itself in the background, and its shell exits at once with success. So
 /// this waits for as long as what is left keeps multiplying.
-async fn outgrows_limit(group: &Group, deadline: Instant) -> bool {
-    let (mut peak, mut checks_left) = (0, 0);
+async fn await_runaway(group: &Group, pace: Duration, deadline: Instant) -> Option<Exit> {
+    let (mut first, mut peak, mut checks_left) = (None, 0, 0);
     loop {
         let tasks = group.tasks();
+        let first = *first.get_or_insert(tasks);
         if tasks > peak {
             // A large count wavers on its way up, so it has longer to pass its peak.
             (peak, checks_left) = (tasks, 1 + tasks / 16);
         }
-        if tasks > COMMAND_TASK_LIMIT || tasks == 0 || checks_left == 0 || Instant::now() >= deadline {
-            return tasks > COMMAND_TASK_LIMIT;
+        if tasks > COMMAND_TASK_LIMIT {
+            return Some(Exit::Code(KILLED, Some(Limit::Tasks)));
+        } else if tasks == 0 || checks_left == 0 {
+            return None;
+        } else if Instant::now() >= deadline {
+            return (tasks > first + RUNAWAY_TASKS).then_some(Exit::TimedOut);
         }
         checks_left -= 1;
-        sleep(CHECK_EVERY).await;
+        sleep_until(deadline.min(Instant::now() + pace)).await;
     }
 }
 
