@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use berm_harness::{Cluster, Environment, Setup, bash, in_parallel, output_of, text, wait_until};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{clear_cache, verify};
@@ -15,7 +16,7 @@ fn sandbox_data(berm: &Cluster) -> String {
     )
 }
 
-/// Returns once a collection that began after the call has ended.
+/// Returns once a collection that began after the call has ended. There must be one scheduler.
 fn collect(berm: &Cluster) {
     for _ in 0..2 {
         berm.database.sql("UPDATE installation SET collected_at = 'epoch'");
@@ -70,6 +71,7 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
         "nothing was collected meanwhile"
     );
 
+    ["second", "third"].iter().for_each(|name| assert!(berm.end(name, Signal::TERM)));
     collect(&berm);
     verify(&berm);
     clear_cache(&berm, 1);
@@ -81,7 +83,7 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     app.write("f", b"").send().expect(200);
     app.commit("x");
     app.request("DELETE", "").send().expect(200);
-    // One collection condemns and a later one deletes, but those of several schedulers may overlap.
+    // One collection condemns and a later one deletes.
     wait_until("the store to be empty", || {
         collect(&berm);
         sandbox_data(&berm).is_empty()
