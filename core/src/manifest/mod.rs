@@ -28,7 +28,7 @@ use crate::id::{AccountId, PackId};
 use crate::store::{Store, manifest_path, unreadable};
 
 const VERSION: u32 = 1;
-const CHUNK_BYTES: u64 = 128 << 10;
+pub const CHUNK_BYTES: u64 = 128 << 10;
 /// Entries in a page.
 const FANOUT: u64 = 128;
 /// The volume under the overlay.

@@ -16,8 +16,8 @@ use crate::store::manifest_path;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 
-/// Stores `volume`, which must not change meanwhile. Outside the byte ranges `changed` it must
-/// equal the manifest `parent`, or be all zeroes if there is none.
+/// Stores the chunks of `volume` that the byte ranges `changed` touch, which must not change meanwhile.
+/// The others are those of the manifest `parent`, or all zeroes if there is none.
 pub async fn save(
     shelf: Shelf<'_>,
     parent: Option<&str>,

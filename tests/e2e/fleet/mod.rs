@@ -1,6 +1,7 @@
 //! Several processes of each role, and what operators do with them.
 
 mod backups;
+mod caching;
 mod disks;
 mod draining;
 mod garbage;

@@ -16,7 +16,7 @@ use tokio::time::{MissedTickBehavior, interval_at};
 
 use super::guest::Guest;
 use super::{Tenancy, as_failure, is_fatal};
-use crate::volumes::{Still, Volume, VolumeDamaged};
+use crate::volumes::{StoredStill, Volume, VolumeDamaged};
 
 const STORE_LIMIT: Duration = Duration::from_secs(1800);
 
@@ -42,7 +42,7 @@ pub struct Saved<'a> {
     saver: MutexGuard<'a, Saver>,
     stored: Stored,
     /// `None` if nothing was written since the last checkpoint.
-    still: Option<Still>,
+    still: Option<StoredStill>,
     quiet_mark: Option<u64>,
 }
 
@@ -84,8 +84,10 @@ impl Tenancy<'_> {
                 let still = guest.frozen(|| host.volumes.capture(&saver.volume)).await?;
                 let shelf = Shelf { store: &host.store, account: &self.sandbox.account_id };
                 let storing =
-                    host.lease.timeout(STORE_LIMIT, host.volumes.store(shelf, &saver.volume, &still));
-                let Some(stored) = storing.await.transpose()? else { bail!("write to the store in time") };
+                    host.lease.timeout(STORE_LIMIT, host.volumes.store(shelf, &saver.volume, still));
+                let Some((stored, still)) = storing.await.transpose()? else {
+                    bail!("write to the store in time")
+                };
                 let bytes = stored.packs.iter().map(|(_, bytes)| bytes.unsigned_abs()).sum();
                 metrics::counter!("berm_checkpoint_bytes_total").increment(bytes);
                 metrics::histogram!("berm_checkpoint_seconds").record(began.elapsed());

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::{Volumes, extents};
 use crate::sys::files;
 
-const KEPT: usize = 256;
+pub const KEPT: usize = 256;
 /// The data of a deleted sandbox stays on a worker for no longer.
 const UNUSED_LIMIT: Duration = Duration::from_secs(86_400);
 /// Clones share most of their blocks, which are counted once, in pieces of this size.

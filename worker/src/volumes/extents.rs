@@ -12,8 +12,10 @@ use crate::sys::sparse::data;
 /// From `linux/fiemap.h`.
 const FLAG_SYNC: u32 = 0x1;
 const EXTENT_LAST: u32 = 0x1;
+const EXTENT_UNWRITTEN: u32 = 0x800;
 const EXTENT_MERGED: u32 = 0x1000;
 const EXTENT_SHARED: u32 = 0x2000;
+const EXTENT_HARMLESS: u32 = EXTENT_LAST | EXTENT_MERGED | EXTENT_SHARED;
 const BATCH: usize = 256;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -38,13 +40,14 @@ struct Query {
     extents: [Extent; BATCH],
 }
 
-/// The byte ranges outside which `new` equals `old`, or is all zeroes if there is no `old`.
-pub fn changed(old: Option<&File>, new: &File, share_blocks: bool) -> Result<Vec<Range<u64>>> {
-    Ok(match old {
-        None => data(new)?,
-        Some(old) if share_blocks => difference(&map(old)?, &map(new)?),
-        Some(old) => [data(old)?, data(new)?].concat(),
-    })
+/// The byte ranges outside which the files hold the same bytes, in order.
+pub fn unshared(old: &File, new: &File) -> Result<Vec<Range<u64>>> {
+    Ok(difference(&written(old)?, &written(new)?))
+}
+
+/// The byte ranges outside which both files are all zeroes.
+pub fn data_of_both(old: Option<&File>, new: &File) -> Result<Vec<Range<u64>>> {
+    Ok(old.into_iter().chain([new]).map(data).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 /// Where the file's blocks are.
@@ -55,6 +58,13 @@ pub fn on_device(file: &File) -> Result<Vec<Range<u64>>> {
 /// The byte ranges of the file's extents, in order.
 pub fn in_file(file: &File) -> Result<Vec<Range<u64>>> {
     Ok(map(file)?.iter().map(|extent| extent.logical..extent.logical + extent.length).collect())
+}
+
+/// Blocks that are only set aside read as zeroes, and a clone has a hole for them.
+fn written(file: &File) -> Result<Vec<Extent>> {
+    let mut extents = map(file)?;
+    extents.retain(|extent| extent.flags & !EXTENT_HARMLESS != EXTENT_UNWRITTEN);
+    Ok(extents)
 }
 
 fn map(file: &File) -> Result<Vec<Extent>> {
@@ -80,13 +90,13 @@ fn map(file: &File) -> Result<Vec<Extent>> {
 }
 
 /// Two files hold the same bytes where both have a hole, or both point at the same blocks. An
-/// extent with any unusual flag (encoded, delayed, inline, unwritten) counts as changed.
+/// extent with any unusual flag (encoded, delayed, inline) counts as changed.
 fn difference(old: &[Extent], new: &[Extent]) -> Vec<Range<u64>> {
     let covering = |extents: &[Extent], offset: u64| {
         let found = extents.get(extents.partition_point(|extent| extent.logical + extent.length <= offset));
         found.filter(|extent| extent.logical <= offset).copied()
     };
-    let plain = |extent: Extent| extent.flags & !(EXTENT_LAST | EXTENT_MERGED | EXTENT_SHARED) == 0;
+    let plain = |extent: Extent| extent.flags & !EXTENT_HARMLESS == 0;
     let shift = |extent: Extent| extent.physical.wrapping_sub(extent.logical);
 
     let mut edges: Vec<_> =

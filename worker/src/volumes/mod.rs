@@ -1,12 +1,16 @@
 //! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
 //! `partial/` files that are not whole yet.
 
+mod cached;
+mod claims;
 mod compaction;
 mod eviction;
 mod extents;
 mod memory_images;
+mod patches;
 mod pool;
 mod promises;
+mod stills;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -16,19 +20,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use berm_core::id::{AccountId, SandboxId};
-use berm_core::manifest::{self, Shelf, Stored};
+use berm_core::id::SandboxId;
+use berm_core::manifest::Shelf;
 use berm_core::sandboxes::{Resources, Sandbox};
 use berm_core::store::Store;
 use tempfile::NamedTempFile;
-use tokio::process::Command;
 use tokio::task::block_in_place;
 
+use self::claims::{Claim, Claims};
 use self::compaction::{Compaction, Compactor};
 pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
 use self::promises::{Promise, Promises};
+pub use self::stills::StoredStill;
 use crate::sys::{files, programs};
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +46,7 @@ pub struct Volumes {
     memory_images: PathBuf,
     promises: Promises,
     mkfs: PathBuf,
+    claims: Claims,
     compactor: Compactor,
     /// When the cached checkpoints are next to be measured.
     recount_at: Mutex<Instant>,
@@ -58,10 +64,9 @@ pub struct Volume {
 struct Base {
     manifest: String,
     file: Arc<File>,
+    /// Set if this volume's sandbox made the file.
+    claim: Option<Claim>,
 }
-
-/// The volume as it was at one instant.
-pub struct Still(NamedTempFile, Arc<File>);
 
 /// The size of the device that offers `disk_mib` to a sandbox: the journal, the reserve and
 /// ext4's own reserve come on top, and metadata takes up to one part in 30.
@@ -91,6 +96,7 @@ impl Volumes {
             reserve_mib,
             memory_images,
             promises: Promises::default(),
+            claims: Claims::default(),
             mkfs,
         })
     }
@@ -101,10 +107,6 @@ impl Volumes {
 
     fn live(&self, sandbox: &SandboxId, epoch: i64) -> PathBuf {
         self.live_folder().join(name(sandbox, epoch))
-    }
-
-    fn cached(&self, account: &AccountId, manifest: &str) -> PathBuf {
-        self.pool.root.join("cached").join(format!("{account}-{manifest}"))
     }
 
     fn partial(&self) -> Result<NamedTempFile> {
@@ -173,7 +175,7 @@ impl Volumes {
         let base = match &sandbox.manifest {
             Some(manifest) => {
                 let file = self.fetch(Shelf { store, account: &sandbox.account_id }, manifest).await?;
-                Some(Base { manifest: manifest.clone(), file })
+                Some(Base { manifest: manifest.clone(), file, claim: None })
             }
             None => None,
         };
@@ -194,41 +196,6 @@ impl Volumes {
         self.clone_of(&*self.empty(device_bytes(resources.disk_mib)).await?, None)
     }
 
-    async fn fetch(&self, shelf: Shelf<'_>, manifest: &str) -> Result<Arc<File>> {
-        self.through_cache(&self.cached(shelf.account, manifest), async |target| {
-            metrics::counter!("berm_checkpoint_fetches_total").increment(1);
-            manifest::restore(shelf, manifest, Arc::new(target.reopen()?)).await
-        })
-        .await
-    }
-
-    async fn empty(&self, bytes: u64) -> Result<Arc<File>> {
-        self.through_cache(&self.pool.root.join(format!("cached/empty-{bytes}")), async |target| {
-            target.as_file().set_len(bytes)?;
-            let mut mkfs = Command::new(&self.mkfs);
-            mkfs.args(["-q", "-m0", "-b4096", "-I256", "-i8192", "-Jsize=16", "-O^resize_inode"]);
-            mkfs.arg("-Elazy_itable_init=1,lazy_journal_init=1,root_owner=0:0").arg(target.path());
-            programs::output(&mut mkfs).await.map(drop)
-        })
-        .await
-    }
-
-    async fn through_cache(
-        &self,
-        path: &Path,
-        fill: impl AsyncFnOnce(&NamedTempFile) -> Result<()>,
-    ) -> Result<Arc<File>> {
-        if let Ok(file) = File::open(path) {
-            files::touch(&file);
-            return Ok(Arc::new(file));
-        }
-        let target = self.partial()?;
-        fill(&target).await?;
-        let file = Arc::new(target.reopen()?);
-        block_in_place(|| files::publish(target, path))?;
-        Ok(file)
-    }
-
     fn clone_of(&self, source: &File, target: Option<NamedTempFile>) -> Result<NamedTempFile> {
         let target = target.map_or_else(|| self.partial(), Ok)?;
         block_in_place(|| {
@@ -238,40 +205,6 @@ impl Volumes {
         })
         .context("clone the volume")?;
         Ok(target)
-    }
-
-    /// The volume's filesystem must be frozen.
-    pub fn capture(&self, volume: &Volume) -> Result<Still> {
-        volume.compaction.pause();
-        let clone = self.clone_of(&volume.file, None)?;
-        let file = Arc::new(clone.reopen()?);
-        Ok(Still(clone, file))
-    }
-
-    /// Stores what differs between `still` and the last committed checkpoint.
-    pub async fn store(&self, shelf: Shelf<'_>, volume: &Volume, still: &Still) -> Result<Stored> {
-        let (file, base) = (still.1.clone(), volume.base.as_ref());
-        let changed =
-            block_in_place(|| extents::changed(base.map(|base| &*base.file), &file, self.pool.clones))?;
-        volume.compaction.note_changes(changed.len());
-        manifest::save(shelf, base.map(|base| &*base.manifest), file, &changed).await
-    }
-
-    /// Makes `still` what the next checkpoint is compared with, once its row has committed.
-    pub fn advance(
-        &self,
-        account: &AccountId,
-        volume: &mut Volume,
-        still: Still,
-        manifest: String,
-    ) -> Result<()> {
-        let path = self.cached(account, &manifest);
-        if self.pool.clones {
-            let half_of_spare = self.spare_mib().unsigned_abs() << 19;
-            self.compactor.start(&mut volume.compaction, still.1.clone(), &volume.file, half_of_spare);
-        }
-        volume.base = Some(Base { manifest, file: still.1 });
-        block_in_place(|| files::publish(still.0, &path))
     }
 }
 
