@@ -142,6 +142,6 @@ fn what_still_multiplies_at_the_timeout_is_killed_but_a_steady_background_is_not
     };
     let slow_bomb = "perl -e 'fork or sleep for 1..300; fork and exit; while (select($x, $x, $x, 0.01), 1) { fork or sleep }'";
     assert_eq!(run(slow_bomb), "timed_out");
-    assert_eq!(run("for n in {1..100}; do sleep 100 & done"), "completed");
-    assert_eq!(environment.sh("pgrep -cx perl; pgrep -cx sleep"), "0\n100");
+    assert_eq!(run("perl -e 'fork and exit; fork or sleep for 1..990'"), "completed");
+    berm_harness::wait_until("all to be there", || environment.sh("pgrep -cx perl") == "990");
 }

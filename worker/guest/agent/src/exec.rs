@@ -22,8 +22,9 @@ const KILLED: u8 = 128 + 9;
 /// What a command leaves behind has the time of this many forks to show that it multiplies.
 const FORKS_PER_CHECK: u32 = 20;
 const SLOWEST_CHECK: Duration = Duration::from_secs(5);
-/// If it has gained more tasks than this and still gains at the timeout, the command has not ended.
+/// If it has gained more tasks than this and still forks at the timeout, the command has not ended.
 const RUNAWAY_TASKS: usize = 64;
+const STEADY_CHECKS: usize = 5;
 
 pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &mut Channel) -> Result<Exit> {
     let mut stdin = Vec::new();
@@ -134,10 +135,10 @@ async fn supervise(
 /// The usual fork bomb puts itself in the background, and its shell exits at once with success. So
 /// this waits for as long as what is left keeps multiplying.
 async fn await_runaway(group: &Group, pace: Duration, deadline: Instant) -> Option<Exit> {
-    let (mut first, mut peak, mut checks_left) = (None, 0, 0);
+    let (mut counts, mut peak, mut checks_left) = (Vec::new(), 0, 0);
     loop {
         let tasks = group.tasks();
-        let first = *first.get_or_insert(tasks);
+        counts.push(tasks);
         if tasks > peak {
             // A large count wavers on its way up, so it has longer to pass its peak.
             (peak, checks_left) = (tasks, 1 + tasks / 16);
@@ -147,7 +148,8 @@ async fn await_runaway(group: &Group, pace: Duration, deadline: Instant) -> Opti
         } else if tasks == 0 || checks_left == 0 {
             return None;
         } else if Instant::now() >= deadline {
-            return (tasks > first + RUNAWAY_TASKS).then_some(Exit::TimedOut);
+            let is_steady = counts.iter().rev().take(STEADY_CHECKS).all(|count| *count == tasks);
+            return (tasks > counts[0] + RUNAWAY_TASKS && !is_steady).then_some(Exit::TimedOut);
         }
         checks_left -= 1;
         sleep_until(deadline.min(Instant::now() + pace)).await;
