@@ -29,8 +29,10 @@ impl Volumes {
 
     pub(super) async fn fetch(&self, shelf: Shelf<'_>, manifest: &str) -> Result<Arc<File>> {
         self.through_cache(&self.cached(shelf.account, manifest), async {
-            if let Some(rebuilt) = self.rebuild(shelf.account, manifest).await? {
-                return Ok(rebuilt);
+            match self.rebuild(shelf.account, manifest).await {
+                Ok(Some(rebuilt)) => return Ok(rebuilt),
+                Ok(None) => {}
+                Err(error) => tracing::info!("a cached checkpoint was not rebuilt: {error:#}"),
             }
             metrics::counter!("berm_checkpoint_fetches_total").increment(1);
             let target = self.partial()?;
@@ -80,6 +82,7 @@ impl Volumes {
     ) -> Result<Arc<File>> {
         let mut usage = self.claims.on(path).lock_owned().await;
         if let Some(file) = lend(path, &mut usage) {
+            files::touch(&file);
             return Ok(Arc::new(file));
         }
         let made = make.await?;
@@ -91,5 +94,5 @@ impl Volumes {
 
 fn lend(path: &Path, usage: &mut Use) -> Option<File> {
     *usage = Use::Lent;
-    File::open(path).ok().inspect(files::touch)
+    File::open(path).ok()
 }

@@ -56,13 +56,14 @@ pub struct Volumes {
 pub struct Volume {
     pub path: PathBuf,
     file: Arc<File>,
-    /// The clone behind the last committed manifest. Held open, so that eviction cannot take it.
+    /// That of the last committed checkpoint.
+    manifest: Option<String>,
+    /// The clone behind that manifest. Held open, so that eviction cannot take it.
     base: Option<Base>,
     compaction: Compaction,
 }
 
 struct Base {
-    manifest: String,
     file: Arc<File>,
     /// Set if this volume's sandbox made the file.
     claim: Option<Claim>,
@@ -175,7 +176,7 @@ impl Volumes {
         let base = match &sandbox.manifest {
             Some(manifest) => {
                 let file = self.fetch(Shelf { store, account: &sandbox.account_id }, manifest).await?;
-                Some(Base { manifest: manifest.clone(), file, claim: None })
+                Some(Base { file, claim: None })
             }
             None => None,
         };
@@ -188,7 +189,13 @@ impl Volumes {
             let clone = self.clone_of(&source, stand_in)?;
             block_in_place(|| files::publish(clone, &path))?;
         }
-        Ok(Volume { file: Arc::new(File::open(&path)?), path, base, compaction: Compaction::default() })
+        Ok(Volume {
+            file: Arc::new(File::open(&path)?),
+            path,
+            manifest: sandbox.manifest.clone(),
+            base,
+            compaction: Compaction::default(),
+        })
     }
 
     /// An empty volume that belongs to no sandbox.
@@ -210,11 +217,13 @@ impl Volumes {
 
 impl Volume {
     pub fn manifest(&self) -> Option<&str> {
-        self.base.as_ref().map(|base| &*base.manifest)
+        self.manifest.as_deref()
     }
 
     /// Unless `current` is the manifest that it is compared with, the next checkpoint stores it whole.
     pub fn rebase(&mut self, current: Option<&str>) {
-        self.base.take_if(|base| Some(&*base.manifest) != current);
+        if self.manifest() != current {
+            (self.manifest, self.base) = (None, None);
+        }
     }
 }

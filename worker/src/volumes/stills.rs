@@ -40,11 +40,11 @@ impl Volumes {
         block_in_place(|| {
             let Some(base) = base.filter(|_| self.pool.clones) else {
                 let file = self.clone_of(&volume.file, None)?;
-                return Ok(Still {
-                    changed: extents::data_of_both(base, file.as_file())?,
-                    file,
-                    patch: None,
-                });
+                let changed = match (base, volume.manifest()) {
+                    (None, Some(_)) => Vec::from_iter(Some(0..file.as_file().metadata()?.len())),
+                    _ => extents::data_of_both(base, file.as_file())?,
+                };
+                return Ok(Still { file, changed, patch: None });
             };
             let changed = extents::unshared(base, &volume.file)?;
             let ranges = patches::cover(&changed);
@@ -75,7 +75,7 @@ impl Volumes {
     }
 
     /// Makes a still what the next checkpoint is compared with, once its row has committed. If that
-    /// fails, the next stores the volume whole.
+    /// fails, the next hashes the whole volume.
     pub fn advance(
         &self,
         account: &AccountId,
@@ -83,13 +83,14 @@ impl Volumes {
         StoredStill(still, usage): StoredStill,
         manifest: String,
     ) -> Result<()> {
+        let earlier = volume.manifest.replace(manifest.clone()).zip(volume.base.take());
         block_in_place(|| {
-            let whole = match (volume.base.take(), still.patch) {
-                (_, None) => still.file,
-                (base, Some(ranges)) => {
-                    let base = base.context("the patch has no checkpoint under it")?;
+            let whole = match still.patch {
+                None => still.file,
+                Some(ranges) => {
+                    let (name, base) = earlier.context("the patch has no checkpoint under it")?;
                     let undo = Undo { later: manifest.clone(), ranges };
-                    let whole = self.take_over(&base, &self.cached(account, &base.manifest), &undo)?;
+                    let whole = self.take_over(&base, &self.cached(account, &name), &undo)?;
                     patches::clone_ranges(still.file.as_file(), whole.as_file(), &undo.ranges)?;
                     whole
                 }
@@ -99,13 +100,14 @@ impl Volumes {
                 let half_of_spare = self.spare_mib().unsigned_abs() << 19;
                 self.compactor.start(&mut volume.compaction, file.clone(), &volume.file, half_of_spare);
             }
-            volume.base = Some(Base { manifest, file, claim: Some(OwnedMutexGuard::mutex(&usage).clone()) });
+            volume.base = Some(Base { file, claim: Some(OwnedMutexGuard::mutex(&usage).clone()) });
             files::publish(whole, &path)
         })
     }
 
     /// A file that equals `base` and may be changed: its own, with `undo` left in its place, or a
-    /// clone if another has it or it was evicted.
+    /// clone if another has it or it was evicted. Only one who was lent it can make the same manifest, so
+    /// until then `path` names no other file.
     fn take_over(&self, base: &Base, path: &Path, undo: &Undo) -> Result<NamedTempFile> {
         let usage = base.claim.as_ref().and_then(|claim| claim.try_lock().ok());
         let taken = self.partial()?.into_temp_path();
