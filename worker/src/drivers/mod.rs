@@ -93,9 +93,10 @@ pub(crate) trait Machine: Send + Sync {
     fn console(&self) -> &Console;
 }
 
-/// How long a guest's memory may take to be written or read: 200 s, and one more for each 50 MiB.
-pub(crate) fn memory_limit(resources: Resources) -> Duration {
-    Duration::from_secs(200 + u64::from(resources.memory_mib.unsigned_abs()) / 50)
+/// How long a guest's memory may take to be written or read: 200 s or as long as a boot, and a second
+/// more for each 50 MiB.
+pub(crate) fn memory_limit(boot: Duration, resources: Resources) -> Duration {
+    Duration::from_secs(boot.as_secs().max(200) + u64::from(resources.memory_mib.unsigned_abs()) / 50)
 }
 
 /// Waits for the agent of a guest that runs, and exchanges greetings with it.

@@ -47,7 +47,8 @@ impl Tenancy<'_> {
             guest.machine.shut_down().await;
             Ok(())
         };
-        let saved = timeout(memory_limit(resources), saving).await.context("it took too long").flatten();
+        let limit = memory_limit(self.host.settings.boot(), resources);
+        let saved = timeout(limit, saving).await.context("it took too long").flatten();
         drop((guest, room));
         match saved.and_then(|()| image.seal(platform)) {
             Ok(digest) => {

@@ -41,6 +41,7 @@ const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check"
 /// A machine's parts. The files are paths as the VMM sees them, which are the same for all VMMs.
 struct Hardware {
     resources: Resources,
+    memory_limit: Duration,
     kernel: String,
     initramfs: String,
     /// The image and the volume. A trial guest has neither.
@@ -180,6 +181,7 @@ impl MicroVms {
         let mut launcher = Launcher::new(self.hypervisor.program(), &self.rooms, resources)?;
         let hardware = Hardware {
             resources,
+            memory_limit: memory_limit(self.boot_limit, resources),
             kernel: launcher.share(&self.kernel.vmlinux)?,
             initramfs: launcher.share(&self.kernel.initramfs)?,
             disks: match disks {
@@ -188,7 +190,7 @@ impl MicroVms {
             },
         };
         let limit = match memory {
-            Memory::Image(_) => self.boot_limit.max(memory_limit(resources)),
+            Memory::Image(_) => hardware.memory_limit,
             _ => self.boot_limit,
         };
         let started = timeout(limit, self.hypervisor.start(launcher, &hardware, memory)).await;
@@ -217,7 +219,8 @@ impl MicroVms {
                 self.run(shape, no_volume.path(), Memory::ForBootSnapshot(folder)).await?;
             Agent::new(stream, Lease::default()).detach().await?;
             machine.set_suspended(true).await?;
-            let saved = timeout(memory_limit(shape.resources), machine.save_memory(folder)).await;
+            let saved =
+                timeout(memory_limit(self.boot_limit, shape.resources), machine.save_memory(folder)).await;
             saved.context("the boot snapshot took too long")?
         };
         snapshots.provide(shape, take).await

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use super::vmm::{Launcher, ROOM, Vmm, ask};
 use super::{Hardware, Hypervisor, Memory};
-use crate::drivers::{Console, Machine, memory_limit};
+use crate::drivers::{Console, Machine};
 use crate::settings::Settings;
 use crate::sys::programs;
 
@@ -121,7 +121,7 @@ impl Hypervisor for CloudHypervisor {
         let guest = Guest {
             vmm: launcher.spawn()?,
             api: socket_based_api_client(socket),
-            memory_limit: memory_limit(hardware.resources),
+            memory_limit: hardware.memory_limit,
             suspended: Mutex::new(Some(restoring)),
         };
 
