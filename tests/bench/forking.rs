@@ -1,13 +1,15 @@
 //! Starting from a checkpoint of the workspace: many at once, from the store, and at ten times the size.
 
 use std::cell::RefCell;
+use std::io::{BufRead, BufReader};
+use std::time::Instant;
 
-use berm_harness::{Environment, bash, in_parallel};
+use berm_harness::{Environment, bash, in_parallel, text};
 use serde_json::json;
 
 use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
 use crate::saving::checkpoint;
-use crate::workspace::{Workspace, change_one_file};
+use crate::workspace::{CHANGE, Workspace, change_one_file};
 
 const FORKS: usize = 100;
 
@@ -55,6 +57,16 @@ pub fn fetching(workspace: &mut Workspace) {
     );
 }
 
+/// The time from `began` until a Run's first output has come.
+fn first_output(environment: &Environment, began: Instant) -> f64 {
+    let run = environment.submit(json!({ "command": format!("echo ready; {CHANGE}") }));
+    let events = environment.client.request("GET", &format!("/v1/runs/{}/events", text(&run["id"]))).stream();
+    assert!(BufReader::new(events).lines().any(|line| line.unwrap() == "event: output"));
+    let time = began.elapsed().as_secs_f64() * 1000.0;
+    assert_eq!(environment.settled(&run)["checkpoint"]["status"], "ready");
+    time
+}
+
 pub fn scaling(workspace: &mut Workspace) {
     let sources = [9, 0].map(|copies| {
         let source = workspace.source.fork();
@@ -67,14 +79,18 @@ pub fn scaling(workspace: &mut Workspace) {
     let compare = |measure: &str, time: &dyn Fn(usize) -> f64| {
         print_as_long(&format!("{measure} of 10 GiB"), "of 1 GiB", &in_turns(19, [&|| time(0), &|| time(1)]));
     };
-    compare("a fork and its first Run", &|side| forking(workspace, &sources[side], 1));
+    compare("a fork to its first command", &|side| {
+        let (began, child) = (Instant::now(), sources[side].fork());
+        let time = first_output(&child, began);
+        workspace.delete(&[child]);
+        time
+    });
     let targets =
         sources.each_ref().map(|source| source.post("/checkpoints", json!({ "name": "x" })).send().data(201));
-    compare("a rollback and its first Run", &|side| {
-        milliseconds(|| {
-            sources[side].post("/rollbacks", json!({ "snapshotId": targets[side]["id"] })).send().expect(200);
-            change_one_file(&sources[side]);
-        })
+    compare("a rollback to its first command", &|side| {
+        let began = Instant::now();
+        sources[side].post("/rollbacks", json!({ "snapshotId": targets[side]["id"] })).send().expect(200);
+        first_output(&sources[side], began)
     });
     compare("a checkpoint", &|side| checkpoint(&sources[side]));
     workspace.delete(&sources);

@@ -1,6 +1,6 @@
 //! A Run's output, live or whole, and its patch.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::http::HeaderMap;
@@ -33,6 +33,8 @@ use crate::waiting;
 
 /// How often a Run that is not live is looked at, and one whose worker is silent.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// Most Runs start at once, so the looks begin this close together and grow apart.
+const FIRST_LOOK: Duration = Duration::from_millis(5);
 const DOUBT_AFTER: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Routes {
@@ -62,6 +64,7 @@ struct Follower {
     /// Whether to wait for the Run's end.
     follow: bool,
     source: Source,
+    began: Instant,
 }
 
 enum Source {
@@ -73,7 +76,7 @@ enum Source {
 impl Follower {
     async fn new(caller: Caller, id: RunId, offset: u64, follow: bool) -> Result<Self> {
         let sandbox = caller.sandbox(read(&caller, &id).await?.environment_id.as_str()).await?.id;
-        Ok(Self { caller, sandbox, id, offset, follow, source: Source::Unknown })
+        Ok(Self { caller, sandbox, id, offset, follow, source: Source::Unknown, began: Instant::now() })
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>> {
@@ -123,7 +126,7 @@ impl Follower {
         {
             return Ok(Source::Live(answers.into()));
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep((self.began.elapsed() / 16).clamp(FIRST_LOOK, LOOK_EVERY)).await;
         Ok(Source::Unknown)
     }
 }
