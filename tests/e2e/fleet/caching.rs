@@ -1,5 +1,8 @@
 //! Checkpoints that a worker has on its disk.
 
+use std::fs;
+use std::path::Path;
+
 use berm_harness::{Client, Cluster, Environment, Setup, in_parallel, text};
 use serde_json::{Value, json};
 
@@ -7,8 +10,12 @@ use super::clear_cache;
 
 const SUM: &str = "cat f* | sha1sum";
 
-fn start() -> Cluster {
-    Setup::containers().set("METRICS_LISTEN", "127.0.0.1:0").start()
+fn setup() -> Setup {
+    Setup::containers().set("METRICS_LISTEN", "127.0.0.1:0")
+}
+
+fn is_patch(file: &Path) -> bool {
+    file.extension().is_some_and(|it| it == "undo")
 }
 
 /// From the store, since the worker started.
@@ -35,11 +42,10 @@ fn fork_at(environment: &Environment, run: &Value) -> Environment {
 
 #[test]
 fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_one() {
-    let mut berm = start();
+    let mut berm = setup().start();
     let environment = berm.environment();
     let runs: Vec<_> = (0..12).map(|round| edit(&environment, round)).collect();
-    let is_patch = |file: &&std::path::PathBuf| file.extension().is_some_and(|it| it == "undo");
-    assert!(berm.volumes(1, "cached").iter().filter(is_patch).count() >= 10);
+    assert!(berm.volumes(1, "cached").iter().filter(|file| is_patch(file)).count() >= 10);
 
     berm.stop_worker(1);
     berm.start_worker(1);
@@ -53,7 +59,7 @@ fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_o
 
     // Without the whole ones, the patches are of no use.
     let cached = berm.volumes(1, "cached");
-    cached.iter().filter(|file| !is_patch(file)).for_each(|file| drop(std::fs::remove_file(file)));
+    cached.iter().filter(|file| !is_patch(file)).for_each(|file| drop(fs::remove_file(file)));
     for round in [1, 6, 11] {
         fork_at(&environment, &runs[round]).stop();
     }
@@ -61,8 +67,40 @@ fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_o
 }
 
 #[test]
+fn a_patch_that_is_cut_short_gives_way_to_the_store() {
+    let berm = setup().start();
+    let environment = berm.environment();
+    let [_, earlier, _] = [0, 1, 2].map(|round| edit(&environment, round));
+    environment.stop();
+    for patch in berm.volumes(1, "cached").iter().filter(|file| is_patch(file)) {
+        fs::File::options().write(true).open(patch).unwrap().set_len(4096).unwrap();
+    }
+    fork_at(&environment, &earlier);
+    berm.worker(1).await_entry("a cached checkpoint was not rebuilt");
+    assert_eq!(fetches(&berm), 1);
+}
+
+#[test]
+fn checkpoints_are_whole_while_the_cache_refuses_them_and_after() {
+    let berm = setup().expecting(&["stored, but not cached"]).start();
+    let environment = berm.environment();
+    environment.run("touch f");
+    let cache = berm.volumes(1, "cached")[0].parent().unwrap().to_owned();
+    fs::rename(&cache, cache.with_extension("away")).unwrap();
+    let refused = [0, 1].map(|round| edit(&environment, round));
+    berm.worker(1).await_entry("a checkpoint is stored, but not cached");
+    fs::rename(cache.with_extension("away"), &cache).unwrap();
+    let cached = [2, 3].map(|round| edit(&environment, round));
+    for run in cached.iter().chain(&refused) {
+        fork_at(&environment, run).stop();
+    }
+    clear_cache(&berm, 1);
+    fork_at(&environment, &cached[1]);
+}
+
+#[test]
 fn a_source_that_goes_on_changes_nothing_under_a_running_fork() {
-    let berm = start();
+    let berm = setup().start();
     let environment = berm.environment();
     let [.., shared] = [0, 1, 2].map(|round| edit(&environment, round));
     let child = environment.fork();
@@ -85,7 +123,7 @@ fn a_source_that_goes_on_changes_nothing_under_a_running_fork() {
 
 #[test]
 fn many_forks_of_an_uncached_checkpoint_fetch_it_once() {
-    let berm = start();
+    let berm = setup().start();
     let environment = berm.environment();
     let run = environment.run(&format!("head -c 64M /dev/urandom >f; {SUM}"));
     environment.stop();
