@@ -86,6 +86,24 @@ fn what_is_missing_or_taken_gives_one_clear_message() {
 }
 
 #[test]
+fn auto_refuses_a_qemu_that_boots_nothing_and_does_not_take_the_container() {
+    let (folder, programs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    // Else the kernel's build would be part of the message.
+    drop(Setup::new("qemu").start());
+    let broken = programs.path().join("qemu-system-x86_64");
+    let script = r#"#!/bin/sh
+        [ "$1" = --version ] && echo QEMU emulator version 7.0.0 && exit
+        echo its firmware is missing; exit 1"#;
+    fs::write(&broken, script).unwrap();
+    fs::set_permissions(&broken, fs::Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(&programs, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!("{}:{}", programs.path().display(), std::env::var("PATH").unwrap());
+    let mut dev = Dev::command(folder.path(), "auto");
+    let message = refusal_of(dev.env("PATH", path).env("BERM_CLOUD_HYPERVISOR", folder.path().join("none")));
+    assert!(message.contains("emulated trial guest") && message.contains("firmware is missing"), "{message}");
+}
+
+#[test]
 fn an_ordinary_user_runs_it_with_qemu() {
     let (home, user) = (tempfile::tempdir().unwrap(), 65_534);
     // Building the kernel and the image again would take minutes, and the checkout may be private.

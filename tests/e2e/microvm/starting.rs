@@ -43,7 +43,8 @@ fn a_guest_also_boots_without_a_snapshot() {
 
 #[test]
 fn a_large_guest_with_several_cpus_starts_warm_with_its_memory_in_order() {
-    let berm = setup().start();
+    // A slow host takes long to hibernate it at the end.
+    let berm = setup().set("DRAIN_SECONDS", 900).start();
     // Memory above 3 GiB lies beyond the gap for devices.
     let environment =
         berm.environment_with(json!({ "name": "large", "resources": { "cpus": 2, "memoryMiB": 4608 } }));

@@ -54,6 +54,7 @@ const DENIED_CALLS: &[u32] = {
         __NR_utimensat,
         __NR_futimesat,
         __NR_truncate,
+        __NR_openat2,
         __NR_setxattr,
         __NR_lsetxattr,
         __NR_setxattrat,
@@ -158,7 +159,19 @@ impl Confinement {
         let other_sockets =
             vec![when(0, SeccompCmpOp::Ne, libc::AF_UNIX)?, when(1, SeccompCmpOp::MaskedEq(2), 2)?];
         let sockets = [libc::SYS_socket, libc::SYS_socketpair].map(|call| (call, other_sockets.clone()));
-        let denied = DENIED_CALLS.iter().map(|call| (i64::from(*call), Vec::new())).chain(sockets);
+        // Before Linux 6.2, Landlock lets an open that asks for no writing empty the file.
+        let emptying = |flags| {
+            let mask = SeccompCmpOp::MaskedEq((libc::O_TRUNC | libc::O_ACCMODE) as u64);
+            let modes = [libc::O_RDONLY, libc::O_ACCMODE].into_iter();
+            modes.map(|mode| when(flags, mask.clone(), libc::O_TRUNC | mode)).collect::<Result<Vec<_>, _>>()
+        };
+        let in_part = [
+            (libc::SYS_open, emptying(1)?),
+            (libc::SYS_openat, emptying(2)?),
+            (libc::SYS_prlimit64, vec![when(0, SeccompCmpOp::Ne, 0)?]),
+        ];
+        let denied =
+            DENIED_CALLS.iter().map(|call| (i64::from(*call), Vec::new())).chain(sockets).chain(in_part);
         let mut filters = vec![failing(denied.collect(), libc::EPERM)?];
         if self.redirect_bare_opens {
             filters.push(failing(
@@ -220,6 +233,10 @@ mod tests {
         for allowed in ["cat image own", "echo y >own", "echo y >room/new"] {
             assert!(works(allowed), "{allowed}");
         }
+        let empties =
+            |mode: i32| works(&format!("perl -e 'sysopen(F, own, {}) or die'", libc::O_TRUNC | mode));
+        assert_eq!([0, 1, 2, 3].map(empties), [false, true, true, false]);
+        assert!(works("prlimit") && !works("prlimit --pid $$; exit $?"));
         let refused = "cat other; echo y >other; echo y >image; rm other; ls; echo y >new; chmod 600 own; \
             ln -s other room/link; ln other room/link; kill -0 $PPID; cat /proc/$PPID/cmdline; : </dev/tcp/127.0.0.1/$PORT";
         refused.split("; ").for_each(|script| assert!(!works(script), "{script}"));

@@ -12,6 +12,8 @@ use rand::seq::IteratorRandom;
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::sys::mounts;
+
 const ROOT: &str = "/sys/fs/cgroup";
 const PERIOD_MICROS: i32 = 100_000;
 /// For the VMM itself, beside the guest's memory and the page tables for that.
@@ -50,7 +52,10 @@ impl Limits {
 
     pub fn create(room: &Path, resources: Resources) -> Self {
         let mut limits = Self::left_by(room);
-        if limits.apply(resources).is_err() {
+        if let Err(error) = limits.apply(resources) {
+            if mounts::is_root() {
+                tracing::warn!("a VMM has only a resource limit and a set of CPUs: {error:#}");
+            }
             limits = Self { cgroups: Vec::new(), resources: None };
         }
         limits.resources = Some(resources);
@@ -66,11 +71,14 @@ impl Limits {
         let (memory, quota) = (memory_bytes(resources), resources.cpus * PERIOD_MICROS + PERIOD_MICROS / 2);
         if let [for_memory, for_cpu] = &self.cgroups[..] {
             write(for_memory, "memory.limit_in_bytes", memory.to_string())?;
+            // Only a kernel that counts swap has this file, or its like in version 2.
+            write(for_memory, "memory.memsw.limit_in_bytes", (2 * memory).to_string()).ok();
             return write(for_cpu, "cpu.cfs_quota_us", quota.to_string());
         }
         write(Path::new(ROOT), "cgroup.subtree_control", "+cpu +memory".into())?;
         self.cgroups.iter().try_for_each(|cgroup| {
             write(cgroup, "memory.max", memory.to_string())?;
+            write(cgroup, "memory.swap.max", memory.to_string()).ok();
             write(cgroup, "cpu.max", format!("{quota} {PERIOD_MICROS}"))
         })
     }

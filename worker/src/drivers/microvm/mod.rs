@@ -79,6 +79,7 @@ trait Hypervisor: Send + Sync {
 #[derive(Clone)]
 pub struct MicroVms {
     hypervisor: Arc<dyn Hypervisor>,
+    kvm: bool,
     kernel: Kernel,
     platform: String,
     /// Where each VMM gets a folder of its own.
@@ -99,10 +100,10 @@ impl MicroVms {
     pub async fn qemu(settings: &Settings) -> Result<(Self, Option<anyhow::Error>)> {
         let qemu = Qemu::find().await?;
         let on_kvm = Self::new(qemu.clone(), true, settings).await?;
-        match on_kvm.remembered_trial().await {
-            Ok(()) => Ok((on_kvm, None)),
-            Err(cause) => Ok((Self::new(qemu.emulated(), false, settings).await?, Some(cause))),
-        }
+        let Err(no_kvm) = on_kvm.remembered_trial().await else { return Ok((on_kvm, None)) };
+        let emulated = Self::new(qemu.emulated(), false, settings).await?;
+        emulated.remembered_trial().await?;
+        Ok((emulated, Some(no_kvm)))
     }
 
     async fn new(hypervisor: impl Hypervisor + 'static, kvm: bool, settings: &Settings) -> Result<Self> {
@@ -118,6 +119,7 @@ impl MicroVms {
                 .then(|| BootSnapshots::new(&settings.cache, &platform))
                 .transpose()?,
             hypervisor: Arc::new(hypervisor),
+            kvm,
             kernel,
             platform,
             rooms: settings.cache.folder("trials")?.join("vmms"),
@@ -135,8 +137,11 @@ impl MicroVms {
 
     /// Some hosts open `/dev/kvm` and yet cannot run a stock kernel. The answer holds until the
     /// host restarts, except that a guest that was late gets another chance under a longer limit.
+    /// Emulation is the last resort, so it always gets another.
     async fn remembered_trial(&self) -> Result<()> {
-        File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened")?;
+        if self.kvm {
+            File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened")?;
+        }
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let answer = self.rooms.with_file_name(short_hash(format!("{} {boot}", self.platform)));
         let _lock = files::lock(&self.rooms).await?;
@@ -148,7 +153,11 @@ impl MicroVms {
             }
             _ => {
                 sweep(&self.rooms)?;
-                let cause = self.trial().await.err().map(|error| format!("{error:#}")).unwrap_or_default();
+                let cause = match self.trial().await {
+                    Ok(()) => String::new(),
+                    Err(error) if self.kvm => format!("KVM did not boot a trial guest: {error:#}"),
+                    Err(error) => return Err(error.context("QEMU did not boot an emulated trial guest")),
+                };
                 fs::write(&answer, format!("{} {cause}", self.boot_limit.as_secs()))?;
                 cause
             }
@@ -158,7 +167,8 @@ impl MicroVms {
     }
 
     async fn trial(&self) -> Result<()> {
-        let (resources, limit) = (Resources { cpus: 1, memory_mib: 128, disk_mib: 0 }, self.boot_limit / 6);
+        let resources = Resources { cpus: 1, memory_mib: 128, disk_mib: 0 };
+        let limit = if self.kvm { self.boot_limit / 6 } else { self.boot_limit };
         let booting = async {
             let machine = self.start(resources, None, Memory::Blank).await?;
             match machine.console().shows(&[TRIAL_PASSED, "KVM internal error"]).await {
@@ -167,9 +177,7 @@ impl MicroVms {
                 None => bail!(machine.console().last_words().await),
             }
         };
-        let booted =
-            timeout(limit, booting).await.ok().with_context(|| format!("it took over {} s", limit.as_secs()));
-        booted.flatten().context("KVM did not boot a trial guest")
+        timeout(limit, booting).await.ok().with_context(|| format!("it took over {} s", limit.as_secs()))?
     }
 
     async fn start(

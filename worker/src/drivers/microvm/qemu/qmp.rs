@@ -28,22 +28,23 @@ impl Qmp {
     }
 
     pub async fn call(&self, command: &str, arguments: Value) -> Result<Value> {
+        let answer = timeout(ANSWER_LIMIT, self.exchange(command, arguments)).await;
+        answer.with_context(|| format!("QEMU did not answer {command}"))?
+    }
+
+    async fn exchange(&self, command: &str, arguments: Value) -> Result<Value> {
         // The id tells this answer from events, and from the answer to a call that was abandoned.
         let id = rand::random::<u32>();
-        let exchange = async {
-            let mut lines = self.0.lock().await;
-            lines.send(json!({ "execute": command, "arguments": arguments, "id": id }).to_string()).await?;
-            loop {
-                let mut message: Value =
-                    serde_json::from_str(&lines.next().await.context("QEMU has ended")??)?;
-                match message.get("error") {
-                    _ if message["id"] != id => {}
-                    Some(error) => bail!("QEMU refused {command}: {}", error["desc"]),
-                    None => return Ok(message["return"].take()),
-                }
+        let mut lines = self.0.lock().await;
+        lines.send(json!({ "execute": command, "arguments": arguments, "id": id }).to_string()).await?;
+        loop {
+            let mut message: Value = serde_json::from_str(&lines.next().await.context("QEMU has ended")??)?;
+            match message.get("error") {
+                _ if message["id"] != id => {}
+                Some(error) => bail!("QEMU refused {command}: {}", error["desc"]),
+                None => return Ok(message["return"].take()),
             }
-        };
-        timeout(ANSWER_LIMIT, exchange).await.with_context(|| format!("QEMU did not answer {command}"))?
+        }
     }
 
     /// QEMU keeps a descriptor that arrives with any byte for the next `getfd`.
@@ -58,15 +59,16 @@ impl Qmp {
         self.call("getfd", json!({ "fdname": name })).await.map(drop)
     }
 
-    /// Saves or loads the machine, less its memory if that is `apart` in a shared file.
+    /// Saves or loads the machine, less its memory if that is `apart` in a shared file. The caller
+    /// sets the time limit, because QEMU answers nothing while it loads from a file.
     pub async fn migrate(&self, command: &str, file: File, apart: bool) -> Result<()> {
         self.hand_over(&file, "state").await?;
         let capabilities = json!([{ "capability": "x-ignore-shared", "state": apart }]);
         self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
         self.call("migrate-set-parameters", json!({ "max-bandwidth": 1u64 << 40 })).await?;
-        self.call(command, json!({ "uri": "fd:state" })).await?;
+        self.exchange(command, json!({ "uri": "fd:state" })).await?;
         loop {
-            let progress = self.call("query-migrate", json!({})).await?;
+            let progress = self.exchange("query-migrate", json!({})).await?;
             match progress["status"].as_str() {
                 Some("completed") => return Ok(()),
                 Some("failed" | "cancelled") => bail!("QEMU's {command} failed: {}", progress["error-desc"]),
