@@ -61,9 +61,14 @@ install_test_tools() {
     "$1/python/bin/pip" install --quiet schemathesis==4.32.5 openapi-python-client==0.29.1
     ln -sf python/bin/schemathesis "$1"
   fi
+  install_s3_server "$1"
+}
+
+install_s3_server() {
+  mkdir -p "$1"
   if [ ! -e "$1/weed" ] && ! command -v weed >/dev/null; then
     if ! command -v micromamba >/dev/null; then
-      echo "The tests need SeaweedFS: put its \`weed\` on PATH, or install micromamba, which gets it from conda-forge." >&2
+      echo "This needs SeaweedFS: put its \`weed\` on PATH, or install micromamba, which gets it from conda-forge." >&2
       exit 1
     fi
     micromamba create --quiet --yes --prefix "$(realpath "$1")/conda" --channel conda-forge seaweedfs=4.18

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use berm_harness::{App, Cluster, Setup, in_parallel};
+use rustix::process::Signal;
 
 use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
 use crate::runc::Runc;
@@ -10,6 +11,7 @@ use crate::runc::Runc;
 const SANDBOXES: usize = 64;
 const JOBS: usize = 100_000;
 const ROUNDS: usize = 10;
+const ROLES: [&str; 3] = ["api", "scheduler", "worker-1"];
 
 /// Each App has a sandbox, three events and ten finished commands with their keys.
 const HISTORY: &str = "
@@ -42,20 +44,29 @@ pub fn latency() {
 
 pub fn history() {
     let clusters = [(); 2].map(|()| setup().start());
-    let [old, new] = clusters.each_ref().map(|berm| berm.app());
-    command(&old);
+    let apps = clusters.each_ref().map(|berm| berm.app());
+    apps.iter().for_each(|app| drop(app.sh("true")));
     for statement in [HISTORY, "VACUUM ANALYZE", "CHECKPOINT"] {
         clusters[0].database.sql(statement);
     }
     let [sandboxes, jobs] = ["sandboxes", "jobs"]
         .map(|table| clusters[0].database.sql(&format!("SELECT count(*)::text FROM {table}")).concat());
     let measure = format!("a command beside {sandboxes} sandboxes and {jobs} jobs");
-    print_as_long(&measure, "in an empty database", &in_turns(500, [&|| command(&old), &|| command(&new)]));
+    // The other installation stands still, so that each pays only for its own background work.
+    let turn = |side: usize| {
+        let signal = |signal| ROLES.map(|role| clusters[1 - side].process(role).pid.signal(signal));
+        signal(Signal::STOP);
+        let times: Vec<_> = (0..50).map(|_| command(&apps[side])).collect();
+        signal(Signal::CONT);
+        times
+    };
+    let turns: Vec<_> = (0..10).map(|_| [0, 1].map(turn)).collect();
+    let times = [0, 1].map(|side| turns.iter().flat_map(|turn| turn[side].clone()).collect());
+    print_as_long(&measure, "in an empty database", &times);
 }
 
 fn memory_mib(berm: &Cluster) -> u64 {
-    ["api", "scheduler", "worker-1"].map(|name| berm.process(name).pid.memory_kib("Pss")).iter().sum::<u64>()
-        >> 10
+    ROLES.map(|name| berm.process(name).pid.memory_kib("Pss")).iter().sum::<u64>() >> 10
 }
 
 pub fn throughput() {

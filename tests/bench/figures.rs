@@ -28,6 +28,14 @@ impl Samples {
     }
 }
 
+impl FromIterator<f64> for Samples {
+    fn from_iter<I: IntoIterator<Item = f64>>(samples: I) -> Self {
+        let mut samples = Vec::from_iter(samples);
+        samples.sort_by(f64::total_cmp);
+        Self(samples)
+    }
+}
+
 impl fmt::Display for Samples {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let decimals = usize::from(self.median() < 100.0);
@@ -38,11 +46,7 @@ impl fmt::Display for Samples {
 /// The sides take turns, after a round that fills the caches.
 pub fn in_turns<const N: usize>(rounds: usize, sides: [&dyn Fn() -> f64; N]) -> [Samples; N] {
     let rounds: Vec<_> = (0..=rounds).map(|_| sides.map(|side| side())).collect();
-    std::array::from_fn(|side| {
-        let mut samples: Vec<_> = rounds[1..].iter().map(|round| round[side]).collect();
-        samples.sort_by(f64::total_cmp);
-        Samples(samples)
-    })
+    std::array::from_fn(|side| rounds[1..].iter().map(|round| round[side]).collect())
 }
 
 pub fn medians<const N: usize>(sides: [&dyn Fn() -> f64; N]) -> [f64; N] {

@@ -19,11 +19,13 @@ fn fork_and_run(source: &Environment) -> Environment {
     child
 }
 
-/// Times a script that makes the folder `copy`, which is removed afterwards.
+/// Times a script in a new folder beside the tree. That stays, because ext4 is slow to make files
+/// where it has just removed some.
 fn copying(workspace: &Workspace, script: &str) -> f64 {
+    let folder = tempfile::tempdir_in(&workspace.folder).unwrap().keep();
     bash("/", "sync");
-    let time = milliseconds(|| bash(&workspace.folder, script));
-    bash(&workspace.folder, "rm -r copy; sync");
+    let time = milliseconds(|| bash(&folder, script));
+    bash("/", "sync");
     time
 }
 
@@ -36,7 +38,7 @@ fn forking(workspace: &Workspace, source: &Environment, count: usize) -> f64 {
 
 pub fn many(workspace: &mut Workspace) {
     let ours = || forking(workspace, &workspace.source, FORKS);
-    let times = in_turns(3, [&ours, &|| copying(workspace, "cp -a tree copy; sync")]);
+    let times = in_turns(3, [&ours, &|| copying(workspace, "cp -a ../tree .; sync")]);
     print_sooner(&format!("each of {FORKS} forks, to its first Run's end"), "cp -a and sync", &times);
 }
 
@@ -49,7 +51,7 @@ pub fn fetching(workspace: &mut Workspace) {
         workspace.berm.start_worker(1);
         forking(&workspace, &workspace.source, 1)
     };
-    let theirs = || copying(&workspace.borrow(), "mkdir copy; tar -C copy --zstd -xf tree.tar.zst");
+    let theirs = || copying(&workspace.borrow(), "tar --zstd -xf ../tree.tar.zst");
     print_sooner(
         "a first Run on a worker with nothing cached",
         "unpacking a tar.zst",
@@ -90,8 +92,10 @@ pub fn scaling(workspace: &mut Workspace) {
     compare("a rollback to its first command", &|side| {
         let began = Instant::now();
         sources[side].post("/rollbacks", json!({ "snapshotId": targets[side]["id"] })).send().expect(200);
-        first_output(&sources[side], began)
+        let time = first_output(&sources[side], began);
+        workspace.settle();
+        time
     });
-    compare("a checkpoint", &|side| checkpoint(&sources[side]));
+    compare("a checkpoint", &|side| checkpoint(workspace, &sources[side]));
     workspace.delete(&sources);
 }

@@ -18,13 +18,15 @@ fn random_mib() -> Vec<u8> {
 }
 
 /// Of 1 MiB that does not compress. The write is not timed.
-pub fn checkpoint(environment: &Environment) -> f64 {
+pub fn checkpoint(workspace: &Workspace, environment: &Environment) -> f64 {
     environment
         .request("PUT", "/files/data")
         .body("application/octet-stream", random_mib())
         .send()
         .expect(200);
-    milliseconds(|| environment.post("/checkpoints", json!({})).send().data(201))
+    let time = milliseconds(|| environment.post("/checkpoints", json!({})).send().data(201));
+    workspace.settle();
+    time
 }
 
 pub fn runs(workspace: &mut Workspace) {
@@ -32,6 +34,7 @@ pub fn runs(workspace: &mut Workspace) {
     let ours = || {
         let time = milliseconds(|| change_one_file(&environment));
         environment.await_state("paused");
+        workspace.settle();
         time
     };
     let theirs = || milliseconds(|| (runc.sh(CHANGE), workspace.restic_backup()));
@@ -43,7 +46,7 @@ pub fn checkpoints(workspace: &mut Workspace) {
     let (environment, most) = (workspace.source.fork(), std::cell::Cell::new(0));
     let stored = || bash(workspace.berm.folder(), "du -sb store | cut -f1").parse::<u64>().unwrap();
     let ours = || {
-        let (before, time) = (stored(), checkpoint(&environment));
+        let (before, time) = (stored(), checkpoint(workspace, &environment));
         most.set(most.get().max(stored() - before));
         time
     };
@@ -70,7 +73,7 @@ pub fn aging(workspace: &mut Workspace) {
         print_as_long(
             "a checkpoint after those",
             "when new",
-            &in_turns(49, [&|| checkpoint(&old), &|| checkpoint(&new)]),
+            &in_turns(49, [&|| checkpoint(workspace, &old), &|| checkpoint(workspace, &new)]),
         );
         workspace.delete(&[old, new]);
     }

@@ -1,6 +1,6 @@
 //! A MicroVM's start beside a cold boot, and what it then takes of the host's memory.
 
-use berm_harness::{Cluster, Setup, microvm_driver, wait_until};
+use berm_harness::{Cluster, Pid, Setup, microvm_driver, wait_until};
 
 use crate::figures::{in_turns, milliseconds, print_sooner};
 
@@ -31,14 +31,17 @@ pub fn run() {
 }
 
 pub fn idling() {
-    let berm = Setup::new(&microvm_driver()).start();
-    (0..4).for_each(|_| drop(berm.app().sh("true")));
-    std::thread::sleep(std::time::Duration::from_secs(10));
-    let private = |guest: &berm_harness::Pid| {
-        (guest.memory_kib("Private_Clean") + guest.memory_kib("Private_Dirty")) >> 10
-    };
-    println!(
-        "  private memory of idle 2 GiB guests: {:?} MiB",
-        berm.guests(1).iter().map(private).collect::<Vec<_>>()
-    );
+    for (spares, origin) in [(1, "that were spares"), (0, "that were not")] {
+        let berm = Setup::new(&microvm_driver()).set("SPARE_GUESTS", spares).start();
+        let readied = || berm.worker(1).log().matches("a spare guest is ready").count();
+        for taken in 0..4 {
+            wait_until("a spare", || readied() == spares * (2 + taken));
+            berm.app().sh("true");
+        }
+        std::thread::sleep(std::time::Duration::from_secs(10));
+        let private =
+            |guest: &Pid| (guest.memory_kib("Private_Clean") + guest.memory_kib("Private_Dirty")) >> 10;
+        let sizes: Vec<_> = berm.guests(1).iter().map(private).collect();
+        println!("  private memory of idle 2 GiB guests {origin}: {sizes:?} MiB");
+    }
 }

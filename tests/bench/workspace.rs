@@ -66,6 +66,15 @@ impl Workspace {
         bash(&self.folder, script);
     }
 
+    /// Waits out what the worker does after it has answered, which would else slow the other side.
+    pub fn settle(&self) {
+        let is_quiet = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            !self.berm.worker(1).pid.is_busy()
+        };
+        berm_harness::wait_until("a quiet worker", || (0..10).all(is_quiet));
+    }
+
     /// Waits until nothing of it is left to slow the next measurement.
     pub fn delete(&self, environments: &[Environment]) {
         environments
@@ -75,6 +84,7 @@ impl Workspace {
         berm_harness::wait_until("the guests to end", || {
             self.berm.volumes(1, "live").len() <= self.berm.database.sql(held).len()
         });
+        self.settle();
     }
 }
 

@@ -66,6 +66,14 @@ impl Pid {
         tasks.filter_map(|task| Self::of(task.file_name().to_str()?.parse().ok()?)).collect()
     }
 
+    /// Whether any of its threads runs or waits for a disk.
+    pub fn is_busy(&self) -> bool {
+        self.threads()
+            .iter()
+            .filter_map(|thread| stat(thread.id))
+            .any(|fields| matches!(&*fields[0], "R" | "D"))
+    }
+
     /// A line of `/proc/ID/status`, less its name.
     pub fn status(&self, name: &str) -> String {
         self.field("status", name)
