@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use berm_harness::{Dev, Setup, binary, output_of, refusal_of, wait_for};
+use berm_harness::{Dev, Setup, berm, binary, output_of, refusal_of, wait_for};
 use rustix::process::Signal;
 
 use crate::cli::User;
@@ -86,20 +86,31 @@ fn what_is_missing_or_taken_gives_one_clear_message() {
 }
 
 #[test]
-fn auto_refuses_a_qemu_that_boots_nothing_and_does_not_take_the_container() {
+fn a_qemu_that_no_longer_boots_fails_the_doctor_and_auto_does_not_take_the_container() {
     let (folder, programs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    // Else the kernel's build would be part of the message.
-    drop(Setup::new("qemu").start());
-    let broken = programs.path().join("qemu-system-x86_64");
-    let script = r#"#!/bin/sh
-        [ "$1" = --version ] && echo QEMU emulator version 7.0.0 && exit
-        echo its firmware is missing; exit 1"#;
-    fs::write(&broken, script).unwrap();
-    fs::set_permissions(&broken, fs::Permissions::from_mode(0o755)).unwrap();
     fs::set_permissions(&programs, fs::Permissions::from_mode(0o755)).unwrap();
+    let emulate_by = |script: &str| {
+        let qemu = programs.path().join("qemu-system-x86_64");
+        let cases = format!("--version) echo QEMU emulator version 7.0.0;; *tcg*) {script};;");
+        fs::write(&qemu, format!("#!/bin/sh\ncase \"$*\" in {cases} esac")).unwrap();
+        fs::set_permissions(&qemu, fs::Permissions::from_mode(0o755)).unwrap();
+    };
     let path = format!("{}:{}", programs.path().display(), std::env::var("PATH").unwrap());
-    let mut dev = Dev::command(folder.path(), "auto");
-    let message = refusal_of(dev.env("PATH", path).env("BERM_CLOUD_HYPERVISOR", folder.path().join("none")));
+    let variables = [("PATH", &*path), ("BERM_CLOUD_HYPERVISOR", "/nonexistent")];
+    let doctor = || {
+        let output =
+            berm().arg("doctor").arg("--data-dir").arg(folder.path()).envs(variables).output().unwrap();
+        (output.status.code(), String::from_utf8(output.stdout).unwrap())
+    };
+
+    emulate_by(r#"exec /usr/bin/qemu-system-x86_64 "$@""#);
+    let (code, report) = doctor();
+    assert!(code == Some(0) && report.contains("qemu: MicroVMs are emulated"), "{report}");
+
+    emulate_by("echo its firmware is missing");
+    let (code, report) = doctor();
+    assert!(code == Some(1) && report.contains("Cure: reinstall"), "{report}");
+    let message = refusal_of(Dev::command(folder.path(), "auto").envs(variables));
     assert!(message.contains("emulated trial guest") && message.contains("firmware is missing"), "{message}");
 }
 

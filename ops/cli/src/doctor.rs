@@ -69,14 +69,22 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
 
     let found =
         MicroVms::cloud_hypervisor(settings).await.map(|found| format!("{} boots a guest", found.version()));
-    let cure = "on a host with KVM, put an official release, v52 or later, on PATH (see docs/drivers.md)";
+    let cure = match &found {
+        Err(error) if error.is::<drivers::NoKvm>() => kvm_cure,
+        _ => {
+            "put an official release, v52 or later, on PATH or in BERM_CLOUD_HYPERVISOR (see docs/drivers.md)"
+        }
+    };
     report.line("cloud-hypervisor", driver == DriverName::CloudHypervisor, found, cure)?;
     let (found, needed, cure) = match MicroVms::qemu(settings).await {
         Ok((found, None)) => (Ok(format!("{} boots a guest on KVM", found.version())), false, ""),
-        Ok((found, Some(cause))) => {
-            let slow = cause.context(format!("{} only emulates, which is slow", found.version()));
-            (Err(slow), false, kvm_cure)
-        }
+        Ok((found, Some(cause))) => match found.try_again().await {
+            Ok(()) => {
+                let slow = cause.context(format!("{} only emulates, which is slow", found.version()));
+                (Err(slow), false, kvm_cure)
+            }
+            Err(error) => (Err(error), driver == DriverName::Qemu, "reinstall qemu-system-x86"),
+        },
         Err(error) => (Err(error), driver == DriverName::Qemu, PACKAGES),
     };
     report.line("QEMU", needed, found, cure)?;

@@ -76,6 +76,11 @@ trait Hypervisor: Send + Sync {
     ) -> Result<Box<dyn Machine>>;
 }
 
+/// Marks the error of a cloud-hypervisor that is installed, but has no KVM that boots a guest.
+#[derive(Debug, thiserror::Error)]
+#[error("cloud-hypervisor cannot be used")]
+pub struct NoKvm;
+
 #[derive(Clone)]
 pub struct MicroVms {
     hypervisor: Arc<dyn Hypervisor>,
@@ -92,7 +97,7 @@ pub struct MicroVms {
 impl MicroVms {
     pub async fn cloud_hypervisor(settings: &Settings) -> Result<Self> {
         let microvms = Self::new(CloudHypervisor::find(settings).await?, true, settings).await?;
-        microvms.remembered_trial().await.context("cloud-hypervisor cannot be used")?;
+        microvms.remembered_trial().await.context(NoKvm)?;
         Ok(microvms)
     }
 
@@ -135,15 +140,25 @@ impl MicroVms {
         Self { rooms, ..self.clone() }
     }
 
+    /// Repeats the trial, whatever an earlier one found.
+    pub async fn try_again(&self) -> Result<()> {
+        fs::remove_file(self.answer_file()?).ok();
+        self.remembered_trial().await
+    }
+
+    fn answer_file(&self) -> Result<PathBuf> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        Ok(self.rooms.with_file_name(short_hash(format!("{} {boot}", self.platform))))
+    }
+
     /// Some hosts open `/dev/kvm` and yet cannot run a stock kernel. The answer holds until the
     /// host restarts, except that a guest that was late gets another chance under a longer limit.
-    /// Emulation is the last resort, so it always gets another.
+    /// Emulation is the last resort, so its failure is not kept.
     async fn remembered_trial(&self) -> Result<()> {
         if self.kvm {
             File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened")?;
         }
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let answer = self.rooms.with_file_name(short_hash(format!("{} {boot}", self.platform)));
+        let answer = self.answer_file()?;
         let _lock = files::lock(&self.rooms).await?;
         let earlier = fs::read_to_string(&answer).unwrap_or_default();
         let earlier = earlier.split_once(' ').and_then(|(limit, cause)| Some((limit.parse().ok()?, cause)));
