@@ -13,7 +13,7 @@ require_root() {
 
 install_packages() {
   if ! command -v dpkg-query >/dev/null; then
-    echo "berm builds its kernel and image from the host's packages, so it needs Debian or Ubuntu." >&2
+    echo "berm builds its guests with apt and mmdebstrap, so it needs Debian or Ubuntu." >&2
     exit 1
   fi
   local package missing=() as_root=()
@@ -21,7 +21,7 @@ install_packages() {
     [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
   done
   [ "$(id -u)" = 0 ] || as_root=(sudo)
-  # The kernel and the image are built from the package lists, which may never have been fetched.
+  # The package lists also tell which Debian mirror this host uses, and may never have been fetched.
   if [ ${#missing[@]} -gt 0 ] || [ -z "$(apt-get indextargets 'Created-By: Packages')" ]; then
     "${as_root[@]}" apt-get update -qq
   fi

@@ -12,10 +12,12 @@ use sqlx::pool::PoolConnection;
 
 use crate::Api;
 use crate::reply::{Error, Result};
+use crate::revocation::{self, Revocation};
 
 pub struct Caller {
     pub api: Api,
     pub token: Token,
+    pub revocation: Revocation,
 }
 
 impl Caller {
@@ -64,7 +66,10 @@ impl FromRequestParts<Api> for Caller {
         let secret = given
             .or_else(offered)
             .ok_or_else(|| refuse("Send a token in the header `Authorization: Bearer <token>`."))?;
-        let token = accounts::authenticate(&api.pool, secret.trim()).await?;
-        Ok(Self { api: api.clone(), token: token.ok_or_else(|| refuse("The token is unknown or revoked."))? })
+        let token =
+            accounts::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
+        let revocation = parts.extensions.get::<Revocation>().cloned().unwrap_or_default();
+        revocation.watch(&api.pool, &token.id);
+        Ok(Self { api: api.clone(), token, revocation })
     }
 }

@@ -1,5 +1,6 @@
 //! Reads a request's body, within its limits.
 
+use std::io::{self, Write};
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, Bytes};
@@ -9,9 +10,10 @@ use berm_core::failure::{Code, Failure};
 use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::ser::{CompactFormatter, Formatter};
 
 use crate::check::{self, Check, Checked};
-use crate::input::named;
+use crate::messages::named;
 
 const BODY_LIMIT: u64 = 2 << 20;
 /// For a body that is held in memory, and for each piece of one that is not.
@@ -109,6 +111,7 @@ impl Pieces {
 pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let not_json = |error| Failure::invalid(format!("The body is not JSON in UTF-8: {error}."));
+    let bytes = &with_whole_numbers(bytes).map_err(not_json)?;
     let mut value: Value = serde_json::from_slice(bytes).map_err(not_json)?;
     let Value::Object(fields) = &value else {
         return Err(Failure::invalid("The body must be a JSON object."));
@@ -122,6 +125,28 @@ pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Fa
     body.check()?;
     value.sort_all_objects();
     Ok((body, value))
+}
+
+/// Writes the JSON again with `1.0` and `1e3` as integers. JSON has one kind of number, and many
+/// languages send a whole one that way.
+fn with_whole_numbers(json: &[u8]) -> serde_json::Result<Vec<u8>> {
+    struct WholeNumbers;
+
+    impl Formatter for WholeNumbers {
+        fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, number: f64) -> io::Result<()> {
+            let whole = number as i64;
+            if whole as f64 == number {
+                self.write_i64(out, whole)
+            } else {
+                CompactFormatter.write_f64(out, number)
+            }
+        }
+    }
+
+    let mut reader = serde_json::Deserializer::from_slice(json);
+    let mut writer = serde_json::Serializer::with_formatter(Vec::new(), WholeNumbers);
+    serde_transcode::transcode(&mut reader, &mut writer)?;
+    reader.end().map(|()| writer.into_inner())
 }
 
 fn has_nul(value: &Value) -> bool {

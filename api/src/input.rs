@@ -14,6 +14,7 @@ use utoipa::IntoParams;
 use crate::Api;
 use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
+use crate::messages::named;
 use crate::reply::{Error, Result};
 
 /// The route's first or second parameter, decoded once. A wildcard takes the rest of the path.
@@ -132,12 +133,5 @@ impl Wait {
 impl Check for Wait {
     fn check(&self) -> Checked {
         check::within("wait", self.wait, 0..=60)
-    }
-}
-
-pub fn named<E: std::fmt::Display>(error: serde_path_to_error::Error<E>) -> Failure {
-    match error.path().to_string().as_str() {
-        "." => Failure::invalid(format!("The request is not valid: {}.", error.inner())),
-        field => Failure::invalid(format!("`{field}` is not valid: {}.", error.inner())),
     }
 }

@@ -9,9 +9,11 @@ mod gateway;
 mod input;
 mod listening;
 mod mcp;
+mod messages;
 mod mutation;
 mod openapi;
 mod reply;
+mod revocation;
 mod routes;
 mod visits;
 mod waiting;
@@ -32,6 +34,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
+use self::mutation::Turns;
 use self::waiting::Waiters;
 
 #[derive(Debug, Clone, Args)]
@@ -75,6 +78,7 @@ struct Shared {
     settings: Settings,
     public_url: Url,
     waiters: Waiters,
+    turns: Turns,
     shutdown: CancellationToken,
 }
 
@@ -104,6 +108,7 @@ pub async fn run(
         settings,
         public_url,
         waiters: Waiters::default(),
+        turns: Turns::default(),
         shutdown: shutdown.clone(),
     });
 

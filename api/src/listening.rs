@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::extract::ConnectInfo;
 use axum::serve::Listener;
 use axum::{Extension, Router};
+use berm_core::network::keep_alive;
 use hyper::server::conn::http1::Builder;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -13,8 +14,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_layer::Layer;
 
-/// It also ends a connection that is idle, so it is longer than clients keep one.
-const HEAD_LIMIT: Duration = Duration::from_secs(120);
+/// It also ends a connection that is idle, so it is longer than clients and load balancers keep one: up to
+/// 600 s. Otherwise they could send a request into a connection that is just closing.
+const HEAD_LIMIT: Duration = Duration::from_secs(620);
 /// For the requests that are under way at a shutdown.
 const FINISH_LIMIT: Duration = Duration::from_secs(5);
 
@@ -22,6 +24,7 @@ pub async fn serve(mut listener: TcpListener, router: Router, shutdown: &Cancell
     let connections = TaskTracker::new();
     while let Some((stream, peer)) = shutdown.run_until_cancelled(Listener::accept(&mut listener)).await {
         stream.set_nodelay(true).ok();
+        keep_alive(&stream).ok();
         let service = TowerToHyperService::new(Extension(ConnectInfo(peer)).layer(router.clone()));
         let mut builder = Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(HEAD_LIMIT);

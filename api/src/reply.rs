@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use axum::Json;
+use axum::body::HttpBody;
 use axum::extract::{MatchedPath, Request};
 use axum::http::header::{CONTENT_LENGTH, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, StatusCode};
@@ -139,6 +140,9 @@ pub async fn observe(request: Request, next: Next) -> Response {
     response.headers_mut().extend(HeaderValue::from_str(id.as_str()).map(|id| (REQUEST_ID, id)));
     // A sandbox's files and output must never be taken for a page.
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if response.body().size_hint().exact().is_none() {
+        ask_not_to_buffer(&mut response);
+    }
     let status = response.status().as_u16();
     if !matches!(&*route, "/healthz" | "/readyz") {
         let millis = began.elapsed().as_millis() as u64;
@@ -147,6 +151,11 @@ pub async fn observe(request: Request, next: Next) -> Response {
     metrics::histogram!("berm_http_request_seconds", "route" => route, "status" => status.to_string())
         .record(began.elapsed());
     response
+}
+
+/// Without this header, nginx holds a stream back until its buffer is full.
+pub fn ask_not_to_buffer(response: &mut Response) {
+    response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
 }
 
 const REQUEST_ID: axum::http::HeaderName = axum::http::HeaderName::from_static("request-id");

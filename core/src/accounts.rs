@@ -56,7 +56,7 @@ pub struct Token {
 macro_rules! select_tokens {
     ($rest:literal) => {
         concat!(
-            "SELECT t.*, a.name AS account_name
+            "SELECT t.id, t.seq, t.name, t.account_id, t.within, t.operator, t.created_at, a.name AS account_name
              FROM tokens t JOIN accounts a ON a.id = t.account_id ",
             $rest
         )
@@ -65,17 +65,17 @@ macro_rules! select_tokens {
 
 /// Returns `None` if the name is taken.
 pub async fn create(pool: &PgPool, name: &str) -> Result<Option<Account>> {
-    let insert = "INSERT INTO accounts (id, name) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING *";
+    let insert = "INSERT INTO accounts (id, name) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING id, name, created_at";
     Ok(sqlx::query_as(insert).bind(AccountId::random()).bind(name).fetch_optional(pool).await?)
 }
 
 pub async fn find(pool: &PgPool, name_or_id: &str) -> Result<Option<Account>> {
-    let select = "SELECT * FROM accounts WHERE $1 IN (id, name) ORDER BY id = $1 DESC";
+    let select = "SELECT id, name, created_at FROM accounts WHERE $1 IN (id, name) ORDER BY id = $1 DESC";
     Ok(sqlx::query_as(select).bind(name_or_id).fetch_optional(pool).await?)
 }
 
 pub async fn list(pool: &PgPool) -> Result<Vec<Account>> {
-    Ok(sqlx::query_as("SELECT * FROM accounts ORDER BY name").fetch_all(pool).await?)
+    Ok(sqlx::query_as("SELECT id, name, created_at FROM accounts ORDER BY name").fetch_all(pool).await?)
 }
 
 /// Returns the token's value, which cannot be had again.
@@ -103,6 +103,13 @@ pub async fn create_token(
 
 pub async fn authenticate(pool: &PgPool, secret: &str) -> Result<Option<Token>> {
     Ok(sqlx::query_as(select_tokens!("WHERE t.hash = $1")).bind(hash(secret)).fetch_optional(pool).await?)
+}
+
+pub async fn token_exists(pool: &PgPool, id: &TokenId) -> Result<bool> {
+    Ok(sqlx::query_scalar("SELECT EXISTS (SELECT FROM tokens WHERE id = $1)")
+        .bind(id)
+        .fetch_one(pool)
+        .await?)
 }
 
 /// Of one account, or of all.

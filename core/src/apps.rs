@@ -43,7 +43,8 @@ pub struct App {
 macro_rules! select_apps {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT a.*, s.state AS sandbox_status, s.error AS sandbox_error,
+            "SELECT a.id, a.seq, a.name, a.slug, a.template, a.created_at, a.updated_at,
+                s.state AS sandbox_status, s.error AS sandbox_error,
                 (SELECT to_jsonb(d) FROM deployments d WHERE d.app_id = a.id AND status = 'live') AS production
              FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id ",
             $($rest),+

@@ -21,6 +21,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::id::{RunId, SandboxId};
 use crate::master_key::MasterKey;
+use crate::network::keep_alive;
 
 /// Names the protocol and its version.
 const PROTOCOL: &[u8] = b"berm-call/1";
@@ -90,12 +91,14 @@ impl Calls {
             .await
             .with_context(|| format!("connect to the worker at {address}"))?;
         stream.set_nodelay(true)?;
+        keep_alive(&stream)?;
         let mut channel = Channel::new(self.connector.connect(PEER_NAME.try_into()?, stream).await?);
         channel.send(call).await.map(|()| channel)
     }
 
     pub async fn take(&self, stream: TcpStream) -> Result<(Call, Channel)> {
         stream.set_nodelay(true)?;
+        keep_alive(&stream)?;
         let mut channel = Channel::new(self.acceptor.accept(stream).await?);
         Ok((channel.receive().await?, channel))
     }

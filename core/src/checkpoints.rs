@@ -66,6 +66,13 @@ impl Label {
     }
 }
 
+/// The columns of a [`Checkpoint`].
+macro_rules! columns {
+    () => {
+        "id, seq, kind, name, run_id, parent_id, revision, manifest, created_at"
+    };
+}
+
 /// Records a checkpoint as the sandbox's current one. A Run's raises the revision. `complete`
 /// says that nothing can have been written since it was taken. Repeating this changes nothing.
 pub async fn record(
@@ -75,19 +82,20 @@ pub async fn record(
     stored: &Stored,
     complete: bool,
 ) -> Result<Checkpoint> {
-    let select = sqlx::query_as("SELECT * FROM checkpoints WHERE id = $1").bind(&label.id);
+    let select =
+        sqlx::query_as(concat!("SELECT ", columns!(), " FROM checkpoints WHERE id = $1")).bind(&label.id);
     if let Some(recorded) = select.fetch_optional(&mut *db).await? {
         return Ok(recorded);
     }
     garbage::claim(db, sandbox, stored).await?;
     let checkpoint = sqlx::query_as(
-        "WITH sandbox AS (
+        concat!("WITH sandbox AS (
              UPDATE sandboxes SET checkpoint_id = $1, manifest = $6, unsaved = unsaved AND NOT $7,
                  revision = revision + ($3 = 'run')::int, meter_at = now(), stored_bytes = stored_bytes + $8
              WHERE id = $2 RETURNING revision
          )
          INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision, parent_id)
-         SELECT $1, $2, $3, $4, $5, $6, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2) FROM sandbox RETURNING *",
+         SELECT $1, $2, $3, $4, $5, $6, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2) FROM sandbox RETURNING ", columns!()),
     )
     .bind(&label.id)
     .bind(&sandbox.id)
@@ -142,13 +150,17 @@ pub async fn confirm(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
 }
 
 pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, id: &str) -> Result<Checkpoint> {
-    let select = "SELECT * FROM checkpoints WHERE id = $1 AND sandbox_id = $2";
+    let select = concat!("SELECT ", columns!(), " FROM checkpoints WHERE id = $1 AND sandbox_id = $2");
     let checkpoint = sqlx::query_as(select).bind(id).bind(sandbox).fetch_optional(db).await?;
     Ok(checkpoint.ok_or(Failure::not_found("checkpoint in this Environment"))?)
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Checkpoint>> {
-    let select = "SELECT * FROM checkpoints WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM checkpoints WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2"
+    );
     let rows = window.query(select).bind(sandbox).fetch_all(pool).await?;
     Ok(window.page(rows, |checkpoint: &Checkpoint| checkpoint.seq))
 }

@@ -42,6 +42,13 @@ pub struct Heads {
     pub template: Option<Head>,
 }
 
+/// The columns of a [`Commit`].
+macro_rules! columns {
+    () => {
+        "id, seq, app_id, commit_sha, message, created_by, created_at, checkpoint_id"
+    };
+}
+
 /// Returns the existing row if the current commit is already listed.
 pub async fn record(
     db: &mut PgConnection,
@@ -63,11 +70,12 @@ async fn insert(
     created_by: &str,
     backup: &CheckpointId,
 ) -> Result<Commit> {
-    Ok(sqlx::query_as(
+    Ok(sqlx::query_as(concat!(
         "INSERT INTO commits (id, app_id, commit_sha, message, created_by, checkpoint_id)
          VALUES ($1, $2, $3, $4, $5, $6)
-         ON CONFLICT (app_id, commit_sha) DO UPDATE SET checkpoint_id = commits.checkpoint_id RETURNING *",
-    )
+         ON CONFLICT (app_id, commit_sha) DO UPDATE SET checkpoint_id = commits.checkpoint_id RETURNING ",
+        columns!()
+    ))
     .bind(CommitId::random())
     .bind(app)
     .bind(&head.sha)
@@ -79,7 +87,7 @@ async fn insert(
 }
 
 pub async fn get(db: &mut PgConnection, app: &str, id: &str) -> Result<Commit> {
-    let select = "SELECT * FROM commits WHERE id = $1 AND app_id = $2";
+    let select = concat!("SELECT ", columns!(), " FROM commits WHERE id = $1 AND app_id = $2");
     Ok(sqlx::query_as(select)
         .bind(id)
         .bind(app)
@@ -89,7 +97,11 @@ pub async fn get(db: &mut PgConnection, app: &str, id: &str) -> Result<Commit> {
 }
 
 pub async fn list(pool: &PgPool, app: &AppId, window: Window) -> Result<Page<Commit>> {
-    let select = "SELECT * FROM commits WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM commits WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2"
+    );
     let rows = window.query(select).bind(app).fetch_all(pool).await?;
     Ok(window.page(rows, |commit: &Commit| commit.seq))
 }

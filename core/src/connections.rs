@@ -80,6 +80,13 @@ impl<S> Connection<S> {
     }
 }
 
+/// The columns of a [`Connection`].
+macro_rules! columns {
+    () => {
+        "id, seq, name, settings, secret_names, sealed, created_at"
+    };
+}
+
 /// Creates or replaces. The Environment's sandbox must be locked.
 pub async fn put<S: Settings>(
     db: &mut PgConnection,
@@ -125,7 +132,11 @@ pub async fn get<S: Settings>(
     environment: &EnvironmentId,
     id: &str,
 ) -> Result<Connection<S>> {
-    let select = "SELECT * FROM connections WHERE id = $1 AND environment_id = $2 AND kind = $3";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM connections WHERE id = $1 AND environment_id = $2 AND kind = $3"
+    );
     let found = sqlx::query_as(select).bind(id).bind(environment).bind(S::PREFIX).fetch_optional(db).await?;
     Ok(found.ok_or(Failure::not_found(S::NOUN))?)
 }
@@ -141,14 +152,22 @@ pub async fn list<S: Settings>(
     environment: &EnvironmentId,
     window: Window,
 ) -> Result<Page<Connection<S>>> {
-    let select = "SELECT * FROM connections WHERE seq < $1 AND environment_id = $3 AND kind = $4 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM connections WHERE seq < $1 AND environment_id = $3 AND kind = $4 ORDER BY seq DESC LIMIT $2"
+    );
     let rows = window.query(select).bind(environment).bind(S::PREFIX).fetch_all(pool).await?;
     Ok(window.page(rows, |connection: &Connection<S>| connection.seq))
 }
 
 /// Oldest first.
 pub(crate) async fn all<S: Settings>(db: &mut PgConnection, environment: &str) -> Result<Vec<Connection<S>>> {
-    let select = "SELECT * FROM connections WHERE environment_id = $1 AND kind = $2 ORDER BY seq";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM connections WHERE environment_id = $1 AND kind = $2 ORDER BY seq"
+    );
     Ok(sqlx::query_as(select).bind(environment).bind(S::PREFIX).fetch_all(db).await?)
 }
 

@@ -58,6 +58,13 @@ async fn require_settled(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
     }
 }
 
+/// The columns of a [`Deployment`].
+macro_rules! columns {
+    () => {
+        "id, seq, app_id, commit_id, commit_sha, status, error, published_at, created_at"
+    };
+}
+
 pub(crate) async fn admit(db: &mut PgConnection, app: &Sandbox, deploy: &Deploy) -> Result<()> {
     let commit = match &deploy.commit_id {
         Some(id) => Some(crate::commits::get(db, &app.owner_id, id).await?),
@@ -133,8 +140,11 @@ pub async fn unpublish(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
 
 /// Locks the sandboxes of an App's deployments. The App's own is always locked first.
 pub(crate) async fn lock_sandboxes(db: &mut PgConnection, app: &Sandbox) -> Result<Vec<Sandbox>> {
-    let select =
-        "SELECT * FROM sandboxes WHERE app_id = $1 AND deleted_at IS NULL ORDER BY id FOR NO KEY UPDATE";
+    let select = concat!(
+        "SELECT ",
+        sandboxes::sandbox_columns!(),
+        " FROM sandboxes WHERE app_id = $1 AND deleted_at IS NULL ORDER BY id FOR NO KEY UPDATE"
+    );
     Ok(sqlx::query_as(select).bind(&app.owner_id).fetch_all(db).await?)
 }
 
@@ -146,12 +156,24 @@ pub async fn retired(pool: &PgPool, most: i64) -> Result<Vec<SandboxId>> {
 }
 
 pub(crate) async fn get(db: &mut PgConnection, id: &str) -> Result<Deployment> {
-    Ok(sqlx::query_as("SELECT * FROM deployments WHERE id = $1").bind(id).fetch_one(db).await?)
+    Ok(sqlx::query_as(concat!("SELECT ", columns!(), " FROM deployments WHERE id = $1"))
+        .bind(id)
+        .fetch_one(db)
+        .await?)
 }
 
 pub async fn list(pool: &PgPool, app: &AppId, window: Window) -> Result<Page<Deployment>> {
-    let select = "SELECT * FROM deployments WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2";
-    Ok(window.page(window.query(select).bind(app).fetch_all(pool).await?, |deployment: &Deployment| {
-        deployment.seq
-    }))
+    macro_rules! select {
+        ($columns:expr) => {
+            concat!(
+                "SELECT ",
+                $columns,
+                " FROM deployments WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2"
+            )
+        };
+    }
+    let sizes = select!("coalesce(octet_length(error::text), 0)::bigint");
+    let window = window.fit(&window.query(sizes).bind(app).fetch_all(pool).await?);
+    let rows = window.query(select!(columns!())).bind(app).fetch_all(pool).await?;
+    Ok(window.page(rows, |deployment: &Deployment| deployment.seq))
 }

@@ -148,8 +148,11 @@ struct Row {
 macro_rules! select_environments {
     ($($rest:expr),+) => {
         concat!(
-            "SELECT e.*, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib, project_id, app_id, template_digest, state, worker_id, revision, cold_restarts, error,
-                    checkpoint_id, (SELECT parent_id FROM checkpoints WHERE id = initial_checkpoint_id)
+            "SELECT e.id, e.seq, e.name, e.labels, e.labels_revision, e.network_policy, e.harness, e.repository,
+                    e.initial_checkpoint_id, e.initial_error, e.forked_from, e.created_at,
+                    s.profile, s.isolation, s.image_name, s.image_digest, s.cpus, s.memory_mib, s.disk_mib, s.project_id,
+                    s.app_id, s.template_digest, s.state, s.worker_id, s.revision, s.cold_restarts, s.error, s.checkpoint_id,
+                    (SELECT parent_id FROM checkpoints WHERE id = e.initial_checkpoint_id)
              FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
             $($rest),+
         )
@@ -272,7 +275,7 @@ pub async fn require_usable(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
 }
 
 pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
-    Ok(sqlx::query_as("SELECT * FROM environments WHERE sandbox_id = $1")
+    Ok(sqlx::query_as("SELECT network_policy, harness, repository FROM environments WHERE sandbox_id = $1")
         .bind(&sandbox.id)
         .fetch_one(db)
         .await?)
@@ -335,19 +338,34 @@ pub async fn list(
     filter: Filter<'_>,
     window: Window,
 ) -> Result<Page<Environment>> {
-    let select = select_environments!(
-        "WHERE e.seq < $1 AND e.account_id = $3 AND",
-        in_scope!(3, 4),
-        "AND labels @> ALL ($5) AND ($6::text IS NULL OR forked_from ->> 'environmentId' = $6)
-         AND ($7::text IS NULL OR project_id = $7) AND ($8::text IS NULL OR name = $8) ORDER BY e.seq DESC LIMIT $2"
+    macro_rules! filtered {
+        () => {
+            concat!(
+                "WHERE e.seq < $1 AND e.account_id = $3 AND",
+                in_scope!(3, 4),
+                "AND e.labels @> ALL ($5) AND ($6::text IS NULL OR e.forked_from ->> 'environmentId' = $6)
+                 AND ($7::text IS NULL OR s.project_id = $7) AND ($8::text IS NULL OR e.name = $8) ORDER BY e.seq DESC LIMIT $2"
+            )
+        };
+    }
+    macro_rules! fetch {
+        ($query:expr) => {
+            $query
+                .bind(&scope.account_id)
+                .bind(&scope.within)
+                .bind(&filter.labels)
+                .bind(&filter.forked_from)
+                .bind(&filter.project)
+                .bind(filter.name)
+                .fetch_all(pool)
+        };
+    }
+    let sizes = concat!(
+        "SELECT octet_length(concat(e.labels, e.network_policy, e.harness))::bigint
+         FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id ",
+        filtered!()
     );
-    let scoped = window.query(select).bind(&scope.account_id).bind(&scope.within);
-    let rows = scoped
-        .bind(filter.labels)
-        .bind(filter.forked_from)
-        .bind(filter.project)
-        .bind(filter.name)
-        .fetch_all(pool)
-        .await?;
+    let window = window.fit(&fetch!(window.query(sizes)).await?);
+    let rows = fetch!(window.query(select_environments!(filtered!()))).await?;
     Ok(window.page(rows, |row: &Row| row.seq).map(Environment::from))
 }

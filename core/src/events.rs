@@ -106,14 +106,14 @@ pub async fn record_refusal(
 
 /// How often the guest has crashed in the last ten minutes.
 pub(crate) async fn count_crashes(db: &mut PgConnection, sandbox: &SandboxId) -> Result<i64> {
-    let select = "SELECT count(*) FROM (SELECT * FROM events WHERE sandbox_id = $1 ORDER BY seq DESC LIMIT 100) newest
+    let select = "SELECT count(*) FROM (SELECT kind, reason, created_at FROM events WHERE sandbox_id = $1 ORDER BY seq DESC LIMIT 100) newest
                   WHERE kind IN ('cold_restart', 'state_lost') AND reason IN ('guest_lost', 'volume_damaged', 'worker_disk_full')
                     AND created_at > now() - interval '10 min'";
     Ok(sqlx::query_scalar(select).bind(sandbox).fetch_one(db).await?)
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Event>> {
-    let select = "SELECT * FROM events WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
+    let select = "SELECT id, seq, kind, reason, message, created_at FROM events WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
     let rows = window.query(select).bind(sandbox).fetch_all(pool).await?;
     Ok(window.page(rows, |event: &Event| event.seq))
 }

@@ -39,7 +39,7 @@ pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &Sto
     let (paths, sizes): (Vec<String>, Vec<_>) =
         objects.map(|(path, bytes)| (path.to_string(), bytes)).unzip();
     let insert = "INSERT INTO objects (account_id, sandbox_id, path, bytes)
-                  SELECT $1, $2, * FROM unnest($3::text[], $4::bigint[]) ON CONFLICT DO NOTHING";
+                  SELECT $1, $2, path, bytes FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes) ON CONFLICT DO NOTHING";
     let inserted = sqlx::query(insert)
         .bind(&sandbox.account_id)
         .bind(&sandbox.id)
@@ -66,7 +66,7 @@ pub async fn collect(pool: &PgPool, shelf: Shelf<'_>, old: DateTime<Utc>) -> Res
     let needed = walk.reached();
     let unneeded: Vec<_> = recorded.iter().filter(|path| !needed.contains(&Path::from(&***path))).collect();
     for path in unneeded {
-        let condemn = "WITH condemned AS (UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL RETURNING *)
+        let condemn = "WITH condemned AS (UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL RETURNING sandbox_id, bytes)
                        UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned WHERE s.id = sandbox_id AND bytes > 0";
         sqlx::query(condemn).bind(path).execute(pool).await?;
     }

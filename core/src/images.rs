@@ -79,6 +79,13 @@ pub fn digest_of(file: &Path) -> Result<String> {
     Ok(blake3::Hasher::new().update_reader(std::fs::File::open(file)?)?.finalize().to_string())
 }
 
+/// The columns of an [`Image`].
+macro_rules! columns {
+    () => {
+        "n.name, n.seq, i.digest, i.bytes, i.created_at"
+    };
+}
+
 pub async fn upload(pool: &PgPool, store: &Store, file: &Path) -> Result<Uploaded> {
     upload_as(pool, store, tokio::task::block_in_place(|| digest_of(file))?, file).await
 }
@@ -114,13 +121,17 @@ pub async fn resolve(db: &mut PgConnection, name: &str) -> Result<Option<String>
 }
 
 pub async fn get(db: &mut PgConnection, name: &ImageName) -> Result<Image> {
-    let select = "SELECT * FROM image_names JOIN images USING (digest) WHERE name = $1";
+    let select =
+        concat!("SELECT ", columns!(), " FROM image_names n JOIN images i USING (digest) WHERE n.name = $1");
     Ok(sqlx::query_as(select).bind(name).fetch_optional(db).await?.ok_or(Failure::not_found("image"))?)
 }
 
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Image>> {
-    let select =
-        "SELECT * FROM image_names JOIN images USING (digest) WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM image_names n JOIN images i USING (digest) WHERE n.seq < $1 ORDER BY n.seq DESC LIMIT $2"
+    );
     let rows = window.query(select).fetch_all(pool).await?;
     Ok(window.page(rows, |image: &Image| image.seq))
 }

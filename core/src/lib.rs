@@ -3,6 +3,9 @@
 //!
 //! A function that takes a [`sandboxes::Sandbox`] and a connection expects a transaction in which
 //! that sandbox's row is locked.
+//!
+//! A statement names the columns that it returns. One that returned `*` would fail in every running
+//! process once a migration had added a column, because Postgres fixes its shape when it is prepared.
 
 #[macro_use]
 mod names;

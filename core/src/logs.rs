@@ -40,7 +40,7 @@ pub async fn list(
     source: Option<Stage>,
     window: Window,
 ) -> Result<Page<LogLine>> {
-    let select = "SELECT * FROM logs WHERE seq < $1 AND app_id = $3 AND source = coalesce($4, source) ORDER BY seq DESC LIMIT $2";
+    let select = "SELECT seq, source, deployment_id, text, created_at FROM logs WHERE seq < $1 AND app_id = $3 AND source = coalesce($4, source) ORDER BY seq DESC LIMIT $2";
     Ok(window
         .page(window.query(select).bind(app).bind(source).fetch_all(pool).await?, |line: &LogLine| line.seq))
 }

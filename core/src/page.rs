@@ -4,6 +4,9 @@ use sqlx::postgres::{PgArguments, PgRow};
 use sqlx::query::QueryAs;
 use sqlx::{FromRow, Postgres};
 
+/// A page ends early once its rows hold this much.
+const PAGE_BYTES: i64 = 1 << 20;
+
 /// Which rows to fetch.
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
@@ -21,6 +24,20 @@ impl Window {
         select: &'static str,
     ) -> QueryAs<'static, Postgres, T, PgArguments> {
         sqlx::query_as(select).bind(self.before).bind(i64::from(self.limit) + 1)
+    }
+
+    /// For lists whose rows can be large. Given the size of each row in this window, narrows it to those
+    /// that fit in a page. The first always does.
+    pub fn fit(self, sizes: &[(i64,)]) -> Self {
+        let (mut fitting, mut total) = (0, 0);
+        for (size,) in sizes {
+            total += size;
+            if total > PAGE_BYTES {
+                return Self { limit: fitting.clamp(1, self.limit), ..self };
+            }
+            fitting += 1;
+        }
+        self
     }
 
     pub fn page<T>(self, mut items: Vec<T>, seq: impl Fn(&T) -> i64) -> Page<T> {

@@ -74,7 +74,7 @@ pub struct Waiting {
 
 /// The smallest share first, then the account that was served longest ago, so that accounts alternate.
 pub async fn waiting(pool: &PgPool, turn_seconds: u32, most: i64) -> Result<Vec<Waiting>> {
-    let select = "SELECT *, since + interval '1 s' * $1 < now() AS is_overdue,
+    let select = "SELECT id, account_id, isolation, memory_mib, worker_id, since + interval '1 s' * $1 < now() AS is_overdue,
                       coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib AS share_mib
                   FROM (
                       SELECT s.id, s.account_id, isolation, memory_mib, s.worker_id, greatest(min(created_at), moved_at) AS since

@@ -21,6 +21,13 @@ pub struct Project {
     pub created_at: DateTime<Utc>,
 }
 
+/// The columns of a [`Project`].
+macro_rules! columns {
+    () => {
+        "id, seq, name, created_at"
+    };
+}
+
 pub async fn create(db: &mut PgConnection, scope: &Scope, id: &ProjectId, name: &str) -> Result<()> {
     let insert = "INSERT INTO projects (id, account_id, name) VALUES ($1, $2, $3)";
     sqlx::query(insert).bind(id).bind(&scope.account_id).bind(name).execute(db).await?;
@@ -29,8 +36,11 @@ pub async fn create(db: &mut PgConnection, scope: &Scope, id: &ProjectId, name: 
 
 /// In a transaction, the Project cannot be deleted until that ends.
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &ProjectId) -> Result<Project> {
-    let select =
-        "SELECT * FROM projects WHERE id = $3 AND account_id = $1 AND id = coalesce($2, id) FOR KEY SHARE";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM projects WHERE id = $3 AND account_id = $1 AND id = coalesce($2, id) FOR KEY SHARE"
+    );
     let project = sqlx::query_as(select)
         .bind(&scope.account_id)
         .bind(&scope.within)
@@ -41,7 +51,11 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &ProjectId) -> Result
 }
 
 pub async fn list(pool: &PgPool, scope: &Scope, window: Window) -> Result<Page<Project>> {
-    let select = "SELECT * FROM projects WHERE seq < $1 AND account_id = $3 AND id = coalesce($4, id) ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM projects WHERE seq < $1 AND account_id = $3 AND id = coalesce($4, id) ORDER BY seq DESC LIMIT $2"
+    );
     let rows = window.query(select).bind(&scope.account_id).bind(&scope.within).fetch_all(pool).await?;
     Ok(window.page(rows, |project: &Project| project.seq))
 }

@@ -54,7 +54,8 @@ pub async fn record(pool: &PgPool, sample: &QueueSample) -> Result<()> {
 /// Newest first, beginning with the present.
 pub async fn history(pool: &PgPool) -> Result<Vec<QueueSample>> {
     let present = measure(pool).await?;
-    let select = "SELECT * FROM queue_samples WHERE at < $1 AND at >= $1 - interval '1 h' ORDER BY at DESC";
+    let select = "SELECT at, running, for_worker, for_sandbox FROM queue_samples
+                  WHERE at < $1 AND at >= $1 - interval '1 h' ORDER BY at DESC";
     let earlier = sqlx::query_as(select).bind(present.at).fetch_all(pool).await?;
     Ok([present].into_iter().chain(earlier).collect())
 }

@@ -31,14 +31,18 @@ pub async fn recover(
     reason: Reason,
     remains: Remains,
 ) -> Result<()> {
-    let cause = match reason {
+    recover_from(db, sandbox, reason, remains, cause_of(reason)).await
+}
+
+/// A sentence for clients.
+pub fn cause_of(reason: Reason) -> &'static str {
+    match reason {
         Reason::WorkerLost => "The sandbox's worker was lost.",
         Reason::WorkerRestarted => "The sandbox's worker restarted.",
         Reason::VolumeDamaged => "The sandbox's volume had an I/O error.",
         Reason::WorkerDiskFull => "The disk of the sandbox's worker is full.",
         _ => "The sandbox's guest ended or stopped answering.",
-    };
-    recover_from(db, sandbox, reason, remains, cause).await
+    }
 }
 
 /// `cause` is a sentence for clients.
@@ -155,6 +159,6 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     Ok(all.len())
 }
 
-fn interruption(cause: &str) -> Failure {
+pub fn interruption(cause: &str) -> Failure {
     Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."))
 }

@@ -124,6 +124,16 @@ pub struct SandboxError {
     pub retry_at: DateTime<Utc>,
 }
 
+/// The columns of a [`Sandbox`].
+macro_rules! sandbox_columns {
+    () => {
+        "id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name, image_digest,
+         cpus, memory_mib, disk_mib, state, error, start_failures, worker_id, last_worker_id, epoch, checkpoint_id,
+         manifest, unsaved, memory_image, revision, rules_changed, server_host, awake_until"
+    };
+}
+pub(crate) use sandbox_columns;
+
 pub async fn create(
     db: &mut PgConnection,
     account: &AccountId,
@@ -132,10 +142,10 @@ pub async fn create(
     reason: Reason,
 ) -> Result<Sandbox> {
     let sandbox: Sandbox = sqlx::query_as(
-        "INSERT INTO sandboxes
+        concat!("INSERT INTO sandboxes
             (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
              project_id, template_digest, app_id)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) RETURNING *",
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) RETURNING ", sandbox_columns!()),
     )
     .bind(SandboxId::random())
     .bind(account)
@@ -158,12 +168,17 @@ pub async fn create(
 
 /// Returns `None` for a deleted sandbox, as the functions below do.
 pub async fn read(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select = "SELECT * FROM sandboxes WHERE id = $1 AND deleted_at IS NULL";
+    let select =
+        concat!("SELECT ", sandbox_columns!(), " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL");
     Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
 }
 
 pub async fn lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select = "SELECT * FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE";
+    let select = concat!(
+        "SELECT ",
+        sandbox_columns!(),
+        " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE"
+    );
     Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
 }
 
@@ -174,8 +189,12 @@ pub async fn lock_held(
     epoch: i64,
     home: &str,
 ) -> Result<Option<Sandbox>> {
-    let select = "SELECT * FROM sandboxes s WHERE id = $1 AND epoch = $2 AND deleted_at IS NULL
-                      AND EXISTS (SELECT FROM workers WHERE home = $3) FOR NO KEY UPDATE";
+    let select = concat!(
+        "SELECT ",
+        sandbox_columns!(),
+        " FROM sandboxes s WHERE id = $1 AND epoch = $2 AND deleted_at IS NULL
+                      AND EXISTS (SELECT FROM workers WHERE home = $3) FOR NO KEY UPDATE"
+    );
     Ok(sqlx::query_as(select).bind(id).bind(epoch).bind(home).fetch_optional(db).await?)
 }
 
@@ -186,7 +205,9 @@ fn not_found(owner_id: &str) -> Failure {
 macro_rules! select_owned {
     ($locking:literal) => {
         concat!(
-            "SELECT * FROM sandboxes s WHERE owner_id = $1 AND deleted_at IS NULL AND",
+            "SELECT ",
+            sandbox_columns!(),
+            " FROM sandboxes s WHERE owner_id = $1 AND deleted_at IS NULL AND",
             in_scope!(2, 3),
             $locking
         )
@@ -215,7 +236,7 @@ pub async fn visit(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Strin
 }
 
 pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: std::time::Duration) -> Result<()> {
-    sqlx::query("UPDATE sandboxes SET awake_until = now() + $2 WHERE id = $1")
+    sqlx::query("UPDATE sandboxes SET awake_until = now() + $2 WHERE id = $1 AND state = 'running'")
         .bind(id)
         .bind(time)
         .execute(db)
@@ -225,7 +246,11 @@ pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: std::time::
 
 /// Also returns `None` if someone else has the lock.
 pub async fn try_lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select = "SELECT * FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE SKIP LOCKED";
+    let select = concat!(
+        "SELECT ",
+        sandbox_columns!(),
+        " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE SKIP LOCKED"
+    );
     Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
 }
 
@@ -248,7 +273,8 @@ pub async fn transition(
     });
     let update = "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
                       server_host = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN server_host END,
-        start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
+                      awake_until = CASE WHEN $2 IN ('stopped', 'failed') THEN 'epoch' ELSE awake_until END,
+                      start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
                       ran = ran + greatest(now() - running_since, '0'), meter_at = now(),
                       running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END
                   WHERE id = $1";

@@ -29,6 +29,13 @@ pub struct Secret {
     pub updated_at: DateTime<Utc>,
 }
 
+/// The columns of a [`Secret`].
+macro_rules! columns {
+    () => {
+        "name, seq, created_at, updated_at"
+    };
+}
+
 pub async fn put(
     db: &mut PgConnection,
     key: &MasterKey,
@@ -50,7 +57,7 @@ pub async fn put(
 }
 
 pub async fn get(db: &mut PgConnection, sandbox: &SandboxId, name: &str) -> Result<Secret> {
-    let select = "SELECT * FROM secrets WHERE sandbox_id = $1 AND name = $2";
+    let select = concat!("SELECT ", columns!(), " FROM secrets WHERE sandbox_id = $1 AND name = $2");
     Ok(sqlx::query_as(select)
         .bind(sandbox)
         .bind(name)
@@ -69,7 +76,11 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, name: &str) -> Res
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Secret>> {
-    let select = "SELECT * FROM secrets WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM secrets WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2"
+    );
     Ok(window.page(window.query(select).bind(sandbox).fetch_all(pool).await?, |secret: &Secret| secret.seq))
 }
 

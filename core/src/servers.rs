@@ -81,7 +81,8 @@ pub async fn start_since(db: &mut PgConnection, sandbox: &Sandbox, sight: &Sight
 /// times in 30 s.
 pub async fn require_startable(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     let select = "SELECT CASE WHEN finished_at > now() - interval '5 s' THEN error END, work @> '{\"for_visitor\": true}'
-                  FROM (SELECT * FROM jobs WHERE owner_id = $1 ORDER BY seq DESC LIMIT 50) newest
+                  FROM (SELECT seq, sandbox_id, kind, work, error, finished_at FROM jobs
+                        WHERE owner_id = $1 ORDER BY seq DESC LIMIT 50) newest
                   WHERE sandbox_id = $2 AND kind IN ('serve', 'reload') AND finished_at > now() - interval '30 s' ORDER BY seq DESC";
     let starts: Vec<(Option<Json<Failure>>, bool)> =
         sqlx::query_as(select).bind(sandbox.client_id()).bind(&sandbox.id).fetch_all(db).await?;

@@ -21,6 +21,13 @@ pub struct Session {
     pub created_at: DateTime<Utc>,
 }
 
+/// The columns of a [`Session`].
+macro_rules! columns {
+    () => {
+        "id, seq, environment_id, name, created_at"
+    };
+}
+
 pub async fn create(
     db: &mut PgConnection,
     environment: &EnvironmentId,
@@ -33,13 +40,17 @@ pub async fn create(
 }
 
 pub async fn get(db: &mut PgConnection, environment: &EnvironmentId, id: &str) -> Result<Session> {
-    let select = "SELECT * FROM sessions WHERE id = $1 AND environment_id = $2";
+    let select = concat!("SELECT ", columns!(), " FROM sessions WHERE id = $1 AND environment_id = $2");
     let session = sqlx::query_as(select).bind(id).bind(environment).fetch_optional(db).await?;
     Ok(session.ok_or(Failure::not_found("Session in this Environment"))?)
 }
 
 pub async fn list(pool: &PgPool, environment: &EnvironmentId, window: Window) -> Result<Page<Session>> {
-    let select = "SELECT * FROM sessions WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM sessions WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2"
+    );
     Ok(window
         .page(window.query(select).bind(environment).fetch_all(pool).await?, |session: &Session| session.seq))
 }

@@ -23,6 +23,13 @@ pub struct Template {
     pub digest: String,
 }
 
+/// The columns of a [`Template`].
+macro_rules! columns {
+    () => {
+        "id, seq, description, digest"
+    };
+}
+
 pub async fn publish(
     pool: &PgPool,
     store: &Store,
@@ -39,12 +46,15 @@ pub async fn publish(
 }
 
 pub async fn find(db: &mut PgConnection, id: &str) -> Result<Option<Template>> {
-    Ok(sqlx::query_as("SELECT * FROM templates WHERE id = $1").bind(id).fetch_optional(db).await?)
+    Ok(sqlx::query_as(concat!("SELECT ", columns!(), " FROM templates WHERE id = $1"))
+        .bind(id)
+        .fetch_optional(db)
+        .await?)
 }
 
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Template>> {
     let rows = window
-        .query("SELECT * FROM templates WHERE seq < $1 ORDER BY seq DESC LIMIT $2")
+        .query(concat!("SELECT ", columns!(), " FROM templates WHERE seq < $1 ORDER BY seq DESC LIMIT $2"))
         .fetch_all(pool)
         .await?;
     Ok(window.page(rows, |template: &Template| template.seq))

@@ -73,6 +73,14 @@ pub struct Used {
     pub used_mib: i64,
 }
 
+/// The columns of a [`Worker`].
+macro_rules! columns {
+    () => {
+        "id, seq, hostname, pid, driver, isolation, status, cpus, memory_mib, spare_disk_mib,
+         sandboxes, used_cpus, used_mib, drain_deadline, heartbeat_at"
+    };
+}
+
 /// Returns false while a worker in another home has the lease for this id.
 pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
     let select = "SELECT count(*) FROM sandboxes WHERE worker_id = $1 AND isolation <> $2 AND unsaved";
@@ -109,7 +117,7 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
 /// Renews the lease, and returns false if the worker was deleted or replaced. One that was declared lost
 /// may come back: the sandboxes that were taken from it have new epochs.
 pub async fn heartbeat(
-    pool: &PgPool,
+    db: &mut PgConnection,
     id: &WorkerId,
     home: &str,
     status: WorkerStatus,
@@ -124,7 +132,7 @@ pub async fn heartbeat(
         .bind(status)
         .bind(spare_disk_mib)
         .bind(home)
-        .execute(pool)
+        .execute(db)
         .await?
         .rows_affected()
         == 1)
@@ -191,12 +199,13 @@ pub async fn default_isolation(db: &mut PgConnection) -> Result<Isolation> {
 }
 
 pub async fn get(db: &mut PgConnection, id: &WorkerId) -> Result<Worker> {
-    let select = sqlx::query_as("SELECT * FROM worker_loads WHERE id = $1").bind(id);
+    let select = sqlx::query_as(concat!("SELECT ", columns!(), " FROM worker_loads WHERE id = $1")).bind(id);
     Ok(select.fetch_optional(db).await?.ok_or(Failure::not_found("worker"))?)
 }
 
 pub async fn list(pool: &PgPool, window: Window) -> Result<Page<Worker>> {
-    let select = "SELECT * FROM worker_loads WHERE seq < $1 ORDER BY seq DESC LIMIT $2";
+    let select =
+        concat!("SELECT ", columns!(), " FROM worker_loads WHERE seq < $1 ORDER BY seq DESC LIMIT $2");
     let rows = window.query(select).fetch_all(pool).await?;
     Ok(window.page(rows, |worker: &Worker| worker.seq))
 }

@@ -1,34 +1,40 @@
 #!/usr/bin/env bash
-# Usage: default.sh OUT WORK
-# Builds the default image as the tarball OUT, from the host distribution's package sources.
+# Builds the default image as the tarball `out` in the current folder, after debian.sh.
 set -euo pipefail
-export PATH="$PATH:/usr/sbin:/sbin" LC_ALL=C
-out=$1
-cd "$2"
 
-packages=bash,ca-certificates,curl,git,less,libnss-myhostname,nodejs,npm,procps,python3,python3-venv
-# shellcheck source=/dev/null
-. /etc/os-release
+tools=bash,bzip2,ca-certificates,curl,file,git,less,openssh-client,passwd,patch,procps,unzip,xz-utils
+runtimes=nodejs,npm,python-is-python3,python3,python3-pip,python3-venv
+# Time zones, and the names of ports and of file types.
+data=media-types,netbase,tzdata,tzdata-legacy
 
-# Only the distribution's own repositories: those of other vendors have no place in the image.
-# shellcheck disable=SC2016 # apt expands these fields
-apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) $(COMPONENT)' 'Created-By: Packages' "Origin: ${ID^}" |
-  sort -u >sources.list
-if [ ! -s sources.list ]; then
-  echo "the package lists name no ${ID^} repository; run 'apt-get update'" >&2
-  exit 1
-fi
-apt-config dump | grep -E '^Acquire::(https?::Proxy|Check-)' >apt.conf || true
-
+read -rd '' CUSTOMIZE <<'END' || true
+set -eu
+useradd --create-home --uid 1000 --shell /bin/bash editor
+useradd --uid 1001 --gid editor --home-dir /home/editor server
 # From its archive, each program maps the locale as one file and not as twelve.
-# The last hook removes what came from this host, so that no sandbox sees it.
-# shellcheck disable=SC2016 # mmdebstrap passes the root as $1
-mmdebstrap --format=tar --variant=apt --include="$packages" --aptopt=apt.conf \
+localedef --add-to-archive /usr/lib/locale/C.utf8
+cd /etc
+printf '[user]\nname = berm\nemail = berm@localhost\n[safe]\ndirectory = *\n' >gitconfig
+# The whole system is the user's, so `pip install` needs no virtual environment.
+printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >pip.conf
+# Nothing of the host stays: its name, its resolver, its proxy, or the password of its mirror.
+rm -f apt/apt.conf.d/99mmdebstrap hostname resolv.conf
+sed -i -E 's|://[^/]*@|://|' apt/sources.list
+echo sandbox >hostname
+: >resolv.conf
+printf '127.0.0.1 localhost\n::1 localhost\n' >hosts
+END
+export CUSTOMIZE
+
+# Without root, mmdebstrap works as a user who cannot enter this folder.
+keys=$(mktemp --tmpdir berm-keys-XXXXXXXX.gpg)
+trap 'rm -f "$keys"' EXIT
+install -m 644 keys.gpg "$keys"
+
+# shellcheck disable=SC2016,SC2154 # mmdebstrap passes the root as $1, and debian.sh sets the suite
+mmdebstrap --format=tar --variant=apt --include="$tools,$runtimes,$data" \
+  --aptopt=apt.conf --keyring="$keys" \
   --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
   --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
-  --customize-hook='chroot "$1" useradd --create-home --uid 1000 --shell /bin/bash editor' \
-  --customize-hook='chroot "$1" useradd --uid 1001 --gid editor --home-dir /home/editor server' \
-  --customize-hook='chroot "$1" localedef --add-to-archive /usr/lib/locale/C.utf8' \
-  --customize-hook='printf "[user]\nname = berm\nemail = berm@localhost\n[safe]\ndirectory = *\n" >"$1/etc/gitconfig"' \
-  --customize-hook='cd "$1/etc" && rm -f apt/apt.conf.d/99mmdebstrap hostname resolv.conf && echo sandbox >hostname && : >resolv.conf && printf "127.0.0.1 localhost\n::1 localhost\n" >hosts' \
-  "$VERSION_CODENAME" - - <sources.list >"$out"
+  --customize-hook='chroot "$1" sh -c "$CUSTOMIZE"' \
+  "$suite" - - <sources.list >out

@@ -4,7 +4,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use sqlx::{ConnectOptions, Connection, PgPool};
+use berm_core::db;
+use sqlx::{Connection, PgPool};
 use tokio::time::{sleep, timeout};
 
 const PING_EVERY: Duration = Duration::from_millis(100);
@@ -29,7 +30,7 @@ impl Contact {
     pub async fn keep(&self, pool: &PgPool) {
         loop {
             let pinging = async {
-                let mut connection = timeout(GIVE_UP_AFTER, pool.connect_options().connect()).await??;
+                let mut connection = db::connect_once(&pool.connect_options()).await?;
                 loop {
                     timeout(GIVE_UP_AFTER, connection.ping()).await??;
                     let now = Instant::now();

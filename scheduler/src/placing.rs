@@ -19,12 +19,15 @@ struct Worker {
 pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
     let (mut known, mut reserved) = (None, Vec::new());
     for waiting in placement::waiting(pool, settings.turn_seconds, crate::BATCH).await? {
-        let workers: Vec<Worker> = match known.take() {
-            Some(workers) => workers,
-            None => {
-                sqlx::query_as("SELECT * FROM live_workers WHERE spare_disk_mib > 0").fetch_all(pool).await?
-            }
-        };
+        let workers: Vec<Worker> =
+            match known.take() {
+                Some(workers) => workers,
+                None => sqlx::query_as(
+                    "SELECT id, isolation, memory_mib, free_mib FROM live_workers WHERE spare_disk_mib > 0",
+                )
+                .fetch_all(pool)
+                .await?,
+            };
         let suits = |worker: &&Worker| {
             worker.isolation == waiting.isolation
                 && worker.memory_mib >= waiting.memory_mib

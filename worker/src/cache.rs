@@ -4,46 +4,36 @@
 use std::fs::{self, File};
 use std::io::{self, Cursor, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berm_core::images;
 use berm_core::store::Store;
 use clap::Args;
 use cpio::newc::ModeFileType;
-use rustix::process::Signal;
+use url::Url;
+
 use tempfile::NamedTempFile;
 
-use crate::sys::{files, programs};
+use crate::recipes::{DEFAULT_IMAGE, KERNEL};
+use crate::sys::files;
 
 pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-agent"));
-
-/// Runs the script `$0`, and passes SIGTERM on to all that it has started.
-const END_WITH_PARENT: &str = r#"trap 'trap - TERM; kill 0' TERM; bash -c "$0" "$@" & wait $!"#;
-
-struct Recipe {
-    what: &'static str,
-    script: &'static str,
-    /// Programs that the script calls, each with the package that has it.
-    needs: &'static [(&'static str, &'static str)],
-}
-
-const KERNEL: Recipe = Recipe {
-    what: "kernel",
-    script: include_str!("../../ops/images/kernel.sh"),
-    needs: &[("apt-get", "apt"), ("depmod", "kmod"), ("zstd", "zstd")],
-};
-const DEFAULT_IMAGE: Recipe = Recipe {
-    what: "default image",
-    script: include_str!("../../ops/images/default.sh"),
-    needs: &[("mmdebstrap", "mmdebstrap")],
-};
 
 #[derive(Debug, Clone, Args)]
 pub struct Cache {
     /// Where built kernels, images and boot snapshots are kept
     #[arg(long, env = "BERM_CACHE_DIR", default_value_os_t = files::default_folder("/var/cache", "XDG_CACHE_HOME", ".cache"))]
     pub cache_dir: PathBuf,
+
+    /// The mirror of Debian 13 that the guests' kernel and default image are built from [default: the
+    /// host's own Debian mirror, else Debian's]
+    #[arg(long, env = "BERM_DEBIAN_MIRROR", value_name = "URL", value_parser = mirror, hide_env_values = true)]
+    pub debian_mirror: Option<Url>,
+}
+
+fn mirror(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("expected the http:// or https:// URL of a Debian mirror, as in sources.list")
 }
 
 /// What a MicroVM boots.
@@ -56,29 +46,43 @@ pub struct Kernel {
 }
 
 impl Cache {
-    pub async fn kernel(&self) -> Result<Kernel> {
-        let folder = self.folder("kernels")?.join(KERNEL.version());
-        let _lock = files::lock(&folder).await?;
-        if !folder.exists() {
-            KERNEL.build(&folder).await?;
+    /// It is built if there is none, or if `rebuild` is set. Each kernel has a folder named by its
+    /// content, so that a worker that is running keeps the one it began with.
+    pub async fn kernel(&self, rebuild: bool) -> Result<Kernel> {
+        let mirror = self.debian_mirror.as_ref();
+        let link = self.folder("kernels")?.join(format!("kernel-{}", KERNEL.version(mirror)));
+        let _lock = files::lock(&link).await?;
+        if rebuild || !link.exists() {
+            let built = link.with_extension("built");
+            fs::remove_dir_all(&built).ok();
+            KERNEL.build(mirror, &built).await?;
+            let digest =
+                short_hash([KERNEL.version(None).into_bytes(), fs::read(built.join("vmlinux"))?].concat());
+            match link.with_file_name(&digest) {
+                same if same.exists() => fs::remove_dir_all(&built)?,
+                new => fs::rename(&built, new)?,
+            }
+            point(&link, &digest)?;
         }
+        let digest = fs::read_link(&link)?;
+        let folder = link.with_file_name(&digest);
         let initramfs = folder.join(format!("initramfs-{}", short_hash(AGENT)));
         if !initramfs.exists() {
             eprintln!("Building the initramfs.");
             pack_initramfs(&folder, &initramfs).context("build the initramfs")?;
         }
-        let vmlinux = folder.join("vmlinux");
-        let version = format!("{} {} {}", KERNEL.version(), fs::metadata(&vmlinux)?.len(), short_hash(AGENT));
-        Ok(Kernel { version, vmlinux, initramfs })
+        let version = format!("{} {}", digest.display(), short_hash(AGENT));
+        Ok(Kernel { version, vmlinux: folder.join("vmlinux"), initramfs })
     }
 
     /// The default image's digest and file. It is built if there is none, or if `rebuild` is set.
     pub async fn default_image(&self, rebuild: bool) -> Result<(String, PathBuf)> {
-        let link = self.folder("images")?.join(format!("default-{}", DEFAULT_IMAGE.version()));
+        let mirror = self.debian_mirror.as_ref();
+        let link = self.folder("images")?.join(format!("default-{}", DEFAULT_IMAGE.version(mirror)));
         let _lock = files::lock(&link).await?;
         if rebuild || !link.exists() {
             let built = link.with_extension("built");
-            DEFAULT_IMAGE.build(&built).await?;
+            DEFAULT_IMAGE.build(mirror, &built).await?;
             let image =
                 berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?;
             let (digest, mut kept) =
@@ -86,8 +90,7 @@ impl Cache {
             io::copy(&mut image.reopen()?, kept.as_file_mut())?;
             files::publish(kept, &link.with_file_name(&digest))?;
             fs::remove_file(built)?;
-            fs::remove_file(&link).ok();
-            std::os::unix::fs::symlink(digest, &link)?;
+            point(&link, &digest)?;
         }
         let digest = fs::read_link(&link)?;
         Ok((digest.display().to_string(), link.with_file_name(digest)))
@@ -136,30 +139,9 @@ pub(crate) fn short_hash(bytes: impl AsRef<[u8]>) -> String {
     blake3::hash(bytes.as_ref()).to_hex()[..24].to_owned()
 }
 
-impl Recipe {
-    fn version(&self) -> String {
-        short_hash(self.script)
-    }
-
-    /// Makes `target` whole or not at all. Progress goes to standard error.
-    async fn build(&self, target: &Path) -> Result<()> {
-        for (program, package) in self.needs {
-            programs::find(program, package).with_context(|| format!("cannot build the {}", self.what))?;
-        }
-        eprintln!("Building the {} from the distribution's packages. This is done once.", self.what);
-        let work = target.with_extension("work");
-        fs::remove_dir_all(&work).ok();
-        fs::create_dir(&work)?;
-        let mut script = Command::new("bash");
-        script.args(["-c", END_WITH_PARENT, self.script, self.what]).arg(work.join("out")).arg(&work);
-        script.stdin(Stdio::null()).stdout(io::stderr());
-        let mut script = programs::spawn_tied(script, Signal::TERM)?;
-        let status = tokio::task::spawn_blocking(move || script.wait()).await??;
-        ensure!(status.success(), "the {} could not be built; the cause is above", self.what);
-        rustix::fs::syncfs(File::open(&work)?)?;
-        fs::rename(work.join("out"), target)?;
-        Ok(fs::remove_dir_all(work)?)
-    }
+fn point(link: &Path, target: &str) -> io::Result<()> {
+    fs::remove_file(link).ok();
+    std::os::unix::fs::symlink(target, link)
 }
 
 /// The agent as `/init`, and the modules that it loads.

@@ -6,13 +6,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use berm_core::db;
 use berm_core::id::WorkerId;
 
 use berm_core::master_key::MasterKey;
 
 use berm_core::store::Store;
 use berm_core::workers::{self, Registration, WorkerStatus};
-use sqlx::PgPool;
+use sqlx::{PgConnection, PgPool};
 use tokio_util::sync::CancellationToken;
 
 use crate::drivers::{Choice, Driver};
@@ -117,14 +118,19 @@ impl Host {
     }
 
     /// A worker that was deleted or replaced ends.
-    pub async fn heartbeat(&self, pool: &PgPool, status: WorkerStatus) -> Result<()> {
-        if !workers::heartbeat(pool, &self.id, &self.home, status, self.volumes.spare_mib()).await?
+    pub async fn heartbeat(&self, db: &mut PgConnection, status: WorkerStatus) -> Result<()> {
+        if !workers::heartbeat(db, &self.id, &self.home, status, self.volumes.spare_mib()).await?
             && !self.shutdown.is_cancelled()
         {
             tracing::info!("this worker was deleted, or another has taken its id");
             self.shutdown.cancel();
         }
         Ok(())
+    }
+
+    /// Tells the fleet at once, and not with the next heartbeat.
+    pub async fn announce(&self, status: WorkerStatus) -> Result<()> {
+        self.heartbeat(&mut db::connect_once(&self.pool.connect_options()).await?, status).await
     }
 
     /// Keeps the caches within their limit, for as long as the volumes can be used.

@@ -3,8 +3,10 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
+use berm_core::db;
 use berm_core::workers::WorkerStatus;
-use sqlx::postgres::PgPoolOptions;
+use sqlx::PgConnection;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -44,9 +46,7 @@ impl Lease {
 }
 
 pub async fn renew(host: &Host) {
-    // A connection of its own, so that busy sandboxes cannot make the heartbeat wait.
-    let pool =
-        PgPoolOptions::new().max_connections(1).connect_lazy_with((*host.pool.connect_options()).clone());
+    let mut connection = None;
     let length = host.settings.lease();
     let mut renewed = Instant::now();
     loop {
@@ -54,9 +54,7 @@ pub async fn renew(host: &Host) {
             sleep(length / 5).await;
             loop {
                 let sent = Instant::now();
-                let status =
-                    if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
-                if let Ok(Ok(())) = timeout(length / 2, host.heartbeat(&pool, status)).await {
+                if let Ok(Ok(())) = timeout(length / 2, send_heartbeat(host, &mut connection)).await {
                     return sent;
                 }
                 sleep(RETRY_EVERY).await;
@@ -74,4 +72,17 @@ pub async fn renew(host: &Host) {
             }
         };
     }
+}
+
+/// Uses a connection of its own, so that busy sandboxes cannot make the heartbeat wait. The connection
+/// is kept for the next heartbeat only if this one is answered.
+async fn send_heartbeat(host: &Host, kept: &mut Option<PgConnection>) -> Result<()> {
+    let mut connection = match kept.take() {
+        Some(connection) => connection,
+        None => db::connect_once(&host.pool.connect_options()).await?,
+    };
+    let status = if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
+    host.heartbeat(&mut connection, status).await?;
+    *kept = Some(connection);
+    Ok(())
 }

@@ -7,6 +7,7 @@ pub mod drivers;
 mod egress;
 mod host;
 mod lease;
+mod recipes;
 mod recorder;
 mod roster;
 mod sandbox;
@@ -69,7 +70,7 @@ pub async fn run(
     let draining = async {
         host.shutdown.cancelled().await;
         tracing::info!("saving sandboxes");
-        host.heartbeat(&host.pool, WorkerStatus::Draining).await.ok();
+        host.announce(WorkerStatus::Draining).await.ok();
         tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
     };
     let background = async {
@@ -90,11 +91,12 @@ pub async fn run(
     sparing.abort();
     sparing.await.ok();
     host.spares.end_all();
+    roster.drop_stale_volumes().await.ok();
     if !saved? || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",
             folder.display()
         );
     }
-    host.heartbeat(&host.pool, WorkerStatus::Drained).await
+    host.announce(WorkerStatus::Drained).await
 }

@@ -1,31 +1,47 @@
-//! Takes a Run's output or patch: masks it, keeps its head for the row, and spools the whole.
+//! Takes a Run's output or patch: masks it, spools it on the worker's disk, and copies it from there to
+//! the store.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{Seek, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
-use berm_core::commands::Output;
-use berm_core::runs::{RECORD_LIMIT, Record};
+use berm_core::commands::{OUTPUT_LIMIT, Output};
+use berm_core::id::{RunId, SandboxId};
+use berm_core::runs::{RECORD_LIMIT, Record, RecordKind};
 use berm_core::store::{Object, Store};
+use berm_guest::link::PIECE_BYTES;
 use berm_guest::masking::Masker;
 use futures::TryStreamExt;
 use tokio::sync::watch;
 
 use crate::agent::content_of;
 
+/// What a Run's row holds of a record's start, and at most of its end.
+const ROW_BYTES: u64 = OUTPUT_LIMIT as u64;
+
 pub struct Recorder {
     masker: Masker,
     taken: usize,
+    /// Kept in memory, so that short output survives a full disk.
     head: Output,
     spool: File,
-    spooled: watch::Sender<u64>,
-    fault: Option<io::Error>,
+    progress: watch::Sender<Progress>,
 }
 
-/// The spool, for those who follow it. Its length stops changing once the recorder is gone.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    /// How much the spool has.
+    pub bytes: u64,
+    /// Whether more came than the limit or the disk allows. Nothing is added after that.
+    pub is_cut: bool,
+}
+
+/// The spool, for those who follow it. It stops changing once the recorder is gone.
 pub struct Tail {
-    pub spool: File,
-    pub length: watch::Receiver<u64>,
+    spool: File,
+    pub progress: watch::Receiver<Progress>,
 }
 
 impl Recorder {
@@ -33,20 +49,24 @@ impl Recorder {
     pub const INPUT_LIMIT: usize = RECORD_LIMIT + (1 << 20);
 
     pub fn new(masker: Masker, spool: File) -> Self {
-        Self { masker, taken: 0, head: Output::default(), spool, spooled: watch::Sender::new(0), fault: None }
+        Self { masker, taken: 0, head: Output::default(), spool, progress: watch::Sender::default() }
     }
 
     pub fn tail(&self) -> Result<Tail> {
-        Ok(Tail { spool: self.spool.try_clone()?, length: self.spooled.subscribe() })
+        Ok(Tail { spool: self.spool.try_clone()?, progress: self.progress.subscribe() })
     }
 
-    pub fn bytes(&self) -> u64 {
-        *self.spooled.borrow()
+    pub fn is_cut(&self) -> bool {
+        self.progress.borrow().is_cut || self.taken >= Self::INPUT_LIMIT
+    }
+
+    pub fn is_past_limit(&self) -> bool {
+        self.progress.borrow().bytes == RECORD_LIMIT as u64 || self.taken >= Self::INPUT_LIMIT
     }
 
     pub fn push(&mut self, piece: &[u8]) {
         self.taken += piece.len();
-        if self.bytes() < RECORD_LIMIT as u64 {
+        if !(self.progress.borrow().is_cut && self.head.truncated) {
             let masked = self.masker.push(piece);
             self.write(&masked);
         }
@@ -63,22 +83,88 @@ impl Recorder {
 
     fn write(&mut self, masked: &[u8]) {
         self.head.push(masked);
-        let kept = &masked[..masked.len().min(RECORD_LIMIT - self.bytes() as usize)];
-        if self.fault.is_none() && !kept.is_empty() {
-            self.fault = self.spool.write_all(kept).err();
-            self.spooled
-                .send_modify(|length| *length += if self.fault.is_none() { kept.len() as u64 } else { 0 });
+        let Progress { bytes, is_cut } = *self.progress.borrow();
+        if is_cut || masked.is_empty() {
+            return;
+        }
+        let kept = &masked[..masked.len().min(RECORD_LIMIT - bytes as usize)];
+        self.progress.send_replace(match self.spool.write_all(kept) {
+            Ok(()) => Progress { bytes: bytes + kept.len() as u64, is_cut: kept.len() < masked.len() },
+            Err(_) => Progress { bytes, is_cut: true },
+        });
+    }
+}
+
+impl Tail {
+    /// The range must be within what the spool has.
+    pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.spool.read_exact_at(&mut bytes, range.start)?;
+        Ok(bytes)
+    }
+}
+
+/// Copies a spool to the store, a part at a time.
+pub struct Uploader {
+    pub run: RunId,
+    sandbox: SandboxId,
+    kind: RecordKind,
+    tail: Tail,
+    /// Describes all that has been copied. Its caller puts it in the Run's row.
+    pub record: Record,
+    /// The end of a part whose upload has not succeeded. It is tried again with the same bytes, because
+    /// the first try may yet arrive.
+    unconfirmed_end: Option<u64>,
+}
+
+impl Uploader {
+    pub fn new(sandbox: &SandboxId, run: &RunId, kind: RecordKind, tail: Tail) -> Self {
+        Self {
+            run: run.clone(),
+            sandbox: sandbox.clone(),
+            kind,
+            tail,
+            record: Record::default(),
+            unconfirmed_end: None,
         }
     }
 
-    /// Stores the whole, if the head is not that.
-    pub async fn keep(mut self, store: &Store, object: &Object) -> Result<Record> {
-        if !self.head.truncated {
-            return Ok(Record { bytes: self.head.bytes.len() as i64, head: self.head.bytes });
+    /// Whether the record has all that the spool has.
+    pub fn has_caught_up(&self) -> bool {
+        self.record.bytes.unsigned_abs() == self.tail.progress.borrow().bytes
+    }
+
+    /// Whether the record has all that the recorder was given.
+    pub fn is_complete(&self) -> bool {
+        self.has_caught_up() && !self.tail.progress.borrow().is_cut
+    }
+
+    /// After a failure, the record is still right, but shorter than the spool.
+    pub async fn catch_up(&mut self, store: &Store) -> Result<()> {
+        let bytes = self.tail.progress.borrow().bytes;
+        self.record.head = self.tail.read(0..bytes.min(ROW_BYTES))?;
+        self.record.bytes = self.record.bytes.max(self.record.head.len() as i64);
+        loop {
+            let start = self.record.part_ends.last().map_or(0, |end| end.unsigned_abs());
+            let Some(end) = self.unconfirmed_end.or((bytes - start > ROW_BYTES).then_some(bytes)) else {
+                self.record.tail = if bytes > ROW_BYTES { self.tail.read(start..bytes)? } else { Vec::new() };
+                self.record.bytes = bytes as i64;
+                return Ok(());
+            };
+            self.unconfirmed_end = Some(end);
+            self.upload(store, start..end).await?;
+            self.unconfirmed_end = None;
+            self.record.part_ends.push(end as i64);
+            (self.record.bytes, self.record.tail) = (end as i64, Vec::new());
         }
-        self.fault.take().map_or(Ok(()), Err)?;
-        let bytes = self.bytes() as i64;
-        store_file(store, object, self.spool).await.map(|()| Record { head: self.head.bytes, bytes })
+    }
+
+    async fn upload(&self, store: &Store, part: Range<u64>) -> Result<()> {
+        let mut writer = store.writer(&self.kind.part(&self.sandbox, &self.run, part.start));
+        for start in part.clone().step_by(PIECE_BYTES) {
+            writer.write(self.tail.read(start..part.end.min(start + PIECE_BYTES as u64))?.into()).await?;
+        }
+        writer.finish().await
     }
 }
 

@@ -66,6 +66,7 @@ impl Roster {
     /// Wakes each task whose sandbox has jobs or was taken away, and starts those that are missing.
     pub async fn poll(&self) {
         loop {
+            self.drop_stale_volumes().await.ok();
             if let Ok(held) = self.held().await {
                 let mut due: HashMap<_, _> = self.wakers().keys().map(|id| (id.clone(), true)).collect();
                 for (id, _, has_jobs) in held {
@@ -77,9 +78,16 @@ impl Roster {
         }
     }
 
-    /// Removes the volumes of sandboxes that moved on while this worker was away.
+    /// Removes the volumes of sandboxes that were deleted or moved while no task watched them. They are
+    /// listed before Postgres is asked, so that the volume of a sandbox placed meanwhile is not among them.
     pub async fn drop_stale_volumes(&self) -> Result<()> {
-        self.host.volumes.keep_only(self.held().await?.iter().map(|(id, epoch, _)| (id, *epoch)))
+        let found = self.host.volumes.list()?;
+        if found.is_empty() {
+            return Ok(());
+        }
+        let held = self.held().await?;
+        self.host.volumes.remove_unless_held(found, held.iter().map(|(id, epoch, _)| (id, *epoch)));
+        Ok(())
     }
 
     pub async fn drained(&self) {

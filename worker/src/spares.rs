@@ -86,8 +86,10 @@ async fn refill(host: &Host) -> Result<()> {
         let shape = Shape { image: image.clone(), resources: profile.default_resources() };
         host.driver.warm_up(&shape).await?;
         while host.spares.ready().iter().filter(|spare| spare.shape == shape).count() < count(host) {
-            let (volume, sandbox) =
-                (host.volumes.stand_in(shape.resources).await?, profile::prepare(profile, "spare"));
+            let (volume, sandbox) = (
+                host.volumes.stand_in(shape.resources).await?,
+                profile::prepare(profile, shape.resources, "spare"),
+            );
             let plan = Plan { shape: &shape, volume: volume.path(), sandbox: &sandbox };
             let (machine, stream) = host.driver.launch(&plan).await?;
             let agent = Agent::new(stream, host.lease.clone());

@@ -1,7 +1,7 @@
 //! Answers the API's calls: visits to a running guest, and a Run's live output.
 
 use std::collections::HashMap;
-use std::os::unix::fs::FileExt;
+
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -126,17 +126,16 @@ async fn answer(host: &Host, Call { sandbox, ask }: Call, channel: &mut Channel)
 }
 
 async fn output(tail: &Tail, mut offset: u64, follow: bool, channel: &mut Channel) -> Result<()> {
-    let mut length = tail.length.clone();
+    let mut progress = tail.progress.clone();
     loop {
-        let end = *length.borrow_and_update();
+        let end = progress.borrow_and_update().bytes;
         while offset < end {
-            let mut piece = vec![0; PIECE_BYTES.min((end - offset) as usize)];
-            tail.spool.read_exact_at(&mut piece, offset)?;
+            let piece = tail.read(offset..end.min(offset + PIECE_BYTES as u64))?;
             offset += piece.len() as u64;
             send(channel, Reply::Output(piece.into())).await?;
         }
         tokio::select! {
-            changed = length.changed(), if follow => if changed.is_err() { break },
+            changed = progress.changed(), if follow => if changed.is_err() { break },
             // The caller says nothing more, so this is its hanging up.
             _ = channel.receive::<()>(), if follow => return Ok(()),
             else => break,

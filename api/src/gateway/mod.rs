@@ -6,9 +6,9 @@ mod reaching;
 
 use std::net::SocketAddr;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::header::{HOST, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{CONTENT_TYPE, HOST, X_CONTENT_TYPE_OPTIONS};
 use axum::http::uri::Authority;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
@@ -17,8 +17,10 @@ use berm_core::failure::{Code, Failure};
 use berm_core::network::forwarding;
 use berm_core::servers::Stage;
 
+use self::passes::Admission;
 pub use self::passes::Preview;
-use crate::reply::Result;
+use crate::reply::{self, Result};
+use crate::revocation::Revocation;
 use crate::{Api, Shared};
 
 const PREVIEW_LABEL: &str = "preview";
@@ -83,10 +85,12 @@ pub async fn divert(
 
 async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Request) -> Result<Response> {
     let site = reaching::find(api, address).await?;
-    if address.stage == Stage::Preview
-        && let Some(redirect) = passes::admit(api, &site.app_id, &address.host, &mut request)?
-    {
-        return Ok(redirect);
+    let revocation = Revocation::default();
+    if address.stage == Stage::Preview {
+        match passes::admit(api, &site.app_id, &address.host, &mut request).await? {
+            Admission::Granted(token) => revocation.watch(&api.pool, &token),
+            Admission::Redirected(redirect) => return Ok(redirect),
+        }
     }
     let (mut sender, connection) = forwarding::connect(reaching::connect(api, address, site).await?).await?;
     tokio::spawn(connection);
@@ -103,12 +107,24 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
     headers.insert("x-forwarded-proto", api.public_url.scheme().try_into()?);
     let host = headers.get(HOST).cloned().map_or_else(|| address.host.parse(), Ok)?;
     headers.extend([(HOST, host.clone()), ("x-forwarded-host".try_into()?, host)]);
-    let forwarded = forwarding::forward(&mut sender, request).await;
+    let forwarded = revocation.guard(forwarding::forward(&mut sender, request)).await?;
     let (mut response, tunnel) = forwarded
         .map_err(|_| Failure::new(Code::ServerFailed, "The App's server did not answer with HTTP."))?;
-    tunnel.map(tokio::spawn);
+    if let Some(tunnel) = tunnel {
+        let revocation = revocation.clone();
+        tokio::spawn(async move { revocation.guard(tunnel).await });
+    }
     passes::guard_cookies(response.headers_mut());
-    Ok(response.map(Body::new))
+    let mut response = response.map(Body::new);
+    if response
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+    {
+        reply::ask_not_to_buffer(&mut response);
+    }
+    let is_guarded = address.stage == Stage::Preview && !response.body().is_end_stream();
+    Ok(if is_guarded { response.map(|body| revocation.guard_body(body)) } else { response })
 }
 
 /// In plain text. Anyone may see production, so its causes are for the App's log alone.

@@ -1,17 +1,20 @@
-//! Who may see a preview. A pass is a time and a signature over that and the App's id. One in a URL
-//! is short-lived, and is swapped for one in a cookie, which the App's server never sees.
+//! Who may see a preview. A pass has a time, the id of the token that asked for it, and a signature over
+//! those and the App's id. One in a URL is short-lived, and is swapped for one in a cookie, which the App's
+//! server never sees. Both end with their token.
 
 use axum::extract::Request;
 use axum::http::header::{CACHE_CONTROL, COOKIE, LOCATION, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use berm_core::accounts;
 use berm_core::failure::{Code, Failure};
-use berm_core::id::AppId;
+use berm_core::id::{AppId, TokenId};
 use chrono::{DateTime, SubsecRound, TimeDelta, Utc};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::Api;
+use crate::auth::Caller;
 use crate::reply::Result;
 
 const PARAMETER: &str = "berm_token";
@@ -27,13 +30,13 @@ pub struct Preview {
 }
 
 impl Preview {
-    pub fn issued(api: &Api, app: &AppId, host: &str, at: DateTime<Utc>) -> Self {
+    pub fn issued(Caller { api, token, .. }: &Caller, app: &AppId, host: &str, at: DateTime<Utc>) -> Self {
         let expires_at = (at + URL_LIFE).trunc_subsecs(0);
         Self {
             url: format!(
                 "{}/?{PARAMETER}={}",
                 api.origin_of(host),
-                Signer::new(api, PARAMETER, app).pass(expires_at.timestamp())
+                Signer::new(api, PARAMETER, app).pass(expires_at.timestamp(), &token.id)
             ),
             expires_at,
         }
@@ -45,23 +48,24 @@ struct Signer([u8; 32]);
 impl Signer {
     /// A pass for one carrier is none for the other.
     fn new(api: &Api, carrier: &str, app: &AppId) -> Self {
-        Self(api.key.derive(&format!("berm previews 1 {carrier} {app}")))
+        Self(api.key.derive(&format!("berm previews 2 {carrier} {app}")))
     }
 
-    fn signature(&self, until: i64) -> blake3::Hash {
-        blake3::keyed_hash(&self.0, &until.to_be_bytes())
+    fn signature(&self, until: i64, token: &TokenId) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, format!("{until}.{token}").as_bytes())
     }
 
-    fn pass(&self, until: i64) -> String {
-        format!("{until}.{}", self.signature(until))
+    fn pass(&self, until: i64, token: &TokenId) -> String {
+        format!("{until}.{token}.{}", self.signature(until, token))
     }
 
-    fn accepts(&self, pass: &str, now: i64) -> bool {
-        let parts = pass.split_once('.').and_then(|(until, signature)| {
-            Some((until.parse().ok()?, signature.parse::<blake3::Hash>().ok()?))
-        });
+    /// The token of a pass that is genuine and has not expired.
+    fn accept(&self, pass: &str, now: i64) -> Option<TokenId> {
+        let mut parts = pass.splitn(3, '.');
+        let (until, token) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        let signature: blake3::Hash = parts.next()?.parse().ok()?;
         // Hashes are compared in constant time.
-        parts.is_some_and(|(until, signature)| now < until && signature == self.signature(until))
+        (now < until && signature == self.signature(until, &token)).then_some(token)
     }
 }
 
@@ -86,8 +90,15 @@ fn is_foreign(request: &Request, host: &str) -> bool {
     }
 }
 
-/// Takes the cookie out of a request that may go on. One with a pass in its URL gets a redirect instead.
-pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Result<Option<Response>> {
+pub enum Admission {
+    /// The request may go on, for as long as this token exists.
+    Granted(TokenId),
+    /// The request has a pass in its URL, and is sent on without it.
+    Redirected(Response),
+}
+
+/// Takes the cookie out of a request that may go on.
+pub async fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Result<Admission> {
     let (now, origin, for_cookie) =
         (Utc::now().timestamp(), api.origin_of(host), Signer::new(api, COOKIE_NAME, app));
     let cookies = request
@@ -99,14 +110,17 @@ pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Resul
         .join(";");
     let (held, cookies) = extract(cookies.split(';'), COOKIE_NAME);
     let (shown, query) = extract(request.uri().query().unwrap_or_default().split('&'), PARAMETER);
-    let is_invited = shown.iter().any(|pass| Signer::new(api, PARAMETER, app).accepts(pass, now));
-    if !is_invited && (is_foreign(request, host) || !held.iter().any(|pass| for_cookie.accepts(pass, now))) {
-        return Err(Failure::new(
-            Code::Unauthenticated,
-            "This preview needs a fresh URL from POST /api/apps/{id}/preview.",
-        )
-        .into());
-    }
+    let invitation = shown.iter().find_map(|pass| Signer::new(api, PARAMETER, app).accept(pass, now));
+    let by_cookie =
+        held.iter().find_map(|pass| for_cookie.accept(pass, now)).filter(|_| !is_foreign(request, host));
+    let is_invited = invitation.is_some();
+    let token = match invitation.or(by_cookie) {
+        Some(token) if accounts::token_exists(&api.pool, &token).await? => token,
+        _ => {
+            let message = "This preview needs a fresh URL from POST /api/apps/{id}/preview.";
+            return Err(Failure::new(Code::Unauthenticated, message).into());
+        }
+    };
     if shown.is_empty() {
         request.headers_mut().remove(COOKIE);
         request.headers_mut().extend(
@@ -115,7 +129,7 @@ pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Resul
                 .transpose()?
                 .map(|cookies| (COOKIE, cookies)),
         );
-        return Ok(None);
+        return Ok(Admission::Granted(token));
     }
     let location = format!(
         "{origin}{}{}{}",
@@ -133,13 +147,14 @@ pub fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Resul
         } else {
             "SameSite=Lax"
         };
-        let (pass, seconds) = (for_cookie.pass(now + COOKIE_LIFE.num_seconds()), COOKIE_LIFE.num_seconds());
+        let (pass, seconds) =
+            (for_cookie.pass(now + COOKIE_LIFE.num_seconds(), &token), COOKIE_LIFE.num_seconds());
         redirect.headers_mut().insert(
             SET_COOKIE,
             format!("{COOKIE_NAME}={pass}; Path=/; Max-Age={seconds}; HttpOnly; {reach}").try_into()?,
         );
     }
-    Ok(Some(redirect))
+    Ok(Admission::Redirected(redirect))
 }
 
 /// Keeps the cookies that a server sets to its own host, and away from the pass.
@@ -179,11 +194,13 @@ mod tests {
 
         #[test]
         fn a_pass_holds_only_unchanged_with_its_key_and_until_its_time(until in 1..1i64 << 40, at: prop::sample::Index, digit in b'0'..=b'9') {
-            let (signer, pass) = (Signer([1; 32]), Signer([1; 32]).pass(until));
-            prop_assert!(signer.accepts(&pass, until - 1) && !signer.accepts(&pass, until) && !Signer([2; 32]).accepts(&pass, 0));
+            let (signer, token) = (Signer([1; 32]), TokenId::random());
+            let pass = signer.pass(until, &token);
+            prop_assert_eq!(signer.accept(&pass, until - 1), Some(token));
+            prop_assert!(signer.accept(&pass, until).is_none() && Signer([2; 32]).accept(&pass, 0).is_none());
             let mut changed = pass.clone().into_bytes();
             *at.get_mut(&mut changed) = digit;
-            prop_assert_eq!(signer.accepts(str::from_utf8(&changed).unwrap(), 0), changed == pass.as_bytes());
+            prop_assert_eq!(signer.accept(str::from_utf8(&changed).unwrap(), 0).is_some(), changed == pass.as_bytes());
         }
     }
 }

@@ -18,7 +18,7 @@ use sqlx::PgConnection;
 use super::{KEY_HEADER, Mutation};
 use crate::reply::{self, Error, Result};
 use crate::routes::Deleted;
-use crate::routes::jobs::{JobView, result_of};
+use crate::routes::jobs::{JobView, take_result};
 use crate::{admission, waiting};
 
 impl<T> Mutation<T> {
@@ -89,12 +89,12 @@ impl<T> Mutation<T> {
     async fn accepted(&self, id: &JobId) -> Result<impl IntoResponse> {
         let job = waiting::until_ended(&self.caller, id, Duration::ZERO).await?;
         let applied = [("preference-applied", "respond-async")];
-        Ok((StatusCode::ACCEPTED, location(id), applied, reply::data(JobView::of(&self.caller.api, job)?)))
+        Ok((StatusCode::ACCEPTED, location(id), applied, reply::data(JobView::of(&self.caller, job)?)))
     }
 
     async fn outcome(&self, id: &JobId, limit: Duration) -> Result<Response> {
-        let job: Job = waiting::until_ended(&self.caller, id, limit).await?;
-        Ok(match (result_of(&self.caller.api, &job)?, job.http_status, job.error) {
+        let mut job: Job = waiting::until_ended(&self.caller, id, limit).await?;
+        Ok(match (take_result(&self.caller, &mut job)?, job.http_status, job.error) {
             (Some(body), Some(status), _) => {
                 (StatusCode::from_u16(status.try_into()?)?, Json(body)).into_response()
             }

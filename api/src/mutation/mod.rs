@@ -1,6 +1,7 @@
 //! What all mutations share: the idempotency key, and being recorded once with it.
 
 mod answers;
+mod turns;
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
@@ -15,7 +16,9 @@ use berm_core::sandboxes::{self, Sandbox};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use sqlx::PgConnection;
+use tokio::sync::OwnedMutexGuard;
 
+pub use self::turns::Turns;
 use crate::Api;
 use crate::auth::Caller;
 use crate::check::{self, Check};
@@ -120,6 +123,11 @@ impl<T> Mutation<T> {
 
     fn key(&self) -> Key<'_> {
         Key { scope: self.caller.scope().name(), key: &self.key, fingerprint: self.fingerprint }
+    }
+
+    /// Waits until no other request with this key is at work in this process.
+    pub async fn take_turn(&self) -> OwnedMutexGuard<()> {
+        self.caller.api.turns.take(format!("{} {}", self.caller.scope().name(), self.key)).await
     }
 
     /// For a request that does long work before it is recorded.

@@ -63,25 +63,31 @@ async fn read(caller: &Caller, name: &ImageName) -> Result<Json<Data<Image>>> {
     Ok(reply::data(images::get(&mut *caller.db().await?, name).await?))
 }
 
-/// Makes and stores the image, unless the request's key shows that this was done.
-async fn add<T>(
-    request: &Mutation<T>,
-    name: &ImageName,
-    make: impl Future<Output = anyhow::Result<NamedTempFile>>,
+/// Makes and stores the image, unless the request's key shows that this was done. That can take longer
+/// than a load balancer lets a connection be silent. So it goes on without its client, and a retry with
+/// the same key waits for it.
+async fn add<T: Send + Sync + 'static>(
+    request: Mutation<T>,
+    name: ImageName,
+    make: impl Future<Output = anyhow::Result<NamedTempFile>> + Send + 'static,
 ) -> Result<Response> {
-    let (caller, receipt) = (&request.caller, Receipt::of(name, None));
-    if !request.is_replay().await? {
-        let code = |error: &anyhow::Error| {
-            if error.is::<TooLarge>() { Code::PayloadTooLarge } else { Code::ImageRefused }
-        };
-        let file = make
-            .await
-            .map_err(|error| Failure::new(code(&error), format!("No image was made: {error:#}.")))?;
-        let stored = images::upload(&caller.api.pool, &caller.api.store, file.path()).await?;
-        let record = async |db: &mut PgConnection| Ok(images::record(db, name, &stored).await?);
-        request.once(receipt.clone(), record).await?;
-    }
-    Ok(request.answer(&receipt, async { Ok((StatusCode::CREATED, read(caller, name).await?)) }).await)
+    let adding = tokio::spawn(async move {
+        let (caller, receipt) = (&request.caller, Receipt::of(&name, None));
+        let _turn = request.take_turn().await;
+        if !request.is_replay().await? {
+            let file = caller.revocation.guard(make).await?.map_err(refusal)?;
+            let stored = images::upload(&caller.api.pool, &caller.api.store, file.path()).await?;
+            let record = async |db: &mut PgConnection| Ok(images::record(db, &name, &stored).await?);
+            request.once(receipt.clone(), record).await?;
+        }
+        Ok(request.answer(&receipt, async { Ok((StatusCode::CREATED, read(caller, &name).await?)) }).await)
+    });
+    adding.await?
+}
+
+fn refusal(error: anyhow::Error) -> Failure {
+    let code = if error.is::<TooLarge>() { Code::PayloadTooLarge } else { Code::ImageRefused };
+    Failure::new(code, format!("No image was made: {error:#}."))
 }
 
 /// Pull an image from a registry
@@ -94,7 +100,8 @@ async fn pull_image(request: Mutation<Pull>) -> Result<Response> {
         login: username.clone().zip(password.clone()),
         plain_http: plain_http.unwrap_or_default(),
     };
-    add(&request, name, berm_images::pull(source, request.caller.api.settings.images)).await
+    let (name, limit) = (name.clone(), request.caller.api.settings.images);
+    add(request, name, berm_images::pull(source, limit)).await
 }
 
 /// Import an OCI archive, the output of `docker save` or a root tarball
@@ -119,8 +126,9 @@ async fn import_image(
         archive.write_all(&piece)?;
     }
     archive.rewind()?;
-    let importing = async { tokio::task::spawn_blocking(move || berm_images::import(archive, limit)).await? };
-    add(&upload.with_body((), pieces.digest()), &name, importing).await
+    let importing =
+        async move { tokio::task::spawn_blocking(move || berm_images::import(archive, limit)).await? };
+    add(upload.with_body((), pieces.digest()), name, importing).await
 }
 
 /// List images

@@ -10,6 +10,7 @@ use berm_core::servers::Stage;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 use sqlx::PgConnection;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -21,7 +22,7 @@ use crate::gateway::Preview;
 use crate::input::{Id, Paging, Query, Wait};
 use crate::mutation::Mutation;
 use crate::reply::{self, Data, List, Result};
-use crate::{Api, waiting};
+use crate::waiting;
 
 /// How long a cancel waits for the job to end, so that its answer usually shows that.
 const CANCEL_WAIT: Duration = Duration::from_secs(5);
@@ -47,7 +48,7 @@ pub struct JobView {
     http_status: Option<i32>,
     /// The body that waiting would have given, or the settled Run.
     #[schema(value_type = Option<Object>)]
-    result: Option<Value>,
+    result: Option<Box<RawValue>>,
     error: Option<Failure>,
     created_at: DateTime<Utc>,
     started_at: Option<DateTime<Utc>>,
@@ -55,9 +56,9 @@ pub struct JobView {
 }
 
 impl JobView {
-    pub fn of(api: &Api, job: Job) -> Result<Self> {
+    pub fn of(caller: &Caller, mut job: Job) -> Result<Self> {
         Ok(Self {
-            result: result_of(api, &job)?,
+            result: take_result(caller, &mut job)?,
             app_id: job.owner_id.parse().ok(),
             environment_id: job.owner_id.parse().ok(),
             id: job.id,
@@ -75,16 +76,19 @@ impl JobView {
 }
 
 /// The stored result, with the URLs that only the API can make.
-pub fn result_of(api: &Api, job: &Job) -> Result<Option<Value>> {
-    let Some(mut result) = job.result.as_deref().map(serde_json::from_str::<Value>).transpose()? else {
-        return Ok(None);
-    };
+pub fn take_result(caller: &Caller, job: &mut Job) -> Result<Option<Box<RawValue>>> {
+    let (api, Some(stored)) = (&caller.api, job.result.take()) else { return Ok(None) };
+    // A Run has no URL, and may list so many files that parsing it would take many times its size.
+    if job.kind == JobKind::Run {
+        return Ok(Some(RawValue::from_string(stored)?));
+    }
+    let mut result: Value = serde_json::from_str(&stored)?;
     if let Some(slug) = result["slug"].as_str() {
         result["url"] = api.origin_of(&api.host_of(slug, Stage::Production)).into();
     } else if let Some((host, at)) = result["host"].as_str().zip(job.finished_at) {
-        result = serde_json::to_value(Preview::issued(api, &job.owner_id.parse()?, host, at))?;
+        result = serde_json::to_value(Preview::issued(caller, &job.owner_id.parse()?, host, at))?;
     }
-    Ok(Some(result))
+    Ok(Some(to_raw_value(&result)?))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -124,11 +128,11 @@ async fn list_jobs(caller: Caller, Query(query): Query<JobQuery>) -> Result<Json
         query.app_id.as_ref().map(AppId::as_str).or(query.environment_id.as_ref().map(EnvironmentId::as_str));
     let filter = Filter { status: query.status, kind: query.kind, owner_id };
     let page = jobs::list(&caller.api.pool, caller.scope(), filter, query.paging().window()).await?;
-    Ok(reply::list(page.try_map(|job| JobView::of(&caller.api, job))?))
+    Ok(reply::list(page.try_map(|job| JobView::of(&caller, job))?))
 }
 
 async fn read(caller: &Caller, id: &JobId, wait: Duration) -> Result<Json<Data<JobView>>> {
-    JobView::of(&caller.api, waiting::until_ended(caller, id, wait).await?).map(reply::data)
+    JobView::of(caller, waiting::until_ended(caller, id, wait).await?).map(reply::data)
 }
 
 /// Read a job, or wait for it to end

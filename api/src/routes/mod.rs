@@ -40,7 +40,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::check::{self, Check, Checked};
 use crate::reply::{self, Error};
-use crate::{Api, console, mcp, openapi};
+use crate::{Api, console, mcp, openapi, revocation};
 
 type Routes = OpenApiRouter<Api>;
 
@@ -119,6 +119,7 @@ fn finish(router: Router<Api>, api: Api) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             Error::from(Failure::new(Code::MethodNotAllowed, format!("This route does not take {method}.")))
         })
+        .layer(middleware::from_fn(revocation::enforce))
         .layer(middleware::from_fn(reply::observe))
         .with_state(api)
 }

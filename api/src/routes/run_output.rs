@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::http::HeaderMap;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use berm_core::calls::{Ask, Call};
@@ -13,7 +13,7 @@ use berm_core::failure::{Code, Failure};
 use berm_core::id::{RunId, SandboxId};
 use berm_core::runs::{self, RecordKind, Run};
 use berm_core::sandboxes;
-use berm_core::store::Object;
+
 use berm_guest::protocol::Reply;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -39,20 +39,6 @@ const DOUBT_AFTER: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(follow_run)).routes(routes!(get_run_output)).routes(routes!(get_run_diff))
-}
-
-async fn recorded(
-    caller: &Caller,
-    sandbox: &SandboxId,
-    id: &RunId,
-    kind: RecordKind,
-    offset: u64,
-) -> Result<BoxStream<'static, anyhow::Result<Bytes>>> {
-    let record = runs::record(&mut *caller.db().await?, id, kind).await?;
-    if record.bytes.unsigned_abs() > offset.max(record.head.len() as u64) {
-        return Ok(caller.api.store.read(&Object::of_run(sandbox, id, kind.into()), offset).await?);
-    }
-    Ok(stream::iter(record.head.get(offset as usize..).map(|rest| Ok(Bytes::copy_from_slice(rest)))).boxed())
 }
 
 /// Reads a Run's output from wherever that is by now: nowhere yet, its worker, or its record.
@@ -109,9 +95,9 @@ impl Follower {
 
     async fn find(&mut self, run: &Run) -> Result<Source> {
         if run.finished_at.is_some() {
-            return recorded(&self.caller, &self.sandbox, &self.id, RecordKind::Output, self.offset)
-                .await
-                .map(Source::Recorded);
+            let output = runs::record(&mut *self.caller.db().await?, &self.id, RecordKind::Output).await?;
+            let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
+            return Ok(Source::Recorded(output.read(&self.caller.api.store, part, self.offset).await?));
         } else if self.caller.api.shutdown.is_cancelled() {
             return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
         }
@@ -228,6 +214,10 @@ async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> R
         return Err(Failure::new(Code::NotFound, "The Run has no diff. Its `error` says why.").into());
     }
     let sandbox = caller.sandbox(run.environment_id.as_str()).await?;
-    let patch = recorded(&caller, &sandbox.id, &id, RecordKind::Patch, 0).await?;
-    Ok(([(CONTENT_TYPE, "text/x-diff")], Body::from_stream(patch)).into_response())
+    let patch = runs::record(&mut *caller.db().await?, &id, RecordKind::Patch).await?;
+    // With its length, a patch that is cut short on the way cannot pass for whole.
+    let headers = [(CONTENT_TYPE, "text/x-diff".into()), (CONTENT_LENGTH, patch.bytes.to_string())];
+    let content =
+        patch.read(&caller.api.store, |start| RecordKind::Patch.part(&sandbox.id, &id, start), 0).await?;
+    Ok((headers, Body::from_stream(content)).into_response())
 }

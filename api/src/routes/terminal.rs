@@ -24,11 +24,13 @@ use crate::auth::Caller;
 use crate::check::{self, Check, Checked};
 use crate::input::{Id, Query};
 use crate::reply::Result;
-use crate::{Api, visits};
+use crate::{body, visits};
 
 /// What a browser offers beside its token, so that there is a subprotocol to agree on.
 const SUBPROTOCOL: &str = "berm.terminal";
 const NOTE_EVERY: Duration = Duration::from_secs(1);
+/// Keeps a proxy from cutting a quiet terminal. Most do after 60 s.
+const PING_EVERY: Duration = Duration::from_secs(15);
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
 
 pub fn routes() -> Routes {
@@ -66,6 +68,10 @@ enum Control {
     Resize { cols: u16, rows: u16 },
 }
 
+impl Check for Control {
+    const TAKES_NUL: bool = true;
+}
+
 /// Open a terminal. Binary messages are its bytes, and text messages are JSON: `resize` and `input` from the client, `exit` from the server
 #[utoipa::path(get, path = "/v1/environments/{id}/terminal", tag = "Environments", params(TerminalQuery), responses((status = 101, description = "A WebSocket.")))]
 async fn open_terminal(
@@ -91,8 +97,7 @@ async fn open_terminal(
         .max_message_size(MESSAGE_LIMIT / 2)
         .max_frame_size(MESSAGE_LIMIT / 2);
     Ok(upgrade.on_upgrade(async move |mut socket| {
-        let (code, reason) =
-            converse(&caller.api, &sandbox, &mut socket, Channel::new(answers.channel)).await;
+        let (code, reason) = converse(&caller, &sandbox, &mut socket, Channel::new(answers.channel)).await;
         let closing = async {
             let reason = reason[..reason.floor_char_boundary(120)].into();
             socket.send(Message::Close(Some(CloseFrame { code, reason }))).await.ok();
@@ -105,7 +110,7 @@ async fn open_terminal(
 
 /// Returns the code and the reason to close with.
 async fn converse(
-    api: &Api,
+    Caller { api, revocation, .. }: &Caller,
     sandbox: &SandboxId,
     socket: &mut WebSocket,
     terminal: Channel,
@@ -116,7 +121,7 @@ async fn converse(
         while let Some(message) = keyboard.next().await {
             let input = match message? {
                 Message::Binary(bytes) => Input::Data(bytes),
-                Message::Text(text) => match serde_json::from_str(&text)? {
+                Message::Text(text) => match body::parse(text.as_bytes())?.0 {
                     Control::Input { data } => Input::Data(data.into()),
                     Control::Resize { cols, rows } => Input::Resize(size(Some(cols), Some(rows))?),
                 },
@@ -129,7 +134,11 @@ async fn converse(
     };
     let printing = async {
         loop {
-            match replies.next().await.context("the sandbox ended")?? {
+            let Ok(reply) = timeout(PING_EVERY, replies.next()).await else {
+                screen.send(Message::Ping(Default::default())).await?;
+                continue;
+            };
+            match reply.context("the sandbox ended")?? {
                 Reply::Output(bytes) if bytes.is_empty() => {}
                 Reply::Output(bytes) => screen.send(Message::Binary(bytes)).await?,
                 Reply::Exit(Exit::Code(code, _)) => {
@@ -157,9 +166,10 @@ async fn converse(
         }
     };
     tokio::select! {
-        typed = typing => typed.map_or_else(|error| (close_code::POLICY, error.to_string()), |()| (close_code::NORMAL, String::new())),
-        printed = printing => printed.map_or((close_code::ERROR, "sandbox_ended".into()), |()| (close_code::NORMAL, "exited".into())),
-        () = idling => (close_code::NORMAL, "idle".into()),
-        () = api.shutdown.cancelled() => (close_code::AWAY, "api_shutdown".into()),
-    }
+            typed = typing => typed.map_or_else(|error| (close_code::POLICY, error.to_string()), |()| (close_code::NORMAL, String::new())),
+            printed = printing => printed.map_or((close_code::ERROR, "sandbox_ended".into()), |()| (close_code::NORMAL, "exited".into())),
+            () = revocation.happened() => (close_code::POLICY, "token_revoked".into()),
+    () = idling => (close_code::NORMAL, "idle".into()),
+            () = api.shutdown.cancelled() => (close_code::AWAY, "api_shutdown".into()),
+        }
 }

@@ -7,7 +7,7 @@ use sqlx::types::Json;
 
 use super::{Job, JobKind, JobStatus, Work, get, open};
 use crate::accounts::Scope;
-use crate::commands::{self, ExecStatus, Execution};
+use crate::commands::{self, ExecStatus, Execution, Output};
 use crate::failure::{Code, Failure};
 use crate::id::JobId;
 use crate::sandboxes::{self, Profile, Sandbox};
@@ -76,7 +76,9 @@ pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &
 
 /// Ends a job that has no outcome of its own, as `failed`, `cancelled` or `interrupted`.
 pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failure: &Failure) -> Result<()> {
-    let execution = |status| Execution { status, error: Some(failure.clone()), ..Execution::default() };
+    // A command that had begun may have printed what nobody kept.
+    let output = Output { bytes: Vec::new(), truncated: job.status == JobStatus::Running };
+    let execution = |status| Execution { status, exit_code: None, output, error: Some(failure.clone()) };
     let execution = match status {
         JobStatus::Cancelled => execution(ExecStatus::Cancelled),
         JobStatus::Interrupted => execution(ExecStatus::Interrupted),

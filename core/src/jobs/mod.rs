@@ -54,6 +54,14 @@ pub struct Job {
     pub finished_at: Option<DateTime<Utc>>,
 }
 
+/// The columns of the [`Job`] `j`.
+macro_rules! columns {
+    () => {
+        "j.id, j.seq, j.sandbox_id, j.owner_id, j.kind, j.work, j.ahead, j.status, j.cancel_requested, j.worker_id,
+         j.attempts, j.http_status, j.result, j.error, j.created_at, j.started_at, j.finished_at"
+    };
+}
+
 /// Records a job and sees to its delivery. One that needs no guest and has nothing to wait for
 /// ends here, in the same transaction; the result tells whether it did.
 pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: &Work) -> Result<bool> {
@@ -112,10 +120,11 @@ pub async fn settle_without_guest(db: &mut PgConnection, sandbox: &Sandbox, job:
 }
 
 pub(crate) async fn insert(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: &Work) -> Result<Job> {
-    Ok(sqlx::query_as(
-        "INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) RETURNING *",
-    )
+    Ok(sqlx::query_as(concat!(
+        "INSERT INTO jobs AS j (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8) RETURNING ",
+        columns!()
+    ))
     .bind(id)
     .bind(&sandbox.id)
     .bind(&sandbox.account_id)
@@ -137,7 +146,11 @@ pub async fn queue(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<ord
 
 /// The same jobs in full, as accepted.
 pub async fn open(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<Job>> {
-    let select = "SELECT * FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL ORDER BY seq";
+    let select = concat!(
+        "SELECT ",
+        columns!(),
+        " FROM jobs j WHERE sandbox_id = $1 AND finished_at IS NULL ORDER BY seq"
+    );
     Ok(sqlx::query_as(select).bind(sandbox).fetch_all(db).await?)
 }
 
@@ -145,9 +158,9 @@ pub async fn open(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<Job>
 /// The holder of the epoch may repeat this if it missed the first answer.
 pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Job> {
     let job: Job = sqlx::query_as(
-        "UPDATE jobs SET status = 'running', worker_id = $2, attempts = attempts + (status = 'queued')::int,
+        concat!("UPDATE jobs j SET status = 'running', worker_id = $2, attempts = attempts + (status = 'queued')::int,
              started_at = coalesce(started_at, now())
-         WHERE id = $1 AND finished_at IS NULL RETURNING *",
+         WHERE id = $1 AND finished_at IS NULL RETURNING ", columns!()),
     )
     .bind(id)
     .bind(&sandbox.worker_id)
@@ -179,7 +192,9 @@ pub(crate) async fn requeue(db: &mut PgConnection, job: &Job) -> Result<()> {
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<Job> {
     let select = concat!(
-        "SELECT j.* FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.id = $1 AND",
+        "SELECT ",
+        columns!(),
+        " FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.id = $1 AND",
         in_scope!(2, 3)
     );
     let job = sqlx::query_as(select)
@@ -199,22 +214,29 @@ pub struct Filter<'a> {
 }
 
 pub async fn list(pool: &PgPool, scope: &Scope, filter: Filter<'_>, window: Window) -> Result<Page<Job>> {
-    let select = concat!(
-        "SELECT j.* FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE seq < $1 AND j.account_id = $3 AND",
-        in_scope!(3, 4),
-        "AND ($5::text IS NULL OR status = $5) AND ($6::text IS NULL OR kind = $6) AND ($7::text IS NULL OR j.owner_id = $7)
-         ORDER BY seq DESC LIMIT $2",
-    );
-    let rows = window
-        .query(select)
-        .bind(&scope.account_id)
-        .bind(&scope.within)
-        .bind(filter.status)
-        .bind(filter.kind)
-        .bind(filter.owner_id)
-        // Planned afresh each time, because the best index depends on which filters are set.
-        .persistent(false)
-        .fetch_all(pool)
-        .await?;
-    Ok(window.page(rows, |job: &Job| job.seq))
+    macro_rules! fetch {
+        ($window:expr, $columns:expr) => {
+            $window
+                .query(concat!(
+                    "SELECT ",
+                    $columns,
+                    " FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.seq < $1 AND j.account_id = $3 AND",
+                    in_scope!(3, 4),
+                    "AND ($5::text IS NULL OR j.status = $5) AND ($6::text IS NULL OR j.kind = $6)
+                     AND ($7::text IS NULL OR j.owner_id = $7) ORDER BY j.seq DESC LIMIT $2",
+                ))
+                .bind(&scope.account_id)
+                .bind(&scope.within)
+                .bind(filter.status)
+                .bind(filter.kind)
+                .bind(filter.owner_id)
+                // Planned afresh each time, because the best index depends on which filters are set.
+                .persistent(false)
+                .fetch_all(pool)
+        };
+    }
+    let sizes =
+        fetch!(window, "coalesce(octet_length(j.result), octet_length(j.error::text), 0)::bigint").await?;
+    let window = window.fit(&sizes);
+    Ok(window.page(fetch!(window, columns!()).await?, |job: &Job| job.seq))
 }

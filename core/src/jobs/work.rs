@@ -67,6 +67,8 @@ pub enum Work {
     },
     Import {
         replace: bool,
+        #[serde(default)]
+        touch: bool,
     },
     Restore {
         commit_id: String,

@@ -1,12 +1,14 @@
 //! Which names and addresses may be reached.
 
 pub mod forwarding;
+mod keepalive;
 mod outlet;
 mod rules;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::keepalive::keep_alive;
 pub use self::outlet::{NoRoute, Outlet, Route};
 pub use self::rules::Rules;
 

@@ -48,6 +48,8 @@ impl Store {
             .with_bucket_name(bucket)
             // Only an endpoint that says `http://` is spoken to without TLS.
             .with_allow_http(true)
+            // Objects are deleted one at a time, and some services, such as Google's, lack the bulk request.
+            .with_disable_bulk_delete(true)
             // An image may take long to arrive, so it is silence that ends a request.
             .with_config(client(ClientConfigKey::Timeout), "30m")
             .with_config(client(ClientConfigKey::ReadTimeout), "60s")

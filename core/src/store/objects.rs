@@ -26,9 +26,9 @@ impl Object {
         Self(format!("{UPLOADS}/{job}").into())
     }
 
-    /// A Run's output or patch, if that is too long for its row.
-    pub fn of_run(sandbox: &SandboxId, run: &RunId, kind: &str) -> Self {
-        Self(format!("runs/{sandbox}/{run}.{kind}").into())
+    /// A part of a Run's output or patch.
+    pub(crate) fn of_run(sandbox: &SandboxId, run: &RunId, part: &str) -> Self {
+        Self(format!("runs/{sandbox}/{run}.{part}").into())
     }
 }
 

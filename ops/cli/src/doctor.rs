@@ -13,6 +13,7 @@ use crate::postgres;
 
 const PACKAGES: &str =
     "install what is missing: `ops/up` does in a checkout, and `install` in a release archive";
+const SNAPSHOT_CURE: &str = "give the cache folder free space, or install another release of this VMM";
 const UNCHECKED: &str = "it cannot be checked without its database";
 
 #[derive(Args)]
@@ -67,28 +68,9 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
     let cure = "boot a kernel that has it on, as those of Debian 12 and Ubuntu 22.04 do";
     report.line("Landlock", microvms, drivers::check_landlock().map(|()| works("confines VMMs")), cure)?;
 
-    let found =
-        MicroVms::cloud_hypervisor(settings).await.map(|found| format!("{} boots a guest", found.version()));
-    let cure = match &found {
-        Err(error) if error.is::<drivers::NoKvm>() => kvm_cure,
-        _ => {
-            "put an official release, v52 or later, on PATH or in BERM_CLOUD_HYPERVISOR (see docs/drivers.md)"
-        }
-    };
-    report.line("cloud-hypervisor", driver == DriverName::CloudHypervisor, found, cure)?;
-    let (found, needed, cure) = match MicroVms::qemu_tried_anew(settings).await {
-        Ok((found, None)) => (Ok(format!("{} boots a guest on KVM", found.version())), false, ""),
-        Ok((found, Some(cause))) => {
-            let slow = cause.context(format!("{} only emulates, which is slow", found.version()));
-            (Err(slow), false, kvm_cure)
-        }
-        Err(error) => {
-            let cure =
-                if error.is::<drivers::NoEmulation>() { "reinstall qemu-system-x86" } else { PACKAGES };
-            (Err(error), driver == DriverName::Qemu, cure)
-        }
-    };
-    report.line("QEMU", needed, found, cure)?;
+    drivers::forget_passed_trials(&settings.cache).ok();
+    check_cloud_hypervisor(report, settings, kvm_cure).await?;
+    check_qemu(report, settings, kvm_cure).await?;
     let found = drivers::check_containers().map(|()| works("runc and cgroup2 are there"));
     report.line("containers", !microvms, found, "run as root, with runc installed and cgroup2 mounted")?;
     let found =
@@ -103,6 +85,47 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
         found.map(|choice| format!("{}: {}", choice.name, choice.why)),
         "see the lines above",
     )
+}
+
+/// Fails with the step if the trial guest could not be saved or restored.
+fn trial_outcome(found: &MicroVms) -> Result<String> {
+    match found.snapshot_fault() {
+        None => Ok(format!("{} boots, mounts, pauses, snapshots and restores a guest", found.version())),
+        Some(fault) => Err(anyhow!("with {} every start is a cold boot, because {fault}", found.version())),
+    }
+}
+
+async fn check_cloud_hypervisor(
+    report: &mut Report,
+    settings: &berm_worker::Settings,
+    kvm_cure: &str,
+) -> Result<()> {
+    let install =
+        "put an official release, v52 or later, on PATH or in BERM_CLOUD_HYPERVISOR (see docs/drivers.md)";
+    match MicroVms::cloud_hypervisor(settings).await {
+        Ok(found) => report.line("cloud-hypervisor", false, trial_outcome(&found), SNAPSHOT_CURE),
+        Err(error) => {
+            let cure = if error.is::<drivers::NoKvm>() { kvm_cure } else { install };
+            report.line("cloud-hypervisor", settings.driver == DriverName::CloudHypervisor, Err(error), cure)
+        }
+    }
+}
+
+async fn check_qemu(report: &mut Report, settings: &berm_worker::Settings, kvm_cure: &str) -> Result<()> {
+    match MicroVms::qemu(settings).await {
+        Ok((found, no_kvm)) => match (trial_outcome(&found), no_kvm) {
+            (Ok(works), Some(cause)) => {
+                let slow = cause.context(format!("{works}, but only emulates, which is slow"));
+                report.line("QEMU", false, Err(slow), kvm_cure)
+            }
+            (outcome, _) => report.line("QEMU", false, outcome, SNAPSHOT_CURE),
+        },
+        Err(error) => {
+            let cure =
+                if error.is::<drivers::NoEmulation>() { "reinstall qemu-system-x86" } else { PACKAGES };
+            report.line("QEMU", settings.driver == DriverName::Qemu, Err(error), cure)
+        }
+    }
 }
 
 async fn check_state(report: &mut Report, Options { installation, postgres, .. }: &Options) -> Result<()> {

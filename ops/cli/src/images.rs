@@ -15,9 +15,9 @@ use crate::installation::Installation;
 
 #[derive(Subcommand)]
 pub enum Image {
-    /// Build the default image from the distribution's packages, and use it for new sandboxes
+    /// Build the default image from Debian 13's packages, and use it for new sandboxes
     Build {
-        /// Build it again, with today's packages, even if the cache has one
+        /// Build it and this host's guest kernel again, with today's packages, even if the cache has them
         #[arg(long)]
         fresh: bool,
         #[command(flatten)]
@@ -60,6 +60,9 @@ impl Image {
         let store = installation.store(&pool).await?;
         let (name, image) = match self {
             Self::Build { fresh, cache } => {
+                if fresh {
+                    cache.kernel(true).await?;
+                }
                 let (digest, file) = cache.default_image(fresh).await?;
                 (ImageName::default(), images::upload_as(&pool, &store, digest, &file).await?)
             }

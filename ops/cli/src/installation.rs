@@ -1,13 +1,14 @@
 //! Where an installation's state is: one database, one store and one key.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use berm_core::db;
 use berm_core::master_key::MasterKey;
 use berm_core::store::Store;
 use berm_worker::sys::files;
-use clap::Args;
+use clap::{Args, value_parser};
 use sqlx::PgPool;
 use url::Url;
 
@@ -20,6 +21,11 @@ pub struct Installation {
     /// postgres://user:password@host/database
     #[arg(long, env = "BERM_DATABASE_URL", global = true, hide_env_values = true)]
     pub database_url: Option<String>,
+
+    /// A connection to Postgres that stays silent for this long is replaced. Shorter recovers sooner from
+    /// a failover, and fails statements that are slower
+    #[arg(long, env = "BERM_DATABASE_TIMEOUT_SECONDS", global = true, default_value_t = 15, value_parser = value_parser!(u64).range(3..=3600))]
+    pub database_timeout_seconds: u64,
 
     /// s3://bucket/prefix or file:///folder, for images and checkpoints. All processes must see the same one
     #[arg(long, env = "BERM_STORE_URL", global = true)]
@@ -45,7 +51,8 @@ impl Installation {
         let url =
             self.database_url.clone().or_else(|| std::fs::read_to_string(self.database_url_file()).ok());
         let missing = || format!("set BERM_DATABASE_URL, or run `berm dev` in {}", self.data_dir.display());
-        db::connect(url.with_context(missing).context("no database was named")?.trim()).await
+        let url = url.with_context(missing).context("no database was named")?;
+        db::connect(url.trim(), Duration::from_secs(self.database_timeout_seconds)).await
     }
 
     /// Connects to a database that is set up for this version.

@@ -98,7 +98,8 @@ impl Postgres {
             self.create(&cluster).await.context("cannot create the private database")?;
         }
         let (mut server, began) = (self.spawn()?, Instant::now());
-        while db::connect(&self.url()).await.is_err() {
+        let options = self.url().parse()?;
+        while db::connect_once(&options).await.is_err() {
             let ended = server.try_wait()?.is_some();
             // The server of a `berm dev` that was killed may still be shutting down.
             if ended && cluster.join("postmaster.pid").exists() && began.elapsed() < START_LIMIT / 8 {

@@ -1,5 +1,8 @@
 //! The agent's requests about the files of the working folder.
 
+use std::fs::{File, Metadata};
+use std::io::{self, BufRead, BufReader};
+
 use serde::{Deserialize, Serialize};
 
 /// The most text that is read as JSON, and the most that is written to an App.
@@ -35,6 +38,8 @@ pub enum Edit {
     },
     Import {
         replace: bool,
+        /// Whether new files get the present time, as changed ones always do.
+        touch: bool,
     },
     /// Imports a template, reserved names and all, unless the volume has had one.
     Seed,
@@ -128,5 +133,23 @@ pub struct Refused {
 impl Refusal {
     pub fn because(self, message: impl Into<String>) -> Refused {
         Refused { refusal: self, message: message.into() }
+    }
+}
+
+/// Reads both from where they stand.
+pub fn have_same_content(one: &File, other: &File) -> io::Result<bool> {
+    let size = |file: &File| file.metadata().as_ref().map(Metadata::len).ok();
+    if size(one) != size(other) {
+        return Ok(false);
+    }
+    let (mut one, mut other) = (BufReader::new(one), BufReader::new(other));
+    loop {
+        let (ours, theirs) = (one.fill_buf()?, other.fill_buf()?);
+        let length = ours.len().min(theirs.len());
+        if length == 0 || ours[..length] != theirs[..length] {
+            return Ok(ours.is_empty() && theirs.is_empty());
+        }
+        one.consume(length);
+        other.consume(length);
     }
 }

@@ -1,5 +1,7 @@
 //! Replaces the values of Secrets in a stream of output with `[secret:NAME]`.
 
+use crate::link::PIECE_BYTES;
+
 /// A line of a longer value is also masked by itself from this length on, because Git and other
 /// tools put signs and numbers between the lines.
 const LINE_BYTES: usize = 8;
@@ -55,6 +57,11 @@ impl Masker {
         Self { needles, ..Self::default() }
     }
 
+    /// Whether it has no value to mask.
+    pub fn is_empty(&self) -> bool {
+        self.needles.is_empty()
+    }
+
     /// Returns what is sure by now.
     pub fn push(&mut self, piece: &[u8]) -> Vec<u8> {
         if self.needles.is_empty() {
@@ -85,8 +92,15 @@ impl Masker {
 
     /// For output that is all there, or was `cut` where it ends.
     pub fn mask(&mut self, output: &[u8], cut: bool) -> Vec<u8> {
-        let (sure, held) = (self.push(output), self.finish());
-        if cut { sure } else { [sure, held].concat() }
+        let mut masked = Vec::with_capacity(output.len());
+        for piece in output.chunks(PIECE_BYTES) {
+            masked.extend(self.push(piece));
+        }
+        let held = self.finish();
+        if !cut {
+            masked.extend(held);
+        }
+        masked
     }
 
     fn release(&mut self, count: usize) -> Vec<u8> {

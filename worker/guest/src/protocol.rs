@@ -13,9 +13,6 @@ use crate::gate::Wish;
 
 /// Names the protocol and its version.
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
-/// What an agent started with `--trial` prints on the console, to show that the guest boots.
-pub const TRIAL_PASSED: &str = "berm: the trial guest booted";
-
 /// Where an agent started with `--vsock` listens.
 pub const VSOCK_PORT: u32 = 1024;
 /// Where an App's server listens.
@@ -34,11 +31,11 @@ pub const STATE_DIR: &str = "/run/berm/state";
 /// Has a folder for the Environment, and in that one for each of its Sessions.
 pub const SESSIONS_DIR: &str = "/run/berm/state/sessions";
 pub const MCP_CONFIG: &str = "/run/berm/mcp.json";
+/// Where the agent finds the `/run` of the image and the volume, which the one in memory covers.
+pub const STORED_RUN_DIR: &str = "/run/berm/private/run";
 
-/// A command with more processes and threads than this is ended as a fork bomb.
-pub const COMMAND_TASK_LIMIT: usize = 1024;
-/// The kernel refuses a sandbox more processes and threads than this.
-pub const SANDBOX_TASK_LIMIT: usize = 4096;
+/// The longest patch.
+pub const PATCH_LIMIT: usize = 64 << 20;
 /// How many changed files a diff lists.
 pub const DIFF_FILE_LIMIT: usize = 50_000;
 /// The agent thaws a volume by itself after this long.
@@ -62,11 +59,12 @@ pub enum Request {
     /// Starts a process. The channel then carries [`Input`] one way, and [`Reply::Output`] up to
     /// a [`Reply::Exit`] the other. Closing it early ends the process and its descendants.
     Exec(Exec),
-    /// Answered by [`Reply::Count`].
-    CountProcesses,
+    /// Answered by a [`Reply::Count`] of 0 if it is certain that every process has ended or is frozen.
+    HasRunningProcesses,
     /// Ends every process that commands left behind.
     EndProcesses,
-    /// Flushes the volume. Answered by [`Reply::Written`].
+    /// Flushes the volume. Answered by [`Reply::Written`]. A container only gets ready for the worker to
+    /// do so, and answers [`Reply::Done`].
     Flush,
     /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
     /// [`Input::Thaw`]. A second `Done` confirms that it held all the while. A container only
@@ -76,8 +74,8 @@ pub enum Request {
     /// [`Reply::Ready`], for the paths that were [touched](crate::touches).
     Rebase,
     /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
-    /// [`Reply::Changes`], up to a [`Reply::Done`]. These named values are masked in paths and
-    /// content, which cannot be done once they are in a patch.
+    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. These named values are masked
+    /// in paths and content, which cannot be done once they are in a patch.
     Diff(Vec<(String, String)>),
     /// Its answers end with [`Reply::Done`].
     Query(Query),
@@ -106,6 +104,8 @@ pub struct Prepare {
     /// The id of the App or Environment.
     pub owner: String,
     pub user: User,
+    pub cpus: usize,
+    pub task_limits: TaskLimits,
     /// Created for `user` if it is missing.
     pub workdir: String,
     /// Whether `workdir` has reserved names and a read-only folder.
@@ -118,6 +118,28 @@ pub struct Prepare {
     pub is_checkpoint: bool,
     /// The certificate, as PEM, under which the worker adds credentials.
     pub authority: Option<String>,
+}
+
+/// How many processes and threads a sandbox may have.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct TaskLimits {
+    /// A command with more processes than this is ended as a fork bomb.
+    pub command_processes: usize,
+    /// So is a command with more threads than this, counting the first of each process.
+    pub command_threads: usize,
+    /// The kernel refuses the whole sandbox more threads than this.
+    pub sandbox_threads: usize,
+}
+
+impl TaskLimits {
+    pub fn for_memory(mib: usize) -> Self {
+        let command_threads = (4 * mib).clamp(1024, 131_072);
+        Self {
+            command_processes: (mib / 2).clamp(1024, 32_768),
+            command_threads,
+            sandbox_threads: (2 * command_threads).max(4096),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -198,6 +220,8 @@ pub enum Reply {
         files: Vec<(String, Change)>,
         more: bool,
     },
+    /// The changes are listed, but the patch that was sent is not whole, for this reason.
+    NoPatch(String),
 }
 
 impl From<anyhow::Error> for Reply {

@@ -42,15 +42,15 @@ async fn guest_says(request: u8, bytes: Vec<u8>) -> bool {
         1 => agent
             .diff(None, Vec::new(), |_| {})
             .await
-            .map(|diff| assert!(diff.files.iter().all(|file| !file.path.contains('\0')))),
+            .map(|report| assert!(report.diff.files.iter().all(|file| !file.path.contains('\0')))),
         2 => agent.edit(Edit::Seed, Some(futures::stream::iter([Ok("x".into())]).boxed())).await.map(drop),
         3 => agent
             .read("file")
             .await
             .map(|content| assert!(content.unwrap_or_default().len() as u64 <= FILE_LIMIT)),
         4 => agent.frozen(async { Ok(()) }).await,
-        5 => agent.flush().await.map(drop),
-        6 => agent.has_processes().await.map(drop),
+        5 => agent.flush(None).await.map(drop),
+        6 => agent.has_running_processes().await.map(drop),
         7 => agent.server_output().await.map(drop),
         8 => agent.knock().await.map(drop),
         9 => agent.refresh().await,
@@ -69,6 +69,7 @@ fn replies() -> impl Strategy<Value = Reply> {
     prop_oneof![
         prop::strategy::LazyJust::new(|| Reply::Ready),
         text().prop_map(Reply::Failed),
+        text().prop_map(Reply::NoPatch),
         text().prop_map(|text| Reply::Refused(Refusal::NotFound.because(text))),
         bytes().prop_map(Reply::Output),
         any::<u8>().prop_map(|code| Reply::Exit(Exit::Code(code, None))),

@@ -55,6 +55,13 @@ fn unexpected() -> anyhow::Error {
     lost(anyhow!("the guest broke the protocol"))
 }
 
+/// What a Run has changed, as its guest tells it.
+pub struct Report {
+    pub diff: Diff,
+    /// Why the patch is not whole.
+    pub patch_error: Option<String>,
+}
+
 pub struct Agent {
     link: Client,
     lease: Lease,
@@ -93,8 +100,8 @@ impl Agent {
         done(self.call(Request::SetProcessesFrozen(frozen), SLOW).await?)
     }
 
-    pub async fn has_processes(&self) -> Result<bool> {
-        match self.call(Request::CountProcesses, PROMPT).await? {
+    pub async fn has_running_processes(&self) -> Result<bool> {
+        match self.call(Request::HasRunningProcesses, PROMPT).await? {
             Reply::Count(count) => Ok(count > 0),
             _ => Err(unexpected()),
         }
@@ -104,9 +111,11 @@ impl Agent {
         done(self.call(Request::EndProcesses, PROMPT).await?)
     }
 
-    pub async fn flush(&self) -> Result<Written> {
-        match self.call(Request::Flush, SLOW).await? {
-            Reply::Written(written) => Ok(written),
+    /// `filesystem` is that of the volume, if the host has it mounted.
+    pub async fn flush(&self, filesystem: Option<&Filesystem>) -> Result<Written> {
+        match (self.call(Request::Flush, SLOW).await?, filesystem) {
+            (Reply::Written(written), None) => Ok(written),
+            (Reply::Done, Some(filesystem)) => tokio::task::block_in_place(|| filesystem.flush()),
             _ => Err(unexpected()),
         }
     }
@@ -237,7 +246,7 @@ impl Agent {
         filesystem: Option<&Filesystem>,
         secrets: Vec<(String, String)>,
         mut take: impl FnMut(&[u8]),
-    ) -> Result<Diff> {
+    ) -> Result<Report> {
         self.within(SLOW, async {
             let mut channel = self.advance(Request::Diff(secrets), filesystem).await?;
             let (mut diff, mut bytes) = (Diff::default(), 0);
@@ -248,7 +257,8 @@ impl Agent {
                         take(&piece);
                         continue;
                     }
-                    last => return done(last).map(|()| diff),
+                    Reply::NoPatch(cause) => return Ok(Report { diff, patch_error: Some(cause) }),
+                    last => return done(last).map(|()| Report { diff, patch_error: None }),
                 };
                 diff.truncated |= more;
                 for (path, change) in files {
@@ -256,7 +266,8 @@ impl Agent {
                     if path.contains('\0') {
                         return Err(unexpected());
                     } else if bytes > DIFF_BYTES_LIMIT || diff.files.len() == DIFF_FILE_LIMIT {
-                        return Ok(Diff { truncated: true, ..diff });
+                        diff.truncated = true;
+                        break;
                     }
                     let change = match change {
                         protocol::Change::Added => Change::Added,

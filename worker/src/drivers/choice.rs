@@ -47,18 +47,25 @@ impl Choice {
 
     async fn cloud_hypervisor(settings: &Settings) -> Result<Self> {
         let microvms = MicroVms::cloud_hypervisor(settings).await?;
-        let why = format!("{} booted a trial guest on KVM", microvms.version());
-        Ok(Self { name: DriverName::CloudHypervisor, why, microvms: Some(microvms) })
+        let why = format!("{} ran a trial guest on KVM", microvms.version());
+        Ok(Self::of_microvms(DriverName::CloudHypervisor, why, microvms))
     }
 
     async fn qemu(settings: &Settings, passed_over: Option<anyhow::Error>) -> Result<Self> {
         let (microvms, no_kvm) = MicroVms::qemu(settings).await?;
         let why = match (no_kvm, passed_over) {
             (Some(cause), _) => format!("MicroVMs are emulated, and so slow, because {cause:#}"),
-            (None, Some(cause)) => format!("it booted a trial guest on KVM, and {cause:#}"),
-            (None, None) => "it booted a trial guest on KVM".into(),
+            (None, Some(cause)) => format!("it ran a trial guest on KVM, and {cause:#}"),
+            (None, None) => "it ran a trial guest on KVM".into(),
         };
-        Ok(Self { name: DriverName::Qemu, why, microvms: Some(microvms) })
+        Ok(Self::of_microvms(DriverName::Qemu, why, microvms))
+    }
+
+    fn of_microvms(name: DriverName, mut why: String, microvms: MicroVms) -> Self {
+        if let Some(fault) = microvms.snapshot_fault() {
+            why += &format!("; every start is a cold boot and nothing hibernates, because {fault}");
+        }
+        Self { name, why, microvms: Some(microvms) }
     }
 
     pub fn isolation(&self) -> Isolation {

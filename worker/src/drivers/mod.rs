@@ -22,7 +22,7 @@ use tokio::net::UnixStream;
 pub use self::choice::{Choice, DriverName};
 use self::console::Console;
 pub use self::container::check_host as check_containers;
-pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock};
+pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock, forget_passed_trials};
 
 /// What guests must have in common to share a boot snapshot.
 #[derive(Debug, Clone, PartialEq)]

@@ -1,9 +1,11 @@
 //! Reaching an origin, straight or through the operator's proxy.
 
+use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
+use berm_core::network::keep_alive;
 use berm_core::network::{Route, forwarding};
 use berm_guest::link::{Duplex, Socket};
 use bytes::Bytes;
@@ -11,6 +13,7 @@ use http_body_util::Empty;
 use hyper::Request;
 use hyper::header::{HOST, HeaderName, HeaderValue, PROXY_AUTHORIZATION};
 use hyper_util::rt::TokioIo;
+use tokio::net::{TcpSocket, lookup_host};
 use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
@@ -59,8 +62,23 @@ pub async fn dial(route: &Route, target: &Target) -> Result<Box<dyn Duplex>> {
 }
 
 async fn open(address: impl ToSocketAddrs) -> Result<Box<dyn Duplex>> {
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address)).await.context("it did not answer")??;
+    let stream = timeout(CONNECT_LIMIT, connect(address)).await.context("it did not answer")??;
     Ok(Box::new(Socket::new(stream, None)?))
+}
+
+/// Keepalives are on before the socket connects, which tells it from this worker's own connections to
+/// Postgres.
+async fn connect(host: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in lookup_host(host).await? {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        keep_alive(&socket)?;
+        connected = socket.connect(address).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
 }
 
 pub async fn dial_proxy(proxy: &Url) -> Result<Box<dyn Duplex>> {

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_core::commands::{self, ExecStatus, Execution, OUTPUT_LIMIT, Output};
+use berm_core::events::Reason;
 use berm_core::failure::{Code, Failure};
 use berm_core::id::CommandId;
-use berm_core::jobs::{Job, Script};
-use berm_core::secrets;
+use berm_core::jobs::{self, Job, JobStatus, Script, Work};
+use berm_core::sandboxes::Sandbox;
+use berm_core::{recovery, secrets};
 use berm_guest::masking::Masker;
-use berm_guest::protocol::{COMMAND_TASK_LIMIT, Exec, Exit, Limit};
+use berm_guest::protocol::{Exec, Exit, Limit, TaskLimits};
+use sqlx::PgConnection;
 
 use super::guest::Guest;
 use super::{Tenancy, as_failure};
@@ -38,17 +41,50 @@ impl Tenancy<'_> {
         id: &CommandId,
         script: &Script,
     ) -> Result<()> {
-        let mut raw = Vec::new();
-        let ended =
-            self.execute(guest, job, exec_of(script, RAW_LIMIT), None, |piece| raw.extend(piece)).await?;
+        *self.output.command() = Some(Vec::new());
+        let take = |piece: &[u8]| self.output.command().get_or_insert_default().extend(piece);
+        let ended = self.execute(guest, job, exec_of(script, RAW_LIMIT), None, take).await?;
+        let raw = self.output.command().clone().unwrap_or_default();
         fenced!(self.ledger, |db, sandbox| {
-            let mut output = Output { bytes: Vec::new(), truncated: raw.len() == RAW_LIMIT };
-            output.push(
-                &Masker::new(&secrets::values(db, &self.host.key, &sandbox.owner_id).await?)
-                    .mask(&raw, output.truncated),
-            );
+            let output = self.masked_output(db, sandbox, &raw, raw.len() == RAW_LIMIT).await?;
             commands::settle(db, job, id, &Execution { output, ..ended.clone() }).await?
-        })
+        })?;
+        self.output.command().take();
+        Ok(())
+    }
+
+    /// Ends the command that was running when its guest died, with what it had printed.
+    pub(super) async fn interrupt_command(
+        &self,
+        db: &mut PgConnection,
+        sandbox: &Sandbox,
+        raw: &[u8],
+        reason: Reason,
+    ) -> Result<()> {
+        for job in jobs::open(db, &sandbox.id).await? {
+            if let (Work::Command { id, .. }, JobStatus::Running) = (&job.work, job.status) {
+                let mut output = self.masked_output(db, sandbox, raw, true).await?;
+                output.truncated = raw.len() > OUTPUT_LIMIT;
+                let error = Some(recovery::interruption(recovery::cause_of(reason)));
+                let execution = Execution { status: ExecStatus::Interrupted, exit_code: None, output, error };
+                commands::settle(db, &job, id, &execution).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Output that `is_cut` may end within a Secret, whose start is then left out.
+    async fn masked_output(
+        &self,
+        db: &mut PgConnection,
+        sandbox: &Sandbox,
+        raw: &[u8],
+        is_cut: bool,
+    ) -> Result<Output> {
+        let secrets = secrets::values(db, &self.host.key, &sandbox.owner_id).await?;
+        let mut output = Output { bytes: Vec::new(), truncated: is_cut };
+        output.push(&Masker::new(&secrets).mask(raw, is_cut));
+        Ok(output)
     }
 
     /// The output goes to `take`, and is not in the result.
@@ -119,10 +155,14 @@ impl Tenancy<'_> {
                     format!("A process was killed: the sandbox ran out of its {mib} MiB of memory."),
                 )
             }
-            Limit::Tasks => Failure::new(
-                Code::ProcessLimit,
-                format!("The command was killed: it had over {COMMAND_TASK_LIMIT} processes and threads."),
-            ),
+            Limit::Tasks => {
+                let TaskLimits { command_processes, command_threads, .. } = self.prepare().task_limits;
+                let message = format!(
+                    "The command was killed: it had over {command_processes} processes or {command_threads} threads. \
+                     A sandbox with more memory may have more."
+                );
+                Failure::new(Code::ProcessLimit, message)
+            }
         }
     }
 }

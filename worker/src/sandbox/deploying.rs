@@ -43,7 +43,7 @@ impl Tenancy<'_> {
     /// The built files are saved before the server has run, and before it gets traffic.
     pub(super) async fn build(&self, guest: &Guest, job: &Job, deploy: &Deploy) -> Result<()> {
         let building = async {
-            self.upload(guest, job, Edit::Import { replace: true }).await?;
+            self.upload(guest, job, Edit::Import { replace: true, touch: false }).await?;
             let (recipe, began) = (self.recipe(guest).await?, Instant::now());
             for (name, script) in [("install", &recipe.install), ("build", &recipe.build)] {
                 if let Some(script) = script.clone() {

@@ -35,8 +35,8 @@ impl Tenancy<'_> {
         self.settle_edit(job, json!({ "path": file.path, "size": size })).await
     }
 
-    pub(super) async fn import(&self, guest: &Guest, job: &Job, replace: bool) -> Result<()> {
-        let files = self.upload(guest, job, Edit::Import { replace }).await?;
+    pub(super) async fn import(&self, guest: &Guest, job: &Job, import: Edit) -> Result<()> {
+        let files = self.upload(guest, job, import).await?;
         self.settle_edit(job, json!({ "files": files })).await
     }
 

@@ -51,13 +51,9 @@ impl Guest {
         self.machine.set_suspended(suspended).await.map_err(lost)
     }
 
-    /// A guest that is saved has no processes, and is spared the question.
     pub async fn freeze_processes(&self) -> Result<()> {
-        if !self.is_saved().await {
-            self.agent.set_processes_frozen(true).await?;
-            self.processes_frozen.store(true, Ordering::SeqCst);
-        }
-        Ok(())
+        self.processes_frozen.store(true, Ordering::SeqCst);
+        self.agent.set_processes_frozen(true).await
     }
 
     pub async fn thaw_processes(&self) -> Result<()> {
@@ -68,9 +64,17 @@ impl Guest {
         Ok(())
     }
 
-    /// Whether the last checkpoint is sure to hold everything.
-    pub async fn is_saved(&self) -> bool {
-        self.saver.lock().await.complete_at == Some(self.activity.count())
+    /// Whether the last checkpoint is sure to hold everything: nothing has run since, and the volume
+    /// confirms that nothing was written, by the kernel either.
+    pub async fn is_saved(&self) -> Result<bool> {
+        let mut saver = self.saver.lock().await;
+        if saver.complete_at.is_some()
+            && saver.complete_at == self.activity.mark()
+            && self.flush().await? != Written::Nothing
+        {
+            saver.complete_at = None;
+        }
+        Ok(saver.complete_at == Some(self.activity.count()))
     }
 
     pub fn busy(&self) -> Busy<'_> {
@@ -80,15 +84,12 @@ impl Guest {
     /// A mark of this moment, if nothing in the guest could write. It stays the count of its
     /// activity for as long as that remains so.
     pub async fn quiet_mark(&self) -> Result<Option<u64>> {
-        let (mark, frozen) = (self.activity.mark(), self.processes_frozen.load(Ordering::SeqCst));
-        Ok(if mark.is_some() && (frozen || !self.agent.has_processes().await?) { mark } else { None })
+        let mark = self.activity.mark();
+        Ok(if mark.is_some() && !self.agent.has_running_processes().await? { mark } else { None })
     }
 
     pub async fn flush(&self) -> Result<Written> {
-        match self.machine.filesystem() {
-            Some(filesystem) => block_in_place(|| filesystem.flush()),
-            None => self.agent.flush().await,
-        }
+        self.agent.flush(self.machine.filesystem()).await
     }
 
     /// Does `work` while the volume is frozen.

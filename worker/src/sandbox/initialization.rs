@@ -42,7 +42,7 @@ impl Tenancy<'_> {
                 Failure::new(Code::CloneFailed, format!("The repository was not cloned: {error:#}."))
             })?;
             let _busy = guest.busy();
-            guest.agent.edit(Edit::Import { replace: true }, Some(content_of(archive))).await?;
+            guest.agent.edit(Edit::Import { replace: true, touch: false }, Some(content_of(archive))).await?;
         }
         let (saved, label) = (self.save(guest).await?, Label::new(CheckpointKind::Initial));
         fenced!(self.ledger, |db, sandbox| {

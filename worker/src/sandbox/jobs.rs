@@ -11,6 +11,7 @@ use berm_core::forks::{self, Fork};
 use berm_core::jobs::order::{self, Lane};
 use berm_core::jobs::{self, Ending, Job, JobKind, JobStatus, Work};
 use berm_core::sandboxes::{Profile, State};
+use berm_guest::files::Edit;
 use tokio::sync::{Mutex, Notify};
 use tracing::Instrument;
 
@@ -147,7 +148,9 @@ impl Tenancy<'_> {
             Work::Run { id, script } => self.run_and_save(guest, job, id, script, busy).await?,
             Work::Write { file, sha256 } => self.write(guest, job, file, sha256).await?,
             Work::DeleteFile { file } => self.delete_file(guest, job, file).await?,
-            Work::Import { replace } => self.import(guest, job, *replace).await?,
+            Work::Import { replace, touch } => {
+                self.import(guest, job, Edit::Import { replace: *replace, touch: *touch }).await?
+            }
             Work::Commit { message, created_by } => self.commit(guest, job, message, created_by).await?,
             Work::Restore { commit_id } => self.restore(guest, job, commit_id, busy).await?,
             Work::Serve(serve) => self.serve(guest, job, serve).await?,
@@ -202,7 +205,7 @@ impl Tenancy<'_> {
     }
 
     async fn fork(&self, guest: &Guest, job: &Job, fork: &Fork) -> Result<()> {
-        if fork.snapshot_id.is_none() && !guest.is_saved().await {
+        if fork.snapshot_id.is_none() && !guest.is_saved().await? {
             self.save_now(guest, CheckpointKind::Fork).await?;
         }
         fenced!(self.ledger, |db, source| {

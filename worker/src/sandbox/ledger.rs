@@ -62,11 +62,12 @@ impl Ledger {
     /// The running job that is to be killed and whether it is overdue, whether an immediate one waits,
     /// and whether the network's rules have changed. Fails with [`Fenced`] as a write would.
     pub async fn urgent(&self) -> Result<(Option<JobId>, bool, bool, bool)> {
-        let select = "SELECT open.*, rules_changed FROM sandboxes, LATERAL (
+        let select =
+            "SELECT open.cancelled, open.overdue, open.immediate, rules_changed FROM sandboxes, LATERAL (
                           SELECT min(id) FILTER (WHERE cancel_requested), coalesce(bool_or(overdue), false),
                                  coalesce(bool_or(immediate), false)
                           FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
-                      ) open WHERE id = $1 AND epoch = $2";
+                      ) open (cancelled, overdue, immediate) WHERE id = $1 AND epoch = $2";
         let row = sqlx::query_as(select).bind(&self.id).bind(self.epoch).fetch_optional(&self.pool).await?;
         Ok(row.ok_or(Fenced)?)
     }

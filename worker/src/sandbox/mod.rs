@@ -17,6 +17,7 @@ mod jobs;
 mod journal;
 mod needs;
 mod network;
+mod output;
 mod pause;
 pub mod profile;
 mod recipe;
@@ -41,6 +42,7 @@ pub use self::door::Door;
 use self::guest::Guest;
 use self::jobs::Lanes;
 use self::ledger::{Fenced, Ledger, wait_out};
+use self::output::LiveOutput;
 use self::serving::Server;
 use self::stop::Stop;
 use crate::agent::GuestLost;
@@ -63,6 +65,7 @@ struct Tenancy<'a> {
     /// The certificate that an Environment trusts.
     authority: Option<String>,
     server: Server,
+    output: LiveOutput,
 }
 
 enum Phase {
@@ -112,6 +115,7 @@ pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> 
         woken: woken.clone(),
         cancelled: watch::Sender::default(),
         lanes: Lanes::default(),
+        output: LiveOutput::default(),
     };
     let result = tokio::select! {
         // So that `watch` sees an idle guest before the same wake-up makes it busy.
@@ -219,10 +223,13 @@ impl Tenancy<'_> {
                 self.finish_stop(stop).await
             }
             Err(error) if is_fenced(&error) => Err(error),
-            Err(error) if self.host.shutdown.is_cancelled() => bail!("the sandbox was not saved: {error:#}"),
             Err(error) => {
                 let last_words = guest.machine.console().last_words().await;
                 drop(guest);
+                self.save_output_of_lost_guest().await?;
+                if self.host.shutdown.is_cancelled() {
+                    bail!("the sandbox was not saved: {error:#}");
+                }
                 tracing::warn!(last_words, "restarting the sandbox: {error:#}");
                 let reason = match error.is::<VolumeDamaged>() {
                     true if self.host.volumes.spare_mib() == 0 => Reason::WorkerDiskFull,
@@ -269,6 +276,12 @@ impl Tenancy<'_> {
         if !usable {
             self.host.volumes.remove(&self.ledger.id, self.ledger.epoch);
         }
-        fenced!(self.ledger, |db, sandbox| recovery::recover(db, sandbox, reason, remains).await?)
+        let command_output = self.output.command().take();
+        fenced!(self.ledger, |db, sandbox| {
+            if let Some(raw) = &command_output {
+                self.interrupt_command(db, sandbox, raw, reason).await?;
+            }
+            recovery::recover(db, sandbox, reason, remains).await?
+        })
     }
 }

@@ -20,9 +20,10 @@ impl Tenancy<'_> {
         if !self.host.visits.close_door_if_empty(&self.sandbox.id) && reason != Reason::Shutdown {
             return Ok(false);
         }
-        guest.freeze_processes().await?;
         let paused = async {
-            if !guest.is_saved().await {
+            // A guest that is saved has no processes to freeze.
+            if !guest.is_saved().await? {
+                guest.freeze_processes().await?;
                 self.save_now(guest, CheckpointKind::Auto).await?;
             }
             fenced!(self.ledger, |db, sandbox| {

@@ -2,13 +2,13 @@
 
 use std::time::SystemTime;
 
-use berm_core::sandboxes::Profile;
-use berm_guest::protocol::{Prepare, User};
+use berm_core::sandboxes::{Profile, Resources};
+use berm_guest::protocol::{Prepare, TaskLimits, User};
 
 use super::Tenancy;
 
 /// The clock and the entropy are of this moment, so make it anew for each guest.
-pub fn prepare(profile: Profile, owner: &str) -> Prepare {
+pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
     let (id, name, home, workdir) = match profile {
         Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),
         Profile::Environment => (0, "root", "/root", "/workspace"),
@@ -18,6 +18,8 @@ pub fn prepare(profile: Profile, owner: &str) -> Prepare {
         entropy: rand::random(),
         hostname: owner.replace('_', "-").to_lowercase(),
         user: User { id, name: name.into(), home: home.into() },
+        cpus: resources.cpus as usize,
+        task_limits: TaskLimits::for_memory(resources.memory_mib as usize),
         owner: owner.into(),
         workdir: workdir.into(),
         guarded: profile == Profile::App,
@@ -32,7 +34,7 @@ impl Tenancy<'_> {
     pub(super) fn prepare(&self) -> Prepare {
         Prepare {
             authority: self.authority.clone(),
-            ..prepare(self.sandbox.spec.profile, &self.sandbox.owner_id)
+            ..prepare(self.sandbox.spec.profile, self.sandbox.spec.resources, &self.sandbox.owner_id)
         }
     }
 }

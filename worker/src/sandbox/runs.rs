@@ -1,13 +1,12 @@
 //! Runs: the command, then its diff, then a checkpoint, however the first two went.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use berm_core::checkpoints::{CheckpointKind, Label};
-use berm_core::commands::{ExecStatus, Execution};
+use berm_core::commands::{ExecStatus, Execution, Output};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::RunId;
 use berm_core::jobs::{Job, Script};
-use berm_core::runs::{self, Diff, RECORD_LIMIT, Record, RecordKind, Traces};
-use berm_core::store::Object;
+use berm_core::runs::{self, Changes, Diff, Record, RecordKind};
 use berm_core::{connections, sandboxes};
 use berm_guest::masking::Masker;
 use berm_guest::protocol::{Exec, MCP_CONFIG, SESSIONS_DIR};
@@ -16,10 +15,18 @@ use super::activity::Busy;
 use super::commands::exec_of;
 use super::guest::Guest;
 use super::{Tenancy, as_failure};
-use crate::agent::{Content, content_from};
-use crate::recorder::Recorder;
+use crate::agent::{Content, Report, content_from};
+use crate::recorder::{Recorder, Uploader};
 
 type Secrets = Vec<(String, String)>;
+
+/// All of a Run's output that could be kept.
+struct FinalOutput {
+    record: Record,
+    is_complete: bool,
+    /// Set if the disk or the store is to blame for what is missing, and not the limit.
+    failure: Option<Failure>,
+}
 
 impl Tenancy<'_> {
     pub(super) async fn run_and_save(
@@ -34,19 +41,29 @@ impl Tenancy<'_> {
         let mut output = self.recorder(&secrets)?;
         let _live = self.host.visits.publish_output(&self.sandbox.id, id, output.tail()?);
 
+        *self.output.run.lock().await =
+            Some(Uploader::new(&self.sandbox.id, id, RecordKind::Output, output.tail()?));
+
         let base = as_failure(Code::DiffFailed, guest.agent.rebase(guest.machine.filesystem()).await)?;
-        let ended = self.execute(guest, job, exec, prompt, |piece| output.push(piece)).await?;
-        let mut execution = Execution { output: output.finish(), ..ended };
-        let diff = match base {
-            Ok(()) => as_failure(Code::DiffFailed, self.diff(guest, id, &secrets).await)?,
-            Err(failure) => Err(failure),
-        };
+        let (ended, head, changes) = self
+            .saving_output(async {
+                let ended = self.execute(guest, job, exec, prompt, |piece| output.push(piece)).await?;
+                let head = output.finish();
+                let changes = match base {
+                    Ok(()) => as_failure(Code::DiffFailed, self.diff(guest, id, &secrets).await)?,
+                    Err(failure) => Err(failure),
+                };
+                Ok((ended, head, changes))
+            })
+            .await?;
         drop(busy);
-        let output = as_failure(Code::DiffFailed, self.keep(output, id, RecordKind::Output).await)?;
-        execution.error = execution.error.or(diff.as_ref().err().or(output.as_ref().err()).cloned());
-        let (diff, patch) = diff.ok().unzip();
-        let output_bytes = output.map_or(execution.output.bytes.len() as i64, |record| record.bytes);
-        let traces = Traces { output_bytes, diff, patch: patch.unwrap_or_default() };
+        let output = self.final_output(&output, head).await?;
+        let diff_failure = match &changes {
+            Ok(changes) => changes.patch_error.as_ref().map(|cause| Failure::new(Code::DiffFailed, cause)),
+            Err(failure) => Some(failure.clone()),
+        };
+        let mut execution = Execution { error: ended.error.or(diff_failure).or(output.failure), ..ended };
+        let changes = changes.unwrap_or_default();
 
         let saved = as_failure(Code::CheckpointFailed, self.save(guest).await)?;
         if let Err(failure) = &saved {
@@ -59,8 +76,10 @@ impl Tenancy<'_> {
                 Ok(saved) => Some(saved.record(db, sandbox, &label).await?),
                 Err(_) => sandboxes::raise_revision(db, sandbox).await.map(|()| None)?,
             };
-            runs::settle(db, job, id, &execution, &traces, checkpoint.as_ref()).await?
+            runs::save_output(db, id, &output.record, output.is_complete).await?;
+            runs::settle(db, job, id, &execution, &changes, checkpoint.as_ref()).await?
         })?;
+        self.output.run.lock().await.take();
         saved.map(|saved| saved.committed()).ok();
         Ok(())
     }
@@ -88,24 +107,56 @@ impl Tenancy<'_> {
         ))
     }
 
-    /// A patch that is too long is dropped whole, because a part of one would not apply.
-    async fn diff(&self, guest: &Guest, id: &RunId, secrets: &Secrets) -> Result<(Diff, Record)> {
-        let mut patch = self.recorder(&Secrets::new())?;
-        let diff =
-            guest.agent.diff(guest.machine.filesystem(), secrets.clone(), |piece| patch.push(piece)).await?;
-        patch.finish();
-        match patch.bytes() < RECORD_LIMIT as u64 {
-            true => Ok((diff, self.keep(patch, id, RecordKind::Patch).await?)),
-            false => Ok((Diff { truncated: true, ..diff }, Record::default())),
+    async fn final_output(&self, recorder: &Recorder, head: Output) -> Result<FinalOutput> {
+        if !head.truncated {
+            return Ok(FinalOutput { record: Record::in_row(head.bytes), is_complete: true, failure: None });
         }
+        let mut uploader = self.output.run.lock().await;
+        let uploader = uploader.as_mut().context("no Run is running")?;
+        if let Err(error) = uploader.catch_up(&self.host.store).await {
+            tracing::warn!("a Run's output was not stored: {error:#}");
+        }
+        let is_complete = uploader.is_complete() && !recorder.is_cut();
+        let is_at_limit = uploader.has_caught_up() && recorder.is_past_limit();
+        let failure = Failure::new(Code::DiffFailed, "The whole output could not be stored.");
+        let bytes = uploader.record.bytes.max(head.bytes.len() as i64);
+        Ok(FinalOutput {
+            record: Record { head: head.bytes, bytes, ..uploader.record.clone() },
+            is_complete,
+            failure: (!is_complete && !is_at_limit).then_some(failure),
+        })
     }
 
-    async fn keep(&self, recorder: Recorder, id: &RunId, kind: RecordKind) -> Result<Record> {
-        recorder.keep(&self.host.store, &Object::of_run(&self.sandbox.id, id, kind.into())).await.map_err(
-            |error| {
-                tracing::warn!("a Run's {kind} was not stored: {error:#}");
-                Failure::new(Code::DiffFailed, format!("The whole {kind} could not be stored.")).into()
+    /// A patch that is not whole is dropped, because a part of one would look like all of it.
+    async fn diff(&self, guest: &Guest, id: &RunId, secrets: &Secrets) -> Result<Changes> {
+        let mut patch = self.recorder(&Secrets::new())?;
+        let Report { diff, patch_error } =
+            guest.agent.diff(guest.machine.filesystem(), secrets.clone(), |piece| patch.push(piece)).await?;
+        let stored = match patch_error {
+            Some(cause) => Err(format!("The Run has no patch, because {cause}.")),
+            None => self.store_patch(patch, id).await.map_err(|error| {
+                tracing::warn!("a Run's patch was not stored: {error:#}");
+                "The whole patch could not be stored.".into()
+            }),
+        };
+        Ok(match stored {
+            Ok(patch) => Changes { diff: Some(diff), patch, patch_error: None },
+            Err(cause) => Changes {
+                diff: Some(Diff { truncated: true, ..diff }),
+                patch: Record::default(),
+                patch_error: Some(Failure::new(Code::DiffFailed, cause).message),
             },
-        )
+        })
+    }
+
+    async fn store_patch(&self, mut patch: Recorder, id: &RunId) -> Result<Record> {
+        let head = patch.finish();
+        if !head.truncated {
+            return Ok(Record::in_row(head.bytes));
+        }
+        anyhow::ensure!(!patch.is_cut(), "the worker's disk is full, or the guest sent too much");
+        let mut uploader = Uploader::new(&self.sandbox.id, id, RecordKind::Patch, patch.tail()?);
+        uploader.catch_up(&self.host.store).await?;
+        Ok(uploader.record)
     }
 }

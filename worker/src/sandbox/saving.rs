@@ -112,10 +112,15 @@ impl Tenancy<'_> {
         loop {
             ticks.tick().await;
             self.host.lease.until_held_is(true).await;
-            if !guest.is_saved().await {
-                // A failure is logged and counted where it happens, and the next tick tries again.
-                as_failure(Code::CheckpointFailed, self.save_now(guest, CheckpointKind::Auto).await)?.ok();
-            }
+            let saving = async {
+                if guest.is_saved().await? {
+                    Ok(())
+                } else {
+                    self.save_now(guest, CheckpointKind::Auto).await
+                }
+            };
+            // A failure is logged and counted where it happens, and the next tick tries again.
+            as_failure(Code::CheckpointFailed, saving.await)?.ok();
         }
     }
 }

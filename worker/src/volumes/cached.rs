@@ -10,13 +10,13 @@ use anyhow::Result;
 use berm_core::id::AccountId;
 use berm_core::manifest::{self, Shelf};
 use tempfile::NamedTempFile;
-use tokio::process::Command;
+
 use tokio::task::block_in_place;
 
 use super::claims::Use;
 use super::patches::{self, Undo};
 use super::{Volumes, eviction};
-use crate::sys::{files, programs};
+use crate::sys::files;
 
 pub fn undo_path(whole: &Path) -> PathBuf {
     whole.with_added_extension("undo")
@@ -65,11 +65,7 @@ impl Volumes {
     pub(super) async fn empty(&self, bytes: u64) -> Result<Arc<File>> {
         self.through_cache(&self.pool.root.join(format!("cached/empty-{bytes}")), async {
             let target = self.partial()?;
-            target.as_file().set_len(bytes)?;
-            let mut mkfs = Command::new(&self.mkfs);
-            mkfs.args(["-q", "-m0", "-b4096", "-I256", "-i8192", "-Jsize=16", "-O^resize_inode"]);
-            mkfs.arg("-Elazy_itable_init=1,lazy_journal_init=1,root_owner=0:0").arg(target.path());
-            programs::output(&mut mkfs).await.map(|_| target)
+            super::format(&target, bytes).await.map(|()| target)
         })
         .await
     }

@@ -45,7 +45,7 @@ pub struct Volumes {
     reserve_mib: u64,
     memory_images: PathBuf,
     promises: Promises,
-    mkfs: PathBuf,
+
     claims: Claims,
     compactor: Compactor,
     /// When the cached checkpoints are next to be measured.
@@ -75,6 +75,19 @@ pub fn device_bytes(disk_mib: i32) -> u64 {
     ((disk_mib as u64 + 56) * 30).div_ceil(29) << 20
 }
 
+fn find_mkfs() -> Result<PathBuf> {
+    programs::find("mkfs.ext4", "e2fsprogs")
+}
+
+/// Makes a file into an empty volume of this size.
+pub async fn format(volume: &NamedTempFile, bytes: u64) -> Result<()> {
+    volume.as_file().set_len(bytes)?;
+    let mut mkfs = tokio::process::Command::new(find_mkfs()?);
+    mkfs.args(["-q", "-m0", "-b4096", "-I256", "-i8192", "-Jsize=16", "-O^resize_inode"]);
+    mkfs.arg("-Elazy_itable_init=1,lazy_journal_init=1,root_owner=0:0").arg(volume.path());
+    programs::output(&mut mkfs).await.map(drop)
+}
+
 /// A volume belongs to one epoch, so none from an earlier placement is ever taken for current.
 fn name(sandbox: &SandboxId, epoch: i64) -> String {
     format!("{sandbox}-{epoch}")
@@ -82,7 +95,7 @@ fn name(sandbox: &SandboxId, epoch: i64) -> String {
 
 impl Volumes {
     pub async fn open(folder: &Path, reserve_mib: u64) -> Result<Self> {
-        let mkfs = programs::find("mkfs.ext4", "e2fsprogs")?;
+        find_mkfs()?;
         let pool = Pool::open(folder).await?;
         fs::remove_dir_all(pool.root.join("partial")).ok();
         for name in ["live", "cached", "partial"] {
@@ -98,7 +111,6 @@ impl Volumes {
             memory_images,
             promises: Promises::default(),
             claims: Claims::default(),
-            mkfs,
         })
     }
 
@@ -156,13 +168,23 @@ impl Volumes {
         block_in_place(|| fs::remove_file(self.live(sandbox, epoch)).ok());
     }
 
-    pub fn keep_only<'a>(&self, held: impl Iterator<Item = (&'a SandboxId, i64)>) -> Result<()> {
+    /// Every live volume and memory image.
+    pub fn list(&self) -> Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(&self.memory_images)?.chain(fs::read_dir(self.live_folder())?);
+        Ok(entries.flatten().map(|entry| entry.path()).collect())
+    }
+
+    /// `found` is from [`Self::list`], and `held` has each sandbox with its epoch.
+    pub fn remove_unless_held<'a>(
+        &self,
+        found: Vec<PathBuf>,
+        held: impl Iterator<Item = (&'a SandboxId, i64)>,
+    ) {
         let held: HashSet<_> = held.map(|(sandbox, epoch)| OsString::from(name(sandbox, epoch))).collect();
-        let stale = |folder| {
-            anyhow::Ok(fs::read_dir(folder)?.flatten().filter(|entry| !held.contains(&entry.file_name())))
-        };
-        stale(self.memory_images.clone())?.try_for_each(|image| fs::remove_dir_all(image.path()))?;
-        Ok(stale(self.live_folder())?.try_for_each(|volume| fs::remove_file(volume.path()))?)
+        for stale in found.iter().filter(|path| path.file_name().is_some_and(|name| !held.contains(name))) {
+            // The sandbox's own task may be removing it too.
+            block_in_place(|| fs::remove_file(stale).or_else(|_| fs::remove_dir_all(stale)).ok());
+        }
     }
 
     /// The volume that this epoch has left on disk, else one made from the last checkpoint, else

@@ -36,6 +36,8 @@ pub struct EditQuery {
 pub struct ImportQuery {
     /// Also deletes what the archive lacks.
     replace: Option<bool>,
+    /// Gives new files the present time, which files whose content changes always get.
+    touch: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -146,6 +148,13 @@ pub async fn import(upload: Upload, owner: &str, query: ImportQuery, body: Body)
         store(&upload, &job, Pieces::new(&upload.parts.headers, body, quota, Code::PayloadTooLarge)?).await?;
     upload
         .with_body((), sha256)
-        .submit_upload(job, owner, Work::Import { replace: query.replace.unwrap_or_default() })
+        .submit_upload(
+            job,
+            owner,
+            Work::Import {
+                replace: query.replace.unwrap_or_default(),
+                touch: query.touch.unwrap_or_default(),
+            },
+        )
         .await
 }

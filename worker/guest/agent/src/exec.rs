@@ -1,13 +1,14 @@
 //! Runs one process: its output, its limits, and the end of all that it started.
 
 use std::io::{self, PipeReader};
-use std::os::unix::fs::fchown;
+use std::os::fd::AsFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_guest::link::Channel;
-use berm_guest::protocol::{COMMAND_TASK_LIMIT, Exec, Exit, Input, Limit, Prepare, Reply};
+use berm_guest::protocol::{Exec, Exit, Input, Limit, Prepare, Reply, TaskLimits};
+use rustix::fs::{Mode, fchmod};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
@@ -47,7 +48,7 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
         let (mut output, code) = start(&exec, stdin, sandbox, &group, children)?;
         // On an emulated CPU a single fork can outlast a check.
         let pace = (FORKS_PER_CHECK * (cpu_time() - began)).clamp(CHECK_EVERY, SLOWEST_CHECK);
-        let mut exit = supervise(&exec, &group, pace, code, &mut output, channel).await;
+        let mut exit = supervise(&exec, &group, sandbox.task_limits, pace, code, &mut output, channel).await;
         if !matches!(exit, Ok(Exit::Code(_, None))) {
             group.kill().await;
         }
@@ -60,7 +61,7 @@ pub async fn run(exec: Exec, sandbox: &Prepare, children: &Children, channel: &m
         exit
     }
     .await;
-    tokio::spawn(group.retire());
+    tokio::spawn(group.retire(sandbox.task_limits));
     result
 }
 
@@ -70,12 +71,17 @@ fn cpu_time() -> Duration {
 }
 
 /// Leads both output streams into one pipe.
-pub fn pipe_output(command: &mut Command, exec: &Exec, sandbox: &Prepare) -> io::Result<PipeReader> {
+pub fn pipe_output(command: &mut Command) -> io::Result<PipeReader> {
     let (reader, writer) = io::pipe()?;
-    // So that the user can open /dev/stdout.
-    fchown(&writer, Some(shell::user_of(exec.role, sandbox).0), Some(sandbox.user.id))?;
+    open_to_all_users(&writer)?;
     command.stdout(writer.try_clone()?).stderr(writer);
     Ok(reader)
+}
+
+/// Lets a program open its own /dev/stdin or /dev/stderr, whichever user it has changed to. The pipe
+/// has no other name, so this lets no other process in.
+fn open_to_all_users(pipe: impl AsFd) -> io::Result<()> {
+    Ok(fchmod(pipe, Mode::from(0o666))?)
 }
 
 fn start(
@@ -87,9 +93,10 @@ fn start(
 ) -> Result<(Output, oneshot::Receiver<u8>)> {
     let mut command = shell::command(exec, sandbox, group)?;
     command.stdin(if input.is_empty() { Stdio::null() } else { Stdio::piped() });
-    let reader = pipe_output(&mut command, exec, sandbox)?;
+    let reader = pipe_output(&mut command)?;
     let (child, code) = children.spawn(command).context("start the shell")?;
     if let Some(stdin) = child.stdin {
+        open_to_all_users(&stdin)?;
         let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
         tokio::spawn(async move { stdin.write_all(&input).await });
     }
@@ -100,6 +107,7 @@ fn start(
 async fn supervise(
     exec: &Exec,
     group: &Group,
+    limits: TaskLimits,
     pace: Duration,
     mut code: oneshot::Receiver<u8>,
     output: &mut Output,
@@ -115,7 +123,7 @@ async fn supervise(
             code = &mut code => break code?,
             _ = channel.receive::<Input>() => return Ok(Exit::Killed),
             () = &mut timeout => return Ok(Exit::TimedOut),
-            _ = check.tick() => if group.over_limit() {
+            _ = check.tick() => if group.over_limit(limits) {
                 return Ok(Exit::Code(KILLED, Some(Limit::Tasks)));
             },
             length = output.pipe.read(&mut output.buffer), if open => match length? {
@@ -127,14 +135,14 @@ async fn supervise(
 
     Ok(tokio::select! {
         biased;
-        failure = await_runaway(group, pace, deadline) => failure.unwrap_or(Exit::Code(code, None)),
+        failure = await_runaway(group, limits, pace, deadline) => failure.unwrap_or(Exit::Code(code, None)),
         _ = channel.receive::<Input>() => Exit::Killed,
     })
 }
 
 /// The usual fork bomb puts itself in the background, and its shell exits at once with success. So
 /// this waits for as long as what is left keeps multiplying.
-async fn await_runaway(group: &Group, pace: Duration, deadline: Instant) -> Option<Exit> {
+async fn await_runaway(group: &Group, limits: TaskLimits, pace: Duration, deadline: Instant) -> Option<Exit> {
     let (mut counts, mut peak, mut checks_left) = (Vec::new(), 0, 0);
     loop {
         let tasks = group.tasks();
@@ -143,7 +151,7 @@ async fn await_runaway(group: &Group, pace: Duration, deadline: Instant) -> Opti
             // A large count wavers on its way up, so it has longer to pass its peak.
             (peak, checks_left) = (tasks, 1 + tasks / 16);
         }
-        if tasks > COMMAND_TASK_LIMIT {
+        if tasks > 0 && group.over_limit(limits) {
             return Some(Exit::Code(KILLED, Some(Limit::Tasks)));
         } else if tasks == 0 || checks_left == 0 {
             return None;

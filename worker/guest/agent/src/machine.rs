@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, Prepare, SANDBOX_TASK_LIMIT, STATE_DIR};
+use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, Prepare, STATE_DIR, STORED_RUN_DIR};
 use berm_guest::sys::ioctl;
 use berm_guest::volume::{self, Filesystem};
 use linux_raw_sys::ioctl::{BLKFLSBUF, RNDADDENTROPY, RNDRESEEDCRNG};
@@ -20,6 +20,9 @@ use rustix::time::{ClockId, clock_settime};
 
 const IMAGE_DEVICE: &str = "/dev/vda";
 pub const VOLUME_DEVICE: &str = "/dev/vdb";
+pub const ROOT_CGROUP: &str = "/sys/fs/cgroup";
+/// The cgroup above those of all commands, which is also mounted at [`CGROUP_DIR`].
+pub const COMMANDS_CGROUP: &str = "/sys/fs/cgroup/commands";
 /// Memory that commands cannot take from the agent and the kernel.
 const HEADROOM_BYTES: u64 = 48 << 20;
 /// What Bash maps when it starts.
@@ -42,7 +45,7 @@ pub fn boot(vsock: bool) -> Result<()> {
     mount_new("tmpfs", "/dev/shm", plain, c"")?;
     mount_new("proc", "/proc", plain, c"")?;
     mount_new("sysfs", "/sys", plain, c"")?;
-    mount_new("cgroup2", "/sys/fs/cgroup", plain, c"favordynmods")?;
+    mount_new("cgroup2", ROOT_CGROUP, plain, c"favordynmods")?;
     mount_new("tmpfs", "/run", plain, c"mode=755")?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
@@ -65,6 +68,7 @@ pub fn boot(vsock: bool) -> Result<()> {
 pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     refresh(prepare.now, prepare.entropy)?;
     rustix::system::sethostname(prepare.hostname.as_bytes())?;
+    fs::write(Path::new(COMMANDS_CGROUP).join("pids.max"), prepare.task_limits.sandbox_threads.to_string())?;
 
     // Blocks cached before the snapshot came from another volume.
     // SAFETY: BLKFLSBUF ignores its argument.
@@ -79,6 +83,9 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     volume::mount_overlay(Path::new("/image"), volume, root)?;
     fs::create_dir_all(STATE_DIR)?;
     mount_bind(volume.join("state"), STATE_DIR)?;
+    fs::create_dir_all(root.join("run"))?;
+    fs::create_dir_all(STORED_RUN_DIR)?;
+    mount_bind(root.join("run"), STORED_RUN_DIR)?;
 
     for name in ["dev", "proc", "sys", "run"] {
         fs::create_dir_all(root.join(name))?;
@@ -133,13 +140,14 @@ fn load_modules(vsock: bool) -> Result<()> {
 
 /// Commands share a cgroup with its own share of CPU, so the agent answers whatever they do.
 fn limit_commands() -> Result<()> {
-    let commands = Path::new("/sys/fs/cgroup/commands");
-    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
+    let commands = Path::new(COMMANDS_CGROUP);
+    fs::write(Path::new(ROOT_CGROUP).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
     fs::create_dir(commands)?;
     let machine = rustix::system::sysinfo();
     let free = machine.freeram * u64::from(machine.mem_unit);
     fs::write(commands.join("memory.max"), free.saturating_sub(HEADROOM_BYTES).to_string())?;
-    fs::write(commands.join("pids.max"), SANDBOX_TASK_LIMIT.to_string())?;
+    // The default of 32,768 is below the limit of a large sandbox.
+    fs::write("/proc/sys/kernel/pid_max", "4194304")?;
     fs::create_dir_all(CGROUP_DIR)?;
     mount_bind(commands, CGROUP_DIR)?;
     Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)

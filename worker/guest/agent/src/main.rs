@@ -8,8 +8,10 @@ mod groups;
 mod machine;
 mod network;
 mod port;
+mod processes;
 mod rehearsal;
 mod requests;
+mod run_folders;
 mod server;
 mod sessions;
 mod shell;
@@ -21,7 +23,6 @@ use std::sync::Arc;
 use anyhow::Result;
 use berm_guest::gate::Sockets;
 use berm_guest::link;
-use berm_guest::protocol::TRIAL_PASSED;
 
 use crate::port::Door;
 use crate::requests::Agent;
@@ -30,10 +31,6 @@ fn main() -> Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the berm agent runs only as PID 1 of a sandbox");
     let role = std::env::args().next_back().unwrap_or_default();
     let door = match &*role {
-        "--trial" => loop {
-            println!("{TRIAL_PASSED}");
-            std::thread::park();
-        },
         // A container arrives with its root assembled.
         "--container" => Door::stdin()?,
         "--vsock" => machine::boot(true).and_then(|()| Door::vsock())?,

@@ -21,7 +21,7 @@ use crate::{exec, machine, network, shell};
 pub fn perform(sandbox: &Prepare, wire: &mut Wire) -> Result<Reply> {
     let group = Group::create()?;
     let reply = std::thread::scope(|scope| scope.spawn(|| start(sandbox, &group, wire)).join());
-    tokio::runtime::Handle::current().block_on(group.retire());
+    tokio::runtime::Handle::current().block_on(group.retire(sandbox.task_limits));
     let alone = || File::options().read(true).custom_flags(libc::O_EXCL).open(machine::VOLUME_DEVICE).ok();
     machine::wait_for("the unmounted volume", alone)?.sync_all()?;
     reply.ok().context("the rehearsal failed")?
@@ -39,11 +39,11 @@ fn start(sandbox: &Prepare, group: &Group, wire: &mut Wire) -> Result<Reply> {
     // Only the shell runs: any other program would cost each guest 3 MiB, and might never be used.
     let exec = Exec { script: "echo; (echo) >list".into(), ..Exec::default() };
     let mut command = shell::command(&exec, sandbox, group)?;
-    let mut output = exec::pipe_output(command.stdin(Stdio::null()), &exec, sandbox)?;
+    let mut output = exec::pipe_output(command.stdin(Stdio::null()))?;
     // The agent reaps it.
     drop((command.spawn()?, command));
     std::io::copy(&mut output, &mut std::io::sink())?;
-    while group.tasks() > 0 {
+    while group.is_populated() {
         std::thread::yield_now();
     }
     Ok(reply)

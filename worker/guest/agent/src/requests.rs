@@ -15,12 +15,12 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::children::Children;
-use crate::diff::{self, Base, Since};
+use crate::diff::{self, Base, Report, Since};
 use crate::files::{self, Workdir};
-use crate::groups::Group;
+use crate::processes::{self, Processes};
 use crate::server::Server;
 use crate::wire::Wire;
-use crate::{exec, machine, network, rehearsal, sessions, terminal};
+use crate::{exec, machine, network, rehearsal, run_folders, sessions, terminal};
 
 /// With paths of up to 4 KiB, each five times as long at worst as text, this many fit in one message.
 const CHANGES_PER_MESSAGE: usize = 32;
@@ -28,6 +28,7 @@ const CHANGES_PER_MESSAGE: usize = 32;
 pub struct Agent {
     in_container: bool,
     children: Children,
+    processes: Processes,
     sandbox: OnceLock<Prepare>,
     /// Both only in a MicroVM. The worker looks after a container's gate and volume.
     gate: Option<Gate>,
@@ -41,6 +42,7 @@ impl Agent {
     pub fn new(sockets: Option<Sockets>) -> Result<Self> {
         Ok(Self {
             in_container: sockets.is_none(),
+            processes: if sockets.is_none() { Processes::OF_CONTAINER } else { Processes::OF_MICROVM },
             gate: sockets.map(Gate::new).transpose()?,
             server: Server::default(),
             children: Children::start_reaping()?,
@@ -97,13 +99,11 @@ impl Agent {
     fn advance(&self, secrets: Option<&[(String, String)]>, wire: &mut Wire) -> Result<Reply> {
         let (dir, base) =
             (Path::new(&self.sandbox()?.workdir), self.base.get().context("the sandbox has no diffs")?);
-        let mut changes = base.advance(
+        let Report { mut changes, patch_error } = base.advance(
             dir,
             wire,
             |wire| {
-                let quiet = base.seal.mark().filter(|_| {
-                    Group::count_tasks().is_ok_and(|tasks| tasks == 0) && diff::is_on_volume(dir)
-                });
+                let quiet = base.seal.mark().filter(|_| !processes::any_exist() && diff::is_on_volume(dir));
                 let mut touches = Vec::new();
                 match self.filesystem.get() {
                     Some(filesystem) => touches = filesystem.take_touches(),
@@ -122,7 +122,7 @@ impl Agent {
                 .map(|(path, change)| (path[..path.floor_char_boundary(20 << 10)].into(), *change));
             wire.send(&Reply::Changes { files: files.collect(), more })?;
         }
-        Ok(Reply::Done)
+        Ok(patch_error.map_or(Reply::Done, Reply::NoPatch))
     }
 
     async fn perform(&self, request: Request, channel: &mut Channel) -> Result<Reply> {
@@ -140,6 +140,8 @@ impl Agent {
                     self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
                 }
                 network::prepare(&sandbox);
+                self.gate.iter().for_each(|gate| gate.set_hostname(&sandbox.hostname));
+                run_folders::restore().context("fill /run")?;
                 take_reserve(state);
                 if sandbox.is_diffed {
                     self.base.set(Base::open(state, sandbox.is_checkpoint)).ok();
@@ -149,11 +151,8 @@ impl Agent {
             Request::Refresh { now, entropy } if !self.in_container => machine::refresh(now, entropy)?,
             Request::Refresh { .. } => {}
             Request::Detach => self.detaching.notify_one(),
-            Request::SetProcessesFrozen(frozen) => {
-                for group in Group::all()? {
-                    group.set_frozen(frozen).await;
-                }
-            }
+            Request::SetProcessesFrozen(true) => self.processes.freeze(self.sandbox()?.task_limits).await?,
+            Request::SetProcessesFrozen(false) => self.processes.thaw()?,
             Request::Exec(spec) => {
                 let sandbox = self.sandbox()?;
                 let use_reserve = spec.use_reserve;
@@ -167,13 +166,14 @@ impl Agent {
                 }
                 return exit.map(Reply::Exit);
             }
-            Request::CountProcesses => return Group::count_tasks().map(Reply::Count),
-            Request::EndProcesses => {
-                for group in Group::all()? {
-                    group.kill().await;
+            Request::HasRunningProcesses => return Ok(Reply::Count(self.processes.any_running().into())),
+            Request::EndProcesses => self.processes.end().await,
+            Request::Flush => {
+                spawn_blocking(run_folders::store).await?;
+                if !self.in_container {
+                    return self.on_filesystem(Filesystem::flush).await.map(Reply::Written);
                 }
             }
-            Request::Flush => return self.on_filesystem(Filesystem::flush).await.map(Reply::Written),
             Request::Freeze => {
                 let _seal = OptionFuture::from(self.base.get().map(|base| base.seal.hold())).await;
                 if !self.in_container {

@@ -45,14 +45,14 @@ impl Server {
     fn may_yet_listen(&self) -> bool {
         self.started().as_mut().is_some_and(|server| {
             server.code = server.code.or(server.shell.try_recv().ok());
-            server.group.tasks() > 0 && server.code.is_none_or(|code| code == 0 && !server.has_listened)
+            server.group.is_populated() && server.code.is_none_or(|code| code == 0 && !server.has_listened)
         })
     }
 
     pub fn start(&self, exec: &Exec, sandbox: &Prepare, children: &Children) -> Result<()> {
         let group = Group::create()?;
         let starting = shell::command(exec, sandbox, &group).and_then(|mut command| {
-            let output = exec::pipe_output(command.stdin(Stdio::null()), exec, sandbox)?;
+            let output = exec::pipe_output(command.stdin(Stdio::null()))?;
             rustix::io::ioctl_fionbio(&output, true)?;
             // The pipe holds the output until the worker fetches it.
             rustix::pipe::fcntl_setpipe_size(&output, OUTPUT_BYTES).ok();
@@ -61,7 +61,7 @@ impl Server {
                 Some(Started { group: group.clone(), output, shell, code: None, has_listened: false });
             Ok(())
         });
-        tokio::spawn(group.retire());
+        tokio::spawn(group.retire(sandbox.task_limits));
         starting
     }
 
@@ -75,7 +75,7 @@ impl Server {
     pub fn output(&self) -> Reply {
         let (mut running, mut output) = (false, Vec::new());
         if let Some(server) = &*self.started() {
-            running = server.group.tasks() > 0;
+            running = server.group.is_populated();
             (&server.output).take(OUTPUT_BYTES as u64).read_to_end(&mut output).ok();
         }
         Reply::Server { running, output: output.into() }

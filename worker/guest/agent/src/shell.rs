@@ -12,7 +12,7 @@ use berm_guest::protocol::{Exec, IMAGE_ENV, Prepare, Role, SHELLS};
 use berm_guest::sys::restrict_self;
 use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
-use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets, CpuSet};
 
 use crate::groups::Group;
 use crate::network;
@@ -31,7 +31,7 @@ const UNATTENDED_ENV: [(&str, &str); 6] = [
 /// Beside the working folder and the home, where the sandbox's user can write.
 const SHARED_PATHS: &str = "/tmp /var/tmp /dev/shm /dev/pts /dev/ptmx /dev/null /dev/zero /dev/tty";
 
-pub fn user_of(role: Role, sandbox: &Prepare) -> (u32, &str) {
+fn user_of(role: Role, sandbox: &Prepare) -> (u32, &str) {
     match role {
         Role::Server => (sandbox.user.id + 1, "server"),
         _ => (sandbox.user.id, &sandbox.user.name),
@@ -70,8 +70,14 @@ pub fn command(exec: &Exec, sandbox: &Prepare, group: &Group) -> Result<Command>
         .envs(exec.env.iter().cloned());
 
     let fence = matches!(exec.role, Role::Steward | Role::Server).then(|| fence(sandbox)).transpose()?;
-    let identity =
-        Identity { role: exec.role, user, group: sandbox.user.id, entrance: group.entrance()?, fence };
+    let identity = Identity {
+        role: exec.role,
+        user,
+        group: sandbox.user.id,
+        cpus: sandbox.cpus,
+        entrance: group.entrance()?,
+        fence,
+    };
     // SAFETY: the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(move || identity.assume()) };
     Ok(command)
@@ -90,6 +96,7 @@ struct Identity {
     role: Role,
     user: u32,
     group: u32,
+    cpus: usize,
     entrance: File,
     /// Set if modes are overridden. A container's host may be without Landlock.
     fence: Option<Option<OwnedFd>>,
@@ -99,6 +106,7 @@ impl Identity {
     /// Runs in the child, between fork and exec.
     fn assume(&self) -> io::Result<()> {
         rustix::io::write(&self.entrance, b"0")?;
+        keep_to_cpus(self.cpus)?;
         // Without a terminal, a prompt on /dev/tty fails instead of waiting.
         rustix::process::setsid()?;
         if self.role == Role::Terminal {
@@ -138,4 +146,18 @@ impl Identity {
         }
         Ok(())
     }
+}
+
+/// Programs size their thread pools by the CPUs that they may run on, and a container is offered all of
+/// the host's. The set begins at the CPU that the kernel chose for this new process as the least busy.
+fn keep_to_cpus(count: usize) -> io::Result<()> {
+    let offered = thread::sched_getaffinity(None)?;
+    if offered.count() as usize <= count {
+        return Ok(());
+    }
+    let current = thread::sched_getcpu();
+    let from_current = (current..CpuSet::MAX_CPU).chain(0..current);
+    let mut kept = CpuSet::new();
+    from_current.filter(|cpu| offered.is_set(*cpu)).take(count).for_each(|cpu| kept.set(cpu));
+    Ok(thread::sched_setaffinity(None, &kept)?)
 }

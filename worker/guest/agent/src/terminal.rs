@@ -1,8 +1,8 @@
 //! A shell on a pseudo-terminal.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::os::fd::FromRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::ptr::without_provenance_mut;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use berm_guest::link::{Channel, PIECE_BYTES, TERMINAL_LIMIT};
 use berm_guest::protocol::{Exec, Exit, Input, Prepare, Reply, Size};
 use berm_guest::sys::ioctl;
 use futures::{SinkExt, StreamExt};
+use rustix::termios::{InputModes, OptionalActions, tcgetattr, tcsetattr};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
@@ -43,7 +44,7 @@ pub async fn run(
         .ok()
         .context("too many terminals are open")
         .and_then(|_| start(&exec, size, sandbox, &group, children));
-    tokio::spawn(group.retire());
+    tokio::spawn(group.retire(sandbox.task_limits));
     match started {
         Ok((master, code)) => {
             channel.send(&Reply::Ready).await?;
@@ -72,6 +73,12 @@ fn start(
         )?)
     };
     resize(&master, size)?;
+    // So that Backspace erases a whole character, and not its last byte.
+    let mut modes = tcgetattr(&slave)?;
+    modes.input_modes |= InputModes::IUTF8;
+    tcsetattr(&slave, OptionalActions::Now, &modes)?;
+    // So that a program that has changed its user can open /dev/stderr.
+    slave.set_permissions(Permissions::from_mode(0o622))?;
     let mut command = shell::command(exec, sandbox, group)?;
     command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
     Ok((master, children.spawn(command).context("start the shell")?.1))

@@ -10,7 +10,7 @@ mod steering;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -63,6 +63,7 @@ pub struct Gate {
     listener: TcpListener,
     name_server: Arc<UdpSocket>,
     names: Arc<Mutex<Names>>,
+    hostname: OnceLock<String>,
     connections: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
     _steering: OwnedFd,
@@ -74,10 +75,16 @@ impl Gate {
             listener: TcpListener::from_std(listener)?,
             name_server: Arc::new(UdpSocket::from_std(name_server)?),
             names: Arc::default(),
+            hostname: OnceLock::new(),
             connections: Arc::new(Semaphore::new(CONNECTION_LIMIT)),
             lookups: Arc::new(Semaphore::new(LOOKUP_LIMIT)),
             _steering: steering,
         })
+    }
+
+    /// Makes the sandbox's own name resolve to loopback, whatever its image and its policy.
+    pub fn set_hostname(&self, hostname: &str) {
+        self.hostname.set(hostname.into()).ok();
     }
 
     pub async fn next(&self) -> (Wish, Box<dyn Duplex>) {
@@ -106,7 +113,7 @@ impl Gate {
 
     fn question(&self, packet: &[u8], sender: SocketAddr) -> Option<(Wish, Box<dyn Duplex>)> {
         let question = Question::parse(packet)?;
-        if let Some(answer) = question.local_answer() {
+        if let Some(answer) = question.local_answer(self.hostname.get()) {
             self.name_server.try_send_to(&answer, sender).ok();
             return None;
         }

@@ -53,11 +53,12 @@ impl Question {
     }
 
     /// Names have IPv4 addresses, and no other records.
-    pub fn local_answer(&self) -> Option<Vec<u8>> {
+    pub fn local_answer(&self, hostname: Option<&String>) -> Option<Vec<u8>> {
         if self.asked.qtype != QTYPE::TYPE(TYPE::A) {
             return Some(self.reply(RCODE::NoError, None));
         }
-        (self.name.rsplit('.').next() == Some("localhost")).then(|| self.answer(Some(Ipv4Addr::LOCALHOST)))
+        let is_loopback = self.name.rsplit('.').next() == Some("localhost") || hostname == Some(&self.name);
+        is_loopback.then(|| self.answer(Some(Ipv4Addr::LOCALHOST)))
     }
 
     pub fn answer(&self, address: Option<Ipv4Addr>) -> Vec<u8> {

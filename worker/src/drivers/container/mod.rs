@@ -156,6 +156,7 @@ impl Driver for Containers {
 
         let stream = container.console.explain(greet(&container).await).await?;
         let gate = Gate::new(block_in_place(|| open_gate(&bundle.join("pid")))?)?;
+        gate.set_hostname(&plan.sandbox.hostname);
         container.gate = Some(gate.into());
         Ok((Box::new(container), stream))
     }

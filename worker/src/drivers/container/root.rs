@@ -125,6 +125,15 @@ impl Root {
         self.overlay.path()
     }
 
+    /// The sandbox's own `/run`, unless that is a link, which the host must not follow.
+    pub fn run_folder(&self) -> Option<PathBuf> {
+        let run = self.path().join("run");
+        if fs::create_dir(&run).is_ok() {
+            std::os::unix::fs::lchown(&run, Some(FIRST_ID), Some(FIRST_ID)).ok()?;
+        }
+        run.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()).then_some(run)
+    }
+
     pub fn state(&self) -> PathBuf {
         self.volume.path().join("state")
     }

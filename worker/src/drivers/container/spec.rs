@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, SANDBOX_TASK_LIMIT, STATE_DIR};
+use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
 use serde_json::{Value, json};
 
 use super::{Container, FIRST_ID, ID_COUNT};
@@ -50,7 +50,7 @@ pub fn of(container: &Container, plan: &Plan, agent: &Path) -> Value {
             "resources": {
                 "memory": { "limit": memory, "swap": memory },
                 "cpu": { "quota": i64::from(resources.cpus) * CPU_PERIOD_MICROS, "period": CPU_PERIOD_MICROS },
-                "pids": { "limit": SANDBOX_TASK_LIMIT },
+                "pids": { "limit": plan.sandbox.task_limits.sandbox_threads },
                 "devices": [{ "allow": false, "access": "rwm" }],
             },
             "maskedPaths": words(MASKED_PATHS),
@@ -77,6 +77,7 @@ fn mounts(container: &Container, plan: &Plan, agent: &Path, memory: i64) -> Vec<
         bind(&container.cgroup.commands(), CGROUP_DIR, "rw"),
         bind(&container.cgroup.oom_counter(), OOM_COUNTER, "ro"),
     ];
+    mounts.extend(container.root.run_folder().map(|folder| bind(&folder, STORED_RUN_DIR, "rw")));
     mounts.extend(plan.sandbox.volatile_tmp.then(|| in_memory("/tmp", "1777")));
     mounts
 }

@@ -32,12 +32,15 @@ const READABLE: &str =
 const DEVICES: [&str; 2] = ["/dev/kvm", "/dev/null"];
 
 /// Landlock does not govern these, or does so only in recent kernels. io_uring would evade seccomp.
+/// Without `io_setup` a VMM uses plain reads and writes, and takes no share of the host's `fs.aio-max-nr`.
+///
+/// `tkill` and `tgkill` stay, because a VMM interrupts its vCPUs with them: musl's `pthread_kill` calls the
+/// first, and glibc's the second. Its own user and Landlock keep them from reaching other processes.
 const DENIED_CALLS: &[u32] = {
     use linux::*;
     &[
         __NR_connect,
         __NR_kill,
-        __NR_tkill,
         __NR_pidfd_open,
         __NR_rt_sigqueueinfo,
         __NR_rt_tgsigqueueinfo,
@@ -62,6 +65,7 @@ const DENIED_CALLS: &[u32] = {
         __NR_lremovexattr,
         __NR_removexattrat,
         __NR_io_uring_setup,
+        __NR_io_setup,
         __NR_unshare,
         __NR_setns,
         __NR_bpf,
@@ -240,5 +244,30 @@ mod tests {
         let refused = "cat other; echo y >other; echo y >image; rm other; ls; echo y >new; chmod 600 own; \
             ln -s other room/link; ln other room/link; kill -0 $PPID; cat /proc/$PPID/cmdline; : </dev/tcp/127.0.0.1/$PORT";
         refused.split("; ").for_each(|script| assert!(!works(script), "{script}"));
+    }
+
+    /// The official cloud-hypervisor is built on musl, and interrupts its vCPUs with `pthread_kill`.
+    #[test]
+    fn a_static_musl_program_signals_its_own_threads_and_no_other_process() {
+        let (folder, source) = (
+            tempfile::tempdir().unwrap(),
+            concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/programs/signals.c"),
+        );
+        let program = folder.path().join("signals");
+        let built = Command::new("musl-gcc")
+            .args(["-static", "-Wall", "-Werror", source, "-o"])
+            .arg(&program)
+            .status();
+        assert!(built.expect("musl-gcc is not installed; run ops/test").success());
+
+        let mut confined = Command::new(&program);
+        // SAFETY: the closure makes only system calls, and allocates nothing.
+        unsafe { confined.pre_exec(Confinement::new(&program).unwrap().entrance().unwrap()) };
+        let report = |command: &mut Command| String::from_utf8(command.output().unwrap().stdout).unwrap();
+        assert_eq!(report(&mut confined), "own thread: yes\nkill: no\ntkill: no\ntgkill: no\naio: no\n");
+        assert_eq!(
+            report(&mut Command::new(&program)),
+            "own thread: yes\nkill: yes\ntkill: yes\ntgkill: yes\naio: yes\n"
+        );
     }
 }

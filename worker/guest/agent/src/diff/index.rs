@@ -9,8 +9,11 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::chunks::BlobId;
 use super::overwrite;
 use super::scope::{Scope, parent};
+
+const LINK_MODE: u32 = 0o120_000;
 
 /// By path from the working folder.
 pub type Entries = BTreeMap<Vec<u8>, Entry>;
@@ -23,7 +26,8 @@ pub struct Entry {
     pub modified: (i64, i64),
     /// The inode's change time, or `None` if the file was too young to trust it.
     pub changed: Option<(i64, i64)>,
-    pub blob: Option<[u8; 20]>,
+    /// `None` if the file was too large or too slow to read. It is then compared by size and time.
+    pub blob: Option<BlobId>,
 }
 
 impl Entry {
@@ -32,7 +36,7 @@ impl Entry {
     /// Of a file or a link.
     pub fn mode_of(metadata: &Metadata) -> Option<u32> {
         if metadata.is_symlink() {
-            Some(0o120_000)
+            Some(LINK_MODE)
         } else {
             metadata.is_file().then(|| if metadata.mode() & 0o100 == 0 { 0o100_644 } else { 0o100_755 })
         }
@@ -42,8 +46,12 @@ impl Entry {
         *self != Self::FOLDER
     }
 
+    pub fn is_link(&self) -> bool {
+        self.mode == LINK_MODE
+    }
+
     pub fn same_content(&self, other: &Self) -> bool {
-        (self.mode, self.size, self.blob) == (other.mode, other.size, other.blob)
+        (self.size, self.blob) == (other.size, other.blob)
             && (self.blob.is_some() || self.modified == other.modified)
     }
 }

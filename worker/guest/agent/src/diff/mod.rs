@@ -1,12 +1,15 @@
 //! Which files changed in a folder, less those that Git would ignore.
 //!
-//! The base is an index of each file's Git blob id, and a folder of those blobs. It is kept on the
+//! The base is an index of each file's Git blob id, and a folder with their contents. It is kept on the
 //! volume, so that a restart or a fork need not read every file again. It is only a cache: a Run
 //! always starts by bringing it up to date, so a missing or newer one costs nothing but time.
 //!
 //! Only the paths that were touched are looked at, provided that the base was right when they
 //! began to be recorded, and that no write can have escaped the record.
 
+mod binary;
+mod chunks;
+mod contents;
 mod index;
 mod patch;
 mod scan;
@@ -14,6 +17,7 @@ mod scope;
 mod seal;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -21,6 +25,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berm_guest::link::PIECE_BYTES;
@@ -28,13 +33,17 @@ use berm_guest::masking::Masker;
 use berm_guest::protocol::Change;
 use berm_guest::{paths, touches};
 
+use self::contents::Contents;
 use self::index::{Entries, Entry, Index};
-use self::patch::Side;
-use self::scan::{Contents, blob_id, is_reached_directly};
+use self::scan::is_reached_directly;
 use self::scope::Scope;
 use self::seal::Seal;
+use self::writer::{Limited, PatchWriter};
 
-const FOLDER: &str = "diff-base.v1";
+/// With the version of the base's format. A base of any other version is made anew.
+const FOLDER: &str = "diff-base.v2";
+/// For scanning and writing the patch together. The worker waits a minute longer.
+const TIME_LIMIT: Duration = Duration::from_secs(240);
 
 pub struct Base {
     folder: PathBuf,
@@ -58,44 +67,56 @@ pub struct Since {
     pub touches: Vec<u8>,
 }
 
+/// How the working folder differed from the base.
+#[derive(Default)]
+pub struct Report {
+    /// By path.
+    pub changes: Vec<(String, Change)>,
+    /// Why the patch is not whole.
+    pub patch_error: Option<String>,
+}
+
 impl Base {
     /// Call before anything is written.
     pub fn open(state: &Path, is_checkpoint: bool) -> Self {
         let folder = state.join(FOLDER);
+        for entry in fs::read_dir(state).into_iter().flatten().flatten() {
+            let is_base = entry.file_name().as_bytes().starts_with(b"diff-base.");
+            // After a crash, the base may describe writes that never reached the disk.
+            if is_base && (entry.path() != folder || !is_checkpoint) {
+                fs::remove_dir_all(entry.path()).ok();
+            }
+        }
         let (seal, is_followed) = Seal::open(folder.join("seal"), is_checkpoint);
         let state =
             Mutex::new(State { index: Index::new(folder.join("index")), is_followed, is_stored: true });
         Self { contents: Contents(folder.join("contents")), folder, seal, state }
     }
 
-    /// Makes `dir` as it is now the base. With a `masker`, writes a patch to `wire` and returns how it
-    /// differs from the last, by path. The patch leaves out large files, and those whose old content a
-    /// full volume had no room for.
+    /// Makes `dir` as it is now the base. With a `masker`, writes a patch to `wire` and reports how it
+    /// differs from the last.
     pub fn advance<W: Write>(
         &self,
         dir: &Path,
         wire: &mut W,
         since: impl FnOnce(&mut W) -> Result<Since>,
-        mut masker: Option<Masker>,
-    ) -> Result<Vec<(String, Change)>> {
+        masker: Option<Masker>,
+    ) -> Result<Report> {
+        let deadline = Instant::now() + TIME_LIMIT;
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let (was_followed, since) = (std::mem::take(&mut state.is_followed), since(wire)?);
         let is_followed = was_followed && since.quiet.is_some();
         let scope = Arc::new(Scope::of(dir, if is_followed { &since.touches } else { touches::EVERYTHING }));
-        let (mut changes, mut patch) = (Vec::new(), BufWriter::with_capacity(PIECE_BYTES, wire));
+        let (mut report, mut patch) = (Report::default(), BufWriter::with_capacity(PIECE_BYTES, wire));
         if !scope.is_empty() {
             self.seal.set(None);
             ["index", "contents"].iter().for_each(|name| drop(fs::create_dir_all(self.folder.join(name))));
             let before = state.index.within(&scope);
             let after = self.contents.scan(dir, scope, &before)?;
-            if let Some(masker) = &mut masker {
-                for (name, change) in compare(dir, &before, &after) {
-                    let shown = masker.mask(name, false);
-                    let entries =
-                        [&before, &after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
-                    self.describe(&mut patch, dir, [name, &shown], entries, masker)?;
-                    changes.push((paths::text_of(&shown), change));
-                }
+            if let Some(masker) = masker {
+                let out = Limited::new(&mut patch);
+                let writer = PatchWriter { out, dir, contents: &self.contents, masker, deadline };
+                report = describe(writer, &before, &after);
             }
             state.is_stored = state.index.replace(&before, &after);
             for (name, entry) in &before {
@@ -108,32 +129,24 @@ impl Base {
         state.is_followed = since.quiet.is_some();
         self.seal.set(since.quiet.filter(|_| state.is_stored));
         patch.flush()?;
-        Ok(changes)
+        Ok(report)
     }
+}
 
-    fn describe(
-        &self,
-        patch: &mut impl Write,
-        dir: &Path,
-        [name, shown]: [&[u8]; 2],
-        entries: [Option<&Entry>; 2],
-        masker: &mut Masker,
-    ) -> Result<()> {
-        let mut load = |entry: &Entry| {
-            let id = entry.blob?;
-            let content = self.contents.read(name, id, &dir.join(OsStr::from_bytes(name)))?;
-            let masked = masker.mask(&content, false);
-            Some((entry.mode, if masked == content { id } else { blob_id(&masked)? }, masked))
-        };
-        let sides = entries.map(|entry| entry.map(&mut load));
-        if !sides.iter().any(|side| matches!(side, Some(None))) && sides[0] != sides[1] {
-            let [old, new] = sides.each_ref().map(|side| side.iter().flatten().next());
-            let [old, new] =
-                [old, new].map(|side| side.map(|(mode, id, content)| Side { mode: *mode, id: *id, content }));
-            patch::write(patch, shown, old, new)?;
+/// Lists every change, also after the patch has failed.
+fn describe(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
+    let mut report = Report::default();
+    for (name, change) in compare(writer.dir, before, after) {
+        let shown = paths::text_of(&writer.masker.mask(name, false));
+        let [old, new] = [before, after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
+        if report.patch_error.is_none()
+            && let Err(error) = writer.add(name, old, new)
+        {
+            report.patch_error = Some(format!("`{shown:.300}` cannot be in the patch: {error:#}"));
         }
-        Ok(())
+        report.changes.push((shown, change));
     }
+    report
 }
 
 /// Keeps the file's blocks. Each that was freed would become a hole in the volume, and every later
@@ -156,7 +169,9 @@ fn compare<'a>(dir: &Path, before: &'a Entries, after: &'a Entries) -> Vec<(&'a 
     let present =
         files(after).filter_map(|(name, entry)| match before.get(name).filter(|known| known.is_file()) {
             None => Some((name, Change::Added)),
-            Some(known) => (!known.same_content(entry)).then_some((name, Change::Modified)),
+            Some(known) => {
+                (known.mode != entry.mode || !known.same_content(entry)).then_some((name, Change::Modified))
+            }
         });
     // A file that a new ignore rule hides has not been deleted.
     let hidden = |name: &[u8]| {

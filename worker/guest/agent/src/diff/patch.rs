@@ -1,59 +1,80 @@
-//! Writes one file's change as `git diff --binary` would.
+//! The parts of a patch, as `git diff --binary` writes them.
 
 use std::io::{self, Write};
 
-use flate2::Compression;
-use flate2::write::ZlibEncoder;
 use gix_imara_diff::{Algorithm, Diff, Hunk, InternedInput, sources};
+
+use super::binary;
+use super::chunks::BlobId;
 
 const CONTEXT: u32 = 3;
 /// Git calls a file binary if it has NUL this early.
 const SNIFFED_BYTES: usize = 8000;
-const BASE85: &[u8; 85] =
-    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+/// Comparing takes about 100 bytes of memory for each line, so a longer text is written as binary.
+const LINE_LIMIT: usize = 500_000;
 
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
+/// A file before or after its change.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Side {
     pub mode: u32,
-    pub id: [u8; 20],
-    pub content: &'a [u8],
+    pub id: BlobId,
 }
 
-pub fn write(out: &mut impl Write, path: &[u8], old: Option<Side>, new: Option<Side>) -> io::Result<()> {
-    let (a, b) = (quoted("a/", path), quoted("b/", path));
-    let modes = match (old.map(|side| side.mode), new.map(|side| side.mode)) {
-        // A file that becomes a link is deleted and added.
-        (Some(before), Some(after)) if before >> 12 != after >> 12 => {
-            return write(out, path, old, None).and_then(|()| write(out, path, None, new));
+/// The change of one path. A side is `None` if the file is not there.
+pub struct FileChange<'a> {
+    pub path: &'a [u8],
+    pub old: Option<Side>,
+    pub new: Option<Side>,
+}
+
+pub fn is_binary(content: &[u8]) -> bool {
+    content.iter().take(SNIFFED_BYTES).any(|byte| *byte == 0)
+}
+
+fn has_too_many_lines(text: &[u8]) -> bool {
+    text.len() > LINE_LIMIT && text.iter().filter(|byte| **byte == b'\n').count() > LINE_LIMIT
+}
+
+impl FileChange<'_> {
+    /// Returns whether the content differs, and so must follow. Equal sides write nothing.
+    pub fn write_header(&self, out: &mut impl Write) -> io::Result<bool> {
+        if self.old == self.new {
+            return Ok(false);
         }
-        (Some(before), Some(after)) if before != after => {
-            format!("old mode {before:o}\nnew mode {after:o}\n")
+        let modes = match (self.old.map(|side| side.mode), self.new.map(|side| side.mode)) {
+            (Some(before), Some(after)) if before != after => {
+                format!("old mode {before:o}\nnew mode {after:o}\n")
+            }
+            (None, Some(mode)) => format!("new file mode {mode:o}\n"),
+            (Some(mode), None) => format!("deleted file mode {mode:o}\n"),
+            _ => String::new(),
+        };
+        write!(out, "diff --git {} {}\n{modes}", quoted("a/", self.path), quoted("b/", self.path))?;
+        let [old_id, new_id] = [self.old, self.new].map(|side| side.map_or([0; 20], |side| side.id));
+        if old_id == new_id {
+            return Ok(false);
         }
-        (None, Some(mode)) => format!("new file mode {mode:o}\n"),
-        (Some(mode), None) => format!("deleted file mode {mode:o}\n"),
-        _ => String::new(),
-    };
-    write!(out, "diff --git {a} {b}\n{modes}")?;
-    let [(old_id, before), (new_id, after)] =
-        [old, new].map(|side| side.map_or(([0; 20], &[][..]), |it| (it.id, it.content)));
-    if old_id == new_id {
-        return Ok(());
+        let same_mode =
+            self.old.filter(|_| modes.is_empty()).map(|side| format!(" {:o}", side.mode)).unwrap_or_default();
+        writeln!(out, "index {}..{}{same_mode}", hex::encode(old_id), hex::encode(new_id))?;
+        Ok(true)
     }
-    let same_mode =
-        old.filter(|_| modes.is_empty()).map(|side| format!(" {:o}", side.mode)).unwrap_or_default();
-    writeln!(out, "index {}..{}{same_mode}", hex::encode(old_id), hex::encode(new_id))?;
-    if [before, after].iter().any(|content| content.iter().take(SNIFFED_BYTES).any(|byte| *byte == 0)) {
-        writeln!(out, "GIT binary patch")?;
-        return [after, before].iter().try_for_each(|content| literal(out, content));
-    }
-    if before != after {
+
+    /// Writes the whole change of a file whose two contents are at hand.
+    pub fn write(&self, out: &mut impl Write, before: &[u8], after: &[u8]) -> io::Result<()> {
+        if !self.write_header(out)? || before == after {
+            return Ok(());
+        }
+        if [before, after].into_iter().any(|content| is_binary(content) || has_too_many_lines(content)) {
+            return binary::write_both(out, before, after);
+        }
         // The tab ends a name that has a space.
-        let tab = if path.contains(&b' ') { "\t" } else { "" };
-        let name = |side: Option<Side>, name| side.map_or("/dev/null".into(), |_| format!("{name}{tab}"));
-        write!(out, "--- {}\n+++ {}\n", name(old, a), name(new, b))?;
-        hunks(out, before, after)?;
+        let tab = if self.path.contains(&b' ') { "\t" } else { "" };
+        let name =
+            |side: Option<Side>, prefix| side.map_or("/dev/null".into(), |_| quoted(prefix, self.path) + tab);
+        write!(out, "--- {}\n+++ {}\n", name(self.old, "a/"), name(self.new, "b/"))?;
+        hunks(out, before, after)
     }
-    Ok(())
 }
 
 fn quoted(prefix: &str, path: &[u8]) -> String {
@@ -112,21 +133,4 @@ fn hunks(out: &mut impl Write, before: &[u8], after: &[u8]) -> io::Result<()> {
         lines(b' ', shown..shown + trail)?;
     }
     Ok(())
-}
-
-/// Deflated, then in base 85 on lines that each begin with a letter for their length.
-fn literal(out: &mut impl Write, content: &[u8]) -> io::Result<()> {
-    let mut deflater = ZlibEncoder::new(Vec::new(), Compression::fast());
-    deflater.write_all(content)?;
-    writeln!(out, "literal {}", content.len())?;
-    for chunk in deflater.finish()?.chunks(52) {
-        let mut line = vec![BASE85[9 + chunk.len()]];
-        for group in chunk.chunks(4) {
-            let number = (0..4).fold(0, |number, at| number << 8 | u32::from(*group.get(at).unwrap_or(&0)));
-            line.extend((0..5).rev().map(|digit| BASE85[(number / 85u32.pow(digit) % 85) as usize]));
-        }
-        line.push(b'\n');
-        out.write_all(&line)?;
-    }
-    writeln!(out)
 }

@@ -12,7 +12,9 @@ use super::*;
 fn advance(state: &Path, dir: &Path, touches: &[u8]) -> (Vec<(String, Change)>, Vec<u8>) {
     let (since, mut patch) = (Since { quiet: Some(0), touches: touches.into() }, Vec::new());
     let changes = Base::open(state, true).advance(dir, &mut patch, |_| Ok(since), Some(Masker::default()));
-    (changes.unwrap(), patch)
+    let report = changes.unwrap();
+    assert_eq!(report.patch_error, None);
+    (report.changes, patch)
 }
 
 /// Also requires that `git apply` makes the same change with the patch.
@@ -121,13 +123,28 @@ fn a_folder_replaced_by_a_link_to_its_new_place_has_lost_its_files() {
 }
 
 #[test]
-fn a_large_file_is_listed_and_is_not_in_the_patch() {
-    let large = |dir: &Path| write(dir, &[("large", &"a".repeat(2 << 20))]);
+fn a_file_whose_old_content_was_not_kept_is_in_the_patch_whole() {
+    let [dir, state, copy] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    [&dir, &copy].iter().for_each(|folder| write(folder.path(), &[("edited", "old\n"), ("gone", "old\n")]));
+    advance(state.path(), dir.path(), EVERYTHING);
+    fs::remove_dir_all(state.path().join(FOLDER).join("contents")).unwrap();
+    write(dir.path(), &[("edited", "new\n")]);
+    fs::remove_file(dir.path().join("gone")).unwrap();
+
+    fs::write(state.path().join("patch"), advance(state.path(), dir.path(), EVERYTHING).1).unwrap();
+    let applied =
+        Command::new("git").arg("apply").arg(state.path().join("patch")).current_dir(&copy).status();
+    assert!(applied.unwrap().success());
+    assert_eq!(advance(state.path(), copy.path(), EVERYTHING).0, []);
+}
+
+#[test]
+fn the_base_of_a_volume_that_has_crashed_is_not_trusted() {
     let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    large(dir.path());
-    assert_eq!(advance(state.path(), dir.path(), EVERYTHING), (named(&[("large", Added)]), Vec::new()));
-    assert_eq!(advance(state.path(), dir.path(), EVERYTHING).0, []);
-    assert_eq!(fs::read_dir(state.path().join(FOLDER).join("contents")).unwrap().count(), 0);
+    write(dir.path(), &[("file", "")]);
+    advance(state.path(), dir.path(), EVERYTHING);
+    drop(Base::open(state.path(), false));
+    assert_eq!(advance(state.path(), dir.path(), EVERYTHING).0, named(&[("file", Added)]));
 }
 
 #[test]
@@ -166,5 +183,30 @@ proptest! {
             }
         };
         prop_assert_eq!(diff(state(0), state(1)).len(), files.values().filter(|[old, new]| old != new).count());
+    }
+}
+
+/// Binary, and the same for the same seed.
+fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let words = (0..)
+        .map(|number: u64| twox_hash::XxHash3_128::oneshot(&[seed, number].map(u64::to_le_bytes).concat()));
+    [0].into_iter().chain(words.flat_map(u128::to_le_bytes)).take(length).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 8, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn git_applies_the_patch_of_any_edit_to_a_large_file(
+        edits in prop::collection::vec((any::<prop::sample::Index>(), 0..200_000usize, 0..200_000usize), 1..4),
+    ) {
+        let before = noise(0, 1_400_000);
+        let mut after = before.clone();
+        for (seed, (place, removed, added)) in (1..).zip(edits) {
+            let start = place.index(after.len());
+            after.splice(start..after.len().min(start + removed), noise(seed, added + 1));
+        }
+        let changes = diff(|dir| fs::write(dir.join("large"), &before).unwrap(), |dir| fs::write(dir.join("large"), &after).unwrap());
+        prop_assert_eq!(changes, named(&[("large", Modified)]));
     }
 }

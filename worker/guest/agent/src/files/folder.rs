@@ -1,10 +1,10 @@
 //! An open folder. Work below it cannot be led elsewhere by a link.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, DirBuilder, File, Metadata, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
@@ -14,6 +14,18 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 const STAGING: &str = "/.berm-staging";
 
 pub struct Folder(pub File);
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Owner {
+    pub user: u32,
+    pub group: u32,
+}
+
+impl Owner {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self { user: metadata.uid(), group: metadata.gid() }
+    }
+}
 
 pub fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
@@ -39,14 +51,18 @@ impl Folder {
         self.open_below(path, OFlags::RDONLY | OFlags::DIRECTORY).map(Self)
     }
 
-    /// As [`Self::below`], and creates what is missing for `owner`.
-    pub fn provide(&self, path: &Path, owner: u32) -> io::Result<Self> {
+    pub fn owner(&self) -> io::Result<Owner> {
+        Ok(Owner::of(&self.0.metadata()?))
+    }
+
+    /// As [`Self::below`], and creates what is missing, for the owner of the folder above.
+    pub fn provide(&self, path: &Path) -> io::Result<Self> {
         match (self.below(path), path.parent().zip(path.file_name())) {
             (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {
-                let parent = self.provide(parent, owner)?;
+                let parent = self.provide(parent)?;
                 fs::create_dir(parent.at(name))?;
                 let folder = parent.below(name.as_ref())?;
-                give(&folder.0, owner, 0o755).map(|()| folder)
+                give(&folder.0, parent.owner()?, 0o755).map(|()| folder)
             }
             (found, _) => found,
         }
@@ -63,8 +79,8 @@ impl Folder {
 }
 
 /// The owner first, because a change of owner clears the set-id bits.
-pub fn give(file: &File, owner: u32, mode: u32) -> io::Result<()> {
-    fchown(file, Some(owner), Some(owner))?;
+pub fn give(file: &File, owner: Owner, mode: u32) -> io::Result<()> {
+    fchown(file, Some(owner.user), Some(owner.group))?;
     file.set_permissions(Permissions::from_mode(mode & 0o7777))
 }
 

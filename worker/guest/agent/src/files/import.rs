@@ -7,7 +7,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_guest::files::Refusal;
@@ -18,18 +18,29 @@ use ignore::WalkBuilder;
 use rustix::io::Errno;
 use tar::EntryType;
 
-use super::folder::{Folder, Staging, give};
+use super::folder::{Folder, Owner, Staging, give};
+use super::inheritance::Inheritance;
 use super::{Workdir, errno};
 use crate::wire::Wire;
 
 pub const DEPTH_LIMIT: usize = 256;
 const ENTRY_LIMIT: usize = 1_000_000;
 
+#[derive(Clone, Copy)]
+pub struct Rules {
+    /// Whether what the archive lacks is deleted.
+    pub replace: bool,
+    /// Whether new files get the present time.
+    pub touch: bool,
+    /// Whether reserved names are left alone.
+    pub guarded: bool,
+}
+
 struct Import<'a> {
     staged: &'a Folder,
-    owner: u32,
-    guarded: bool,
-    replace: bool,
+    /// That of the working folder, which most entries keep.
+    owner: Owner,
+    rules: Rules,
     /// The folders that the archive names, each with its mode and time.
     folders: Vec<(PathBuf, u32, u64)>,
     entries: usize,
@@ -38,17 +49,12 @@ struct Import<'a> {
 
 impl Workdir {
     /// Returns how many files and links were taken.
-    pub(super) fn import(&self, replace: bool, guarded: bool, wire: &mut Wire) -> Result<u64> {
-        let staging = Staging::create()?;
-        let mut import = Import {
-            staged: &staging.0,
-            owner: self.owner,
-            guarded,
-            replace,
-            folders: Vec::new(),
-            entries: 0,
-            files: 0,
-        };
+    pub(super) fn import(&self, rules: Rules, wire: &mut Wire) -> Result<u64> {
+        let (staging, owner) = (Staging::create()?, self.root.owner()?);
+        // New folders take the owner of the one above, so the archive is unpacked below one of this owner.
+        let staged = staging.0.provide("files".as_ref())?;
+        give(&staged.0, owner, 0o700)?;
+        let mut import = Import { staged: &staged, owner, rules, folders: Vec::new(), entries: 0, files: 0 };
         wire.ask_for_content()?;
         let unpacked = tarballs::decompress(wire)
             .and_then(|tar| tarballs::each_entry(tar, |path, entry| import.unpack(path, entry)));
@@ -59,10 +65,11 @@ impl Workdir {
             _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
         import.check_losses(import.staged, &self.root, Path::new(""))?;
-        import.merge(Some(import.staged), &self.root, Path::new(""))?;
+        let inheritance = Inheritance { now: SystemTime::now(), touches_new_files: rules.touch };
+        import.merge(Some(import.staged), &self.root, Path::new(""), &inheritance)?;
         for (path, mode, modified) in &import.folders {
             if let Ok(folder) = self.root.below(path) {
-                set_attributes(&folder.0, self.owner, *mode, *modified)?;
+                set_attributes(&folder.0, folder.owner()?, *mode, *modified)?;
             }
         }
         Ok(import.files)
@@ -73,13 +80,13 @@ impl Workdir {
         if mark.exists() {
             return Ok(0);
         }
-        let files = self.import(true, false, wire)?;
+        let files = self.import(Rules { replace: true, touch: false, guarded: false }, wire)?;
         File::create(mark)?;
         Ok(files)
     }
 }
 
-fn set_attributes(file: &File, owner: u32, mode: u32, modified: u64) -> io::Result<()> {
+fn set_attributes(file: &File, owner: Owner, mode: u32, modified: u64) -> io::Result<()> {
     give(file, owner, mode)?;
     file.set_modified(UNIX_EPOCH + Duration::from_secs(modified.min(u32::MAX.into())))
 }
@@ -99,7 +106,7 @@ fn plain(path: &[u8]) -> Result<PathBuf> {
 
 impl Import<'_> {
     fn is_guarded(&self, path: &Path) -> bool {
-        self.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
+        self.rules.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
     }
 
     fn unpack(&mut self, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
@@ -111,7 +118,7 @@ impl Import<'_> {
             return Ok(());
         };
         let (mode, modified) = (entry.header().mode()?, entry.header().mtime().unwrap_or(0));
-        let folder = self.staged.provide(if is_folder { &path } else { parent }, self.owner);
+        let folder = self.staged.provide(if is_folder { &path } else { parent });
         let folder = folder.map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::LOOP | Errno::NOTDIR) => anyhow::anyhow!("it lies below a link or a file"),
             _ => error.into(),
@@ -135,7 +142,7 @@ impl Import<'_> {
             }
             EntryType::Symlink => {
                 symlink(OsStr::from_bytes(&target), &staged)?;
-                lchown(staged, Some(self.owner), Some(self.owner))?;
+                lchown(staged, Some(self.owner.user), Some(self.owner.group))?;
             }
             EntryType::Link => {
                 let target = plain(&target)?;
@@ -165,14 +172,16 @@ impl Import<'_> {
                     self.check_losses(&staged.below(name.as_ref())?, &target.below(name.as_ref())?, &path)?;
                     None
                 }
-                (true, false) if present.is_file() && !self.replace => Some("a file with a folder".into()),
+                (true, false) if present.is_file() && !self.rules.replace => {
+                    Some("a file with a folder".into())
+                }
                 (false, true) => {
                     let within = WalkBuilder::new(target.at(&name)).standard_filters(false).build().flatten();
                     let mut guarded =
-                        within.take_while(|_| self.guarded).map(|found| found.file_name().to_owned());
+                        within.take_while(|_| self.rules.guarded).map(|found| found.file_name().to_owned());
                     match guarded.find(|name| paths::is_reserved(name.as_bytes())) {
                         Some(held) => Some(format!("a folder that holds `{}`", held.display())),
-                        None => (!self.replace).then(|| "a folder with a file".into()),
+                        None => (!self.rules.replace).then(|| "a folder with a file".into()),
                     }
                 }
                 _ => None,
@@ -186,15 +195,21 @@ impl Import<'_> {
     }
 
     /// Without `staged`, this only removes what a replacing import does not keep.
-    fn merge(&self, staged: Option<&Folder>, target: &Folder, prefix: &Path) -> Result<()> {
+    fn merge(
+        &self,
+        staged: Option<&Folder>,
+        target: &Folder,
+        prefix: &Path,
+        inheritance: &Inheritance,
+    ) -> Result<()> {
         let incoming = staged.map(Folder::names).transpose()?.unwrap_or_default();
-        let present = if self.replace { target.names()? } else { Vec::new() };
+        let present = if self.rules.replace { target.names()? } else { Vec::new() };
         for name in present
             .iter()
             .filter(|name| incoming.binary_search(name).is_err() && !self.is_guarded(&prefix.join(name)))
         {
             if is_folder(target, name) {
-                self.merge(None, &target.below(name.as_ref())?, &prefix.join(name))?;
+                self.merge(None, &target.below(name.as_ref())?, &prefix.join(name), inheritance)?;
                 // It stays if it holds a reserved name.
                 fs::remove_dir(target.at(name)).ok();
             } else {
@@ -204,14 +219,19 @@ impl Import<'_> {
         for (staged, name) in staged.into_iter().cycle().zip(&incoming) {
             let path = prefix.join(name);
             match (is_folder(staged, name), is_folder(target, name)) {
-                (true, true) => {
-                    self.merge(Some(&staged.below(name.as_ref())?), &target.below(name.as_ref())?, &path)?
-                }
-                (false, true) if self.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
-                (false, true) => fs::remove_dir_all(target.at(name))
-                    .and_then(|()| fs::rename(staged.at(name), target.at(name)))?,
-                (replaces_file, false) => {
-                    if replaces_file {
+                (true, true) => self.merge(
+                    Some(&staged.below(name.as_ref())?),
+                    &target.below(name.as_ref())?,
+                    &path,
+                    inheritance,
+                )?,
+                (false, true) if self.rules.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
+                (brings_folder, replaces_folder) => {
+                    inheritance.apply(staged, target, name)?;
+                    // A rename replaces only a file by a file.
+                    if replaces_folder {
+                        fs::remove_dir_all(target.at(name))?;
+                    } else if brings_folder {
                         fs::remove_file(target.at(name)).ok();
                     }
                     fs::rename(staged.at(name), target.at(name))?;

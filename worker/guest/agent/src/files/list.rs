@@ -65,7 +65,7 @@ impl Workdir {
         let (page, failure) = (Page { listing, after, files: Mutex::default() }, OnceLock::new());
 
         let skips: fn(&[u8]) -> bool = if self.guarded { paths::is_reserved } else { |name| name == b".git" };
-        let tracked = Tracked::of(&self.path);
+        let tracked = Tracked::new(&self.path, start.strip_prefix(&self.path)?);
         walk(&start, move |path| skips(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
             let (page, failure, tracked, glob, mut finder) =
                 (&page, &failure, &tracked, glob.as_ref(), finder.clone());
@@ -76,7 +76,7 @@ impl Workdir {
                 else {
                     return WalkState::Continue;
                 };
-                tracked.see(path);
+                tracked.see(path, kind.is_dir());
                 match self.consider((path, kind), glob, finder.as_mut(), page) {
                     Err(error) => failure.set(error).map_or(WalkState::Quit, |()| WalkState::Quit),
                     Ok(()) => WalkState::Continue,
@@ -84,7 +84,7 @@ impl Workdir {
             })
         });
         failure.into_inner().map_or(Ok(()), Err)?;
-        for path in tracked.unseen().filter(|path| !path.iter().any(|name| skips(name.as_bytes()))) {
+        for path in tracked.unseen().iter().filter(|path| !path.iter().any(|name| skips(name.as_bytes()))) {
             let whole = self.path.join(path);
             if whole.starts_with(&start)
                 && let Ok(metadata) = whole.symlink_metadata()

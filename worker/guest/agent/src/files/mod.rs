@@ -7,10 +7,12 @@ mod export;
 mod folder;
 mod glob;
 mod import;
+mod inheritance;
 mod list;
 mod perl;
 mod read;
 mod search;
+mod tracked;
 mod walking;
 mod write;
 
@@ -31,7 +33,9 @@ use rustix::io::Errno;
 
 use self::folder::Folder;
 pub use self::folder::clear_staging;
-pub use self::walking::{Tracked, walk};
+use self::import::Rules;
+pub use self::tracked::Tracked;
+pub use self::walking::walk;
 use crate::wire::Wire;
 
 /// As in Linux.
@@ -40,7 +44,7 @@ const LINK_LIMIT: usize = 40;
 pub struct Workdir {
     root: Folder,
     path: PathBuf,
-    owner: u32,
+
     guarded: bool,
 }
 
@@ -58,7 +62,7 @@ impl Workdir {
     pub fn open(sandbox: &Prepare) -> Result<Self> {
         ensure_workdir(sandbox)?;
         let path = fs::canonicalize(&sandbox.workdir)?;
-        Ok(Self { root: Folder::open(&path)?, path, owner: sandbox.user.id, guarded: sandbox.guarded })
+        Ok(Self { root: Folder::open(&path)?, path, guarded: sandbox.guarded })
     }
 
     pub fn query(&self, query: Query, wire: &mut Wire) -> Result<Reply> {
@@ -76,7 +80,9 @@ impl Workdir {
                 self.write(&path, &conditions, repeated.then_some(&sha256), wire)
             }
             Edit::Delete { path, conditions, repeated } => self.delete(&path, &conditions, repeated),
-            Edit::Import { replace } => self.import(replace, self.guarded, wire),
+            Edit::Import { replace, touch } => {
+                self.import(Rules { replace, touch, guarded: self.guarded }, wire)
+            }
             Edit::Seed => self.seed(wire),
         };
         count.map(Reply::Count).map_err(explain)

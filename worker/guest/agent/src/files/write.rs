@@ -10,7 +10,7 @@ use berm_guest::files::{Conditions, Refusal};
 use berm_guest::paths::Access;
 use rustix::io::Errno;
 
-use super::folder::{Staging, give};
+use super::folder::{Owner, Staging, give};
 use super::read::Survey;
 use super::{Workdir, errno};
 use crate::wire::Wire;
@@ -68,13 +68,13 @@ impl Workdir {
         // A process may have changed the file while the content was arriving.
         let old = self.existing(&real)?;
         require(conditions, old.as_ref())?;
-        give(
-            &file,
-            self.owner,
-            old.map_or(Ok(0o644), |old| old.metadata().map(|metadata| metadata.mode()))?,
-        )?;
         let (parent, name) = real.parent().zip(real.file_name()).context("a file has no name")?;
-        fs::rename(staged, self.root.provide(parent, self.owner)?.at(name))?;
+        let folder = self.root.provide(parent)?;
+        match old.map(|old| old.metadata()).transpose()? {
+            Some(old) => give(&file, Owner::of(&old), old.mode())?,
+            None => give(&file, folder.owner()?, 0o644)?,
+        }
+        fs::rename(staged, folder.at(name))?;
         Ok(size)
     }
 

@@ -23,7 +23,7 @@ pub fn of(hardware: &Hardware, shared: bool) -> VmConfig {
         image_type: Some(ImageType::Raw),
         ..DiskConfig::new()
     };
-    let role = if hardware.disks.is_some() { "--vsock" } else { "--trial" };
+
     VmConfig {
         cpus: Some(CpusConfig { nested: Some(false), ..CpusConfig::new(cpus, cpus) }),
         memory: Some(MemoryConfig {
@@ -33,14 +33,14 @@ pub fn of(hardware: &Hardware, shared: bool) -> VmConfig {
             }]),
             ..MemoryConfig::new(0)
         }),
-        disks: hardware.disks.as_ref().map(|(image, volume)| vec![disk(image, true), disk(volume, false)]),
+        disks: Some(vec![disk(&hardware.image, true), disk(&hardware.volume, false)]),
         vsock: Some(VsockConfig::new(GUEST_CID, format!("{ROOM}/{VSOCK}"))),
         serial: Some(SerialConfig::new(ConsoleMode::Tty)),
         console: Some(ConsoleConfig::new(ConsoleMode::Off)),
         ..VmConfig::new(PayloadConfig {
             kernel: Some(hardware.kernel.clone()),
             initramfs: Some(hardware.initramfs.clone()),
-            cmdline: Some(format!("{KERNEL_LINE} -- {role}")),
+            cmdline: Some(format!("{KERNEL_LINE} -- --vsock")),
             ..PayloadConfig::new()
         })
     }

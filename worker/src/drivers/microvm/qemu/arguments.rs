@@ -40,8 +40,8 @@ impl Qemu {
                 ("tcg,tb-size=128", "max,-la57,-svm")
             }
         };
-        kernel_line += if hardware.disks.is_some() { " -- --serial" } else { " -- --trial" };
-        let Hardware { kernel, initramfs, .. } = hardware;
+        kernel_line += " -- --serial";
+        let Hardware { kernel, initramfs, image, volume, .. } = hardware;
         let mut line = format!(
             "-nodefaults -no-user-config -no-reboot -display none
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
@@ -50,17 +50,16 @@ impl Qemu {
              -chardev socket,id=console,fd=1 -serial chardev:console
              -chardev socket,id=qmp,fd={qmp} -mon chardev=qmp,mode=control"
         );
-        if let Some((image, volume)) = &hardware.disks {
-            // By default QEMU halts the guest when the host's disk is full, and nothing would notice.
-            // To probe for locks it would open another file with a bare `O_RDWR`, beside the memory.
-            line += &format!(
+
+        // By default QEMU halts the guest when the host's disk is full, and nothing would notice.
+        // To probe for locks it would open another file with a bare `O_RDWR`, beside the memory.
+        line += &format!(
                 " -drive id=image,if=none,format=raw,file.locking=off,readonly=on,file={image}
                   -drive id=volume,if=none,format=raw,file.locking=off,discard=unmap,werror=report,rerror=report,file={volume}
                   -device virtio-blk-device,drive=image -device virtio-blk-device,drive=volume
                   -chardev socket,id=agent,fd={agent} -device virtio-serial-device,max_ports=2
                   -device virtserialport,chardev=agent,name=berm"
-            );
-        }
+);
         if let Memory::BootSnapshot(_) | Memory::Image(_) = memory {
             line += " -incoming defer -S";
         }

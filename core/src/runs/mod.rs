@@ -1,5 +1,7 @@
 //! Runs: an Environment's commands, each followed by a diff and a checkpoint.
 
+mod records;
+
 use anyhow::Result;
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -7,6 +9,7 @@ use sqlx::types::Json;
 use sqlx::{FromRow, PgConnection, PgPool};
 use utoipa::ToSchema;
 
+pub use self::records::{RECORD_LIMIT, Record, RecordKind, record, save_output};
 use crate::accounts::Scope;
 use crate::checkpoints::{Checkpoint, CheckpointStatus};
 use crate::commands::{ExecStatus, Execution, Output};
@@ -16,9 +19,6 @@ use crate::jobs::{self, Job};
 use crate::master_key::MasterKey;
 use crate::page::{Page, Window};
 use crate::secrets::Values;
-
-/// How much of a Run's output is kept, and the longest patch.
-pub const RECORD_LIMIT: usize = 64 << 20;
 
 #[derive(Debug, Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -34,7 +34,10 @@ pub struct Run {
     pub exit_code: Option<i32>,
     /// The first 64 KiB of standard output and error, once the Run has ended.
     pub output: String,
+    /// Whether the Run printed more than `output` has, or may have.
     pub truncated: bool,
+    /// Whether `/output` lacks the end too: it was over 64 MiB, could not be stored, or the worker died.
+    pub output_incomplete: bool,
     /// Null until the Run has ended, and if there is none to be had.
     pub diff: Option<Diff>,
     pub checkpoint: RunCheckpoint,
@@ -84,6 +87,7 @@ struct Row {
     exit_code: Option<i32>,
     #[sqlx(flatten)]
     output: Output,
+    output_incomplete: bool,
     #[sqlx(json(nullable))]
     diff: Option<Diff>,
     checkpoint_id: Option<CheckpointId>,
@@ -97,7 +101,10 @@ struct Row {
 
 impl From<Row> for Run {
     fn from(row: Row) -> Self {
-        let status = CheckpointStatus::of(&row.checkpoint_id, row.finished_at.is_some());
+        let has_ended = row.finished_at.is_some();
+        let status = CheckpointStatus::of(&row.checkpoint_id, has_ended);
+        let output = if has_ended { row.output } else { Output::default() };
+        let output_incomplete = has_ended && row.output_incomplete;
         Self {
             id: row.id,
             job_id: row.job_id,
@@ -107,8 +114,9 @@ impl From<Row> for Run {
             prompt: row.prompt,
             status: row.status,
             exit_code: row.exit_code,
-            output: row.output.text(),
-            truncated: row.output.truncated,
+            output: output.text(),
+            truncated: output.truncated || output_incomplete,
+            output_incomplete,
             diff: row.diff,
             checkpoint: RunCheckpoint { status, snapshot_id: row.checkpoint_id },
             revision: row.revision,
@@ -128,6 +136,14 @@ pub struct NewRun<'a> {
     pub command: Option<&'a str>,
     pub prompt: Option<&'a str>,
     pub secret_env: Option<&'a Values>,
+}
+
+/// The columns of the [`Row`] `r`.
+macro_rules! columns {
+    () => {
+        "r.id, r.seq, r.job_id, r.environment_id, r.session_id, r.command, r.prompt, r.status, r.exit_code, r.output,
+         r.truncated, r.output_incomplete, r.diff, r.checkpoint_id, r.revision, r.error, r.created_at, r.started_at, r.finished_at"
+    };
 }
 
 pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
@@ -159,68 +175,52 @@ pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Resul
     Ok(Inputs { session, prompt, secret_env })
 }
 
-/// A Run's whole output or patch. If `bytes` is more than `head` has, it is in the store.
-#[derive(Debug, Default, FromRow)]
-pub struct Record {
-    pub head: Vec<u8>,
-    pub bytes: i64,
-}
-
-names! {
-    RecordKind { Output, Patch }
-}
-
-/// What a Run has left beside its [`Execution`].
+/// What a Run has changed.
 #[derive(Default)]
-pub struct Traces {
-    pub output_bytes: i64,
+pub struct Changes {
     pub diff: Option<Diff>,
     pub patch: Record,
+    /// Why there is no patch, though the changes are listed.
+    pub patch_error: Option<String>,
 }
 
-pub async fn record(db: &mut PgConnection, id: &RunId, kind: RecordKind) -> Result<Record> {
-    let select = match kind {
-        RecordKind::Output => "SELECT output AS head, output_bytes AS bytes FROM runs WHERE id = $1",
-        RecordKind::Patch => "SELECT patch AS head, patch_bytes AS bytes FROM runs WHERE id = $1",
-    };
-    Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
-}
-
+/// The output counts as incomplete until the worker has saved its end.
 pub(crate) async fn begin(db: &mut PgConnection, id: &RunId) -> Result<()> {
-    sqlx::query("UPDATE runs SET status = 'running', started_at = now() WHERE id = $1")
-        .bind(id)
-        .execute(db)
-        .await?;
+    sqlx::query(
+        "UPDATE runs SET status = 'running', started_at = now(), output_incomplete = true WHERE id = $1",
+    )
+    .bind(id)
+    .execute(db)
+    .await?;
     Ok(())
 }
 
-/// Ends a Run and its job. Does nothing to one that has ended already.
+/// Ends a Run and its job, with the output that was last saved. Does nothing to one that has ended already.
 pub async fn settle(
     db: &mut PgConnection,
     job: &Job,
     id: &RunId,
     execution: &Execution,
-    traces: &Traces,
+    changes: &Changes,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<()> {
-    let row: Option<Row> = sqlx::query_as(
-        "UPDATE runs SET status = $2, exit_code = $3, output = $4, truncated = $5, error = $6, diff = $7,
-             checkpoint_id = $8, revision = $9, output_bytes = $10, patch = $11, patch_bytes = $12,
-             secret_env = NULL, finished_at = now()
-         WHERE id = $1 AND finished_at IS NULL RETURNING *",
-    )
+    let row: Option<Row> = sqlx::query_as(concat!(
+        "UPDATE runs r SET status = $2, exit_code = $3, error = $4, diff = $5,
+             diff_bytes = coalesce(octet_length($5::text), 0), checkpoint_id = $6, revision = $7,
+             patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, finished_at = now()
+         WHERE id = $1 AND finished_at IS NULL RETURNING ",
+        columns!()
+    ))
     .bind(id)
     .bind(execution.status)
     .bind(execution.exit_code)
-    .bind(&execution.output.bytes)
-    .bind(execution.output.truncated)
     .bind(execution.error.as_ref().map(Json))
-    .bind(traces.diff.as_ref().map(Json))
+    .bind(changes.diff.as_ref().map(Json))
     .bind(checkpoint.map(|checkpoint| &checkpoint.id))
     .bind(checkpoint.map(|checkpoint| checkpoint.revision))
-    .bind(traces.output_bytes)
-    .bind(&traces.patch.head)
-    .bind(traces.patch.bytes)
+    .bind(&changes.patch.head)
+    .bind(changes.patch.bytes)
+    .bind(&changes.patch_error)
     .fetch_optional(&mut *db)
     .await?;
     match row {
@@ -231,7 +231,9 @@ pub async fn settle(
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run> {
     let select = concat!(
-        "SELECT r.* FROM runs r JOIN sandboxes s ON s.owner_id = r.environment_id WHERE r.id = $1 AND",
+        "SELECT ",
+        columns!(),
+        " FROM runs r JOIN sandboxes s ON s.owner_id = r.environment_id WHERE r.id = $1 AND",
         in_scope!(2, 3)
     );
     let row: Option<Row> = sqlx::query_as(select)
@@ -244,7 +246,19 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run
 }
 
 pub async fn list(pool: &PgPool, environment: &EnvironmentId, window: Window) -> Result<Page<Run>> {
-    let select = "SELECT * FROM runs WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2";
-    let rows = window.query(select).bind(environment).fetch_all(pool).await?;
+    macro_rules! select {
+        ($columns:expr) => {
+            concat!(
+                "SELECT ",
+                $columns,
+                " FROM runs r WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2"
+            )
+        };
+    }
+    let sizes = select!(
+        "diff_bytes + octet_length(output) + coalesce(octet_length(command), octet_length(prompt), 0)"
+    );
+    let window = window.fit(&window.query(sizes).bind(environment).fetch_all(pool).await?);
+    let rows = window.query(select!(columns!())).bind(environment).fetch_all(pool).await?;
     Ok(window.page(rows, |row: &Row| row.seq).map(Run::from))
 }

@@ -1,0 +1,126 @@
+//! What the base keeps of each file, to write a patch from once the file has changed.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::chunks::{self, BlobId, Chunk, blob_id};
+use super::overwrite;
+use super::patch::is_binary;
+
+/// A copy takes space on the volume, and comparing lines takes memory. So of a larger file only the
+/// list of its chunks is kept, and its changes are binary in the patch.
+const TEXT_LIMIT: u64 = 8 << 20;
+const BINARY_LIMIT: usize = 1 << 20;
+/// Git's deltas have 32 bits for an offset.
+pub const FILE_LIMIT: u64 = u32::MAX as u64;
+
+#[derive(Serialize, Deserialize)]
+pub enum Kept {
+    Whole(Bytes),
+    Chunks(Vec<Chunk>),
+}
+
+/// A file that fails once its deadline has passed.
+pub struct TimedFile {
+    file: File,
+    deadline: Instant,
+}
+
+impl TimedFile {
+    pub fn open(path: &Path, deadline: Instant) -> io::Result<Self> {
+        Ok(Self { file: open(path)?, deadline })
+    }
+}
+
+impl Read for TimedFile {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if Instant::now() > self.deadline {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "reading the large files took too long"));
+        }
+        self.file.read(buffer)
+    }
+}
+
+/// The file may have become a FIFO or a link since it was listed.
+fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)
+}
+
+impl Kept {
+    /// Reads a file or a link. Only a large file is held to the deadline.
+    pub fn read(path: &Path, metadata: &Metadata, deadline: Instant) -> io::Result<(BlobId, Self)> {
+        let size = metadata.len();
+        let content = if metadata.is_symlink() {
+            fs::read_link(path)?.into_os_string().into_vec()
+        } else if size <= TEXT_LIMIT {
+            let mut content = Vec::with_capacity(size as usize);
+            open(path)?.take(TEXT_LIMIT).read_to_end(&mut content)?;
+            content
+        } else if size <= FILE_LIMIT {
+            return Self::in_chunks(TimedFile::open(path, deadline)?, size);
+        } else {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        };
+        if content.len() > BINARY_LIMIT && is_binary(&content) {
+            return Self::in_chunks(&*content, content.len() as u64);
+        }
+        Ok((blob_id(&content), Self::Whole(content.into())))
+    }
+
+    fn in_chunks(source: impl Read, size: u64) -> io::Result<(BlobId, Self)> {
+        chunks::split(source, size).map(|(id, chunks)| (id, Self::Chunks(chunks)))
+    }
+
+    pub fn into_chunks(self) -> io::Result<Vec<Chunk>> {
+        match self {
+            Self::Whole(content) => Ok(chunks::split(&*content, content.len() as u64)?.1),
+            Self::Chunks(chunks) => Ok(chunks),
+        }
+    }
+}
+
+/// A folder with a [`Kept`] for each file, compressed with zstd. No two paths share one, so that it
+/// can be removed without a look at the others.
+pub struct Contents(pub PathBuf);
+
+impl Contents {
+    fn file(&self, name: &[u8], id: BlobId) -> PathBuf {
+        self.0.join(hex::encode(&Sha256::digest([name, &id].concat())[..16]))
+    }
+
+    /// On a full volume nothing is kept, and the next patch of this file holds all of it.
+    pub fn keep(&self, name: &[u8], id: BlobId, kept: &Kept) {
+        let encoded = postcard::to_stdvec(kept).map_err(io::Error::other);
+        let compressed = encoded.and_then(|bytes| zstd::bulk::compress(&bytes, 1));
+        if compressed.and_then(|bytes| fs::write(self.file(name, id), bytes)).is_err() {
+            self.retire(name, id, None);
+        }
+    }
+
+    /// Drops the content `old`. Its successor, which has no blocks yet, moves into those of `old`.
+    pub fn retire(&self, name: &[u8], old: BlobId, successor: Option<BlobId>) {
+        let old = self.file(name, old);
+        let hand_over = |new: PathBuf| overwrite(&old, &fs::read(&new)?).and_then(|()| fs::rename(&old, new));
+        if successor.is_none_or(|new| hand_over(self.file(name, new)).is_err()) {
+            fs::remove_file(old).ok();
+        }
+    }
+
+    /// `None` if it is missing or damaged.
+    pub fn find(&self, name: &[u8], id: BlobId) -> Option<Kept> {
+        let compressed = fs::read(self.file(name, id)).ok()?;
+        let encoded = zstd::bulk::decompress(&compressed, 2 * TEXT_LIMIT as usize).ok()?;
+        match postcard::from_bytes(&encoded).ok()? {
+            Kept::Whole(content) if blob_id(&content) != id => None,
+            kept => Some(kept),
+        }
+    }
+}

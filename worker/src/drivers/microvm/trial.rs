@@ -1,0 +1,213 @@
+//! The trial of a driver. A small guest goes through all that a sandbox needs of its VMM: boot, mount,
+//! pause, snapshot and restore. Some hosts open `/dev/kvm` and yet cannot run a stock kernel, and some
+//! VMMs boot a guest that they cannot pause or save.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use berm_core::sandboxes::{Profile, Resources};
+use berm_guest::files::{Conditions, Edit};
+use berm_guest::protocol::SHELLS;
+use tempfile::NamedTempFile;
+
+use super::{Memory, MicroVms, sweep};
+use crate::agent::{Agent, content_from};
+use crate::cache::{Cache, short_hash};
+use crate::drivers::{Machine, Shape};
+use crate::lease::Lease;
+use crate::sandbox::profile;
+use crate::sys::files;
+use crate::volumes;
+
+const RESOURCES: Resources = Resources { cpus: 1, memory_mib: 128, disk_mib: 64 };
+/// The name and the content of the file that the guest writes.
+const PROOF: &str = "written-in-the-trial";
+/// The extensions of the files that remember an outcome.
+const PASSED: &str = "passed";
+const NO_BOOT: &str = "no-boot";
+
+/// The context of an error, which says how far the guest got.
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+pub enum Step {
+    #[error("the step `boot` failed")]
+    Boot,
+    #[error("the step `mount` failed")]
+    Mount,
+    #[error("the step `pause` failed")]
+    Pause,
+    #[error("the step `snapshot` failed")]
+    Snapshot,
+    #[error("the step `restore` failed")]
+    Restore,
+}
+
+/// Makes each driver that has passed its trial go through it again.
+pub fn forget_passed_trials(cache: &Cache) -> Result<()> {
+    for outcome in fs::read_dir(cache.folder("trials")?)?.flatten().map(|entry| entry.path()) {
+        if outcome.extension().is_some_and(|extension| extension == PASSED) {
+            fs::remove_file(outcome).ok();
+        }
+    }
+    Ok(())
+}
+
+impl MicroVms {
+    /// Fails if this VMM cannot run sandboxes. One that only cannot save them is returned without
+    /// snapshots.
+    ///
+    /// Two outcomes hold until the host restarts: a pass, and a KVM that does not boot, because that
+    /// may take long to show. A guest that was late gets another chance under a longer limit.
+    pub(super) async fn after_trial(self) -> Result<Self> {
+        let uses_kvm = self.hypervisor.uses_kvm();
+        if uses_kvm {
+            File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened")?;
+        }
+        let (passed, no_boot) = (self.outcome_file(PASSED)?, self.outcome_file(NO_BOOT)?);
+        let _lock = files::lock(&self.rooms).await?;
+        if passed.exists() {
+            return Ok(self);
+        }
+        let limit = self.boot_limit.as_secs();
+        let no_kvm = |cause: &str| {
+            anyhow!("KVM did not boot a trial guest: {cause} (for another try, delete {})", no_boot.display())
+        };
+        let earlier = fs::read_to_string(&no_boot).unwrap_or_default();
+        if let Some((earlier_limit, cause)) = earlier.split_once(' ')
+            && earlier_limit.parse().is_ok_and(|earlier_limit: u64| limit <= earlier_limit)
+        {
+            return Err(no_kvm(cause));
+        }
+
+        sweep(&self.rooms)?;
+        let trial = Trial::prepare(&self).await.context("prepare a trial guest")?;
+        let Err(error) = trial.with_snapshots().await else {
+            fs::write(passed, "")?;
+            return Ok(self);
+        };
+        match error.downcast_ref() {
+            Some(Step::Snapshot | Step::Restore) => {
+                trial.without_snapshots().await?;
+                Ok(Self { snapshots: None, snapshot_fault: Some(format!("{error:#}")), ..self })
+            }
+            Some(Step::Boot) if uses_kvm => {
+                fs::write(&no_boot, format!("{limit} {error:#}"))?;
+                Err(no_kvm(&format!("{error:#}")))
+            }
+            _ => Err(error),
+        }
+    }
+
+    fn outcome_file(&self, extension: &str) -> Result<PathBuf> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let name = short_hash(format!("{} {} {boot}", self.platform, self.hypervisor.program().display()));
+        Ok(self.rooms.with_file_name(name).with_extension(extension))
+    }
+}
+
+struct Trial {
+    microvms: MicroVms,
+    shape: Shape,
+    /// Has the image, the volumes and the snapshots. The next trial removes it if this process is killed.
+    folder: PathBuf,
+}
+
+impl Trial {
+    async fn prepare(microvms: &MicroVms) -> Result<Self> {
+        let folder = microvms.rooms.with_file_name("files");
+        fs::remove_dir_all(&folder).ok();
+        fs::create_dir(&folder)?;
+        let shape = Shape { image: folder.join("image"), resources: RESOURCES };
+        fs::copy(empty_image()?, &shape.image)?;
+        // A working KVM boots in a second, and a broken one may hang.
+        let boot_limit =
+            if microvms.hypervisor.uses_kvm() { microvms.boot_limit / 6 } else { microvms.boot_limit };
+        Ok(Self { microvms: MicroVms { boot_limit, ..microvms.clone() }, shape, folder })
+    }
+
+    /// Starts a guest from a boot snapshot, hibernates it, and wakes it.
+    async fn with_snapshots(&self) -> Result<()> {
+        let (boot_snapshot, memory_image) = (self.new_folder("boot")?, self.new_folder("memory")?);
+        self.microvms.take_boot_snapshot(&self.shape, &boot_snapshot).await?;
+
+        let volume = self.new_volume().await?;
+        let (machine, agent) =
+            self.start(volume.path(), Memory::BootSnapshot(&boot_snapshot)).await.context(Step::Restore)?;
+        mount_and_pause(&*machine, &agent).await?;
+        self.microvms.save(&*machine, &agent, &self.shape, &memory_image).await?;
+        machine.shut_down().await;
+        drop((machine, agent));
+
+        let (_machine, agent) =
+            self.start(volume.path(), Memory::Image(&memory_image)).await.context(Step::Restore)?;
+        require_proof(&agent).await.context(Step::Restore)
+    }
+
+    async fn without_snapshots(&self) -> Result<()> {
+        let volume = self.new_volume().await?;
+        let (machine, agent) = self.start(volume.path(), Memory::Blank).await.context(Step::Boot)?;
+        mount_and_pause(&*machine, &agent).await
+    }
+
+    async fn start(&self, volume: &Path, memory: Memory<'_>) -> Result<(Box<dyn Machine>, Agent)> {
+        let (machine, stream) = self.microvms.run(&self.shape, volume, memory).await?;
+        Ok((machine, Agent::new(stream, Lease::default())))
+    }
+
+    fn new_folder(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.folder.join(name);
+        fs::create_dir(&folder)?;
+        Ok(folder)
+    }
+
+    async fn new_volume(&self) -> Result<NamedTempFile> {
+        let volume = NamedTempFile::new_in(&self.folder)?;
+        volumes::format(&volume, volumes::device_bytes(RESOURCES.disk_mib)).await?;
+        Ok(volume)
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.folder).ok();
+    }
+}
+
+/// The trial runs no command, so its shell is an empty file.
+fn empty_image() -> Result<NamedTempFile> {
+    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    header.set_mode(0o755);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_size(0);
+    archive.append_data(&mut header, SHELLS[0].trim_start_matches('/'), std::io::empty())?;
+    berm_images::import(&*archive.into_inner()?, berm_images::Limit { image_limit_mib: 1 })
+}
+
+async fn mount_and_pause(machine: &dyn Machine, agent: &Agent) -> Result<()> {
+    let mounting = async {
+        agent.prepare(profile::prepare(Profile::Environment, RESOURCES, "trial")).await?;
+        let write = Edit::Write {
+            path: PROOF.into(),
+            conditions: Conditions::default(),
+            sha256: String::new(),
+            repeated: false,
+        };
+        agent.edit(write, Some(content_from(PROOF))).await?;
+        agent.flush(None).await?;
+        agent.frozen(async { Ok(()) }).await
+    };
+    machine.console().explain(mounting.await).await.context(Step::Mount)?;
+    let pausing = async {
+        machine.set_suspended(true).await?;
+        machine.set_suspended(false).await?;
+        require_proof(agent).await
+    };
+    pausing.await.context(Step::Pause)
+}
+
+async fn require_proof(agent: &Agent) -> Result<()> {
+    agent.refresh().await?;
+    ensure!(agent.read(PROOF).await?.as_deref() == Some(PROOF.as_bytes()), "the guest has lost its file");
+    Ok(())
+}
