@@ -30,11 +30,11 @@ fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
         user.sh("echo plan | berm batch base - --out prompts --prompt >/dev/null; cat prompts/1/output"),
         "PLAN"
     );
-    user.fails("berm batch base tasks --out prompts", 1, "another --command, --prompt");
-    user.fails("berm batch base tasks --out results -e A=1", 1, "--env");
-    user.fails("berm batch base tasks --out .", 1, "has other files");
+    user.fails("berm batch base tasks --out prompts", 125, "another --command, --prompt");
+    user.fails("berm batch base tasks --out results -e A=1", 125, "--env");
+    user.fails("berm batch base tasks --out .", 125, "has other files");
     let orphaned = "berm env delete base; echo new >>tasks; berm batch base tasks --out results >&2";
-    user.fails(orphaned, 1, "the base cannot be forked");
+    user.fails(orphaned, 125, "the base cannot be forked");
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn no_more_run_at_once_than_were_asked_for_and_a_folder_has_one_batch() {
     let (mut process, running) =
         (user.start(batch), || berm.get("/v1/jobs?kind=run&status=running").data(200));
     wait_until("three Runs", || running().as_array().unwrap().len() == 3);
-    user.fails(batch, 1, "already using");
+    user.fails(batch, 125, "already using");
     assert_eq!(process.end(Signal::INT).code(), Some(130));
     assert_eq!(user.sh("berm env list --json | jq length"), "4");
     user.sh(
@@ -103,7 +103,33 @@ fn a_folder_of_version_1_opens() {
     assert_eq!(user.sh(again), "[1,0]");
     user.fails(
         &format!("sed -i 's/\"version\": 1/\"version\": 2/' results/batch.json; {again}"),
-        1,
+        125,
         "later version",
     );
+}
+
+#[test]
+fn a_batch_that_berm_cannot_run_exits_unlike_one_whose_task_failed() {
+    let berm = Setup::containers().workers(0).start();
+    User::new(&berm).fails("echo true | berm batch nosuch - -o r", 125, "nosuch");
+}
+
+#[test]
+fn a_task_whose_patch_is_too_long_fails_the_batch_and_keeps_its_fork() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    user.sh(
+        "berm env create base; printf '%s\\n' 'seq 200000 >big.sql' 'head -c 60M /dev/urandom >noise' >tasks",
+    );
+    user.fails("berm batch base tasks --out results", 125, "over its limit of 64 MiB");
+    user.sh("git apply results/1/patch; seq 200000 | cmp - big.sql; test ! -e results/2/patch");
+    assert_eq!(
+        user.sh("jq -r '\"\\(.kept) \\(.error.code)\"' results/*/status.json"),
+        "false null\ntrue diff_failed"
+    );
+
+    let fork = user.sh("jq -r . results/2/environment.json");
+    user.fails(&format!("berm env diff {fork}"), 1, "`noise` cannot be in the patch");
+    assert_eq!(user.sh(&format!("berm run {fork} 'wc -c <noise'")), (60 << 20).to_string());
+    user.fails("berm batch base tasks --out results", 125, "results of 1 of them");
 }

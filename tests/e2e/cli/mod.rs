@@ -1,6 +1,7 @@
 //! The client, as it is typed in a shell.
 
 mod batch;
+mod copying;
 mod daily;
 mod interruptions;
 
@@ -45,7 +46,7 @@ impl User {
 
     /// Requires this exit code, and this among what it prints on standard error.
     #[track_caller]
-    fn fails(&self, script: &str, code: i32, cause: &str) {
+    pub fn fails(&self, script: &str, code: i32, cause: &str) {
         let output = self.command(script).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(

@@ -158,7 +158,7 @@ impl Command {
                 if let Some(files) = files {
                     let path = format!("{}/{}", APP.root, text(&app["id"]));
                     let fill = async {
-                        copying::upload(api, &path, files).await?;
+                        copying::upload(api, &format!("{path}/archive"), files).await?;
                         working(
                             "Committing",
                             api.post(&format!("{path}/commits"), json!({ "message": "Add the first files" })),

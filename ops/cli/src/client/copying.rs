@@ -1,4 +1,5 @@
-//! Copying files in and out. Both go by archive, which keeps modes, times and links.
+//! Copying files in and out. Both go by archive, which keeps modes and links. A file that is new or
+//! changed gets the present time, so that a build sees it as newer than what was built before.
 
 use std::fs::File;
 use std::io::{Seek, Write, stdout};
@@ -55,11 +56,14 @@ pub async fn push(
         Some(name) if !local.is_dir() && (remote.is_folder || holds_files().await) => remote.path.join(name),
         _ => remote.path,
     };
-    let imported = upload(api, sandbox, packing::files(kind, local, &name, choice)?).await?;
+    let imported =
+        upload(api, &format!("{sandbox}/archive?touch=true"), packing::files(kind, local, &name, choice)?)
+            .await?;
     printer.done(&imported, &format!("Files copied: {}.", imported["files"]))
 }
 
-pub async fn upload(api: &Api, sandbox: &str, mut archive: File) -> Result<Value> {
+/// `path` is that of the archive route, with any query.
+pub async fn upload(api: &Api, path: &str, mut archive: File) -> Result<Value> {
     let (key, bytes) = (api.next_key(), archive.metadata()?.len());
     let bar = progress("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", bytes);
     let send = async || {
@@ -72,9 +76,7 @@ pub async fn upload(api: &Api, sandbox: &str, mut archive: File) -> Result<Value
         let body = Body::wrap_stream(
             pieces.inspect_ok(move |piece| bar.upgrade().iter().for_each(|bar| bar.inc(piece.len() as u64))),
         );
-        let request = api
-            .mutation(Method::PUT, &format!("{sandbox}/archive"), &key)
-            .header(CONTENT_TYPE, "application/zstd");
+        let request = api.mutation(Method::PUT, path, &key).header(CONTENT_TYPE, "application/zstd");
         Ok(api.send(request.header(CONTENT_LENGTH, bytes).body(body)).await?.json().await?)
     };
     api.retrying(send).await.map(unwrapped)

@@ -29,7 +29,7 @@ const RUNS: Columns = &[
     ("EXIT", "/exitCode"),
     ("CREATED", "/createdAt"),
     ("CHECKPOINT", "/checkpoint/snapshotId"),
-    ("COMMAND", "/command"),
+    ("COMMAND OR PROMPT", "/command /prompt"),
 ];
 const CHECKPOINTS: Columns =
     &[("ID", "/id"), ("KIND", "/kind"), ("NAME", "/name"), ("CREATED", "/createdAt"), ("RUN", "/runId")];
@@ -193,7 +193,7 @@ impl New {
             let job = working("Creating", api.ended(&format!("/v1/jobs/{}", text(&job["id"])))).await?;
             ensure!(job["status"] == "succeeded", "{}", described(&job["error"]));
             if let Some(files) = files {
-                copying::upload(api, &path, files).await?;
+                copying::upload(api, &format!("{path}/archive"), files).await?;
                 working("Saving", api.post(&format!("{path}/checkpoints"), json!({}))).await?;
             }
             anyhow::Ok(())
@@ -225,8 +225,8 @@ impl Command {
                 let run = working("Waiting for the Run", api.ended(&path)).await?;
                 let mut patch = copying::download(api, &format!("{path}/diff"), &spinner("Reading")).await?;
                 printer.either(&run["diff"], || Ok(std::io::copy(&mut patch, &mut stdout()).map(drop)?))?;
-                if run["diff"]["truncated"] == true {
-                    note("berm: the diff was too long to keep whole");
+                if printer.json && run["diff"]["truncated"] == true {
+                    note("berm: more files changed than --json lists; the patch has them all");
                 }
             }
             Self::Checkpoint { target, checkpoint } => {

@@ -6,6 +6,7 @@ mod batch;
 pub mod connection;
 mod copying;
 mod environments;
+mod history;
 mod jobs;
 mod packing;
 mod printing;
@@ -83,9 +84,10 @@ impl Options {
 impl Command {
     pub fn failure(&self) -> ExitCode {
         match self {
-            Self::Run(_) | Self::Shell(_) | Self::App(Verb { command: apps::Command::Run { .. }, .. }) => {
-                OWN_FAILURE.into()
-            }
+            Self::Run(_)
+            | Self::Shell(_)
+            | Self::Batch(_)
+            | Self::App(Verb { command: apps::Command::Run { .. }, .. }) => OWN_FAILURE.into(),
             _ => ExitCode::FAILURE,
         }
     }

@@ -1,7 +1,7 @@
 //! Local files as an archive for a guest.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use berm_guest::paths::is_reserved;
 use clap::Args;
 use ignore::WalkBuilder;
 
+use super::history::{self, Content, Entries};
 use super::printing::{note, progress};
 use super::sandboxes::Kind;
 
@@ -34,55 +35,51 @@ fn chosen(source: &Path, Choice { all }: &Choice) -> Result<BTreeSet<PathBuf>> {
     // Only inside a repository do the rules of folders above apply.
     let mut paths =
         walk(walker.parents(!all && repository.is_some()).filter_entry(|entry| entry.file_name() != ".git"))?;
-    if let Some(root) = repository.filter(|_| !all) {
-        let tracked = berm_repositories::tracked_files(root)
-            .context("its Git index cannot be read; --all does without")?;
-        let is_in_place = |path: &Path| {
-            path.parent().is_some_and(|folder| folder.canonicalize().is_ok_and(|real| real == folder))
-        };
-        paths.extend(
-            tracked.into_iter().filter(|path| {
-                path.starts_with(source) && path.symlink_metadata().is_ok() && is_in_place(path)
-            }),
-        );
+    if *all {
+        return Ok(paths);
+    }
+    // A submodule has an index of its own.
+    let nested = paths.iter().filter(|path| *path != source && has_repository(path)).cloned();
+    for root in Vec::from_iter(repository.map(PathBuf::from).into_iter().chain(nested)) {
+        let tracked = berm_repositories::tracked_files(&root);
+        let tracked = tracked.with_context(|| {
+            format!("the Git index of {} cannot be read; --all does without", root.display())
+        })?;
+        paths.extend(tracked.into_iter().filter(|path| path.starts_with(source) && is_in_place(path)));
     }
     Ok(paths)
 }
 
-/// The whole `.git` of each of these folders, unless it only points to one that stays behind.
-fn histories(source: &Path, paths: &BTreeSet<PathBuf>) -> Result<BTreeSet<PathBuf>> {
-    let mut found = BTreeSet::new();
-    for git in paths
-        .iter()
-        .filter(|path| !path.is_symlink())
-        .map(|path| path.join(".git"))
-        .filter(|git| git.exists())
-    {
-        let pointer = fs::read_to_string(&git).unwrap_or_default();
-        let target = Path::new(pointer.trim_start_matches("gitdir:").trim());
-        let real = git.with_file_name(target).canonicalize();
-        if git.is_dir() || target.is_relative() && real.is_ok_and(|real| real.starts_with(source)) {
-            found.extend(walk(WalkBuilder::new(git).standard_filters(false))?);
-        } else {
-            note(&format!(
-                "berm: the history of {} is kept elsewhere, and is not copied",
-                git.with_file_name("").display()
-            ));
-        }
-    }
-    Ok(found)
+fn has_repository(folder: &Path) -> bool {
+    !folder.is_symlink() && history::git_folder(folder).is_some_and(|git| git.join("HEAD").exists())
+}
+
+/// Whether the file exists, and no link leads to its folder.
+fn is_in_place(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+        && path.parent().is_some_and(|folder| folder.canonicalize().is_ok_and(|real| real == folder))
 }
 
 /// The same files give the same bytes, so that a retry is the same request.
-fn write(kind: &Kind, source: &Path, name: &Path, paths: BTreeSet<PathBuf>) -> Result<File> {
+fn write(kind: &Kind, source: &Path, name: &Path, entries: Entries) -> Result<File> {
     let (mut builder, mut reserved) =
         (tar::Builder::new(zstd::Encoder::new(tempfile::tempfile()?, 1)?), BTreeSet::new());
     builder.follow_symlinks(false);
     builder.sparse(false);
-    let bar = progress("{spinner} {msg} {wide_bar} {human_pos}/{human_len}", "Packing", paths.len() as u64);
-    for local in bar.wrap_iter(paths.iter()) {
-        let (path, unreadable) =
-            (name.join(local.strip_prefix(source)?), || format!("cannot read {}", local.display()));
+    let bar = progress("{spinner} {msg} {wide_bar} {human_pos}/{human_len}", "Packing", entries.len() as u64);
+    for (place, content) in bar.wrap_iter(entries.iter()) {
+        let path = name.join(place.strip_prefix(source)?);
+        let local = match content {
+            Content::Local(local) => local,
+            Content::Text(text) => {
+                let mut header = tar::Header::new_gnu();
+                header.set_mode(0o644);
+                header.set_size(text.len() as u64);
+                builder.append_data(&mut header, path, &**text)?;
+                continue;
+            }
+        };
+        let unreadable = || format!("cannot read {}", local.display());
         let (path, found) = (PathBuf::from_iter(&path), local.symlink_metadata().with_context(unreadable)?);
         match path.iter().position(|name| kind.reserves_names && is_reserved(name.as_bytes())) {
             Some(at) => {
@@ -104,11 +101,12 @@ fn write(kind: &Kind, source: &Path, name: &Path, paths: BTreeSet<PathBuf>) -> R
 fn pack(kind: &Kind, local: &Path, name: &Path, choice: &Choice, with_history: bool) -> Result<File> {
     let packing = || {
         let source = local.canonicalize()?;
-        let mut paths = chosen(&source, choice)?;
-        if with_history {
-            paths.extend(histories(&source, &paths)?);
+        let (paths, mut entries) = (chosen(&source, choice)?, Entries::new());
+        for folder in paths.iter().filter(|path| with_history && !path.is_symlink()) {
+            entries.extend(history::of(folder, &source)?);
         }
-        write(kind, &source, name, paths)
+        entries.extend(paths.into_iter().map(|path| (path.clone(), Content::Local(path))));
+        write(kind, &source, name, entries)
     };
     packing().with_context(|| format!("cannot pack {}", local.display()))
 }

@@ -10,7 +10,8 @@ use tabwriter::TabWriter;
 
 const CELL_CHARS: usize = 100;
 
-/// Each column's heading, and the JSON pointer to its cells.
+/// Each column's heading, and the JSON pointer to its cells. Of several pointers with spaces between
+/// them, the first that finds a value counts.
 pub type Columns = &'static [(&'static str, &'static str)];
 
 pub struct Printer {
@@ -91,7 +92,10 @@ impl Printer {
             None => cell,
         };
         let line = |row: &Value| {
-            columns.iter().map(|(_, at)| cut(cell(at, row.pointer(at).unwrap_or_default()))).collect()
+            let first_given = |pointers: &str| {
+                pointers.split(' ').filter_map(|at| row.pointer(at)).find(|value| !value.is_null())
+            };
+            columns.iter().map(|(_, at)| cut(cell(at, first_given(at).unwrap_or_default()))).collect()
         };
         let lines: Vec<_> = [columns.iter().map(|(heading, _)| heading.to_string()).collect()]
             .into_iter()

@@ -127,14 +127,23 @@ pub async fn follow(
     id: &str,
     mut each: impl FnMut(&[u8]) -> std::io::Result<()>,
 ) -> Result<Value> {
-    let mut offset = 0;
+    let (mut offset, mut ended) = (0, None);
     loop {
         let path = format!("/v1/runs/{id}/output?follow=true&offset={offset}");
         let mut response = api.retrying(async || api.send(api.request(Method::GET, &path)).await).await?;
         loop {
             match response.chunk().await {
                 Ok(Some(piece)) => each(&piece).map(|()| offset += piece.len())?,
-                Ok(None) => return api.ended(&format!("/v1/runs/{id}")).await,
+                // Some proxies end a stream that broke off as if it were whole. So only one that began
+                // after the Run's end is sure to have had everything.
+                Ok(None) => match ended {
+                    Some(run) => return Ok(run),
+                    None => {
+                        let run = api.get(&format!("/v1/runs/{id}")).await?;
+                        ended = Some(run).filter(|run| !run["finishedAt"].is_null());
+                        break;
+                    }
+                },
                 Err(_) => break tokio::time::sleep(std::time::Duration::from_millis(250)).await,
             }
         }
@@ -159,6 +168,8 @@ pub async fn watch(Client { api, printer }: &Client, id: &str) -> Result<Value> 
     waiting.finish_and_clear();
     if bytes >= OUTPUT_LIMIT {
         note("berm: only the first 64 MiB of output are kept");
+    } else if run["outputIncomplete"] == true {
+        note("berm: the end of the Run's output may be lost");
     }
     printer.either(&run, || Ok(())).map(|()| run)
 }

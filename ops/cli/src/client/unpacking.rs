@@ -1,13 +1,15 @@
 //! A guest's archive as local files.
 
 use std::ffi::OsStr;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use berm_guest::files::have_same_content;
 use berm_guest::tarballs;
 use tar::EntryType;
 
@@ -34,7 +36,28 @@ pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf)
         real(target(unpacked.symlink_metadata().context("the archive lacks what was asked for")?.is_dir()))?;
     merge(&unpacked, &target, &|_, _| Ok(()))?;
     target.parent().map(fs::create_dir_all).transpose()?;
-    merge(&unpacked, &target, &|from, to| fs::rename(from, to)).map(|()| files)
+    let now = SystemTime::now();
+    merge(&unpacked, &target, &|from, to| set_times(from, to, now).and_then(|()| fs::rename(from, to)))
+        .map(|()| files)
+}
+
+/// Gives a file that is about to replace `present` the time of that if nothing changes, and else `now`.
+fn set_times(unpacked: &Path, present: &Path, now: SystemTime) -> io::Result<()> {
+    let kind = unpacked.symlink_metadata()?.file_type();
+    if kind.is_dir() {
+        return fs::read_dir(unpacked)?.try_for_each(|entry| {
+            let name = entry?.file_name();
+            set_times(&unpacked.join(&name), &present.join(&name), now)
+        });
+    }
+    // A file whose mode lets nobody read it keeps the archive's time.
+    let Some(file) = kind.is_file().then(|| File::open(unpacked).ok()).flatten() else { return Ok(()) };
+    let old =
+        present.symlink_metadata().is_ok_and(|old| old.is_file()).then(|| File::open(present).ok()).flatten();
+    match old {
+        Some(old) if have_same_content(&old, &file)? => file.set_modified(old.metadata()?.modified()?),
+        _ => file.set_modified(now),
+    }
 }
 
 /// Links are made last, and only in real folders, so that nothing is written through one.

@@ -33,6 +33,8 @@ const COLUMNS: Columns = &[
 ];
 const STATUS: &str = "status.json";
 const FORK: &str = "environment.json";
+/// The error of a Run whose patch or output could not be kept.
+const RESULTS_LOST: &str = "diff_failed";
 const AGAIN: &str = "The same command goes on with the batch, and repeats nothing.";
 
 #[derive(Args)]
@@ -135,10 +137,22 @@ impl Command {
             Some(statuses) => statuses?,
         };
         let (all, good) = (statuses.len(), statuses.iter().filter(|status| status["exitCode"] == 0).count());
+
+        let unknown = statuses.iter().filter(|status| !has_whole_results(status)).count();
         printer.table(statuses, COLUMNS)?;
         note(&format!("{good} of {all} tasks exited with 0. The results are in {}.", self.out.display()));
+        ensure!(
+            unknown == 0,
+            "the results of {unknown} of them are missing or not whole; their errors say why"
+        );
         Ok(u8::from(good < all).into())
     }
+}
+
+/// False if it is berm that failed the task, and not its own command.
+fn has_whole_results(status: &Value) -> bool {
+    ["completed", "timed_out", "cancelled"].contains(&text(&status["status"]))
+        && status["error"]["code"] != RESULTS_LOST
 }
 
 impl Batch<'_> {
@@ -149,7 +163,7 @@ impl Batch<'_> {
             (stream::iter(positions).map(|position| self.status(position + 1)), Vec::new(), 0);
         let mut each = each.buffer_unordered(self.command.parallel.into());
         while let Some(status) = each.try_next().await? {
-            failed += u32::from(status["exitCode"] != 0);
+            failed += u32::from(status["exitCode"] != 0 || !has_whole_results(&status));
             bar.inc(1);
             bar.set_message(format!("{failed} failed"));
             if bar.is_hidden() {
@@ -223,18 +237,40 @@ impl Batch<'_> {
         let record = format!("/v1/runs/{}", text(&run["id"]));
         let (run, hidden) = (api.ended(&record).await?, ProgressBar::hidden());
         folder.keep("output", &mut copying::download(api, &format!("{record}/output"), &hidden).await?)?;
-        if !run["diff"].is_null() {
-            folder.keep("patch", &mut copying::download(api, &format!("{record}/diff"), &hidden).await?)?;
-        }
-        let mut status = json!({ "number": number, "task": task, "runId": run["id"], "kept": self.command.keep, "changedFiles": run["diff"]["files"].as_array().map(Vec::len) });
+        let lost = self.collect_patch(&run, folder).await?;
+        let is_kept = self.command.keep || lost.is_some();
+        let mut status = json!({ "number": number, "task": task, "runId": run["id"], "kept": is_kept, "changedFiles": run["diff"]["files"].as_array().map(Vec::len) });
         for field in ["environmentId", "status", "exitCode", "error", "diff", "startedAt", "finishedAt"] {
             status[field] = run[field].clone();
         }
+        if let Some(cause) = lost {
+            let message = format!("{cause} Its files are in the fork {fork}, which is kept.");
+            note(&format!("berm: task {number}: {message}"));
+            status["error"] = json!({ "code": RESULTS_LOST, "message": message });
+        }
         folder.write(STATUS, &status)?;
-        if !self.command.keep {
+        if !is_kept {
             self.delete(fork.as_str()).await?;
         }
         Ok(status)
+    }
+
+    /// Returns the cause if the task's results are not whole, so that only its fork has what it did.
+    async fn collect_patch(&self, run: &Value, folder: &Folder) -> Result<Option<String>> {
+        let message = text(&run["error"]["message"]);
+        if run["diff"].is_null() {
+            let has_files = run["checkpoint"]["status"] == "ready";
+            return Ok(has_files.then(|| format!("{message} The Run has no patch.").trim().into()));
+        }
+        let path = format!("/v1/runs/{}/diff", text(&run["id"]));
+        match copying::download(self.api, &path, &ProgressBar::hidden()).await {
+            Ok(mut patch) => folder.keep("patch", &mut patch)?,
+            Err(error) if Refusal::code_of(&error) == RESULTS_LOST => {
+                return Ok(Some(error.to_string().trim_end_matches(&format!(" ({RESULTS_LOST})")).into()));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok((run["error"]["code"] == RESULTS_LOST).then(|| message.into()))
     }
 
     /// Waits while someone else has a Run on the base.
