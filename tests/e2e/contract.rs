@@ -122,3 +122,44 @@ fn the_openapi_document_is_whole_and_each_of_its_routes_is_guarded() {
         }
     }
 }
+
+#[test]
+fn a_whole_number_may_have_a_point_and_no_message_names_a_rust_type() {
+    let berm = Setup::containers().start();
+    let create =
+        |body: String| berm.request("POST", "/v1/environments").body("application/json", body).send();
+    let created =
+        create(r#"{"name": "a", "resources": {"cpus": 1.0, "memoryMiB": 5.12e2}}"#.into()).data(201);
+    assert_eq!([&created["resources"]["cpus"], &created["resources"]["memoryMiB"]], [1, 512]);
+    assert!(
+        create(r#"{"name": "a", "name": "b"}"#.into()).error(400, "invalid_request").contains("duplicate")
+    );
+    assert_eq!(
+        create(r#"{"name": "a", "resources": {"cpus": 1.5}}"#.into()).error(400, "invalid_request"),
+        "`resources.cpus` is not valid: got `1.5`, expected a whole number."
+    );
+
+    let mut messages = Vec::new();
+    let fields = ["labels", "harness", "repository", "networkPolicy", "resources", "projectId", "image"]
+        .map(|field| format!(r#""{field}": X"#));
+    let inner = [
+        r#""resources": {"cpus": X}"#,
+        r#""networkPolicy": {"mode": X}"#,
+        r#""networkPolicy": {"mode": "block-all", "domainExceptions": X}"#,
+    ];
+    for field in fields.iter().map(String::as_str).chain(inner) {
+        for value in ["0.5", "-1", "99999999999", "true", r#""text""#, "[1]", "[]", r#"{"a": 1}"#] {
+            let reply = create(format!(r#"{{"name": "", {}}}"#, field.replace('X', value)));
+            messages.push(reply.error(400, "invalid_request"));
+        }
+    }
+    for query in ["limit=x", "limit=99999999999999999999", "status=x", "limit=1&limit=2"] {
+        messages.push(berm.get(&format!("/v1/jobs?{query}")).error(400, "invalid_request"));
+    }
+    let is_rust = |word: &str| {
+        ["i32", "i64", "u32", "u16", "struct", "enum", "variant", "map", "sequence", "type", "digit"]
+            .contains(&word)
+    };
+    messages.retain(|message| message.split(|letter: char| !letter.is_alphanumeric()).any(is_rust));
+    assert_eq!(messages, [""; 0]);
+}

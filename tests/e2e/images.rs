@@ -1,14 +1,16 @@
 //! Images from registries and archives. The layers are made by tar, and all other forms by skopeo.
 
 use std::fs;
-use std::net::TcpListener;
+use std::time::Duration;
+
 use std::path::Path;
 use std::process::Command;
 
 use berm_harness::{
-    Client, Cluster, Process, Setup, bash, column, microvm_driver, output_of, refusal_of, text, wait_until,
+    Client, Cluster, Fate, Process, Setup, Tap, bash, column, free_address, microvm_driver, output_of,
+    refusal_of, text, wait_until,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// Leaves `lower.tar`, a root with only a static BusyBox, and the two-layer image `oci:layout:v1`.
 fn workshop() -> tempfile::TempDir {
@@ -27,6 +29,15 @@ fn require_merged(berm: &Client, image: &str) {
     assert_eq!(environment.sh(script), expected);
 }
 
+fn start_registry(folder: &Path, config: &Value) -> Process {
+    fs::write(folder.join("config.yml"), config.to_string()).unwrap();
+    let mut serve = Command::new("docker-registry");
+    serve.arg("serve").arg(folder.join("config.yml"));
+    let registry = Process::start(serve, &folder.join("log"));
+    wait_until("the registry", || std::net::TcpStream::connect(text(&config["http"]["addr"])).is_ok());
+    registry
+}
+
 fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
     berm.request("PUT", &format!("/v1/images/{name}"))
         .body("application/octet-stream", fs::read(file).unwrap())
@@ -36,7 +47,7 @@ fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
 #[test]
 fn a_pull_honours_layers_whiteouts_owners_and_variables() {
     let (berm, folder) = (Setup::containers().start(), workshop());
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
     // The bcrypt hash of `secret`.
     fs::write(
         folder.path().join("users"),
@@ -49,11 +60,7 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
         "http": { "addr": address.to_string() },
         "auth": { "htpasswd": { "realm": "test", "path": folder.path().join("users") } },
     });
-    fs::write(folder.path().join("config.yml"), config.to_string()).unwrap();
-    let mut serve = Command::new("docker-registry");
-    serve.arg("serve").arg(folder.path().join("config.yml"));
-    let _registry = Process::start(serve, &folder.path().join("log"));
-    wait_until("the registry", || std::net::TcpStream::connect(address).is_ok());
+    let _registry = start_registry(folder.path(), &config);
     for format in ["oci", "v2s2"] {
         let target = format!("docker://{address}/team/tool:{format}");
         bash(
@@ -164,4 +171,56 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         .error(404, "not_found");
     berm.request("DELETE", "/v1/images/default").send().error(400, "invalid_request");
     assert_eq!(column(&stranger.get("/v1/images").data(200), "name"), ["default"]);
+}
+
+#[test]
+fn the_default_image_has_what_runtimes_take_for_granted() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    for (script, expected) in [
+        (". /etc/os-release; echo $ID $VERSION_ID", "debian 13"),
+        ("TZ=Asia/Tokyo date -d @0 +%H; TZ=US/Pacific date -d @0 +%H", "09\n16"),
+        (
+            r#"python -c 'import socket, zoneinfo; print(socket.getservbyname("http"), zoneinfo.ZoneInfo("UTC"))'"#,
+            "80 UTC",
+        ),
+        ("pip --version | cut -c1-3; pip config list | grep -c break-system", "pip\n1"),
+        // The least that Vite 8 takes.
+        ("printf '%s\\n' v20.19.0 $(node --version) | sort --version-sort | head -1", "v20.19.0"),
+        ("grep -cE '^deb https?://[^@]* trixie(-security)? main$' /etc/apt/sources.list", "2"),
+    ] {
+        assert_eq!(environment.sh(script), expected);
+    }
+}
+
+#[test]
+fn a_pull_goes_on_when_its_connection_is_cut_and_a_retry_gets_its_result() {
+    let (berm, folder, address) = (Setup::containers().workers(0).start(), workshop(), free_address());
+    let config = json!({
+        "version": "0.1",
+        "storage": { "filesystem": { "rootdirectory": folder.path().join("registry") } },
+        "http": { "addr": address.to_string() },
+    });
+    let _registry = start_registry(folder.path(), &config);
+    bash(
+        &folder,
+        &format!("skopeo copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/tool:v1"),
+    );
+    let (tap, (count, manifests)) = (Tap::before(address), std::sync::mpsc::channel());
+    tap.on_steps(move |request| match request.starts_with("GET /v2/tool/manifests") {
+        true => count.send(()).map_or(Fate::Cut, |()| Fate::Delay(Duration::from_secs(3))),
+        false => Fate::Pass,
+    });
+
+    let pull = || {
+        berm.post("/v1/images", json!({ "name": "tool", "reference": format!("{}/tool:v1", tap.address) }))
+            .key("once")
+    };
+    wait_until("the pull to begin", || {
+        assert!(pull().timeout(Duration::from_secs(1)).try_send().is_err());
+        manifests.try_recv().is_ok()
+    });
+    wait_until("the image", || berm.get("/v1/images/tool").status == 200);
+    pull().send().expect(201);
+    assert_eq!(manifests.try_iter().count(), 0);
 }

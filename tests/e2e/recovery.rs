@@ -123,3 +123,24 @@ fn a_recovered_volume_outlives_a_start_that_fails_for_another_reason() {
     app.await_status("running");
     assert_eq!(app.sh("cat file"), "precious");
 }
+
+#[test]
+fn a_sandbox_that_is_deleted_while_it_backs_off_leaves_nothing() {
+    let mut berm = Setup::containers().expecting(&["restarting the sandbox"]).start();
+    let environment = berm.environment();
+    for _ in 0..3 {
+        let run = environment.submit(json!({ "command": "echo begun; sleep 100" }));
+        wait_until("the Run", || {
+            !berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes.is_empty()
+        });
+        berm.guests(1)[0].signal(Signal::KILL);
+        environment.settled(&run);
+        wait_until("the restart", || {
+            berm.database.sql("SELECT 1 FROM jobs WHERE finished_at IS NULL").is_empty()
+        });
+    }
+    assert!(!environment.read()["runtime"]["error"].is_null());
+    environment.request("DELETE", "").send().expect(200);
+    wait_until("its volume to go", || berm.volumes(1, "live").is_empty());
+    berm.stop_worker(1);
+}

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use berm_harness::{Database, text};
 use serde_json::Value;
 
-use super::clients::{Deed, Entry};
+use super::clients::{Deed, Entry, LATE};
 
 /// What is known of a file.
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
@@ -133,7 +133,7 @@ fn durability(journal: &[Value], entries: &HashMap<&str, &Entry>) -> Vec<String>
                     let is_there = printed(entry).is_some() || (succeeded && entry.job["kind"] == "write");
                     files.insert(token.clone(), if is_there { Known::Written } else { Known::Possible });
                 }
-                Deed::Save => is_saved = succeeded,
+                Deed::Save | Deed::SaveThenSee(_) => is_saved = succeeded,
                 Deed::Return(id) if succeeded => files = model[&**id].clone(),
                 Deed::Fork(Some(id)) => {
                     is_saved = false;
@@ -146,7 +146,9 @@ fn durability(journal: &[Value], entries: &HashMap<&str, &Entry>) -> Vec<String>
                     .iter()
                     .filter(|(name, known)| **known > Known::Possible && !seen.contains(&***name))
                     .collect();
-                let strange: Vec<_> = seen.iter().filter(|name| !files.contains_key(**name)).collect();
+                // A writer that has outlived its Run may write at any time.
+                let strange: Vec<_> =
+                    seen.iter().filter(|name| !files.contains_key(**name) && !name.ends_with(LATE)).collect();
                 if !missing.is_empty() || !strange.is_empty() {
                     findings.push(format!(
                         "files were lost, {missing:?}, or came from nowhere, {strange:?}: {row}"
@@ -163,6 +165,9 @@ fn durability(journal: &[Value], entries: &HashMap<&str, &Entry>) -> Vec<String>
             if is_saved {
                 change(&mut files, Known::Written, Known::Saved);
                 model.extend(entry.made().map(|id| (id, files.clone())));
+            }
+            if let Deed::SaveThenSee(token) = &entry.deed {
+                files.insert(token.clone(), Known::Written);
             }
         }
         model.insert(text(&row["owner"]), files);

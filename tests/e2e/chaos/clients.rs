@@ -16,6 +16,9 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Few enough that no checkpoint expires.
 const OPERATIONS_PER_SANDBOX: usize = 40;
 
+/// Added to the token of a Run, it names the file that its background writes once the Run has ended.
+pub const LATE: &str = "-late";
+
 /// A token is the name and the content of a file.
 #[derive(Debug)]
 pub enum Deed {
@@ -24,6 +27,8 @@ pub enum Deed {
     Write(String),
     /// A commit, checkpoint or stop.
     Save,
+    /// A checkpoint, after which a read found the file of this token.
+    SaveThenSee(String),
     /// A restore or rollback to this commit or checkpoint.
     Return(String),
     Fork(Option<String>),
@@ -160,10 +165,14 @@ impl<'a> Customer<'a> {
         job
     }
 
+    fn await_end(&self, job: &str) -> Value {
+        let poll = || Some(self.shared.get(&format!("/v1/jobs/{job}?wait=2"))["data"].take());
+        wait_for(job, || poll().filter(|job| !job["finishedAt"].is_null()))
+    }
+
     /// Returns whether it succeeded, and what it made.
     fn settle(&mut self, job: &str, deed: Deed) -> (bool, Option<String>) {
-        let poll = || Some(self.shared.get(&format!("/v1/jobs/{job}?wait=2"))["data"].take());
-        let entry = Entry { deed, job: wait_for(job, || poll().filter(|job| !job["finishedAt"].is_null())) };
+        let entry = Entry { deed, job: self.await_end(job) };
         let outcome = (entry.job["status"] == "succeeded", entry.made().map(String::from));
         self.shared.history.lock().unwrap().push(entry);
         outcome
@@ -174,15 +183,62 @@ impl<'a> Customer<'a> {
         self.settle(&job, deed)
     }
 
+    fn script(&mut self, token: &str) -> String {
+        let pause = ["0", "0", "0", "0.1", "0.5"].choose(&mut self.random).unwrap();
+        format!(
+            "exec 3<>/dev/tcp/a.test/{} && echo {token} >&3 && read <&3 && sleep {pause} && echo {token} >{token} && cat t*",
+            self.shared.witness_port
+        )
+    }
+
+    /// Leaves a writer in a cgroup of its own, and takes a checkpoint before that writes. What a read then
+    /// finds must be in the next checkpoint, which the Environment goes back to.
+    fn outlive_a_run(&mut self, own: &mut Own) {
+        let (token, base) = (self.token(), own.path.clone());
+        let writer = format!(
+            "cgroup=/run/berm/cgroup/$(basename $(grep ^0:: /proc/self/cgroup))/own; mkdir $cgroup
+            (echo $BASHPID >$cgroup/cgroup.procs; sleep 1; echo {token}{LATE} >.new; sync .new; mv .new {token}{LATE}) &"
+        );
+        let command = format!("{writer}\n{}", self.script(&token));
+        let ran = self.perform(
+            "POST",
+            &format!("{base}/runs"),
+            json!({ "command": command }),
+            Deed::Execute(token.clone()),
+        );
+        own.saved.extend(ran.1);
+        self.perform("POST", &format!("{base}/start"), json!({}), Deed::Other);
+
+        let job = self.submit("POST", &format!("{base}/checkpoints"), &json!({}), true);
+        self.await_end(&job);
+        let is_seen = (0..10).any(|_| {
+            std::thread::sleep(Duration::from_millis(200));
+            let api = self.shared.apis.read().unwrap()[0].clone();
+            let read = api.request("GET", &format!("{base}/files/{token}{LATE}")).timeout(TIMEOUT).try_send();
+            read.is_ok_and(|reply| reply.status == 200)
+        });
+        own.saved
+            .extend(self.settle(&job, if is_seen { Deed::SaveThenSee(token + LATE) } else { Deed::Save }).1);
+        if let (_, Some(next)) = self.perform("POST", &format!("{base}/checkpoints"), json!({}), Deed::Save) {
+            self.go_back(own, &next);
+            own.saved.push(next);
+        }
+    }
+
+    /// A restore that failed may have changed the files, so it is made again.
+    fn go_back(&mut self, own: &Own, id: &str) {
+        berm_harness::wait_until("a return", || {
+            let (rest, body) = own
+                .either(("restore", json!({ "commit_id": id })), ("rollbacks", json!({ "snapshotId": id })));
+            self.perform("POST", &format!("{}/{rest}", own.path), body, Deed::Return(id.into())).0
+        });
+    }
+
     /// Queues them all before it waits for any. Returns whether the last succeeded.
     fn execute(&mut self, own: &mut Own, count: usize) -> bool {
         let mut submit = |_| {
-            let (token, pause) =
-                (self.token(), ["0", "0", "0", "0.1", "0.5"].choose(&mut self.random).unwrap());
-            let script = format!(
-                "exec 3<>/dev/tcp/a.test/{} && echo {token} >&3 && read <&3 && sleep {pause} && echo {token} >{token} && cat t*",
-                self.shared.witness_port
-            );
+            let token = self.token();
+            let script = self.script(&token);
             let path = format!("{}/{}", own.path, own.either("commands", "runs"));
             (self.submit("POST", &path, &json!({ "command": script }), count == 1), token)
         };
@@ -235,14 +291,7 @@ impl<'a> Customer<'a> {
                 own.saved.extend(self.perform("POST", &at(rest), body, Deed::Save).1);
             }
             (5, _) => drop(self.perform("POST", &at("stop"), json!({}), Deed::Save)),
-            // A restore that failed may have changed the files, so it is made again.
-            (6..8, Some(id)) => berm_harness::wait_until("a return", || {
-                let (rest, body) = own.either(
-                    ("restore", json!({ "commit_id": id })),
-                    ("rollbacks", json!({ "snapshotId": id })),
-                );
-                self.perform("POST", &at(rest), body, Deed::Return(id.clone())).0
-            }),
+            (6..8, Some(id)) => self.go_back(own, &id),
             (8, from) if own.either(false, self.sandboxes.len() < 2) => {
                 let from = from.filter(|_| self.random.random());
                 let (_, child) = self.perform(
@@ -254,6 +303,7 @@ impl<'a> Customer<'a> {
                 self.sandboxes.extend(child.as_deref().map(Own::new));
             }
             (9..11, _) => drop(self.execute(own, 3)),
+            (11..13, _) if own.either(false, true) => self.outlive_a_run(own),
             _ => drop(self.execute(own, 1)),
         }
     }

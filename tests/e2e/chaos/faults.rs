@@ -38,16 +38,20 @@ pub enum Fault {
     Kill(Role),
     Freeze(Role),
     TerminateWorker,
-    WipeWorker { keep_id: bool },
+    WipeWorker {
+        keep_id: bool,
+    },
     RestartPostgres,
     CrashPostgres,
+    /// The open connections never answer again, and are not reset.
+    SilentFailover,
     StoreFails,
     StoreIsLate,
     StoreLosesAnswers,
 }
 
 impl Fault {
-    pub const ALL: [Self; 16] = {
+    pub const ALL: [Self; 17] = {
         use Fault::*;
         use Role::*;
         [
@@ -64,6 +68,7 @@ impl Fault {
             WipeWorker { keep_id: false },
             RestartPostgres,
             CrashPostgres,
+            SilentFailover,
             StoreFails,
             StoreIsLate,
             StoreLosesAnswers,
@@ -173,6 +178,7 @@ impl<'a> Nemesis<'a> {
             Fault::WipeWorker { keep_id } => self.berm.wipe_worker(blow.number, keep_id),
             Fault::RestartPostgres => self.berm.database.stop(),
             Fault::CrashPostgres => self.berm.database.crash(),
+            Fault::SilentFailover => self.berm.database.tap().go_silent(),
             Fault::StoreFails => self.bucket.tap.on_steps(sometimes(&[
                 Fate::Pass,
                 Fate::Cut,

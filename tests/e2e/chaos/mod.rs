@@ -34,6 +34,8 @@ fn run(plan: &Plan) -> Vec<String> {
     let complaints =
         [r#""level":"WARN""#, r#""duty":"garbage""#, r#""duty":"leftovers""#, "not saved", "not be saved"];
     let setup = Setup::containers()
+        .tapping_postgres()
+        .set("DATABASE_TIMEOUT_SECONDS", 3)
         .lease(2)
         .set("CHECKPOINT_SECONDS", 2)
         .set("DRAIN_SECONDS", 1)

@@ -68,3 +68,45 @@ fn guests_carry_on_after_postgres_was_away_for_longer_than_the_lease() {
     assert_eq!(app.sh("cat /tmp/x; pgrep -x sleep"), format!("volatile\n{process}"));
     assert_eq!(app.events(), ["created:request", "starting:request", "running:request"]);
 }
+
+#[test]
+fn all_output_is_kept_when_the_guest_dies() {
+    let berm = setup().expecting(&["restarting the sandbox"]).start();
+    let run = berm.environment().submit(json!({ "command": "seq 20000; echo important; sleep 600" }));
+    let output = || berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes;
+    wait_until("the output", || output().ends_with(b"important\n"));
+    let streamed = output();
+    berm.guests(1)[0].signal(Signal::KILL);
+
+    let ended = berm.ended(&format!("/v1/runs/{}", text(&run["id"])));
+    assert_eq!(
+        [&ended["status"], &ended["truncated"], &ended["outputIncomplete"]],
+        [&json!("interrupted"), &json!(true), &json!(false)]
+    );
+    assert!(
+        streamed.len() == 108_904
+            && output() == streamed
+            && text(&ended["output"]).as_bytes() == &streamed[..64 << 10]
+    );
+}
+
+#[test]
+fn a_patch_holds_only_its_own_runs_changes_after_the_worker_has_crashed() {
+    let mut berm = setup().start();
+    let environment = berm.environment();
+    environment.sh("seq 3 | tee edited later other");
+    let doomed = environment.submit(
+        json!({ "command": "echo 4 | tee -a edited later new; rm other; sync; echo synced; sleep 600" }),
+    );
+    wait_until("the writes", || {
+        berm.get(&format!("/v1/runs/{}/output", text(&doomed["id"]))).bytes.ends_with(b"synced\n")
+    });
+    berm.kill_worker(1);
+    berm.start_worker(1);
+    environment.settled(&doomed);
+
+    let next = environment.run("echo 5 >>later");
+    let patch = String::from_utf8(berm.get(&format!("/v1/runs/{}/diff", text(&next["id"]))).bytes).unwrap();
+    assert_eq!(next["diff"]["files"], json!([{ "path": "later", "change": "modified" }]));
+    assert!(patch.ends_with("@@ -2,3 +2,4 @@\n 2\n 3\n 4\n+5\n"), "{patch}");
+}

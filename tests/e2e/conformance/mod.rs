@@ -5,6 +5,7 @@ mod diffs;
 mod faults;
 mod files;
 mod isolation;
+mod linux;
 mod network;
 mod pausing;
 mod saving;

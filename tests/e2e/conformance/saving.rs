@@ -1,6 +1,6 @@
 use std::fs;
 
-use berm_harness::{column, wait_until};
+use berm_harness::{Environment, column, wait_for, wait_until};
 use serde_json::json;
 
 use super::setup;
@@ -77,4 +77,41 @@ fn unsynced_writes_of_a_busy_sandbox_are_checkpointed_by_themselves() {
     berm.start_worker(2);
     wait_until("the recovery", || app.events().contains(&"state_lost:worker_lost".into()));
     assert_eq!(app.sh("sha256sum data; grep -vE '^[0-9]{9}$' log; test -s log"), hash);
+}
+
+/// Root can make cgroups below its command's, and in a MicroVM can move to any other.
+#[test]
+fn the_writes_of_a_process_that_has_left_its_cgroup_are_kept() {
+    let berm = setup().set("HIBERNATE_SECONDS", 3600).start();
+    let own = "/run/berm/cgroup/$(basename $(grep ^0:: /proc/self/cgroup))/below";
+    let mut hideouts = vec![own];
+    if berm_harness::driver() != "container" {
+        hideouts.extend(["/run/berm/cgroup/beside", "/sys/fs/cgroup", "/sys/fs/cgroup/outside"]);
+    }
+    let environment = berm.environment();
+    let lines = |of: &Environment| of.get("/files/log").data(200)["lineCount"].as_u64().unwrap();
+    for hideout in hideouts {
+        environment.sh(&format!(
+            "rm -f log; (cgroup={hideout}; mkdir -p $cgroup; echo $BASHPID >$cgroup/cgroup.procs || exit
+                while :; do echo line >>log; sync log; sleep 0.1; done) & until [ -s log ]; do sleep 0.1; done"
+        ));
+        // The read wakes it, and it goes on writing after the checkpoint.
+        lines(&environment);
+        environment.post("/checkpoints", json!({})).send().data(201);
+        let at_checkpoint = lines(&environment);
+        let seen = wait_for("more lines", || Some(lines(&environment)).filter(|seen| *seen > at_checkpoint));
+        assert!(lines(&environment.fork()) >= seen, "{hideout}");
+
+        // A pause freezes it, so nothing is written after the pause's checkpoint.
+        environment.sh("true");
+        environment.await_state("paused");
+        assert_eq!(
+            berm.database
+                .sql(&format!("SELECT unsaved FROM sandboxes WHERE owner_id = '{}'", environment.id)),
+            ["f"]
+        );
+        let at_pause = lines(&environment.fork());
+        environment.stop();
+        assert_eq!(lines(&environment), at_pause, "{hideout}");
+    }
 }

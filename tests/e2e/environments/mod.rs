@@ -5,6 +5,7 @@ pub mod diffs;
 mod forks;
 mod model;
 mod output;
+mod patches;
 mod repositories;
 mod resource;
 mod rollbacks;

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 
-use berm_harness::{Client, Setup, text};
+use berm_harness::{Client, Setup, text, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -72,4 +72,52 @@ fn a_stream_ends_with_its_run_when_the_worker_dies() {
     berm.kill_worker(1);
     berm.start_worker(1);
     assert_eq!(events.last().unwrap().2["status"], "interrupted");
+}
+
+#[test]
+fn output_outlives_its_worker_and_the_run_says_that_its_end_may_be_missing() {
+    let mut berm = Setup::containers().start();
+    let environment = berm.environment();
+    let command = "for round in 1 2 3; do seq 20000; until [ -e go-$round ]; do sleep 0.05; done; done; echo important; sleep 600";
+    let run = environment.submit(json!({ "command": command }));
+    let numbers: String = (1..=20_000).map(|number| format!("{number}\n")).collect();
+    let expected = numbers.repeat(3) + "important\n";
+    let await_saved = |bytes: usize| {
+        wait_until("the output to be saved", || {
+            berm.database.sql("SELECT output_bytes FROM runs") == [bytes.to_string()]
+        });
+    };
+    for round in 1..=3 {
+        await_saved(round * numbers.len());
+        environment.request("PUT", &format!("/files/go-{round}?immediate=true")).send().expect(200);
+    }
+    await_saved(expected.len());
+    berm.wipe_worker(1, true);
+    berm.start_worker(1);
+
+    let ended = environment.settled(&run);
+    assert_eq!(
+        [&ended["status"], &ended["truncated"], &ended["outputIncomplete"]],
+        [&json!("interrupted"), &json!(true), &json!(true)]
+    );
+    for offset in
+        [0, 1, numbers.len(), 2 * numbers.len() + 7, expected.len() - 3, expected.len(), expected.len() + 1]
+    {
+        let output = berm.get(&format!("/v1/runs/{}/output?offset={offset}", text(&run["id"]))).bytes;
+        assert!(output == expected.as_bytes().get(offset..).unwrap_or_default(), "{offset}");
+    }
+}
+
+#[test]
+fn a_command_keeps_what_it_had_printed_when_its_guest_dies() {
+    let berm = Setup::containers().expecting(&["restarting the sandbox"]).start();
+    let app = berm.app();
+    let job = app.command("echo important; sleep 0.5; touch printed; sleep 100").queue();
+    wait_until("the command to print", || app.get("/files/printed").status == 200);
+    berm.guests(1)[0].signal(Signal::KILL);
+    let command = berm.job_ended(&job)["result"].take();
+    assert_eq!(
+        [&command["status"], &command["output"], &command["truncated"]],
+        [&json!("interrupted"), &json!("important\n"), &json!(false)]
+    );
 }

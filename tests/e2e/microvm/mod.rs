@@ -2,7 +2,9 @@
 
 mod confinement;
 mod hibernation;
+mod main_paths;
 mod starting;
+mod trial;
 
 use berm_harness::{Setup, microvm_driver};
 

@@ -98,3 +98,14 @@ fn terminals_are_guarded_limited_and_end_with_their_sandbox() {
     environment.stop();
     assert_ne!(terminals[0].finish().0, Some(0));
 }
+
+#[test]
+fn a_stop_ends_a_terminals_hold_on_the_pause() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    environment.terminal("command=true").unwrap().finish();
+    wait_until("the hold", || berm.database.sql("SELECT awake_until > now() FROM sandboxes") == ["t"]);
+    environment.stop();
+    environment.sh("true");
+    environment.await_state("paused");
+}

@@ -53,6 +53,14 @@ impl Cluster {
             output_of(cluster.berm(&["copy-store", url]).env_remove("BERM_STORE_URL"));
             output_of(&mut cluster.berm(&["adopt-store"]));
         }
+        if let Some(release) = cluster.setup.release.clone() {
+            crate::release::restore(&release, &cluster);
+            cluster.client = Client::new("", fs::read_to_string(release.join("token")).unwrap().trim());
+            output_of(&mut cluster.berm(&["migrate"]));
+        }
+        if cluster.setup.taps_postgres {
+            cluster.set("DATABASE_URL", cluster.database.tapped_url());
+        }
         cluster.start_roles(cluster.setup.workers);
         cluster
     }
@@ -205,6 +213,12 @@ impl Cluster {
         assert!(self.shut_down(), "a process did not end well");
         self.database.stop();
         self.database.start();
+        self.start_roles(1);
+    }
+
+    /// Ends each role well, and starts it again with the settings as they are now. The API moves.
+    pub fn restart_roles(&mut self) {
+        assert!(self.shut_down(), "a process did not end well");
         self.start_roles(1);
     }
 

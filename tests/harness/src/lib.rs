@@ -14,6 +14,7 @@ mod dev;
 mod internet;
 mod process;
 mod project;
+mod release;
 mod sandboxes;
 mod setup;
 mod tap;
@@ -59,14 +60,16 @@ pub fn microvm_driver() -> String {
     Some(driver()).filter(|driver| driver != "container").unwrap_or("qemu".into())
 }
 
-/// The binary that was built together with this test.
+/// `BERM_TEST_BINARY`, else the binary that was built together with this test.
 pub fn binary() -> PathBuf {
-    std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("berm")
+    let built_with_test = || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("berm");
+    std::env::var_os("BERM_TEST_BINARY").map_or_else(built_with_test, PathBuf::from)
 }
 
-/// The binary, with none of the caller's settings but those that say where programs and the cache are.
+/// The binary, with none of the caller's settings but those that say where programs, packages and the
+/// cache are.
 pub fn berm() -> Command {
-    let kept = ["BERM_CACHE_DIR", "BERM_POSTGRES_BIN", "BERM_CLOUD_HYPERVISOR"];
+    let kept = ["BERM_CACHE_DIR", "BERM_DEBIAN_MIRROR", "BERM_POSTGRES_BIN", "BERM_CLOUD_HYPERVISOR"];
     let mut command = Command::new(binary());
     for (name, _) in
         std::env::vars().filter(|(name, _)| name.starts_with("BERM_") && !kept.contains(&&**name))
@@ -124,6 +127,11 @@ pub fn output_of(command: &mut Command) -> String {
 #[track_caller]
 pub fn bash(folder: impl AsRef<std::path::Path>, script: &str) -> String {
     output_of(Command::new("bash").args(["-ec", script]).current_dir(folder))
+}
+
+/// An address on loopback that was free a moment ago, for a server that cannot choose its own.
+pub fn free_address() -> std::net::SocketAddr {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
 /// For a path or a query.

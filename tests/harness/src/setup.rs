@@ -10,12 +10,21 @@ pub struct Setup {
     pub(crate) workers: usize,
     pub(crate) expected: Vec<&'static str>,
     pub(crate) resolver: Option<PathBuf>,
+    pub(crate) taps_postgres: bool,
+    pub(crate) release: Option<PathBuf>,
 }
 
 impl Setup {
     pub fn new(driver: &str) -> Self {
         let isolation = if driver == "container" { "container" } else { "microvm" };
-        let setup = Self { settings: BTreeMap::new(), workers: 1, expected: Vec::new(), resolver: None };
+        let setup = Self {
+            settings: BTreeMap::new(),
+            workers: 1,
+            expected: Vec::new(),
+            resolver: None,
+            taps_postgres: false,
+            release: None,
+        };
         setup
             .set("DRIVER", driver)
             .set("ISOLATION", isolation)
@@ -44,6 +53,16 @@ impl Setup {
     /// Workers use the `resolv.conf` in this folder.
     pub(crate) fn resolving_by(self, folder: &Path) -> Self {
         Self { resolver: Some(folder.into()), ..self }
+    }
+
+    /// Every role reaches Postgres through [`crate::Database::tap`].
+    pub fn tapping_postgres(self) -> Self {
+        Self { taps_postgres: true, ..self }
+    }
+
+    /// Begins with what a release has stored, in a folder that `tests/formats/record-release` made.
+    pub fn upgraded_from(self, release: PathBuf) -> Self {
+        Self { release: Some(release), ..self }
     }
 
     pub fn lease(self, seconds: u32) -> Self {

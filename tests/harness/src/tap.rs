@@ -2,8 +2,8 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -27,6 +27,8 @@ pub struct Tap {
     pub address: SocketAddr,
     rule: Arc<Rule>,
     closed: Arc<AtomicBool>,
+    /// How often it has gone silent.
+    silences: Arc<AtomicUsize>,
 }
 
 impl Tap {
@@ -36,12 +38,14 @@ impl Tap {
             address: listener.local_addr().unwrap(),
             rule: Arc::new(Mutex::new(Box::new(|_| Fate::Pass))),
             closed: Arc::default(),
+            silences: Arc::default(),
         };
-        let (rule, closed) = (tap.rule.clone(), tap.closed.clone());
+        let (rule, closed, silences) = (tap.rule.clone(), tap.closed.clone(), tap.silences.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !closed.load(SeqCst)) {
-                let rule = rule.clone();
-                thread::spawn(move || carry(&client, &TcpStream::connect(server)?, &rule));
+                let (rule, silences, at_start) = (rule.clone(), silences.clone(), silences.load(SeqCst));
+                let is_silent = move || silences.load(SeqCst) != at_start;
+                thread::spawn(move || carry(&client, &TcpStream::connect(server)?, &rule, &is_silent));
             }
         });
         tap
@@ -62,6 +66,12 @@ impl Tap {
                 _ => Fate::Pass,
             }
         });
+    }
+
+    /// As after a failover: the connections that are open now never carry anything again, and are not
+    /// closed either. New ones work.
+    pub fn go_silent(&self) {
+        self.silences.fetch_add(1, SeqCst);
     }
 
     pub fn pass_all(&self) {
@@ -87,15 +97,27 @@ fn each_piece(mut source: &TcpStream, mut take: impl FnMut(&[u8]) -> io::Result<
     }
 }
 
-fn carry(mut client: &TcpStream, mut server: &TcpStream, rule: &Rule) -> io::Result<()> {
+fn carry(
+    mut client: &TcpStream,
+    mut server: &TcpStream,
+    rule: &Rule,
+    is_silent: &(impl Fn() -> bool + Sync),
+) -> io::Result<()> {
     let (is_deaf, cut) = (&AtomicBool::new(false), || Err(io::ErrorKind::ConnectionAborted.into()));
     thread::scope(|scope| {
         scope.spawn(move || {
-            each_piece(server, |piece| if is_deaf.load(SeqCst) { cut() } else { client.write_all(piece) })
-                .ok();
-            client.shutdown(Shutdown::Both)
+            each_piece(server, |piece| match (is_silent(), is_deaf.load(SeqCst)) {
+                (true, _) => Ok(()),
+                (false, true) => cut(),
+                (false, false) => client.write_all(piece),
+            })
+            .ok();
+            if is_silent() { Ok(()) } else { client.shutdown(Shutdown::Both) }
         });
         each_piece(client, |piece| {
+            if is_silent() {
+                return Ok(());
+            }
             let fate = rule.lock().unwrap()(piece);
             match fate {
                 Fate::Pass => {}

@@ -140,6 +140,7 @@ impl Terminal {
         while !String::from_utf8_lossy(&self.output).contains(text) {
             match self.socket.read() {
                 Ok(Message::Binary(bytes)) => self.output.extend(bytes),
+                Ok(Message::Ping(_)) => {}
                 other => panic!("{other:?} came after {:?}", String::from_utf8_lossy(&self.output)),
             }
         }

@@ -1,0 +1,6 @@
+//! The services and hosts that operators really have.
+
+mod mirrors;
+mod postgres;
+mod proxy;
+mod store;

@@ -1,0 +1,63 @@
+//! One pass through all that a driver must do, with few guests, for hosts on which the suites take hours.
+
+use std::fs;
+
+use berm_harness::{Internet, Pid, microvm_driver, output_of, text, wait_until};
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::setup;
+
+/// Whether it holds a share of the host's `fs.aio-max-nr`.
+fn uses_aio(vmm: &Pid) -> bool {
+    fs::read_to_string(format!("/proc/{}/maps", vmm.id)).unwrap().contains("[aio]")
+}
+
+#[test]
+fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
+    let internet = Internet::start();
+    let settings = setup()
+        .set("HIBERNATE_SECONDS", 3600)
+        .set("DRAIN_SECONDS", 900)
+        .expecting(&["restarting the sandbox"]);
+    let mut berm = internet.behind(settings).start();
+    let report = output_of(&mut berm.berm(&["doctor"]));
+    let vmm = if microvm_driver() == "qemu" { "QEMU" } else { "cloud-hypervisor" };
+    assert!(
+        report.lines().any(|line| line.contains(vmm) && line.contains("snapshots and restores a guest")),
+        "{report}"
+    );
+
+    let app = berm.app();
+    assert_eq!(app.sh("echo kept >file; cat /proc/2/comm"), "kthreadd");
+    assert!(!uses_aio(&berm.guests(1)[0]));
+    app.stop();
+    assert_eq!(app.sh("git show HEAD:file"), "kept");
+    app.request("DELETE", "").send().expect(200);
+    wait_until("the App's guest to end", || berm.guests(1).is_empty());
+
+    let source = berm.environment();
+    let run = source
+        .run("echo one >a; echo two >/etc/b; echo in memory >/dev/shm/c; sleep 9000 & echo $! >/dev/shm/pid");
+    assert_eq!(run["diff"]["files"], json!([{ "path": "a", "change": "added" }]));
+    let fetch = r"exec 3<>/dev/tcp/a.test/80; printf 'GET /hello HTTP/1.0\r\n\r\n' >&3; tail -1 <&3";
+    assert_eq!(source.sh(fetch), "hello");
+    source.await_state("paused");
+
+    // A worker that ends writes the memory of its paused guests to disk.
+    berm.stop_worker(1);
+    berm.start_worker(1);
+    assert_eq!(source.sh("cat /dev/shm/c; cat /proc/$(</dev/shm/pid)/comm"), "in memory\nsleep");
+    assert!(source.events().contains(&"hibernated:shutdown".into()), "{:?}", source.events());
+    assert_eq!(source.read()["runtime"]["coldRestarts"], 0);
+
+    let child = source.fork();
+    source.stop();
+    assert_eq!(child.sh("cat a /etc/b; ls /dev/shm"), "one\ntwo");
+    let doomed = child.submit(json!({ "command": "echo begun; sleep 9000", "timeoutSeconds": 9000 }));
+    wait_until("the Run", || !berm.get(&format!("/v1/runs/{}/output", text(&doomed["id"]))).bytes.is_empty());
+    berm.guests(1)[0].signal(Signal::KILL);
+    assert_eq!(child.settled(&doomed)["output"], "begun\n");
+    assert_eq!(child.sh("cat a"), "one");
+    child.stop();
+}

@@ -1,0 +1,185 @@
+//! What a release has stored opens whole, and a migration disturbs no running process.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use berm_harness::{
+    App, Client, Cluster, Environment, Setup, bash, column, output_of, source, text, wait_until,
+};
+use serde_json::{Value, json};
+
+use crate::cli::User;
+
+/// Fields that tell of the present, or of the default image that the recording leaves out.
+const CHANGING_FIELDS: [&str; 2] = ["runtime", "digest"];
+
+/// Today's answers may have more fields.
+#[track_caller]
+fn require_within(old: &Value, new: &Value, place: &str) {
+    match (old, new) {
+        (Value::Object(fields), Value::Object(_)) => {
+            for (name, value) in fields.iter().filter(|(name, _)| !CHANGING_FIELDS.contains(&name.as_str())) {
+                require_within(value, &new[name], &format!("{place}.{name}"));
+            }
+        }
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            old.iter().zip(new).for_each(|(old, new)| require_within(old, new, place));
+        }
+        _ => assert_eq!(old, new, "{place}"),
+    }
+}
+
+/// Reads and retries get what they got from the release.
+fn require_same_answers(berm: &Cluster, release: &Path) {
+    for line in fs::read_to_string(release.join("answers.jsonl")).unwrap().lines() {
+        let recorded: Value = line.parse().unwrap();
+        let [method, path, key, body] = ["method", "path", "key", "body"].map(|field| text(&recorded[field]));
+        let request = berm.request(method, path);
+        let reply =
+            if key.is_empty() { request } else { request.key(key).json(&body.parse().unwrap()) }.send();
+        assert!(reply.status < 300, "{path}: {}", reply.body);
+        if recorded["sha256"].is_null() {
+            require_within(&recorded["json"], &reply.body, path);
+        } else {
+            fs::write(berm.folder().join("answer"), reply.bytes).unwrap();
+            assert_eq!(bash(berm.folder(), "sha256sum <answer | cut -c1-64"), recorded["sha256"], "{path}");
+        }
+    }
+}
+
+fn environment_named(client: &Client, name: &str) -> Environment {
+    let id = column(&client.get(&format!("/v1/environments?name={name}")).data(200), "id").remove(0);
+    Environment { client: client.clone(), path: format!("/v1/environments/{id}"), id }
+}
+
+#[test]
+fn all_that_release_438060e_stored_opens_whole() {
+    let release = source("tests/formats/release-438060e");
+    let berm = Setup::containers().upgraded_from(release.clone()).start();
+    require_same_answers(&berm, &release);
+    assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
+    assert_eq!(environment_named(&berm, "tiny").get("/files/hello").data(200)["content"], "from the image\n");
+    assert_eq!(environment_named(&berm, "child").sh("cat a"), "child\nqueued");
+
+    let work = environment_named(&berm, "work");
+    let look = "cat a /etc/b count; readlink link; stat -c %a a; wc -c <text; od -An -tx1 binary";
+    assert_eq!(work.sh(look), "one\ntwo\nkept\nonce\na\n750\n102400\n 00 01");
+    assert_eq!(work.sh("grep -o tool-key-value $BERM_MCP_CONFIG"), "[secret:TOOL_KEY]");
+    let session = work.get("/sessions").data(200)[0]["id"].take();
+    assert_eq!(
+        work.settled(&work.submit(json!({ "prompt": "Act.", "sessionId": session })))["output"],
+        "Plan. Act."
+    );
+
+    // The release kept nothing of a large file to make a patch from.
+    let user = User::new(&berm);
+    assert_eq!(
+        user.sh("berm run work 'echo last >>large'; berm env diff work --json | jq -r '.files[].path'"),
+        "large"
+    );
+    user.sh("(yes row || true) | head -c 2M >large; berm env diff work | git apply; berm env pull work large - | cmp - large");
+    assert_eq!(
+        user.sh("berm env rollback work first; berm run work 'cat a; ls | xargs'"),
+        "one\na binary large link"
+    );
+
+    let id = column(&berm.get("/api/apps").expect(200)["results"], "id").remove(0);
+    let app = App { client: Client::clone(&berm), path: format!("/api/apps/{id}"), id };
+    assert_eq!(app.sh("cat price; git fsck; echo sk-of-the-release"), "12\n[secret:API_KEY]");
+    let commits = app.get("/commits").expect(200)["results"].take();
+    app.restore(
+        commits.as_array().unwrap().iter().find(|commit| commit["message"] == "Set a price").unwrap(),
+    );
+    assert_eq!(app.sh("cat price"), "10");
+
+    // Two tasks were done, and the third had run but was not collected.
+    user.sh(&format!("cp -r {release:?}/batch {release:?}/tasks .; echo 'tail -1 a | tee result' >>tasks"));
+    user.fails("berm batch work tasks --out batch", 1, "3 of 4 tasks exited with 0");
+    assert_eq!(user.sh("cat batch/*/output | xargs; git apply batch/3/patch; cat result"), "1 2 3 two\n3");
+}
+
+/// Uses most of the API's statements, so that each connection has them prepared.
+fn work_a_round(berm: &Cluster, app: &App, environment: &Environment) {
+    app.sh("date +%N >file");
+    app.commit("Change");
+    app.request("PUT", "/secrets/KEY").json(&json!({ "value": "some value" })).send().expect(200);
+    environment.sh("date +%N >file");
+    environment.fork().request("DELETE", "").send().expect(200);
+    for list in ["", "/commits", "/secrets", "/events", "/logs", "/deployments"] {
+        app.get(list).expect(200);
+    }
+    for list in ["", "/runs", "/checkpoints", "/sessions", "/mcp-servers", "/events", "/usage"] {
+        environment.get(list).expect(200);
+    }
+    for list in ["jobs", "environments", "images", "workers", "tokens", "projects", "queue", "balance"] {
+        berm.get(&format!("/v1/{list}")).expect(200);
+    }
+}
+
+#[test]
+fn a_migration_that_adds_columns_disturbs_no_running_process() {
+    let berm = Setup::containers().start();
+    let (app, environment, waiting) = (berm.app(), berm.environment(), berm.environment());
+    let run = waiting.submit(json!({ "command": "until [ -e go ]; do sleep 0.1; done; echo undisturbed" }));
+    wait_until("the Run to start", || berm.job(text(&run["jobId"]))["status"] == "running");
+    work_a_round(&berm, &app, &environment);
+
+    let is_migrated = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for table in berm.database.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'") {
+                berm.database.sql(&format!("ALTER TABLE {table} ADD COLUMN x text"));
+            }
+            is_migrated.store(true, SeqCst);
+        });
+        wait_until("the migration", || {
+            let was_migrated = is_migrated.load(SeqCst);
+            work_a_round(&berm, &app, &environment);
+            was_migrated
+        });
+    });
+    waiting.request("PUT", "/files/go?immediate=true").send().expect(200);
+    assert_eq!(waiting.settled(&run)["output"], "undisturbed\n");
+    assert_eq!(
+        berm.database.sql("SELECT kind FROM events WHERE kind IN ('cold_restart', 'state_lost')"),
+        [""; 0]
+    );
+}
+
+#[test]
+fn a_migration_that_waits_for_a_table_lets_requests_pass_and_ends_once_it_is_free() {
+    let berm = Setup::containers().workers(0).start();
+    let environment = berm.environment();
+    berm.database.sql(
+        "ALTER TABLE runs DROP output_parts, DROP output_tail, DROP output_incomplete, DROP patch_error, DROP diff_bytes;
+         DELETE FROM _sqlx_migrations WHERE version = 2;
+         CREATE TABLE let_go ()",
+    );
+    let hold = "DO $$ BEGIN LOCK runs IN ACCESS SHARE MODE;
+        FOR tries IN 1..1800 LOOP EXIT WHEN EXISTS (SELECT FROM let_go); PERFORM pg_sleep(0.1); END LOOP; END $$";
+    let locks = |is_granted: bool| {
+        let select =
+            format!("SELECT 1 FROM pg_locks WHERE relation = 'runs'::regclass AND granted = {is_granted}");
+        berm.database.sql(&select).len()
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| berm.database.sql(hold));
+        wait_until("the table to be held", || locks(true) > 0);
+        let migration = scope.spawn(|| output_of(&mut berm.berm(&["migrate"])));
+        wait_until("the migration to wait", || locks(false) > 0);
+        // This would queue behind the migration for as long as that waits.
+        berm.database.sql("SELECT count(*) FROM runs");
+        assert!(!migration.is_finished());
+        berm.database.sql("INSERT INTO let_go DEFAULT VALUES");
+    });
+    environment.get("/runs").expect(200);
+    environment.request("DELETE", "").send().expect(200);
+}
+
+#[test]
+fn no_statement_returns_every_column() {
+    let stars = r"grep -rnE --include='*.rs' '(SELECT|RETURNING|,) (\w+\.)?\*( FROM|,|.$)' api core ops scheduler worker/src || true";
+    assert_eq!(bash(source(""), stars), "");
+}
