@@ -155,18 +155,18 @@ fn the_manuals_examples_print_what_they_say() {
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
     for page in [
         include_str!("../../README.md"),
-        include_str!("../../docs/cli.md"),
-        include_str!("../../docs/clients.md"),
+        include_str!("../../docs/users/cli.md"),
+        include_str!("../../docs/users/clients.md"),
     ] {
         let user = User::new(&dev);
         berm_harness::run_examples(page, "# → ", &mut user.bash());
     }
     for page in [
-        include_str!("../../docs/apps.md"),
-        include_str!("../../docs/files.md"),
-        include_str!("../../docs/environments.md"),
-        include_str!("../../docs/network.md"),
-        include_str!("../../docs/deploying.md"),
+        include_str!("../../docs/users/apps.md"),
+        include_str!("../../docs/users/files.md"),
+        include_str!("../../docs/users/environments.md"),
+        include_str!("../../docs/users/network.md"),
+        include_str!("../../docs/users/deploying.md"),
     ] {
         let (scratch, mut bash) = (tempfile::tempdir().unwrap(), Command::new("bash"));
         berm_harness::run_examples(

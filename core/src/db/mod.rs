@@ -97,7 +97,7 @@ pub async fn migrate(pool: &PgPool) -> Result<()> {
     let _rewriting_a_table_takes_long = watchdog::suspend();
     PostgresStorage::setup(pool)
         .await
-        .context("set up the queue's tables (docs/fleet.md lists the grants)")?;
+        .context("set up the queue's tables (docs/operators/fleet.md lists the grants)")?;
     for _ in 0..MIGRATION_ATTEMPTS {
         // A new connection each time, because a failed run keeps its advisory lock.
         let mut connection = connect_once(&pool.connect_options()).await?;
@@ -106,7 +106,9 @@ pub async fn migrate(pool: &PgPool) -> Result<()> {
         connection.close().await?;
         match migrated {
             Err(error) if has_given_way(&error) => sleep(Duration::from_secs(1)).await,
-            migrated => return migrated.context("migrate the database (docs/fleet.md lists the grants)"),
+            migrated => {
+                return migrated.context("migrate the database (docs/operators/fleet.md lists the grants)");
+            }
         }
     }
     Err(anyhow!("the database was not migrated, because another session keeps its tables locked"))

@@ -100,8 +100,7 @@ async fn check_cloud_hypervisor(
     settings: &berm_worker::Settings,
     kvm_cure: &str,
 ) -> Result<()> {
-    let install =
-        "put an official release, v52 or later, on PATH or in BERM_CLOUD_HYPERVISOR (see docs/drivers.md)";
+    let install = "put an official release, v52 or later, on PATH or in BERM_CLOUD_HYPERVISOR (see docs/operators/drivers.md)";
     match MicroVms::cloud_hypervisor(settings).await {
         Ok(found) => report.line("cloud-hypervisor", false, trial_outcome(&found), SNAPSHOT_CURE),
         Err(error) => {

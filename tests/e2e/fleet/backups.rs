@@ -8,8 +8,9 @@ use serde_json::json;
 
 /// Runs one section's commands, with a fleet's variables.
 fn follow(heading: &str, berm: &Cluster, variables: &[(&str, &str)]) {
-    let section =
-        include_str!("../../../docs/backups.md").split("\n## ").find(|section| section.starts_with(heading));
+    let section = include_str!("../../../docs/operators/backups.md")
+        .split("\n## ")
+        .find(|section| section.starts_with(heading));
     let path = format!("{}:{}", binary().with_file_name("").display(), std::env::var("PATH").unwrap());
     let (fleet, mut bash) = (berm.berm(&[]), Command::new("bash"));
     bash.envs(fleet.get_envs().filter_map(|(name, value)| Some((name, value?))))

@@ -91,7 +91,7 @@ fn it_works_through_pgbouncer_in_session_mode() {
 #[test]
 fn a_role_with_only_the_grants_of_the_manual_is_enough() {
     let mut berm = Setup::containers().workers(0).start();
-    let page = include_str!("../../../docs/fleet.md");
+    let page = include_str!("../../../docs/operators/fleet.md");
     let grants = page.split("```sql\n").nth(1).unwrap().split("```").next().unwrap();
     let mut url = Url::parse(&berm.database.url()).unwrap();
     fs::write(berm.folder().join("grants.sql"), grants).unwrap();

@@ -45,7 +45,7 @@ impl Nginx {
 fn events_arrive_live_and_quiet_streams_outlast_the_proxys_idle_limit() {
     let berm = Setup::containers().start();
     let by_default = Nginx::before(&berm, "location / { proxy_pass http://127.0.0.1:7070; }");
-    let page = include_str!("../../../docs/fleet.md");
+    let page = include_str!("../../../docs/operators/fleet.md");
     let by_manual =
         Nginx::before(&berm, page.split("```nginx\n").nth(1).unwrap().split("```").next().unwrap());
 
