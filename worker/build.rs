@@ -7,7 +7,8 @@ use std::{env, fs};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    for input in ["guest", "../Cargo.toml", "../Cargo.lock"] {
+    for input in ["../guest", "../crates/protocol", "../crates/sandbox-os", "../Cargo.toml", "../Cargo.lock"]
+    {
         println!("cargo::rerun-if-changed={input}");
     }
     // OUT_DIR is <target>/<profile>/build/<package>/out. One build of the agent serves all profiles.

@@ -1,41 +1,38 @@
 //! The HTTP API. It keeps no state of its own: any process answers any request, and any retry.
 
-mod admission;
-mod auth;
-mod body;
-mod check;
+mod apps;
 mod console;
+mod events;
+mod files;
 mod gateway;
-mod input;
-mod listening;
+mod http;
+mod jobs;
 mod mcp;
-mod messages;
-mod mutation;
 mod openapi;
-mod reply;
-mod revocation;
-mod routes;
-mod visits;
-mod waiting;
+mod router;
+mod rpc;
+mod service;
+mod specs;
+mod v1;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-
-use berm_core::calls::Calls;
-use berm_core::master_key::MasterKey;
+use berm_core::db;
+use berm_core::db::master_key::MasterKey;
+use berm_core::engine::jobs::ENDED_CHANNEL;
+use berm_core::engine::sandboxes::Isolation;
 use berm_core::network::normal_domain;
-use berm_core::sandboxes::Isolation;
+use berm_core::rpc::Calls;
 use berm_core::store::Store;
-use berm_core::{db, jobs};
 use clap::{Args, value_parser};
 use sqlx::PgPool;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use self::mutation::Turns;
-use self::waiting::Waiters;
+use self::http::idempotency::Turns;
+use self::jobs::waiting::Waiters;
 
 #[derive(Debug, Clone, Args)]
 #[group(id = "api")]
@@ -113,12 +110,12 @@ pub async fn run(
     });
 
     // Round the whole router, so that nothing meant for the API's replies is added to an App's.
-    let router = axum::Router::new().fallback_service(routes::router(api.clone())?);
+    let router = axum::Router::new().fallback_service(router::router(api.clone())?);
     let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::divert));
     tracing::info!(%address, "ready");
     tokio::select! {
-        () = listening::serve(listener, router, &shutdown) => {}
-        () = db::listen(&api.pool, jobs::ENDED_CHANNEL, |job| api.waiters.wake(job)) => {}
+        () = http::server::serve(listener, router, &shutdown) => {}
+        () = db::listen(&api.pool, ENDED_CHANNEL, |job| api.waiters.wake(job)) => {}
 
     }
     Ok(())

@@ -6,8 +6,8 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
-use crate::reply::{self, ApiError, Data, V1Error};
-use crate::routes::jobs::JobView;
+use crate::http::reply::{self, ApiError, Data, V1Error};
+use crate::v1::jobs::JobView;
 
 #[derive(OpenApi)]
 #[openapi(

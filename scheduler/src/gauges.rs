@@ -1,17 +1,17 @@
 //! Measures the fleet as a whole. Every scheduler reports the same.
 
 use anyhow::Result;
-use berm_core::queue;
+use berm_core::engine::queue_stats;
 use metrics::gauge;
 use sqlx::PgPool;
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    let sample = queue::measure(pool).await?;
+    let sample = queue_stats::measure(pool).await?;
     for (awaited, waiting) in [("worker", &sample.for_worker), ("sandbox", &sample.for_sandbox)] {
         gauge!("berm_queue_depth", "for" => awaited).set(waiting.jobs);
         gauge!("berm_queue_age_seconds", "for" => awaited).set(waiting.seconds);
     }
-    queue::record(pool, &sample).await?;
+    queue_stats::record(pool, &sample).await?;
 
     let select =
         "SELECT status, count(id)::float8 FROM unnest(ARRAY['ready', 'draining', 'drained', 'lost']) status

@@ -1,35 +1,29 @@
 //! The scheduler. Each duty is one pass over the database that takes no input, locks with
 //! `SKIP LOCKED` and checks again under the lock, so any number of schedulers may run.
 
-mod contact;
-mod deadlines;
-mod deliveries;
-mod draining;
-mod garbage;
+mod cleanup;
 mod gauges;
-mod history;
-mod idle;
-mod leftovers;
-mod placing;
-mod recovery;
-mod retiring;
-mod room;
-mod turns;
+mod lifecycle;
+mod placement;
 
 use std::time::Duration;
 
 use anyhow::Result;
+use berm_core::accounts::usage;
+use berm_core::db;
+use berm_core::engine::jobs::{self, JobStatus};
+use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::SandboxId;
-use berm_core::jobs::{self, JobStatus};
-use berm_core::sandboxes::{self, Sandbox};
 use berm_core::store::Store;
-use berm_core::{db, usage};
 use clap::{Args, value_parser};
 use sqlx::{PgPool, PgTransaction};
 use tokio_util::sync::CancellationToken;
 
-use self::contact::Contact;
+use self::cleanup::{deliveries, deployments, garbage, leftovers};
+use self::lifecycle::database_health::DatabaseHealth;
+use self::lifecycle::{deadlines, idle, recovery};
+use self::placement::{draining, eviction, placing, preemption};
 
 const OFTEN: Duration = Duration::from_millis(250);
 const SELDOM: Duration = Duration::from_secs(5);
@@ -77,21 +71,21 @@ pub struct Settings {
 pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: CancellationToken) {
     metrics::counter!("berm_collected_bytes_total").increment(0);
     metrics::counter!("berm_workers_lost_total").increment(0);
-    berm_core::recovery::register_metrics();
-    let contact = Contact::default();
+    berm_core::workflows::recovery::register_metrics();
+    let contact = DatabaseHealth::default();
     let duties = async {
         tokio::join!(
             contact.keep(&pool),
             repeat("recovery", OFTEN, async || recovery::pass(&pool, &contact).await),
             repeat("placing", OFTEN, async || placing::pass(&pool, &settings).await),
-            repeat("room", OFTEN, async || room::pass(&pool, &settings).await),
+            repeat("room", OFTEN, async || eviction::pass(&pool, &settings).await),
             repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
             repeat("draining", OFTEN, async || draining::pass(&pool).await),
-            repeat("turns", 4 * OFTEN, async || turns::pass(&pool, &settings).await),
+            repeat("turns", 4 * OFTEN, async || preemption::pass(&pool, &settings).await),
             repeat("gauges", 4 * OFTEN, async || gauges::pass(&pool).await),
             repeat("garbage", 4 * OFTEN, async || garbage::pass(&pool, &store, &settings).await),
-            repeat("retiring", 4 * OFTEN, async || retiring::pass(&pool).await),
+            repeat("retiring", 4 * OFTEN, async || deployments::pass(&pool).await),
             repeat("usage", 4 * OFTEN, async || usage::enter(&pool, BATCH).await),
             repeat("leftovers", SELDOM, async || leftovers::pass(&pool, &store, &settings).await),
             repeat("deliveries", SELDOM, async || deliveries::pass(&pool).await),
@@ -105,7 +99,7 @@ async fn repeat(duty: &'static str, pause: Duration, pass: impl AsyncFn() -> Res
     loop {
         let outcome = match pass().await {
             Ok(()) => "done",
-            // `Contact` reports an outage, once for all duties.
+            // `DatabaseHealth` reports an outage, once for all duties.
             Err(error) if db::is_transient(&error) => "no_database",
             Err(error) => {
                 tracing::error!(duty, "{error:#}");

@@ -109,8 +109,8 @@ fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
 #[test]
 fn each_test_that_the_page_of_guarantees_names_exists() {
     let sources = berm_harness::bash(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/../.."),
-        r"grep -rhoE --include='*.rs' 'fn \w+\(' core tests/e2e worker",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/.."),
+        r"grep -rhoE --include='*.rs' 'fn \w+\(' crates guest tests/e2e worker",
     );
     let quoted = include_str!("../../docs/guarantees.md").split('`').skip(1).step_by(2);
     let named: Vec<_> = quoted.filter(|text| text.matches('_').count() > 3).collect();

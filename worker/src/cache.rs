@@ -6,13 +6,12 @@ use std::io::{self, Cursor, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use berm_core::images;
+use berm_core::engine::images;
 use berm_core::store::Store;
 use clap::Args;
 use cpio::newc::ModeFileType;
-use url::Url;
-
 use tempfile::NamedTempFile;
+use url::Url;
 
 use crate::recipes::{DEFAULT_IMAGE, KERNEL};
 use crate::sys::files;

@@ -15,7 +15,7 @@ use sqlx::{Connection, PgPool};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::host::Host;
-use crate::roster::Roster;
+use crate::registry::Registry;
 
 /// apalis hangs with more than four batches in flight, so a batch is far larger than needed.
 const BATCH: usize = 1000;
@@ -41,17 +41,17 @@ impl Heard {
     }
 }
 
-pub async fn receive(host: &Host, roster: &Roster) {
+pub async fn receive(host: &Host, registry: &Registry) {
     let heard = Arc::new(Heard::default());
     let listening = db::listen(&host.pool, host.id.as_str(), |sandbox| {
         if let Ok(sandbox) = sandbox.parse() {
-            roster.wake(&sandbox);
+            registry.wake(&sandbox);
             heard.recent().push_back((Instant::now(), sandbox));
         }
     });
     let fetching = async {
         loop {
-            if let Err(error) = fetch(host, roster.clone(), heard.clone()).await {
+            if let Err(error) = fetch(host, registry.clone(), heard.clone()).await {
                 tracing::debug!(%error, "the queue is restarted shortly");
             }
             sleep(Duration::from_millis(500)).await;
@@ -74,7 +74,7 @@ fn paced(pool: &PgPool) -> PgPool {
 }
 
 /// Runs until Postgres goes away.
-async fn fetch(host: &Host, roster: Roster, heard: Arc<Heard>) -> Result<(), BoxDynError> {
+async fn fetch(host: &Host, registry: Registry, heard: Arc<Heard>) -> Result<(), BoxDynError> {
     let config =
         Config::default().queue(host.id.as_str()).batch_size(BATCH).lock_tasks(false).persist_results(false);
     let mut ticks = interval(FETCH_EVERY);
@@ -84,7 +84,7 @@ async fn fetch(host: &Host, roster: Roster, heard: Arc<Heard>) -> Result<(), Box
         PostgresStorage::<SandboxId>::new(&paced(&host.pool)).with_config(config).poll_with_stream(wake_ups);
     let handler = move |sandbox: SandboxId| {
         if !heard.take(&sandbox) {
-            roster.wake(&sandbox);
+            registry.wake(&sandbox);
         }
         metrics::counter!("berm_deliveries_total").increment(1);
         std::future::ready(Ok::<_, BoxDynError>(()))

@@ -7,22 +7,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berm_core::db;
+use berm_core::db::master_key::MasterKey;
+use berm_core::engine::workers::{self, Registration, WorkerStatus};
 use berm_core::id::WorkerId;
-
-use berm_core::master_key::MasterKey;
-
 use berm_core::store::Store;
-use berm_core::workers::{self, Registration, WorkerStatus};
 use sqlx::{PgConnection, PgPool};
 use tokio_util::sync::CancellationToken;
 
+use crate::disk::Volumes;
 use crate::drivers::{Choice, Driver};
 use crate::lease::Lease;
+use crate::rpc::Visits;
 use crate::settings::Settings;
 use crate::spares::Spares;
 use crate::sys::files;
-use crate::visits::Visits;
-use crate::volumes::Volumes;
 
 const TEND_EVERY: Duration = Duration::from_secs(2);
 

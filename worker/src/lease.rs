@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_core::db;
-use berm_core::workers::WorkerStatus;
+use berm_core::engine::workers::WorkerStatus;
 use sqlx::PgConnection;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};

@@ -3,39 +3,39 @@
 mod agent;
 pub mod cache;
 mod deliveries;
+mod disk;
 pub mod drivers;
 mod egress;
 mod host;
+mod idle_timeout;
 mod lease;
 mod recipes;
 mod recorder;
-mod roster;
-mod sandbox;
+mod registry;
+mod rpc;
 mod settings;
-mod silence;
 mod spares;
+mod supervisor;
 pub mod sys;
-mod visits;
-mod volumes;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use berm_core::calls::Calls;
-use berm_core::master_key::MasterKey;
+use berm_core::db::master_key::MasterKey;
+use berm_core::engine::workers::WorkerStatus;
+use berm_core::rpc::Calls;
 use berm_core::store::Store;
-use berm_core::workers::WorkerStatus;
 use rustix::process::{Resource, Rlimit};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::disk::check_cloning;
 use self::host::Host;
-use self::roster::Roster;
+use self::registry::Registry;
 pub use self::settings::Settings;
-pub use self::volumes::check_cloning;
 
 /// How long a worker that is asked to end may spend on saving, once its commands have ended.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
@@ -57,25 +57,25 @@ pub async fn run(
     for fault in ["start_failures", "checkpoint_failures", "lease_lapses"] {
         metrics::counter!(format!("berm_{fault}_total")).increment(0);
     }
-    berm_core::recovery::register_metrics();
+    berm_core::workflows::recovery::register_metrics();
     let (calls, address) = (Calls::new(&key)?, settings.worker_listen);
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener
         .with_context(|| format!("cannot listen on {address} (choose another with --worker-listen)"))?;
     let host = Arc::new(Host::open(pool, store, key, folder, settings, shutdown).await?);
-    let roster = Roster::new(host.clone());
-    roster.drop_stale_volumes().await?;
+    let registry = Registry::new(host.clone());
+    registry.drop_stale_volumes().await?;
     host.register(listener.local_addr()?).await?;
 
     let draining = async {
         host.shutdown.cancelled().await;
         tracing::info!("saving sandboxes");
         host.announce(WorkerStatus::Draining).await.ok();
-        tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, roster.drained()).await.is_ok()
+        tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, registry.drained()).await.is_ok()
     };
     let background = async {
-        let visits = visits::serve(host.clone(), calls, listener);
-        tokio::join!(visits, lease::renew(&host), deliveries::receive(&host, &roster), roster.poll())
+        let calls = rpc::serve(host.clone(), calls, listener);
+        tokio::join!(calls, lease::renew(&host), deliveries::receive(&host, &registry), registry.poll())
     };
     // In tasks of their own, because they block.
     let tending = host.clone();
@@ -87,11 +87,11 @@ pub async fn run(
         _ = background => Ok(false),
         error = tending => Err(error?),
     };
-    roster.abort().await;
+    registry.abort().await;
     sparing.abort();
     sparing.await.ok();
     host.spares.end_all();
-    roster.drop_stale_volumes().await.ok();
+    registry.drop_stale_volumes().await.ok();
     if !saved? || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",

@@ -6,15 +6,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use berm_core::images;
-use berm_core::sandboxes::Profile;
+use berm_core::engine::images;
+use berm_core::engine::sandboxes::Profile;
 use tempfile::NamedTempFile;
 use tokio::sync::Notify;
 
 use crate::agent::Agent;
 use crate::drivers::{Machine, Plan, Shape};
 use crate::host::Host;
-use crate::sandbox::profile;
+use crate::supervisor::profile;
 
 /// A new spare is not to compete with the start that took the last.
 const REFILL_AFTER: Duration = Duration::from_millis(500);

@@ -1,8 +1,8 @@
 //! Requests for an App's own pages, told from the API's by their `Host`. They go to the App's
 //! server as they are, WebSockets too.
 
-mod passes;
-mod reaching;
+mod preview_tokens;
+mod upstream;
 
 use std::net::SocketAddr;
 
@@ -13,14 +13,14 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use berm_core::apps::servers::Stage;
 use berm_core::failure::{Code, Failure};
 use berm_core::network::forwarding;
-use berm_core::servers::Stage;
 
-use self::passes::Admission;
-pub use self::passes::Preview;
-use crate::reply::{self, Result};
-use crate::revocation::Revocation;
+use self::preview_tokens::Admission;
+pub use self::preview_tokens::Preview;
+use crate::http::reply::{self, Result};
+use crate::http::revocation::Revocation;
 use crate::{Api, Shared};
 
 const PREVIEW_LABEL: &str = "preview";
@@ -84,15 +84,15 @@ pub async fn divert(
 }
 
 async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Request) -> Result<Response> {
-    let site = reaching::find(api, address).await?;
+    let site = upstream::find(api, address).await?;
     let revocation = Revocation::default();
     if address.stage == Stage::Preview {
-        match passes::admit(api, &site.app_id, &address.host, &mut request).await? {
+        match preview_tokens::admit(api, &site.app_id, &address.host, &mut request).await? {
             Admission::Granted(token) => revocation.watch(&api.pool, &token),
             Admission::Redirected(redirect) => return Ok(redirect),
         }
     }
-    let (mut sender, connection) = forwarding::connect(reaching::connect(api, address, site).await?).await?;
+    let (mut sender, connection) = forwarding::connect(upstream::connect(api, address, site).await?).await?;
     tokio::spawn(connection);
 
     // In a request with a whole URL, it is that which has led here, and not `Host`.
@@ -114,7 +114,7 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
         let revocation = revocation.clone();
         tokio::spawn(async move { revocation.guard(tunnel).await });
     }
-    passes::guard_cookies(response.headers_mut());
+    preview_tokens::guard_cookies(response.headers_mut());
     let mut response = response.map(Body::new);
     if response
         .headers()

@@ -25,7 +25,7 @@ use tower_service::Service;
 
 use self::tools::Tool;
 use crate::Api;
-use crate::auth::Caller;
+use crate::http::auth::Caller;
 
 const REQUEST_LIMIT: usize = 8 << 20;
 /// Clients give up on a call after a minute.

@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{JsonObject, ToolAnnotations};
 use serde_json::{Value, json};
 
-use crate::mutation::KEY_HEADER;
+use crate::http::idempotency::KEY_HEADER;
 
 const KEY: &str = "idempotency_key";
 

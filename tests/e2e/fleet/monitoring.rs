@@ -5,7 +5,7 @@ use std::process::Command;
 use berm_harness::{Client, Process, Setup, bash, berm, binary, encode, output_of, text, wait_until};
 use serde_json::{Value, json};
 
-const OPS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+const OPS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../ops");
 
 #[test]
 fn the_units_pass_systemds_check_and_their_settings_exist() {

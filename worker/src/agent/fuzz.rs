@@ -4,9 +4,9 @@
 
 use std::cell::Cell;
 
-use berm_guest::files::FileInfo;
-use berm_guest::gate::Wish;
-use berm_guest::link::MESSAGE_LIMIT;
+use berm_protocol::agent::Wish;
+use berm_protocol::files::FileInfo;
+use berm_protocol::link::MESSAGE_LIMIT;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
@@ -78,7 +78,7 @@ fn replies() -> impl Strategy<Value = Reply> {
         prop::strategy::LazyJust::new(|| Reply::Written(Written::Something)),
         text().prop_map(|name| Reply::Wish(Wish::Lookup(name))),
         bytes().prop_map(|output| Reply::Server { running: true, output }),
-        text().prop_map(|path| Reply::Changes { files: vec![(path, protocol::Change::Added)], more: false }),
+        text().prop_map(|path| Reply::Changes { files: vec![(path, agent::Change::Added)], more: false }),
     ]
 }
 

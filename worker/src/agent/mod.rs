@@ -8,14 +8,14 @@ mod network;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
+use berm_core::environments::runs::{Change, ChangedFile, Diff};
 use berm_core::failure::Failure;
-use berm_core::runs::{Change, ChangedFile, Diff};
-use berm_guest::files::{Edit, FILE_LIMIT, Part, Query, Refusal, Refused};
-use berm_guest::link::{Channel, Client, PIECE_BYTES};
-use berm_guest::protocol::{
+use berm_protocol::agent::{
     self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
 };
-use berm_guest::volume::Filesystem;
+use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, Refusal, Refused};
+use berm_protocol::link::{Channel, Client, PIECE_BYTES};
+use berm_sandbox_os::volume::Filesystem;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -270,9 +270,9 @@ impl Agent {
                         break;
                     }
                     let change = match change {
-                        protocol::Change::Added => Change::Added,
-                        protocol::Change::Modified => Change::Modified,
-                        protocol::Change::Deleted => Change::Deleted,
+                        agent::Change::Added => Change::Added,
+                        agent::Change::Modified => Change::Modified,
+                        agent::Change::Deleted => Change::Deleted,
                     };
                     diff.files.push(ChangedFile { path, change });
                 }

@@ -1,9 +1,8 @@
 //! The requests that carry traffic, and those about an App's server.
 
 use anyhow::Result;
-use berm_guest::gate::Wish;
-use berm_guest::link::{Channel, Duplex};
-use berm_guest::protocol::{Exec, Reply, Request, Size};
+use berm_protocol::agent::{Exec, Reply, Request, Size, Wish};
+use berm_protocol::link::{Channel, Duplex};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
 

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
-use berm_core::sandboxes::Resources;
-use berm_guest::gate::Gate;
-use berm_guest::protocol::{GREETING, Prepare};
-use berm_guest::volume::Filesystem;
+use berm_core::engine::sandboxes::Resources;
+use berm_protocol::agent::{GREETING, Prepare};
+use berm_sandbox_os::gate::Gate;
+use berm_sandbox_os::volume::Filesystem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 

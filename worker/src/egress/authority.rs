@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use berm_core::db::master_key::MasterKey;
 use berm_core::id::AccountId;
-use berm_core::master_key::MasterKey;
 use chrono::{Datelike, Utc};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,

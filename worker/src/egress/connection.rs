@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berm_core::events::Reason;
+use berm_core::engine::events::Reason;
 use berm_core::network::Route;
-use berm_guest::link::{Duplex, relay};
+use berm_protocol::link::{Duplex, relay};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::rustls::server::Acceptor;
 
 use super::dialling::dial;
 use super::{Egress, Refused, Target, http, plain_name};
-use crate::silence;
+use crate::idle_timeout;
 
 const HTTP_PORT: u16 = 80;
 const HELLO_LIMIT: usize = 64 << 10;
@@ -32,7 +32,7 @@ enum Opening {
 }
 
 pub async fn carry(egress: &Arc<Egress>, target: &Target, guest: Box<dyn Duplex>) -> Result<()> {
-    let (guest, silence) = silence::watch(guest, Duration::MAX);
+    let (guest, silence) = idle_timeout::watch(guest, Duration::MAX);
     tokio::select! {
         biased;
         () = egress.until(|rules| !rules.allow(&target.host)) => bail!(Refused(Reason::Policy)),

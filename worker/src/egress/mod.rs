@@ -11,10 +11,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use berm_core::events::Reason;
+use berm_core::engine::events::Reason;
 use berm_core::network::{NoRoute, Outlet, Rules, normal_domain};
-use berm_guest::gate::{CONNECTION_LIMIT, Gate, LOOKUP_LIMIT, Wish};
-use berm_guest::link::Duplex;
+use berm_protocol::agent::Wish;
+use berm_protocol::link::Duplex;
+use berm_sandbox_os::gate::{CONNECTION_LIMIT, Gate, LOOKUP_LIMIT};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, ensure};
 use berm_core::id::random_text;
-use berm_guest::volume::{self, Filesystem, MOUNT_FLAGS, MOUNT_OPTIONS};
+use berm_sandbox_os::volume::{self, Filesystem, MOUNT_FLAGS, MOUNT_OPTIONS};
 use linux_raw_sys::general::{MOUNT_ATTR_IDMAP, mount_attr};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
@@ -21,10 +21,10 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::TempDir;
 
 use super::{FIRST_ID, ID_COUNT};
+use crate::disk::VolumeDamaged;
 use crate::drivers::Plan;
 use crate::sys::loops::Loop;
 use crate::sys::mounts::{Mount, PRIVATE_DIR};
-use crate::volumes::VolumeDamaged;
 
 pub struct Roots {
     /// A user namespace whose maps are the shift.

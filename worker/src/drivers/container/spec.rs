@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berm_guest::protocol::{CGROUP_DIR, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
+use berm_protocol::agent::{CGROUP_DIR, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
 use serde_json::{Value, json};
 
 use super::{Container, FIRST_ID, ID_COUNT};

@@ -139,7 +139,7 @@ impl Confinement {
         Ok(move || {
             id.map_or(Ok(()), become_user)?;
             thread::set_no_new_privs(true)?;
-            berm_guest::sys::restrict_self(&rules)?;
+            berm_sandbox_os::sys::restrict_self(&rules)?;
             filters.iter().try_for_each(|filter| {
                 seccompiler::apply_filter(filter).map_err(|_| io::Error::last_os_error())
             })

@@ -15,8 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use berm_core::sandboxes::Resources;
-
+use berm_core::engine::sandboxes::Resources;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
@@ -32,10 +31,9 @@ pub(super) use self::vmm::sweep;
 use super::{Driver, Machine, Plan, Shape, greet, memory_limit};
 use crate::agent::Agent;
 use crate::cache::{Kernel, short_hash};
+use crate::disk::device_bytes;
 use crate::lease::Lease;
 use crate::settings::Settings;
-
-use crate::volumes::device_bytes;
 
 /// Raised with any change to the virtual hardware, which makes older snapshots and images unfit.
 const REVISION: u32 = 3;

@@ -6,19 +6,19 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berm_core::sandboxes::{Profile, Resources};
-use berm_guest::files::{Conditions, Edit};
-use berm_guest::protocol::SHELLS;
+use berm_core::engine::sandboxes::{Profile, Resources};
+use berm_protocol::agent::SHELLS;
+use berm_protocol::files::{Conditions, Edit};
 use tempfile::NamedTempFile;
 
 use super::{Memory, MicroVms, sweep};
 use crate::agent::{Agent, content_from};
 use crate::cache::{Cache, short_hash};
+use crate::disk;
 use crate::drivers::{Machine, Shape};
 use crate::lease::Lease;
-use crate::sandbox::profile;
+use crate::supervisor::profile;
 use crate::sys::files;
-use crate::volumes;
 
 const RESOURCES: Resources = Resources { cpus: 1, memory_mib: 128, disk_mib: 64 };
 /// The name and the content of the file that the guest writes.
@@ -162,7 +162,7 @@ impl Trial {
 
     async fn new_volume(&self) -> Result<NamedTempFile> {
         let volume = NamedTempFile::new_in(&self.folder)?;
-        volumes::format(&volume, volumes::device_bytes(RESOURCES.disk_mib)).await?;
+        disk::format(&volume, disk::device_bytes(RESOURCES.disk_mib)).await?;
         Ok(volume)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
-use berm_guest::protocol::VSOCK_PORT;
+use berm_protocol::agent::VSOCK_PORT;
 use cloud_hypervisor_client::apis::{self, DefaultApi};
 use cloud_hypervisor_client::models::{RestoreConfig, VmSnapshotConfig, VmState};
 use cloud_hypervisor_client::{SocketBasedApiClient, socket_based_api_client};

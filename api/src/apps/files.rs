@@ -1,0 +1,106 @@
+use axum::Json;
+use axum::body::Body;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use berm_core::id::AppId;
+use utoipa_axum::routes;
+
+use crate::files::FilePath;
+use crate::files::list::{self, FileQuery};
+use crate::files::read::{self, ExportQuery, ReadQuery};
+use crate::files::write::{self, EditQuery, Edited, ImportQuery, Imported, NewContent};
+use crate::http::auth::Caller;
+use crate::http::idempotency::Upload;
+use crate::http::input::{Id, Query};
+use crate::http::reply::{self, Result, Results};
+use crate::openapi::Binary;
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_app_files))
+        .routes(routes!(read_app_file, write_app_file, delete_app_file))
+        .routes(routes!(export_app_files, import_app_files))
+}
+
+crate::files::views!("snake_case", AppFile, ListedAppFile);
+
+/// List or search files, less those that Git ignores
+#[utoipa::path(get, path = "/api/apps/{id}/files", tag = "Apps", params(FileQuery), responses((status = 200, body = Results<ListedAppFile>)))]
+async fn list_app_files(
+    caller: Caller,
+    Id(id): Id<AppId>,
+    Query(query): Query<FileQuery>,
+) -> Result<Json<Results<ListedAppFile>>> {
+    Ok(reply::results(list::list(&caller, id.as_str(), true, query).await?.map(Into::into)))
+}
+
+/// Read a file, as JSON or as raw bytes
+#[utoipa::path(
+    get, path = "/api/apps/{id}/files/{*path}", tag = "Apps", params(ReadQuery, ("If-None-Match" = Option<String>, Header)),
+    responses((status = 200, content((AppFile = "application/json"), (Binary = "application/octet-stream"))), (status = 304))
+)]
+async fn read_app_file(
+    caller: Caller,
+    Id(id): Id<AppId>,
+    FilePath(path): FilePath,
+    Query(query): Query<ReadQuery>,
+    headers: HeaderMap,
+) -> Result<Response> {
+    read::read(&caller, id.as_str(), (path, query, headers), |text| Json(AppFile::from(text))).await
+}
+
+/// Create or replace a file
+#[utoipa::path(
+    put, path = "/api/apps/{id}/files/{*path}", tag = "Apps",
+    params(EditQuery, ("If-Match" = Option<String>, Header), ("If-None-Match" = Option<String>, Header)),
+    request_body(content((NewContent = "application/json"), (Binary = "application/octet-stream"))),
+    responses((status = 200, body = Edited))
+)]
+async fn write_app_file(
+    upload: Upload,
+    Id(id): Id<AppId>,
+    FilePath(path): FilePath,
+    Query(query): Query<EditQuery>,
+    body: Body,
+) -> Result<Response> {
+    write::write(upload, id.as_str(), path, query, body).await
+}
+
+/// Delete a file, and the folders that this leaves empty
+#[utoipa::path(
+    delete, path = "/api/apps/{id}/files/{*path}", tag = "Apps", params(EditQuery, ("If-Match" = Option<String>, Header)),
+    responses((status = 200, body = Edited))
+)]
+async fn delete_app_file(
+    upload: Upload,
+    Id(id): Id<AppId>,
+    FilePath(path): FilePath,
+    Query(query): Query<EditQuery>,
+) -> Result<Response> {
+    write::delete(upload, id.as_str(), path, query).await
+}
+
+/// Export the working folder, or a part of it, as a tar.zst
+#[utoipa::path(get, path = "/api/apps/{id}/archive", tag = "Apps", params(ExportQuery), responses((status = 200, body = Binary, content_type = "application/zstd")))]
+async fn export_app_files(
+    caller: Caller,
+    Id(id): Id<AppId>,
+    Query(query): Query<ExportQuery>,
+) -> Result<Response> {
+    read::export(&caller, id.as_str(), true, query).await
+}
+
+/// Merge in a tar archive: plain, gzip or zstd
+#[utoipa::path(
+    put, path = "/api/apps/{id}/archive", tag = "Apps", params(ImportQuery),
+    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = Imported))
+)]
+async fn import_app_files(
+    upload: Upload,
+    Id(id): Id<AppId>,
+    Query(query): Query<ImportQuery>,
+    body: Body,
+) -> Result<Response> {
+    write::import(upload, id.as_str(), query, body).await
+}

@@ -1,0 +1,39 @@
+use axum::response::Response;
+use berm_core::apps::servers::{Serve, Stage};
+use berm_core::engine::jobs::Work;
+use berm_core::id::AppId;
+use serde::Deserialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::resource::host_of;
+use crate::gateway::Preview;
+use crate::http::check::Check;
+use crate::http::idempotency::Mutation;
+use crate::http::input::Id;
+use crate::http::reply::Result;
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(open_preview))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewPreview {
+    /// Starts the dev server again, even if it runs.
+    restart: Option<bool>,
+}
+
+impl Check for NewPreview {}
+
+/// Start the dev server if need be, and get a signed URL for it
+#[utoipa::path(post, path = "/api/apps/{id}/preview", tag = "Apps", request_body = NewPreview, responses((status = 200, body = Preview)))]
+async fn open_preview(Id(id): Id<AppId>, request: Mutation<NewPreview>) -> Result<Response> {
+    let serve = Serve {
+        host: host_of(&request.caller, &id, Stage::Preview).await?,
+        restart: request.body.restart.unwrap_or_default(),
+        for_visitor: false,
+    };
+    request.submit(id.as_str(), Work::Serve(serve)).await
+}

@@ -1,0 +1,186 @@
+use axum::Json;
+use axum::response::Response;
+use berm_core::apps::servers::Stage;
+use berm_core::apps::templates::{self, Template};
+use berm_core::apps::{self, App};
+use berm_core::engine::events::Reason;
+use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::jobs::Work;
+use berm_core::engine::sandboxes::{Profile, Spec};
+use berm_core::failure::Failure;
+use berm_core::id::AppId;
+use serde::Deserialize;
+use sqlx::PgConnection;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::reply::{self, Result, Results};
+use crate::router::{Deleted, Routes};
+use crate::specs;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_app, list_apps))
+        .routes(routes!(get_app, change_app, delete_app))
+        .routes(routes!(list_templates))
+        .routes(routes!(start_app))
+        .routes(routes!(stop_app))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewApp {
+    #[schema(min_length = 1, max_length = 100)]
+    name: String,
+    /// A label of a host name. Without one, a free slug is made from the name.
+    slug: Option<String>,
+    #[schema(default = "web")]
+    template_id: Option<String>,
+}
+
+impl Check for NewApp {
+    fn check(&self) -> Checked {
+        check::name(&self.name)?;
+        check_slug(&self.slug)
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct AppChanges {
+    #[schema(min_length = 1, max_length = 100)]
+    name: Option<String>,
+    slug: Option<String>,
+}
+
+impl Check for AppChanges {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), check::name)?;
+        check_slug(&self.slug)
+    }
+}
+
+fn check_slug(slug: &Option<String>) -> Checked {
+    let rule = "must be 1 to 63 of `a-z 0-9 -`, with no hyphen at either end";
+    check::require(slug.as_deref().is_none_or(apps::is_slug), "slug", rule)
+}
+
+fn with_url(caller: &Caller, app: App) -> App {
+    App { url: caller.api.origin_of(&caller.api.host_of(&app.slug, Stage::Production)), ..app }
+}
+
+/// An App that is gone has none. Its jobs can still be replayed, and no new one is accepted.
+pub async fn host_of(caller: &Caller, id: &AppId, stage: Stage) -> Result<String> {
+    match apps::get(&mut *caller.db().await?, caller.scope(), id).await {
+        Err(error) if error.is::<Failure>() => Ok(String::new()),
+        app => Ok(caller.api.host_of(&app?.slug, stage)),
+    }
+}
+
+pub async fn read(caller: &Caller, id: &AppId) -> Result<Json<App>> {
+    Ok(Json(with_url(caller, apps::get(&mut *caller.db().await?, caller.scope(), id).await?)))
+}
+
+/// Create an App, stopped
+#[utoipa::path(post, path = "/api/apps", tag = "Apps", request_body = NewApp, responses((status = 200, body = App)))]
+async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
+    let (caller, body, id) = (&request.caller, &request.body, AppId::random());
+    let account = caller.whole_account("makes Apps")?;
+    let record = async |db: &mut PgConnection| {
+        let template = templates::find(db, body.template_id.as_deref().unwrap_or(templates::DEFAULT)).await?;
+        let template =
+            template.ok_or(Failure::invalid("`template_id` names no template; see GET /api/templates."))?;
+        let spec =
+            specs::choose(&caller.api, db, Profile::App, None, Profile::App.default_resources()).await?;
+        let app = apps::NewApp {
+            id: &id,
+            name: &body.name,
+            slug: body.slug.as_deref(),
+            template: &template.id,
+            is_reserved: &|slug| caller.api.is_reserved(slug),
+        };
+        Ok(apps::create(db, account, app, &Spec { template_digest: Some(template.digest), ..spec }).await?)
+    };
+    let receipt = request.once(Receipt::of(&id, None), record).await?;
+    Ok(request.answer(&receipt, read(caller, &receipt.resource()?)).await)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct AppQuery {
+    /// A whole name, which several may have, or a slug.
+    name: Option<String>,
+    #[param(minimum = 1, maximum = 100, default = 50)]
+    limit: Option<i64>,
+    cursor: Option<String>,
+}
+
+impl AppQuery {
+    fn paging(&self) -> Paging {
+        Paging { limit: self.limit, cursor: self.cursor.clone() }
+    }
+}
+
+impl Check for AppQuery {
+    fn check(&self) -> Checked {
+        self.paging().check()
+    }
+}
+
+/// List Apps
+#[utoipa::path(get, path = "/api/apps", tag = "Apps", params(AppQuery), responses((status = 200, body = Results<App>)))]
+async fn list_apps(caller: Caller, Query(query): Query<AppQuery>) -> Result<Json<Results<App>>> {
+    let page =
+        apps::list(&caller.api.pool, caller.scope(), query.name.as_deref(), query.paging().window()).await?;
+    Ok(reply::results(page.map(|app| with_url(&caller, app))))
+}
+
+/// Read an App
+#[utoipa::path(get, path = "/api/apps/{id}", tag = "Apps", responses((status = 200, body = App)))]
+async fn get_app(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) -> Result<Json<App>> {
+    read(&caller, &id).await
+}
+
+/// Change an App's name or slug
+#[utoipa::path(patch, path = "/api/apps/{id}", tag = "Apps", request_body = AppChanges, responses((status = 200, body = App)))]
+async fn change_app(Id(id): Id<AppId>, request: Mutation<AppChanges>) -> Result<Response> {
+    let AppChanges { name, slug } = &request.body;
+    let receipt = request
+        .change(id.as_str(), &id, async |db, _| {
+            slug.iter()
+                .filter(|slug| request.caller.api.is_reserved(slug))
+                .try_for_each(|slug| Err(apps::taken(slug)))?;
+            apps::change(db, &id, name.as_deref(), slug.as_deref()).await
+        })
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}
+
+/// List the templates that an App can start from
+#[utoipa::path(get, path = "/api/templates", tag = "Apps", params(Paging), responses((status = 200, body = Results<Template>)))]
+async fn list_templates(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<Results<Template>>> {
+    Ok(reply::results(templates::list(&caller.api.pool, paging.window()).await?))
+}
+
+/// Delete an App, in any state
+#[utoipa::path(delete, path = "/api/apps/{id}", tag = "Apps", responses((status = 200, body = Deleted)))]
+async fn delete_app(Id(id): Id<AppId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Delete).await
+}
+
+/// Start an App's sandbox
+#[utoipa::path(post, path = "/api/apps/{id}/start", tag = "Apps", responses((status = 200, body = App)))]
+async fn start_app(Id(id): Id<AppId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Start { reason: Reason::Request }).await
+}
+
+/// Commit, back up and stop an App's sandbox
+#[utoipa::path(post, path = "/api/apps/{id}/stop", tag = "Apps", responses((status = 200, body = App)))]
+async fn stop_app(Id(id): Id<AppId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Stop { reason: Reason::Request }).await
+}

@@ -1,0 +1,11 @@
+//! What every route shares: authentication, reading input, errors and idempotency.
+
+pub mod auth;
+pub mod body;
+pub mod check;
+pub mod idempotency;
+pub mod input;
+pub mod parse_errors;
+pub mod reply;
+pub mod revocation;
+pub mod server;

@@ -1,0 +1,46 @@
+//! What must hold for a job to be accepted.
+
+use anyhow::{Result, bail};
+use berm_core::accounts::usage;
+use berm_core::engine::jobs::{self, Work};
+use berm_core::engine::sandboxes::{Profile, Sandbox};
+use berm_core::engine::workers;
+use berm_core::environments;
+use berm_core::failure::{Code, Failure};
+use berm_core::id::JobId;
+use sqlx::PgConnection;
+
+/// Records a job. If the client `waits`, one that could not be served soon is refused instead.
+pub async fn submit(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    id: &JobId,
+    work: &Work,
+    waits: bool,
+) -> Result<()> {
+    if sandbox.spec.profile == Profile::Environment && !matches!(work, Work::Delete | Work::Stop { .. }) {
+        environments::require_usable(db, sandbox).await?;
+    }
+    if matches!(work, Work::Fork(_) | Work::Run { .. }) {
+        usage::require_credit(db, &sandbox.account_id).await?;
+    }
+    if jobs::submit(db, sandbox, id, work).await? || !waits {
+        return Ok(());
+    }
+    if !workers::any_live(db, sandbox).await? {
+        let message = format!(
+            "No live worker can run this sandbox ({}, {} MiB), or their disks are full. With `Prefer: respond-async` a job waits for one.",
+            sandbox.spec.isolation, sandbox.spec.resources.memory_mib,
+        );
+        bail!(Failure::new(Code::ExecutionUnavailable, message));
+    }
+    if matches!(work, Work::Start { .. }) { Ok(()) } else { require_retry_due(sandbox) }
+}
+
+/// A sandbox that failed to start is left alone for a while.
+pub fn require_retry_due(sandbox: &Sandbox) -> Result<()> {
+    match &sandbox.error {
+        Some(error) if error.retry_at > chrono::Utc::now() => bail!(Failure::new(error.code, &error.message)),
+        _ => Ok(()),
+    }
+}

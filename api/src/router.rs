@@ -1,0 +1,99 @@
+//! Joins the routes of all surfaces.
+
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{Method, Uri};
+use axum::routing::{any, get};
+use axum::{Router, middleware};
+use berm_core::failure::{Code, Failure};
+use serde::{Deserialize, Serialize};
+use utoipa::{OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::http::check::{self, Check, Checked};
+use crate::http::reply::{self, Error};
+use crate::http::revocation;
+use crate::{Api, apps, console, events, files, mcp, openapi, service, v1};
+
+pub type Routes = OpenApiRouter<Api>;
+
+#[derive(Serialize, ToSchema)]
+pub struct Deleted {
+    id: String,
+    deleted: bool,
+}
+
+impl Deleted {
+    pub fn of(id: &str) -> Self {
+        Self { id: id.into(), deleted: true }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OptionalName {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: Option<String>,
+}
+
+impl Check for OptionalName {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), check::name)
+    }
+}
+
+pub fn router(api: Api) -> anyhow::Result<Router> {
+    let resources = [
+        apps::resource::routes(),
+        v1::checkpoints::routes(),
+        apps::commands::routes(),
+        apps::commits::routes(),
+        v1::connections::routes(),
+        apps::deployments::routes(),
+        v1::environment_settings::routes(),
+        v1::environments::routes(),
+        events::routes(),
+        apps::files::routes(),
+        v1::files::routes(),
+        v1::forks::routes(),
+        apps::git::routes(),
+        v1::images::routes(),
+        v1::jobs::routes(),
+        apps::logs::routes(),
+        apps::previews::routes(),
+        v1::projects::routes(),
+        v1::run_output::routes(),
+        v1::runs::routes(),
+        apps::secrets::routes(),
+        service::routes(),
+        v1::sessions::routes(),
+        v1::terminal::routes(),
+        v1::tokens::routes(),
+        v1::usage::routes(),
+        v1::workers::routes(),
+    ];
+    let all = resources.into_iter().fold(Routes::with_openapi(openapi::Base::openapi()), Routes::merge);
+    let (router, document) = all.split_for_parts();
+    let document = serde_json::to_value(openapi::complete(document))?;
+    let mcp = mcp::route(finish(router.clone(), api.clone()), &document)?;
+    let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(document.to_string()));
+    let router = router
+        .route("/openapi.json", get(document))
+        .route("/mcp", mcp)
+        .route("/api/apps/{id}/files/", any(files::refuse_empty_path))
+        .route("/v1/environments/{id}/files/", any(files::refuse_empty_path));
+    Ok(finish(router.merge(console::routes()), api))
+}
+
+fn finish(router: Router<Api>, api: Api) -> Router {
+    router
+        .fallback(async |uri: Uri| {
+            Error::from(Failure::new(Code::NotFound, format!("No such route: {}", uri.path())))
+        })
+        .method_not_allowed_fallback(async |method: Method| {
+            Error::from(Failure::new(Code::MethodNotAllowed, format!("This route does not take {method}.")))
+        })
+        .layer(middleware::from_fn(revocation::enforce))
+        .layer(middleware::from_fn(reply::observe))
+        .with_state(api)
+}

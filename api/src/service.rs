@@ -1,0 +1,58 @@
+//! Routes about the service itself and the caller.
+
+use axum::Json;
+use axum::extract::State;
+use berm_core::id::{AccountId, AppId, ProjectId, TokenId};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::Api;
+use crate::http::auth::Caller;
+use crate::http::input::{Nothing, Query};
+use crate::http::reply::Result;
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(health)).routes(routes!(readiness)).routes(routes!(me))
+}
+
+/// Whether this process is alive
+#[utoipa::path(get, path = "/healthz", tag = "Service", responses((status = 200, body = String)))]
+async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Whether this process reaches Postgres
+#[utoipa::path(get, path = "/readyz", tag = "Service", responses((status = 200, body = String), (status = 503)))]
+async fn readiness(State(api): State<Api>) -> Result<&'static str> {
+    sqlx::query("SELECT 1").execute(&api.pool).await?;
+    Ok("ok\n")
+}
+
+#[derive(Serialize, ToSchema)]
+struct Me {
+    account_id: AccountId,
+    account_name: String,
+    token_id: TokenId,
+    token_name: String,
+    operator: bool,
+    /// What the token is confined to, if anything.
+    project_id: Option<ProjectId>,
+    app_id: Option<AppId>,
+}
+
+/// The caller's account and token
+#[utoipa::path(get, path = "/api/me", tag = "Service", responses((status = 200, body = Me)))]
+async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
+    let (account_id, account_name) = (token.scope.account_id.clone(), token.account_name);
+    Json(Me {
+        account_id,
+        account_name,
+        token_id: token.id,
+        token_name: token.name,
+        operator: token.operator,
+        project_id: token.scope.narrowed_to(),
+        app_id: token.scope.narrowed_to(),
+    })
+}

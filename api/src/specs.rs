@@ -1,0 +1,45 @@
+//! What a new sandbox is made of.
+
+use berm_core::engine::sandboxes::{Profile, Resources, Spec};
+use berm_core::engine::{images, workers};
+use berm_core::failure::{Code, Failure};
+use sqlx::PgConnection;
+
+use crate::Api;
+use crate::http::check;
+use crate::http::reply::Result;
+
+pub async fn choose(
+    api: &Api,
+    db: &mut PgConnection,
+    profile: Profile,
+    image: Option<&str>,
+    resources: Resources,
+) -> Result<Spec> {
+    let image_name = image.unwrap_or(images::DEFAULT).to_owned();
+    let image_digest = images::resolve(db, &image_name).await?.ok_or_else(|| match &*image_name {
+        images::DEFAULT => Failure::new(
+            Code::ExecutionUnavailable,
+            "There is no default image yet. The operator makes it with `berm image build`.",
+        ),
+        _ => Failure::invalid(format!("`image` names no image: there is none called `{image_name}`.")),
+    })?;
+    let isolation = match api.settings.isolation {
+        Some(isolation) => isolation,
+        None => workers::default_isolation(db).await?,
+    };
+    if let Some(largest) = workers::largest_mib(db, isolation).await? {
+        let rule = format!("is {}, and the largest worker has {largest}", resources.memory_mib);
+        check::require(resources.memory_mib <= largest, "resources.memoryMiB", rule)?;
+    }
+    Ok(Spec {
+        project_id: None,
+        app_id: None,
+        template_digest: None,
+        profile,
+        isolation,
+        image_name,
+        image_digest,
+        resources,
+    })
+}

@@ -1,0 +1,93 @@
+use axum::Json;
+use axum::response::Response;
+use berm_core::engine::checkpoints::{self, Checkpoint};
+use berm_core::engine::jobs::Work;
+use berm_core::environments::Environment;
+use berm_core::environments::rollbacks::Rollback;
+use berm_core::id::EnvironmentId;
+use serde::Deserialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Item, Paging, Query};
+use crate::http::reply::{self, Data, List, Result};
+use crate::router::{Deleted, OptionalName, Routes};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_checkpoint, list_checkpoints))
+        .routes(routes!(delete_checkpoint))
+        .routes(routes!(roll_back))
+}
+
+/// Checkpoint an Environment's files
+#[utoipa::path(
+    post, path = "/v1/environments/{id}/checkpoints", tag = "Environments", request_body = OptionalName,
+    responses((status = 201, body = Data<Checkpoint>))
+)]
+async fn create_checkpoint(Id(id): Id<EnvironmentId>, request: Mutation<OptionalName>) -> Result<Response> {
+    request.submit(id.as_str(), Work::Checkpoint { name: request.body.name.clone() }).await
+}
+
+/// List an Environment's checkpoints
+#[utoipa::path(
+    get, path = "/v1/environments/{id}/checkpoints", tag = "Environments", params(Paging),
+    responses((status = 200, body = List<Checkpoint>))
+)]
+async fn list_checkpoints(
+    caller: Caller,
+    Id(id): Id<EnvironmentId>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Checkpoint>>> {
+    let sandbox = caller.sandbox(id.as_str()).await?.id;
+    Ok(reply::list(checkpoints::list(&caller.api.pool, &sandbox, paging.window()).await?))
+}
+
+/// Delete a checkpoint that is neither the initial nor the current one
+#[utoipa::path(
+    delete, path = "/v1/environments/{id}/checkpoints/{snapshotId}", tag = "Environments",
+    responses((status = 200, body = Data<Deleted>))
+)]
+async fn delete_checkpoint(
+    Id(id): Id<EnvironmentId>,
+    Item(checkpoint): Item,
+    request: Mutation,
+) -> Result<Response> {
+    let receipt = request
+        .change(id.as_str(), &checkpoint, async |db, sandbox| {
+            checkpoints::delete(db, sandbox, &checkpoint).await
+        })
+        .await?;
+    Ok(request.deleted(&receipt).await)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewRollback {
+    #[schema(min_length = 1, max_length = 200)]
+    snapshot_id: String,
+    /// The `workspaceRevision` that must hold when the rollback's turn comes.
+    expected_revision: Option<i64>,
+}
+
+impl Check for NewRollback {
+    fn check(&self) -> Checked {
+        check::length("snapshotId", &self.snapshot_id, 1..=200)
+    }
+}
+
+/// Checkpoint the present files, end all processes, and go back to an earlier checkpoint
+#[utoipa::path(
+    post, path = "/v1/environments/{id}/rollbacks", tag = "Environments", request_body = NewRollback,
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn roll_back(Id(id): Id<EnvironmentId>, request: Mutation<NewRollback>) -> Result<Response> {
+    let rollback = Rollback {
+        snapshot_id: request.body.snapshot_id.clone(),
+        expected_revision: request.body.expected_revision,
+    };
+    request.submit(id.as_str(), Work::Rollback(rollback)).await
+}

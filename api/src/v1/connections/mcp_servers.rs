@@ -1,0 +1,63 @@
+use std::collections::BTreeMap;
+
+use berm_core::environments::connections::McpServer;
+use berm_core::failure::Failure;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::{Form, Whole, required};
+use crate::http::check;
+
+/// A new one needs a `name`, and a `command` or a `url`.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct McpServerForm {
+    name: Option<String>,
+    command: Option<String>,
+    args: Option<Vec<String>>,
+    url: Option<String>,
+    /// Variables for a `command`, or headers for a `url`.
+    #[schema(write_only)]
+    credentials: Option<BTreeMap<String, String>>,
+}
+
+impl Form for McpServerForm {
+    type Settings = McpServer;
+
+    fn complete(&self, old: Option<Whole<McpServer>>) -> Result<Whole<McpServer>, Failure> {
+        let (name, mut server, credentials) = match old {
+            Some((name, server, credentials)) => (Some(name), server, credentials),
+            None => (None, McpServer { command: None, args: Vec::new(), url: None }, BTreeMap::new()),
+        };
+        if self.command.is_some() || self.url.is_some() {
+            server.args.retain(|_| self.url.is_none());
+            (server.command, server.url) = (self.command.clone(), self.url.clone());
+        }
+        server.args = self.args.clone().unwrap_or(server.args);
+        let credentials = self.credentials.clone().unwrap_or(credentials);
+        super::check_size("credentials", &credentials)?;
+        match (&server.command, &server.url) {
+            (Some(command), None) => {
+                check::line("command", command, 1000)?;
+                check::require(
+                    server.args.iter().map(|arg| arg.len() + 1).sum::<usize>() <= 4 << 10,
+                    "args",
+                    "must take at most 4 KiB",
+                )?;
+                check::variables("credentials", &credentials)?;
+            }
+            (None, Some(url)) => {
+                check::url("url", url, &["http", "https"])?;
+                check::require(server.args.is_empty(), "args", "needs a `command`")?;
+                super::check_headers("credentials", &credentials)?;
+            }
+            _ => return Err(Failure::invalid("Give either `command` or `url`.")),
+        }
+        Ok((required("name", &self.name, name)?, server, credentials))
+    }
+}
+
+super::connection_routes!(
+    McpServerForm, McpServer, "/v1/environments/{id}/mcp-servers", "/v1/environments/{id}/mcp-servers/{serverId}",
+    create_mcp_server list_mcp_servers get_mcp_server change_mcp_server delete_mcp_server
+);

@@ -1,0 +1,126 @@
+//! The parts of an Environment that can be changed. No change waits for a job.
+
+use axum::response::Response;
+use berm_core::environments::{self, Changes, Environment, Harness, Labels};
+use berm_core::id::EnvironmentId;
+use berm_core::network::NetworkPolicy;
+use serde::{Deserialize, Deserializer};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::environments::read;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::Id;
+use crate::http::reply::{Data, Result};
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(change_environment))
+        .routes(routes!(replace_labels))
+        .routes(routes!(replace_network_policy))
+}
+
+impl Check for Harness {
+    fn check(&self) -> Checked {
+        check::length("harness.command", &self.command, 1..=32_000)
+    }
+}
+
+impl Check for NetworkPolicy {
+    fn check(&self) -> Checked {
+        check::domains("domainExceptions", &self.domain_exceptions)
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct EnvironmentChanges {
+    #[schema(min_length = 1, max_length = 100)]
+    name: Option<String>,
+    /// Null removes it.
+    #[serde(default, deserialize_with = "given")]
+    #[schema(value_type = Option<Harness>)]
+    harness: Option<Option<Harness>>,
+}
+
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+impl Check for EnvironmentChanges {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), check::name)?;
+        self.harness.iter().flatten().try_for_each(Check::check)
+    }
+}
+
+/// Change an Environment's name or harness
+#[utoipa::path(
+    patch, path = "/v1/environments/{id}", tag = "Environments", request_body = EnvironmentChanges,
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn change_environment(
+    Id(id): Id<EnvironmentId>,
+    request: Mutation<EnvironmentChanges>,
+) -> Result<Response> {
+    let EnvironmentChanges { name, harness } = &request.body;
+    let changes = Changes {
+        name: name.as_deref(),
+        harness: harness.as_ref().map(Option::as_ref),
+        ..Changes::default()
+    };
+    let receipt = request
+        .change(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}
+
+/// Replace an Environment's network policy, and answer once it is enforced
+#[utoipa::path(
+    put, path = "/v1/environments/{id}/network-policy", tag = "Environments", request_body = NetworkPolicy,
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn replace_network_policy(
+    Id(id): Id<EnvironmentId>,
+    request: Mutation<NetworkPolicy>,
+) -> Result<Response> {
+    let changes = Changes { network_policy: Some(&request.body.normalized()), ..Changes::default() };
+    let receipt = request
+        .change_rules(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewLabels {
+    #[schema(value_type = BTreeMap<String, String>)]
+    labels: Labels,
+    /// The one that was last read.
+    #[schema(minimum = 0, maximum = 2_147_483_647)]
+    labels_revision: i64,
+}
+
+impl Check for NewLabels {
+    fn check(&self) -> Checked {
+        check::within("labelsRevision", Some(self.labels_revision), 0..=i32::MAX.into())?;
+        check::labels(&self.labels)
+    }
+}
+
+/// Replace an Environment's labels
+#[utoipa::path(
+    put, path = "/v1/environments/{id}/labels", tag = "Environments", request_body = NewLabels,
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn replace_labels(Id(id): Id<EnvironmentId>, request: Mutation<NewLabels>) -> Result<Response> {
+    let NewLabels { labels, labels_revision } = &request.body;
+    let receipt = request
+        .change(id.as_str(), &id, async |db, sandbox| {
+            environments::replace_labels(db, sandbox, labels, *labels_revision).await
+        })
+        .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}

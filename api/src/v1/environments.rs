@@ -1,0 +1,235 @@
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::Response;
+use berm_core::accounts::{projects, usage};
+use berm_core::engine::events::Reason;
+use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::jobs::{self, Work};
+use berm_core::engine::sandboxes::{self, Profile, Resources, Spec};
+use berm_core::environments::{self, Environment, Filter, Harness, Labels, Repository, Setup};
+use berm_core::id::{EnvironmentId, JobId, ProjectId};
+use berm_core::network::NetworkPolicy;
+use serde::Deserialize;
+use sqlx::PgConnection;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::reply::{self, Data, List, Result};
+use crate::router::{Deleted, Routes};
+use crate::specs;
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_environment, list_environments))
+        .routes(routes!(get_environment, delete_environment))
+        .routes(routes!(start_environment))
+        .routes(routes!(stop_environment))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewEnvironment {
+    #[schema(min_length = 1, max_length = 100)]
+    name: String,
+    /// The name of an image. The Environment keeps the image that the name means now.
+    #[schema(default = "default")]
+    image: Option<String>,
+    resources: Option<WantedResources>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    labels: Option<Labels>,
+    /// A Project's token need not give it.
+    project_id: Option<ProjectId>,
+    repository: Option<Repository>,
+    network_policy: Option<NetworkPolicy>,
+    harness: Option<Harness>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct WantedResources {
+    #[schema(minimum = 1, maximum = 32, default = 1)]
+    cpus: Option<i32>,
+    #[serde(rename = "memoryMiB")]
+    #[schema(minimum = 128, maximum = 262_144, default = 2048)]
+    memory_mib: Option<i32>,
+    #[serde(rename = "diskMiB")]
+    #[schema(minimum = 64, maximum = 1_048_576, default = 10_240)]
+    disk_mib: Option<i32>,
+}
+
+impl Check for NewEnvironment {
+    fn check(&self) -> Checked {
+        let wanted = self.resources.unwrap_or_default();
+        check::name(&self.name)?;
+        self.image.iter().try_for_each(|image| check::length("image", image, 1..=255))?;
+        check::within("resources.cpus", wanted.cpus, 1..=32)?;
+        check::within("resources.memoryMiB", wanted.memory_mib, 128..=262_144)?;
+        check::within("resources.diskMiB", wanted.disk_mib, 64..=1_048_576)?;
+        self.repository.iter().try_for_each(Check::check)?;
+        self.network_policy.iter().try_for_each(Check::check)?;
+        self.harness.iter().try_for_each(Check::check)?;
+        self.labels.iter().try_for_each(check::labels)
+    }
+}
+
+impl Check for Repository {
+    fn check(&self) -> Checked {
+        check::url("repository.url", &self.url, &["https"])?;
+        check::require(
+            !self.url.contains(['?', '#', '\\', '"']),
+            "repository.url",
+            "must have no query, fragment, backslash or quote",
+        )?;
+        self.reference.iter().try_for_each(|name| check::line("repository.ref", name, 255))
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[into_params(parameter_in = Query)]
+struct EnvironmentQuery {
+    /// The whole name, which several may have.
+    name: Option<String>,
+    /// `key=value`. If it is repeated, all must match.
+    #[serde(default)]
+    #[param(required = false)]
+    label: Vec<String>,
+    forked_from: Option<EnvironmentId>,
+    project_id: Option<ProjectId>,
+    #[param(minimum = 1, maximum = 100, default = 50)]
+    limit: Option<i64>,
+    cursor: Option<String>,
+}
+
+impl EnvironmentQuery {
+    fn paging(&self) -> Paging {
+        Paging { limit: self.limit, cursor: self.cursor.clone() }
+    }
+}
+
+impl Check for EnvironmentQuery {
+    fn check(&self) -> Checked {
+        let well_formed = self.label.len() <= 32 && self.label.iter().all(|label| label.contains('='));
+        check::require(well_formed, "label", "must be `key=value`, at most 32 times")?;
+        self.paging().check()
+    }
+}
+
+impl WantedResources {
+    fn or(self, usual: Resources) -> Resources {
+        Resources {
+            cpus: self.cpus.unwrap_or(usual.cpus),
+            memory_mib: self.memory_mib.unwrap_or(usual.memory_mib),
+            disk_mib: self.disk_mib.unwrap_or(usual.disk_mib),
+        }
+    }
+}
+
+pub async fn read(caller: &Caller, id: &EnvironmentId) -> Result<Json<Data<Environment>>> {
+    Ok(reply::data(environments::get(&mut *caller.db().await?, caller.scope(), id).await?))
+}
+
+/// Create an Environment
+#[utoipa::path(
+    post, path = "/v1/environments", tag = "Environments", request_body = NewEnvironment,
+    responses((status = 201, description = "It is `updating` until its initial checkpoint is ready.", body = Data<Environment>))
+)]
+async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Response> {
+    let (caller, body, id, job) = (&request.caller, &request.body, EnvironmentId::random(), JobId::random());
+    let record = async |db: &mut PgConnection| {
+        let (account, own_project) = (&caller.scope().account_id, caller.scope().narrowed_to());
+        let project_id = match body.project_id.as_ref().or(own_project.as_ref()) {
+            Some(project) => Some(projects::get(db, caller.scope(), project).await?.id),
+            None => caller.whole_account("or for a Project makes Environments").map(|_| None)?,
+        };
+        let resources = body.resources.unwrap_or_default().or(Profile::Environment.default_resources());
+        let spec =
+            specs::choose(&caller.api, db, Profile::Environment, body.image.as_deref(), resources).await?;
+        usage::require_credit(db, account).await?;
+        let sandbox =
+            sandboxes::create(db, account, id.as_str(), &Spec { project_id, ..spec }, Reason::Request)
+                .await?;
+        let setup = Setup {
+            network_policy: body.network_policy.as_ref().map(NetworkPolicy::normalized).unwrap_or_default(),
+            harness: body.harness.clone(),
+            repository: body.repository.clone(),
+        };
+        environments::create(
+            db,
+            &sandbox,
+            &body.name,
+            &body.labels.clone().unwrap_or_default(),
+            &setup,
+            None,
+        )
+        .await?;
+        jobs::submit(db, &sandbox, &job, &Work::Initialize).await?;
+        Ok(())
+    };
+    let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;
+    let created = async { Ok((StatusCode::CREATED, read(caller, &receipt.resource()?).await?)) };
+    Ok(request.answer(&receipt, created).await)
+}
+
+/// List Environments
+#[utoipa::path(
+    get, path = "/v1/environments", tag = "Environments", params(EnvironmentQuery),
+    responses((status = 200, body = List<Environment>))
+)]
+async fn list_environments(
+    caller: Caller,
+    Query(query): Query<EnvironmentQuery>,
+) -> Result<Json<List<Environment>>> {
+    let labels = query
+        .label
+        .iter()
+        .filter_map(|label| label.split_once('='))
+        .map(|(key, value)| serde_json::json!({ key: value }));
+    let filter = Filter {
+        name: query.name.as_deref(),
+        labels: labels.collect(),
+        forked_from: query.forked_from.as_ref(),
+        project: query.project_id.as_ref(),
+    };
+    Ok(reply::list(
+        environments::list(&caller.api.pool, caller.scope(), filter, query.paging().window()).await?,
+    ))
+}
+
+/// Read an Environment
+#[utoipa::path(get, path = "/v1/environments/{id}", tag = "Environments", responses((status = 200, body = Data<Environment>)))]
+async fn get_environment(
+    caller: Caller,
+    Id(id): Id<EnvironmentId>,
+    _: Query<Nothing>,
+) -> Result<Json<Data<Environment>>> {
+    read(&caller, &id).await
+}
+
+/// Delete an Environment and its Runs. Its forks are not harmed
+#[utoipa::path(delete, path = "/v1/environments/{id}", tag = "Environments", responses((status = 200, body = Data<Deleted>)))]
+async fn delete_environment(Id(id): Id<EnvironmentId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Delete).await
+}
+
+/// Start an Environment's sandbox
+#[utoipa::path(
+    post, path = "/v1/environments/{id}/start", tag = "Environments",
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn start_environment(Id(id): Id<EnvironmentId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Start { reason: Reason::Request }).await
+}
+
+/// End an Environment's processes, checkpoint it and stop its sandbox
+#[utoipa::path(
+    post, path = "/v1/environments/{id}/stop", tag = "Environments",
+    responses((status = 200, body = Data<Environment>))
+)]
+async fn stop_environment(Id(id): Id<EnvironmentId>, request: Mutation) -> Result<Response> {
+    request.submit(id.as_str(), Work::Stop { reason: Reason::Request }).await
+}

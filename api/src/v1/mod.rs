@@ -1,0 +1,18 @@
+//! The `/v1` surface: Environments, jobs, accounts, images and workers. Each resource has a file.
+
+pub mod checkpoints;
+pub mod connections;
+pub mod environment_settings;
+pub mod environments;
+pub mod files;
+pub mod forks;
+pub mod images;
+pub mod jobs;
+pub mod projects;
+pub mod run_output;
+pub mod runs;
+pub mod sessions;
+pub mod terminal;
+pub mod tokens;
+pub mod usage;
+pub mod workers;

@@ -1,0 +1,156 @@
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::Response;
+use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::jobs::{Script, Work};
+use berm_core::engine::sandboxes::{self, Sandbox};
+use berm_core::environments::runs::{self, Run};
+use berm_core::environments::{self, sessions};
+use berm_core::failure::Failure;
+use berm_core::id::{EnvironmentId, JobId, RunId, SessionId};
+use serde::Deserialize;
+use sqlx::PgConnection;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::jobs::cancel;
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Paging, Query, Wait};
+use crate::http::reply::{self, Data, List, Result};
+use crate::jobs::{admission, waiting};
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(create_run, list_runs)).routes(routes!(get_run)).routes(routes!(cancel_run))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewRun {
+    /// Run by Bash, as root. Give this or `prompt`.
+    #[schema(min_length = 1, max_length = 32_000)]
+    command: Option<String>,
+    /// The standard input of the Environment's harness.
+    #[schema(min_length = 1, max_length = 1_000_000)]
+    prompt: Option<String>,
+    /// Without one, a prompt gets a new Session.
+    session_id: Option<String>,
+    env: Option<BTreeMap<String, String>>,
+    /// As `env`, but encrypted until the Run ends, then erased, and masked in all that it prints.
+    #[schema(write_only)]
+    secret_env: Option<BTreeMap<String, String>>,
+    /// Absolute, or relative to `/workspace`.
+    cwd: Option<String>,
+    #[schema(minimum = 1, maximum = 86_400, default = 600)]
+    timeout_seconds: Option<i64>,
+}
+
+impl Check for NewRun {
+    fn check(&self) -> Checked {
+        check::require(
+            self.command.is_some() != self.prompt.is_some(),
+            "command",
+            "or `prompt` is required, and not both",
+        )?;
+        self.command.iter().try_for_each(|command| check::length("command", command, 1..=32_000))?;
+        self.prompt.iter().try_for_each(|prompt| check::length("prompt", prompt, 1..=1_000_000))?;
+        self.env.iter().try_for_each(|env| check::variables("env", env))?;
+        self.secret_env.iter().try_for_each(|env| check::variables("secretEnv", env))?;
+        self.cwd.iter().try_for_each(|cwd| check::length("cwd", cwd, 1..=1024))?;
+        check::within("timeoutSeconds", self.timeout_seconds, 1..=86_400)
+    }
+}
+
+impl NewRun {
+    /// The harness is the one that the Environment has when the Run is accepted.
+    async fn script(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
+        let command = match &self.command {
+            Some(command) => Some(command.clone()),
+            None => environments::setup(db, sandbox).await?.harness.map(|harness| harness.command),
+        };
+        Ok(Script {
+            command: command
+                .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
+            env: self.env.clone().unwrap_or_default(),
+            cwd: self.cwd.clone(),
+            timeout_seconds: self.timeout_seconds.unwrap_or(600).try_into()?,
+        })
+    }
+
+    async fn session(&self, db: &mut PgConnection, environment: &EnvironmentId) -> Result<Option<SessionId>> {
+        let new = SessionId::random();
+        Ok(match (&self.session_id, &self.prompt) {
+            (Some(id), _) => Some(sessions::get(db, environment, id).await?.id),
+            (None, Some(_)) => sessions::create(db, environment, &new, None).await.map(|()| Some(new))?,
+            (None, None) => None,
+        })
+    }
+}
+
+pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
+    Ok(runs::get(&mut *caller.db().await?, caller.scope(), id).await?)
+}
+
+/// Queue a Run
+#[utoipa::path(
+    post, path = "/v1/environments/{id}/runs", tag = "Runs", request_body = NewRun,
+    responses((status = 202, body = Data<Run>))
+)]
+async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun>) -> Result<Response> {
+    request.require_key()?;
+    let (caller, body, id, job) = (&request.caller, &request.body, RunId::random(), JobId::random());
+    let record = async |db: &mut PgConnection| {
+        let sandbox = sandboxes::find_and_lock(db, caller.scope(), environment.as_str()).await?;
+        let (script, session) = (body.script(db, &sandbox).await?, body.session(db, &environment).await?);
+        let run = runs::NewRun {
+            id: &id,
+            environment: &environment,
+            job: &job,
+            session: session.as_ref(),
+            command: body.command.as_deref(),
+            prompt: body.prompt.as_deref(),
+            secret_env: body.secret_env.as_ref(),
+        };
+        runs::create(db, &caller.api.key, run).await?;
+        Ok(admission::submit(db, &sandbox, &job, &Work::Run { id: id.clone(), script }, false).await?)
+    };
+    let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;
+    let queued = async { Ok((StatusCode::ACCEPTED, reply::data(read(caller, &receipt.resource()?).await?))) };
+    Ok(request.answer(&receipt, queued).await)
+}
+
+/// List an Environment's Runs
+#[utoipa::path(
+    get, path = "/v1/environments/{id}/runs", tag = "Runs", params(Paging),
+    responses((status = 200, body = List<Run>))
+)]
+async fn list_runs(
+    caller: Caller,
+    Id(id): Id<EnvironmentId>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Run>>> {
+    caller.sandbox(id.as_str()).await?;
+    Ok(reply::list(runs::list(&caller.api.pool, &id, paging.window()).await?))
+}
+
+/// Read a Run, or wait for it to end
+#[utoipa::path(get, path = "/v1/runs/{id}", tag = "Runs", params(Wait), responses((status = 200, body = Data<Run>)))]
+async fn get_run(caller: Caller, Id(id): Id<RunId>, Query(wait): Query<Wait>) -> Result<Json<Data<Run>>> {
+    let run = read(&caller, &id).await?;
+    if run.finished_at.is_some() || wait.limit().is_zero() {
+        return Ok(reply::data(run));
+    }
+    waiting::until_ended(&caller, &run.job_id, wait.limit()).await?;
+    Ok(reply::data(read(&caller, &id).await?))
+}
+
+/// Cancel a Run. One that has started is killed, then checkpointed
+#[utoipa::path(post, path = "/v1/runs/{id}/cancel", tag = "Runs", responses((status = 200, body = Data<Run>)))]
+async fn cancel_run(Id(id): Id<RunId>, request: Mutation) -> Result<Response> {
+    let receipt = cancel(&request, &read(&request.caller, &id).await?.job_id).await?;
+    Ok(request.answer(&receipt, async { read(&request.caller, &id).await.map(reply::data) }).await)
+}

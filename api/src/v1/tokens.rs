@@ -1,0 +1,130 @@
+//! Tokens are managed with a token for the whole account. None made here is an operator's.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::Response;
+use berm_core::accounts::{self, Scope, projects};
+use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::sandboxes;
+use berm_core::id::{AppId, ProjectId, TokenId};
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use sqlx::PgConnection;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::reply::{self, Data, List, Result};
+use crate::router::{Deleted, Routes};
+
+const DEED: &str = "manages tokens";
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(create_token, list_tokens)).routes(routes!(get_token, revoke_token))
+}
+
+/// With neither id, the token is for the whole account.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct NewToken {
+    #[schema(min_length = 1, max_length = 100)]
+    name: String,
+    project_id: Option<ProjectId>,
+    app_id: Option<AppId>,
+}
+
+impl Check for NewToken {
+    fn check(&self) -> Checked {
+        check::require(self.project_id.is_none() || self.app_id.is_none(), "projectId", "excludes `appId`")?;
+        check::line("name", &self.name, 100)
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Token {
+    id: TokenId,
+    name: String,
+    project_id: Option<ProjectId>,
+    app_id: Option<AppId>,
+    operator: bool,
+    created_at: DateTime<Utc>,
+    /// Only in the answer to the request that made it, and not to a retry of that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token: Option<String>,
+}
+
+impl From<accounts::Token> for Token {
+    fn from(accounts::Token { id, name, scope, operator, created_at, .. }: accounts::Token) -> Self {
+        Self {
+            id,
+            name,
+            project_id: scope.narrowed_to(),
+            app_id: scope.narrowed_to(),
+            operator,
+            created_at,
+            token: None,
+        }
+    }
+}
+
+async fn read(caller: &Caller, id: &TokenId) -> Result<Token> {
+    Ok(accounts::get_token(&mut *caller.db().await?, Some(caller.whole_account(DEED)?), id).await?.into())
+}
+
+/// Create a token for the account, a Project or an App
+#[utoipa::path(post, path = "/v1/tokens", tag = "Accounts", request_body = NewToken, responses((status = 201, body = Data<Token>)))]
+async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
+    let (caller, body, id, mut token) = (&request.caller, &request.body, TokenId::random(), None);
+    let account_id = caller.whole_account(DEED)?.clone();
+    let record = async |db: &mut PgConnection| {
+        let within = match (&body.project_id, &body.app_id) {
+            (Some(project), _) => Some(projects::get(db, caller.scope(), project).await?.id.to_string()),
+            (_, Some(app)) => {
+                Some(sandboxes::find_and_lock(db, caller.scope(), app.as_str()).await?.owner_id)
+            }
+            _ => None,
+        };
+        token =
+            Some(accounts::create_token(db, &id, &Scope { account_id, within }, &body.name, false).await?);
+        Ok(())
+    };
+    let receipt = request.once(Receipt::of(&id, None), record).await?;
+    let created = async {
+        Ok((StatusCode::CREATED, reply::data(Token { token, ..read(caller, &receipt.resource()?).await? })))
+    };
+    Ok(request.answer(&receipt, created).await)
+}
+
+/// List tokens, without their values
+#[utoipa::path(get, path = "/v1/tokens", tag = "Accounts", params(Paging), responses((status = 200, body = List<Token>)))]
+async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Token>>> {
+    Ok(reply::list(
+        accounts::list_tokens(&caller.api.pool, Some(caller.whole_account(DEED)?), paging.window())
+            .await?
+            .map(Token::from),
+    ))
+}
+
+/// Read a token, without its value
+#[utoipa::path(get, path = "/v1/tokens/{id}", tag = "Accounts", responses((status = 200, body = Data<Token>)))]
+async fn get_token(caller: Caller, Id(id): Id<TokenId>, _: Query<Nothing>) -> Result<Json<Data<Token>>> {
+    read(&caller, &id).await.map(reply::data)
+}
+
+/// Revoke a token
+#[utoipa::path(delete, path = "/v1/tokens/{id}", tag = "Accounts", responses((status = 200, body = Data<Deleted>)))]
+async fn revoke_token(Id(id): Id<TokenId>, request: Mutation) -> Result<Response> {
+    let account = request.caller.whole_account(DEED)?;
+    let record = async |db: &mut PgConnection| {
+        let token = accounts::get_token(db, Some(account), &id).await?;
+        if token.operator {
+            request.caller.require_operator("revokes an operator's")?;
+        }
+        Ok(accounts::revoke_token(db, &token).await?)
+    };
+    Ok(request.deleted(&request.once(Receipt::of(&id, None), record).await?).await)
+}

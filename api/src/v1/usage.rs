@@ -1,0 +1,31 @@
+use axum::Json;
+use berm_core::accounts::usage::{self, Balance, Usage};
+use berm_core::id::EnvironmentId;
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::reply::{self, Data, List, Result};
+use crate::router::Routes;
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(list_usage)).routes(routes!(get_balance))
+}
+
+/// List an Environment's use, by the hour
+#[utoipa::path(get, path = "/v1/environments/{id}/usage", tag = "Accounts", params(Paging), responses((status = 200, body = List<Usage>)))]
+async fn list_usage(
+    caller: Caller,
+    Id(id): Id<EnvironmentId>,
+    Query(paging): Query<Paging>,
+) -> Result<Json<List<Usage>>> {
+    let sandbox = caller.sandbox(id.as_str()).await?;
+    Ok(reply::list(usage::list(&caller.api.pool, &sandbox.id, paging.window()).await?))
+}
+
+/// Read the account's credit and prices
+#[utoipa::path(get, path = "/v1/balance", tag = "Accounts", responses((status = 200, body = Data<Balance>)))]
+async fn get_balance(caller: Caller, _: Query<Nothing>) -> Result<Json<Data<Balance>>> {
+    let account = caller.whole_account("sees its balance")?;
+    Ok(reply::data(usage::balance(&mut *caller.db().await?, account).await?))
+}

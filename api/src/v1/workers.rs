@@ -1,0 +1,100 @@
+//! Workers, for an operator's token.
+
+use axum::Json;
+use axum::response::Response;
+use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::queue_stats::{self, QueueSample};
+use berm_core::engine::workers::{self, Worker};
+use berm_core::id::WorkerId;
+use serde::Deserialize;
+use sqlx::PgConnection;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use crate::http::auth::Caller;
+use crate::http::check::{self, Check, Checked};
+use crate::http::idempotency::Mutation;
+use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::reply::{self, Data, List, Result};
+use crate::router::{Deleted, Routes};
+
+const DEED: &str = "sees and manages workers";
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(list_workers))
+        .routes(routes!(get_worker, delete_worker))
+        .routes(routes!(drain_worker))
+        .routes(routes!(undrain_worker))
+        .routes(routes!(get_queue))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Drain {
+    /// Past it, commands and Runs are killed, checkpointed and `interrupted`. Without one they finish.
+    #[schema(minimum = 0, maximum = 86_400)]
+    deadline_seconds: Option<i64>,
+}
+
+impl Check for Drain {
+    fn check(&self) -> Checked {
+        check::within("deadlineSeconds", self.deadline_seconds, 0..=86_400)
+    }
+}
+
+async fn read(caller: &Caller, id: &WorkerId) -> Result<Json<Data<Worker>>> {
+    Ok(reply::data(workers::get(&mut *caller.db().await?, id).await?))
+}
+
+async fn change<T>(
+    request: &Mutation<T>,
+    id: &WorkerId,
+    record: impl AsyncFnOnce(&mut PgConnection) -> anyhow::Result<()>,
+) -> Result<Receipt> {
+    request.caller.require_operator(DEED)?;
+    request.once(Receipt::of(id, None), async |db| Ok(record(db).await?)).await
+}
+
+/// List workers
+#[utoipa::path(get, path = "/v1/workers", tag = "Workers", params(Paging), responses((status = 200, body = List<Worker>)))]
+async fn list_workers(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Worker>>> {
+    caller.require_operator(DEED)?;
+    Ok(reply::list(workers::list(&caller.api.pool, paging.window()).await?))
+}
+
+/// Read a worker
+#[utoipa::path(get, path = "/v1/workers/{id}", tag = "Workers", responses((status = 200, body = Data<Worker>)))]
+async fn get_worker(caller: Caller, Id(id): Id<WorkerId>, _: Query<Nothing>) -> Result<Json<Data<Worker>>> {
+    caller.require_operator(DEED)?;
+    read(&caller, &id).await
+}
+
+/// Have a worker finish its running jobs, save its sandboxes and give them up
+#[utoipa::path(post, path = "/v1/workers/{id}/drain", tag = "Workers", request_body = Drain, responses((status = 200, body = Data<Worker>)))]
+async fn drain_worker(Id(id): Id<WorkerId>, request: Mutation<Drain>) -> Result<Response> {
+    let receipt =
+        change(&request, &id, async |db| workers::drain(db, &id, request.body.deadline_seconds).await)
+            .await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}
+
+/// Let a worker take sandboxes again
+#[utoipa::path(post, path = "/v1/workers/{id}/undrain", tag = "Workers", responses((status = 200, body = Data<Worker>)))]
+async fn undrain_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Response> {
+    let receipt = change(&request, &id, async |db| workers::undrain(db, &id).await).await?;
+    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+}
+
+/// Forget a worker that is drained or lost. If its process still runs, it exits
+#[utoipa::path(delete, path = "/v1/workers/{id}", tag = "Workers", responses((status = 200, body = Data<Deleted>)))]
+async fn delete_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Response> {
+    Ok(request.deleted(&change(&request, &id, async |db| workers::delete(db, &id).await).await?).await)
+}
+
+/// Read how many jobs waited and ran, for each 10 seconds of the last hour, newest first
+#[utoipa::path(get, path = "/v1/queue", tag = "Workers", responses((status = 200, body = Data<Vec<QueueSample>>)))]
+async fn get_queue(caller: Caller, _: Query<Nothing>) -> Result<Json<Data<Vec<QueueSample>>>> {
+    caller.require_operator(DEED)?;
+    Ok(reply::data(queue_stats::history(&caller.api.pool).await?))
+}

@@ -1,0 +1,160 @@
+//! `berm account` and `berm token`. They go straight to the database, and print a line for each row.
+
+use std::io::{Write, stdout};
+
+use anyhow::{Context, Result};
+use berm_core::accounts::{self, Scope, usage};
+use berm_core::db::page::Window;
+use berm_core::id::{AccountId, TokenId};
+use clap::{Args, Subcommand};
+use sqlx::PgPool;
+
+use crate::installation::Installation;
+
+#[derive(Args)]
+pub struct Scoped<C: Subcommand> {
+    #[command(subcommand)]
+    pub command: C,
+    #[command(flatten)]
+    pub installation: Installation,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    let fits = (1..=100).contains(&text.trim().chars().count()) && !text.trim().contains(char::is_control);
+    fits.then(|| text.trim().into()).ok_or("a name is one line of 1 to 100 characters")
+}
+
+fn amount(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|amount: &f64| amount.abs() <= 1e12)
+        .ok_or("expected a number such as 12.50, of at most 10^12")
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    Some(amount(text)?).filter(|price| *price >= 0.0).ok_or("a price is not negative")
+}
+
+async fn find(pool: &PgPool, account: &str) -> Result<AccountId> {
+    let found = accounts::find(pool, account.trim()).await?;
+    Ok(found.with_context(|| format!("there is no account {account}; see `berm account list`"))?.id)
+}
+
+#[derive(Subcommand)]
+pub enum Account {
+    /// Create an account, and print its id
+    Create {
+        #[arg(value_parser = name)]
+        name: String,
+    },
+    /// Print each account's id, name and, if it is metered, balance
+    List,
+    /// Meter an account's Environments, in a currency of your choice. With no price, metering ends
+    Prices {
+        /// The account's name or id
+        account: String,
+        /// For each hour that an Environment runs
+        #[arg(long, default_value_t = 0.0, value_parser = price)]
+        running_hour: f64,
+        /// For each GiB that is stored for 730 hours
+        #[arg(long, default_value_t = 0.0, value_parser = price)]
+        gib_month: f64,
+    },
+    /// Add to an account's credit, and print its balance
+    Credit {
+        /// The account's name or id
+        account: String,
+        #[arg(allow_negative_numbers = true, value_parser = amount)]
+        amount: f64,
+    },
+}
+
+impl Account {
+    pub async fn run(self, installation: &Installation) -> Result<()> {
+        let pool = installation.database().await?;
+        match self {
+            Self::Create { name } => {
+                let account = accounts::create(&pool, &name).await?;
+                writeln!(
+                    stdout(),
+                    "{}",
+                    account.with_context(|| format!("an account named {name} exists"))?.id
+                )?;
+            }
+            Self::List => {
+                for account in accounts::list(&pool).await? {
+                    let credit = usage::balance(&mut *pool.acquire().await?, &account.id).await?;
+                    let balance =
+                        if credit.metered { credit.balance.to_string() } else { "unmetered".into() };
+                    writeln!(stdout(), "{}\t{}\t{balance}", account.id, account.name)?;
+                }
+            }
+            Self::Prices { account, running_hour, gib_month } => {
+                let prices = Some((running_hour, gib_month)).filter(|_| running_hour + gib_month > 0.0);
+                usage::set_prices(&pool, &find(&pool, &account).await?, prices).await?;
+            }
+            Self::Credit { account, amount } => {
+                let account = find(&pool, &account).await?;
+                usage::grant(&pool, &account, amount).await?;
+                writeln!(
+                    stdout(),
+                    "{}",
+                    usage::balance(&mut *pool.acquire().await?, &account).await?.balance
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Create a token, and print it. It cannot be shown again
+    Create {
+        /// The account's name or id
+        #[arg(long, value_parser = name)]
+        account: String,
+        #[arg(long, default_value = "token", value_parser = name)]
+        name: String,
+        /// Let the token also see workers and change images
+        #[arg(long)]
+        operator: bool,
+    },
+    /// Print each token's id, account, role and name
+    List,
+    /// Make a token useless at once
+    Revoke { id: TokenId },
+}
+
+impl Token {
+    pub async fn run(self, installation: &Installation) -> Result<()> {
+        let pool = installation.database().await?;
+        match self {
+            Self::Create { account, name, operator } => {
+                let (scope, db) = (Scope::of(&find(&pool, &account).await?), &mut *pool.acquire().await?);
+                writeln!(
+                    stdout(),
+                    "{}",
+                    accounts::create_token(db, &TokenId::random(), &scope, &name, operator).await?
+                )?;
+            }
+            Self::List => {
+                for token in accounts::list_tokens(&pool, None, Window::ALL).await?.items {
+                    let role = token.scope.within.as_deref().unwrap_or(if token.operator {
+                        "operator"
+                    } else {
+                        "account"
+                    });
+                    writeln!(stdout(), "{}\t{}\t{role}\t{}", token.id, token.account_name, token.name)?;
+                }
+            }
+            Self::Revoke { id } => {
+                let db = &mut *pool.acquire().await?;
+                let token = accounts::get_token(db, None, &id).await?;
+                accounts::revoke_token(db, &token).await?;
+            }
+        }
+        Ok(())
+    }
+}

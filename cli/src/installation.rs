@@ -1,0 +1,87 @@
+//! Where an installation's state is: one database, one store and one key.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use berm_core::db;
+use berm_core::db::master_key::MasterKey;
+use berm_core::store::Store;
+use berm_worker::sys::files;
+use clap::{Args, value_parser};
+use sqlx::PgPool;
+use url::Url;
+
+#[derive(Debug, Clone, Args)]
+pub struct Installation {
+    /// The folder of `berm dev`. Other commands use its database and store, unless they are given others
+    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
+    pub data_dir: PathBuf,
+
+    /// postgres://user:password@host/database
+    #[arg(long, env = "BERM_DATABASE_URL", global = true, hide_env_values = true)]
+    pub database_url: Option<String>,
+
+    /// A connection to Postgres that stays silent for this long is replaced. Shorter recovers sooner from
+    /// a failover, and fails statements that are slower
+    #[arg(long, env = "BERM_DATABASE_TIMEOUT_SECONDS", global = true, default_value_t = 15, value_parser = value_parser!(u64).range(3..=3600))]
+    pub database_timeout_seconds: u64,
+
+    /// s3://bucket/prefix or file:///folder, for images and checkpoints. All processes must see the same one
+    #[arg(long, env = "BERM_STORE_URL", global = true)]
+    pub store_url: Option<String>,
+
+    /// The key that encrypts Secrets and calls to workers. The API and all workers need the same
+    /// one [default: `master.key` in the data folder]
+    #[arg(long, env = "BERM_MASTER_KEY_FILE", global = true)]
+    pub master_key_file: Option<PathBuf>,
+}
+
+pub fn default_data_dir() -> PathBuf {
+    files::default_folder("/var/lib", "XDG_DATA_HOME", ".local/share")
+}
+
+impl Installation {
+    /// Where `berm dev` leaves the URL of its private Postgres.
+    pub fn database_url_file(&self) -> PathBuf {
+        self.data_dir.join("database-url")
+    }
+
+    pub async fn connect(&self) -> Result<PgPool> {
+        let url =
+            self.database_url.clone().or_else(|| std::fs::read_to_string(self.database_url_file()).ok());
+        let missing = || format!("set BERM_DATABASE_URL, or run `berm dev` in {}", self.data_dir.display());
+        let url = url.with_context(missing).context("no database was named")?;
+        db::connect(url.trim(), Duration::from_secs(self.database_timeout_seconds)).await
+    }
+
+    /// Connects to a database that is set up for this version.
+    pub async fn database(&self) -> Result<PgPool> {
+        let pool = self.connect().await?;
+        db::require_migrated(&pool).await?;
+        Ok(pool)
+    }
+
+    /// Sets up the database, the store and the master key, or brings them up to this version.
+    pub async fn migrate(&self, pool: &PgPool) -> Result<Store> {
+        db::migrate(pool).await?;
+        self.master_key(pool).await?;
+        let store = self.store(pool).await?;
+        crate::templates::publish_built_in(pool, &store).await.map(|()| store)
+    }
+
+    pub async fn master_key(&self, pool: &PgPool) -> Result<MasterKey> {
+        MasterKey::open(self.master_key_file.as_ref().unwrap_or(&self.data_dir.join("master.key")), pool)
+            .await
+    }
+
+    pub async fn store(&self, pool: &PgPool) -> Result<Store> {
+        Store::open(&self.store_url()?, pool).await
+    }
+
+    pub fn store_url(&self) -> Result<String> {
+        let own = Url::from_file_path(std::path::absolute(self.data_dir.join("store"))?);
+        let own = own.map_err(|()| anyhow!("the data folder has no file URL"))?;
+        Ok(self.store_url.clone().unwrap_or(own.into()))
+    }
+}

@@ -1,0 +1,68 @@
+//! `berm template`.
+
+use std::io::{Write, stdout};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use berm_core::apps::{self, templates};
+use berm_core::db::page::Window;
+use berm_core::store::Store;
+use berm_repositories::template::{self, BUILT_IN};
+use clap::Subcommand;
+use sqlx::PgPool;
+
+use crate::installation::Installation;
+
+#[derive(Subcommand)]
+pub enum Template {
+    /// Add or replace a template. Apps keep the content that they were made with
+    Add {
+        /// What new Apps are to give as their `template_id`
+        #[arg(value_parser = own_id)]
+        id: String,
+        /// A folder, or a tar archive: plain, gzip, zstd or xz
+        source: PathBuf,
+        #[arg(long, default_value = "")]
+        description: String,
+    },
+    /// Print each template's id and description
+    List,
+    /// Delete one of your own templates
+    Delete {
+        #[arg(value_parser = own_id)]
+        id: String,
+    },
+}
+
+fn own_id(id: &str) -> Result<String> {
+    ensure!(apps::is_slug(id), "an id is 1 to 63 of `a-z 0-9 -`, with no hyphen at either end");
+    ensure!(BUILT_IN.iter().all(|built_in| built_in.id != id), "that template is built in");
+    Ok(id.into())
+}
+
+impl Template {
+    pub async fn run(self, installation: &Installation) -> Result<()> {
+        let pool = installation.database().await?;
+        match self {
+            Self::Add { id, source, description } => {
+                let archive = template::pack(&source, &id)
+                    .with_context(|| format!("cannot make a template of {}", source.display()))?;
+                templates::publish(&pool, &installation.store(&pool).await?, &id, &description, archive).await
+            }
+            Self::List => {
+                let all = templates::list(&pool, Window::ALL).await?.items;
+                Ok(all.iter().try_for_each(|template| {
+                    writeln!(stdout(), "{}\t{}", template.id, template.description)
+                })?)
+            }
+            Self::Delete { id } => templates::delete(&pool, &id).await,
+        }
+    }
+}
+
+pub async fn publish_built_in(pool: &PgPool, store: &Store) -> Result<()> {
+    for template in &BUILT_IN {
+        templates::publish(pool, store, template.id, template.description, template.pack()?).await?;
+    }
+    Ok(())
+}

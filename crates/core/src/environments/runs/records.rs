@@ -1,0 +1,127 @@
+//! Where a Run's output and its patch are kept.
+//!
+//! The row has the first 64 KiB. A longer record is in the store, in parts that are never rewritten.
+//! Output is saved while the Run goes on, and its last bytes wait in the row until they fill a part.
+
+use anyhow::Result;
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use sqlx::{FromRow, PgConnection};
+
+use crate::failure::{Code, Failure};
+use crate::id::{RunId, SandboxId};
+use crate::store::{Object, Store};
+
+/// How much of a Run's output is kept, and the longest patch.
+pub const RECORD_LIMIT: usize = berm_protocol::agent::PATCH_LIMIT;
+
+names! {
+    RecordKind { Output, Patch }
+}
+
+#[derive(Debug, Clone, Default, FromRow)]
+pub struct Record {
+    pub head: Vec<u8>,
+    /// The length of the whole. If the head has that many bytes, it is the whole.
+    pub bytes: i64,
+    /// The offset at which each part in the store ends. The first begins at 0.
+    pub part_ends: Vec<i64>,
+    /// What follows the last part.
+    pub tail: Vec<u8>,
+}
+
+impl RecordKind {
+    /// The part that begins at the offset `start`.
+    pub fn part(self, sandbox: &SandboxId, run: &RunId, start: u64) -> Object {
+        let name = if start == 0 { self.to_string() } else { format!("{self}.{start}") };
+        Object::of_run(sandbox, run, &name)
+    }
+}
+
+impl Record {
+    /// A record that is short enough to be its own head.
+    pub fn in_row(head: Vec<u8>) -> Self {
+        Self { bytes: head.len() as i64, head, ..Self::default() }
+    }
+
+    /// The bytes from `offset` on. `part` names the part that begins at an offset.
+    pub async fn read(
+        self,
+        store: &Store,
+        part: impl Fn(u64) -> Object,
+        offset: u64,
+    ) -> Result<BoxStream<'static, Result<Bytes>>> {
+        let rest_of = |bytes: Vec<u8>, skipped: u64| {
+            let start = bytes.len().min(skipped as usize);
+            stream::iter((start < bytes.len()).then(|| Ok(Bytes::from(bytes).slice(start..))))
+        };
+        if self.bytes.unsigned_abs() <= self.head.len() as u64 {
+            return Ok(rest_of(self.head, offset).boxed());
+        }
+        let (mut parts, mut start) = (Vec::new(), 0);
+        for end in self.part_ends.iter().map(|end| end.unsigned_abs()) {
+            if offset < end {
+                parts.push((part(start), offset.saturating_sub(start)));
+            }
+            start = end;
+        }
+        let store = store.clone();
+        let mut opened = Box::pin(stream::iter(parts).then(move |(object, skipped)| {
+            let store = store.clone();
+            async move { store.read(&object, skipped).await }
+        }));
+        // The first is opened now, so that a store that is away fails the request and not its body.
+        let first = opened.try_next().await?;
+        let stored = stream::iter(first.map(Ok)).chain(opened).try_flatten();
+        Ok(stored.chain(rest_of(self.tail, offset.saturating_sub(start))).boxed())
+    }
+}
+
+/// Fails with the cause if a patch could not be kept.
+pub async fn record(db: &mut PgConnection, id: &RunId, kind: RecordKind) -> Result<Record> {
+    #[derive(FromRow)]
+    struct Row {
+        #[sqlx(flatten)]
+        record: Record,
+        error: Option<String>,
+    }
+    let select = match kind {
+        RecordKind::Output => {
+            "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail, NULL::text AS error
+             FROM runs WHERE id = $1"
+        }
+        RecordKind::Patch => {
+            "SELECT patch AS head, patch_bytes AS bytes, ARRAY[patch_bytes] AS part_ends, ''::bytea AS tail, patch_error AS error
+             FROM runs WHERE id = $1"
+        }
+    };
+    match sqlx::query_as(select).bind(id).fetch_optional(db).await?.ok_or(Failure::not_found("Run"))? {
+        Row { error: Some(cause), .. } => Err(Failure::new(Code::DiffFailed, cause).into()),
+        Row { record, .. } => Ok(record),
+    }
+}
+
+/// `is_complete` says that the Run prints no more, and that all it has printed is in `output`.
+pub async fn save_output(
+    db: &mut PgConnection,
+    id: &RunId,
+    output: &Record,
+    is_complete: bool,
+) -> Result<()> {
+    // A head that has not grown is left alone, so that Postgres need not write it again.
+    let update = "UPDATE runs SET output = CASE WHEN octet_length(output) = octet_length($2) THEN output ELSE $2 END,
+                      truncated = $3 > octet_length($2), output_bytes = $3, output_parts = $4, output_tail = $5,
+                      output_incomplete = NOT $6
+                  WHERE id = $1 AND finished_at IS NULL";
+    sqlx::query(update)
+        .bind(id)
+        .bind(&output.head)
+        .bind(output.bytes)
+        .bind(&output.part_ends)
+        .bind(&output.tail)
+        .bind(is_complete)
+        .execute(db)
+        .await?;
+    Ok(())
+}

@@ -1,0 +1,3 @@
+//! Steps that span the engine, Apps and Environments.
+
+pub mod recovery;

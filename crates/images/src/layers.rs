@@ -1,0 +1,248 @@
+//! Applies layers and their configuration, as the OCI image specification defines them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+use berm_protocol::agent::IMAGE_ENV;
+use berm_protocol::tarballs::{self, Entry};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use tar::EntryType;
+
+use crate::Limit;
+use crate::tree::{self, Attributes, Content, Node, Tree};
+
+const LAYER_LIMIT: usize = 256;
+const LINK_BYTES: usize = 4095;
+const EXTENDED_BYTES: usize = 3000;
+const ENV_BYTES: usize = 128 << 10;
+
+#[derive(Deserialize)]
+pub struct Configuration {
+    architecture: String,
+    os: String,
+    config: Option<Process>,
+    rootfs: Digests,
+}
+
+#[derive(Deserialize)]
+struct Process {
+    #[serde(rename = "Env")]
+    env: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Digests {
+    diff_ids: Vec<String>,
+}
+
+impl Configuration {
+    /// Refuses what can be told without the layers.
+    pub fn check(&self, layers: usize) -> Result<()> {
+        let Self { os, architecture, .. } = self;
+        ensure!(
+            os == "linux" && architecture == "amd64",
+            "the image is for {os}/{architecture}, not linux/amd64"
+        );
+        ensure!(layers <= LAYER_LIMIT, "the image has over {LAYER_LIMIT} layers");
+        ensure!(
+            layers == self.rootfs.diff_ids.len(),
+            "the image's configuration lists other layers than its manifest"
+        );
+        Ok(())
+    }
+
+    pub fn merge<R: Read>(&self, layers: impl Iterator<Item = Result<R>>, limit: Limit) -> Result<Tree> {
+        let mut tree = Tree::new(limit)?;
+        for (number, (layer, digest)) in (1..).zip(layers.zip(&self.rootfs.diff_ids)) {
+            apply(&mut tree, layer?, Some(digest)).with_context(|| format!("layer {number}"))?;
+        }
+        let variables = self.config.iter().flat_map(|process| process.env.iter().flatten());
+        let env: String = variables.flat_map(|variable| [variable, "\0"]).collect();
+        ensure!(env.len() <= ENV_BYTES, "the image's variables take over {} KiB", ENV_BYTES >> 10);
+        let content = Content::File(tree.store(env.as_bytes(), env.len() as u64)?);
+        tree.add(IMAGE_ENV.as_bytes(), Node { attributes: Attributes::of_root(0o644), content })?;
+        Ok(tree)
+    }
+}
+
+/// Hashes and counts a layer's unpacked bytes.
+struct Measured<R> {
+    source: R,
+    hash: Sha256,
+    bytes: u64,
+    limit: Limit,
+}
+
+impl<R: Read> Read for Measured<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        self.hash.update(&buffer[..length]);
+        self.bytes += length as u64;
+        self.limit.check(self.bytes).map(|()| length).map_err(io::Error::other)
+    }
+}
+
+pub fn apply(tree: &mut Tree, layer: impl Read, digest: Option<&str>) -> Result<()> {
+    let source = tarballs::decompress(layer)?;
+    let mut layer = Measured { source, hash: Sha256::new(), bytes: 0, limit: tree.limit };
+    tree.begin_layer();
+    let applied = tarballs::each_entry(&mut layer, |path, entry| add(tree, path, entry));
+    let is_whole = tree.limit.check(layer.bytes).and(applied)?;
+    ensure!(is_whole || digest.is_some(), "the archive ends too soon");
+    let found = format!("sha256:{}", hex::encode(layer.hash.finalize()));
+    ensure!(digest.is_none_or(|digest| digest == found), "its content does not match its digest");
+    Ok(())
+}
+
+fn add(tree: &mut Tree, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
+    let (folder, name) = tree::split(path);
+    if let Some(hidden) = name.strip_prefix(b".wh.") {
+        return tree.hide(folder, (hidden != b".wh..opq").then_some(hidden));
+    }
+    let (attributes, length) = (attributes(entry)?, entry.size());
+    let target = entry.link_name_bytes().unwrap_or_default().into_owned();
+    let content = match entry.header().entry_type() {
+        EntryType::Directory => Content::Folder(BTreeMap::new()),
+        EntryType::Regular if path.ends_with(b"/") => Content::Folder(BTreeMap::new()),
+        EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+            Content::File(tree.store(entry, length)?)
+        }
+        EntryType::Symlink => {
+            ensure!(
+                (1..=LINK_BYTES).contains(&target.len()),
+                "a link's target must have 1 to {LINK_BYTES} bytes"
+            );
+            Content::Link(tree.store(&target[..], target.len() as u64)?)
+        }
+        EntryType::Link => return tree.add_hard_link(path, &target),
+        EntryType::Fifo => Content::Fifo,
+        // A guest brings its own devices.
+        EntryType::Char | EntryType::Block => return tree.lookup(path).map(drop),
+        other => bail!("its type, {other:?}, is not one that a root filesystem has"),
+    };
+    tree.add(path, Node { attributes, content })
+}
+
+/// Of extended attributes, those in `trusted.` are left out, because overlayfs would act on them.
+fn attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
+    let mut extended = Vec::new();
+    for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
+        let name = record.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."));
+        let kept = name
+            .filter(|name| *name == "security.capability" || (name.starts_with("user.") && name.len() < 256));
+        extended.extend(kept.map(|name| (name.to_owned(), record.value_bytes().to_vec())));
+    }
+    let bytes: usize = extended.iter().map(|(name, value)| name.len() + value.len()).sum();
+    ensure!(bytes <= EXTENDED_BYTES, "its extended attributes take over {EXTENDED_BYTES} bytes");
+    let header = entry.header();
+    // Some writers leave these blank for 0.
+    let id = |id: io::Result<u64>| u32::try_from(id.unwrap_or(0)).context("its owner's id is too large");
+    Ok(Attributes {
+        permissions: (header.mode()? & 0o7777) as u16,
+        uid: id(header.uid())?,
+        gid: id(header.gid())?,
+        modified: header.mtime().unwrap_or(0),
+        extended,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const LIMIT: Limit = Limit { image_limit_mib: 1 };
+
+    /// Entries are `folder/`, `file`, `link>target` and `hard=target`.
+    fn layer(entries: &str) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        for entry in entries.split_whitespace() {
+            let (path, target) = entry.split_once(['>', '=']).unwrap_or((entry, ""));
+            let kinds = [('>', EntryType::Symlink), ('=', EntryType::Link)];
+            let mut header = tar::Header::new_gnu();
+            header.set_entry_type(
+                kinds.iter().find(|it| entry.contains(it.0)).map_or(EntryType::Regular, |it| it.1),
+            );
+            // The crate's setters refuse the very paths that are to be tested.
+            header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
+            header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
+            header.set_mode(0o644);
+            header.set_size(0);
+            header.set_cksum();
+            builder.append(&header, io::empty()).unwrap();
+        }
+        builder.into_inner().unwrap()
+    }
+
+    fn merged(layers: &[&str]) -> Result<String> {
+        fn list(tree: &Tree, node: tree::Id, path: &str) -> Vec<String> {
+            match tree.names(node).filter(|names| !names.is_empty()) {
+                Some(names) => {
+                    let below = |(name, to): (&Vec<u8>, &tree::Name)| {
+                        list(tree, to.node, &format!("{path}/{}", name.escape_ascii()))
+                    };
+                    names.iter().flat_map(below).collect()
+                }
+                None => vec![path.into()],
+            }
+        }
+        let mut tree = Tree::new(LIMIT)?;
+        layers.iter().try_for_each(|entries| apply(&mut tree, &layer(entries)[..], None))?;
+        Ok(list(&tree, tree::ROOT, "").join(" "))
+    }
+
+    #[test]
+    fn whiteouts_hide_only_what_earlier_layers_wrote() {
+        assert_eq!(merged(&["a/x a/y b/x", "a/.wh.x .wh.b"]).unwrap(), "/a/y");
+        for upper in ["a/.wh..wh..opq a/sub/new", "a/sub/new a/.wh..wh..opq", "a/sub/new .wh.a"] {
+            assert_eq!(merged(&["a/old a/sub/old b", upper]).unwrap(), "/a/sub/new /b", "{upper}");
+        }
+    }
+
+    #[test]
+    fn an_entry_replaces_one_of_another_kind_and_follows_links_within_the_root() {
+        assert_eq!(merged(&["a/x b c>b", "a b/ b/x c/"]).unwrap(), "/a /b/x /c");
+        assert_eq!(
+            merged(&["./ ./usr/lib/ lib>usr/lib e>/etc", "lib/x /e/y"]).unwrap(),
+            "/e /etc/y /lib /usr/lib/x"
+        );
+    }
+
+    #[test]
+    fn an_entry_that_would_escape_the_root_is_refused_by_name() {
+        for entries in
+            ["../x", "a/../../x", "../", "up>.. up/x", "a/b>../../c a/b/x", "x=../etc/passwd", "../.wh.x"]
+        {
+            let error = format!("{:#}", merged(&[entries]).unwrap_err());
+            let name = entries.rsplit(' ').next().unwrap().split('=').next().unwrap();
+            assert!(error.contains("escape the root") && error.contains(name), "{entries}: {error}");
+        }
+        assert!(format!("{:#}", merged(&["a>a a/x"]).unwrap_err()).contains("circle"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_layers_make_a_tree_with_plain_names_or_an_error(
+            layers in prop::collection::vec(r"((a|b|\.|\.\.|\.wh\.a|\.wh\.\.wh\.\.opq)/?){1,3}([>=]/?(a|b|\.\.))?( [ab](/[ab]){0,2}/?){0,4}", 1..4),
+        ) {
+            if let Ok(listing) = merged(&layers.iter().map(String::as_str).collect::<Vec<_>>()) {
+                prop_assert!(!listing.split([' ', '/']).any(|name| matches!(name, "." | "..")), "{}", listing);
+            }
+        }
+
+        #[test]
+        fn a_damaged_archive_never_panics(offset in 0..3072usize, byte: u8, length in 0..4000usize) {
+            let mut bytes = layer("a/ a/x l>a h=a/x l/y bin/sh");
+            bytes[offset] = byte;
+            let intact = bytes == layer("a/ a/x l>a h=a/x l/y bin/sh") && length >= 3584;
+            bytes.truncate(length);
+            prop_assert!(crate::import(&bytes[..], LIMIT).is_ok() || !intact);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The messages between the API, the worker and the guest agent, and the channels that carry them.
+
+pub mod agent;
+pub mod files;
+pub mod link;
+pub mod masking;
+pub mod paths;
+pub mod tarballs;

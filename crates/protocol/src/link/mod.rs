@@ -1,0 +1,152 @@
+//! Channels of bounded messages, multiplexed over one byte stream with yamux.
+
+mod channel;
+mod relaying;
+mod socket;
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::Poll;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::channel::Channel;
+pub use self::relaying::relay;
+pub use self::socket::Socket;
+
+/// With the limits below, this bounds what a guest can make the worker buffer.
+pub const MESSAGE_LIMIT: usize = 1 << 20;
+/// How much content goes in one message.
+pub const PIECE_BYTES: usize = 128 << 10;
+/// Connections to an App's server, and terminals.
+pub const INBOUND_LIMIT: usize = 128;
+pub const TERMINAL_LIMIT: usize = 16;
+/// One more ends the link, so each use of channels has a limit of its own, on both sides.
+const CHANNEL_LIMIT: usize = 640;
+/// yamux gives each channel 256 KiB, and shares the rest among the busy ones.
+const WINDOW_LIMIT: usize = (CHANNEL_LIMIT + 64) << 18;
+
+fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<S>>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let mut config = yamux::Config::default();
+    config.set_max_num_streams(CHANNEL_LIMIT).set_max_connection_receive_window(Some(WINDOW_LIMIT));
+    config.set_split_send_size(2 * PIECE_BYTES);
+    yamux::Connection::new(stream.compat(), config, mode)
+}
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// The worker's end. Dropping it closes the byte stream.
+pub struct Client {
+    requests: mpsc::UnboundedSender<oneshot::Sender<Channel>>,
+    _pump: AbortOnDropHandle<()>,
+}
+
+impl Client {
+    pub fn new(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Self {
+        let (requests, mut incoming) = mpsc::unbounded_channel::<oneshot::Sender<Channel>>();
+        let mut connection = connect(stream, yamux::Mode::Client);
+        let mut waiting = VecDeque::new();
+        let pump = poll_fn(move |cx| {
+            while let Poll::Ready(Some(request)) = incoming.poll_recv(cx) {
+                waiting.push_back(request);
+            }
+            while let Some(request) = waiting.pop_front() {
+                match connection.poll_new_outbound(cx) {
+                    Poll::Ready(Ok(stream)) => drop(request.send(Channel::new(stream.compat()))),
+                    Poll::Ready(Err(_)) => return Poll::Ready(()),
+                    Poll::Pending => {
+                        waiting.push_front(request);
+                        break;
+                    }
+                }
+            }
+            // This call also moves all bytes. An agent never opens a channel, so whatever it
+            // returns ends the link.
+            connection.poll_next_inbound(cx).map(drop)
+        });
+        Self { requests, _pump: AbortOnDropHandle::new(tokio::spawn(pump)) }
+    }
+
+    pub async fn open(&self) -> Result<Channel> {
+        let (request, channel) = oneshot::channel();
+        self.requests.send(request).ok();
+        channel.await.ok().context("the guest is gone")
+    }
+
+    /// Resolves once the guest has closed the stream or broken the protocol.
+    pub async fn closed(&self) {
+        self.requests.closed().await;
+    }
+}
+
+/// The agent's end: hands over each channel that the worker opens. Returns true once `detach` has
+/// resolved and the worker is told, and false if the stream ends first.
+pub async fn serve(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    mut accept: impl FnMut(Channel),
+    detach: impl Future<Output = ()>,
+) -> bool {
+    let mut connection = connect(stream, yamux::Mode::Server);
+    let serving = async {
+        while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
+            accept(Channel::new(stream.compat()));
+        }
+    };
+    tokio::select! {
+        () = serving => false,
+        () = detach => poll_fn(|cx| connection.poll_close(cx)).await.is_ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+    use crate::agent::Reply;
+
+    #[tokio::test]
+    async fn a_message_past_the_limit_is_refused_from_its_header_alone() {
+        let (worker, guest) = tokio::io::duplex(4096);
+        let accept = |channel: Channel| {
+            tokio::spawn(async move {
+                let mut raw = channel.frames.into_inner();
+                raw.write_u32(MESSAGE_LIMIT as u32 + 1).await.unwrap();
+                std::future::pending::<()>().await;
+            });
+        };
+        tokio::spawn(serve(guest, accept, std::future::pending()));
+        let client = Client::new(worker);
+        let mut channel = client.open().await.unwrap();
+        channel.send(&Reply::Done).await.unwrap();
+        let error = channel.receive::<Reply>().await.unwrap_err();
+        assert!(error.to_string().contains("too big"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn random_bytes_from_a_guest_end_the_link(bytes in prop::collection::vec(0u8..4, 0..200)) {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+                let (worker, mut guest) = tokio::io::duplex(4096);
+                let client = Client::new(worker);
+                let mut channel = client.open().await.unwrap();
+                guest.write_all(&bytes).await.unwrap();
+                drop(guest);
+                client.closed().await;
+                assert!(channel.receive::<Reply>().await.is_err());
+            });
+        }
+    }
+}

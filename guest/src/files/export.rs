@@ -1,0 +1,73 @@
+//! Packs the working folder, or a file or folder in it, as a tar.zst.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::paths::{self, Access};
+use rustix::fs::OFlags;
+use tar::{Builder, Header};
+
+use super::Workdir;
+use super::folder::Folder;
+use super::import::DEPTH_LIMIT;
+use crate::wire::Wire;
+
+impl Workdir {
+    pub(super) fn export(&self, path: &Path, wire: &mut Wire) -> Result<()> {
+        let real = self.resolve(path, Access::Read)?;
+        self.root.open_below(&real, OFlags::PATH)?;
+        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(PIECE_BYTES, wire), 1)?;
+        encoder.include_checksum(true)?;
+        let mut archive = Builder::new(encoder);
+        match real.parent().zip(real.file_name()) {
+            Some((parent, name)) => self.pack_one(&self.root.below(parent)?, name, path, &mut archive)?,
+            None => self.pack(&self.root, path, &mut archive)?,
+        }
+        Ok(archive.into_inner()?.finish()?.flush()?)
+    }
+
+    fn pack(&self, folder: &Folder, prefix: &Path, archive: &mut Builder<impl Write>) -> Result<()> {
+        ensure!(
+            prefix.iter().count() <= DEPTH_LIMIT,
+            "{} is over {DEPTH_LIMIT} folders deep",
+            prefix.display()
+        );
+        for name in
+            folder.names()?.into_iter().filter(|name| !(self.guarded && paths::is_reserved(name.as_bytes())))
+        {
+            self.pack_one(folder, &name, &prefix.join(&name), archive)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves out sockets, FIFOs and devices, and what is removed meanwhile.
+    fn pack_one(
+        &self,
+        folder: &Folder,
+        name: &OsStr,
+        path: &Path,
+        archive: &mut Builder<impl Write>,
+    ) -> Result<()> {
+        let Ok(metadata) = folder.at(name).symlink_metadata() else { return Ok(()) };
+        let mut header = Header::new_gnu();
+        header.set_metadata(&metadata);
+        header.set_mode(header.mode()? & 0o7777);
+        if metadata.is_symlink() {
+            archive.append_link(&mut header, path, fs::read_link(folder.at(name))?)?;
+        } else if metadata.is_dir() {
+            archive.append_data(&mut header, path.join(""), std::io::empty())?;
+            self.pack(&folder.below(name.as_ref())?, path, archive)?;
+        } else if metadata.is_file() {
+            let mut content =
+                folder.open_below(name.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?.take(metadata.len());
+            archive.append_data(&mut header, path, &mut content)?;
+            ensure!(content.limit() == 0, "{} shrank while it was packed", path.display());
+        }
+        Ok(())
+    }
+}
