@@ -23,7 +23,7 @@ use berm_core::db::master_key::MasterKey;
 use berm_core::engine::jobs::ENDED_CHANNEL;
 use berm_core::engine::sandboxes::Isolation;
 use berm_core::network::normal_domain;
-use berm_core::rpc::Calls;
+use berm_core::rpc::ConnectionPool;
 use berm_core::store::Store;
 use clap::{Args, value_parser};
 use sqlx::PgPool;
@@ -71,7 +71,7 @@ struct Shared {
     pool: PgPool,
     store: Store,
     key: MasterKey,
-    calls: Calls,
+    workers: Arc<ConnectionPool>,
     settings: Settings,
     public_url: Url,
     waiters: Waiters,
@@ -100,7 +100,7 @@ pub async fn run(
     let api = Arc::new(Shared {
         pool,
         store,
-        calls: Calls::new(&key)?,
+        workers: ConnectionPool::new(&key.rpc_key_pair()?)?,
         key,
         settings,
         public_url,

@@ -9,9 +9,8 @@ use berm_core::engine::jobs::{self, JobKind, Work};
 use berm_core::engine::sandboxes::{self, State};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::JobId;
-use berm_core::rpc::{Ask, Call};
+use berm_core::rpc::{Call, Connection, Operation};
 use berm_protocol::agent::Reply;
-use berm_protocol::link::Channel;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Api;
@@ -37,14 +36,14 @@ impl Backoff {
 
 /// A guest's answers. None of them is to be trusted.
 pub struct Answers {
-    pub channel: Channel,
+    pub channel: Connection,
     first: Option<Reply>,
 }
 
 impl Answers {
     /// `None` if the worker is out of reach, or cannot serve the call just now.
     pub async fn from(api: &Api, address: &str, call: &Call) -> Option<Self> {
-        let made = timeout(CONNECT_LIMIT, api.calls.make(address, call))
+        let made = timeout(CONNECT_LIMIT, api.workers.call(address, call))
             .await
             .unwrap_or_else(|late| Err(late.into()));
         let channel =
@@ -111,8 +110,8 @@ pub fn broken() -> Failure {
 }
 
 /// Returns once the guest has begun to answer.
-pub async fn visit(caller: &Caller, owner: &str, ask: Ask) -> Result<Answers> {
-    let call = Call { sandbox: caller.sandbox(owner).await?.id, ask };
+pub async fn visit(caller: &Caller, owner: &str, operation: Operation) -> Result<Answers> {
+    let call = Call { sandbox: caller.sandbox(owner).await?.id, operation };
     let deadline = Instant::now() + caller.api.settings.wait();
     let (mut start, mut backoff) = (None, Backoff::default());
     while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{Write, stdout};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berm_worker::drivers::{self, Choice, DriverName, MicroVms};
+use berm_worker::DriverName;
+use berm_worker::drivers::{self, Choice, MicroVms};
 use berm_worker::sys::{mounts, programs};
 use clap::Args;
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use berm_core::db::page::Window;
 use berm_core::engine::images::{self, ImageName};
 use berm_images::{Limit, Source};
-use berm_worker::cache::Cache;
+use berm_worker::Cache;
 use clap::Subcommand;
 
 use crate::installation::Installation;

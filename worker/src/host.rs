@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -15,11 +16,11 @@ use sqlx::{PgConnection, PgPool};
 use tokio_util::sync::CancellationToken;
 
 use crate::disk::Volumes;
+use crate::drivers::spares::Spares;
 use crate::drivers::{Choice, Driver};
 use crate::lease::Lease;
-use crate::rpc::Visits;
+use crate::rpc::Endpoints;
 use crate::settings::Settings;
-use crate::spares::Spares;
 use crate::sys::files;
 
 const TEND_EVERY: Duration = Duration::from_secs(2);
@@ -31,7 +32,7 @@ pub struct Host {
     pub pool: PgPool,
     pub store: Store,
     pub key: MasterKey,
-    pub visits: Visits,
+    pub rpc: Arc<Endpoints>,
     pub settings: Settings,
     pub choice: Choice,
     pub driver: Box<dyn Driver>,
@@ -67,7 +68,7 @@ impl Host {
             pool,
             store,
             key,
-            visits: Visits::default(),
+            rpc: Arc::default(),
             settings,
             choice,
             driver,

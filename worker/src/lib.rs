@@ -1,22 +1,33 @@
 //! The worker: it holds sandboxes, and runs their jobs.
+//!
+//! A message from Postgres reaches the [`registry`], which wakes the sandbox's [`supervisor`]. That starts a
+//! [`guest`] through one of the [`drivers`], and gives each job to its handler in [`jobs`].
+
+// First, so that the other modules have its `fenced!` macro.
+#[macro_use]
+mod fenced_db;
 
 mod agent;
-pub mod cache;
+mod checkpoint;
 mod deliveries;
 mod disk;
 pub mod drivers;
 mod egress;
+mod errors;
+mod guest;
+mod heartbeat;
 mod host;
 mod idle_timeout;
+mod jobs;
+mod launch;
 mod lease;
-mod recipes;
 mod recorder;
 mod registry;
 mod rpc;
 mod settings;
-mod spares;
 mod supervisor;
 pub mod sys;
+mod warm_up;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,17 +36,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use berm_core::db::master_key::MasterKey;
 use berm_core::engine::workers::WorkerStatus;
-use berm_core::rpc::Calls;
+use berm_core::rpc::Acceptor;
 use berm_core::store::Store;
 use rustix::process::{Resource, Rlimit};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::disk::cache::Cache;
 pub use self::disk::check_cloning;
 use self::host::Host;
 use self::registry::Registry;
-pub use self::settings::Settings;
+pub use self::settings::{DriverName, Settings};
 
 /// How long a worker that is asked to end may spend on saving, once its commands have ended.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
@@ -58,7 +70,8 @@ pub async fn run(
         metrics::counter!(format!("berm_{fault}_total")).increment(0);
     }
     berm_core::workflows::recovery::register_metrics();
-    let (calls, address) = (Calls::new(&key)?, settings.worker_listen);
+    let acceptor = Acceptor::new(&key.rpc_key_pair()?)?;
+    let address = settings.worker_listen;
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener
         .with_context(|| format!("cannot listen on {address} (choose another with --worker-listen)"))?;
@@ -74,14 +87,19 @@ pub async fn run(
         tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, registry.drained()).await.is_ok()
     };
     let background = async {
-        let calls = rpc::serve(host.clone(), calls, listener);
-        tokio::join!(calls, lease::renew(&host), deliveries::receive(&host, &registry), registry.poll())
+        let calls = rpc::serve(listener, acceptor, host.rpc.clone(), host.key.clone());
+        tokio::join!(
+            calls,
+            heartbeat::renew_lease(&host),
+            deliveries::receive(&host, &registry),
+            registry.poll()
+        )
     };
     // In tasks of their own, because they block.
     let tending = host.clone();
     let tending = AbortOnDropHandle::new(tokio::spawn(async move { tending.tend_disk().await }));
     let sparing = host.clone();
-    let sparing = tokio::spawn(async move { spares::keep(&sparing).await });
+    let sparing = tokio::spawn(async move { warm_up::keep_warm(&sparing).await });
     let saved = tokio::select! {
         saved = draining => Ok(saved),
         _ = background => Ok(false),

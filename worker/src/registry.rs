@@ -49,7 +49,7 @@ impl Registry {
     async fn tend(self, id: SandboxId, mut woken: watch::Receiver<()>) {
         loop {
             woken.mark_unchanged();
-            if let Err(error) = supervisor::serve(&self.host, &id, &woken).await {
+            if let Err(error) = supervisor::supervise(&self.host, &id, &woken).await {
                 tracing::error!("{error:#}");
                 woken.mark_unchanged();
             }

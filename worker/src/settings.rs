@@ -1,3 +1,5 @@
+//! A worker's flags and variables.
+
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,8 +9,7 @@ use clap::{ArgAction, Args, value_parser};
 use ipnet::IpNet;
 use url::Url;
 
-use crate::cache::Cache;
-use crate::drivers::DriverName;
+use crate::disk::cache::Cache;
 
 #[derive(Debug, Clone, Args)]
 #[group(id = "worker")]
@@ -89,6 +90,15 @@ pub struct Settings {
     /// start faster, and takes the memory of an idle guest
     #[arg(long, env = "BERM_SPARE_GUESTS", default_value_t = 1, value_parser = value_parser!(u8).range(..=64))]
     pub spare_guests: u8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, strum::IntoStaticStr, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum DriverName {
+    Auto,
+    CloudHypervisor,
+    Qemu,
+    Container,
 }
 
 #[derive(Debug, Clone)]

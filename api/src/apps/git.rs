@@ -1,6 +1,6 @@
 use axum::Json;
 use berm_core::id::AppId;
-use berm_core::rpc::{Ask, GitMode};
+use berm_core::rpc::{GitMode, Operation};
 use berm_protocol::agent::Reply;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -42,7 +42,7 @@ async fn inspect_git(
     Query(query): Query<GitQuery>,
 ) -> Result<Json<GitOutput>> {
     let mut answers =
-        rpc::visit(&caller, id.as_str(), Ask::Git(query.mode.unwrap_or(GitMode::Status))).await?;
+        rpc::visit(&caller, id.as_str(), Operation::Git(query.mode.unwrap_or(GitMode::Status))).await?;
     // It is the worker that bounds this.
     let (output, last) = answers.collect(usize::MAX).await?;
     Ok(Json(GitOutput { output: String::from_utf8(output)?, truncated: last == Reply::Count(1) }))

@@ -1,7 +1,7 @@
 //! Listing and searching.
 
 use berm_core::db::page::Page;
-use berm_core::rpc::Ask;
+use berm_core::rpc::Operation;
 use berm_protocol::agent::Reply;
 use berm_protocol::files::{self, Found, Listing, MATCH_CHARS, MATCHES_PER_FILE, Search};
 use serde::{Deserialize, Serialize};
@@ -94,7 +94,7 @@ pub async fn list(caller: &Caller, owner: &str, guarded: bool, query: FileQuery)
         limit: limit + 1,
     };
     let (mut answers, mut items) =
-        (rpc::visit(caller, owner, Ask::Files(files::Query::List(listing))).await?, Vec::new());
+        (rpc::visit(caller, owner, Operation::Files(files::Query::List(listing))).await?, Vec::new());
     loop {
         match answers.next().await? {
             Reply::Found(found) if items.len() < limit => items.push(found),

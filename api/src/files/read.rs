@@ -3,7 +3,7 @@
 use axum::http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, ETAG, IF_NONE_MATCH, VARY};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use berm_core::rpc::Ask;
+use berm_core::rpc::Operation;
 use berm_protocol::agent::Reply;
 use berm_protocol::files::{self, FILE_LIMIT, Part};
 use serde::{Deserialize, Serialize};
@@ -85,8 +85,8 @@ pub async fn read<R: IntoResponse>(
     check::require(!(raw && query.lines.is_some()), "lines", "needs a JSON answer, not raw bytes")?;
     let part = query.part().filter(|_| !raw).unwrap_or(Part::Bytes);
     let unless = super::tags(&headers, IF_NONE_MATCH).unwrap_or_default();
-    let ask = Ask::Files(files::Query::Read { path: path.clone(), part, unless: unless.clone() });
-    let mut answers = rpc::visit(caller, owner, ask).await?;
+    let operation = Operation::Files(files::Query::Read { path: path.clone(), part, unless: unless.clone() });
+    let mut answers = rpc::visit(caller, owner, operation).await?;
     let Reply::File(info) = answers.next().await? else { return Err(rpc::broken().into()) };
 
     let sha256 = hex::encode(info.sha256);
@@ -124,7 +124,7 @@ impl Check for ExportQuery {}
 
 pub async fn export(caller: &Caller, owner: &str, guarded: bool, query: ExportQuery) -> Result<Response> {
     let path = super::path_in_query(query.path.as_deref(), guarded)?.split('/').filter(|name| *name != ".");
-    let ask = Ask::Files(files::Query::Export { path: path.collect::<Vec<_>>().join("/") });
-    let body = rpc::visit(caller, owner, ask).await?.into_body().await?;
+    let operation = Operation::Files(files::Query::Export { path: path.collect::<Vec<_>>().join("/") });
+    let body = rpc::visit(caller, owner, operation).await?.into_body().await?;
     Ok(([(CONTENT_TYPE, "application/zstd")], body).into_response())
 }

@@ -8,9 +8,8 @@ use berm_core::engine::jobs::Work;
 use berm_core::engine::sandboxes;
 use berm_core::failure::{Code, Failure};
 use berm_core::id::JobId;
-use berm_core::rpc::{Ask, Call};
+use berm_core::rpc::{Call, Connection, Operation};
 use berm_protocol::agent::{Reply, SERVER_PORT};
-use berm_protocol::link::Channel;
 use tokio::time::{Instant, sleep};
 
 use super::Address;
@@ -24,7 +23,7 @@ pub async fn find(api: &Api, address: &Address) -> Result<Site> {
     Ok(site.ok_or(Failure::new(Code::NotFound, "No App is published at this address."))?)
 }
 
-pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Channel> {
+pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Connection> {
     let (deadline, mut backoff) = (Instant::now() + api.settings.wait(), Backoff::default());
     while Instant::now() < deadline && !api.shutdown.is_cancelled() {
         let sight = servers::visit(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host).await?;
@@ -33,7 +32,7 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Cha
             Some(worker) => match Answers::begun(
                 api,
                 worker,
-                &Call { sandbox: site.sandbox_id.clone(), ask: Ask::Connect },
+                &Call { sandbox: site.sandbox_id.clone(), operation: Operation::Connect },
             )
             .await?
             {

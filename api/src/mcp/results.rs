@@ -14,7 +14,7 @@ const ANSWER_LIMIT: usize = 32 << 20;
 const RESULT_LIMIT: usize = 2 << 20;
 /// Of a long output or patch, so much of each end is given.
 const END_BYTES: usize = 32 << 10;
-const TOO_LONG: &str = "The result broke off, or is over 2 MiB. Ask for less, or use the HTTP API.";
+const TOO_LONG: &str = "The result broke off, or is over 2 MiB. Operation for less, or use the HTTP API.";
 
 pub async fn of(response: Response) -> Result<CallToolResult> {
     let (head, body) = response.into_parts();

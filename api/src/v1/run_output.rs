@@ -12,7 +12,7 @@ use berm_core::engine::sandboxes;
 use berm_core::environments::runs::{self, RecordKind, Run};
 use berm_core::failure::{Code, Failure};
 use berm_core::id::{RunId, SandboxId};
-use berm_core::rpc::{Ask, Call};
+use berm_core::rpc::{Call, Operation};
 use berm_protocol::agent::Reply;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -100,14 +100,15 @@ impl Follower {
         } else if self.caller.api.shutdown.is_cancelled() {
             return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
         }
-        let ask = Ask::Output { run: self.id.clone(), offset: self.offset, follow: self.follow };
+        let operation = Operation::Output { run: self.id.clone(), offset: self.offset, follow: self.follow };
         let address = match run.status {
             ExecStatus::Running => sandboxes::visit(&mut *self.caller.db().await?, &self.sandbox).await?,
             _ => None,
         };
         if let Some(address) = address
             && let Some(answers) =
-                Answers::from(&self.caller.api, &address, &Call { sandbox: self.sandbox.clone(), ask }).await
+                Answers::from(&self.caller.api, &address, &Call { sandbox: self.sandbox.clone(), operation })
+                    .await
         {
             return Ok(Source::Live(answers.into()));
         }

@@ -9,7 +9,7 @@ use axum::response::Response;
 use berm_core::engine::sandboxes;
 use berm_core::failure::Failure;
 use berm_core::id::{EnvironmentId, SandboxId};
-use berm_core::rpc::Ask;
+use berm_core::rpc::Operation;
 use berm_protocol::agent::{Exit, Input, Reply, Size};
 use berm_protocol::link::{Channel, MESSAGE_LIMIT};
 use futures::{SinkExt, StreamExt};
@@ -84,9 +84,12 @@ async fn open_terminal(
     let (sandbox, size) = (caller.sandbox(id.as_str()).await?.id, size(query.cols, query.rows)?);
     let upgrade = upgrade
         .map_err(|cause| Failure::invalid(format!("This route takes a WebSocket: {}.", cause.body_text())))?;
-    let mut answers =
-        rpc::visit(&caller, id.as_str(), Ask::Terminal { command: query.command.unwrap_or_default(), size })
-            .await?;
+    let mut answers = rpc::visit(
+        &caller,
+        id.as_str(),
+        Operation::Terminal { command: query.command.unwrap_or_default(), size },
+    )
+    .await?;
     if answers.next().await? != Reply::Ready {
         return Err(rpc::broken().into());
     }

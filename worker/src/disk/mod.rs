@@ -1,6 +1,7 @@
 //! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
 //! `partial/` files that are not whole yet.
 
+pub mod cache;
 mod cached;
 mod claims;
 mod compaction;
@@ -10,6 +11,7 @@ mod extents;
 mod memory_images;
 mod patches;
 mod pool;
+mod recipes;
 mod volume_snapshot;
 
 use std::collections::HashSet;

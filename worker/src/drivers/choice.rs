@@ -8,16 +8,7 @@ use berm_core::engine::sandboxes::Isolation;
 use super::Driver;
 use super::container::{self, Containers};
 use super::microvm::{self, MicroVms};
-use crate::settings::Settings;
-
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, strum::IntoStaticStr, strum::Display)]
-#[strum(serialize_all = "kebab-case")]
-pub enum DriverName {
-    Auto,
-    CloudHypervisor,
-    Qemu,
-    Container,
-}
+use crate::settings::{DriverName, Settings};
 
 pub struct Choice {
     /// Never `Auto`.

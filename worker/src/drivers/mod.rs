@@ -5,6 +5,7 @@ mod choice;
 mod console;
 mod container;
 mod microvm;
+pub(crate) mod spares;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use berm_sandbox_os::volume::Filesystem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-pub use self::choice::{Choice, DriverName};
+pub use self::choice::Choice;
 use self::console::Console;
 pub use self::container::check_host as check_containers;
 pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock, forget_passed_trials};

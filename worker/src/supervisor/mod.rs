@@ -1,287 +1,214 @@
-//! The life of one sandbox on this worker, from its placement until its epoch ends.
+//! The state machine of one sandbox on this worker, from its placement until its epoch ends.
+//!
+//! ```text
+//!             start              pause             hibernate
+//! Stopped ───────────> Running <───────> Paused ─────────────> Hibernated
+//!    ^                  │  ^     resume                          │
+//!    └── guest is lost ─┘  └──────────────── wake ───────────────┘
+//! ```
+//!
+//! A stop leads from any of these phases to `Released`. Each phase has a file. What a job does inside a
+//! running guest is in [`crate::jobs`].
 
-#[macro_use]
-mod fenced_db;
-
-mod activity;
-mod commands;
-mod commits;
-mod deploying;
-mod edits;
-mod git;
-mod guest;
-mod guest_handle;
-mod hibernation;
-mod initialization;
-mod jobs;
-mod journal;
+mod hibernated;
+mod lanes;
 mod needs;
 mod network;
-mod output;
-mod pause;
-pub mod profile;
-mod recipe;
-mod runs;
-mod saving;
-mod serving;
-mod start;
-mod stop;
+mod paused;
+mod recovery;
+mod running;
+mod stopped;
+mod stopping;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
-use anyhow::{Result, bail};
+use anyhow::Result;
 use berm_core::engine::events::Reason;
-use berm_core::engine::sandboxes::{self, Profile, Sandbox, State};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::{JobId, SandboxId};
-use berm_core::workflows::recovery::{self, Remains};
+use berm_core::engine::jobs::Job;
+use berm_core::engine::sandboxes::{self, Profile, Sandbox};
+use berm_core::id::SandboxId;
 use tokio::sync::watch;
 
-use self::fenced_db::{Fenced, FencedDb, wait_out};
-use self::guest::Guest;
-pub use self::guest_handle::GuestHandle;
-use self::jobs::Lanes;
-use self::output::LiveOutput;
-use self::serving::Server;
-use self::stop::Stop;
-use crate::agent::GuestLost;
-use crate::disk::VolumeDamaged;
+use self::lanes::Lanes;
+use self::network::Network;
 use crate::egress::{Authority, Egress};
+use crate::errors::is_fenced;
+use crate::fenced_db::{FencedDb, wait_if_transient};
+use crate::guest::Guest;
 use crate::host::Host;
+use crate::jobs::{JobContext, JobState};
+use crate::launch::Launcher;
+use crate::rpc::GuestHandle;
 
-/// One placement of a sandbox.
 struct Supervisor<'a> {
     host: &'a Host,
-    fenced_db: FencedDb,
-    /// As it was placed. Only the parts that never change are read from here.
+    db: FencedDb,
+    /// The row as it was when this worker took the sandbox.
     sandbox: Sandbox,
-    woken: watch::Receiver<()>,
-    /// The job to kill, and whether that is for the deadline of a drain.
-    cancelled: watch::Sender<(Option<JobId>, bool)>,
+    /// Changes whenever the sandbox's rows may have news.
+    wakeups: watch::Receiver<()>,
+    launcher: Launcher<'a>,
+    network: Network<'a>,
     lanes: Lanes,
-    egress: Arc<Egress>,
-    has_rules: AtomicBool,
-    /// The certificate that an Environment trusts.
-    authority: Option<String>,
-    server: Server,
-    output: LiveOutput,
+    job_state: JobState,
 }
 
 enum Phase {
-    /// Held, with no guest.
+    /// The worker holds the sandbox, and has no guest for it.
     Stopped,
     Running(Guest),
+    /// The guest is halted in memory, and equals its last checkpoint.
     Paused(Guest),
+    /// The guest's memory is on disk, and its VMM has ended.
     Hibernated,
-    /// No longer this worker's.
+    /// Final: the sandbox is no longer this worker's.
     Released,
-    /// VolumeSnapshot held, with its volume on disk, for a later task or process to take up.
-    Left,
+    /// Final: the worker still holds the sandbox, and keeps its volume for a later supervisor.
+    LeftOnDisk,
 }
 
-/// Why a guest leaves its phase. It is saved, unless it is to resume.
-enum Turn {
+/// How a guest leaves `Running` or `Paused`. For all but `Resume`, it is already saved.
+enum Transition {
     Pause,
     Resume,
     Hibernate(Stop),
     Stop(Stop),
 }
 
+/// Why a saved guest ends, and the job that asked for that.
+struct Stop {
+    job: Option<Job>,
+    reason: Reason,
+}
+
 /// Returns once this worker no longer holds the sandbox under the epoch that it has now.
-pub async fn serve(host: &Host, id: &SandboxId, woken: &watch::Receiver<()>) -> Result<()> {
-    let sandbox = loop {
-        match async { sandboxes::read(&mut *host.pool.acquire().await?, id).await }.await {
-            Err(error) if wait_out(&error).await => {}
-            result => break result?,
-        }
+pub async fn supervise(host: &Host, id: &SandboxId, wakeups: &watch::Receiver<()>) -> Result<()> {
+    let Some(sandbox) = read_if_held(host, id).await? else { return Ok(()) };
+    let db = FencedDb {
+        pool: host.pool.clone(),
+        sandbox_id: id.clone(),
+        epoch: sandbox.epoch,
+        home: host.home.clone(),
     };
-    let Some(sandbox) = sandbox.filter(|sandbox| sandbox.worker_id.as_ref() == Some(&host.id)) else {
-        return Ok(());
-    };
-    let fenced_db =
-        FencedDb { pool: host.pool.clone(), id: id.clone(), epoch: sandbox.epoch, home: host.home.clone() };
     let authority = Authority::of(&sandbox.account_id, &host.key)?;
     let certificate = (sandbox.spec.profile == Profile::Environment).then(|| authority.certificate());
     let (egress, refusals) = Egress::new(host.settings.outlet(), authority);
     let supervisor = Supervisor {
         host,
-        egress,
-        has_rules: false.into(),
-        authority: certificate,
-        server: Server::new(sandbox.server_host.is_some()),
-        fenced_db,
-        sandbox,
-        woken: woken.clone(),
-        cancelled: watch::Sender::default(),
+        db,
+        wakeups: wakeups.clone(),
+        network: Network::new(egress.clone(), &host.key),
+        launcher: Launcher { host, egress, certificate },
         lanes: Lanes::default(),
-        output: LiveOutput::default(),
+        job_state: JobState::new(&sandbox),
+        sandbox,
     };
+
     let result = tokio::select! {
-        // So that `watch` sees an idle guest before the same wake-up makes it busy.
+        // The watcher goes first, so that it sees an idle guest before the same wake-up makes that busy.
         biased;
-        error = supervisor.watch() => Err(error),
-        Err(error) = supervisor.record_refusals(refusals) => Err(error),
-        result = Box::pin(supervisor.hold()) => result,
+        error = supervisor.watch_for_urgent_requests() => Err(error),
+        Err(error) = network::record_refusals(&supervisor.db, refusals) => Err(error),
+        result = Box::pin(supervisor.run_phases()) => result,
     };
     match result {
-        Ok(Phase::Left) => Ok(()),
+        Ok(Phase::LeftOnDisk) => Ok(()),
         Err(error) if !is_fenced(&error) => Err(error),
         _ => {
-            host.volumes.remove(id, supervisor.fenced_db.epoch);
+            supervisor.remove_volume();
             Ok(())
         }
     }
 }
 
-fn is_fenced(error: &anyhow::Error) -> bool {
-    error.is::<Fenced>()
-}
-
-/// Whether an error ends the guest, and not just the job that met it.
-fn is_fatal(error: &anyhow::Error) -> bool {
-    is_fenced(error) || error.is::<GuestLost>() || error.is::<VolumeDamaged>()
-}
-
-/// Parts the errors that end the guest from those that a client is told of.
-fn as_failure<T>(code: Code, result: Result<T>) -> Result<Result<T, Failure>> {
-    match result {
-        Ok(value) => Ok(Ok(value)),
-        Err(error) if is_fatal(&error) => Err(error),
-        Err(error) => Ok(Err(error.downcast().unwrap_or_else(|error| Failure::new(code, error)))),
+async fn read_if_held(host: &Host, id: &SandboxId) -> Result<Option<Sandbox>> {
+    loop {
+        let reading = async { sandboxes::read(&mut *host.pool.acquire().await?, id).await };
+        match reading.await {
+            Err(error) if wait_if_transient(&error).await => {}
+            result => return Ok(result?.filter(|sandbox| sandbox.worker_id.as_ref() == Some(&host.id))),
+        }
     }
 }
 
 impl Supervisor<'_> {
-    /// Passes on cancellations, immediate jobs and new rules, and ends with the epoch. None of these
-    /// waits for the job in hand.
-    async fn watch(&self) -> anyhow::Error {
-        let mut woken = self.woken.clone();
-        loop {
-            woken.changed().await.ok();
-            // Looking for the next job finds all of these as well.
-            if self.lanes.are_idle() {
-                continue;
-            }
-            match self.fenced_db.urgent().await {
-                Ok((cancelled, overdue, any_immediate, rules_changed)) => {
-                    self.cancelled.send_replace((cancelled, overdue));
-                    if any_immediate {
-                        self.lanes.immediate.notify_one();
-                    }
-                    if rules_changed
-                        && let Err(error) =
-                            fenced!(self.fenced_db, |db, sandbox| self.take_rules(db, sandbox).await?)
-                    {
-                        return error;
-                    }
-                }
-                Err(error) if is_fenced(&error) => return error,
-                // The registry's poll wakes this again.
-                Err(_) => {}
-            }
-        }
-    }
-
-    async fn hold(&self) -> Result<Phase> {
-        let mut phase = if self.sandbox.memory_image.is_some() { Phase::Hibernated } else { Phase::Stopped };
-        let had_guest = !matches!(self.sandbox.state, State::Stopped | State::Failed);
-        // After a change of driver, the volume must not be mounted here.
-        let is_foreign = self.sandbox.spec.isolation != self.host.choice.isolation();
-        if is_foreign && self.sandbox.memory_image.is_none() {
-            fenced!(self.fenced_db, |db, sandbox| recovery::recover(
-                db,
-                sandbox,
-                Reason::WorkerRestarted,
-                Remains::Checkpoint
-            )
-            .await?)?;
-            return Ok(Phase::Released);
-        }
-        if had_guest && self.sandbox.memory_image.is_none() && !self.host.shutdown.is_cancelled() {
-            self.recover(Reason::WorkerRestarted).await?;
-        }
+    async fn run_phases(&self) -> Result<Phase> {
+        let mut phase = recovery::first_phase(self).await?;
         loop {
             phase = match phase {
-                Phase::Stopped => self.start_if_needed().await?,
-                Phase::Running(guest) => self.follow(self.run(&guest).await, guest).await?,
-                Phase::Paused(guest) => self.follow(self.rest(&guest).await, guest).await?,
-                Phase::Hibernated => self.sleep().await?,
-                Phase::Released | Phase::Left => return Ok(phase),
+                Phase::Stopped => stopped::start_when_needed(self).await?,
+                Phase::Running(guest) => self.next_phase(running::run(self, &guest).await, guest).await?,
+                Phase::Paused(guest) => self.next_phase(paused::wait(self, &guest).await, guest).await?,
+                Phase::Hibernated => hibernated::wait(self).await?,
+                Phase::Released | Phase::LeftOnDisk => return Ok(phase),
             };
         }
     }
 
-    async fn follow(&self, turn: Result<Turn>, guest: Guest) -> Result<Phase> {
-        match turn {
-            Ok(Turn::Pause) => Ok(Phase::Paused(guest)),
-            Ok(Turn::Resume) => Ok(Phase::Running(guest)),
-            Ok(Turn::Hibernate(stop)) => self.hibernate(guest, stop).await,
-            Ok(Turn::Stop(stop)) => {
+    async fn next_phase(&self, transition: Result<Transition>, guest: Guest) -> Result<Phase> {
+        match transition {
+            Ok(Transition::Pause) => Ok(Phase::Paused(guest)),
+            Ok(Transition::Resume) => Ok(Phase::Running(guest)),
+            Ok(Transition::Hibernate(stop)) => hibernated::enter(self, guest, stop).await,
+            Ok(Transition::Stop(stop)) => {
                 guest.machine.shut_down().await;
                 drop(guest);
-                self.finish_stop(stop).await
+                stopping::finish(self, stop).await
             }
             Err(error) if is_fenced(&error) => Err(error),
-            Err(error) => {
-                let last_words = guest.machine.console().last_words().await;
-                drop(guest);
-                self.save_output_of_lost_guest().await?;
-                if self.host.shutdown.is_cancelled() {
-                    bail!("the sandbox was not saved: {error:#}");
-                }
-                tracing::warn!(last_words, "restarting the sandbox: {error:#}");
-                let reason = match error.is::<VolumeDamaged>() {
-                    true if self.host.volumes.spare_mib() == 0 => Reason::WorkerDiskFull,
-                    true => Reason::VolumeDamaged,
-                    false => Reason::GuestLost,
-                };
-                self.recover(reason).await.map(|()| Phase::Stopped)
+            Err(error) => recovery::after_lost_guest(self, guest, error).await,
+        }
+    }
+
+    /// Passes on cancellations, immediate jobs and new network rules, none of which may wait for the running
+    /// job. Returns when the epoch has ended.
+    async fn watch_for_urgent_requests(&self) -> anyhow::Error {
+        let mut wakeups = self.wakeups.clone();
+        loop {
+            wakeups.changed().await.ok();
+            // An idle job loop is woken too, and finds all of these by itself.
+            if self.lanes.are_idle() {
+                continue;
+            }
+            let requests = match self.db.urgent_requests().await {
+                Ok(requests) => requests,
+                Err(error) if is_fenced(&error) => return error,
+                // The registry's poll brings another wake-up.
+                Err(_) => continue,
+            };
+            self.job_state.kill_switch.update(&requests);
+            if requests.has_immediate_job {
+                self.lanes.immediate.notify_one();
+            }
+            if requests.rules_changed
+                && let Err(error) =
+                    fenced!(self.db, |db, sandbox| self.network.load_rules(db, sandbox).await?)
+            {
+                return error;
             }
         }
     }
 
-    /// Keeps the guest working until it is saved and ready to pause or end.
-    async fn run(&self, guest: &Guest) -> Result<Turn> {
-        let _doorstop = self.host.visits.doorstop(&self.sandbox.id);
-        self.open_door(guest);
-        tokio::select! {
-            Err(error) = self.work_immediately(guest) => Err(error),
-            turn = self.work(guest) => turn,
-            Err(error) = self.save_regularly(guest) => Err(error),
-            Err(error) = self.keep_log(guest) => Err(error),
-            Err(error) = self.follow_lease(guest) => Err(error),
-            error = guest.agent.closed() => Err(error),
+    fn job_context<'a>(&'a self, guest: &'a Guest) -> JobContext<'a> {
+        JobContext {
+            host: self.host,
+            db: &self.db,
+            sandbox: &self.sandbox,
+            guest,
+            state: &self.job_state,
+            launcher: &self.launcher,
         }
     }
 
-    async fn follow_lease(&self, guest: &Guest) -> Result<std::convert::Infallible> {
-        loop {
-            self.host.lease.until_held_is(false).await;
-            guest.set_suspended(true).await?;
-            self.host.lease.until_held_is(true).await;
-            fenced!(self.fenced_db, |_db, _sandbox| ())?;
-            guest.set_suspended(false).await?;
-            guest.agent.refresh().await?;
-        }
+    /// Lets the API's calls reach the guest.
+    fn register_guest(&self, guest: &Guest) {
+        let new_handle = || GuestHandle::new(guest, self.db.clone(), &self.sandbox.owner_id);
+        self.host.rpc.register_guest(&self.sandbox.id, new_handle);
     }
 
     fn has_volume(&self) -> bool {
-        self.host.volumes.has(&self.fenced_db.id, self.fenced_db.epoch)
+        self.host.volumes.has(&self.sandbox.id, self.sandbox.epoch)
     }
 
-    async fn recover(&self, reason: Reason) -> Result<()> {
-        let usable = !matches!(reason, Reason::VolumeDamaged | Reason::WorkerDiskFull) && self.has_volume();
-        let remains = if usable { Remains::Volume } else { Remains::Checkpoint };
-        if !usable {
-            self.host.volumes.remove(&self.fenced_db.id, self.fenced_db.epoch);
-        }
-        let command_output = self.output.command().take();
-        fenced!(self.fenced_db, |db, sandbox| {
-            if let Some(raw) = &command_output {
-                self.interrupt_command(db, sandbox, raw, reason).await?;
-            }
-            recovery::recover(db, sandbox, reason, remains).await?
-        })
+    fn remove_volume(&self) {
+        self.host.volumes.remove(&self.sandbox.id, self.sandbox.epoch);
     }
 }

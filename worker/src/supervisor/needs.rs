@@ -6,9 +6,9 @@ use berm_core::engine::jobs::{self, JobKind, JobStatus, Work, order};
 use berm_core::engine::sandboxes::{self, Sandbox, State};
 use sqlx::PgConnection;
 
-use super::stop::Stop;
+use super::Stop;
 
-pub enum Need {
+pub(super) enum Need {
     /// The queue is empty.
     Nothing,
     Guest(Reason),
@@ -18,7 +18,7 @@ pub enum Need {
 
 /// Ends the jobs at the head of the queue that the last checkpoint can answer, and tells what the
 /// next one needs. Also returns the sandbox as it is then.
-pub async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(Sandbox, Need)> {
+pub(super) async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(Sandbox, Need)> {
     loop {
         let sandbox = sandboxes::read(db, &locked.id).await?.context("the locked sandbox is gone")?;
         let queue = jobs::queue(db, &sandbox.id).await?;

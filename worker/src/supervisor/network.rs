@@ -1,35 +1,48 @@
-//! Keeps a sandbox's way out in step with its rows.
+//! Keeps a sandbox's egress in step with its rows.
 
 use std::convert::Infallible;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
+use berm_core::db::master_key::MasterKey;
 use berm_core::engine::events::{self, Reason};
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::network::Rules;
 use sqlx::PgConnection;
 use tokio::sync::mpsc;
 
-use super::Supervisor;
+use crate::egress::Egress;
+use crate::fenced_db::FencedDb;
 
-impl Supervisor<'_> {
-    /// Comes before a guest's processes run, and after each change.
-    pub(super) async fn take_rules(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+pub struct Network<'a> {
+    egress: Arc<Egress>,
+    key: &'a MasterKey,
+    has_rules: AtomicBool,
+}
+
+impl<'a> Network<'a> {
+    pub fn new(egress: Arc<Egress>, key: &'a MasterKey) -> Self {
+        Self { egress, key, has_rules: false.into() }
+    }
+
+    /// Call before a guest's processes run, and after each change of the rules.
+    pub async fn load_rules(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         if sandbox.rules_changed || !self.has_rules.load(Ordering::SeqCst) {
-            self.egress.rules.send_replace(Rules::take(db, &self.host.key, sandbox).await?);
+            self.egress.rules.send_replace(Rules::take(db, self.key, sandbox).await?);
             self.has_rules.store(true, Ordering::SeqCst);
         }
         Ok(())
     }
+}
 
-    pub(super) async fn record_refusals(
-        &self,
-        mut refusals: mpsc::Receiver<(Reason, String)>,
-    ) -> Result<Infallible> {
-        while let Some((reason, target)) = refusals.recv().await {
-            fenced!(self.fenced_db, |db, sandbox| events::record_refusal(db, &sandbox.id, reason, &target)
-                .await?)?;
-        }
-        std::future::pending().await
+/// Records each refused connection as an event of the sandbox.
+pub async fn record_refusals(
+    fenced_db: &FencedDb,
+    mut refusals: mpsc::Receiver<(Reason, String)>,
+) -> Result<Infallible> {
+    while let Some((reason, target)) = refusals.recv().await {
+        fenced!(fenced_db, |db, sandbox| events::record_refusal(db, &sandbox.id, reason, &target).await?)?;
     }
+    std::future::pending().await
 }

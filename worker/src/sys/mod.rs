@@ -5,3 +5,8 @@ pub(crate) mod loops;
 pub mod mounts;
 pub mod programs;
 pub(crate) mod sparse;
+
+/// A file name for whatever `content` describes.
+pub(crate) fn short_hash(content: impl AsRef<[u8]>) -> String {
+    blake3::hash(content.as_ref()).to_hex()[..24].to_owned()
+}

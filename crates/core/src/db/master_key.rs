@@ -61,6 +61,11 @@ impl MasterKey {
         Ok(rcgen::KeyPair::from_pkcs8_der_and_sign_algo(&private.into(), &rcgen::PKCS_ED25519)?)
     }
 
+    /// The identity with which the API and the workers authenticate each other.
+    pub fn rpc_key_pair(&self) -> Result<rcgen::KeyPair> {
+        self.derive_pair("berm calls 1")
+    }
+
     fn cipher(&self) -> XChaCha20Poly1305 {
         XChaCha20Poly1305::new(&self.derive("berm sealed values 1").into())
     }

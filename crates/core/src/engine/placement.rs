@@ -131,3 +131,26 @@ pub async fn held_by(db: &mut PgConnection, worker: &WorkerId) -> Result<Vec<(Sa
                   FROM sandboxes s WHERE worker_id = $1";
     Ok(sqlx::query_as(select).bind(worker).fetch_all(db).await?)
 }
+
+/// What a sandbox's worker must act on without waiting for the running job.
+#[derive(FromRow)]
+pub struct UrgentRequests {
+    pub job_to_kill: Option<crate::id::JobId>,
+    /// Whether it is the deadline of a drain that kills the job, and not a client.
+    pub is_drain_deadline: bool,
+    pub has_immediate_job: bool,
+    pub rules_changed: bool,
+}
+
+/// Returns `None` if the sandbox no longer has this epoch.
+pub async fn urgent_requests(
+    pool: &PgPool,
+    sandbox: &SandboxId,
+    epoch: i64,
+) -> Result<Option<UrgentRequests>> {
+    let select = "SELECT job_to_kill, is_drain_deadline, has_immediate_job, rules_changed FROM sandboxes, LATERAL (
+            SELECT min(id) FILTER (WHERE cancel_requested), coalesce(bool_or(overdue), false), coalesce(bool_or(immediate), false)
+            FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
+        ) open (job_to_kill, is_drain_deadline, has_immediate_job) WHERE id = $1 AND epoch = $2";
+    Ok(sqlx::query_as(select).bind(sandbox).bind(epoch).fetch_optional(pool).await?)
+}

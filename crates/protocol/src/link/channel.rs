@@ -14,6 +14,8 @@ use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::{Duplex, MESSAGE_LIMIT, PIECE_BYTES};
 
+const SKIPPED_FRAMES_LIMIT: usize = 4;
+
 /// As a byte stream, it ends with an empty frame. Closing without one is a reset, so that no
 /// transfer that was cut looks whole.
 pub struct Channel {
@@ -45,6 +47,29 @@ impl Channel {
     /// Safe to cancel: no part of a message is lost.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         decode(self.frames.next().await.context("the other side closed the channel")?)
+    }
+
+    /// Whether this side has ended its byte stream.
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Makes the channel ready for a new exchange. Each side sends an empty frame, and skips the few unread
+    /// frames that come before the other side's. After an error the channel must be closed.
+    pub async fn finish_exchange(&mut self) -> Result<()> {
+        tokio::io::AsyncWriteExt::shutdown(self).await?;
+        let mut skipped = 0;
+        while self.unread.is_some() {
+            anyhow::ensure!(skipped < SKIPPED_FRAMES_LIMIT, "the other side is still sending");
+            let frame = self.frames.next().await.context("the other side closed the channel")??;
+            if frame.is_empty() {
+                self.unread = None;
+            }
+            skipped += 1;
+        }
+        self.unread = Some(BytesMut::new());
+        self.ended = false;
+        Ok(())
     }
 
     /// For sending and receiving at once, within one task.

@@ -23,7 +23,7 @@ use tokio::task::block_in_place;
 use self::cgroup::Cgroup;
 use self::root::{Root, Roots};
 use super::{Console, Driver, Line, Machine, Plan, greet};
-use crate::cache::AGENT;
+use crate::disk::cache::AGENT;
 use crate::sys::mounts::{self, PRIVATE_DIR};
 use crate::sys::programs;
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use crate::cache::{Cache, short_hash};
+use crate::disk::cache::Cache;
 use crate::drivers::Shape;
-use crate::sys::files;
+use crate::sys::{files, short_hash};
 
 /// The least recently used are removed past this many.
 const KEPT: usize = 16;

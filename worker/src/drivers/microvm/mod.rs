@@ -30,10 +30,11 @@ use self::vmm::Launcher;
 pub(super) use self::vmm::sweep;
 use super::{Driver, Machine, Plan, Shape, greet, memory_limit};
 use crate::agent::Agent;
-use crate::cache::{Kernel, short_hash};
+use crate::disk::cache::Kernel;
 use crate::disk::device_bytes;
 use crate::lease::Lease;
 use crate::settings::Settings;
+use crate::sys::short_hash;
 
 /// Raised with any change to the virtual hardware, which makes older snapshots and images unfit.
 const REVISION: u32 = 3;

@@ -12,13 +12,12 @@ use berm_protocol::files::{Conditions, Edit};
 use tempfile::NamedTempFile;
 
 use super::{Memory, MicroVms, sweep};
-use crate::agent::{Agent, content_from};
-use crate::cache::{Cache, short_hash};
+use crate::agent::{Agent, content_from, profile};
 use crate::disk;
+use crate::disk::cache::Cache;
 use crate::drivers::{Machine, Shape};
 use crate::lease::Lease;
-use crate::supervisor::profile;
-use crate::sys::files;
+use crate::sys::{files, short_hash};
 
 const RESOURCES: Resources = Resources { cpus: 1, memory_mib: 128, disk_mib: 64 };
 /// The name and the content of the file that the guest writes.

@@ -1,0 +1,29 @@
+//! How the guests of Apps, deployments and Environments differ.
+
+use std::time::SystemTime;
+
+use berm_core::engine::sandboxes::{Profile, Resources};
+use berm_protocol::agent::{Prepare, TaskLimits, User};
+
+/// The clock and the entropy are of this moment, so make it anew for each guest.
+pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
+    let (id, name, home, workdir) = match profile {
+        Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),
+        Profile::Environment => (0, "root", "/root", "/workspace"),
+    };
+    Prepare {
+        now: SystemTime::now(),
+        entropy: rand::random(),
+        hostname: owner.replace('_', "-").to_lowercase(),
+        user: User { id, name: name.into(), home: home.into() },
+        cpus: resources.cpus as usize,
+        task_limits: TaskLimits::for_memory(resources.memory_mib as usize),
+        owner: owner.into(),
+        workdir: workdir.into(),
+        guarded: profile == Profile::App,
+        volatile_tmp: profile != Profile::Environment,
+        is_diffed: profile == Profile::Environment,
+        is_checkpoint: false,
+        authority: None,
+    }
+}

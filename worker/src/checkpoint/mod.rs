@@ -1,0 +1,130 @@
+//! Takes checkpoints of a running guest. The data goes to the store first, and the row is written last.
+
+mod pending;
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use berm_core::engine::checkpoints::{CheckpointKind, Label};
+use berm_core::failure::{Code, Failure};
+use berm_core::id::AccountId;
+use berm_core::manifest::{Shelf, Stored};
+use berm_protocol::agent::Written;
+use tokio::time::{MissedTickBehavior, interval_at};
+
+pub use self::pending::PendingCheckpoint;
+use crate::disk::{StoredSnapshot, Volume, VolumeDamaged};
+use crate::errors::{catch_failure, is_fatal};
+use crate::fenced_db::FencedDb;
+use crate::guest::Guest;
+use crate::host::Host;
+
+const STORE_LIMIT: Duration = Duration::from_secs(1800);
+
+#[derive(Clone, Copy)]
+pub struct Checkpointer<'a> {
+    pub host: &'a Host,
+    pub db: &'a FencedDb,
+    pub guest: &'a Guest,
+    pub account: &'a AccountId,
+}
+
+impl<'a> Checkpointer<'a> {
+    /// Takes a checkpoint and records it, unless the last one has the same content.
+    pub async fn save(self, kind: CheckpointKind) -> Result<()> {
+        let pending = self.store_volume().await?;
+        let label = Label::new(kind);
+        fenced!(self.db, |db, sandbox| pending.record_if_new(db, sandbox, &label).await?)?;
+        pending.committed();
+        Ok(())
+    }
+
+    pub async fn save_if_unsaved(self, kind: CheckpointKind) -> Result<()> {
+        if self.guest.is_saved().await? { Ok(()) } else { self.save(kind).await }
+    }
+
+    /// Bounds how much work a lost worker can take with it.
+    pub async fn save_periodically(self) -> Result<Infallible> {
+        let period = Duration::from_secs(self.host.settings.checkpoint_seconds);
+        let mut ticks = interval_at(tokio::time::Instant::now() + period, period);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            ticks.tick().await;
+            self.host.lease.until_held_is(true).await;
+            // A failure is logged and counted where it happens, and the next tick tries again.
+            catch_failure(Code::CheckpointFailed, self.save_if_unsaved(CheckpointKind::Auto).await)?.ok();
+        }
+    }
+
+    /// The first half of a checkpoint, for a caller that records it together with something else.
+    pub async fn store_volume(self) -> Result<PendingCheckpoint<'a>> {
+        match self.try_store_volume().await {
+            Err(error) if !is_fatal(&error) => Err(self.report(&error).into()),
+            result => result,
+        }
+    }
+
+    async fn try_store_volume(self) -> Result<PendingCheckpoint<'a>> {
+        let guest = self.guest;
+        let mut volume = guest.volume.lock().await;
+        let is_unconfirmed = guest.saves.state().is_unconfirmed();
+        if is_unconfirmed {
+            // The last attempt may have committed after all, and then it is the base of this one.
+            let current = fenced!(self.db, |_db, sandbox| sandbox.manifest.clone())?;
+            volume.rebase(current.as_deref());
+        }
+
+        let began = Instant::now();
+        let mut attempt = guest.saves.state().begin_checkpoint();
+        if attempt.may_be_complete() && guest.agent.has_running_processes().await? {
+            attempt.found_running_processes();
+        }
+        let (stored, snapshot) = match (guest.flush().await?, volume.manifest()) {
+            (Written::Damaged, _) => bail!(VolumeDamaged),
+            (Written::Nothing, Some(manifest)) if !is_unconfirmed => {
+                (Stored::existing(manifest.into()), None)
+            }
+            _ => {
+                let (stored, snapshot) = self.store_changes(&volume).await?;
+                metrics::histogram!("berm_checkpoint_seconds").record(began.elapsed());
+                (stored, Some(snapshot))
+            }
+        };
+        Ok(PendingCheckpoint {
+            volumes: &self.host.volumes,
+            account: self.account,
+            saves: &guest.saves,
+            volume,
+            stored,
+            snapshot,
+            attempt,
+        })
+    }
+
+    async fn store_changes(self, volume: &Volume) -> Result<(Stored, StoredSnapshot)> {
+        let host = self.host;
+        self.guest.saves.state().volume_will_be_frozen();
+        let snapshot = self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?;
+
+        let shelf = Shelf { store: &host.store, account: self.account };
+        let storing = host.lease.timeout(STORE_LIMIT, host.volumes.store(shelf, volume, snapshot));
+        let (stored, snapshot) = storing.await.context("write to the store in time")??;
+
+        let bytes = stored.packs.iter().map(|(_, bytes)| bytes.unsigned_abs()).sum();
+        metrics::counter!("berm_checkpoint_bytes_total").increment(bytes);
+        Ok((stored, snapshot))
+    }
+
+    /// Logs the whole error, and returns what a client may see. The causes can name the store's paths.
+    fn report(self, error: &anyhow::Error) -> Failure {
+        tracing::warn!("a checkpoint failed: {error:#}");
+        metrics::counter!("berm_checkpoint_failures_total").increment(1);
+        let disk_is_full = self.host.volumes.spare_mib() == 0;
+        let hint = if disk_is_full { " The disk of the sandbox's worker is full." } else { "" };
+        Failure::new(
+            Code::CheckpointFailed,
+            format!("The checkpoint was not stored: could not {error}.{hint}"),
+        )
+    }
+}

@@ -1,0 +1,159 @@
+//! The cache folder: kernels, images and boot snapshots, shared by all workers of a host. All of
+//! it can be made again.
+
+use std::fs::{self, File};
+use std::io::{self, Cursor, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use berm_core::engine::images;
+use berm_core::store::Store;
+use clap::Args;
+use cpio::newc::ModeFileType;
+use tempfile::NamedTempFile;
+use url::Url;
+
+use super::recipes::{DEFAULT_IMAGE, KERNEL};
+use crate::sys::{files, short_hash};
+
+pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-agent"));
+
+#[derive(Debug, Clone, Args)]
+pub struct Cache {
+    /// Where built kernels, images and boot snapshots are kept
+    #[arg(long, env = "BERM_CACHE_DIR", default_value_os_t = files::default_folder("/var/cache", "XDG_CACHE_HOME", ".cache"))]
+    pub cache_dir: PathBuf,
+
+    /// The mirror of Debian 13 that the guests' kernel and default image are built from [default: the
+    /// host's own Debian mirror, else Debian's]
+    #[arg(long, env = "BERM_DEBIAN_MIRROR", value_name = "URL", value_parser = mirror, hide_env_values = true)]
+    pub debian_mirror: Option<Url>,
+}
+
+fn mirror(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("expected the http:// or https:// URL of a Debian mirror, as in sources.list")
+}
+
+/// What a MicroVM boots.
+#[derive(Debug, Clone)]
+pub struct Kernel {
+    /// Changes with the content of either file.
+    pub version: String,
+    pub vmlinux: PathBuf,
+    pub initramfs: PathBuf,
+}
+
+impl Cache {
+    /// It is built if there is none, or if `rebuild` is set. Each kernel has a folder named by its
+    /// content, so that a worker that is running keeps the one it began with.
+    pub async fn kernel(&self, rebuild: bool) -> Result<Kernel> {
+        let mirror = self.debian_mirror.as_ref();
+        let link = self.folder("kernels")?.join(format!("kernel-{}", KERNEL.version(mirror)));
+        let _lock = files::lock(&link).await?;
+        if rebuild || !link.exists() {
+            let built = link.with_extension("built");
+            fs::remove_dir_all(&built).ok();
+            KERNEL.build(mirror, &built).await?;
+            let digest =
+                short_hash([KERNEL.version(None).into_bytes(), fs::read(built.join("vmlinux"))?].concat());
+            match link.with_file_name(&digest) {
+                same if same.exists() => fs::remove_dir_all(&built)?,
+                new => fs::rename(&built, new)?,
+            }
+            point(&link, &digest)?;
+        }
+        let digest = fs::read_link(&link)?;
+        let folder = link.with_file_name(&digest);
+        let initramfs = folder.join(format!("initramfs-{}", short_hash(AGENT)));
+        if !initramfs.exists() {
+            eprintln!("Building the initramfs.");
+            pack_initramfs(&folder, &initramfs).context("build the initramfs")?;
+        }
+        let version = format!("{} {}", digest.display(), short_hash(AGENT));
+        Ok(Kernel { version, vmlinux: folder.join("vmlinux"), initramfs })
+    }
+
+    /// The default image's digest and file. It is built if there is none, or if `rebuild` is set.
+    pub async fn default_image(&self, rebuild: bool) -> Result<(String, PathBuf)> {
+        let mirror = self.debian_mirror.as_ref();
+        let link = self.folder("images")?.join(format!("default-{}", DEFAULT_IMAGE.version(mirror)));
+        let _lock = files::lock(&link).await?;
+        if rebuild || !link.exists() {
+            let built = link.with_extension("built");
+            DEFAULT_IMAGE.build(mirror, &built).await?;
+            let image =
+                berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?;
+            let (digest, mut kept) =
+                (images::digest_of(image.path())?, NamedTempFile::new_in(self.folder("images")?)?);
+            io::copy(&mut image.reopen()?, kept.as_file_mut())?;
+            files::publish(kept, &link.with_file_name(&digest))?;
+            fs::remove_file(built)?;
+            point(&link, &digest)?;
+        }
+        let digest = fs::read_link(&link)?;
+        Ok((digest.display().to_string(), link.with_file_name(digest)))
+    }
+
+    /// The file of an image, fetched from the store if this host lacks it.
+    pub async fn image(&self, store: &Store, digest: &str) -> Result<PathBuf> {
+        let path = self.folder("images")?.join(digest);
+        if !path.exists() {
+            let _lock = files::lock(&path).await?;
+            if !path.exists() {
+                let partial = path.with_extension("partial");
+                images::download(store, digest, &partial).await?;
+                fs::rename(partial, &path)?;
+            }
+        }
+        files::touch(&File::open(&path)?);
+        Ok(path)
+    }
+
+    /// Removes the least recently used past `limit` bytes. A guest keeps its image open, and the
+    /// newest and those that were built here stay.
+    pub(crate) fn trim_images(&self, limit: u64) -> Result<()> {
+        let (all, mut total) = (files::newest_first(&self.folder("images")?)?, 0);
+        let built: Vec<_> = all.iter().filter_map(|link| fs::read_link(link).ok()).collect();
+        let is_fetched = |path: &&PathBuf| {
+            path.file_name().is_some_and(|name| name.len() == 64 && !built.contains(&name.into()))
+        };
+        for (position, image) in all.iter().filter(is_fetched).enumerate() {
+            total += fs::metadata(image)?.len();
+            if total > limit && position > 0 {
+                fs::remove_file(image)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn folder(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.cache_dir.join(name);
+        files::create_private_folder(&folder)?;
+        Ok(folder.canonicalize()?)
+    }
+}
+
+fn point(link: &Path, target: &str) -> io::Result<()> {
+    fs::remove_file(link).ok();
+    std::os::unix::fs::symlink(target, link)
+}
+
+/// The agent as `/init`, and the modules that it loads.
+fn pack_initramfs(kernel: &Path, target: &Path) -> Result<()> {
+    let entry = |name: &str, kind, bytes: Vec<u8>| {
+        (cpio::NewcBuilder::new(name).mode(0o755).set_mode_file_type(kind), Cursor::new(bytes))
+    };
+    let mut entries = vec![
+        entry("init", ModeFileType::Regular, AGENT.into()),
+        entry("modules", ModeFileType::Directory, Vec::new()),
+    ];
+    for module in fs::read_dir(kernel.join("modules"))? {
+        let module = module?;
+        let name = format!("modules/{}", module.file_name().display());
+        entries.push(entry(&name, ModeFileType::Regular, fs::read(module.path())?));
+    }
+    let mut file = NamedTempFile::new_in(kernel)?;
+    file.write_all(&cpio::write_cpio(entries.into_iter(), Vec::new())?)?;
+    files::publish(file, target)
+}

@@ -1,0 +1,31 @@
+//! An Environment's explicit checkpoints, and its forks.
+
+use anyhow::Result;
+use berm_core::engine::checkpoints::{CheckpointKind, Label};
+use berm_core::engine::jobs::{self, Ending, Job};
+use berm_core::environments::forks::{self, Fork};
+
+use super::context::JobContext;
+
+pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> Result<()> {
+    let pending = cx.checkpointer().store_volume().await?;
+    let label = Label { name: name.map(String::from), ..Label::new(CheckpointKind::Manual) };
+    fenced!(cx.db, |db, sandbox| {
+        let checkpoint = pending.record(db, sandbox, &label).await?;
+        jobs::end(db, job, Ending::success(sandbox, 201, &checkpoint)?).await?
+    })?;
+    pending.committed();
+    Ok(())
+}
+
+/// The fork itself is only rows. The guest's part is to save what no checkpoint has yet.
+pub async fn fork(cx: &JobContext<'_>, job: &Job, fork: &Fork) -> Result<()> {
+    if fork.snapshot_id.is_none() {
+        cx.checkpointer().save_if_unsaved(CheckpointKind::Fork).await?;
+    }
+    fenced!(cx.db, |db, source| {
+        if jobs::is_open(db, job).await? {
+            forks::settle(db, source, job, fork).await?;
+        }
+    })
+}

@@ -1,0 +1,60 @@
+//! All that a job handler can reach. It has no way to the supervisor's state machine or to other jobs.
+
+use anyhow::Result;
+use berm_core::apps::secrets::{self, Values};
+use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::sandboxes::Sandbox;
+
+use super::kill_switch::KillSwitch;
+use super::live_output::LiveOutput;
+use super::servers::ServerLog;
+use crate::checkpoint::Checkpointer;
+use crate::fenced_db::FencedDb;
+use crate::guest::Guest;
+use crate::host::Host;
+use crate::launch::Launcher;
+
+pub struct JobContext<'a> {
+    pub host: &'a Host,
+    pub db: &'a FencedDb,
+    /// The row as it was when this worker took the sandbox. Read only its ids and its spec from here.
+    pub sandbox: &'a Sandbox,
+    pub guest: &'a Guest,
+    pub state: &'a JobState,
+    /// Starts a second guest, for a job that must read an older checkpoint.
+    pub launcher: &'a Launcher<'a>,
+}
+
+/// What the jobs of one sandbox keep between them. It outlives each guest.
+pub struct JobState {
+    pub kill_switch: KillSwitch,
+    pub output: LiveOutput,
+    pub server_log: ServerLog,
+}
+
+impl JobState {
+    pub fn new(sandbox: &Sandbox) -> Self {
+        let server_may_run = sandbox.server_host.is_some();
+        Self {
+            kill_switch: KillSwitch::default(),
+            output: LiveOutput::default(),
+            server_log: ServerLog::new(server_may_run),
+        }
+    }
+}
+
+impl<'a> JobContext<'a> {
+    pub fn checkpointer(&self) -> Checkpointer<'a> {
+        Checkpointer { host: self.host, db: self.db, guest: self.guest, account: &self.sandbox.account_id }
+    }
+
+    /// The Secrets of the sandbox's App, as they are now.
+    pub async fn secrets(&self) -> Result<Values> {
+        fenced!(self.db, |db, sandbox| secrets::values(db, &self.host.key, sandbox.client_id()).await?)
+    }
+
+    /// Ends a job whose result is the App, deployment or Environment as it is now.
+    pub async fn succeed_with_owner(&self, job: &Job) -> Result<()> {
+        fenced!(self.db, |db, sandbox| jobs::succeed_with_owner(db, sandbox, job).await?)
+    }
+}

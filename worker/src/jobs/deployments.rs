@@ -1,0 +1,57 @@
+//! The two halves of a deployment: exporting a commit from the App, and building it in a new sandbox.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use berm_core::apps::commits;
+use berm_core::apps::deployments::{self, Deploy};
+use berm_core::engine::checkpoints::CheckpointKind;
+use berm_core::engine::jobs::Job;
+use berm_core::failure::Code;
+use berm_core::store::Object;
+use berm_protocol::agent::Exec;
+use berm_protocol::files::Edit;
+
+use super::commits::{commit_and_back_up, git, retry_from_backup};
+use super::context::JobContext;
+use super::{files, servers};
+use crate::guest::save_state::Writer;
+use crate::recorder::store_file;
+
+const COMMIT_MESSAGE: &str = "Save changes before deploying";
+
+/// Runs in the App's sandbox. It stores the commit's files as the job's upload, and moves the job on.
+pub async fn export(cx: &JobContext<'_>, job: &Job, deploy: &Deploy, writer: Option<Writer>) -> Result<()> {
+    drop(writer);
+    let commit = match &deploy.commit_id {
+        Some(id) => fenced!(cx.db, |db, sandbox| commits::get(db, &sandbox.owner_id, id).await?)?,
+        None => commit_and_back_up(cx, COMMIT_MESSAGE, &deploy.created_by).await?,
+    };
+    let git = git(cx).await?;
+    let make_archive = || git.run_into_file("archive", &commit.commit_sha, cx.host.volumes.scratch_file());
+    let archive = retry_from_backup(cx, &git, &commit, Code::GitFailed, make_archive).await?;
+    store_file(&cx.host.store, &Object::upload(&job.id), archive).await?;
+    fenced!(cx.db, |db, sandbox| deployments::hand_over(db, sandbox, job, deploy, &commit).await?)
+}
+
+/// Runs in the deployment's own sandbox.
+pub async fn build(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Result<()> {
+    servers::with_log(cx, Code::BuildFailed, build_and_start(cx, job, deploy)).await?;
+    fenced!(cx.db, |db, sandbox| deployments::publish(db, sandbox, job).await?)
+}
+
+/// The built files are saved before the server has run, and before it gets traffic.
+async fn build_and_start(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Result<()> {
+    files::apply_upload(cx, job, Edit::Import { replace: true, touch: false }).await?;
+    let recipe = servers::read_recipe(cx).await?;
+    let began = Instant::now();
+    for (name, script) in [("install", &recipe.install), ("build", &recipe.build)] {
+        if let Some(script) = script.clone() {
+            let timeout = servers::BUILD_LIMIT.saturating_sub(began.elapsed());
+            servers::run_build_step(cx, job, name, Exec { script, timeout, ..Exec::default() }).await?;
+        }
+    }
+    cx.guest.agent.end_processes().await?;
+    cx.checkpointer().save(CheckpointKind::Auto).await?;
+    servers::start(cx, job, &recipe, &deploy.host).await
+}

@@ -1,0 +1,71 @@
+//! Runs user code in the guest: a command, a Run, an install or a build.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berm_core::apps::commands::{ExecStatus, Execution};
+use berm_core::engine::jobs::{Job, Script};
+use berm_core::engine::sandboxes::Resources;
+use berm_core::failure::{Code, Failure};
+use berm_protocol::agent::{Exec, Exit, Limit, TaskLimits};
+
+use super::context::JobContext;
+use crate::agent::Content;
+use crate::errors::catch_failure;
+
+pub fn from_script(script: &Script, output_limit: usize) -> Exec {
+    Exec {
+        script: script.command.clone(),
+        env: script.env.clone().into_iter().collect(),
+        cwd: script.cwd.clone().unwrap_or_default(),
+        timeout: Duration::from_secs(script.timeout_seconds.into()),
+        output_limit,
+        ..Exec::default()
+    }
+}
+
+/// Returns once the process has ended or was killed. The output goes to `on_output`, and is not in the
+/// result.
+pub async fn execute(
+    cx: &JobContext<'_>,
+    job: &Job,
+    exec: Exec,
+    input: Option<Content>,
+    on_output: impl FnMut(&[u8]),
+) -> Result<Execution> {
+    let kill_switch = &cx.state.kill_switch;
+    let ended = cx.guest.agent.exec(exec, input, kill_switch.triggered(cx.host, job), on_output).await;
+    let (status, exit_code, error) = match catch_failure(Code::ExecFailed, ended)? {
+        Ok(Exit::Code(code, limit)) => {
+            let error = limit.map(|limit| explain_limit(limit, cx.sandbox.spec.resources));
+            (ExecStatus::Completed, Some(code.into()), error)
+        }
+        Ok(Exit::TimedOut) => (ExecStatus::TimedOut, None, None),
+        Ok(Exit::Killed) => {
+            let cause = kill_switch.cause(job);
+            let status =
+                if cause.code == Code::Cancelled { ExecStatus::Cancelled } else { ExecStatus::Interrupted };
+            (status, None, Some(cause))
+        }
+        Err(failure) => (ExecStatus::Failed, None, Some(failure)),
+    };
+    Ok(Execution { status, exit_code, error, ..Execution::default() })
+}
+
+fn explain_limit(limit: Limit, resources: Resources) -> Failure {
+    let mib = resources.memory_mib;
+    match limit {
+        Limit::Memory => {
+            let message = format!("A process was killed: the sandbox ran out of its {mib} MiB of memory.");
+            Failure::new(Code::OutOfMemory, message)
+        }
+        Limit::Tasks => {
+            let TaskLimits { command_processes, command_threads, .. } = TaskLimits::for_memory(mib as usize);
+            let message = format!(
+                "The command was killed: it had over {command_processes} processes or {command_threads} threads. \
+                 A sandbox with more memory may have more."
+            );
+            Failure::new(Code::ProcessLimit, message)
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! A new Environment's first job: it clones the repository, if any, and takes the initial checkpoint.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use berm_core::engine::checkpoints::{CheckpointKind, Label};
+use berm_core::engine::jobs::{self, Job};
+use berm_core::environments::{self, Repository};
+use berm_core::failure::{Code, Failure};
+use berm_protocol::files::Edit;
+use tokio::time::timeout;
+
+use super::context::JobContext;
+use crate::agent::content_of;
+
+const CLONE_LIMIT: Duration = Duration::from_secs(900);
+
+/// If the worker shuts down during the clone, the job stays open for the next worker.
+pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
+    let setup = fenced!(cx.db, |db, sandbox| environments::setup(db, sandbox).await?)?;
+    if let Some(repository) = setup.repository {
+        let cloning = cx.host.shutdown.run_until_cancelled(clone_repository(cx, repository));
+        let Some(cloned) = cloning.await else { return Ok(()) };
+        let archive = cloned.map_err(|error| {
+            Failure::new(Code::CloneFailed, format!("The repository was not cloned: {error:#}."))
+        })?;
+        let _writer = cx.guest.saves.writer();
+        cx.guest.agent.edit(Edit::Import { replace: true, touch: false }, Some(content_of(archive))).await?;
+    }
+
+    let pending = cx.checkpointer().store_volume().await?;
+    let label = Label::new(CheckpointKind::Initial);
+    fenced!(cx.db, |db, sandbox| {
+        pending.record(db, sandbox, &label).await?;
+        environments::finish_initialization(db, sandbox, &label.id).await?;
+        jobs::succeed_with_owner(db, sandbox, job).await?
+    })?;
+    pending.committed();
+    Ok(())
+}
+
+/// Tells the cloning thread to stop, once nothing waits for it any longer.
+#[derive(Default)]
+struct InterruptOnDrop(Arc<AtomicBool>);
+
+impl Drop for InterruptOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// Returns the clone as an archive.
+async fn clone_repository(cx: &JobContext<'_>, repository: Repository) -> Result<File> {
+    let settings = &cx.host.settings;
+    let limits = berm_repositories::Limits {
+        outlet: settings.outlet(),
+        mib: settings.clone_limit_mib.min(cx.sandbox.spec.resources.disk_mib as u64),
+        folder: cx.host.volumes.scratch_folder(),
+    };
+    let interrupt = InterruptOnDrop::default();
+    let is_interrupted = interrupt.0.clone();
+    let cloning =
+        tokio::task::spawn_blocking(move || berm_repositories::clone(&repository, &limits, &is_interrupted));
+    match timeout(CLONE_LIMIT, cloning).await {
+        Ok(cloned) => cloned?,
+        Err(_) => bail!("it took over {} s", CLONE_LIMIT.as_secs()),
+    }
+}

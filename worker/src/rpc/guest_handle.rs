@@ -1,0 +1,162 @@
+//! What the API's calls may do in a running guest.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berm_core::apps::secrets;
+use berm_core::db::master_key::MasterKey;
+use berm_core::engine::sandboxes::{self, State};
+use berm_core::failure::{Code, Failure};
+use berm_core::rpc::GitMode;
+use berm_protocol::agent::{Exec, Reply, Role, Size};
+use berm_protocol::files::{Query, Refusal};
+use berm_protocol::link::{Channel, INBOUND_LIMIT, PIECE_BYTES, TERMINAL_LIMIT, relay};
+use bytes::Bytes;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Afterwards, send};
+use crate::agent::Agent;
+use crate::fenced_db::FencedDb;
+use crate::guest::Guest;
+use crate::guest::git::Git;
+use crate::guest::save_state::SaveTracker;
+use crate::idle_timeout;
+
+/// Concurrent file reads and Git queries per guest. Further ones wait.
+const READERS_AT_ONCE: usize = 16;
+/// How long a connection waits for a free slot, and for a running server to listen.
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const CONNECT_RETRY_EVERY: Duration = Duration::from_millis(50);
+/// A connection to the server that carries nothing for this long is closed.
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
+/// A reset would destroy a response that the API has not read yet, so it is delayed this long.
+const RESET_AFTER: Duration = Duration::from_secs(1);
+
+pub struct GuestHandle {
+    agent: Arc<Agent>,
+    saves: SaveTracker,
+    db: FencedDb,
+    /// The id of the App, deployment or Environment.
+    owner_id: String,
+    readers: Semaphore,
+    connections: Semaphore,
+    terminals: Semaphore,
+}
+
+impl GuestHandle {
+    pub fn new(guest: &Guest, db: FencedDb, owner_id: &str) -> Self {
+        Self {
+            agent: guest.agent.clone(),
+            saves: guest.saves.clone(),
+            db,
+            owner_id: owner_id.into(),
+            readers: Semaphore::new(READERS_AT_ONCE),
+            connections: Semaphore::new(INBOUND_LIMIT),
+            terminals: Semaphore::new(TERMINAL_LIMIT),
+        }
+    }
+
+    /// Whether the App's server has a connection open.
+    pub fn has_connections(&self) -> bool {
+        self.connections.available_permits() < INBOUND_LIMIT
+    }
+
+    pub(super) async fn query_files(&self, query: Query, caller: &mut Channel) -> Result<Afterwards> {
+        let _slot = self.readers.acquire().await?;
+        let mut replies = self.agent.query(query).await?;
+        loop {
+            let reply = self.agent.next(&mut replies).await?;
+            let is_last = !matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
+            send(caller, reply).await?;
+            if is_last {
+                return Ok(Afterwards::Reuse);
+            }
+        }
+    }
+
+    /// The replies are Git's output, and then a count of 1 if that was cut or 0 if not.
+    pub(super) async fn query_git(&self, key: &MasterKey, mode: GitMode) -> Result<Vec<Reply>> {
+        let _slot = self.readers.acquire().await?;
+        let secrets = secrets::values(&mut *self.db.pool.acquire().await?, key, &self.owner_id).await?;
+        let git = Git { agent: &self.agent, secrets };
+        match git.run(mode.into(), "", None, Code::GitFailed).await {
+            Ok(printed) => {
+                let pieces = printed.text.as_bytes().chunks(PIECE_BYTES);
+                let output = pieces.map(|piece| Reply::Output(Bytes::copy_from_slice(piece)));
+                Ok(output.chain([Reply::Count(printed.cut.into())]).collect())
+            }
+            Err(error) => {
+                let message = error.downcast::<Failure>()?.message;
+                Ok(vec![Reply::Refused(Refusal::GitFailed.because(message))])
+            }
+        }
+    }
+
+    pub(super) async fn connect_to_server(&self, caller: &mut Channel) -> Result<Afterwards> {
+        let deadline = Instant::now() + CONNECT_LIMIT;
+        let Ok(slot) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
+            return refuse_as_crowded(caller, format!("The App has {INBOUND_LIMIT} connections open.")).await;
+        };
+        let mut server = loop {
+            match self.agent.connect().await? {
+                Ok(server) => break server,
+                // A dev server that runs without listening may be restarting itself.
+                Err(running) if running && Instant::now() < deadline => sleep(CONNECT_RETRY_EVERY).await,
+                Err(running) => {
+                    send(caller, Reply::Server { running, output: Bytes::new() }).await?;
+                    return Ok(Afterwards::Close);
+                }
+            }
+        };
+        send(caller, Reply::Ready).await?;
+
+        let (mut caller, timed_out) = idle_timeout::watch(caller, IDLE_LIMIT);
+        let relayed = tokio::select! {
+            relayed = relay(&mut caller, &mut server) => relayed,
+            () = timed_out => return Ok(Afterwards::Close),
+        };
+        if relayed.is_ok() {
+            return Ok(Afterwards::Reuse);
+        }
+        drop((slot, server));
+        sleep(RESET_AFTER).await;
+        Ok(Afterwards::Close)
+    }
+
+    pub(super) async fn open_terminal(
+        &self,
+        script: String,
+        size: Size,
+        caller: &mut Channel,
+    ) -> Result<Afterwards> {
+        let Ok(_slot) = self.terminals.try_acquire() else {
+            return refuse_as_crowded(
+                caller,
+                format!("The Environment has {TERMINAL_LIMIT} terminals open."),
+            )
+            .await;
+        };
+        let _writer = self.saves.writer();
+        fenced!(self.db, |db, sandbox| {
+            ensure!(sandbox.state == State::Running, "the sandbox is stopping");
+            sandboxes::mark_unsaved(db, sandbox).await?
+        })?;
+
+        let exec = Exec { script, role: Role::Terminal, ..Exec::default() };
+        let mut terminal = self.agent.terminal(exec, size).await?;
+        let first_reply = self.agent.next(&mut terminal).await?;
+        let is_open = first_reply == Reply::Ready;
+        send(caller, first_reply).await?;
+        if is_open {
+            relay(caller, &mut terminal).await?;
+        }
+        Ok(Afterwards::Close)
+    }
+}
+
+async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<Afterwards> {
+    send(caller, Reply::Refused(Refusal::Crowded.because(message))).await?;
+    Ok(Afterwards::Close)
+}

@@ -1,0 +1,85 @@
+//! The `Paused` phase: the guest is halted in memory, and equals its last checkpoint.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use berm_core::engine::checkpoints::CheckpointKind;
+use berm_core::engine::events::Reason;
+use berm_core::engine::jobs::{self, JobKind};
+use berm_core::engine::sandboxes::{self, State};
+
+use super::needs::{self, Need};
+use super::{Stop, Supervisor, Transition};
+use crate::guest::Guest;
+
+/// Freezes a running guest's processes and saves it. Returns false, with everything as it was, if a client
+/// is using the guest or a job has arrived meanwhile.
+pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
+    let is_unused = supervisor.host.rpc.unregister_guest_if_unused(&supervisor.sandbox.id);
+    if !is_unused && reason != Reason::Shutdown {
+        return Ok(false);
+    }
+    let paused = save_and_record(supervisor, guest, reason).await;
+    if !matches!(paused, Ok(true)) {
+        guest.thaw_processes().await?;
+        supervisor.register_guest(guest);
+    }
+    paused
+}
+
+async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
+    // A guest that is saved has no processes to freeze.
+    if !guest.is_saved().await? {
+        guest.freeze_processes().await?;
+        supervisor.job_context(guest).checkpointer().save(CheckpointKind::Auto).await?;
+    }
+    fenced!(supervisor.db, |db, sandbox| {
+        let is_idle = jobs::queue(db, &sandbox.id).await?.iter().all(|job| job.kind == JobKind::Pause);
+        // The row is already `paused` if this transaction is repeated after a lost answer.
+        let pauses = is_idle || reason == Reason::Shutdown || sandbox.state == State::Paused;
+        if pauses {
+            sandboxes::transition(db, sandbox, State::Paused, reason, None).await?;
+        }
+        pauses
+    })
+}
+
+/// Halts the guest. Then ends the jobs that need no guest, until a job does need it or the pause is over.
+pub(super) async fn wait(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
+    let shutdown = &supervisor.host.shutdown;
+    let mut wakeups = supervisor.wakeups.clone();
+    guest.set_suspended(true).await?;
+    while !shutdown.is_cancelled() {
+        wakeups.mark_unchanged();
+        let (_, need) = fenced!(supervisor.db, |db, sandbox| needs::next(db, sandbox).await?)?;
+        match need {
+            Need::Nothing => tokio::select! {
+                _ = shutdown.run_until_cancelled(wakeups.changed()) => {}
+                error = guest.agent.closed() => return Err(error),
+            },
+            Need::Guest(reason) => {
+                guest.set_suspended(false).await?;
+                resume(supervisor, guest, reason).await?;
+                return Ok(Transition::Resume);
+            }
+            Need::Stop(stop) => return Ok(Transition::Stop(stop)),
+            Need::Hibernation(stop) => return Ok(Transition::Hibernate(stop)),
+        }
+    }
+    Ok(Transition::Hibernate(Stop { job: None, reason: Reason::Shutdown }))
+}
+
+/// Thaws the processes of a guest that runs again. The row is marked unsaved only after the guest has
+/// answered, so that waiting jobs survive a guest that fails to resume.
+pub(super) async fn resume(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<()> {
+    let began = Instant::now();
+    guest.agent.refresh().await?;
+    fenced!(supervisor.db, |db, sandbox| {
+        supervisor.network.load_rules(db, sandbox).await?;
+        sandboxes::transition(db, sandbox, State::Running, reason, None).await?;
+        sandboxes::mark_unsaved(db, sandbox).await?
+    })?;
+    guest.thaw_processes().await?;
+    metrics::histogram!("berm_resume_seconds").record(began.elapsed());
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What the supervisor does when a guest has ended without a stop.
+
+use anyhow::{Result, bail};
+use berm_core::engine::events::Reason;
+use berm_core::engine::sandboxes::State;
+use berm_core::workflows::recovery::{self, Remains};
+
+use super::{Phase, Supervisor};
+use crate::disk::VolumeDamaged;
+use crate::guest::Guest;
+use crate::jobs::commands;
+
+/// Takes over from whatever an earlier process of this worker has left.
+pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
+    let Supervisor { host, sandbox, .. } = supervisor;
+    if sandbox.memory_image.is_some() {
+        return Ok(Phase::Hibernated);
+    }
+    // The worker's driver was changed. A MicroVM's volume must never be mounted on the host.
+    if sandbox.spec.isolation != host.choice.isolation() {
+        fenced!(supervisor.db, |db, sandbox| {
+            recovery::recover(db, sandbox, Reason::WorkerRestarted, Remains::Checkpoint).await?
+        })?;
+        return Ok(Phase::Released);
+    }
+    let had_guest = !matches!(sandbox.state, State::Stopped | State::Failed);
+    if had_guest && !host.shutdown.is_cancelled() {
+        recover(supervisor, Reason::WorkerRestarted).await?;
+    }
+    Ok(Phase::Stopped)
+}
+
+pub(super) async fn after_lost_guest(
+    supervisor: &Supervisor<'_>,
+    guest: Guest,
+    error: anyhow::Error,
+) -> Result<Phase> {
+    let host = supervisor.host;
+    let last_words = guest.machine.console().last_words().await;
+    drop(guest);
+    supervisor.job_state.output.save_run_of_lost_guest(&host.store, &supervisor.db).await?;
+    if host.shutdown.is_cancelled() {
+        bail!("the sandbox was not saved: {error:#}");
+    }
+    tracing::warn!(last_words, "restarting the sandbox: {error:#}");
+    let reason = match error.is::<VolumeDamaged>() {
+        true if host.volumes.spare_mib() == 0 => Reason::WorkerDiskFull,
+        true => Reason::VolumeDamaged,
+        false => Reason::GuestLost,
+    };
+    recover(supervisor, reason).await?;
+    Ok(Phase::Stopped)
+}
+
+/// Records the loss of the guest. The sandbox goes on from its volume if that is sound, and otherwise from
+/// its last checkpoint.
+pub(super) async fn recover(supervisor: &Supervisor<'_>, reason: Reason) -> Result<()> {
+    let is_damaged = matches!(reason, Reason::VolumeDamaged | Reason::WorkerDiskFull);
+    let remains = if supervisor.has_volume() && !is_damaged { Remains::Volume } else { Remains::Checkpoint };
+    if remains == Remains::Checkpoint {
+        supervisor.remove_volume();
+    }
+    let command_output = supervisor.job_state.output.command().take();
+    fenced!(supervisor.db, |db, sandbox| {
+        if let Some(raw) = &command_output {
+            commands::interrupt(db, &supervisor.host.key, sandbox, raw, reason).await?;
+        }
+        recovery::recover(db, sandbox, reason, remains).await?
+    })
+}

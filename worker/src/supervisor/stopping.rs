@@ -1,0 +1,63 @@
+//! A stop: end the processes, save, end the guest, and give up the sandbox.
+
+use anyhow::{Context, Result};
+use berm_core::engine::checkpoints::CheckpointKind;
+use berm_core::engine::events::Reason;
+use berm_core::engine::jobs::{self, Job, Work};
+use berm_core::engine::placement;
+use berm_core::engine::sandboxes::{self, Profile, State};
+use berm_core::failure::Code;
+
+use super::{Phase, Stop, Supervisor};
+use crate::errors::catch_failure;
+use crate::guest::Guest;
+use crate::jobs::{JobContext, commits, servers};
+
+/// Ends a running guest's processes and saves it. If the checkpoint fails, the sandbox keeps running.
+pub(super) async fn prepare(
+    supervisor: &Supervisor<'_>,
+    guest: &Guest,
+    job: Option<&Job>,
+    reason: Reason,
+) -> Result<Stop> {
+    let cx = supervisor.job_context(guest);
+    fenced!(cx.db, |db, sandbox| sandboxes::transition(db, sandbox, State::Stopping, reason, None).await?)?;
+    servers::drain_requests(&cx).await;
+    cx.host.rpc.unregister_guest(&cx.sandbox.id);
+
+    if let Err(failure) = catch_failure(Code::CheckpointFailed, end_processes_and_save(&cx, reason).await)? {
+        fenced!(cx.db, |db, sandbox| {
+            sandboxes::transition(db, sandbox, State::Running, Reason::CheckpointFailed, Some(&failure))
+                .await?
+        })?;
+        supervisor.register_guest(guest);
+        return Err(failure.into());
+    }
+    Ok(Stop { job: job.cloned(), reason })
+}
+
+async fn end_processes_and_save(cx: &JobContext<'_>, reason: Reason) -> Result<()> {
+    cx.guest.agent.end_processes().await?;
+    match cx.sandbox.spec.profile {
+        Profile::App => commits::back_up_before_stop(cx, reason).await,
+        Profile::Production | Profile::Environment => cx.checkpointer().save(CheckpointKind::Auto).await,
+    }
+}
+
+/// Call once the guest has ended. Jobs that arrived during the stop get a new placement.
+pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Phase> {
+    supervisor.remove_volume();
+    fenced!(supervisor.db, |db, sandbox| {
+        sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
+        if let Some(Job { work: Work::Rollback(rollback), .. }) = &stop.job {
+            rollback.apply(db, sandbox).await?;
+        }
+        placement::release(db, sandbox).await?;
+        let released = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
+        if let Some(job) = &stop.job {
+            jobs::succeed_with_owner(db, &released, job).await?;
+        }
+        placement::dispatch_if_waiting(db, &released).await?;
+    })?;
+    Ok(Phase::Released)
+}
