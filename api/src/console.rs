@@ -5,7 +5,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, R
 use axum::response::Redirect;
 use axum::routing::get;
 
-use crate::Api;
+use crate::state::Api;
 
 /// Nothing from elsewhere, and no way to make markup of a string.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \

@@ -1,43 +1,28 @@
+//! A sandbox's lifecycle events, on both surfaces.
+
 use axum::Json;
-use berm_core::engine::events::{self, EventKind, Reason};
-use berm_core::id::{AppId, EnvironmentId, EventId};
-use chrono::{DateTime, Utc};
-use serde::Serialize;
-use utoipa::ToSchema;
+use berm_core::engine::events::{self, Event};
+use berm_types::envelopes::{List, Results};
+use berm_types::events::{AppEvent, EnvironmentEvent};
+use berm_types::id::{AppId, EnvironmentId};
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::input::{Id, Paging, Query};
-use crate::http::reply::{self, List, Result, Results};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_app_events)).routes(routes!(list_environment_events))
 }
 
-/// The same event, spelled for one surface.
-macro_rules! event_view {
-    ($name:ident, $spelling:tt) => {
-        #[derive(Serialize, ToSchema)]
-        #[serde(rename_all = $spelling)]
-        struct $name {
-            id: EventId,
-            kind: EventKind,
-            reason: Reason,
-            message: Option<String>,
-            created_at: DateTime<Utc>,
-        }
-
-        impl From<events::Event> for $name {
-            fn from(events::Event { id, kind, reason, message, created_at, .. }: events::Event) -> Self {
-                Self { id, kind, reason, message, created_at }
-            }
-        }
-    };
+fn for_app(Event { id, kind, reason, message, created_at, .. }: Event) -> AppEvent {
+    AppEvent { id, kind, reason, message, created_at }
 }
 
-event_view!(AppEvent, "snake_case");
-event_view!(EnvironmentEvent, "camelCase");
+fn for_environment(Event { id, kind, reason, message, created_at, .. }: Event) -> EnvironmentEvent {
+    EnvironmentEvent { id, kind, reason, message, created_at }
+}
 
 /// List an App's lifecycle events
 #[utoipa::path(
@@ -50,7 +35,7 @@ async fn list_app_events(
     Query(paging): Query<Paging>,
 ) -> Result<Json<Results<AppEvent>>> {
     let sandbox = caller.sandbox(id.as_str()).await?.id;
-    Ok(reply::results(events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(AppEvent::from)))
+    Ok(reply::results(events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(for_app)))
 }
 
 /// List an Environment's lifecycle events
@@ -64,7 +49,5 @@ async fn list_environment_events(
     Query(paging): Query<Paging>,
 ) -> Result<Json<List<EnvironmentEvent>>> {
     let sandbox = caller.sandbox(id.as_str()).await?.id;
-    Ok(reply::list(
-        events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(EnvironmentEvent::from),
-    ))
+    Ok(reply::list(events::list(&caller.api.pool, &sandbox, paging.window()).await?.map(for_environment)))
 }

@@ -1,18 +1,19 @@
 //! Completes the OpenAPI document with what holds for every route.
 
 use axum::http::StatusCode;
+use berm_types::envelopes::{ApiError, Data, V1Error};
+use berm_types::jobs::Job;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
-use crate::http::reply::{self, ApiError, Data, V1Error};
-use crate::v1::jobs::JobView;
+use crate::http::reply;
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "berm", description = "Self-hosted sandboxes that can be checkpointed and forked."),
-    components(schemas(ApiError, V1Error, Data<JobView>))
+    components(schemas(ApiError, V1Error, Data<Job>))
 )]
 pub struct Base;
 
@@ -91,7 +92,7 @@ fn mutation(path: &str, operation: &mut Operation) {
         "/archive",
         "/{path}",
     ];
-    let names = ["create_environment", "delete_environment", "delete_app"];
+    let names = ["create_environment", "delete_environment", "delete_app", "pull_image", "import_image"];
     if ends.iter().any(|end| path.ends_with(end))
         || names.contains(&operation.operation_id.as_deref().unwrap_or_default())
     {

@@ -5,42 +5,13 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, Uri};
 use axum::routing::{any, get};
 use axum::{Router, middleware};
-use berm_core::failure::{Code, Failure};
-use serde::{Deserialize, Serialize};
-use utoipa::{OpenApi, ToSchema};
-use utoipa_axum::router::OpenApiRouter;
+use berm_types::failure::{Code, Failure};
+use utoipa::OpenApi;
 
-use crate::http::check::{self, Check, Checked};
 use crate::http::reply::{self, Error};
 use crate::http::revocation;
-use crate::{Api, apps, console, events, files, mcp, openapi, service, v1};
-
-pub type Routes = OpenApiRouter<Api>;
-
-#[derive(Serialize, ToSchema)]
-pub struct Deleted {
-    id: String,
-    deleted: bool,
-}
-
-impl Deleted {
-    pub fn of(id: &str) -> Self {
-        Self { id: id.into(), deleted: true }
-    }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct OptionalName {
-    #[schema(min_length = 1, max_length = 100)]
-    pub name: Option<String>,
-}
-
-impl Check for OptionalName {
-    fn check(&self) -> Checked {
-        self.name.as_deref().map_or(Ok(()), check::name)
-    }
-}
+use crate::state::{Api, Routes};
+use crate::{apps, console, events, files, mcp, openapi, service, v1};
 
 pub fn router(api: Api) -> anyhow::Result<Router> {
     let resources = [

@@ -4,35 +4,28 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use axum::body::{Body, Bytes};
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, JobKind, Work};
+use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::{self, State};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::JobId;
-use berm_core::rpc::{Call, Connection, Operation};
+use berm_core::workflows::reports::JobReport;
+use berm_core::workflows::work::Work;
+use berm_net::rpc::Connection;
 use berm_protocol::agent::Reply;
+use berm_protocol::rpc::{Call, Operation};
+use berm_types::events::Reason;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
+use berm_types::jobs::JobKind;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Api;
+use crate::backoff::Backoff;
 use crate::http::auth::Caller;
 use crate::http::reply::Result;
 use crate::jobs::{admission, waiting};
+use crate::state::Api;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Longer than a worker waits for its guest.
 const ANSWER_LIMIT: Duration = Duration::from_secs(330);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-
-/// The pauses between tries: from 4 ms, ever longer.
-#[derive(Default)]
-pub struct Backoff(Duration);
-
-impl Backoff {
-    pub fn next(&mut self) -> Duration {
-        self.0 = (self.0 * 3 / 2).clamp(Duration::from_millis(4), LONGEST_PAUSE);
-        self.0
-    }
-}
 
 /// A guest's answers. None of them is to be trusted.
 pub struct Answers {
@@ -115,7 +108,7 @@ pub async fn visit(caller: &Caller, owner: &str, operation: Operation) -> Result
     let deadline = Instant::now() + caller.api.settings.wait();
     let (mut start, mut backoff) = (None, Backoff::default());
     while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {
-        let address = sandboxes::visit(&mut *caller.db().await?, &call.sandbox).await?;
+        let address = sandboxes::touch_and_locate(&mut *caller.db().await?, &call.sandbox).await?;
         if let Some(address) = &address
             && let Some(answers) = Answers::begun(&caller.api, address, &call).await?
         {
@@ -127,7 +120,7 @@ pub async fn visit(caller: &Caller, owner: &str, operation: Operation) -> Result
         // The sandbox may run long before the job's turn comes, so the wait for that is short.
         match &start {
             Some(job) => match waiting::until_ended(caller, job, backoff.next()).await? {
-                jobs::Job { error: Some(failure), .. } if failure.code != Code::Cancelled => {
+                JobReport { error: Some(failure), .. } if failure.code != Code::Cancelled => {
                     return Err(failure.into());
                 }
                 job => start = job.finished_at.is_none().then_some(job.id),

@@ -2,16 +2,13 @@
 
 use axum::Json;
 use axum::extract::State;
-use berm_core::id::{AccountId, AppId, ProjectId, TokenId};
-use serde::Serialize;
-use utoipa::ToSchema;
+use berm_types::accounts::Me;
 use utoipa_axum::routes;
 
-use crate::Api;
 use crate::http::auth::Caller;
 use crate::http::input::{Nothing, Query};
 use crate::http::reply::Result;
-use crate::router::Routes;
+use crate::state::{Api, Routes};
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(health)).routes(routes!(readiness)).routes(routes!(me))
@@ -26,20 +23,8 @@ async fn health() -> &'static str {
 /// Whether this process reaches Postgres
 #[utoipa::path(get, path = "/readyz", tag = "Service", responses((status = 200, body = String), (status = 503)))]
 async fn readiness(State(api): State<Api>) -> Result<&'static str> {
-    sqlx::query("SELECT 1").execute(&api.pool).await?;
+    berm_core::db::now(&api.pool).await?;
     Ok("ok\n")
-}
-
-#[derive(Serialize, ToSchema)]
-struct Me {
-    account_id: AccountId,
-    account_name: String,
-    token_id: TokenId,
-    token_name: String,
-    operator: bool,
-    /// What the token is confined to, if anything.
-    project_id: Option<ProjectId>,
-    app_id: Option<AppId>,
 }
 
 /// The caller's account and token

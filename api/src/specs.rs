@@ -1,13 +1,15 @@
 //! What a new sandbox is made of.
 
-use berm_core::engine::sandboxes::{Profile, Resources, Spec};
+use berm_core::engine::sandboxes::{Profile, Spec};
 use berm_core::engine::{images, workers};
-use berm_core::failure::{Code, Failure};
+use berm_types::failure::{Code, Failure};
+use berm_types::images::ImageName;
+use berm_types::sandboxes::Resources;
 use sqlx::PgConnection;
 
-use crate::Api;
 use crate::http::check;
 use crate::http::reply::Result;
+use crate::state::Api;
 
 pub async fn choose(
     api: &Api,
@@ -16,9 +18,9 @@ pub async fn choose(
     image: Option<&str>,
     resources: Resources,
 ) -> Result<Spec> {
-    let image_name = image.unwrap_or(images::DEFAULT).to_owned();
+    let image_name = image.unwrap_or(ImageName::DEFAULT).to_owned();
     let image_digest = images::resolve(db, &image_name).await?.ok_or_else(|| match &*image_name {
-        images::DEFAULT => Failure::new(
+        ImageName::DEFAULT => Failure::new(
             Code::ExecutionUnavailable,
             "There is no default image yet. The operator makes it with `berm image build`.",
         ),

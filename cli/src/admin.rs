@@ -3,9 +3,11 @@
 use std::io::{Write, stdout};
 
 use anyhow::{Context, Result};
-use berm_core::accounts::{self, Scope, usage};
+use berm_core::accounts::usage::{self, Prices};
+use berm_core::accounts::{self, tokens};
 use berm_core::db::page::Window;
-use berm_core::id::{AccountId, TokenId};
+use berm_core::engine::scope::Scope;
+use berm_types::id::{AccountId, TokenId};
 use clap::{Args, Subcommand};
 use sqlx::PgPool;
 
@@ -91,7 +93,8 @@ impl Account {
                 }
             }
             Self::Prices { account, running_hour, gib_month } => {
-                let prices = Some((running_hour, gib_month)).filter(|_| running_hour + gib_month > 0.0);
+                let prices = Some(Prices { per_running_hour: running_hour, per_gib_month: gib_month })
+                    .filter(|_| running_hour + gib_month > 0.0);
                 usage::set_prices(&pool, &find(&pool, &account).await?, prices).await?;
             }
             Self::Credit { account, amount } => {
@@ -136,11 +139,11 @@ impl Token {
                 writeln!(
                     stdout(),
                     "{}",
-                    accounts::create_token(db, &TokenId::random(), &scope, &name, operator).await?
+                    tokens::create(db, &TokenId::random(), &scope, &name, operator).await?
                 )?;
             }
             Self::List => {
-                for token in accounts::list_tokens(&pool, None, Window::ALL).await?.items {
+                for token in tokens::list(&pool, None, Window::ALL).await?.items {
                     let role = token.scope.within.as_deref().unwrap_or(if token.operator {
                         "operator"
                     } else {
@@ -151,8 +154,8 @@ impl Token {
             }
             Self::Revoke { id } => {
                 let db = &mut *pool.acquire().await?;
-                let token = accounts::get_token(db, None, &id).await?;
-                accounts::revoke_token(db, &token).await?;
+                let token = tokens::get(db, None, &id).await?;
+                tokens::revoke(db, &token).await?;
             }
         }
         Ok(())

@@ -3,9 +3,8 @@
 use std::io::{Write, stdout};
 
 use anyhow::{Result, ensure};
-use berm_core::db;
+use berm_core::db::{self, store_pairing};
 use berm_core::engine::verification;
-use berm_core::store::Store;
 use berm_core::workflows::recovery;
 use clap::Args;
 
@@ -41,7 +40,7 @@ impl Copy {
 pub async fn adopt_store(installation: &Installation) -> Result<()> {
     let pool = installation.connect().await?;
     db::require_unused(&pool).await?;
-    Store::adopt(&installation.store_url()?, &pool).await
+    store_pairing::adopt(&installation.store_url()?, &pool).await
 }
 
 pub async fn after_restore(installation: &Installation) -> Result<()> {

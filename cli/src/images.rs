@@ -6,8 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use berm_core::db::page::Window;
-use berm_core::engine::images::{self, ImageName};
+use berm_core::engine::images;
 use berm_images::{Limit, Source};
+use berm_types::images::ImageName;
 use berm_worker::Cache;
 use clap::Subcommand;
 
@@ -58,13 +59,14 @@ impl Image {
     pub async fn run(self, installation: &Installation) -> Result<()> {
         let pool = installation.database().await?;
         let store = installation.store(&pool).await?;
-        let (name, image) = match self {
+        let (name, digest) = match self {
             Self::Build { fresh, cache } => {
                 if fresh {
                     cache.kernel(true).await?;
                 }
                 let (digest, file) = cache.default_image(fresh).await?;
-                (ImageName::default(), images::upload_as(&pool, &store, digest, &file).await?)
+                images::upload_as(&pool, &store, &digest, &file).await?;
+                (ImageName::default(), digest)
             }
             Self::Pull { name, reference, username, password, plain_http, limit } => {
                 let file =
@@ -95,7 +97,7 @@ impl Image {
             }
             Self::Delete { name } => return images::delete(&mut *pool.acquire().await?, &name).await,
         };
-        images::record(&mut *pool.acquire().await?, &name, &image).await?;
-        Ok(writeln!(stdout(), "{}", image.digest)?)
+        images::record(&mut *pool.acquire().await?, &name, &digest).await?;
+        Ok(writeln!(stdout(), "{digest}")?)
     }
 }

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use berm_core::db;
 use berm_core::db::master_key::MasterKey;
-use berm_core::store::Store;
+use berm_core::db::{self, store_pairing};
+use berm_storage::Store;
 use berm_worker::sys::files;
 use clap::{Args, value_parser};
 use sqlx::PgPool;
@@ -76,7 +76,7 @@ impl Installation {
     }
 
     pub async fn store(&self, pool: &PgPool) -> Result<Store> {
-        Store::open(&self.store_url()?, pool).await
+        store_pairing::open(&self.store_url()?, pool).await
     }
 
     pub fn store_url(&self) -> Result<String> {

@@ -47,9 +47,9 @@ enum Command {
     Verify(Installation),
     /// Copy the store to another place, from which this database can then use it
     CopyStore(backups::Copy),
-    /// Make the database use this copy of its store from now on. No role may be running
+    /// Make the database use this copy of its store from now on. No API or worker may be running
     AdoptStore(Installation),
-    /// Make a database that was restored from a backup safe to use. No role may be running
+    /// Make a database that was restored from a backup safe to use. No API or worker may be running
     AfterRestore(Installation),
     /// Create and list accounts, set their prices and grant them credit
     Account(admin::Scoped<admin::Account>),

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_core::db;
-use berm_core::id::random_text;
+use berm_types::id::random_text;
 use berm_worker::sys::{files, mounts, programs};
 use clap::Args;
 use command_fds::{CommandFdExt, FdMapping};

@@ -24,7 +24,7 @@ pub enum LogFormat {
 #[derive(Debug, Clone, Args)]
 pub struct Telemetry {
     /// What is logged: a level, or levels by module such as `warn,berm_worker=debug`
-    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info,apalis=off")]
+    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info,apalis=off,sqlx_core::pool=off")]
     log: String,
 
     /// How logs are written to standard error [default: `text` on a terminal, else `json`]

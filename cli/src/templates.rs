@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use berm_core::apps::{self, templates};
 use berm_core::db::page::Window;
-use berm_core::store::Store;
 use berm_repositories::template::{self, BUILT_IN};
+use berm_storage::Store;
 use clap::Subcommand;
 use sqlx::PgPool;
 

@@ -2,8 +2,11 @@
 
 use anyhow::Result;
 use berm_core::engine::queue_stats;
+use berm_types::workers::WorkerStatus;
 use metrics::gauge;
 use sqlx::PgPool;
+
+const MIB: f64 = (1 << 20) as f64;
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
     let sample = queue_stats::measure(pool).await?;
@@ -13,24 +16,16 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
     }
     queue_stats::record(pool, &sample).await?;
 
-    let select =
-        "SELECT status, count(id)::float8 FROM unnest(ARRAY['ready', 'draining', 'drained', 'lost']) status
-                  LEFT JOIN workers USING (status) GROUP BY status";
-    for (status, count) in sqlx::query_as::<_, (String, f64)>(select).fetch_all(pool).await? {
-        gauge!("berm_workers", "status" => status).set(count);
+    let statuses = queue_stats::worker_statuses(pool).await?;
+    for status in [WorkerStatus::Ready, WorkerStatus::Draining, WorkerStatus::Drained, WorkerStatus::Lost] {
+        let count = statuses.iter().filter(|other| **other == status).count();
+        gauge!("berm_workers", "status" => status.as_str()).set(count as f64);
     }
 
-    let select = "SELECT coalesce(sum(memory_mib) FILTER (WHERE spare_disk_mib > 0), 0)::float8, coalesce(sum(used_mib), 0)::float8,
-                         count(*) FILTER (WHERE spare_disk_mib = 0)::float8,
-                         (SELECT coalesce(sum(memory_mib), 0)::float8 FROM sandboxes
-                          WHERE id IN (SELECT sandbox_id FROM jobs WHERE finished_at IS NULL))
-                  FROM live_workers";
-    let (capacity, used, full, demand): (f64, f64, f64, f64) = sqlx::query_as(select).fetch_one(pool).await?;
-    for (name, mib) in
-        [("berm_capacity_bytes", capacity), ("berm_used_bytes", used), ("berm_demand_bytes", demand)]
-    {
-        gauge!(name).set(mib * f64::from(1 << 20));
-    }
-    gauge!("berm_workers_out_of_disk").set(full);
+    let fleet = queue_stats::capacity(pool).await?;
+    gauge!("berm_capacity_bytes").set(fleet.capacity_mib as f64 * MIB);
+    gauge!("berm_used_bytes").set(fleet.used_mib as f64 * MIB);
+    gauge!("berm_demand_bytes").set(fleet.demand_mib as f64 * MIB);
+    gauge!("berm_workers_out_of_disk").set(fleet.workers_out_of_disk as f64);
     Ok(())
 }

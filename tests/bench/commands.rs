@@ -20,8 +20,8 @@ const HISTORY: &str = "
         SELECT sandbox, account_id, app, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib FROM old, sandboxes;
     INSERT INTO apps (id, account_id, sandbox_id, name, slug, template) SELECT app, account_id, sandbox, name, app, template FROM old, apps;
     INSERT INTO events (id, sandbox_id, kind, reason) SELECT 'evt_' || md5(e.id || sandbox), sandbox, kind, reason FROM old, events e;
-    INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate, status, http_status, result, started_at, finished_at)
-        SELECT 'job_' || md5(n || sandbox), sandbox, account_id, app, kind, work, ahead, immediate, status, http_status, result, started_at, finished_at
+    INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate, status, outcome, started_at, finished_at)
+        SELECT 'job_' || md5(n || sandbox), sandbox, account_id, app, kind, work, ahead, immediate, status, outcome, started_at, finished_at
         FROM generate_series(1, 10) n, old, jobs;
     INSERT INTO idempotency_keys (scope, key, fingerprint, job_id) SELECT account_id, md5(id), sha256(id::bytea), id FROM jobs";
 

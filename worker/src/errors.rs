@@ -1,7 +1,7 @@
 //! Tells the errors that end a guest from those that only fail a job.
 
 use anyhow::Result;
-use berm_core::failure::{Code, Failure};
+use berm_types::failure::{Code, Failure};
 
 use crate::agent::GuestLost;
 use crate::disk::VolumeDamaged;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use berm_core::db;
 use berm_core::engine::placement::{self, UrgentRequests};
 use berm_core::engine::sandboxes::{self, Sandbox};
-use berm_core::id::SandboxId;
+use berm_types::id::SandboxId;
 use sqlx::{PgPool, PgTransaction};
 use tokio::time::sleep;
 

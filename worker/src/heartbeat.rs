@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_core::db;
-use berm_core::engine::workers::WorkerStatus;
+use berm_types::workers::WorkerStatus;
 use sqlx::PgConnection;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 

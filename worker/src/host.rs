@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use berm_core::db;
 use berm_core::db::master_key::MasterKey;
-use berm_core::engine::workers::{self, Registration, WorkerStatus};
-use berm_core::id::WorkerId;
-use berm_core::store::Store;
+use berm_core::engine::workers::{self, Registration};
+use berm_storage::Store;
+use berm_types::id::WorkerId;
+use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
 use tokio_util::sync::CancellationToken;
 

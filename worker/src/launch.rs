@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berm_core::engine::sandboxes::{Resources, Sandbox};
-use berm_core::store::Object;
+use berm_core::engine::sandboxes::Sandbox;
 use berm_protocol::agent::Prepare;
 use berm_protocol::files::Edit;
+use berm_storage::Object;
+use berm_types::sandboxes::Resources;
 use tempfile::NamedTempFile;
 use tokio::time::{sleep, timeout};
 

@@ -9,7 +9,6 @@ mod fenced_db;
 
 mod agent;
 mod checkpoint;
-mod deliveries;
 mod disk;
 pub mod drivers;
 mod egress;
@@ -35,9 +34,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use berm_core::db::master_key::MasterKey;
-use berm_core::engine::workers::WorkerStatus;
-use berm_core::rpc::Acceptor;
-use berm_core::store::Store;
+use berm_net::rpc::Acceptor;
+use berm_storage::Store;
+use berm_types::workers::WorkerStatus;
 use rustix::process::{Resource, Rlimit};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
@@ -88,12 +87,7 @@ pub async fn run(
     };
     let background = async {
         let calls = rpc::serve(listener, acceptor, host.rpc.clone(), host.key.clone());
-        tokio::join!(
-            calls,
-            heartbeat::renew_lease(&host),
-            deliveries::receive(&host, &registry),
-            registry.poll()
-        )
+        tokio::join!(calls, heartbeat::renew_lease(&host), registry.listen(), registry.poll())
     };
     // In tasks of their own, because they block.
     let tending = host.clone();

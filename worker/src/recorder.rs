@@ -7,12 +7,12 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
-use berm_core::apps::commands::{OUTPUT_LIMIT, Output};
+use berm_core::engine::executions::{OUTPUT_LIMIT, Output};
 use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordKind};
-use berm_core::id::{RunId, SandboxId};
-use berm_core::store::{Object, Store};
 use berm_protocol::link::PIECE_BYTES;
 use berm_protocol::masking::Masker;
+use berm_storage::{Object, Store};
+use berm_types::id::{RunId, SandboxId};
 use futures::TryStreamExt;
 use tokio::sync::watch;
 

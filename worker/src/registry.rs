@@ -1,12 +1,12 @@
-//! One task for each sandbox that this worker holds.
+//! Keeps one supervisor task for each sandbox that this worker holds, and wakes it when there may be news.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use berm_core::engine::placement;
-use berm_core::id::SandboxId;
+use berm_core::engine::placement::{self, Held};
+use berm_types::id::SandboxId;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -15,7 +15,7 @@ use tracing::Instrument;
 use crate::host::Host;
 use crate::supervisor;
 
-/// Deliveries make things fast. This poll makes them certain.
+/// A notification can be lost, as during an outage of Postgres. This poll makes up for that.
 const POLL_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -63,16 +63,30 @@ impl Registry {
         }
     }
 
-    /// Wakes each task whose sandbox has jobs or was taken away, and starts those that are missing.
+    /// Wakes a sandbox's task for each notification that names the sandbox.
+    pub async fn listen(&self) {
+        let wake = |payload: &str| {
+            if let Ok(sandbox) = payload.parse() {
+                metrics::counter!("berm_deliveries_total").increment(1);
+                self.wake(&sandbox);
+            }
+        };
+        berm_core::db::listen(&self.host.pool, self.host.id.as_str(), wake).await;
+    }
+
+    /// Wakes each task whose sandbox needs attention or was taken away, and starts the tasks that are missing.
     pub async fn poll(&self) {
         loop {
             self.drop_stale_volumes().await.ok();
             if let Ok(held) = self.held().await {
-                let mut due: HashMap<_, _> = self.wakers().keys().map(|id| (id.clone(), true)).collect();
-                for (id, _, has_jobs) in held {
-                    due.entry(id).and_modify(|due| *due = has_jobs).or_insert(true);
+                let mut without_sandbox: HashSet<SandboxId> = self.wakers().keys().cloned().collect();
+                for sandbox in held {
+                    let has_task = without_sandbox.remove(&sandbox.id);
+                    if sandbox.needs_attention || !has_task {
+                        self.wake(&sandbox.id);
+                    }
                 }
-                due.iter().filter(|(_, due)| **due).for_each(|(id, _)| self.wake(id));
+                without_sandbox.iter().for_each(|id| self.wake(id));
             }
             tokio::time::sleep(POLL_EVERY).await;
         }
@@ -86,13 +100,13 @@ impl Registry {
             return Ok(());
         }
         let held = self.held().await?;
-        self.host.volumes.remove_unless_held(found, held.iter().map(|(id, epoch, _)| (id, *epoch)));
+        self.host.volumes.remove_unless_held(found, held.iter().map(|sandbox| (&sandbox.id, sandbox.epoch)));
         Ok(())
     }
 
     pub async fn drained(&self) {
-        for (id, ..) in self.held().await.unwrap_or_default() {
-            self.wake(&id);
+        for sandbox in self.held().await.unwrap_or_default() {
+            self.wake(&sandbox.id);
         }
         self.tasks.close();
         self.tasks.wait().await;
@@ -105,8 +119,8 @@ impl Registry {
         self.tasks.wait().await;
     }
 
-    async fn held(&self) -> Result<Vec<(SandboxId, i64, bool)>> {
-        placement::held_by(&mut *self.host.pool.acquire().await?, &self.host.id).await
+    async fn held(&self) -> Result<Vec<Held>> {
+        placement::held_by(&self.host.pool, &self.host.id).await
     }
 
     fn wakers(&self) -> MutexGuard<'_, HashMap<SandboxId, watch::Sender<()>>> {

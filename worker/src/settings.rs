@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berm_core::network::Outlet;
+use berm_net::outlet::Outlet;
 use clap::{ArgAction, Args, value_parser};
 use ipnet::IpNet;
 use url::Url;

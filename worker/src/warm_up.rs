@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use berm_core::engine::images;
 use berm_core::engine::sandboxes::Profile;
+use berm_types::images::ImageName;
 use tokio::time::sleep;
 
 use crate::agent::{Agent, profile};
@@ -37,7 +38,7 @@ fn spares_wanted(host: &Host) -> usize {
 }
 
 async fn warm_up(host: &Host) -> Result<()> {
-    let digest = images::resolve(&mut *host.pool.acquire().await?, images::DEFAULT).await?;
+    let digest = images::resolve(&mut *host.pool.acquire().await?, ImageName::DEFAULT).await?;
     let Some(digest) = digest else { return Ok(()) };
     let image = host.settings.cache.image(&host.store, &digest).await?;
     host.spares.end_those_without_image(&image);

@@ -1,29 +1,17 @@
 use axum::response::Response;
-use berm_core::apps::commands::Command;
-use berm_core::engine::jobs::{Script, Work};
-use berm_core::id::{AppId, CommandId};
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::workflows::work::{Script, Work};
+use berm_types::apps::{Command, NewCommand};
+use berm_types::id::{AppId, CommandId};
 use utoipa_axum::routes;
 
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::Id;
 use crate::http::reply::Result;
-use crate::router::Routes;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(run_command))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewCommand {
-    /// Run by Bash, as `editor`, in `/app`.
-    #[schema(min_length = 1, max_length = 8192)]
-    command: String,
-    #[schema(minimum = 1, maximum = 120, default = 60)]
-    timeout_seconds: Option<i64>,
 }
 
 impl Check for NewCommand {

@@ -1,30 +1,21 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::apps::App;
-use berm_core::apps::commits::{self, Commit};
-use berm_core::engine::jobs::Work;
-use berm_core::id::AppId;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::apps::commits;
+use berm_core::workflows::work::Work;
+use berm_types::apps::{App, Commit, NewCommit, Restore};
+use berm_types::envelopes::Results;
+use berm_types::id::AppId;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Paging, Query};
-use crate::http::reply::{self, Result, Results};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_commit, list_commits)).routes(routes!(restore_commit))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewCommit {
-    /// A single line.
-    #[schema(min_length = 1, max_length = 240)]
-    message: String,
 }
 
 impl Check for NewCommit {
@@ -55,12 +46,6 @@ async fn list_commits(
 ) -> Result<Json<Results<Commit>>> {
     caller.sandbox(id.as_str()).await?;
     Ok(reply::results(commits::list(&caller.api.pool, &id, paging.window()).await?))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Restore {
-    commit_id: String,
 }
 
 impl Check for Restore {

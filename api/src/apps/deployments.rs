@@ -1,12 +1,10 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::apps::App;
-use berm_core::apps::deployments::{self, Deploy, Deployment};
-use berm_core::apps::servers::Stage;
-use berm_core::engine::jobs::Work;
-use berm_core::id::{AppId, DeploymentId};
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::apps::deployments::{self, Deploy};
+use berm_core::workflows::work::Work;
+use berm_types::apps::{App, Deployment, NewDeployment, Stage};
+use berm_types::envelopes::Results;
+use berm_types::id::{AppId, DeploymentId};
 use utoipa_axum::routes;
 
 use super::resource::{host_of, read};
@@ -14,18 +12,11 @@ use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Paging, Query};
-use crate::http::reply::{self, Result, Results};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_deployment, list_deployments)).routes(routes!(unpublish_app))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewDeployment {
-    /// Without one, all changes are committed first.
-    commit_id: Option<String>,
 }
 
 impl Check for NewDeployment {
@@ -54,7 +45,7 @@ async fn list_deployments(
     Query(paging): Query<Paging>,
 ) -> Result<Json<Results<Deployment>>> {
     caller.sandbox(id.as_str()).await?;
-    Ok(reply::results(deployments::list(&caller.api.pool, &id, paging.window()).await?))
+    Ok(reply::results(deployments::list(&mut *caller.db().await?, &id, paging.window()).await?))
 }
 
 /// Take the live deployment out of production

@@ -2,19 +2,21 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use berm_core::id::AppId;
+use berm_types::envelopes::Results;
+use berm_types::files::{AppFile, Edited, Imported, ListedAppFile, NewContent};
+use berm_types::id::AppId;
 use utoipa_axum::routes;
 
 use crate::files::FilePath;
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
-use crate::files::write::{self, EditQuery, Edited, ImportQuery, Imported, NewContent};
+use crate::files::write::{self, EditQuery, ImportQuery};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
-use crate::http::reply::{self, Result, Results};
+use crate::http::reply::{self, Result};
 use crate::openapi::Binary;
-use crate::router::Routes;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -23,8 +25,6 @@ pub fn routes() -> Routes {
         .routes(routes!(export_app_files, import_app_files))
 }
 
-crate::files::views!("snake_case", AppFile, ListedAppFile);
-
 /// List or search files, less those that Git ignores
 #[utoipa::path(get, path = "/api/apps/{id}/files", tag = "Apps", params(FileQuery), responses((status = 200, body = Results<ListedAppFile>)))]
 async fn list_app_files(
@@ -32,7 +32,7 @@ async fn list_app_files(
     Id(id): Id<AppId>,
     Query(query): Query<FileQuery>,
 ) -> Result<Json<Results<ListedAppFile>>> {
-    Ok(reply::results(list::list(&caller, id.as_str(), true, query).await?.map(Into::into)))
+    Ok(reply::results(list::list(&caller, id.as_str(), true, query).await?))
 }
 
 /// Read a file, as JSON or as raw bytes
@@ -47,7 +47,7 @@ async fn read_app_file(
     Query(query): Query<ReadQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    read::read(&caller, id.as_str(), (path, query, headers), |text| Json(AppFile::from(text))).await
+    read::read(&caller, id.as_str(), (path, query, headers), Json).await
 }
 
 /// Create or replace a file

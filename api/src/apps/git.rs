@@ -1,17 +1,18 @@
 use axum::Json;
-use berm_core::id::AppId;
-use berm_core::rpc::{GitMode, Operation};
 use berm_protocol::agent::Reply;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use berm_protocol::rpc::Operation;
+use berm_types::apps::{GitMode, GitOutput};
+use berm_types::id::AppId;
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::Check;
 use crate::http::input::{Id, Query};
 use crate::http::reply::Result;
-use crate::router::Routes;
 use crate::rpc;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(inspect_git))
@@ -26,13 +27,6 @@ struct GitQuery {
 }
 
 impl Check for GitQuery {}
-
-#[derive(Serialize, ToSchema)]
-struct GitOutput {
-    /// The first 1 MiB of what Git printed.
-    output: String,
-    truncated: bool,
-}
 
 /// Show uncommitted changes, new files among them, or the history
 #[utoipa::path(get, path = "/api/apps/{id}/git", tag = "Apps", params(GitQuery), responses((status = 200, body = GitOutput)))]

@@ -1,7 +1,8 @@
 use axum::Json;
-use berm_core::apps::logs::{self, LogLine};
-use berm_core::apps::servers::Stage;
-use berm_core::id::AppId;
+use berm_core::apps::logs;
+use berm_types::apps::{LogLine, Stage};
+use berm_types::envelopes::Results;
+use berm_types::id::AppId;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -9,8 +10,8 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{Check, Checked};
 use crate::http::input::{Id, Paging, Query};
-use crate::http::reply::{self, Result, Results};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_logs))

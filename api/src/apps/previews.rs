@@ -1,28 +1,19 @@
 use axum::response::Response;
-use berm_core::apps::servers::{Serve, Stage};
-use berm_core::engine::jobs::Work;
-use berm_core::id::AppId;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::apps::servers::Serve;
+use berm_core::workflows::work::Work;
+use berm_types::apps::{NewPreview, Preview, Stage};
+use berm_types::id::AppId;
 use utoipa_axum::routes;
 
 use super::resource::host_of;
-use crate::gateway::Preview;
 use crate::http::check::Check;
 use crate::http::idempotency::Mutation;
 use crate::http::input::Id;
 use crate::http::reply::Result;
-use crate::router::Routes;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(open_preview))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewPreview {
-    /// Starts the dev server again, even if it runs.
-    restart: Option<bool>,
 }
 
 impl Check for NewPreview {}

@@ -1,26 +1,26 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::apps::servers::Stage;
-use berm_core::apps::templates::{self, Template};
-use berm_core::apps::{self, App};
-use berm_core::engine::events::Reason;
+use berm_core::apps::{self, templates};
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::jobs::Work;
 use berm_core::engine::sandboxes::{Profile, Spec};
-use berm_core::failure::Failure;
-use berm_core::id::AppId;
+use berm_core::workflows::work::Work;
+use berm_types::apps::{App, AppChanges, NewApp, Stage, Template};
+use berm_types::envelopes::{Deleted, Results};
+use berm_types::events::Reason;
+use berm_types::failure::Failure;
+use berm_types::id::AppId;
 use serde::Deserialize;
 use sqlx::PgConnection;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Result, Results};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
 use crate::specs;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -31,30 +31,11 @@ pub fn routes() -> Routes {
         .routes(routes!(stop_app))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct NewApp {
-    #[schema(min_length = 1, max_length = 100)]
-    name: String,
-    /// A label of a host name. Without one, a free slug is made from the name.
-    slug: Option<String>,
-    #[schema(default = "web")]
-    template_id: Option<String>,
-}
-
 impl Check for NewApp {
     fn check(&self) -> Checked {
         check::name(&self.name)?;
         check_slug(&self.slug)
     }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct AppChanges {
-    #[schema(min_length = 1, max_length = 100)]
-    name: Option<String>,
-    slug: Option<String>,
 }
 
 impl Check for AppChanges {
@@ -69,10 +50,6 @@ fn check_slug(slug: &Option<String>) -> Checked {
     check::require(slug.as_deref().is_none_or(apps::is_slug), "slug", rule)
 }
 
-fn with_url(caller: &Caller, app: App) -> App {
-    App { url: caller.api.origin_of(&caller.api.host_of(&app.slug, Stage::Production)), ..app }
-}
-
 /// An App that is gone has none. Its jobs can still be replayed, and no new one is accepted.
 pub async fn host_of(caller: &Caller, id: &AppId, stage: Stage) -> Result<String> {
     match apps::get(&mut *caller.db().await?, caller.scope(), id).await {
@@ -82,7 +59,7 @@ pub async fn host_of(caller: &Caller, id: &AppId, stage: Stage) -> Result<String
 }
 
 pub async fn read(caller: &Caller, id: &AppId) -> Result<Json<App>> {
-    Ok(Json(with_url(caller, apps::get(&mut *caller.db().await?, caller.scope(), id).await?)))
+    Ok(Json(caller.api.with_url(apps::get(&mut *caller.db().await?, caller.scope(), id).await?)))
 }
 
 /// Create an App, stopped
@@ -91,19 +68,20 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
     let (caller, body, id) = (&request.caller, &request.body, AppId::random());
     let account = caller.whole_account("makes Apps")?;
     let record = async |db: &mut PgConnection| {
-        let template = templates::find(db, body.template_id.as_deref().unwrap_or(templates::DEFAULT)).await?;
-        let template =
-            template.ok_or(Failure::invalid("`template_id` names no template; see GET /api/templates."))?;
+        let template = body.template_id.as_deref().unwrap_or(templates::DEFAULT);
+        let digest = templates::digest(db, template).await?;
+        let digest =
+            digest.ok_or(Failure::invalid("`template_id` names no template; see GET /api/templates."))?;
         let spec =
             specs::choose(&caller.api, db, Profile::App, None, Profile::App.default_resources()).await?;
         let app = apps::NewApp {
             id: &id,
             name: &body.name,
             slug: body.slug.as_deref(),
-            template: &template.id,
+            template,
             is_reserved: &|slug| caller.api.is_reserved(slug),
         };
-        Ok(apps::create(db, account, app, &Spec { template_digest: Some(template.digest), ..spec }).await?)
+        Ok(apps::create(db, account, app, &Spec { template_digest: Some(digest), ..spec }).await?)
     };
     let receipt = request.once(Receipt::of(&id, None), record).await?;
     Ok(request.answer(&receipt, read(caller, &receipt.resource()?)).await)
@@ -137,7 +115,7 @@ impl Check for AppQuery {
 async fn list_apps(caller: Caller, Query(query): Query<AppQuery>) -> Result<Json<Results<App>>> {
     let page =
         apps::list(&caller.api.pool, caller.scope(), query.name.as_deref(), query.paging().window()).await?;
-    Ok(reply::results(page.map(|app| with_url(&caller, app))))
+    Ok(reply::results(page.map(|app| caller.api.with_url(app))))
 }
 
 /// Read an App

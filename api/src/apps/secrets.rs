@@ -1,28 +1,21 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::apps::secrets::{self, Secret};
-use berm_core::id::AppId;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::apps::secrets;
+use berm_core::workflows::submit;
+use berm_types::apps::{Secret, SecretValue};
+use berm_types::envelopes::{Deleted, Results};
+use berm_types::id::AppId;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Item, Paging, Query};
-use crate::http::reply::{self, Result, Results};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_secrets)).routes(routes!(put_secret, delete_secret))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct SecretValue {
-    /// 1 byte to 64 KiB.
-    #[schema(write_only, min_length = 1)]
-    value: String,
 }
 
 impl Check for SecretValue {
@@ -54,7 +47,8 @@ async fn put_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation<Secre
     let (caller, value) = (&request.caller, &request.body.value);
     let receipt = request
         .change(id.as_str(), &name, async |db, sandbox| {
-            secrets::put(db, &caller.api.key, sandbox, &name, value).await
+            secrets::put(db, &caller.api.key, sandbox, &name, value).await?;
+            submit::reload_servers(db, sandbox).await
         })
         .await?;
     let read = async {
@@ -69,7 +63,10 @@ async fn put_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation<Secre
 async fn delete_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation) -> Result<Response> {
     check_name(&name)?;
     let receipt = request
-        .change(id.as_str(), &name, async |db, sandbox| secrets::delete(db, sandbox, &name).await)
+        .change(id.as_str(), &name, async |db, sandbox| {
+            secrets::delete(db, sandbox, &name).await?;
+            submit::reload_servers(db, sandbox).await
+        })
         .await?;
     Ok(request.answer(&receipt, async { Ok(Json(Deleted::of(&name))) }).await)
 }

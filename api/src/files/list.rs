@@ -1,10 +1,11 @@
 //! Listing and searching.
 
 use berm_core::db::page::Page;
-use berm_core::rpc::Operation;
 use berm_protocol::agent::Reply;
 use berm_protocol::files::{self, Found, Listing, MATCH_CHARS, MATCHES_PER_FILE, Search};
-use serde::{Deserialize, Serialize};
+use berm_protocol::rpc::Operation;
+use berm_types::files::{ListedAppFile, Match};
+use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::http::auth::Caller;
@@ -67,21 +68,23 @@ impl Check for FileQuery {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Match {
-    line: u64,
-    /// The line's first 300 characters.
-    text: String,
-}
-
-impl Match {
-    pub fn all(matches: Vec<(u64, String)>) -> Vec<Self> {
-        let cut = |(line, text): (u64, String)| Self { line, text: text.chars().take(MATCH_CHARS).collect() };
-        matches.into_iter().take(MATCHES_PER_FILE).map(cut).collect()
+/// The guest is not trusted to keep to the limits on matches.
+fn listed(found: Found) -> ListedAppFile {
+    let cut = |(line, text): (u64, String)| Match { line, text: text.chars().take(MATCH_CHARS).collect() };
+    ListedAppFile {
+        path: found.path,
+        size: found.size,
+        match_count: Some(found.match_count).filter(|count| *count > 0),
+        matches: found.matches.into_iter().take(MATCHES_PER_FILE).map(cut).collect(),
     }
 }
 
-pub async fn list(caller: &Caller, owner: &str, guarded: bool, query: FileQuery) -> Result<Page<Found>> {
+pub async fn list(
+    caller: &Caller,
+    owner: &str,
+    guarded: bool,
+    query: FileQuery,
+) -> Result<Page<ListedAppFile>> {
     let folder = super::path_in_query(query.path.as_deref(), guarded)?;
     let (limit, sort) = (query.limit.unwrap_or(50), query.sort.unwrap_or_default());
     let listing = Listing {
@@ -97,7 +100,7 @@ pub async fn list(caller: &Caller, owner: &str, guarded: bool, query: FileQuery)
         (rpc::visit(caller, owner, Operation::Files(files::Query::List(listing))).await?, Vec::new());
     loop {
         match answers.next().await? {
-            Reply::Found(found) if items.len() < limit => items.push(found),
+            Reply::Found(found) if items.len() < limit => items.push(listed(found)),
             Reply::Found(_) => {
                 return Ok(Page {
                     next: items.last().map(|last| hex::encode(format!("{} {}", last.size, last.path))),

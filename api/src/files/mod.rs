@@ -8,13 +8,13 @@ use axum::extract::FromRequestParts;
 use axum::http::header::HeaderName;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
-use berm_core::failure::{Code, Failure};
 use berm_protocol::paths::{self, Access};
+use berm_types::failure::{Code, Failure};
 
-use crate::Api;
 use crate::http::auth::Caller;
 use crate::http::input;
 use crate::http::reply::{self, Error, Result};
+use crate::state::Api;
 
 /// The `{path}` of a route, decoded once and judged by its form.
 pub struct FilePath(pub String);
@@ -62,56 +62,3 @@ fn tags(headers: &HeaderMap, name: HeaderName) -> Option<Vec<String>> {
 fn etag(sha256: &str) -> Result<HeaderValue> {
     Ok(format!("\"{sha256}\"").try_into()?)
 }
-
-/// One surface's spelling of a file and of a listed one.
-macro_rules! views {
-    ($spelling:tt, $file:ident, $listed:ident) => {
-        #[derive(serde::Serialize, utoipa::ToSchema)]
-        #[serde(rename_all = $spelling)]
-        struct $file {
-            path: String,
-            size: u64,
-            /// Whether it is not UTF-8. Such a file has none of the fields below.
-            binary: bool,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            content: Option<String>,
-            /// Of the whole file.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            line_count: Option<u64>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            lines: Option<$crate::files::read::Lines>,
-        }
-
-        impl From<$crate::files::read::Text> for $file {
-            fn from($crate::files::read::Text { path, size, content, line_count, lines }: $crate::files::read::Text) -> Self {
-                Self { path, size, binary: content.is_none(), content, line_count, lines }
-            }
-        }
-
-        #[derive(serde::Serialize, utoipa::ToSchema)]
-        #[serde(rename_all = $spelling)]
-        struct $listed {
-            path: String,
-            size: u64,
-            /// In a search: how many lines match.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            match_count: Option<u64>,
-            /// In a search: the first 20 of them.
-            #[serde(skip_serializing_if = "Vec::is_empty")]
-            matches: Vec<$crate::files::list::Match>,
-        }
-
-        impl From<berm_protocol::files::Found> for $listed {
-            fn from(found: berm_protocol::files::Found) -> Self {
-                let match_count = Some(found.match_count).filter(|count| *count > 0);
-                Self {
-                    path: found.path,
-                    size: found.size,
-                    match_count,
-                    matches: $crate::files::list::Match::all(found.matches),
-                }
-            }
-        }
-    };
-}
-pub(crate) use views;

@@ -3,11 +3,12 @@
 use axum::http::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, ETAG, IF_NONE_MATCH, VARY};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use berm_core::rpc::Operation;
 use berm_protocol::agent::Reply;
 use berm_protocol::files::{self, FILE_LIMIT, Part};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use berm_protocol::rpc::Operation;
+use berm_types::files::{AppFile, Lines};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
@@ -44,20 +45,6 @@ impl Check for ReadQuery {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Lines {
-    start: u64,
-    end: u64,
-}
-
-pub struct Text {
-    pub path: String,
-    pub size: u64,
-    pub content: Option<String>,
-    pub line_count: Option<u64>,
-    pub lines: Option<Lines>,
-}
-
 /// Of the two types that a file can come as, the one with the higher weight; else the first named.
 fn wants_bytes(headers: &HeaderMap) -> bool {
     let ranges = headers
@@ -79,7 +66,7 @@ pub async fn read<R: IntoResponse>(
     caller: &Caller,
     owner: &str,
     (path, query, headers): (String, ReadQuery, HeaderMap),
-    view: fn(Text) -> R,
+    view: fn(AppFile) -> R,
 ) -> Result<Response> {
     let raw = wants_bytes(&headers);
     check::require(!(raw && query.lines.is_some()), "lines", "needs a JSON answer, not raw bytes")?;
@@ -102,14 +89,15 @@ pub async fn read<R: IntoResponse>(
         (Part::Lines(start, end), Some(count)) => Some(Lines { start, end: end.min(count) }),
         _ => None,
     };
-    let text = Text {
+    let file = AppFile {
+        binary: info.line_count.is_none(),
         path,
         size: info.size,
         content: info.line_count.map(|_| text),
         line_count: info.line_count,
         lines,
     };
-    Ok((common, view(text)).into_response())
+    Ok((common, view(file)).into_response())
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -4,15 +4,16 @@
 use axum::body::{Body, Bytes};
 use axum::http::header::{ETAG, IF_MATCH, IF_NONE_MATCH};
 use axum::response::Response;
-use berm_core::engine::jobs::{FileEdit, Work};
 use berm_core::engine::sandboxes::Profile;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::JobId;
-use berm_core::store::Object;
+use berm_core::workflows::work::{FileEdit, Work};
 use berm_protocol::files::{Conditions, FILE_LIMIT};
-use serde::{Deserialize, Serialize};
+use berm_storage::Object;
+use berm_types::failure::{Code, Failure};
+use berm_types::files::NewContent;
+use berm_types::id::JobId;
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
 use crate::http::body::{self, Pieces};
 use crate::http::check::{Check, Checked};
@@ -40,13 +41,6 @@ pub struct ImportQuery {
     touch: Option<bool>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct NewContent {
-    /// At most 1 MiB in UTF-8.
-    content: String,
-}
-
 impl Check for EditQuery {}
 impl Check for ImportQuery {}
 
@@ -63,18 +57,6 @@ impl Check for NewContent {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Edited {
-    path: String,
-    size: u64,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Imported {
-    /// How many files and links were taken.
-    files: u64,
-}
-
 fn edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
     let [if_match, if_none_match] =
         [IF_MATCH, IF_NONE_MATCH].map(|name| super::tags(&upload.parts.headers, name));
@@ -86,7 +68,7 @@ fn edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
 }
 
 /// Stores the body as the job's upload, and returns its SHA-256.
-async fn store(upload: &Upload, job: &JobId, mut pieces: Pieces) -> Result<String> {
+pub async fn store(upload: &Upload, job: &JobId, pieces: &mut Pieces) -> Result<String> {
     let (mut writer, mut hash) = (upload.caller.api.store.writer(&Object::upload(job)), Sha256::new());
     let storing = async {
         while let Some(piece) = pieces.next().await? {
@@ -117,7 +99,7 @@ pub async fn write(
 ) -> Result<Response> {
     let (spec, headers, job) =
         (upload.caller.sandbox(owner).await?.spec, &upload.parts.headers, JobId::random());
-    let pieces = if body::is_json(headers) {
+    let mut pieces = if body::is_json(headers) {
         let json = Pieces::new(headers, body, JSON_LIMIT, Code::FileLimit)?.all().await?;
         let content = Bytes::from(body::parse::<NewContent>(&json)?.0.content);
         Pieces::new(&Default::default(), content.into(), FILE_LIMIT, Code::FileLimit)?
@@ -126,7 +108,7 @@ pub async fn write(
             if spec.profile == Profile::App { FILE_LIMIT } else { (spec.resources.disk_mib as u64) << 20 };
         Pieces::new(headers, body, limit, Code::FileLimit)?
     };
-    let sha256 = store(&upload, &job, pieces).await?;
+    let sha256 = store(&upload, &job, &mut pieces).await?;
     let (etag, work) =
         (super::etag(&sha256)?, Work::Write { file: edit(&upload, path, &query), sha256: sha256.clone() });
     let mut response = upload.with_body((), sha256).submit_upload(job, owner, work).await?;
@@ -145,7 +127,8 @@ pub async fn import(upload: Upload, owner: &str, query: ImportQuery, body: Body)
     let (quota, job) =
         ((upload.caller.sandbox(owner).await?.spec.resources.disk_mib as u64) << 20, JobId::random());
     let sha256 =
-        store(&upload, &job, Pieces::new(&upload.parts.headers, body, quota, Code::PayloadTooLarge)?).await?;
+        store(&upload, &job, &mut Pieces::new(&upload.parts.headers, body, quota, Code::PayloadTooLarge)?)
+            .await?;
     upload
         .with_body((), sha256)
         .submit_upload(

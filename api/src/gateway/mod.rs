@@ -1,7 +1,7 @@
 //! Requests for an App's own pages, told from the API's by their `Host`. They go to the App's
 //! server as they are, WebSockets too.
 
-mod preview_tokens;
+mod preview_access;
 mod upstream;
 
 use std::net::SocketAddr;
@@ -13,17 +13,14 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use berm_core::apps::servers::Stage;
-use berm_core::failure::{Code, Failure};
-use berm_core::network::forwarding;
+use berm_net::forwarding;
+use berm_types::apps::Stage;
+use berm_types::failure::{Code, Failure};
 
-use self::preview_tokens::Admission;
-pub use self::preview_tokens::Preview;
+use self::preview_access::Admission;
 use crate::http::reply::{self, Result};
 use crate::http::revocation::Revocation;
-use crate::{Api, Shared};
-
-const PREVIEW_LABEL: &str = "preview";
+use crate::state::{Api, ApiState, PREVIEW_LABEL};
 
 /// One of an App's two host names.
 struct Address {
@@ -32,24 +29,7 @@ struct Address {
     host: String,
 }
 
-impl Shared {
-    pub fn host_of(&self, slug: &str, stage: Stage) -> String {
-        match stage {
-            Stage::Preview => format!("{slug}.{PREVIEW_LABEL}.{}", self.settings.domain),
-            Stage::Production => format!("{slug}.{}", self.settings.domain),
-        }
-    }
-
-    pub fn origin_of(&self, host: &str) -> String {
-        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{host}{port}", self.public_url.scheme())
-    }
-
-    /// An App with this slug would have the API's own name, or be above every preview.
-    pub fn is_reserved(&self, slug: &str) -> bool {
-        slug == PREVIEW_LABEL || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
-    }
-
+impl ApiState {
     fn address_of(&self, request: &Request) -> Option<Address> {
         let named = request
             .uri()
@@ -79,7 +59,7 @@ pub async fn divert(
     let response = pass_on(&api, &address, peer, request)
         .await
         .unwrap_or_else(|error| refusal(error.into_failure(), address.stage));
-    metrics::counter!("berm_gateway_requests_total", "stage" => <&str>::from(address.stage), "status" => response.status().as_str().to_owned()).increment(1);
+    metrics::counter!("berm_gateway_requests_total", "stage" => address.stage.as_str(), "status" => response.status().as_str().to_owned()).increment(1);
     response
 }
 
@@ -87,7 +67,7 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
     let site = upstream::find(api, address).await?;
     let revocation = Revocation::default();
     if address.stage == Stage::Preview {
-        match preview_tokens::admit(api, &site.app_id, &address.host, &mut request).await? {
+        match preview_access::admit(api, &site.app_id, &address.host, &mut request).await? {
             Admission::Granted(token) => revocation.watch(&api.pool, &token),
             Admission::Redirected(redirect) => return Ok(redirect),
         }
@@ -114,7 +94,7 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
         let revocation = revocation.clone();
         tokio::spawn(async move { revocation.guard(tunnel).await });
     }
-    preview_tokens::guard_cookies(response.headers_mut());
+    preview_access::guard_cookies(response.headers_mut());
     let mut response = response.map(Body::new);
     if response
         .headers()

@@ -2,21 +2,23 @@
 
 use std::time::Duration;
 
-use berm_core::accounts::Scope;
-use berm_core::apps::servers::{self, Serve, Sight, Site};
-use berm_core::engine::jobs::Work;
+use berm_core::apps::servers::{self, Serve, ServerLookup, Site};
 use berm_core::engine::sandboxes;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::JobId;
-use berm_core::rpc::{Call, Connection, Operation};
+use berm_core::engine::scope::Scope;
+use berm_core::workflows::work::Work;
+use berm_net::rpc::Connection;
 use berm_protocol::agent::{Reply, SERVER_PORT};
+use berm_protocol::rpc::{Call, Operation};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
 use tokio::time::{Instant, sleep};
 
 use super::Address;
-use crate::Api;
+use crate::backoff::Backoff;
 use crate::http::reply::Result;
 use crate::jobs::{admission, waiting};
-use crate::rpc::{Answers, Backoff};
+use crate::rpc::Answers;
+use crate::state::Api;
 
 pub async fn find(api: &Api, address: &Address) -> Result<Site> {
     let site = servers::find(&mut *api.pool.acquire().await?, &address.slug, address.stage).await?;
@@ -26,8 +28,10 @@ pub async fn find(api: &Api, address: &Address) -> Result<Site> {
 pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Connection> {
     let (deadline, mut backoff) = (Instant::now() + api.settings.wait(), Backoff::default());
     while Instant::now() < deadline && !api.shutdown.is_cancelled() {
-        let sight = servers::visit(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host).await?;
-        let is_down = match &sight.address {
+        let lookup =
+            servers::touch_and_locate(&mut *api.pool.acquire().await?, &site.sandbox_id, &address.host)
+                .await?;
+        let is_down = match &lookup.address {
             None => true,
             Some(worker) => match Answers::begun(
                 api,
@@ -50,7 +54,7 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Con
                 },
             },
         };
-        match if is_down { ask_to_serve(api, address, &site, &sight).await? } else { None } {
+        match if is_down { ask_to_serve(api, address, &site, &lookup).await? } else { None } {
             Some(job) => {
                 let job = waiting::in_scope(api, &Scope::of(&site.account_id), &job, Duration::from_secs(1))
                     .await?;
@@ -67,10 +71,15 @@ pub async fn connect(api: &Api, address: &Address, mut site: Site) -> Result<Con
 }
 
 /// The job that will leave the server running, unless its sandbox is gone.
-async fn ask_to_serve(api: &Api, address: &Address, site: &Site, sight: &Sight) -> Result<Option<JobId>> {
+async fn ask_to_serve(
+    api: &Api,
+    address: &Address,
+    site: &Site,
+    lookup: &ServerLookup,
+) -> Result<Option<JobId>> {
     let mut db = api.pool.begin().await?;
     let Some(sandbox) = sandboxes::lock(&mut db, &site.sandbox_id).await? else { return Ok(None) };
-    if let Some(job) = servers::start_since(&mut db, &sandbox, sight).await? {
+    if let Some(job) = servers::start_since(&mut db, &sandbox, lookup).await? {
         return Ok(Some(job));
     }
     admission::require_retry_due(&sandbox)?;

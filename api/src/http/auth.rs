@@ -3,20 +3,21 @@
 use axum::extract::FromRequestParts;
 use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use axum::http::request::Parts;
-use berm_core::accounts::{self, Scope, Token};
+use berm_core::accounts::tokens::{self, StoredToken};
 use berm_core::engine::sandboxes::{self, Sandbox};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::AccountId;
+use berm_core::engine::scope::Scope;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::AccountId;
 use sqlx::Postgres;
 use sqlx::pool::PoolConnection;
 
 use super::reply::{Error, Result};
 use super::revocation::{self, Revocation};
-use crate::Api;
+use crate::state::Api;
 
 pub struct Caller {
     pub api: Api,
-    pub token: Token,
+    pub token: StoredToken,
     pub revocation: Revocation,
 }
 
@@ -66,8 +67,7 @@ impl FromRequestParts<Api> for Caller {
         let secret = given
             .or_else(offered)
             .ok_or_else(|| refuse("Send a token in the header `Authorization: Bearer <token>`."))?;
-        let token =
-            accounts::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
+        let token = tokens::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
         let revocation = parts.extensions.get::<Revocation>().cloned().unwrap_or_default();
         revocation.watch(&api.pool, &token.id);
         Ok(Self { api: api.clone(), token, revocation })

@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
+use anyhow::Result;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, EXPECT};
-use berm_core::failure::{Code, Failure};
+use berm_types::failure::{Code, Failure};
 use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

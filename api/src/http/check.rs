@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use berm_core::environments::Labels;
-use berm_core::failure::Failure;
-use berm_core::network::normal_domain;
+use anyhow::Result;
+use berm_net::domains::normal_domain;
+use berm_types::envelopes::OptionalName;
+use berm_types::environments::Labels;
+use berm_types::failure::Failure;
 use url::Url;
 
 pub type Checked = Result<(), Failure>;
@@ -114,6 +116,12 @@ pub fn variables(field: &str, env: &BTreeMap<String, String>) -> Checked {
         )?;
         length(&field, value, 0..=32_000)
     })
+}
+
+impl Check for OptionalName {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), name)
+    }
 }
 
 #[cfg(test)]

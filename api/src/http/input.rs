@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::extract::{FromRequestParts, MatchedPath};
 use axum::http::request::Parts;
 use berm_core::db::page::Window;
-use berm_core::failure::{Code, Failure};
+use berm_types::failure::{Code, Failure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
@@ -15,7 +15,7 @@ use super::auth::Caller;
 use super::check::{self, Check, Checked};
 use super::parse_errors::named;
 use super::reply::{Error, Result};
-use crate::Api;
+use crate::state::Api;
 
 /// The route's first or second parameter, decoded once. A wildcard takes the rest of the path.
 pub fn parameter(parts: &Parts, position: usize) -> Vec<u8> {

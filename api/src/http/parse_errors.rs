@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use berm_core::failure::Failure;
+use berm_types::failure::Failure;
 
 /// Whole messages of Rust's own parsers, which a query's values meet.
 const PARSE_ERRORS: [(&str, &str); 4] = [

@@ -11,11 +11,10 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use berm_core::db;
 use berm_core::db::page::Page;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::RequestId;
-use serde::Serialize;
+use berm_types::envelopes::{ApiError, ApiErrorBody, Data, List, Results, V1Error, V1ErrorBody};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::RequestId;
 use tracing::Instrument;
-use utoipa::ToSchema;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -57,70 +56,16 @@ impl IntoResponse for Error {
     }
 }
 
-/// The `/v1` envelope.
-#[derive(Serialize, ToSchema)]
-pub struct Data<T> {
-    pub data: T,
-}
-
 pub fn data<T>(data: T) -> Json<Data<T>> {
     Json(Data { data })
-}
-
-/// A list on `/v1`.
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct List<T> {
-    data: Vec<T>,
-    next_cursor: Option<String>,
 }
 
 pub fn list<T>(page: Page<T>) -> Json<List<T>> {
     Json(List { data: page.items, next_cursor: page.next })
 }
 
-/// A list on `/api`.
-#[derive(Serialize, ToSchema)]
-pub struct Results<T> {
-    results: Vec<T>,
-    has_more: bool,
-    next_cursor: Option<String>,
-}
-
 pub fn results<T>(page: Page<T>) -> Json<Results<T>> {
     Json(Results { results: page.items, has_more: page.next.is_some(), next_cursor: page.next })
-}
-
-/// An error on `/api`.
-#[derive(Serialize, ToSchema)]
-pub struct ApiError {
-    #[schema(inline)]
-    error: ApiErrorBody,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ApiErrorBody {
-    code: Code,
-    message: String,
-    request_id: RequestId,
-    /// The end of what a server or a build printed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    detail: Option<String>,
-}
-
-/// An error anywhere else.
-#[derive(Serialize, ToSchema)]
-pub struct V1Error {
-    #[schema(inline)]
-    error: V1ErrorBody,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct V1ErrorBody {
-    code: Code,
-    message: String,
-    request_id: RequestId,
 }
 
 pub fn is_app_surface(path: &str) -> bool {

@@ -4,13 +4,14 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use anyhow::Result;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use berm_core::accounts;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::TokenId;
+use berm_core::accounts::tokens;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::TokenId;
 use futures::{StreamExt, stream};
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
@@ -39,7 +40,7 @@ impl Revocation {
             loop {
                 tokio::time::sleep(CHECK_EVERY).await;
                 // While Postgres is away, nothing can be revoked either.
-                if let Ok(false) = accounts::token_exists(&pool, &token).await {
+                if let Ok(false) = tokens::exists(&pool, &token).await {
                     return revoked.cancel();
                 }
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::extract::ConnectInfo;
 use axum::serve::Listener;
 use axum::{Extension, Router};
-use berm_core::network::keep_alive;
+use berm_net::keep_alive;
 use hyper::server::conn::http1::Builder;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;

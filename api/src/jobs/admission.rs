@@ -2,12 +2,13 @@
 
 use anyhow::{Result, bail};
 use berm_core::accounts::usage;
-use berm_core::engine::jobs::{self, Work};
 use berm_core::engine::sandboxes::{Profile, Sandbox};
 use berm_core::engine::workers;
 use berm_core::environments;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::JobId;
+use berm_core::workflows::submit::{self, Submitted};
+use berm_core::workflows::work::Work;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
 use sqlx::PgConnection;
 
 /// Records a job. If the client `waits`, one that could not be served soon is refused instead.
@@ -24,7 +25,7 @@ pub async fn submit(
     if matches!(work, Work::Fork(_) | Work::Run { .. }) {
         usage::require_credit(db, &sandbox.account_id).await?;
     }
-    if jobs::submit(db, sandbox, id, work).await? || !waits {
+    if submit::submit(db, sandbox, id, work).await? == Submitted::Finished || !waits {
         return Ok(());
     }
     if !workers::any_live(db, sandbox).await? {

@@ -24,8 +24,8 @@ use serde_json::Value;
 use tower_service::Service;
 
 use self::tools::Tool;
-use crate::Api;
 use crate::http::auth::Caller;
+use crate::state::Api;
 
 const REQUEST_LIMIT: usize = 8 << 20;
 /// Clients give up on a call after a minute.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
-use berm_core::id::random_text;
+use berm_types::id::random_text;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{JsonObject, ToolAnnotations};
 use serde_json::{Value, json};
@@ -202,7 +202,7 @@ impl Tool {
         let mut query = url::form_urlencoded::Serializer::new(String::new());
         for (name, value) in self.query.iter().filter_map(|name| arguments.remove_entry(name)) {
             for value in value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice) {
-                query.append_pair(&name, &value.as_str().map_or_else(|| value.to_string(), String::from));
+                query.append_pair(&name, &as_query_value(value));
             }
         }
         let key = take_text(&mut arguments, KEY)?.unwrap_or_else(|| random_text(32));
@@ -213,6 +213,15 @@ impl Tool {
             .header(CONTENT_TYPE, "application/json")
             .body(Body::from(Value::from(arguments).to_string()))
             .context("An argument is too long, or `idempotency_key` has a control character.")
+    }
+}
+
+/// Many clients send a whole number as `5.0`, which a query must spell `5`.
+fn as_query_value(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
     }
 }
 

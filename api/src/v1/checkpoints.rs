@@ -1,20 +1,20 @@
 use axum::Json;
 use axum::response::Response;
-use berm_core::engine::checkpoints::{self, Checkpoint};
-use berm_core::engine::jobs::Work;
-use berm_core::environments::Environment;
+use berm_core::engine::checkpoints;
 use berm_core::environments::rollbacks::Rollback;
-use berm_core::id::EnvironmentId;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::workflows::work::Work;
+use berm_types::checkpoints::{Checkpoint, NewRollback};
+use berm_types::envelopes::{Data, Deleted, List, OptionalName};
+use berm_types::environments::Environment;
+use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Item, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{Deleted, OptionalName, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -62,15 +62,6 @@ async fn delete_checkpoint(
         })
         .await?;
     Ok(request.deleted(&receipt).await)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewRollback {
-    #[schema(min_length = 1, max_length = 200)]
-    snapshot_id: String,
-    /// The `workspaceRevision` that must hold when the rollback's turn comes.
-    expected_revision: Option<i64>,
 }
 
 impl Check for NewRollback {

@@ -1,19 +1,18 @@
 //! The parts of an Environment that can be changed. No change waits for a job.
 
 use axum::response::Response;
-use berm_core::environments::{self, Changes, Environment, Harness, Labels};
-use berm_core::id::EnvironmentId;
-use berm_core::network::NetworkPolicy;
-use serde::{Deserialize, Deserializer};
-use utoipa::ToSchema;
+use berm_core::environments::{self, Changes};
+use berm_types::envelopes::Data;
+use berm_types::environments::{Environment, EnvironmentChanges, Harness, NetworkPolicy, NewLabels};
+use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
-use super::environments::read;
+use super::environments::{normalized, read};
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::Id;
-use crate::http::reply::{Data, Result};
-use crate::router::Routes;
+use crate::http::reply::Result;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -32,21 +31,6 @@ impl Check for NetworkPolicy {
     fn check(&self) -> Checked {
         check::domains("domainExceptions", &self.domain_exceptions)
     }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct EnvironmentChanges {
-    #[schema(min_length = 1, max_length = 100)]
-    name: Option<String>,
-    /// Null removes it.
-    #[serde(default, deserialize_with = "given")]
-    #[schema(value_type = Option<Harness>)]
-    harness: Option<Option<Harness>>,
-}
-
-fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
-    T::deserialize(field).map(Some)
 }
 
 impl Check for EnvironmentChanges {
@@ -86,21 +70,11 @@ async fn replace_network_policy(
     Id(id): Id<EnvironmentId>,
     request: Mutation<NetworkPolicy>,
 ) -> Result<Response> {
-    let changes = Changes { network_policy: Some(&request.body.normalized()), ..Changes::default() };
+    let changes = Changes { network_policy: Some(&normalized(&request.body)), ..Changes::default() };
     let receipt = request
         .change_rules(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
         .await?;
     Ok(request.answer(&receipt, read(&request.caller, &id)).await)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewLabels {
-    #[schema(value_type = BTreeMap<String, String>)]
-    labels: Labels,
-    /// The one that was last read.
-    #[schema(minimum = 0, maximum = 2_147_483_647)]
-    labels_revision: i64,
 }
 
 impl Check for NewLabels {

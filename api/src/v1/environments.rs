@@ -2,25 +2,29 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::accounts::{projects, usage};
-use berm_core::engine::events::Reason;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::jobs::{self, Work};
-use berm_core::engine::sandboxes::{self, Profile, Resources, Spec};
-use berm_core::environments::{self, Environment, Filter, Harness, Labels, Repository, Setup};
-use berm_core::id::{EnvironmentId, JobId, ProjectId};
-use berm_core::network::NetworkPolicy;
+use berm_core::engine::sandboxes::{self, Profile, Spec};
+use berm_core::environments::{self, Filter, Setup};
+use berm_core::workflows::submit;
+use berm_core::workflows::work::Work;
+use berm_net::domains::normal_domains;
+use berm_types::envelopes::{Data, Deleted, List};
+use berm_types::environments::{Environment, NetworkPolicy, NewEnvironment, Repository, WantedResources};
+use berm_types::events::Reason;
+use berm_types::id::{EnvironmentId, JobId, ProjectId};
+use berm_types::sandboxes::Resources;
 use serde::Deserialize;
 use sqlx::PgConnection;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
 use crate::specs;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -28,37 +32,6 @@ pub fn routes() -> Routes {
         .routes(routes!(get_environment, delete_environment))
         .routes(routes!(start_environment))
         .routes(routes!(stop_environment))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewEnvironment {
-    #[schema(min_length = 1, max_length = 100)]
-    name: String,
-    /// The name of an image. The Environment keeps the image that the name means now.
-    #[schema(default = "default")]
-    image: Option<String>,
-    resources: Option<WantedResources>,
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    labels: Option<Labels>,
-    /// A Project's token need not give it.
-    project_id: Option<ProjectId>,
-    repository: Option<Repository>,
-    network_policy: Option<NetworkPolicy>,
-    harness: Option<Harness>,
-}
-
-#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct WantedResources {
-    #[schema(minimum = 1, maximum = 32, default = 1)]
-    cpus: Option<i32>,
-    #[serde(rename = "memoryMiB")]
-    #[schema(minimum = 128, maximum = 262_144, default = 2048)]
-    memory_mib: Option<i32>,
-    #[serde(rename = "diskMiB")]
-    #[schema(minimum = 64, maximum = 1_048_576, default = 10_240)]
-    disk_mib: Option<i32>,
 }
 
 impl Check for NewEnvironment {
@@ -119,14 +92,17 @@ impl Check for EnvironmentQuery {
     }
 }
 
-impl WantedResources {
-    fn or(self, usual: Resources) -> Resources {
-        Resources {
-            cpus: self.cpus.unwrap_or(usual.cpus),
-            memory_mib: self.memory_mib.unwrap_or(usual.memory_mib),
-            disk_mib: self.disk_mib.unwrap_or(usual.disk_mib),
-        }
+fn with_defaults(wanted: WantedResources) -> Resources {
+    let usual = Profile::Environment.default_resources();
+    Resources {
+        cpus: wanted.cpus.unwrap_or(usual.cpus),
+        memory_mib: wanted.memory_mib.unwrap_or(usual.memory_mib),
+        disk_mib: wanted.disk_mib.unwrap_or(usual.disk_mib),
     }
+}
+
+pub fn normalized(policy: &NetworkPolicy) -> NetworkPolicy {
+    NetworkPolicy { mode: policy.mode, domain_exceptions: normal_domains(&policy.domain_exceptions) }
 }
 
 pub async fn read(caller: &Caller, id: &EnvironmentId) -> Result<Json<Data<Environment>>> {
@@ -146,7 +122,7 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
             Some(project) => Some(projects::get(db, caller.scope(), project).await?.id),
             None => caller.whole_account("or for a Project makes Environments").map(|_| None)?,
         };
-        let resources = body.resources.unwrap_or_default().or(Profile::Environment.default_resources());
+        let resources = with_defaults(body.resources.unwrap_or_default());
         let spec =
             specs::choose(&caller.api, db, Profile::Environment, body.image.as_deref(), resources).await?;
         usage::require_credit(db, account).await?;
@@ -154,7 +130,7 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
             sandboxes::create(db, account, id.as_str(), &Spec { project_id, ..spec }, Reason::Request)
                 .await?;
         let setup = Setup {
-            network_policy: body.network_policy.as_ref().map(NetworkPolicy::normalized).unwrap_or_default(),
+            network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
             harness: body.harness.clone(),
             repository: body.repository.clone(),
         };
@@ -167,7 +143,7 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
             None,
         )
         .await?;
-        jobs::submit(db, &sandbox, &job, &Work::Initialize).await?;
+        submit::submit(db, &sandbox, &job, &Work::Initialize).await?;
         Ok(())
     };
     let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;

@@ -2,19 +2,21 @@ use axum::Json;
 use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use berm_core::id::EnvironmentId;
+use berm_types::envelopes::{Data, List};
+use berm_types::files::{Edited, EnvironmentFile, Imported, ListedEnvironmentFile, NewContent};
+use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::files::FilePath;
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
-use crate::files::write::{self, EditQuery, Edited, ImportQuery, Imported, NewContent};
+use crate::files::write::{self, EditQuery, ImportQuery};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
-use crate::http::reply::{self, Data, List, Result};
+use crate::http::reply::{self, Result};
 use crate::openapi::Binary;
-use crate::router::Routes;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -22,8 +24,6 @@ pub fn routes() -> Routes {
         .routes(routes!(read_environment_file, write_environment_file, delete_environment_file))
         .routes(routes!(export_environment_files, import_environment_files))
 }
-
-crate::files::views!("camelCase", EnvironmentFile, ListedEnvironmentFile);
 
 /// List or search files, less those that Git ignores
 #[utoipa::path(get, path = "/v1/environments/{id}/files", tag = "Environments", params(FileQuery), responses((status = 200, body = List<ListedEnvironmentFile>)))]

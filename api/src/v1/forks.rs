@@ -1,32 +1,19 @@
 use axum::response::Response;
-use berm_core::engine::jobs::Work;
 use berm_core::environments::forks::Fork;
-use berm_core::environments::{Environment, Labels};
-use berm_core::id::EnvironmentId;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_core::workflows::work::Work;
+use berm_types::envelopes::Data;
+use berm_types::environments::{Environment, NewFork};
+use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::Id;
-use crate::http::reply::{Data, Result};
-use crate::router::Routes;
+use crate::http::reply::Result;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(fork_environment))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewFork {
-    #[schema(min_length = 1, max_length = 100)]
-    name: String,
-    /// A checkpoint of the source. Without one, the fork has the source's current files.
-    #[schema(min_length = 1, max_length = 200)]
-    snapshot_id: Option<String>,
-    #[schema(value_type = Option<BTreeMap<String, String>>)]
-    labels: Option<Labels>,
 }
 
 impl Check for NewFork {

@@ -1,19 +1,19 @@
 //! Images belong to the whole installation. Every token sees them, and an operator's changes them.
 
-use std::io::{Seek, Write};
+use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::images::{self, Image, ImageName};
-use berm_core::failure::{Code, Failure};
-use berm_images::{Source, TooLarge};
-use serde::Deserialize;
+use berm_core::engine::images;
+use berm_core::workflows::image_jobs::{self, ImageSource, ImageWork};
+use berm_types::envelopes::{Data, Deleted, List};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
+use berm_types::images::{Image, ImageName, Pull};
 use sqlx::PgConnection;
-use tempfile::NamedTempFile;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
@@ -21,9 +21,12 @@ use crate::http::body::Pieces;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::{Mutation, Upload};
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
+use crate::http::reply::{self, Result};
 use crate::openapi::Binary;
-use crate::router::{Deleted, Routes};
+use crate::state::Routes;
+
+/// How long a request waits for its image. The job goes on after that.
+const WAIT_LIMIT: Duration = Duration::from_secs(24 * 3600);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(pull_image, list_images)).routes(routes!(
@@ -31,21 +34,6 @@ pub fn routes() -> Routes {
         import_image,
         delete_image
     ))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Pull {
-    name: ImageName,
-    /// As `docker pull` takes it.
-    #[schema(min_length = 1, max_length = 512)]
-    reference: String,
-    username: Option<String>,
-    /// Used for this pull, and not kept.
-    #[schema(write_only)]
-    password: Option<String>,
-    /// HTTP without TLS, which a registry on loopback always gets.
-    plain_http: Option<bool>,
 }
 
 impl Check for Pull {
@@ -63,31 +51,32 @@ async fn read(caller: &Caller, name: &ImageName) -> Result<Json<Data<Image>>> {
     Ok(reply::data(images::get(&mut *caller.db().await?, name).await?))
 }
 
-/// Makes and stores the image, unless the request's key shows that this was done. That can take longer
-/// than a load balancer lets a connection be silent. So it goes on without its client, and a retry with
-/// the same key waits for it.
-async fn add<T: Send + Sync + 'static>(
-    request: Mutation<T>,
+/// Records the image's job, and answers with its outcome or, if the client will not wait, with the job.
+async fn submit<T>(
+    request: &Mutation<T>,
+    job: &JobId,
     name: ImageName,
-    make: impl Future<Output = anyhow::Result<NamedTempFile>> + Send + 'static,
+    source: ImageSource,
 ) -> Result<Response> {
-    let adding = tokio::spawn(async move {
-        let (caller, receipt) = (&request.caller, Receipt::of(&name, None));
-        let _turn = request.take_turn().await;
-        if !request.is_replay().await? {
-            let file = caller.revocation.guard(make).await?.map_err(refusal)?;
-            let stored = images::upload(&caller.api.pool, &caller.api.store, file.path()).await?;
-            let record = async |db: &mut PgConnection| Ok(images::record(db, &name, &stored).await?);
-            request.once(receipt.clone(), record).await?;
-        }
-        Ok(request.answer(&receipt, async { Ok((StatusCode::CREATED, read(caller, &name).await?)) }).await)
-    });
-    adding.await?
-}
+    let caller = &request.caller;
+    let is_upload = matches!(source, ImageSource::Upload);
+    let work = ImageWork { name, source, token: caller.token.id.clone() };
+    let record = async |db: &mut PgConnection| {
+        Ok(image_jobs::submit(db, &caller.scope().account_id, job, &work).await?)
+    };
+    let receipt = request.once(Receipt::of(&work.name, Some(job)), record).await;
+    if is_upload {
+        request.delete_upload_if_unused(job, &receipt).await;
+    }
+    let receipt = receipt?;
+    caller.api.image_job_submitted.notify_one();
 
-fn refusal(error: anyhow::Error) -> Failure {
-    let code = if error.is::<TooLarge>() { Code::PayloadTooLarge } else { Code::ImageRefused };
-    Failure::new(code, format!("No image was made: {error:#}."))
+    // A key that was stored before images had jobs names only its image.
+    if receipt.job_id.is_none() {
+        let created = async { Ok((StatusCode::CREATED, read(caller, &work.name).await?)) };
+        return Ok(request.answer(&receipt, created).await);
+    }
+    Ok(request.answer_with_job(&receipt, WAIT_LIMIT).await)
 }
 
 /// Pull an image from a registry
@@ -95,13 +84,14 @@ fn refusal(error: anyhow::Error) -> Failure {
 async fn pull_image(request: Mutation<Pull>) -> Result<Response> {
     request.caller.require_operator("changes images")?;
     let Pull { name, reference, username, password, plain_http } = &request.body;
-    let source = Source {
+    let job = JobId::random();
+    let login = username.as_ref().zip(password.as_ref());
+    let source = ImageSource::Registry {
         reference: reference.clone(),
-        login: username.clone().zip(password.clone()),
         plain_http: plain_http.unwrap_or_default(),
+        sealed_login: login.map(|login| request.caller.api.key.seal(job.as_str(), &login)).transpose()?,
     };
-    let (name, limit) = (name.clone(), request.caller.api.settings.images);
-    add(request, name, berm_images::pull(source, limit)).await
+    submit(&request, &job, name.clone(), source).await
 }
 
 /// Import an OCI archive, the output of `docker save` or a root tarball
@@ -119,16 +109,11 @@ async fn import_image(
     upload.caller.require_operator("changes images")?;
     let name: ImageName =
         name.parse().map_err(|error| Failure::invalid(format!("`name` is not valid: {error}.")))?;
-    let (limit, mut archive) = (upload.caller.api.settings.images, tempfile::tempfile()?);
-    let mut pieces =
-        Pieces::new(&upload.parts.headers, body, limit.image_limit_mib << 20, Code::PayloadTooLarge)?;
-    while let Some(piece) = pieces.next().await? {
-        archive.write_all(&piece)?;
-    }
-    archive.rewind()?;
-    let importing =
-        async move { tokio::task::spawn_blocking(move || berm_images::import(archive, limit)).await? };
-    add(upload.with_body((), pieces.digest()), name, importing).await
+    let limit = upload.caller.api.settings.images.image_limit_mib << 20;
+    let mut pieces = Pieces::new(&upload.parts.headers, body, limit, Code::PayloadTooLarge)?;
+    let job = JobId::random();
+    crate::files::write::store(&upload, &job, &mut pieces).await?;
+    submit(&upload.with_body((), pieces.digest()), &job, name, ImageSource::Upload).await
 }
 
 /// List images

@@ -1,20 +1,20 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::accounts::projects::{self, Project};
+use berm_core::accounts::projects;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::id::ProjectId;
-use serde::Deserialize;
+use berm_types::accounts::{Project, ProjectName};
+use berm_types::envelopes::{Data, Deleted, List};
+use berm_types::id::ProjectId;
 use sqlx::PgConnection;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_project, list_projects)).routes(routes!(
@@ -22,13 +22,6 @@ pub fn routes() -> Routes {
         rename_project,
         delete_project
     ))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct ProjectName {
-    #[schema(min_length = 1, max_length = 100)]
-    name: String,
 }
 
 impl Check for ProjectName {

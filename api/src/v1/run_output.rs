@@ -7,13 +7,14 @@ use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use berm_core::apps::commands::ExecStatus;
+use berm_core::engine::executions::unfinished_character_bytes;
 use berm_core::engine::sandboxes;
-use berm_core::environments::runs::{self, RecordKind, Run};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::{RunId, SandboxId};
-use berm_core::rpc::{Call, Operation};
+use berm_core::environments::runs::{self, RecordKind};
 use berm_protocol::agent::Reply;
+use berm_protocol::rpc::{Call, Operation};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{RunId, SandboxId};
+use berm_types::runs::{ExecStatus, Run};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use serde::Deserialize;
@@ -27,8 +28,8 @@ use crate::http::input::{Id, Nothing, Query};
 use crate::http::reply::Result;
 use crate::jobs::waiting;
 use crate::openapi::Binary;
-use crate::router::Routes;
 use crate::rpc::Answers;
+use crate::state::Routes;
 
 /// How often a Run that is not live is looked at, and one whose worker is silent.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -94,7 +95,7 @@ impl Follower {
 
     async fn find(&mut self, run: &Run) -> Result<Source> {
         if run.finished_at.is_some() {
-            let output = runs::record(&mut *self.caller.db().await?, &self.id, RecordKind::Output).await?;
+            let output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
             let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
             return Ok(Source::Recorded(output.read(&self.caller.api.store, part, self.offset).await?));
         } else if self.caller.api.shutdown.is_cancelled() {
@@ -102,7 +103,9 @@ impl Follower {
         }
         let operation = Operation::Output { run: self.id.clone(), offset: self.offset, follow: self.follow };
         let address = match run.status {
-            ExecStatus::Running => sandboxes::visit(&mut *self.caller.db().await?, &self.sandbox).await?,
+            ExecStatus::Running => {
+                sandboxes::touch_and_locate(&mut *self.caller.db().await?, &self.sandbox).await?
+            }
             _ => None,
         };
         if let Some(address) = address
@@ -135,10 +138,8 @@ async fn next_event(
     loop {
         let piece = follower.next().await?;
         held.extend(piece.iter().flatten());
-        let tail = held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished =
-            piece.is_some() && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let rest = held.split_off(held.len() - if is_unfinished { tail.len() } else { 0 });
+        let held_back = if piece.is_some() { unfinished_character_bytes(&held) } else { 0 };
+        let rest = held.split_off(held.len() - held_back);
         let id = (follower.offset - rest.len() as u64).to_string();
         if !held.is_empty() {
             let data = serde_json::json!({ "text": String::from_utf8_lossy(&held) }).to_string();
@@ -214,7 +215,7 @@ async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> R
         return Err(Failure::new(Code::NotFound, "The Run has no diff. Its `error` says why.").into());
     }
     let sandbox = caller.sandbox(run.environment_id.as_str()).await?;
-    let patch = runs::record(&mut *caller.db().await?, &id, RecordKind::Patch).await?;
+    let patch = runs::patch(&mut *caller.db().await?, &id).await?;
     // With its length, a patch that is cut short on the way cannot pass for whole.
     let headers = [(CONTENT_TYPE, "text/x-diff".into()), (CONTENT_LENGTH, patch.bytes.to_string())];
     let content =

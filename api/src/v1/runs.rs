@@ -1,18 +1,15 @@
-use std::collections::BTreeMap;
-
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::jobs::{Script, Work};
 use berm_core::engine::sandboxes::{self, Sandbox};
-use berm_core::environments::runs::{self, Run};
-use berm_core::environments::{self, sessions};
-use berm_core::failure::Failure;
-use berm_core::id::{EnvironmentId, JobId, RunId, SessionId};
-use serde::Deserialize;
+use berm_core::environments::{self, runs, sessions};
+use berm_core::workflows::work::{Script, Work};
+use berm_types::envelopes::{Data, List};
+use berm_types::failure::Failure;
+use berm_types::id::{EnvironmentId, JobId, RunId, SessionId};
+use berm_types::runs::{NewRun, Run};
 use sqlx::PgConnection;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::jobs::cancel;
@@ -20,33 +17,12 @@ use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Paging, Query, Wait};
-use crate::http::reply::{self, Data, List, Result};
+use crate::http::reply::{self, Result};
 use crate::jobs::{admission, waiting};
-use crate::router::Routes;
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_run, list_runs)).routes(routes!(get_run)).routes(routes!(cancel_run))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewRun {
-    /// Run by Bash, as root. Give this or `prompt`.
-    #[schema(min_length = 1, max_length = 32_000)]
-    command: Option<String>,
-    /// The standard input of the Environment's harness.
-    #[schema(min_length = 1, max_length = 1_000_000)]
-    prompt: Option<String>,
-    /// Without one, a prompt gets a new Session.
-    session_id: Option<String>,
-    env: Option<BTreeMap<String, String>>,
-    /// As `env`, but encrypted until the Run ends, then erased, and masked in all that it prints.
-    #[schema(write_only)]
-    secret_env: Option<BTreeMap<String, String>>,
-    /// Absolute, or relative to `/workspace`.
-    cwd: Option<String>,
-    #[schema(minimum = 1, maximum = 86_400, default = 600)]
-    timeout_seconds: Option<i64>,
 }
 
 impl Check for NewRun {
@@ -65,30 +41,32 @@ impl Check for NewRun {
     }
 }
 
-impl NewRun {
-    /// The harness is the one that the Environment has when the Run is accepted.
-    async fn script(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
-        let command = match &self.command {
-            Some(command) => Some(command.clone()),
-            None => environments::setup(db, sandbox).await?.harness.map(|harness| harness.command),
-        };
-        Ok(Script {
-            command: command
-                .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
-            env: self.env.clone().unwrap_or_default(),
-            cwd: self.cwd.clone(),
-            timeout_seconds: self.timeout_seconds.unwrap_or(600).try_into()?,
-        })
-    }
+/// The harness is the one that the Environment has when the Run is accepted.
+async fn script_of(run: &NewRun, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
+    let command = match &run.command {
+        Some(command) => Some(command.clone()),
+        None => environments::setup(db, sandbox).await?.harness.map(|harness| harness.command),
+    };
+    Ok(Script {
+        command: command
+            .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
+        env: run.env.clone().unwrap_or_default(),
+        cwd: run.cwd.clone(),
+        timeout_seconds: run.timeout_seconds.unwrap_or(600).try_into()?,
+    })
+}
 
-    async fn session(&self, db: &mut PgConnection, environment: &EnvironmentId) -> Result<Option<SessionId>> {
-        let new = SessionId::random();
-        Ok(match (&self.session_id, &self.prompt) {
-            (Some(id), _) => Some(sessions::get(db, environment, id).await?.id),
-            (None, Some(_)) => sessions::create(db, environment, &new, None).await.map(|()| Some(new))?,
-            (None, None) => None,
-        })
-    }
+async fn session_of(
+    run: &NewRun,
+    db: &mut PgConnection,
+    environment: &EnvironmentId,
+) -> Result<Option<SessionId>> {
+    let new = SessionId::random();
+    Ok(match (&run.session_id, &run.prompt) {
+        (Some(id), _) => Some(sessions::get(db, environment, id).await?.id),
+        (None, Some(_)) => sessions::create(db, environment, &new, None).await.map(|()| Some(new))?,
+        (None, None) => None,
+    })
 }
 
 pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
@@ -105,7 +83,8 @@ async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun
     let (caller, body, id, job) = (&request.caller, &request.body, RunId::random(), JobId::random());
     let record = async |db: &mut PgConnection| {
         let sandbox = sandboxes::find_and_lock(db, caller.scope(), environment.as_str()).await?;
-        let (script, session) = (body.script(db, &sandbox).await?, body.session(db, &environment).await?);
+        let (script, session) =
+            (script_of(body, db, &sandbox).await?, session_of(body, db, &environment).await?);
         let run = runs::NewRun {
             id: &id,
             environment: &environment,

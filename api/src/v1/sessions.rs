@@ -1,15 +1,17 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::environments::sessions::{self, Session};
-use berm_core::id::{EnvironmentId, SessionId};
+use berm_core::environments::sessions;
+use berm_types::envelopes::{Data, List, OptionalName};
+use berm_types::id::{EnvironmentId, SessionId};
+use berm_types::runs::Session;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{OptionalName, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_session, list_sessions))

@@ -7,11 +7,11 @@ use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::response::Response;
 use berm_core::engine::sandboxes;
-use berm_core::failure::Failure;
-use berm_core::id::{EnvironmentId, SandboxId};
-use berm_core::rpc::Operation;
 use berm_protocol::agent::{Exit, Input, Reply, Size};
 use berm_protocol::link::{Channel, MESSAGE_LIMIT};
+use berm_protocol::rpc::Operation;
+use berm_types::failure::Failure;
+use berm_types::id::{EnvironmentId, SandboxId};
 use futures::{SinkExt, StreamExt};
 use serde::Deserialize;
 use tokio::sync::Notify;
@@ -24,8 +24,8 @@ use crate::http::body;
 use crate::http::check::{self, Check, Checked};
 use crate::http::input::{Id, Query};
 use crate::http::reply::Result;
-use crate::router::Routes;
 use crate::rpc;
+use crate::state::Routes;
 
 /// What a browser offers beside its token, so that there is a subprotocol to agree on.
 const SUBPROTOCOL: &str = "berm.terminal";

@@ -3,37 +3,28 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::accounts::{self, Scope, projects};
+use berm_core::accounts::tokens::{self, StoredToken};
+use berm_core::accounts::{self, projects};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes;
-use berm_core::id::{AppId, ProjectId, TokenId};
-use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
+use berm_core::engine::scope::Scope;
+use berm_types::accounts::{NewToken, Token};
+use berm_types::envelopes::{Data, Deleted, List};
+use berm_types::id::TokenId;
 use sqlx::PgConnection;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 const DEED: &str = "manages tokens";
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_token, list_tokens)).routes(routes!(get_token, revoke_token))
-}
-
-/// With neither id, the token is for the whole account.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct NewToken {
-    #[schema(min_length = 1, max_length = 100)]
-    name: String,
-    project_id: Option<ProjectId>,
-    app_id: Option<AppId>,
 }
 
 impl Check for NewToken {
@@ -43,36 +34,21 @@ impl Check for NewToken {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct Token {
-    id: TokenId,
-    name: String,
-    project_id: Option<ProjectId>,
-    app_id: Option<AppId>,
-    operator: bool,
-    created_at: DateTime<Utc>,
-    /// Only in the answer to the request that made it, and not to a retry of that.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token: Option<String>,
-}
-
-impl From<accounts::Token> for Token {
-    fn from(accounts::Token { id, name, scope, operator, created_at, .. }: accounts::Token) -> Self {
-        Self {
-            id,
-            name,
-            project_id: scope.narrowed_to(),
-            app_id: scope.narrowed_to(),
-            operator,
-            created_at,
-            token: None,
-        }
+fn without_secret(StoredToken { id, name, scope, operator, created_at, .. }: StoredToken) -> Token {
+    Token {
+        id,
+        name,
+        project_id: scope.narrowed_to(),
+        app_id: scope.narrowed_to(),
+        operator,
+        created_at,
+        token: None,
     }
 }
 
 async fn read(caller: &Caller, id: &TokenId) -> Result<Token> {
-    Ok(accounts::get_token(&mut *caller.db().await?, Some(caller.whole_account(DEED)?), id).await?.into())
+    let account = caller.whole_account(DEED)?;
+    Ok(without_secret(tokens::get(&mut *caller.db().await?, Some(account), id).await?))
 }
 
 /// Create a token for the account, a Project or an App
@@ -88,8 +64,7 @@ async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
             }
             _ => None,
         };
-        token =
-            Some(accounts::create_token(db, &id, &Scope { account_id, within }, &body.name, false).await?);
+        token = Some(tokens::create(db, &id, &Scope { account_id, within }, &body.name, false).await?);
         Ok(())
     };
     let receipt = request.once(Receipt::of(&id, None), record).await?;
@@ -103,9 +78,9 @@ async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
 #[utoipa::path(get, path = "/v1/tokens", tag = "Accounts", params(Paging), responses((status = 200, body = List<Token>)))]
 async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Token>>> {
     Ok(reply::list(
-        accounts::list_tokens(&caller.api.pool, Some(caller.whole_account(DEED)?), paging.window())
+        tokens::list(&caller.api.pool, Some(caller.whole_account(DEED)?), paging.window())
             .await?
-            .map(Token::from),
+            .map(without_secret),
     ))
 }
 
@@ -120,11 +95,11 @@ async fn get_token(caller: Caller, Id(id): Id<TokenId>, _: Query<Nothing>) -> Re
 async fn revoke_token(Id(id): Id<TokenId>, request: Mutation) -> Result<Response> {
     let account = request.caller.whole_account(DEED)?;
     let record = async |db: &mut PgConnection| {
-        let token = accounts::get_token(db, Some(account), &id).await?;
+        let token = tokens::get(db, Some(account), &id).await?;
         if token.operator {
             request.caller.require_operator("revokes an operator's")?;
         }
-        Ok(accounts::revoke_token(db, &token).await?)
+        Ok(tokens::revoke(db, &token).await?)
     };
     Ok(request.deleted(&request.once(Receipt::of(&id, None), record).await?).await)
 }

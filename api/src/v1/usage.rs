@@ -1,12 +1,14 @@
 use axum::Json;
-use berm_core::accounts::usage::{self, Balance, Usage};
-use berm_core::id::EnvironmentId;
+use berm_core::accounts::usage;
+use berm_types::accounts::{Balance, Usage};
+use berm_types::envelopes::{Data, List};
+use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_usage)).routes(routes!(get_balance))

@@ -3,20 +3,20 @@
 use axum::Json;
 use axum::response::Response;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::queue_stats::{self, QueueSample};
-use berm_core::engine::workers::{self, Worker};
-use berm_core::id::WorkerId;
-use serde::Deserialize;
+use berm_core::engine::{queue_stats, workers};
+use berm_core::workflows::recovery;
+use berm_types::envelopes::{Data, Deleted, List};
+use berm_types::id::WorkerId;
+use berm_types::workers::{Drain, QueueSample, Worker};
 use sqlx::PgConnection;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, Nothing, Paging, Query};
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::{Deleted, Routes};
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 const DEED: &str = "sees and manages workers";
 
@@ -27,14 +27,6 @@ pub fn routes() -> Routes {
         .routes(routes!(drain_worker))
         .routes(routes!(undrain_worker))
         .routes(routes!(get_queue))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Drain {
-    /// Past it, commands and Runs are killed, checkpointed and `interrupted`. Without one they finish.
-    #[schema(minimum = 0, maximum = 86_400)]
-    deadline_seconds: Option<i64>,
 }
 
 impl Check for Drain {
@@ -89,7 +81,9 @@ async fn undrain_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Respo
 /// Forget a worker that is drained or lost. If its process still runs, it exits
 #[utoipa::path(delete, path = "/v1/workers/{id}", tag = "Workers", responses((status = 200, body = Data<Deleted>)))]
 async fn delete_worker(Id(id): Id<WorkerId>, request: Mutation) -> Result<Response> {
-    Ok(request.deleted(&change(&request, &id, async |db| workers::delete(db, &id).await).await?).await)
+    Ok(request
+        .deleted(&change(&request, &id, async |db| recovery::delete_worker(db, &id).await).await?)
+        .await)
 }
 
 /// Read how many jobs waited and ran, for each 10 seconds of the last hour, newest first

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use berm_core::id::CommitId;
+use berm_types::id::CommitId;
 use clap::{Subcommand, value_parser};
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use berm_core::id::{CheckpointId, RunId};
+use berm_types::id::{CheckpointId, RunId};
 use clap::{Args, Subcommand};
-
 use serde_json::{Value, json};
 
 use super::api::{Api, described, with_query};

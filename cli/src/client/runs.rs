@@ -16,7 +16,7 @@ use super::{Client, jobs, object, pair, text};
 /// As `timeout` and the shell have them.
 const TIMED_OUT: u8 = 124;
 pub const CANCELLED: u8 = 130;
-const OUTPUT_LIMIT: usize = berm_core::environments::runs::RECORD_LIMIT;
+const OUTPUT_LIMIT: usize = berm_types::runs::OUTPUT_LIMIT_BYTES;
 
 #[derive(Args)]
 pub struct Command {

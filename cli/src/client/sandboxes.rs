@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use berm_core::id::{AppId, EnvironmentId};
+use berm_types::id::{AppId, EnvironmentId};
 use clap::{Args, Subcommand, value_parser};
 use reqwest::Method;
 use serde_json::{Value, json};

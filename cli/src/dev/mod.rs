@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::engine::images;
-use berm_core::store::Store;
+use berm_storage::Store;
+use berm_types::images::ImageName;
 use berm_worker::drivers::Choice;
 use berm_worker::sys::files;
 use clap::{ArgMatches, Args, value_parser};
@@ -108,7 +109,7 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
 /// Keeps the default image that the installation has, if that can still be read.
 async fn provide_image(options: &Options, pool: &PgPool, store: &Store) -> Result<()> {
     let (cache, mut kept) = (&options.worker.cache, None);
-    if let Some(digest) = images::resolve(&mut *pool.acquire().await?, images::DEFAULT).await? {
+    if let Some(digest) = images::resolve(&mut *pool.acquire().await?, ImageName::DEFAULT).await? {
         match cache.image(store, &digest).await {
             Ok(file) => kept = Some((digest, file)),
             Err(error) => tracing::warn!("new sandboxes get a new default image, because {error}"),
@@ -118,6 +119,6 @@ async fn provide_image(options: &Options, pool: &PgPool, store: &Store) -> Resul
         Some(kept) => kept,
         None => cache.default_image(false).await?,
     };
-    let image = images::upload_as(pool, store, digest, &file).await?;
-    images::record(&mut *pool.acquire().await?, &Default::default(), &image).await
+    images::upload_as(pool, store, &digest, &file).await?;
+    images::record(&mut *pool.acquire().await?, &ImageName::default(), &digest).await
 }

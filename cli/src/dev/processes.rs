@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use berm_core::engine::workers;
 use berm_worker::sys::programs;
 use rustix::process::{Pid, Signal, kill_process};
 use sqlx::PgPool;
@@ -89,9 +90,7 @@ impl Processes {
 
     /// Whether each worker has registered. A role that dies this early would only die again.
     pub async fn are_ready(&mut self, pool: &PgPool) -> Result<bool> {
-        let select =
-            "SELECT pid FROM workers WHERE (status = 'ready' OR drain) AND heartbeat_at + lease > now()";
-        let registered: Vec<i32> = sqlx::query_scalar(select).fetch_all(pool).await?;
+        let registered = workers::registered_pids(pool).await?;
         let mut ready = true;
         for Process { role, child, .. } in &mut self.roles {
             ensure!(child.try_wait()?.is_none(), "the {} did not start; the cause is above", role.name());

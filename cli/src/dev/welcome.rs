@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use berm_core::accounts::{self, Scope};
-use berm_core::id::TokenId;
+use berm_core::accounts::{self, tokens};
+use berm_core::engine::scope::Scope;
+use berm_types::id::TokenId;
 use berm_worker::drivers::Choice;
 use berm_worker::sys::{files, programs};
 use sqlx::PgPool;
@@ -27,11 +28,11 @@ fn url(mut address: SocketAddr) -> String {
 pub async fn publish(pool: &PgPool, data_dir: &Path, address: SocketAddr) -> Result<Login> {
     let file = data_dir.join(connection::FILE);
     let token = match Login::read(&file) {
-        Ok(Login { token, .. }) if accounts::authenticate(pool, &token).await?.is_some() => token,
+        Ok(Login { token, .. }) if tokens::authenticate(pool, &token).await?.is_some() => token,
         _ => {
             accounts::create(pool, ACCOUNT).await?;
             let account = accounts::find(pool, ACCOUNT).await?.context("the account is gone")?;
-            accounts::create_token(
+            tokens::create(
                 &mut *pool.acquire().await?,
                 &TokenId::random(),
                 &Scope::of(&account.id),

@@ -1,50 +1,27 @@
-//! What the API, the worker and the scheduler share: ids, lifecycle rules, job types, SQL and the
-//! checkpoint format.
+//! The SQL and the rules that the API, the worker and the scheduler share. It has five layers, and each
+//! imports only from those above it in this list:
 //!
-//! A function that takes a [`sandboxes::Sandbox`] and a connection expects a transaction in which
+//! 1. [`db`]: connections, migrations, paging and the master key.
+//! 2. [`engine`]: sandboxes, jobs, placement and checkpoints. It knows nothing of Apps, Runs or deployments.
+//! 3. [`accounts`]: tokens, Projects and usage.
+//! 4. [`environments`] and [`apps`]: the two products. Neither imports the other.
+//! 5. [`workflows`]: what each kind of job does to the rows of the layers before.
+//!
+//! A function that takes a [`engine::sandboxes::Sandbox`] and a connection expects a transaction in which
 //! that sandbox's row is locked.
 //!
-//! A statement names the columns that it returns. One that returned `*` would fail in every running
-//! process once a migration had added a column, because Postgres fixes its shape when it is prepared.
-
-#[macro_use]
-mod names;
-
-/// The condition that the sandbox `s` is in the [`accounts::Scope`] whose two parts are bound at
-/// these positions.
-macro_rules! in_scope {
-    ($account:literal, $within:literal) => {
-        concat!(
-            " s.account_id = $",
-            $account,
-            " AND ($",
-            $within,
-            "::text IS NULL OR $",
-            $within,
-            " IN (s.owner_id, s.project_id, s.app_id)) "
-        )
-    };
-}
-
-/// Begins a statement by noting activity of the sandbox `$1`.
-macro_rules! touch {
-    () => {
-        "WITH touched AS (UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms') "
-    };
-}
+//! Every statement names the columns that it returns. Postgres fixes a statement's shape when it is prepared,
+//! so one that returned `*` would fail in every running process once a migration had added a column.
 
 pub mod accounts;
 pub mod apps;
 pub mod db;
 pub mod engine;
 pub mod environments;
-pub mod failure;
-pub mod id;
-pub mod manifest;
-pub mod network;
-pub mod rpc;
-pub mod store;
 pub mod workflows;
+
+/// Makes Cargo compile the queries again when `ops/sqlx` asks for their data.
+const _: Option<&str> = option_env!("SQLX_OFFLINE_DIR");
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -5,4 +5,6 @@ pub mod files;
 pub mod link;
 pub mod masking;
 pub mod paths;
+#[cfg(feature = "rpc")]
+pub mod rpc;
 pub mod tarballs;

@@ -10,8 +10,8 @@ use std::sync::atomic::AtomicBool;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_core::environments::Repository as Source;
-use berm_core::network::Outlet;
+use berm_net::outlet::Outlet;
+use berm_types::environments::Repository as Source;
 use gix::index::entry::Mode;
 use gix::protocol::handshake::Ref;
 use gix::remote::Direction;

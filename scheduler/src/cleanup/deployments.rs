@@ -2,13 +2,15 @@
 
 use anyhow::Result;
 use berm_core::apps::deployments;
-use berm_core::engine::sandboxes;
+use berm_core::workflows::deletion;
 use sqlx::PgPool;
 
+use crate::locking::{BATCH, lock};
+
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    for id in deployments::retired(pool, crate::BATCH).await? {
-        let Some((mut db, sandbox)) = crate::lock(pool, &id).await? else { continue };
-        sandboxes::delete(&mut db, &sandbox).await?;
+    for id in deployments::retired_sandboxes(pool, BATCH).await? {
+        let Some((mut db, sandbox)) = lock(pool, &id).await? else { continue };
+        deletion::delete_sandbox(&mut db, &sandbox).await?;
         db.commit().await?;
     }
     Ok(())

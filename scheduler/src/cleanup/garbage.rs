@@ -1,36 +1,40 @@
 //! Collects garbage in the store and the database, in one scheduler at a time.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use berm_core::accounts;
-use berm_core::engine::{garbage, images};
-use berm_core::manifest::Shelf;
-use berm_core::store::Store;
+use berm_core::engine::{garbage, images, retention};
+use berm_storage::Store;
+use berm_storage::manifest::AccountStore;
 use chrono::{DateTime, Utc};
 use sqlx::PgPool;
 
-use super::history;
-use crate::Settings;
+use crate::settings::Settings;
 
 pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
-    let claim =
-        "UPDATE installation SET collected_at = now() WHERE collected_at + interval '1 s' * $1 < now()
-                 RETURNING now() - interval '1 s' * $2";
-    let claim = sqlx::query_scalar(claim)
-        .bind(i64::from(settings.garbage_seconds))
-        .bind(i64::from(settings.grace_seconds));
-    let Some::<DateTime<Utc>>(old) = claim.fetch_optional(pool).await? else { return Ok(()) };
-    // A fault in one part must not keep the others from their turn.
-    let mut outcome = history::forget(pool).await.and(images::collect(pool, store, old).await);
+    let period = Duration::from_secs(settings.garbage_seconds.into());
+    let grace = Duration::from_secs(settings.grace_seconds.into());
+    let Some(grace_began) = garbage::claim_collection(pool, period, grace).await? else { return Ok(()) };
+
+    // A fault in one step must not keep the others from running. The first fault is reported.
+    let mut results =
+        vec![retention::forget_old_rows(pool).await, images::collect(pool, store, grace_began).await];
     for account in accounts::list(pool).await? {
-        let freed = garbage::collect(pool, Shelf { store, account: &account.id }, old).await;
-        let freed = freed.with_context(|| {
-            format!(
-                "the garbage of {} was not collected; `berm verify` names any damaged checkpoint",
-                account.id
-            )
-        });
-        outcome =
-            outcome.and(freed.map(|bytes| metrics::counter!("berm_collected_bytes_total").increment(bytes)));
+        results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
     }
-    outcome
+    results.into_iter().collect()
+}
+
+async fn collect_account(
+    pool: &PgPool,
+    account_store: AccountStore<'_>,
+    grace_began: DateTime<Utc>,
+) -> Result<()> {
+    let account = account_store.account;
+    let freed = garbage::collect(pool, account_store, grace_began).await.with_context(|| {
+        format!("the garbage of {account} was not collected; `berm verify` names any damaged checkpoint")
+    })?;
+    metrics::counter!("berm_collected_bytes_total").increment(freed);
+    Ok(())
 }

@@ -2,43 +2,41 @@
 //! after its running job, and the jobs behind that are placed anew.
 
 use anyhow::Result;
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, JobKind, Work};
-use berm_core::engine::placement;
-use berm_core::id::{JobId, SandboxId, WorkerId};
+use berm_core::engine::{due, jobs, placement};
+use berm_core::workflows::submit;
+use berm_core::workflows::work::Work;
+use berm_types::events::Reason;
+use berm_types::jobs::JobKind;
 use sqlx::PgPool;
 
+use crate::locking::{BATCH, lock, withdraw_stops};
+
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    // After a stop that failed, as when the store is away, the next waits a while.
-    let select = "SELECT s.id, w.id FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE drain AND status <> 'lost'
-                    AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND ahead AND kind = 'stop' AND (
-                        finished_at IS NULL OR status = 'failed' AND finished_at > now() - interval '5 s'))
-                  LIMIT $1";
-    for (id, worker) in
-        sqlx::query_as::<_, (SandboxId, WorkerId)>(select).bind(crate::BATCH).fetch_all(pool).await?
-    {
-        let Some((mut db, sandbox)) = crate::lock(pool, &id).await? else { continue };
-        let is_leaving =
-            jobs::queue(&mut db, &id).await?.iter().any(|job| job.ahead && job.kind == JobKind::Stop);
-        if sandbox.worker_id == Some(worker) && !is_leaving {
-            jobs::submit(&mut db, &sandbox, &JobId::random(), &Work::Stop { reason: Reason::Drain }).await?;
+    queue_stops(pool).await?;
+    kill_jobs_past_deadline(pool).await?;
+    withdraw_stops(pool, due::needless_drain_stops(pool).await?).await
+}
+
+async fn queue_stops(pool: &PgPool) -> Result<()> {
+    for placed in due::sandboxes_to_drain(pool, BATCH).await? {
+        let Some((mut db, sandbox)) = lock(pool, &placed.id).await? else { continue };
+        let queue = jobs::queue(&mut db, &sandbox.id).await?;
+        let is_leaving = queue.iter().any(|job| job.ahead && job.kind == JobKind::Stop);
+        if sandbox.worker_id == Some(placed.worker_id) && !is_leaving {
+            submit::submit_internal(&mut db, &sandbox, &Work::Stop { reason: Reason::Drain }).await?;
             db.commit().await?;
         }
     }
+    Ok(())
+}
 
-    let select = "SELECT s.id, j.id FROM jobs j JOIN sandboxes s ON s.id = sandbox_id JOIN workers w ON w.id = s.worker_id
-                  WHERE drain_deadline < now() AND finished_at IS NULL AND j.status = 'running'
-                    AND kind IN ('command', 'run') AND NOT cancel_requested";
-    for (id, job) in sqlx::query_as::<_, (SandboxId, JobId)>(select).fetch_all(pool).await? {
-        let Some((mut db, sandbox)) = crate::lock(pool, &id).await? else { continue };
-        let update = "UPDATE jobs SET cancel_requested = true, overdue = true WHERE id = $1 AND finished_at IS NULL AND NOT cancel_requested";
-        if sqlx::query(update).bind(job).execute(&mut *db).await?.rows_affected() == 1 {
+async fn kill_jobs_past_deadline(pool: &PgPool) -> Result<()> {
+    for job in due::jobs_past_drain_deadline(pool).await? {
+        let Some((mut db, sandbox)) = lock(pool, &job.sandbox_id).await? else { continue };
+        if jobs::request_kill_for_drain(&mut db, &job.id).await? {
             placement::dispatch(&mut db, &sandbox).await?;
             db.commit().await?;
         }
     }
-
-    let select = "SELECT s.id FROM jobs j JOIN sandboxes s ON s.id = sandbox_id LEFT JOIN workers w ON w.id = s.worker_id
-                  WHERE finished_at IS NULL AND j.status = 'queued' AND work ->> 'reason' = 'drain' AND drain IS NOT true";
-    crate::withdraw_stops(pool, select).await
+    Ok(())
 }

@@ -42,7 +42,7 @@ fn a_real_project_is_imported_searched_edited_restored_and_exported_intact() {
 fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
     let ((_berm, app), folder) = (start(), tempfile::tempdir().unwrap());
     bash(&folder, "mkdir -p in/{a,empty,dist,was-file,.git,.agents/skills/judt-apps}; cd in; echo new >a/both; ln a/both twin; ln -s /etc link
-        touch .env dist/x .git/config .agents/skills/judt-apps/SKILL.md was-folder; chmod 600 twin; chmod 700 empty; touch -d @1000000000 twin
+        touch .env dist/x .git/config .agents/skills/judt-apps/SKILL.md was-folder; chmod 600 twin; chmod 700 empty; touch -d @1000000000 twin was-folder
         tar -czf ../in.tgz . ./twin; zcat ../in.tgz | pzstd -q >../in.zst");
     app.sh("mkdir -p a old/node_modules gone/deep was-folder; echo old >a/both; touch a/mine old/{x,node_modules/y} gone/deep/z was-file was-folder/w; echo hush >.env");
     let list = "find . -path ./.git -prune -o -path ./.agents -prune -o ! -type d -print | sort | xargs";
@@ -57,9 +57,11 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
         "./.env ./a/both ./a/mine ./gone/deep/z ./link ./old/node_modules/y ./old/x ./twin ./was-folder"
     );
     assert_eq!(
-        app.sh("cat a/both .env; stat -c '%U %a %h %Y' twin; stat -c %a empty"),
-        "new\nhush\neditor 600 2 1000000000\n700"
+        app.sh("cat a/both .env; stat -c '%U %a %h' twin; stat -c %a empty"),
+        "new\nhush\neditor 600 2\n700"
     );
+    // A new file keeps the archive's time. One whose content has changed is newer than what was built before.
+    assert_eq!(app.sh("stat -c %Y was-folder; find a/both -newer old/x"), "1000000000\na/both");
 
     app.sh("rm -r was-*; mkdir was-folder; touch was-file was-folder/w");
     import(&app, "?replace=true", &folder.path().join("in.zst")).expect(200);

@@ -90,10 +90,10 @@ fn a_git_project_arrives_whole_and_copying_costs_neither_side_a_commit() {
         user.sh("berm run box 'git status --short; ls build; git -C inner log --format=%s'"),
         "?? inner/\nkept\nnested"
     );
-    user.fails("berm env create tree --from tree", 0, "is not copied");
+    user.sh("berm env create tree --from tree");
     assert_eq!(
         user.sh("berm run tree ls -A . build | xargs"),
-        ".: .env.example .gitignore build build: kept"
+        ".: .env.example .git .gitignore build build: kept"
     );
     user.fails("berm app create app --from p --all", 0, "names: .env.example\n");
 

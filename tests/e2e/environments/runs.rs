@@ -108,10 +108,10 @@ fn git_applies_a_runs_patch_also_in_a_fork() {
     let setup =
         r"seq 50 >text; printf 'a\0b' >binary; touch gone mode; ln -s text link; echo '*.log' >.gitignore";
     let change = r"sed -i 's/^2$/two/;$d' text; printf 'no end' >>text; printf '\0c' >>binary; rm gone; chmod +x mode; ln -sf mode link
-        mkdir -p 'd é'; seq 100000 >'d é/new file'";
+        mkdir -p 'd é'; seq 100000 >'d é/new file'; head -c 2M /dev/zero >large";
     source.sh(setup);
     let environment = source.fork();
-    let run = environment.run(&format!("{change}; touch a.log; head -c 2M /dev/zero >large"));
+    let run = environment.run(&format!("{change}; touch a.log"));
     assert_eq!(
         column(&run["diff"]["files"], "path"),
         ["binary", "d é/new file", "gone", "large", "link", "mode", "text"]

@@ -15,7 +15,7 @@ fn processes_that_share_only_postgres_and_a_bucket_serve_each_others_work() {
     let (second, environment) = (berm.start_api("second-api"), berm.environment());
 
     // Both are past the size at which an object is sent in parts.
-    let content = berm_core::id::random_text(1000).repeat(12_000);
+    let content = berm_types::id::random_text(1000).repeat(12_000);
     environment.request("PUT", "/files/large").body("text/plain", content.clone()).send().expect(200);
     let run = environment.run("cat large");
     berm.stop_worker(1);

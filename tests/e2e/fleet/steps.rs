@@ -110,7 +110,7 @@ impl Rig {
             }
         };
         let job = wait_for("a job that succeeds", || {
-            let key = berm_core::id::random_text(20);
+            let key = berm_types::id::random_text(20);
             let send =
                 || self.client.post(path, body.clone()).key(&key).header("Prefer", "respond-async").send();
             let id =

@@ -79,7 +79,7 @@ impl Request {
     }
 
     pub fn fresh_key(self) -> Self {
-        self.key(&berm_core::id::random_text(20))
+        self.key(&berm_types::id::random_text(20))
     }
 
     pub fn json(self, body: &Value) -> Self {

@@ -88,7 +88,7 @@ impl Cluster {
 
     /// A client with an ordinary token of a new account.
     pub fn stranger(&self) -> Client {
-        let account = output_of(&mut self.berm(&["account", "create", &berm_core::id::random_text(8)]));
+        let account = output_of(&mut self.berm(&["account", "create", &berm_types::id::random_text(8)]));
         self.with_token(&output_of(&mut self.berm(&["token", "create", "--account", &account])))
     }
 

@@ -44,7 +44,7 @@ INDEX
 
 # The certificate is not for forged.test.
 certify() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "$@" 2>/dev/null; }
-certify -keyout ca-key.pem -out ca.pem -subj /CN=tests
+certify -keyout ca-key.pem -out ca.pem -subj /CN=tests -addext keyUsage=keyCertSign
 certify -keyout key.pem -out cert.pem -subj /CN=origin -CA ca.pem -CAkey ca-key.pem -addext basicConstraints=critical,CA:FALSE \
   -addext 'subjectAltName=DNS:a.test,DNS:*.a.test,DNS:b.test,DNS:git.test,DNS:registry.test,DNS:hidden.example'
 

@@ -9,14 +9,14 @@ pub mod profile;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
-use berm_core::environments::runs::{Change, ChangedFile, Diff};
-use berm_core::failure::Failure;
 use berm_protocol::agent::{
     self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
 };
 use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, Refusal, Refused};
 use berm_protocol::link::{Channel, Client, PIECE_BYTES};
 use berm_sandbox_os::volume::Filesystem;
+use berm_types::failure::Failure;
+use berm_types::runs::{Change, ChangedFile, Diff};
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};

@@ -2,8 +2,9 @@
 
 use std::time::SystemTime;
 
-use berm_core::engine::sandboxes::{Profile, Resources};
+use berm_core::engine::sandboxes::Profile;
 use berm_protocol::agent::{Prepare, TaskLimits, User};
+use berm_types::sandboxes::Resources;
 
 /// The clock and the entropy are of this moment, so make it anew for each guest.
 pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {

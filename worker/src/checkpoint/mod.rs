@@ -6,11 +6,12 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berm_core::engine::checkpoints::{CheckpointKind, Label};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::AccountId;
-use berm_core::manifest::{Shelf, Stored};
+use berm_core::engine::checkpoints::Label;
 use berm_protocol::agent::Written;
+use berm_storage::manifest::{AccountStore, StoredVolume};
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::AccountId;
 use tokio::time::{MissedTickBehavior, interval_at};
 
 pub use self::pending::PendingCheckpoint;
@@ -83,7 +84,7 @@ impl<'a> Checkpointer<'a> {
         let (stored, snapshot) = match (guest.flush().await?, volume.manifest()) {
             (Written::Damaged, _) => bail!(VolumeDamaged),
             (Written::Nothing, Some(manifest)) if !is_unconfirmed => {
-                (Stored::existing(manifest.into()), None)
+                (StoredVolume::existing(manifest.into()), None)
             }
             _ => {
                 let (stored, snapshot) = self.store_changes(&volume).await?;
@@ -102,13 +103,13 @@ impl<'a> Checkpointer<'a> {
         })
     }
 
-    async fn store_changes(self, volume: &Volume) -> Result<(Stored, StoredSnapshot)> {
+    async fn store_changes(self, volume: &Volume) -> Result<(StoredVolume, StoredSnapshot)> {
         let host = self.host;
         self.guest.saves.state().volume_will_be_frozen();
         let snapshot = self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?;
 
-        let shelf = Shelf { store: &host.store, account: self.account };
-        let storing = host.lease.timeout(STORE_LIMIT, host.volumes.store(shelf, volume, snapshot));
+        let account_store = AccountStore { store: &host.store, account: self.account };
+        let storing = host.lease.timeout(STORE_LIMIT, host.volumes.store(account_store, volume, snapshot));
         let (stored, snapshot) = storing.await.context("write to the store in time")??;
 
         let bytes = stored.packs.iter().map(|(_, bytes)| bytes.unsigned_abs()).sum();

@@ -1,10 +1,11 @@
 //! A checkpoint whose data is in the store, and whose row is yet to be committed.
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::{self, Checkpoint, Label};
+use berm_core::engine::checkpoints::{self, Label};
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::id::{AccountId, CheckpointId};
-use berm_core::manifest::Stored;
+use berm_storage::manifest::StoredVolume;
+use berm_types::checkpoints::Checkpoint;
+use berm_types::id::{AccountId, CheckpointId};
 use sqlx::PgConnection;
 use tokio::sync::MutexGuard;
 
@@ -18,7 +19,7 @@ pub struct PendingCheckpoint<'a> {
     pub(super) account: &'a AccountId,
     pub(super) saves: &'a SaveTracker,
     pub(super) volume: MutexGuard<'a, Volume>,
-    pub(super) stored: Stored,
+    pub(super) stored: StoredVolume,
     /// `None` if nothing was written since the last checkpoint.
     pub(super) snapshot: Option<StoredSnapshot>,
     pub(super) attempt: Attempt,

@@ -6,8 +6,7 @@ use std::io::{self, Cursor, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use berm_core::engine::images;
-use berm_core::store::Store;
+use berm_storage::{Store, images};
 use clap::Args;
 use cpio::newc::ModeFileType;
 use tempfile::NamedTempFile;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use berm_core::id::AccountId;
-use berm_core::manifest::{self, Shelf};
+use berm_storage::manifest::{self, AccountStore};
+use berm_types::id::AccountId;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
@@ -26,16 +26,16 @@ impl Volumes {
         self.pool.root.join("cached").join(format!("{account}-{manifest}"))
     }
 
-    pub(super) async fn fetch(&self, shelf: Shelf<'_>, manifest: &str) -> Result<Arc<File>> {
-        self.through_cache(&self.cached(shelf.account, manifest), async {
-            match self.rebuild(shelf.account, manifest).await {
+    pub(super) async fn fetch(&self, account_store: AccountStore<'_>, manifest: &str) -> Result<Arc<File>> {
+        self.through_cache(&self.cached(account_store.account, manifest), async {
+            match self.rebuild(account_store.account, manifest).await {
                 Ok(Some(rebuilt)) => return Ok(rebuilt),
                 Ok(None) => {}
                 Err(error) => tracing::info!("a cached checkpoint was not rebuilt: {error:#}"),
             }
             metrics::counter!("berm_checkpoint_fetches_total").increment(1);
             let target = self.partial()?;
-            manifest::restore(shelf, manifest, Arc::new(target.reopen()?)).await.map(|()| target)
+            manifest::restore(account_store, manifest, Arc::new(target.reopen()?)).await.map(|()| target)
         })
         .await
     }

@@ -22,10 +22,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use berm_core::engine::sandboxes::{Resources, Sandbox};
-use berm_core::id::SandboxId;
-use berm_core::manifest::Shelf;
-use berm_core::store::Store;
+use berm_core::engine::sandboxes::Sandbox;
+use berm_storage::Store;
+use berm_storage::manifest::AccountStore;
+use berm_types::id::SandboxId;
+use berm_types::sandboxes::Resources;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
@@ -199,7 +200,7 @@ impl Volumes {
     ) -> Result<Volume> {
         let base = match &sandbox.manifest {
             Some(manifest) => {
-                let file = self.fetch(Shelf { store, account: &sandbox.account_id }, manifest).await?;
+                let file = self.fetch(AccountStore { store, account: &sandbox.account_id }, manifest).await?;
                 Some(Base { file, claim: None })
             }
             None => None,

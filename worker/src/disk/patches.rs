@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
-use berm_core::manifest::CHUNK_BYTES;
 use berm_sandbox_os::sys::ioctl;
+use berm_storage::manifest::CHUNK_BYTES;
 use linux_raw_sys::general::file_clone_range;
 use linux_raw_sys::ioctl::FICLONERANGE;
 use rustix::buffer::spare_capacity;

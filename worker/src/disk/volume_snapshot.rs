@@ -9,8 +9,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use berm_core::id::AccountId;
-use berm_core::manifest::{self, Shelf, Stored};
+use berm_storage::manifest::{self, AccountStore, StoredVolume};
+use berm_types::id::AccountId;
 use tempfile::NamedTempFile;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::block_in_place;
@@ -63,14 +63,15 @@ impl Volumes {
     /// Stores what differs between `still` and the last committed checkpoint.
     pub async fn store(
         &self,
-        shelf: Shelf<'_>,
+        account_store: AccountStore<'_>,
         volume: &Volume,
         still: VolumeSnapshot,
-    ) -> Result<(Stored, StoredSnapshot)> {
+    ) -> Result<(StoredVolume, StoredSnapshot)> {
         volume.compaction.note_changes(still.changed.len());
         let stored =
-            manifest::save(shelf, volume.manifest(), Arc::new(still.file.reopen()?), &still.changed).await?;
-        let usage = self.claims.on(&self.cached(shelf.account, &stored.manifest)).lock_owned().await;
+            manifest::save(account_store, volume.manifest(), Arc::new(still.file.reopen()?), &still.changed)
+                .await?;
+        let usage = self.claims.on(&self.cached(account_store.account, &stored.manifest)).lock_owned().await;
         Ok((stored, StoredSnapshot(still, usage)))
     }
 

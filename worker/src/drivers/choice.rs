@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use berm_core::engine::sandboxes::Isolation;
+use berm_types::sandboxes::Isolation;
 
 use super::Driver;
 use super::container::{self, Containers};

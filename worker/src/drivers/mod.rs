@@ -13,10 +13,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
-use berm_core::engine::sandboxes::Resources;
 use berm_protocol::agent::{GREETING, Prepare};
 use berm_sandbox_os::gate::Gate;
 use berm_sandbox_os::volume::Filesystem;
+use berm_types::sandboxes::Resources;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use berm_core::db::master_key::MasterKey;
-use berm_core::id::AccountId;
+use berm_types::id::AccountId;
 use chrono::{Datelike, Utc};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berm_core::engine::events::Reason;
-use berm_core::network::Route;
+use berm_net::outlet::Route;
 use berm_protocol::link::{Duplex, relay};
+use berm_types::events::Reason;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::rustls::server::Acceptor;
 
@@ -67,8 +67,9 @@ async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 's
         }
         _ => false,
     };
-    let has_credentials =
-        |rules: &berm_core::network::Rules| is_https && rules.headers_for(&target.host).next().is_some();
+    let has_credentials = |rules: &berm_core::environments::network_rules::Rules| {
+        is_https && rules.headers_for(&target.host).next().is_some()
+    };
     if has_credentials(&egress.rules.borrow()) {
         let (reader, writer) = tokio::io::split(guest);
         let replayed = tokio::io::join(Cursor::new(sent).chain(reader), writer);

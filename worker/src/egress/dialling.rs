@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
-use berm_core::network::{Route, forwarding, keep_alive};
+use berm_net::outlet::Route;
+use berm_net::{forwarding, keep_alive};
 use berm_protocol::link::{Duplex, Socket};
 use bytes::Bytes;
 use http_body_util::Empty;

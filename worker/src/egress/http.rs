@@ -6,9 +6,10 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berm_core::engine::events::Reason;
-use berm_core::network::{Route, forwarding};
+use berm_net::forwarding;
+use berm_net::outlet::Route;
 use berm_protocol::link::{Duplex, PIECE_BYTES};
+use berm_types::events::Reason;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::future::BoxFuture;

@@ -11,11 +11,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use berm_core::engine::events::Reason;
-use berm_core::network::{NoRoute, Outlet, Rules, normal_domain};
+use berm_core::environments::network_rules::Rules;
+use berm_net::domains::normal_domain;
+use berm_net::outlet::{NoRoute, Outlet};
 use berm_protocol::agent::Wish;
 use berm_protocol::link::Duplex;
 use berm_sandbox_os::gate::{CONNECTION_LIMIT, Gate, LOOKUP_LIMIT};
+use berm_types::events::Reason;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
@@ -125,7 +127,7 @@ impl Egress {
     }
 
     fn report(&self, reason: Reason, target: &str) {
-        metrics::counter!("berm_egress_refusals_total", "reason" => <&str>::from(reason)).increment(1);
+        metrics::counter!("berm_egress_refusals_total", "reason" => reason.as_str()).increment(1);
         let (mut reported, refusal) =
             (self.reported.lock().unwrap_or_else(PoisonError::into_inner), format!("{reason} {target}"));
         reported.retain(|_, at| at.elapsed() < REPORT_EVERY);

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use berm_core::apps::commits::{Head, Heads};
-use berm_core::failure::{Code, Failure};
 use berm_protocol::agent::{Exec, Exit, Role};
 use berm_protocol::masking::Masker;
+use berm_types::failure::{Code, Failure};
 
 use crate::agent::{Agent, Content};
 use crate::errors::catch_failure;
@@ -28,7 +28,7 @@ pub struct Printed {
 
 pub struct Git<'a> {
     pub agent: &'a Agent,
-    pub secrets: berm_core::apps::secrets::Values,
+    pub secrets: berm_core::db::master_key::SecretValues,
 }
 
 fn step(name: &str, argument: &str, output_limit: usize) -> Exec {

@@ -1,9 +1,12 @@
 //! An Environment's explicit checkpoints, and its forks.
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::{CheckpointKind, Label};
-use berm_core::engine::jobs::{self, Ending, Job};
+use berm_core::engine::checkpoints::Label;
+use berm_core::engine::jobs::{self, Job};
 use berm_core::environments::forks::{self, Fork};
+use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
+use berm_types::checkpoints::CheckpointKind;
 
 use super::context::JobContext;
 
@@ -12,7 +15,7 @@ pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> R
     let label = Label { name: name.map(String::from), ..Label::new(CheckpointKind::Manual) };
     fenced!(cx.db, |db, sandbox| {
         let checkpoint = pending.record(db, sandbox, &label).await?;
-        jobs::end(db, job, Ending::success(sandbox, 201, &checkpoint)?).await?
+        finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?
     })?;
     pending.committed();
     Ok(())
@@ -24,8 +27,8 @@ pub async fn fork(cx: &JobContext<'_>, job: &Job, fork: &Fork) -> Result<()> {
         cx.checkpointer().save_if_unsaved(CheckpointKind::Fork).await?;
     }
     fenced!(cx.db, |db, source| {
-        if jobs::is_open(db, job).await? {
-            forks::settle(db, source, job, fork).await?;
+        if jobs::is_unfinished(db, &job.id).await? {
+            finish::fork(db, source, job, fork).await?;
         }
     })
 }

@@ -1,15 +1,18 @@
 //! An App's commands.
 
 use anyhow::Result;
-use berm_core::apps::commands::{self, ExecStatus, Execution, OUTPUT_LIMIT, Output};
 use berm_core::apps::secrets;
 use berm_core::db::master_key::MasterKey;
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, Job, JobStatus, Script, Work};
+use berm_core::engine::executions::{self, Execution, OUTPUT_LIMIT, Output};
+use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::id::CommandId;
-use berm_core::workflows::recovery;
+use berm_core::workflows::work::{Script, Work};
+use berm_core::workflows::{finish, recovery};
 use berm_protocol::masking::Masker;
+use berm_types::events::Reason;
+use berm_types::id::CommandId;
+use berm_types::jobs::JobStatus;
+use berm_types::runs::ExecStatus;
 use sqlx::PgConnection;
 
 use super::context::JobContext;
@@ -29,7 +32,7 @@ pub(super) async fn run(cx: &JobContext<'_>, job: &Job, id: &CommandId, script: 
     let is_cut = raw.len() == RAW_OUTPUT_LIMIT;
     fenced!(cx.db, |db, sandbox| {
         let output = mask_output(db, &cx.host.key, sandbox, &raw, is_cut).await?;
-        commands::settle(db, job, id, &Execution { output, ..ended.clone() }).await?
+        finish::command(db, job, id, &Execution { output, ..ended.clone() }).await?
     })?;
     live.command().take();
     Ok(())
@@ -43,13 +46,13 @@ pub async fn interrupt(
     raw: &[u8],
     reason: Reason,
 ) -> Result<()> {
-    for job in jobs::open(db, &sandbox.id).await? {
-        if let (Work::Command { id, .. }, JobStatus::Running) = (&job.work, job.status) {
+    for job in jobs::unfinished(db, &sandbox.id).await? {
+        if let (Work::Command { id, .. }, JobStatus::Running) = (&Work::of(&job)?, job.status) {
             let mut output = mask_output(db, key, sandbox, raw, true).await?;
             output.truncated = raw.len() > OUTPUT_LIMIT;
             let error = Some(recovery::interruption(recovery::cause_of(reason)));
             let execution = Execution { status: ExecStatus::Interrupted, exit_code: None, output, error };
-            commands::settle(db, &job, id, &execution).await?;
+            finish::command(db, &job, id, &execution).await?;
         }
     }
     Ok(())

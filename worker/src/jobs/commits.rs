@@ -3,14 +3,19 @@
 use std::fs::File;
 
 use anyhow::Result;
-use berm_core::apps::commits::{self, Commit};
-use berm_core::apps::secrets::Values;
-use berm_core::engine::checkpoints::{self, CheckpointKind, Label};
-use berm_core::engine::events::{self, EventKind, Reason};
-use berm_core::engine::jobs::{self, Ending, Job};
+use berm_core::apps::commits;
+use berm_core::db::master_key::SecretValues;
+use berm_core::engine::checkpoints::{self, Label};
+use berm_core::engine::events;
+use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::SandboxId;
+use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
+use berm_types::apps::Commit;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::events::{EventKind, Reason};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::SandboxId;
 
 use super::context::JobContext;
 use crate::agent::content_of;
@@ -21,7 +26,7 @@ use crate::guest::save_state::Writer;
 
 pub(super) async fn commit(cx: &JobContext<'_>, job: &Job, message: &str, created_by: &str) -> Result<()> {
     let commit = commit_and_back_up(cx, message, created_by).await?;
-    fenced!(cx.db, |db, sandbox| jobs::end(db, job, Ending::success(sandbox, 200, &commit)?).await?)
+    fenced!(cx.db, |db, _sandbox| finish::succeed(db, job, Outcome::Commit(commit.clone())).await?)
 }
 
 pub(super) async fn commit_and_back_up(
@@ -90,9 +95,9 @@ pub(super) async fn restore(
     fenced!(cx.db, |db, sandbox| {
         let backup = pending.record_if_new(db, sandbox, &label).await?;
         commits::record(db, &target.app_id, &heads, commits::SYSTEM, &backup).await?;
-        if reset.is_ok() && jobs::is_open(db, job).await? {
+        if reset.is_ok() && jobs::is_unfinished(db, &job.id).await? {
             events::record(db, &sandbox.id, EventKind::Restored, Reason::Request, Some(commit_id)).await?;
-            jobs::succeed_with_owner(db, sandbox, job).await?;
+            finish::succeed_with_owner(db, sandbox, job).await?;
         }
     })?;
     pending.committed();
@@ -140,12 +145,11 @@ impl Drop for TemporarySandbox<'_> {
 
 /// The host never reads a volume itself, so a second guest is started from the commit's backup.
 async fn pack_from_backup(cx: &JobContext<'_>, commit: &Commit) -> Result<File> {
-    let backup =
-        fenced!(cx.db, |db, sandbox| checkpoints::get(db, &sandbox.id, &commit.checkpoint_id).await?)?;
-    let sandbox = Sandbox { id: SandboxId::random(), manifest: Some(backup.manifest), ..cx.sandbox.clone() };
+    let manifest = fenced!(cx.db, |db, _sandbox| commits::backup_manifest(db, &commit.id).await?)?;
+    let sandbox = Sandbox { id: SandboxId::random(), manifest: Some(manifest), ..cx.sandbox.clone() };
     let temporary = TemporarySandbox { volumes: &cx.host.volumes, sandbox };
 
     let guest = cx.launcher.start_once(&temporary.sandbox).await?;
-    let git = Git { agent: &guest.agent, secrets: Values::new() };
+    let git = Git { agent: &guest.agent, secrets: SecretValues::new() };
     git.run_into_file("pack", &commit.commit_sha, cx.host.volumes.scratch_file()).await
 }

@@ -1,9 +1,11 @@
 //! All that a job handler can reach. It has no way to the supervisor's state machine or to other jobs.
 
 use anyhow::Result;
-use berm_core::apps::secrets::{self, Values};
+use berm_core::apps::secrets;
+use berm_core::db::master_key::SecretValues;
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
+use berm_core::workflows::finish;
 
 use super::kill_switch::KillSwitch;
 use super::live_output::LiveOutput;
@@ -49,12 +51,12 @@ impl<'a> JobContext<'a> {
     }
 
     /// The Secrets of the sandbox's App, as they are now.
-    pub async fn secrets(&self) -> Result<Values> {
+    pub async fn secrets(&self) -> Result<SecretValues> {
         fenced!(self.db, |db, sandbox| secrets::values(db, &self.host.key, sandbox.client_id()).await?)
     }
 
     /// Ends a job whose result is the App, deployment or Environment as it is now.
     pub async fn succeed_with_owner(&self, job: &Job) -> Result<()> {
-        fenced!(self.db, |db, sandbox| jobs::succeed_with_owner(db, sandbox, job).await?)
+        fenced!(self.db, |db, sandbox| finish::succeed_with_owner(db, sandbox, job).await?)
     }
 }

@@ -5,12 +5,13 @@ use std::time::Instant;
 use anyhow::Result;
 use berm_core::apps::commits;
 use berm_core::apps::deployments::{self, Deploy};
-use berm_core::engine::checkpoints::CheckpointKind;
 use berm_core::engine::jobs::Job;
-use berm_core::failure::Code;
-use berm_core::store::Object;
+use berm_core::workflows::deploy;
 use berm_protocol::agent::Exec;
 use berm_protocol::files::Edit;
+use berm_storage::Object;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::failure::Code;
 
 use super::commits::{commit_and_back_up, git, retry_from_backup};
 use super::context::JobContext;
@@ -31,13 +32,13 @@ pub async fn export(cx: &JobContext<'_>, job: &Job, deploy: &Deploy, writer: Opt
     let make_archive = || git.run_into_file("archive", &commit.commit_sha, cx.host.volumes.scratch_file());
     let archive = retry_from_backup(cx, &git, &commit, Code::GitFailed, make_archive).await?;
     store_file(&cx.host.store, &Object::upload(&job.id), archive).await?;
-    fenced!(cx.db, |db, sandbox| deployments::hand_over(db, sandbox, job, deploy, &commit).await?)
+    fenced!(cx.db, |db, sandbox| deploy::hand_over(db, sandbox, job, deploy, &commit).await?)
 }
 
 /// Runs in the deployment's own sandbox.
 pub async fn build(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Result<()> {
     servers::with_log(cx, Code::BuildFailed, build_and_start(cx, job, deploy)).await?;
-    fenced!(cx.db, |db, sandbox| deployments::publish(db, sandbox, job).await?)
+    fenced!(cx.db, |db, sandbox| deploy::publish(db, sandbox, job).await?)
 }
 
 /// The built files are saved before the server has run, and before it gets traffic.

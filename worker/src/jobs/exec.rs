@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use berm_core::apps::commands::{ExecStatus, Execution};
-use berm_core::engine::jobs::{Job, Script};
-use berm_core::engine::sandboxes::Resources;
-use berm_core::failure::{Code, Failure};
+use berm_core::engine::executions::Execution;
+use berm_core::engine::jobs::Job;
+use berm_core::workflows::work::Script;
 use berm_protocol::agent::{Exec, Exit, Limit, TaskLimits};
+use berm_types::failure::{Code, Failure};
+use berm_types::runs::ExecStatus;
+use berm_types::sandboxes::Resources;
 
 use super::context::JobContext;
 use crate::agent::Content;

@@ -1,13 +1,16 @@
 //! Jobs that change files in the working folder.
 
 use anyhow::Result;
-use berm_core::engine::jobs::{self, Ending, FileEdit, Job};
+use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes;
-use berm_core::failure::{Code, Failure};
-use berm_core::store::Object;
+use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
+use berm_core::workflows::work::FileEdit;
 use berm_protocol::files::Edit;
+use berm_storage::Object;
+use berm_types::failure::{Code, Failure};
+use berm_types::files::{Edited, Imported};
 use futures::{StreamExt, TryStreamExt};
-use serde_json::{Value, json};
 
 use super::context::JobContext;
 
@@ -19,7 +22,7 @@ pub async fn write(cx: &JobContext<'_>, job: &Job, file: &FileEdit, sha256: &str
         repeated: job.attempts > 1,
     };
     let size = apply_upload(cx, job, edit).await?;
-    finish(cx, job, json!({ "path": file.path, "size": size })).await
+    record_edit(cx, job, Outcome::File(Edited { path: file.path.clone(), size })).await
 }
 
 pub async fn delete(cx: &JobContext<'_>, job: &Job, file: &FileEdit) -> Result<()> {
@@ -29,12 +32,12 @@ pub async fn delete(cx: &JobContext<'_>, job: &Job, file: &FileEdit) -> Result<(
         repeated: job.attempts > 1,
     };
     let size = cx.guest.agent.edit(edit, None).await?;
-    finish(cx, job, json!({ "path": file.path, "size": size })).await
+    record_edit(cx, job, Outcome::File(Edited { path: file.path.clone(), size })).await
 }
 
 pub async fn import(cx: &JobContext<'_>, job: &Job, import: Edit) -> Result<()> {
     let files = apply_upload(cx, job, import).await?;
-    finish(cx, job, json!({ "files": files })).await
+    record_edit(cx, job, Outcome::Import(Imported { files })).await
 }
 
 /// Streams the job's upload from the store to the guest. Returns the size of a written file, or the number
@@ -45,11 +48,11 @@ pub async fn apply_upload(cx: &JobContext<'_>, job: &Job, edit: Edit) -> Result<
     cx.guest.agent.edit(edit, Some(content.map_err(unavailable).boxed())).await
 }
 
-async fn finish(cx: &JobContext<'_>, job: &Job, body: Value) -> Result<()> {
+async fn record_edit(cx: &JobContext<'_>, job: &Job, outcome: Outcome) -> Result<()> {
     fenced!(cx.db, |db, sandbox| {
-        if jobs::is_open(db, job).await? {
+        if jobs::is_unfinished(db, &job.id).await? {
             sandboxes::raise_revision(db, sandbox).await?;
-            jobs::end(db, job, Ending::success(sandbox, 200, &body)?).await?;
+            finish::succeed(db, job, outcome.clone()).await?;
         }
     })
 }

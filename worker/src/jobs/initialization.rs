@@ -6,11 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use berm_core::engine::checkpoints::{CheckpointKind, Label};
+use berm_core::engine::checkpoints::Label;
 use berm_core::engine::jobs::{self, Job};
-use berm_core::environments::{self, Repository};
-use berm_core::failure::{Code, Failure};
+use berm_core::environments;
+use berm_core::workflows::finish;
 use berm_protocol::files::Edit;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::environments::Repository;
+use berm_types::failure::{Code, Failure};
 use tokio::time::timeout;
 
 use super::context::JobContext;
@@ -36,7 +39,7 @@ pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
     fenced!(cx.db, |db, sandbox| {
         pending.record(db, sandbox, &label).await?;
         environments::finish_initialization(db, sandbox, &label.id).await?;
-        jobs::succeed_with_owner(db, sandbox, job).await?
+        finish::succeed_with_owner(db, sandbox, job).await?
     })?;
     pending.committed();
     Ok(())

@@ -2,8 +2,8 @@
 
 use berm_core::engine::jobs::Job;
 use berm_core::engine::placement::UrgentRequests;
-use berm_core::failure::{Code, Failure};
-use berm_core::id::JobId;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
 use tokio::sync::watch;
 use tokio::time::sleep;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::environments::runs;
-use berm_core::store::Store;
+use berm_storage::Store;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 

@@ -17,9 +17,10 @@ mod runs;
 pub mod servers;
 
 use anyhow::{Result, bail};
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{Job, Work};
+use berm_core::engine::jobs::Job;
+use berm_core::workflows::work::Work;
 use berm_protocol::files::Edit;
+use berm_types::events::Reason;
 
 pub use self::context::{JobContext, JobState};
 use crate::guest::save_state::Writer;
@@ -36,7 +37,7 @@ pub enum Handled {
 
 /// `writer` is set for a job that may write. A handler that ends with a checkpoint drops it before that.
 pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> Result<Handled> {
-    match &job.work {
+    match &Work::of(job)? {
         Work::Command { id, script } => commands::run(cx, job, id, script).await?,
         Work::Run { id, script } => runs::run(cx, job, id, script, writer).await?,
         Work::Write { file, sha256 } => files::write(cx, job, file, sha256).await?,

@@ -1,16 +1,20 @@
 //! A Run: its command, then its diff, then a checkpoint. Each step happens however the earlier ones went.
 
 use anyhow::{Context, Result, ensure};
-use berm_core::apps::commands::{ExecStatus, Execution, Output};
-use berm_core::engine::checkpoints::{CheckpointKind, Label};
-use berm_core::engine::jobs::{Job, Script};
+use berm_core::engine::checkpoints::Label;
+use berm_core::engine::executions::{Execution, Output};
+use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes;
-use berm_core::environments::connections;
-use berm_core::environments::runs::{self, Changes, Diff, Record, RecordKind};
-use berm_core::failure::{Code, Failure};
-use berm_core::id::RunId;
+use berm_core::environments::connections::{self, McpConfig};
+use berm_core::environments::runs::{self, Changes, Record, RecordKind};
+use berm_core::workflows::finish;
+use berm_core::workflows::work::Script;
 use berm_protocol::agent::{Exec, MCP_CONFIG, SESSIONS_DIR};
 use berm_protocol::masking::Masker;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::RunId;
+use berm_types::runs::{Diff, ExecStatus};
 
 use super::context::JobContext;
 use super::exec;
@@ -101,7 +105,7 @@ async fn checkpoint_and_finish(
             }
         };
         runs::save_output(db, id, &output.record, output.is_complete).await?;
-        runs::settle(db, job, id, &execution, changes, checkpoint.as_ref()).await?
+        finish::run(db, job, id, &execution, changes, checkpoint.as_ref()).await?
     })?;
     if let Ok(pending) = pending {
         pending.committed();
@@ -112,7 +116,7 @@ async fn checkpoint_and_finish(
 async fn load_inputs(cx: &JobContext<'_>, id: &RunId, script: &Script) -> Result<Inputs> {
     let key = &cx.host.key;
     let environment = &cx.sandbox.owner_id;
-    let (stored, (mcp_config, mut secrets)) = fenced!(cx.db, |db, _sandbox| {
+    let (stored, McpConfig { json: mcp_config, mut secrets }) = fenced!(cx.db, |db, _sandbox| {
         let stored = runs::inputs(db, key, id).await?;
         (stored, connections::mcp_config(db, key, environment).await?)
     })?;

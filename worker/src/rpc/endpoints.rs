@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use berm_core::id::{RunId, SandboxId};
+use berm_types::id::{RunId, SandboxId};
 
 use super::guest_handle::GuestHandle;
 use crate::recorder::Tail;

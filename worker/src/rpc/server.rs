@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::db::master_key::MasterKey;
-use berm_core::rpc::{Acceptor, Call, Operation, next_call};
+use berm_net::rpc::{Acceptor, next_call};
 use berm_protocol::agent::Reply;
 use berm_protocol::link::{Channel, PIECE_BYTES};
+use berm_protocol::rpc::{Call, Operation};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};

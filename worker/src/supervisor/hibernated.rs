@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use berm_core::engine::events::Reason;
 use berm_core::engine::sandboxes::{self, Sandbox, State};
 use berm_core::engine::{jobs, placement, workers};
+use berm_core::workflows::finish;
 use berm_core::workflows::recovery::{self, Remains};
+use berm_types::events::Reason;
 use tokio::time::sleep;
 
 use super::needs::{self, Need};
@@ -48,7 +49,7 @@ async fn record(fenced_db: &FencedDb, stop: &Stop, digest: &str) -> Result<()> {
         sandboxes::set_memory_image(db, sandbox, Some(digest)).await?;
         sandboxes::transition(db, sandbox, State::Hibernated, stop.reason, None).await?;
         if let Some(job) = &stop.job {
-            jobs::succeed_with_owner(db, sandbox, job).await?;
+            finish::succeed_with_owner(db, sandbox, job).await?;
         }
     })
 }

@@ -21,10 +21,10 @@ mod stopped;
 mod stopping;
 
 use anyhow::Result;
-use berm_core::engine::events::Reason;
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes::{self, Profile, Sandbox};
-use berm_core::id::SandboxId;
+use berm_types::events::Reason;
+use berm_types::id::SandboxId;
 use tokio::sync::watch;
 
 use self::lanes::Lanes;

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use berm_core::db::master_key::MasterKey;
-use berm_core::engine::events::{self, Reason};
+use berm_core::engine::events;
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::network::Rules;
+use berm_core::environments::network_rules::Rules;
+use berm_types::events::Reason;
 use sqlx::PgConnection;
 use tokio::sync::mpsc;
 

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::CheckpointKind;
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, JobKind};
+use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::{self, State};
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::events::Reason;
+use berm_types::jobs::JobKind;
 
 use super::needs::{self, Need};
 use super::{Stop, Supervisor, Transition};

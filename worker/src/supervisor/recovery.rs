@@ -1,9 +1,9 @@
 //! What the supervisor does when a guest has ended without a stop.
 
 use anyhow::{Result, bail};
-use berm_core::engine::events::Reason;
 use berm_core::engine::sandboxes::State;
 use berm_core::workflows::recovery::{self, Remains};
+use berm_types::events::Reason;
 
 use super::{Phase, Supervisor};
 use crate::disk::VolumeDamaged;

@@ -4,11 +4,13 @@ use std::convert::Infallible;
 use std::time::Instant;
 
 use anyhow::Result;
-use berm_core::engine::events::Reason;
 use berm_core::engine::jobs::order::{self, Lane};
-use berm_core::engine::jobs::{self, Job, JobKind, JobStatus};
+use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::{Profile, State};
-use berm_core::failure::{Code, Failure};
+use berm_core::workflows::finish;
+use berm_types::events::Reason;
+use berm_types::failure::{Code, Failure};
+use berm_types::jobs::{JobKind, JobStatus};
 use chrono::Utc;
 use tracing::Instrument;
 
@@ -131,7 +133,7 @@ async fn begin_next_job(supervisor: &Supervisor<'_>, guest: &Guest, lane: Lane) 
             Some(next) if lane_is_open => {
                 // The guest must count as unsaved before the row does, or a checkpoint could clear the row.
                 let writer = next.kind.writes().then(|| guest.saves.writer());
-                let job = Box::new(jobs::begin(db, sandbox, &next.id).await?);
+                let job = Box::new(finish::begin(db, sandbox, &next.id).await?);
                 Next::Job(BegunJob { job, writer, is_last: queue.len() == 1 })
             }
             _ if queue.is_empty() => Next::Empty { has_terminal: sandbox.awake_until > Utc::now() },
@@ -150,7 +152,7 @@ async fn run_job(
     let running = async {
         let began = Instant::now();
         let result = Box::pin(handle(supervisor, guest, job, writer)).await;
-        metrics::histogram!("berm_job_seconds", "kind" => <&str>::from(job.kind)).record(began.elapsed());
+        metrics::histogram!("berm_job_seconds", "kind" => job.kind.as_str()).record(began.elapsed());
         tracing::info!(millis = began.elapsed().as_millis() as u64, "performed");
         match result {
             Err(error) if !is_fatal(&error) => fail_job(&supervisor.db, job, error).await.map(|()| None),
@@ -195,7 +197,7 @@ async fn fail_job(fenced_db: &FencedDb, job: &Job, error: anyhow::Error) -> Resu
         Code::Cancelled => JobStatus::Cancelled,
         _ => JobStatus::Failed,
     };
-    fenced!(fenced_db, |db, _sandbox| jobs::abandon(db, job, status, &failure).await?)
+    fenced!(fenced_db, |db, _sandbox| finish::abandon(db, job, status, &failure).await?)
 }
 
 /// Without its lease, the sandbox may be about to restart on another worker.

@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, JobStatus};
 use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Sandbox, State};
-use berm_core::failure::{Code, Failure};
+use berm_core::workflows::finish;
 use berm_core::workflows::recovery::{self, Remains};
+use berm_types::events::Reason;
+use berm_types::failure::{Code, Failure};
+use berm_types::jobs::JobStatus;
 use chrono::Utc;
 use sqlx::PgConnection;
 
@@ -102,8 +103,5 @@ pub(super) async fn fail_waiting_jobs(
     sandbox: &Sandbox,
     failure: &Failure,
 ) -> Result<()> {
-    for job in jobs::open(db, &sandbox.id).await? {
-        jobs::abandon(db, &job, JobStatus::Failed, failure).await?;
-    }
-    Ok(())
+    finish::abandon_all(db, sandbox, JobStatus::Failed, failure).await
 }

@@ -1,12 +1,14 @@
 //! A stop: end the processes, save, end the guest, and give up the sandbox.
 
-use anyhow::{Context, Result};
-use berm_core::engine::checkpoints::CheckpointKind;
-use berm_core::engine::events::Reason;
-use berm_core::engine::jobs::{self, Job, Work};
+use anyhow::Result;
+use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Profile, State};
-use berm_core::failure::Code;
+use berm_core::workflows::finish;
+use berm_core::workflows::work::Work;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::events::Reason;
+use berm_types::failure::Code;
 
 use super::{Phase, Stop, Supervisor};
 use crate::errors::catch_failure;
@@ -49,13 +51,15 @@ pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Ph
     supervisor.remove_volume();
     fenced!(supervisor.db, |db, sandbox| {
         sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
-        if let Some(Job { work: Work::Rollback(rollback), .. }) = &stop.job {
+        if let Some(job) = &stop.job
+            && let Work::Rollback(rollback) = Work::of(job)?
+        {
             rollback.apply(db, sandbox).await?;
         }
         placement::release(db, sandbox).await?;
-        let released = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
+        let released = sandboxes::reread(db, &sandbox.id).await?;
         if let Some(job) = &stop.job {
-            jobs::succeed_with_owner(db, &released, job).await?;
+            finish::succeed_with_owner(db, &released, job).await?;
         }
         placement::dispatch_if_waiting(db, &released).await?;
     })?;

@@ -1,11 +1,10 @@
 //! Finding and running the host's programs.
 
-use std::env;
-use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, mpsc};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};

@@ -1,46 +1,33 @@
-use std::collections::BTreeMap;
+use berm_net::domains::normal_domains;
+use berm_types::connections::{EgressCredential, EgressCredentialForm};
+use berm_types::failure::Failure;
 
-use berm_core::environments::connections::EgressCredential;
-use berm_core::failure::Failure;
-use berm_core::network::normal_domains;
-use serde::Deserialize;
-use utoipa::ToSchema;
-
-use super::{Form, Whole, required};
+use super::{Definition, Form, required};
 use crate::http::check;
-
-/// A new one needs all but `enabled`.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct EgressCredentialForm {
-    name: Option<String>,
-    /// Exact names, or wildcards such as `*.example.com`.
-    domains: Option<Vec<String>>,
-    #[schema(write_only)]
-    headers: Option<BTreeMap<String, String>>,
-    #[schema(default = true)]
-    enabled: Option<bool>,
-}
 
 impl Form for EgressCredentialForm {
     type Settings = EgressCredential;
 
-    fn complete(&self, old: Option<Whole<EgressCredential>>) -> Result<Whole<EgressCredential>, Failure> {
-        let enabled = self.enabled.or(old.as_ref().map(|(_, old, _)| old.enabled)).unwrap_or(true);
-        let (name, (domains, headers)) = old.map_or_else(Default::default, |(name, old, headers)| {
-            (Some(name), (Some(old.domains), Some(headers)))
-        });
+    fn complete(
+        &self,
+        old: Option<Definition<EgressCredential>>,
+    ) -> Result<Definition<EgressCredential>, Failure> {
+        let enabled = self.enabled.or(old.as_ref().map(|old| old.settings.enabled)).unwrap_or(true);
+        let (name, domains, headers) = match old {
+            Some(old) => (Some(old.name), Some(old.settings.domains), Some(old.secrets)),
+            None => (None, None, None),
+        };
         let (domains, headers) =
             (required("domains", &self.domains, domains)?, required("headers", &self.headers, headers)?);
         check::require(!domains.is_empty(), "domains", "must not be empty")?;
         check::domains("domains", &domains)?;
         check::require(!headers.is_empty(), "headers", "must not be empty")?;
         super::check_size("headers", &headers).and(super::check_headers("headers", &headers))?;
-        Ok((
-            required("name", &self.name, name)?,
-            EgressCredential { domains: normal_domains(&domains), enabled },
-            headers,
-        ))
+        Ok(Definition {
+            name: required("name", &self.name, name)?,
+            settings: EgressCredential { domains: normal_domains(&domains), enabled },
+            secrets: headers,
+        })
     }
 }
 

@@ -1,32 +1,17 @@
 use std::collections::BTreeMap;
 
-use berm_core::environments::connections::McpServer;
-use berm_core::failure::Failure;
-use serde::Deserialize;
-use utoipa::ToSchema;
+use berm_types::connections::{McpServer, McpServerForm};
+use berm_types::failure::Failure;
 
-use super::{Form, Whole, required};
+use super::{Definition, Form, required};
 use crate::http::check;
-
-/// A new one needs a `name`, and a `command` or a `url`.
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct McpServerForm {
-    name: Option<String>,
-    command: Option<String>,
-    args: Option<Vec<String>>,
-    url: Option<String>,
-    /// Variables for a `command`, or headers for a `url`.
-    #[schema(write_only)]
-    credentials: Option<BTreeMap<String, String>>,
-}
 
 impl Form for McpServerForm {
     type Settings = McpServer;
 
-    fn complete(&self, old: Option<Whole<McpServer>>) -> Result<Whole<McpServer>, Failure> {
+    fn complete(&self, old: Option<Definition<McpServer>>) -> Result<Definition<McpServer>, Failure> {
         let (name, mut server, credentials) = match old {
-            Some((name, server, credentials)) => (Some(name), server, credentials),
+            Some(old) => (Some(old.name), old.settings, old.secrets),
             None => (None, McpServer { command: None, args: Vec::new(), url: None }, BTreeMap::new()),
         };
         if self.command.is_some() || self.url.is_some() {
@@ -53,7 +38,7 @@ impl Form for McpServerForm {
             }
             _ => return Err(Failure::invalid("Give either `command` or `url`.")),
         }
-        Ok((required("name", &self.name, name)?, server, credentials))
+        Ok(Definition { name: required("name", &self.name, name)?, settings: server, secrets: credentials })
     }
 }
 

@@ -6,34 +6,36 @@ mod mcp_servers;
 use axum::Json;
 use axum::http::{HeaderName, HeaderValue, StatusCode};
 use axum::response::Response;
-use berm_core::apps::secrets::Values;
+use berm_core::db::master_key::SecretValues;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::environments::connections::{self, Connection, Settings};
-use berm_core::failure::Failure;
-use berm_core::id::EnvironmentId;
+use berm_core::environments::connections::{self, Definition, Settings};
+use berm_types::connections::Connection;
+use berm_types::envelopes::{Data, List};
+use berm_types::failure::Failure;
+use berm_types::id::EnvironmentId;
 use sqlx::PgConnection;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::Paging;
-use crate::http::reply::{self, Data, List, Result};
-use crate::router::Routes;
+use crate::http::reply::{self, Result};
+use crate::state::Routes;
 
 pub fn routes() -> Routes {
     credentials::routes().merge(mcp_servers::routes())
 }
-
-/// A connection's name, settings and secret values.
-type Whole<S> = (String, S, Values);
 
 /// The body of a POST or a PATCH.
 trait Form: Sync {
     type Settings: Settings;
 
     /// Takes what the body leaves out from `old`, and checks the outcome.
-    fn complete(&self, old: Option<Whole<Self::Settings>>) -> Result<Whole<Self::Settings>, Failure>;
+    fn complete(
+        &self,
+        old: Option<Definition<Self::Settings>>,
+    ) -> Result<Definition<Self::Settings>, Failure>;
 }
 
 fn required<T: Clone>(field: &str, new: &Option<T>, old: Option<T>) -> Result<T, Failure> {
@@ -41,7 +43,7 @@ fn required<T: Clone>(field: &str, new: &Option<T>, old: Option<T>) -> Result<T,
 }
 
 /// Headers that say where a request goes, or how it is framed, are the proxy's alone.
-fn check_headers(field: &str, headers: &Values) -> Checked {
+fn check_headers(field: &str, headers: &SecretValues) -> Checked {
     let own = [
         "host",
         "connection",
@@ -71,7 +73,7 @@ fn check_headers(field: &str, headers: &Values) -> Checked {
     })
 }
 
-fn check_size(field: &str, values: &Values) -> Checked {
+fn check_size(field: &str, values: &SecretValues) -> Checked {
     let bytes: usize = values.iter().map(|(name, value)| name.len() + value.len()).sum();
     check::require(
         values.len() <= 16 && bytes <= 8 << 10,
@@ -95,7 +97,7 @@ async fn list<S: Settings>(
     paging: &Paging,
 ) -> Result<Json<List<Connection<S>>>> {
     caller.sandbox(environment.as_str()).await?;
-    Ok(reply::list(connections::list(&caller.api.pool, environment, paging.window()).await?))
+    Ok(reply::list(connections::list(&mut *caller.db().await?, environment, paging.window()).await?))
 }
 
 async fn change<S: Settings, T>(
@@ -119,14 +121,12 @@ async fn save<F: Form>(
     let (key, id) = (&request.caller.api.key, existing.clone().unwrap_or_else(F::Settings::new_id));
     let record = async |db: &mut PgConnection, _: &_| {
         let old = match existing {
-            Some(_) => Some(connections::get::<F::Settings>(db, environment, &id).await?),
+            Some(_) => Some(connections::definition(db, key, environment, &id).await?),
             None => None,
         };
-        let old =
-            old.map(|old| old.values(key).map(|values| (old.name, old.settings, values))).transpose()?;
-        let (name, settings, values) = request.body.complete(old)?;
-        check::name(&name)?;
-        connections::put(db, key, environment, &id, (&name, &settings, &values)).await
+        let definition = request.body.complete(old)?;
+        check::name(&definition.name)?;
+        connections::put(db, key, environment, &id, &definition).await
     };
     let receipt = change::<F::Settings, _>(request, environment, &id, record).await?;
     let status = if existing.is_some() { StatusCode::OK } else { StatusCode::CREATED };
@@ -153,15 +153,16 @@ macro_rules! connection_routes {
     ($form:ident, $settings:ident, $all:tt, $one:tt, $create:ident $list:ident $get:ident $change:ident $delete:ident) => {
         use axum::Json;
         use axum::response::Response;
-        use berm_core::environments::connections::Connection;
-        use berm_core::id::EnvironmentId;
+        use berm_types::connections::Connection;
+        use berm_types::id::EnvironmentId;
+        use berm_types::envelopes::{Data, Deleted, List};
         use utoipa_axum::routes;
 
         use crate::http::auth::Caller;
         use crate::http::input::{Id, Item, Nothing, Paging, Query};
         use crate::http::idempotency::Mutation;
-        use crate::http::reply::{Data, List, Result};
-        use crate::router::{Deleted, Routes};
+        use crate::http::reply::Result;
+        use crate::state::Routes;
 
         impl crate::http::check::Check for $form {}
 

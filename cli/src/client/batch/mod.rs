@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berm_core::id::{EnvironmentId, random_text};
+use berm_types::id::{EnvironmentId, random_text};
 use clap::{Args, value_parser};
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;

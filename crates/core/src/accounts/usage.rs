@@ -4,46 +4,29 @@
 //! the store. The scheduler moves those counts into the ledger, a row for each hour.
 
 use anyhow::{Result, ensure};
-use chrono::{DateTime, Utc};
-use serde::Serialize;
-use sqlx::{FromRow, PgConnection, PgPool};
-use utoipa::ToSchema;
+use berm_types::accounts::{Balance, Usage};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{AccountId, SandboxId};
+use sqlx::{PgConnection, PgPool};
 
 use crate::db::page::{Page, Window};
-use crate::failure::{Code, Failure};
-use crate::id::{AccountId, SandboxId};
 
-#[derive(Debug, Serialize, FromRow, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Usage {
-    #[serde(skip)]
-    pub seq: i64,
-    /// The start of the hour in which it was entered.
-    pub hour: DateTime<Utc>,
-    /// Time with a guest that was not paused.
-    pub running_seconds: f64,
-    /// At the last entry of the hour.
-    pub stored_bytes: i64,
-    pub stored_byte_hours: f64,
-    pub cost: f64,
-}
-
-#[derive(Debug, Serialize, FromRow, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Balance {
-    /// Whether the operator has set prices. If not, nothing is charged or refused.
-    pub metered: bool,
-    /// The credit granted, less all costs.
-    pub balance: f64,
-    pub price_per_running_hour: Option<f64>,
-    #[serde(rename = "pricePerGiBMonth")]
-    pub price_per_gib_month: Option<f64>,
+#[derive(Clone, Copy)]
+pub struct Prices {
+    pub per_running_hour: f64,
+    /// For one GiB that is stored for 730 hours.
+    pub per_gib_month: f64,
 }
 
 pub async fn balance(db: &mut PgConnection, account: &AccountId) -> Result<Balance> {
-    let select = "SELECT price_per_running_hour IS NOT NULL AS metered, balance::float8,
-                      price_per_running_hour::float8, price_per_gib_month::float8 FROM accounts WHERE id = $1";
-    Ok(sqlx::query_as(select).bind(account).fetch_one(db).await?)
+    let query = sqlx::query_as!(
+        Balance,
+        r#"SELECT price_per_running_hour IS NOT NULL AS "metered!", balance::float8 AS "balance!",
+            price_per_running_hour::float8, price_per_gib_month::float8
+        FROM accounts WHERE id = $1"#,
+        account.as_str()
+    );
+    Ok(query.fetch_one(db).await?)
 }
 
 pub async fn require_credit(db: &mut PgConnection, account: &AccountId) -> Result<()> {
@@ -53,27 +36,30 @@ pub async fn require_credit(db: &mut PgConnection, account: &AccountId) -> Resul
     Ok(())
 }
 
-/// Per running hour and per GiB stored for 730 hours. `None` ends the metering.
-pub async fn set_prices(pool: &PgPool, account: &AccountId, prices: Option<(f64, f64)>) -> Result<()> {
-    let update = "UPDATE accounts SET price_per_running_hour = $2, price_per_gib_month = $3 WHERE id = $1";
-    sqlx::query(update)
-        .bind(account)
-        .bind(prices.map(|it| it.0))
-        .bind(prices.map(|it| it.1))
-        .execute(pool)
-        .await?;
+/// `None` ends the metering.
+pub async fn set_prices(pool: &PgPool, account: &AccountId, prices: Option<Prices>) -> Result<()> {
+    sqlx::query!(
+        "UPDATE accounts SET price_per_running_hour = $2::float8, price_per_gib_month = $3::float8 WHERE id = $1",
+        account.as_str(), prices.map(|prices| prices.per_running_hour), prices.map(|prices| prices.per_gib_month)
+    ).execute(pool).await?;
     Ok(())
 }
 
 pub async fn grant(pool: &PgPool, account: &AccountId, amount: f64) -> Result<()> {
-    let update = "UPDATE accounts SET balance = balance + $2::numeric WHERE id = $1";
-    sqlx::query(update).bind(account).bind(amount).execute(pool).await?;
+    sqlx::query!(
+        "UPDATE accounts SET balance = balance + $2::float8::numeric WHERE id = $1",
+        account.as_str(),
+        amount
+    )
+    .execute(pool)
+    .await?;
     Ok(())
 }
 
-/// Enters and charges the use of the sandboxes that are due. One that only stores is due hourly.
-pub async fn enter(pool: &PgPool, most: i64) -> Result<()> {
-    sqlx::query(
+/// Moves the use of the sandboxes that are due into the ledger, and charges it. A running sandbox is due every
+/// 5 s, and any other every hour.
+pub async fn charge_due_sandboxes(pool: &PgPool, limit: i64) -> Result<()> {
+    sqlx::query!(
         "WITH due AS (
              SELECT s.id, account_id, stored_bytes, seconds, byte_hours,
                  coalesce(seconds / 3600 * price_per_running_hour + byte_hours / 2 ^ 30 / 730 * price_per_gib_month, 0)::numeric AS cost
@@ -98,15 +84,19 @@ pub async fn enter(pool: &PgPool, most: i64) -> Result<()> {
          UPDATE accounts SET balance = balance - charged.cost
          FROM (SELECT account_id, sum(cost) AS cost FROM due GROUP BY account_id) charged
          WHERE id = charged.account_id AND charged.cost > 0",
-    )
-    .bind(most)
-    .execute(pool)
-    .await?;
+        limit
+    ).execute(pool).await?;
     Ok(())
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Usage>> {
-    let select = "SELECT seq, hour, running_seconds, stored_bytes, stored_byte_hours, cost::float8
-                  FROM usage WHERE seq < $1 AND sandbox_id = $3 ORDER BY seq DESC LIMIT $2";
-    Ok(window.page(window.query(select).bind(sandbox).fetch_all(pool).await?, |usage: &Usage| usage.seq))
+    let query = sqlx::query_as!(
+        Usage,
+        r#"SELECT seq, hour, running_seconds, stored_bytes, stored_byte_hours, cost::float8 AS "cost!" FROM usage
+        WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3"#,
+        sandbox.as_str(),
+        window.before,
+        window.rows_to_fetch()
+    );
+    Ok(window.page(query.fetch_all(pool).await?, |usage| usage.seq))
 }

@@ -1,33 +1,15 @@
 //! An App's Git commits, each with the checkpoint that backs it up.
 
 use anyhow::Result;
-use chrono::{DateTime, Utc};
-use serde::Serialize;
-use sqlx::{FromRow, PgConnection, PgPool};
-use utoipa::ToSchema;
+use berm_types::apps::Commit;
+use berm_types::failure::Failure;
+use berm_types::id::{AppId, CheckpointId, CommitId};
+use sqlx::{PgConnection, PgPool};
 
 use crate::db::page::{Page, Window};
-use crate::failure::Failure;
-use crate::id::{AppId, CheckpointId, CommitId};
 
 /// The `created_by` of automatic commits.
 pub const SYSTEM: &str = "system";
-
-#[derive(Debug, Serialize, FromRow, ToSchema)]
-pub struct Commit {
-    pub id: CommitId,
-    #[serde(skip)]
-    pub seq: i64,
-    pub app_id: AppId,
-    pub commit_sha: String,
-    pub message: String,
-    /// The id of the token that asked for it, or `system`.
-    pub created_by: String,
-    pub created_at: DateTime<Utc>,
-    /// The backup that holds it.
-    #[serde(skip)]
-    pub checkpoint_id: String,
-}
 
 /// What Git reports of a commit.
 #[derive(Debug, Clone)]
@@ -40,13 +22,6 @@ pub struct Heads {
     pub current: Head,
     /// The App's first commit, which is listed with the first backup.
     pub template: Option<Head>,
-}
-
-/// The columns of a [`Commit`].
-macro_rules! columns {
-    () => {
-        "id, seq, app_id, commit_sha, message, created_by, created_at, checkpoint_id"
-    };
 }
 
 /// Returns the existing row if the current commit is already listed.
@@ -70,38 +45,44 @@ async fn insert(
     created_by: &str,
     backup: &CheckpointId,
 ) -> Result<Commit> {
-    Ok(sqlx::query_as(concat!(
-        "INSERT INTO commits (id, app_id, commit_sha, message, created_by, checkpoint_id)
-         VALUES ($1, $2, $3, $4, $5, $6)
-         ON CONFLICT (app_id, commit_sha) DO UPDATE SET checkpoint_id = commits.checkpoint_id RETURNING ",
-        columns!()
-    ))
-    .bind(CommitId::random())
-    .bind(app)
-    .bind(&head.sha)
-    .bind(&head.subject)
-    .bind(created_by)
-    .bind(backup)
-    .fetch_one(db)
-    .await?)
+    // The update changes nothing. It is there so that an existing row is returned.
+    let query = sqlx::query_as!(
+        Commit,
+        "INSERT INTO commits (id, app_id, commit_sha, message, created_by, checkpoint_id) VALUES ($1, $2, $3, $4, $5, $6)
+        ON CONFLICT (app_id, commit_sha) DO UPDATE SET checkpoint_id = commits.checkpoint_id
+        RETURNING id, seq, app_id, commit_sha, message, created_by, created_at",
+        CommitId::random() as _, app.as_str(), head.sha, head.subject, created_by, backup.as_str()
+    );
+    Ok(query.fetch_one(db).await?)
 }
 
 pub async fn get(db: &mut PgConnection, app: &str, id: &str) -> Result<Commit> {
-    let select = concat!("SELECT ", columns!(), " FROM commits WHERE id = $1 AND app_id = $2");
-    Ok(sqlx::query_as(select)
-        .bind(id)
-        .bind(app)
-        .fetch_optional(db)
-        .await?
-        .ok_or(Failure::not_found("commit in this App"))?)
+    let query = sqlx::query_as!(
+        Commit,
+        "SELECT id, seq, app_id, commit_sha, message, created_by, created_at FROM commits WHERE id = $1 AND app_id = $2",
+        id,
+        app
+    );
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("commit in this App"))?)
+}
+
+/// The manifest of the checkpoint that holds the commit.
+pub async fn backup_manifest(db: &mut PgConnection, commit: &CommitId) -> Result<String> {
+    let query = sqlx::query_scalar!(
+        "SELECT manifest FROM checkpoints WHERE id = (SELECT checkpoint_id FROM commits WHERE id = $1)",
+        commit.as_str()
+    );
+    Ok(query.fetch_one(db).await?)
 }
 
 pub async fn list(pool: &PgPool, app: &AppId, window: Window) -> Result<Page<Commit>> {
-    let select = concat!(
-        "SELECT ",
-        columns!(),
-        " FROM commits WHERE seq < $1 AND app_id = $3 ORDER BY seq DESC LIMIT $2"
+    let query = sqlx::query_as!(
+        Commit,
+        "SELECT id, seq, app_id, commit_sha, message, created_by, created_at FROM commits
+        WHERE app_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3",
+        app.as_str(),
+        window.before,
+        window.rows_to_fetch()
     );
-    let rows = window.query(select).bind(app).fetch_all(pool).await?;
-    Ok(window.page(rows, |commit: &Commit| commit.seq))
+    Ok(window.page(query.fetch_all(pool).await?, |commit| commit.seq))
 }

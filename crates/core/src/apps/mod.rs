@@ -1,6 +1,5 @@
-//! Apps: Git workspaces in `/app`.
+//! Apps: Git workspaces in `/app`, with previews and deployments.
 
-pub mod commands;
 pub mod commits;
 pub mod deployments;
 pub mod logs;
@@ -9,53 +8,27 @@ pub mod servers;
 pub mod templates;
 
 use anyhow::{Result, bail};
-use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, PgConnection, PgPool};
-use utoipa::ToSchema;
+use berm_types::apps::{App, Deployment, SandboxStatus};
+use berm_types::events::Reason;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{AccountId, AppId, random_text};
+use sqlx::{PgConnection, PgPool};
 
-use self::deployments::Deployment;
-use crate::accounts::Scope;
+use crate::accounts::tokens;
 use crate::db::page::{Page, Window};
-use crate::engine::events::Reason;
-use crate::engine::sandboxes::{self, SandboxError, Spec};
-use crate::failure::{Code, Failure};
-use crate::id::{AccountId, AppId, random_text};
+use crate::engine::sandboxes::{self, Sandbox, Spec};
+use crate::engine::scope::Scope;
 
-names! {
-    /// The states that an App's sandbox has. It never pauses.
-    SandboxStatus { Stopped, Starting, Running, Stopping, Failed }
-}
-
-#[derive(Debug, Serialize, Deserialize, FromRow, ToSchema)]
-pub struct App {
-    pub id: AppId,
-    #[serde(skip)]
-    pub seq: i64,
-    pub name: String,
-    pub slug: String,
-    /// Where its production is.
-    #[sqlx(skip)]
-    pub url: String,
-    pub template: String,
-    pub sandbox_status: SandboxStatus,
-    #[sqlx(json(nullable))]
-    pub sandbox_error: Option<SandboxError>,
-    /// The live deployment.
-    #[sqlx(json(nullable))]
-    pub production: Option<Deployment>,
-    pub created_at: DateTime<Utc>,
-    pub updated_at: DateTime<Utc>,
-}
-
+/// A query for the Apps `a`, with their sandboxes `s`, that meet a condition. Only the API knows an App's URL.
 macro_rules! select_apps {
-    ($($rest:expr),+) => {
-        concat!(
-            "SELECT a.id, a.seq, a.name, a.slug, a.template, a.created_at, a.updated_at,
-                s.state AS sandbox_status, s.error AS sandbox_error,
-                (SELECT to_jsonb(d) FROM deployments d WHERE d.app_id = a.id AND status = 'live') AS production
-             FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id ",
-            $($rest),+
+    ($condition:literal, $($argument:expr),+) => {
+        sqlx::query_as!(
+            App,
+            r#"SELECT a.id, a.seq, a.name, a.slug, '' AS "url!", a.template, a.created_at, a.updated_at,
+                s.state AS "sandbox_status: SandboxStatus", s.error AS sandbox_error,
+                (SELECT to_jsonb(d) FROM deployments d WHERE d.app_id = a.id AND status = 'live') AS "production: Deployment"
+            FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id WHERE "# + $condition,
+            $($argument),+
         )
     };
 }
@@ -78,18 +51,11 @@ pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>,
     };
     candidates.retain(|slug| !(app.is_reserved)(slug));
     for slug in &candidates {
-        let inserted = sqlx::query(
+        let inserted = sqlx::query!(
             "INSERT INTO apps (id, account_id, sandbox_id, name, slug, template) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (slug) DO NOTHING",
-        )
-        .bind(app.id)
-        .bind(account)
-        .bind(&sandbox.id)
-        .bind(app.name)
-        .bind(slug)
-        .bind(app.template)
-        .execute(&mut *db)
-        .await?;
+            ON CONFLICT (slug) DO NOTHING",
+            app.id.as_str(), account.as_str(), sandbox.id.as_str(), app.name, slug, app.template
+        ).execute(&mut *db).await?;
         if inserted.rows_affected() == 1 {
             return Ok(());
         }
@@ -102,8 +68,13 @@ pub fn taken(slug: &str) -> Failure {
 }
 
 pub async fn change(db: &mut PgConnection, id: &AppId, name: Option<&str>, slug: Option<&str>) -> Result<()> {
-    let update = "UPDATE apps SET name = coalesce($2, name), slug = coalesce($3, slug), updated_at = now() WHERE id = $1";
-    match sqlx::query(update).bind(id).bind(name).bind(slug).execute(db).await {
+    let update = sqlx::query!(
+        "UPDATE apps SET name = coalesce($2, name), slug = coalesce($3, slug), updated_at = now() WHERE id = $1",
+        id.as_str(),
+        name,
+        slug
+    );
+    match update.execute(db).await {
         Err(sqlx::Error::Database(error)) if error.is_unique_violation() => {
             bail!(taken(slug.unwrap_or_default()))
         }
@@ -128,20 +99,33 @@ fn slug_from(name: &str) -> String {
 }
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &AppId) -> Result<App> {
-    let select = sqlx::query_as(select_apps!("WHERE a.id = $1 AND", in_scope!(2, 3))).bind(id);
-    let app = select.bind(&scope.account_id).bind(&scope.within).fetch_optional(db).await?;
-    Ok(app.ok_or(Failure::not_found("App"))?)
+    let query = select_apps!(
+        "a.id = $1 AND in_scope(s, $2, $3)",
+        id.as_str(),
+        scope.account_id.as_str(),
+        scope.within
+    );
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("App"))?)
 }
 
+/// `name` also matches a slug.
 pub async fn list(pool: &PgPool, scope: &Scope, name: Option<&str>, window: Window) -> Result<Page<App>> {
-    let select = select_apps!(
-        "WHERE a.seq < $1 AND a.account_id = $3 AND",
-        in_scope!(3, 4),
-        "AND ($5::text IS NULL OR $5 IN (name, slug)) ORDER BY a.seq DESC LIMIT $2"
+    let query = select_apps!(
+        "a.account_id = $1 AND in_scope(s, $1, $2) AND ($3::text IS NULL OR $3 IN (name, slug))
+            AND a.seq < $4 ORDER BY a.seq DESC LIMIT $5",
+        scope.account_id.as_str(),
+        scope.within,
+        name,
+        window.before,
+        window.rows_to_fetch()
     );
-    let rows =
-        window.query(select).bind(&scope.account_id).bind(&scope.within).bind(name).fetch_all(pool).await?;
-    Ok(window.page(rows, |app: &App| app.seq))
+    Ok(window.page(query.fetch_all(pool).await?, |app| app.seq))
+}
+
+/// Also deletes its commits, deployments, logs and Secrets, and revokes its tokens.
+pub(crate) async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query!("DELETE FROM apps WHERE sandbox_id = $1", sandbox.id.as_str()).execute(&mut *db).await?;
+    tokens::revoke_confined_to(db, &sandbox.owner_id).await
 }
 
 #[cfg(test)]

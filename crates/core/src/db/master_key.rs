@@ -1,5 +1,6 @@
 //! The master key. It is kept in a file and never in the database, which holds only a fingerprint.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,6 +19,9 @@ const NONCE_BYTES: usize = 24;
 /// What PKCS #8 puts before the seed of an Ed25519 key (RFC 8410).
 const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
+/// Names with their secret values: variables or HTTP headers.
+pub type SecretValues = BTreeMap<String, String>;
+
 #[derive(Clone)]
 pub struct MasterKey([u8; 32]);
 
@@ -26,9 +30,9 @@ impl MasterKey {
     /// the pairing, after making the file if there is none.
     pub async fn open(path: &Path, pool: &PgPool) -> Result<Self> {
         let mut db = pool.begin().await?;
-        sqlx::query("LOCK master_key").execute(&mut *db).await?;
+        sqlx::query!("LOCK master_key").execute(&mut *db).await?;
         let recorded: Option<Vec<u8>> =
-            sqlx::query_scalar("SELECT fingerprint FROM master_key").fetch_optional(&mut *db).await?;
+            sqlx::query_scalar!("SELECT fingerprint FROM master_key").fetch_optional(&mut *db).await?;
         if recorded.is_none() && !path.exists() {
             create(path).with_context(|| format!("cannot create the master key {}", path.display()))?;
         }
@@ -44,8 +48,12 @@ impl MasterKey {
             "{} is another master key; {cure}",
             path.display()
         );
-        let insert = "INSERT INTO master_key (fingerprint) VALUES ($1) ON CONFLICT DO NOTHING";
-        sqlx::query(insert).bind(fingerprint).execute(&mut *db).await?;
+        sqlx::query!(
+            "INSERT INTO master_key (fingerprint) VALUES ($1) ON CONFLICT DO NOTHING",
+            &fingerprint[..]
+        )
+        .execute(&mut *db)
+        .await?;
         db.commit().await?;
         Ok(key)
     }

@@ -1,19 +1,20 @@
-//! Connecting to Postgres, migrating it, and listening to it.
+//! Connecting to Postgres and listening to it. This is the lowest layer.
 
 pub mod master_key;
+mod migrations;
 pub mod page;
+pub mod store_pairing;
 mod watchdog;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use apalis_postgres::PostgresStorage;
-use sqlx::migrate::{MigrateError, Migrator};
+use anyhow::{Result, anyhow, ensure};
+use chrono::{DateTime, Utc};
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
 use sqlx::{Acquire, ConnectOptions, Connection, Executor, PgConnection, PgPool};
 use tokio::time::{sleep, timeout};
 
-static MIGRATIONS: Migrator = sqlx::migrate!("../../migrations");
+pub use self::migrations::{migrate, require_migrated};
 
 const CONNECTIONS: u32 = 12;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,12 +25,6 @@ const TRUSTED_FOR: Duration = Duration::from_millis(50);
 /// statements, because a pooler refuses settings in the startup message.
 const SESSION_SETTINGS: &str =
     "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
-/// Requests queue behind a migration that waits for a table. So it gives way after this long, which
-/// is before Postgres would end one of them as deadlocked, and tries again.
-const MIGRATION_SETTINGS: &str = "SET lock_timeout = '300ms'";
-const MIGRATION_ATTEMPTS: u32 = 600;
-const LOCK_NOT_AVAILABLE: &str = "55P03";
-
 /// A statement that gets no answer within `answer_limit` fails as if the connection had broken.
 pub async fn connect(url: &str, answer_limit: Duration) -> Result<PgPool> {
     let options = parse(url)?;
@@ -95,50 +90,11 @@ async fn ping_idle_connections(pool: PgPool) {
     }
 }
 
-pub async fn migrate(pool: &PgPool) -> Result<()> {
-    let _rewriting_a_table_takes_long = watchdog::suspend();
-    PostgresStorage::setup(pool)
-        .await
-        .context("set up the queue's tables (docs/operators/fleet.md lists the grants)")?;
-    for _ in 0..MIGRATION_ATTEMPTS {
-        // A new connection each time, because a failed run keeps its advisory lock.
-        let mut connection = connect_once(&pool.connect_options()).await?;
-        connection.execute(MIGRATION_SETTINGS).await?;
-        let migrated = MIGRATIONS.run(&mut connection).await;
-        connection.close().await?;
-        match migrated {
-            Err(error) if has_given_way(&error) => sleep(Duration::from_secs(1)).await,
-            migrated => {
-                return migrated.context("migrate the database (docs/operators/fleet.md lists the grants)");
-            }
-        }
-    }
-    Err(anyhow!("the database was not migrated, because another session keeps its tables locked"))
-}
-
-fn has_given_way(error: &MigrateError) -> bool {
-    let (MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _)) = error else {
-        return false;
-    };
-    cause.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == LOCK_NOT_AVAILABLE)
-}
-
-pub async fn require_migrated(pool: &PgPool) -> Result<()> {
-    let newest = MIGRATIONS.iter().map(|migration| migration.version).max();
-    let applied = match sqlx::query_scalar("SELECT max(version) FROM _sqlx_migrations").fetch_one(pool).await
-    {
-        Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some("42P01") => None,
-        other => other?,
-    };
-    ensure!(applied >= newest, "the database is not set up for this version; run `berm migrate`");
-    Ok(())
-}
-
-/// Each API and each worker keeps a connection that listens.
+/// Fails if an API or a worker is connected. Each keeps one connection that listens.
 pub async fn require_unused(pool: &PgPool) -> Result<()> {
-    let select =
-        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'";
-    let roles: i64 = sqlx::query_scalar(select).fetch_one(pool).await?;
+    let roles = sqlx::query_scalar!(
+        r#"SELECT count(*) AS "count!" FROM pg_stat_activity WHERE datname = current_database() AND query LIKE 'LISTEN%'"#
+    ).fetch_one(pool).await?;
     ensure!(
         roles == 0,
         "{roles} APIs and workers are using this database; stop them, or check BERM_DATABASE_URL"
@@ -146,15 +102,24 @@ pub async fn require_unused(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
-/// The server's version, if it keeps what it has committed.
+/// Describes the server, and fails if a crash could make it lose what it has committed.
 pub async fn check(pool: &PgPool) -> Result<String> {
-    let select = "SELECT current_setting('server_version'), current_setting('fsync'), current_setting('synchronous_commit')";
-    let (version, fsync, commits): (String, String, String) = sqlx::query_as(select).fetch_one(pool).await?;
+    let settings = sqlx::query!(
+        r#"SELECT current_setting('server_version') AS "version!", current_setting('fsync') AS "fsync!",
+            current_setting('synchronous_commit') AS "synchronous_commit!""#
+    )
+    .fetch_one(pool)
+    .await?;
     ensure!(
-        fsync == "on" && commits != "off",
+        settings.fsync == "on" && settings.synchronous_commit != "off",
         "fsync or synchronous_commit is off, so a crash could lose saved work"
     );
-    Ok(format!("{version}, migrated, with durable commits"))
+    Ok(format!("{}, migrated, with durable commits", settings.version))
+}
+
+/// The database's clock, which is the one that leases and deadlines use.
+pub async fn now(pool: &PgPool) -> Result<DateTime<Utc>> {
+    Ok(sqlx::query_scalar!(r#"SELECT now() AS "now!""#).fetch_one(pool).await?)
 }
 
 /// Whether trying again may help: Postgres is away, restarting, overloaded or saw a deadlock.

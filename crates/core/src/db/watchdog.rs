@@ -6,17 +6,15 @@
 //! descriptors: those connected to Postgres's port that have no keepalives yet. Sockets that berm
 //! opens for a guest have keepalives from the start, and so are never mistaken for them.
 
-use std::fs;
-use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::time::Duration;
+use std::{fs, io};
 
+use berm_net::keep_alive;
 use rustix::net::sockopt;
-
-use crate::network::keep_alive;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 

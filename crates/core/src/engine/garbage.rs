@@ -1,29 +1,30 @@
 //! Deletes the packs and manifests that no checkpoint needs. A leak is preferred to a loss.
 //!
-//! A new checkpoint needs only objects that are recorded with it, and those of a checkpoint that
-//! exists then, under its sandbox's lock. So a recorded object that no checkpoint needs at one
-//! moment is never needed again, and one look at both tables is enough to condemn it.
+//! A new checkpoint needs two kinds of objects: those recorded with it, and those of a checkpoint that exists
+//! at that time, under its sandbox's lock. So a recorded object that no checkpoint needs at one moment is
+//! never needed again, and one look at both tables is enough to *condemn* it. A condemned object is deleted
+//! after the grace period.
 //!
-//! An object without a row is from a checkpoint that failed, or has yet to commit. Once it is old it
-//! gets a row that is condemned, and its checkpoint, should that come after all, is refused.
+//! An object without a row is a *stray*. Its checkpoint has failed, or has yet to commit. An old stray gets a
+//! row that is condemned, and that row refuses the checkpoint should it commit after all.
 
 use std::collections::HashSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use berm_storage::manifest::{AccountStore, ListedObject, StoredVolume, Walk};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::AccountId;
 use chrono::{DateTime, Utc};
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::path::Path;
 use sqlx::{PgConnection, PgPool};
 
 use super::sandboxes::Sandbox;
-use crate::failure::{Code, Failure};
-use crate::manifest::{Shelf, Stored, Walk};
-use crate::store::{Object, manifest_path, pack_path, shelf_path};
 
 const DELETES_AT_ONCE: usize = 8;
 
-/// Records the objects that a checkpoint has brought.
-pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &Stored) -> Result<()> {
+/// Records the objects that a new checkpoint has brought.
+pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &StoredVolume) -> Result<()> {
     let collected = || {
         Failure::new(
             Code::CheckpointFailed,
@@ -34,62 +35,120 @@ pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &Sto
     if stored.packs.is_empty() {
         return Ok(());
     }
-    let packs = stored.packs.iter().map(|(pack, bytes)| (pack_path(&sandbox.account_id, pack), *bytes));
-    let objects = packs.chain([(manifest_path(&sandbox.account_id, &stored.manifest), 0)]);
-    let (paths, sizes): (Vec<String>, Vec<_>) =
-        objects.map(|(path, bytes)| (path.to_string(), bytes)).unzip();
-    let insert = "INSERT INTO objects (account_id, sandbox_id, path, bytes)
-                  SELECT $1, $2, path, bytes FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes) ON CONFLICT DO NOTHING";
-    let inserted = sqlx::query(insert)
-        .bind(&sandbox.account_id)
-        .bind(&sandbox.id)
-        .bind(&paths)
-        .bind(sizes)
-        .execute(db)
-        .await?;
+    let (paths, sizes): (Vec<_>, Vec<_>) = stored.new_objects(&sandbox.account_id).into_iter().unzip();
+    let inserted = sqlx::query!(
+        "INSERT INTO objects (account_id, sandbox_id, path, bytes)
+        SELECT $1, $2, path, bytes FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes)
+        ON CONFLICT DO NOTHING",
+        sandbox.account_id.as_str(),
+        sandbox.id.as_str(),
+        &paths,
+        &sizes
+    )
+    .execute(db)
+    .await?;
     ensure!(inserted.rows_affected() == paths.len() as u64, collected());
     Ok(())
 }
 
-/// Spares what was condemned after `old`, or has no row and was stored after that.
-/// Returns the bytes that were freed.
-pub async fn collect(pool: &PgPool, shelf: Shelf<'_>, old: DateTime<Utc>) -> Result<u64> {
-    let listed: Vec<_> = shelf.store.0.list(Some(&shelf_path(shelf.account))).try_collect().await?;
-    let select = "SELECT ARRAY(SELECT DISTINCT c.manifest FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE s.account_id = $1),
-                         ARRAY(SELECT path FROM objects WHERE account_id = $1 AND condemned_at IS NULL)";
-    let (manifests, recorded): (Vec<String>, Vec<String>) =
-        sqlx::query_as(select).bind(shelf.account).fetch_one(pool).await?;
-    let mut walk = Walk::new(shelf, false);
-    for manifest in &manifests {
+/// Lets one scheduler collect in each `period`. Returns the start of the grace period if it is this one.
+pub async fn claim_collection(
+    pool: &PgPool,
+    period: Duration,
+    grace: Duration,
+) -> Result<Option<DateTime<Utc>>> {
+    let query = sqlx::query_scalar!(
+        r#"UPDATE installation SET collected_at = now() WHERE collected_at + interval '1 s' * $1 < now()
+        RETURNING now() - interval '1 s' * $2 AS "grace_began!""#,
+        period.as_secs_f64(),
+        grace.as_secs_f64()
+    );
+    Ok(query.fetch_optional(pool).await?)
+}
+
+/// Collects one account's garbage, and returns the bytes that were freed. It spares what was condemned since
+/// `grace_began`, and strays that were stored since then.
+pub async fn collect(
+    pool: &PgPool,
+    account_store: AccountStore<'_>,
+    grace_began: DateTime<Utc>,
+) -> Result<u64> {
+    let account = account_store.account;
+    let listed = account_store.list().await?;
+    // One statement, so that both tables are seen at the same moment.
+    let rows = sqlx::query!(
+        r#"SELECT
+            ARRAY(
+                SELECT DISTINCT c.manifest FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id
+                WHERE s.account_id = $1
+            ) AS "manifests!",
+            ARRAY(SELECT path FROM objects WHERE account_id = $1 AND condemned_at IS NULL) AS "recorded!""#,
+        account.as_str()
+    )
+    .fetch_one(pool)
+    .await?;
+    let mut walk = Walk::new(account_store, false);
+    for manifest in &rows.manifests {
         walk.visit(manifest).await?;
     }
     let needed = walk.reached();
-    let unneeded: Vec<_> = recorded.iter().filter(|path| !needed.contains(&Path::from(&***path))).collect();
-    for path in unneeded {
-        let condemn = "WITH condemned AS (UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL RETURNING sandbox_id, bytes)
-                       UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned WHERE s.id = sandbox_id AND bytes > 0";
-        sqlx::query(condemn).bind(path).execute(pool).await?;
-    }
-    // One at a time, so that this holds no row while it waits for a checkpoint that wants another.
-    let recorded: HashSet<_> = recorded.iter().map(String::as_str).collect();
-    let is_stray = |path: &Path| !recorded.contains(path.as_ref()) && !needed.contains(path);
-    for stray in listed.iter().filter(|object| object.last_modified < old && is_stray(&object.location)) {
-        let insert = "INSERT INTO objects (account_id, path, bytes, condemned_at) VALUES ($1, $2, 0, now()) ON CONFLICT DO NOTHING";
-        sqlx::query(insert).bind(shelf.account).bind(stray.location.as_ref()).execute(pool).await?;
-    }
+    let recorded: HashSet<String> = rows.recorded.into_iter().collect();
 
-    let select =
-        "SELECT path FROM objects WHERE account_id = $1 AND (condemned_at < $2 OR sandbox_id IS NULL)";
-    let select = sqlx::query_scalar(select).bind(shelf.account).bind(old);
-    let condemned: HashSet<String> = select.fetch_all(pool).await?.into_iter().collect();
-    let doomed: Vec<_> =
-        listed.into_iter().filter(|object| condemned.contains(object.location.as_ref())).collect();
-    let (bytes, store) = (doomed.iter().map(|object| object.size).sum(), shelf.store);
-    let deletes =
-        stream::iter(doomed).map(|object| async move { store.delete(&Object(object.location)).await });
+    // One row at a time, so that no row is held while waiting for a checkpoint that wants another.
+    for path in recorded.difference(&needed) {
+        condemn(pool, path).await?;
+    }
+    for object in &listed {
+        let is_stray = !recorded.contains(&object.path) && !needed.contains(&object.path);
+        if is_stray && object.stored_at < grace_began {
+            condemn_stray(pool, account, &object.path).await?;
+        }
+    }
+    delete_condemned(pool, account_store, listed, grace_began).await
+}
+
+async fn condemn(pool: &PgPool, path: &str) -> Result<()> {
+    sqlx::query!(
+        "WITH condemned AS (
+            UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL RETURNING sandbox_id, bytes
+        )
+        UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned WHERE s.id = sandbox_id AND bytes > 0",
+        path
+    ).execute(pool).await?;
+    Ok(())
+}
+
+async fn condemn_stray(pool: &PgPool, account: &AccountId, path: &str) -> Result<()> {
+    sqlx::query!(
+        "INSERT INTO objects (account_id, path, bytes, condemned_at) VALUES ($1, $2, 0, now()) ON CONFLICT DO NOTHING",
+        account.as_str(), path
+    ).execute(pool).await?;
+    Ok(())
+}
+
+async fn delete_condemned(
+    pool: &PgPool,
+    account_store: AccountStore<'_>,
+    mut listed: Vec<ListedObject>,
+    grace_began: DateTime<Utc>,
+) -> Result<u64> {
+    let due = sqlx::query_scalar!(
+        "SELECT path FROM objects WHERE account_id = $1 AND (condemned_at < $2 OR sandbox_id IS NULL)",
+        account_store.account.as_str(),
+        grace_began
+    )
+    .fetch_all(pool)
+    .await?;
+    let due_paths: HashSet<&String> = due.iter().collect();
+    listed.retain(|object| due_paths.contains(&object.path));
+
+    let bytes = listed.iter().map(|object| object.bytes).sum();
+    let deletes = stream::iter(listed).map(|object| async move { account_store.delete(&object).await });
     deletes.buffer_unordered(DELETES_AT_ONCE).try_collect::<()>().await?;
-    // Only a stray's row has a checkpoint to keep out. It goes with the old jobs.
-    let forget = "DELETE FROM objects WHERE path = ANY ($1) AND sandbox_id IS NOT NULL";
-    sqlx::query(forget).bind(Vec::from_iter(condemned)).execute(pool).await?;
+
+    // A stray's row stays, to refuse its checkpoint. It is deleted together with the old jobs.
+    sqlx::query!("DELETE FROM objects WHERE path = ANY ($1) AND sandbox_id IS NOT NULL", &due)
+        .execute(pool)
+        .await?;
     Ok(bytes)
 }

@@ -3,14 +3,13 @@
 
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
-use sqlx::{FromRow, PgConnection};
-
-use crate::failure::{Code, Failure};
-use crate::id::{JobId, MalformedId};
+use anyhow::{Result, ensure};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{JobId, MalformedId};
+use sqlx::PgConnection;
 
 /// What a request led to.
-#[derive(Debug, Clone, FromRow)]
+#[derive(Debug, Clone)]
 pub struct Receipt {
     pub job_id: Option<JobId>,
     /// What the request created.
@@ -40,39 +39,22 @@ pub struct Key<'a> {
 /// Claims the key for `receipt`, or returns the receipt of the request that has it already.
 /// While another transaction is claiming the same key, this waits for its outcome.
 pub async fn claim(db: &mut PgConnection, key: &Key<'_>, receipt: &Receipt) -> Result<Option<Receipt>> {
-    let inserted = sqlx::query(
-        "INSERT INTO idempotency_keys (scope, key, fingerprint, job_id, resource_id)
-         VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING",
-    )
-    .bind(key.scope)
-    .bind(key.key)
-    .bind(key.fingerprint)
-    .bind(&receipt.job_id)
-    .bind(&receipt.resource_id)
-    .execute(&mut *db)
-    .await?;
+    let inserted = sqlx::query!(
+        "INSERT INTO idempotency_keys (scope, key, fingerprint, job_id, resource_id) VALUES ($1, $2, $3, $4, $5)
+        ON CONFLICT DO NOTHING",
+        key.scope, key.key, &key.fingerprint[..], receipt.job_id as _, receipt.resource_id
+    ).execute(&mut *db).await?;
     if inserted.rows_affected() == 1 {
         return Ok(None);
     }
-    find(db, key).await
-}
-
-/// The receipt of the request that has the key, if one does.
-pub async fn find(db: &mut PgConnection, key: &Key<'_>) -> Result<Option<Receipt>> {
-    let select =
-        "SELECT job_id, resource_id, fingerprint = $3 FROM idempotency_keys WHERE scope = $1 AND key = $2";
-    match sqlx::query_as(select)
-        .bind(key.scope)
-        .bind(key.key)
-        .bind(key.fingerprint)
-        .fetch_optional(db)
-        .await?
-    {
-        Some((job_id, resource_id, true)) => Ok(Some(Receipt { job_id, resource_id })),
-        Some(_) => bail!(Failure::new(
-            Code::IdempotencyConflict,
-            "This Idempotency-Key was used for a different request."
-        )),
-        None => Ok(None),
-    }
+    let earlier = sqlx::query!(
+        "SELECT job_id, resource_id, fingerprint FROM idempotency_keys WHERE scope = $1 AND key = $2",
+        key.scope,
+        key.key
+    )
+    .fetch_one(db)
+    .await?;
+    let message = "This Idempotency-Key was used for a different request.";
+    ensure!(earlier.fingerprint == key.fingerprint, Failure::new(Code::IdempotencyConflict, message));
+    Ok(Some(Receipt { job_id: earlier.job_id, resource_id: earlier.resource_id }))
 }

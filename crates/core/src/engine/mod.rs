@@ -1,13 +1,19 @@
-//! The engine: sandboxes, their jobs, placement and checkpoints.
+//! The engine: sandboxes, their jobs, placement and checkpoints. Apps, their deployments and Environments are
+//! all sandboxes to it, and differ only in a [`sandboxes::Profile`].
 
+pub mod capacity;
 pub mod checkpoints;
+pub mod due;
 pub mod events;
+pub mod executions;
 pub mod garbage;
 pub mod idempotency;
 pub mod images;
 pub mod jobs;
 pub mod placement;
 pub mod queue_stats;
+pub mod retention;
 pub mod sandboxes;
+pub mod scope;
 pub mod verification;
 pub mod workers;

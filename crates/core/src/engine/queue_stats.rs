@@ -1,61 +1,86 @@
-//! How many jobs wait and run, now and over the last hour.
+//! Figures about the fleet: how many jobs wait and run, now and over the last hour, and its capacity.
 
 use anyhow::Result;
-use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
-use sqlx::{FromRow, PgPool};
-use utoipa::ToSchema;
-
-#[derive(Debug, Serialize, FromRow, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct QueueSample {
-    /// The start of the 10 seconds in which it was taken.
-    pub at: DateTime<Utc>,
-    pub running: i32,
-    /// The jobs that wait for a worker to have room.
-    #[sqlx(json)]
-    pub for_worker: Waiting,
-    /// The jobs that wait for those before them in their own sandbox.
-    #[sqlx(json)]
-    pub for_sandbox: Waiting,
-}
-
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Waiting {
-    pub jobs: i32,
-    /// The longest wait so far.
-    pub seconds: f64,
-}
+use berm_types::workers::{QueueSample, Waiting, WorkerStatus};
+use sqlx::PgPool;
 
 pub async fn measure(pool: &PgPool) -> Result<QueueSample> {
-    let select = "WITH open AS (
-                      SELECT status, CASE WHEN s.worker_id IS NULL THEN greatest(created_at, moved_at) ELSE created_at END AS since,
-                             s.worker_id IS NULL OR state = 'hibernated' AS needs_worker
-                      FROM jobs JOIN sandboxes s ON s.id = sandbox_id WHERE finished_at IS NULL
-                  ), waits AS (
-                      SELECT side, jsonb_build_object('jobs', count(since), 'seconds', coalesce(extract(epoch FROM now() - min(since)), 0)) AS wait
-                      FROM unnest(ARRAY[true, false]) side LEFT JOIN open ON needs_worker = side AND status = 'queued' GROUP BY side
-                  )
-                  SELECT date_bin('10 s', now(), 'epoch') AS at, (SELECT count(*)::int FROM open WHERE status = 'running') AS running,
-                         (SELECT wait FROM waits WHERE side) AS for_worker, (SELECT wait FROM waits WHERE NOT side) AS for_sandbox";
-    Ok(sqlx::query_as(select).fetch_one(pool).await?)
+    let row = sqlx::query!(
+        r#"WITH unfinished AS (
+            SELECT status = 'queued' AS is_queued,
+                s.worker_id IS NULL OR state = 'hibernated' AS needs_worker,
+                extract(epoch FROM now() - CASE
+                    WHEN s.worker_id IS NULL THEN greatest(created_at, moved_at) ELSE created_at
+                END)::float8 AS seconds
+            FROM jobs JOIN sandboxes s ON s.id = sandbox_id WHERE finished_at IS NULL
+        )
+        SELECT date_bin('10 s', now(), 'epoch') AS "at!",
+            count(*) FILTER (WHERE NOT is_queued)::int AS "running!",
+            count(*) FILTER (WHERE is_queued AND needs_worker)::int AS "for_worker!",
+            count(*) FILTER (WHERE is_queued AND NOT needs_worker)::int AS "for_sandbox!",
+            max(seconds) FILTER (WHERE is_queued AND needs_worker) AS seconds_for_worker,
+            max(seconds) FILTER (WHERE is_queued AND NOT needs_worker) AS seconds_for_sandbox
+        FROM unfinished"#
+    )
+    .fetch_one(pool)
+    .await?;
+    Ok(QueueSample {
+        at: row.at,
+        running: row.running,
+        for_worker: Waiting { jobs: row.for_worker, seconds: row.seconds_for_worker.unwrap_or(0.0) },
+        for_sandbox: Waiting { jobs: row.for_sandbox, seconds: row.seconds_for_sandbox.unwrap_or(0.0) },
+    })
 }
 
-/// Keeps the first of each 10 seconds, whichever scheduler took it.
+/// Keeps the first sample of each 10 seconds, whichever scheduler took it.
 pub async fn record(pool: &PgPool, sample: &QueueSample) -> Result<()> {
-    let insert = "WITH old AS (DELETE FROM queue_samples WHERE at < $1 - interval '1 h')
-                  INSERT INTO queue_samples (at, running, for_worker, for_sandbox) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING";
-    let insert = sqlx::query(insert).bind(sample.at).bind(sample.running);
-    insert.bind(Json(&sample.for_worker)).bind(Json(&sample.for_sandbox)).execute(pool).await?;
+    sqlx::query!(
+        "WITH expired AS (DELETE FROM queue_samples WHERE at < $1::timestamptz - interval '1 h')
+        INSERT INTO queue_samples (at, running, for_worker, for_sandbox) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
+        sample.at, sample.running, sample.for_worker as _, sample.for_sandbox as _
+    ).execute(pool).await?;
     Ok(())
 }
 
 /// Newest first, beginning with the present.
 pub async fn history(pool: &PgPool) -> Result<Vec<QueueSample>> {
     let present = measure(pool).await?;
-    let select = "SELECT at, running, for_worker, for_sandbox FROM queue_samples
-                  WHERE at < $1 AND at >= $1 - interval '1 h' ORDER BY at DESC";
-    let earlier = sqlx::query_as(select).bind(present.at).fetch_all(pool).await?;
+    let earlier = sqlx::query_as!(
+        QueueSample,
+        "SELECT at, running, for_worker, for_sandbox FROM queue_samples
+        WHERE at < $1 AND at >= $1 - interval '1 h' ORDER BY at DESC",
+        present.at
+    )
+    .fetch_all(pool)
+    .await?;
     Ok([present].into_iter().chain(earlier).collect())
+}
+
+pub struct FleetCapacity {
+    /// The memory of the live workers that have disk to spare.
+    pub capacity_mib: i64,
+    pub used_mib: i64,
+    /// The memory of all sandboxes that have unfinished jobs.
+    pub demand_mib: i64,
+    pub workers_out_of_disk: i64,
+}
+
+pub async fn capacity(pool: &PgPool) -> Result<FleetCapacity> {
+    let query = sqlx::query_as!(
+        FleetCapacity,
+        r#"SELECT coalesce(sum(memory_mib) FILTER (WHERE spare_disk_mib > 0), 0) AS "capacity_mib!",
+            coalesce(sum(used_mib), 0)::bigint AS "used_mib!",
+            (
+                SELECT coalesce(sum(memory_mib), 0) FROM sandboxes
+                WHERE id IN (SELECT sandbox_id FROM jobs WHERE finished_at IS NULL)
+            ) AS "demand_mib!",
+            count(*) FILTER (WHERE spare_disk_mib = 0) AS "workers_out_of_disk!"
+        FROM live_workers"#
+    );
+    Ok(query.fetch_one(pool).await?)
+}
+
+/// The status of each worker.
+pub async fn worker_statuses(pool: &PgPool) -> Result<Vec<WorkerStatus>> {
+    Ok(sqlx::query_scalar!("SELECT status FROM workers").fetch_all(pool).await?)
 }

@@ -1,34 +1,28 @@
-//! The sandbox behind each App and Environment, and its changes of state.
+//! The sandbox behind each App, deployment and Environment, and its changes of state.
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berm_types::events::{EventKind, Reason};
+use berm_types::failure::Failure;
+use berm_types::id::{AccountId, AppId, CheckpointId, ProjectId, SandboxId, WorkerId};
+use berm_types::sandboxes::{Isolation, Resources, SandboxError};
+use berm_types::string_enum;
 use chrono::{DateTime, TimeDelta, Utc};
-use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
-use sqlx::{FromRow, PgConnection};
-use utoipa::ToSchema;
+use sqlx::PgConnection;
 
-use super::events::{self, EventKind, Reason};
-use super::jobs::{self, JobStatus};
-use super::placement;
-use crate::accounts::Scope;
-use crate::apps::deployments;
-use crate::failure::{Code, Failure};
-use crate::id::{AccountId, AppId, CheckpointId, ProjectId, SandboxId, WorkerId};
+use super::events;
+use super::scope::Scope;
 
 /// The wait after a failed start doubles from a second up to this.
 const RETRY_LIMIT_SECONDS: i64 = 300;
 
-names! {
+string_enum! {
     /// The only way in which the engine tells Apps, their deployments and Environments apart.
     Profile { App, Production, Environment }
 }
 
-names! {
-    /// Fixed at creation, inherited by forks and respected by placement.
-    Isolation { Microvm, Container }
-}
-
-names! {
+string_enum! {
     State {
         Stopped,
         Starting,
@@ -52,18 +46,8 @@ impl Profile {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, FromRow, ToSchema)]
-pub struct Resources {
-    pub cpus: i32,
-    #[serde(rename = "memoryMiB")]
-    pub memory_mib: i32,
-    /// What the sandbox can write, beside its image.
-    #[serde(rename = "diskMiB")]
-    pub disk_mib: i32,
-}
-
 /// What a sandbox is made of, and where it belongs. It never changes, and forks inherit it.
-#[derive(Debug, Clone, FromRow)]
+#[derive(Debug, Clone)]
 pub struct Spec {
     pub project_id: Option<ProjectId>,
     /// The App that it is a deployment of.
@@ -73,20 +57,17 @@ pub struct Spec {
     pub isolation: Isolation,
     pub image_name: String,
     pub image_digest: String,
-    #[sqlx(flatten)]
     pub resources: Resources,
 }
 
-#[derive(Debug, Clone, FromRow)]
+#[derive(Debug, Clone)]
 pub struct Sandbox {
     pub id: SandboxId,
     pub account_id: AccountId,
     /// The id of the App, deployment or Environment.
     pub owner_id: String,
-    #[sqlx(flatten)]
     pub spec: Spec,
     pub state: State,
-    #[sqlx(json(nullable))]
     pub error: Option<SandboxError>,
     pub start_failures: i32,
     pub worker_id: Option<WorkerId>,
@@ -115,25 +96,87 @@ impl Sandbox {
     }
 }
 
-/// Why the last start failed.
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct SandboxError {
-    pub code: Code,
-    pub message: String,
-    pub at: DateTime<Utc>,
-    /// Until then, only an explicit start or an async request tries again.
-    pub retry_at: DateTime<Utc>,
+/// A [`Sandbox`] as its columns.
+struct Row {
+    id: SandboxId,
+    account_id: AccountId,
+    owner_id: String,
+    project_id: Option<ProjectId>,
+    app_id: Option<AppId>,
+    template_digest: Option<String>,
+    profile: Profile,
+    isolation: Isolation,
+    image_name: String,
+    image_digest: String,
+    cpus: i32,
+    memory_mib: i32,
+    disk_mib: i32,
+    state: State,
+    error: Option<SandboxError>,
+    start_failures: i32,
+    worker_id: Option<WorkerId>,
+    last_worker_id: Option<WorkerId>,
+    epoch: i64,
+    checkpoint_id: Option<CheckpointId>,
+    manifest: Option<String>,
+    unsaved: bool,
+    memory_image: Option<String>,
+    revision: i64,
+    rules_changed: bool,
+    server_host: Option<String>,
+    awake_until: DateTime<Utc>,
 }
 
-/// The columns of a [`Sandbox`].
-macro_rules! sandbox_columns {
-    () => {
-        "id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name, image_digest,
-         cpus, memory_mib, disk_mib, state, error, start_failures, worker_id, last_worker_id, epoch, checkpoint_id,
-         manifest, unsaved, memory_image, revision, rules_changed, server_host, awake_until"
+impl From<Row> for Sandbox {
+    fn from(row: Row) -> Self {
+        let spec = Spec {
+            project_id: row.project_id,
+            app_id: row.app_id,
+            template_digest: row.template_digest,
+            profile: row.profile,
+            isolation: row.isolation,
+            image_name: row.image_name,
+            image_digest: row.image_digest,
+            resources: Resources { cpus: row.cpus, memory_mib: row.memory_mib, disk_mib: row.disk_mib },
+        };
+        Self {
+            id: row.id,
+            account_id: row.account_id,
+            owner_id: row.owner_id,
+            spec,
+            state: row.state,
+            error: row.error,
+            start_failures: row.start_failures,
+            worker_id: row.worker_id,
+            last_worker_id: row.last_worker_id,
+            epoch: row.epoch,
+            checkpoint_id: row.checkpoint_id,
+            manifest: row.manifest,
+            unsaved: row.unsaved,
+            memory_image: row.memory_image,
+            revision: row.revision,
+            rules_changed: row.rules_changed,
+            server_host: row.server_host,
+            awake_until: row.awake_until,
+        }
+    }
+}
+
+/// A query for the sandboxes `s` that meet a condition and are not deleted.
+macro_rules! select_sandboxes {
+    ($condition:literal, $($argument:expr),+) => {
+        sqlx::query_as!(
+            Row,
+            r#"SELECT id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name,
+                image_digest AS "image_digest!", cpus, memory_mib, disk_mib, state, error, start_failures, worker_id,
+                last_worker_id, epoch, checkpoint_id, manifest, unsaved, memory_image, revision, rules_changed,
+                server_host, awake_until
+            FROM sandboxes s WHERE deleted_at IS NULL AND "# + $condition,
+            $($argument),+
+        )
+        .map(Sandbox::from)
     };
 }
-pub(crate) use sandbox_columns;
 
 pub async fn create(
     db: &mut PgConnection,
@@ -142,120 +185,130 @@ pub async fn create(
     spec: &Spec,
     reason: Reason,
 ) -> Result<Sandbox> {
-    let sandbox: Sandbox = sqlx::query_as(
-        concat!("INSERT INTO sandboxes
-            (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus, memory_mib, disk_mib,
-             project_id, template_digest, app_id)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13) RETURNING ", sandbox_columns!()),
+    let id = SandboxId::random();
+    sqlx::query!(
+        "INSERT INTO sandboxes (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus,
+            memory_mib, disk_mib, project_id, template_digest, app_id)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
+        id.as_str(),
+        account.as_str(),
+        owner_id,
+        spec.profile.as_str(),
+        spec.isolation.as_str(),
+        spec.image_name,
+        spec.image_digest,
+        spec.resources.cpus,
+        spec.resources.memory_mib,
+        spec.resources.disk_mib,
+        spec.project_id as _,
+        spec.template_digest,
+        spec.app_id as _,
     )
-    .bind(SandboxId::random())
-    .bind(account)
-    .bind(owner_id)
-    .bind(spec.profile)
-    .bind(spec.isolation)
-    .bind(&spec.image_name)
-    .bind(&spec.image_digest)
-    .bind(spec.resources.cpus)
-    .bind(spec.resources.memory_mib)
-    .bind(spec.resources.disk_mib)
-    .bind(&spec.project_id)
-    .bind(&spec.template_digest)
-    .bind(&spec.app_id)
-    .fetch_one(&mut *db)
+    .execute(&mut *db)
     .await?;
-    events::record(db, &sandbox.id, EventKind::Created, reason, None).await?;
-    Ok(sandbox)
+    events::record(db, &id, EventKind::Created, reason, None).await?;
+    reread(db, &id).await
 }
 
-/// Returns `None` for a deleted sandbox, as the functions below do.
+/// Returns `None` for a deleted sandbox, as the locking functions below do.
 pub async fn read(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select =
-        concat!("SELECT ", sandbox_columns!(), " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL");
-    Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
+    Ok(select_sandboxes!("id = $1", id.as_str()).fetch_optional(db).await?)
+}
+
+/// The current row of a sandbox that this transaction has locked or created.
+pub async fn reread(db: &mut PgConnection, id: &SandboxId) -> Result<Sandbox> {
+    read(db, id).await?.context("the locked sandbox is gone")
 }
 
 pub async fn lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select = concat!(
-        "SELECT ",
-        sandbox_columns!(),
-        " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE"
-    );
-    Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
+    Ok(select_sandboxes!("id = $1 FOR NO KEY UPDATE", id.as_str()).fetch_optional(db).await?)
 }
 
-/// The check behind each write of a worker: it holds the sandbox under this epoch, and its id.
+/// Also returns `None` if another transaction has the lock.
+pub async fn try_lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
+    Ok(select_sandboxes!("id = $1 FOR NO KEY UPDATE SKIP LOCKED", id.as_str()).fetch_optional(db).await?)
+}
+
+/// The check behind each write of a worker: the sandbox still has this epoch, and the worker's id still
+/// belongs to the process at `home`.
 pub async fn lock_held(
     db: &mut PgConnection,
     id: &SandboxId,
     epoch: i64,
     home: &str,
 ) -> Result<Option<Sandbox>> {
-    let select = concat!(
-        "SELECT ",
-        sandbox_columns!(),
-        " FROM sandboxes s WHERE id = $1 AND epoch = $2 AND deleted_at IS NULL
-                      AND EXISTS (SELECT FROM workers WHERE home = $3) FOR NO KEY UPDATE"
+    let query = select_sandboxes!(
+        "id = $1 AND epoch = $2 AND EXISTS (SELECT FROM workers WHERE home = $3) FOR NO KEY UPDATE",
+        id.as_str(),
+        epoch,
+        home
     );
-    Ok(sqlx::query_as(select).bind(id).bind(epoch).bind(home).fetch_optional(db).await?)
+    Ok(query.fetch_optional(db).await?)
+}
+
+pub async fn lock_all_of_worker(db: &mut PgConnection, worker: &WorkerId) -> Result<Vec<Sandbox>> {
+    Ok(select_sandboxes!("worker_id = $1 ORDER BY id FOR NO KEY UPDATE", worker.as_str())
+        .fetch_all(db)
+        .await?)
+}
+
+/// Locks the sandboxes whose spec names `parent`'s owner as their App. The parent is always locked first.
+pub async fn lock_dependents(db: &mut PgConnection, parent: &Sandbox) -> Result<Vec<Sandbox>> {
+    Ok(select_sandboxes!("app_id = $1 ORDER BY id FOR NO KEY UPDATE", parent.owner_id).fetch_all(db).await?)
+}
+
+/// The sandbox of an App or Environment. This is where a token's scope is checked.
+pub async fn find(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
+    let query = select_sandboxes!(
+        "owner_id = $1 AND in_scope(s, $2, $3)",
+        owner_id,
+        scope.account_id.as_str(),
+        scope.within
+    );
+    Ok(query.fetch_optional(db).await?.ok_or_else(|| not_found(owner_id))?)
+}
+
+pub async fn find_and_lock(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
+    let query = select_sandboxes!(
+        "owner_id = $1 AND in_scope(s, $2, $3) FOR NO KEY UPDATE",
+        owner_id,
+        scope.account_id.as_str(),
+        scope.within
+    );
+    Ok(query.fetch_optional(db).await?.ok_or_else(|| not_found(owner_id))?)
 }
 
 fn not_found(owner_id: &str) -> Failure {
     Failure::not_found(if owner_id.starts_with("app_") { "App" } else { "Environment" })
 }
 
-macro_rules! select_owned {
-    ($locking:literal) => {
-        concat!(
-            "SELECT ",
-            sandbox_columns!(),
-            " FROM sandboxes s WHERE owner_id = $1 AND deleted_at IS NULL AND",
-            in_scope!(2, 3),
-            $locking
+/// Notes that the sandbox is in use. Returns its worker's address, if its files can be read there now.
+pub async fn touch_and_locate(db: &mut PgConnection, id: &SandboxId) -> Result<Option<String>> {
+    let query = sqlx::query_scalar!(
+        "WITH touched AS (
+            UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms'
         )
-    };
+        SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id
+        WHERE s.id = $1 AND state = 'running'
+            AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'initialize')",
+        id.as_str()
+    );
+    Ok(query.fetch_optional(db).await?)
 }
 
-/// The sandbox of an App or Environment. This is where a token's scope is checked.
-pub async fn find(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
-    let select = sqlx::query_as(select_owned!("")).bind(owner_id).bind(&scope.account_id).bind(&scope.within);
-    Ok(select.fetch_optional(db).await?.ok_or(not_found(owner_id))?)
-}
-
-pub async fn find_and_lock(db: &mut PgConnection, scope: &Scope, owner_id: &str) -> Result<Sandbox> {
-    let select = sqlx::query_as(select_owned!("FOR NO KEY UPDATE"))
-        .bind(owner_id)
-        .bind(&scope.account_id)
-        .bind(&scope.within);
-    Ok(select.fetch_optional(db).await?.ok_or(not_found(owner_id))?)
-}
-
-/// Notes activity. Returns the address of the sandbox's worker, if its files can be read there now.
-pub async fn visit(db: &mut PgConnection, id: &SandboxId) -> Result<Option<String>> {
-    let select = concat!(touch!(), "SELECT address FROM sandboxes s JOIN workers w ON w.id = s.worker_id WHERE s.id = $1 AND state = 'running'
-                      AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND kind = 'initialize')");
-    Ok(sqlx::query_scalar(select).bind(id).fetch_optional(db).await?)
-}
-
-pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: std::time::Duration) -> Result<()> {
-    sqlx::query("UPDATE sandboxes SET awake_until = now() + $2 WHERE id = $1 AND state = 'running'")
-        .bind(id)
-        .bind(time)
-        .execute(db)
-        .await?;
+/// Keeps a running sandbox from pausing for so long.
+pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: Duration) -> Result<()> {
+    sqlx::query!(
+        "UPDATE sandboxes SET awake_until = now() + interval '1 s' * $2 WHERE id = $1 AND state = 'running'",
+        id.as_str(),
+        time.as_secs_f64()
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 
-/// Also returns `None` if someone else has the lock.
-pub async fn try_lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sandbox>> {
-    let select = concat!(
-        "SELECT ",
-        sandbox_columns!(),
-        " FROM sandboxes WHERE id = $1 AND deleted_at IS NULL FOR NO KEY UPDATE SKIP LOCKED"
-    );
-    Ok(sqlx::query_as(select).bind(id).fetch_optional(db).await?)
-}
-
-/// Changes the state, with an event. `failure` says what went wrong, if that is the reason.
+/// Changes the state, and records an event. `failure` says what went wrong, if that is the reason.
 pub async fn transition(
     db: &mut PgConnection,
     sandbox: &Sandbox,
@@ -266,20 +319,19 @@ pub async fn transition(
     if sandbox.state == state {
         return Ok(());
     }
-    let now = Utc::now();
-    let retry_at =
-        now + TimeDelta::seconds((1 << sandbox.start_failures.clamp(0, 9)).min(RETRY_LIMIT_SECONDS));
-    let error = failure.filter(|_| state == State::Failed).map(|failure| {
-        Json(SandboxError { code: failure.code, message: failure.message.clone(), at: now, retry_at })
-    });
-    let update = "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
-                      server_host = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN server_host END,
-                      awake_until = CASE WHEN $2 IN ('stopped', 'failed') THEN 'epoch' ELSE awake_until END,
-                      start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
-                      ran = ran + greatest(now() - running_since, '0'), meter_at = now(),
-                      running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END
-                  WHERE id = $1";
-    sqlx::query(update).bind(&sandbox.id).bind(state).bind(error).execute(&mut *db).await?;
+    let error = failure.filter(|_| state == State::Failed).map(|failure| start_error(sandbox, failure));
+    sqlx::query!(
+        "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
+            server_host = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN server_host END,
+            awake_until = CASE WHEN $2 IN ('stopped', 'failed') THEN 'epoch' ELSE awake_until END,
+            start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
+            ran = ran + greatest(now() - running_since, '0'),
+            running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END,
+            meter_at = now()
+        WHERE id = $1",
+        sandbox.id.as_str(), state.as_str(), error as _
+    ).execute(&mut *db).await?;
+
     let kind = match state {
         State::Stopped => EventKind::Stopped,
         State::Starting => EventKind::Starting,
@@ -292,11 +344,21 @@ pub async fn transition(
     events::record(db, &sandbox.id, kind, reason, failure.map(|failure| failure.message.as_str())).await
 }
 
-/// Comes before anything in the guest may write.
+fn start_error(sandbox: &Sandbox, failure: &Failure) -> SandboxError {
+    let now = Utc::now();
+    let backoff_seconds = (1 << sandbox.start_failures.clamp(0, 9)).min(RETRY_LIMIT_SECONDS);
+    SandboxError {
+        code: failure.code,
+        message: failure.message.clone(),
+        at: now,
+        retry_at: now + TimeDelta::seconds(backoff_seconds),
+    }
+}
+
+/// Must commit before anything in the guest may write.
 pub async fn mark_unsaved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     if !sandbox.unsaved {
-        sqlx::query("UPDATE sandboxes SET unsaved = true WHERE id = $1")
-            .bind(&sandbox.id)
+        sqlx::query!("UPDATE sandboxes SET unsaved = true WHERE id = $1", sandbox.id.as_str())
             .execute(db)
             .await?;
     }
@@ -304,9 +366,7 @@ pub async fn mark_unsaved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
 }
 
 pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: Option<&str>) -> Result<()> {
-    sqlx::query("UPDATE sandboxes SET memory_image = $2 WHERE id = $1")
-        .bind(&sandbox.id)
-        .bind(digest)
+    sqlx::query!("UPDATE sandboxes SET memory_image = $2 WHERE id = $1", sandbox.id.as_str(), digest)
         .execute(db)
         .await?;
     Ok(())
@@ -314,44 +374,33 @@ pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: 
 
 /// For a change of files that no checkpoint records.
 pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
-    sqlx::query("UPDATE sandboxes SET revision = revision + 1 WHERE id = $1")
-        .bind(&sandbox.id)
+    sqlx::query!("UPDATE sandboxes SET revision = revision + 1 WHERE id = $1", sandbox.id.as_str())
         .execute(db)
         .await?;
     Ok(())
 }
 
-/// Deletes the sandbox and its owner, in any state and without a worker: the worker that holds it
-/// finds its epoch gone, and ends the guest.
-pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
-    for deployed in deployments::lock_sandboxes(db, sandbox).await? {
-        Box::pin(delete(db, &deployed)).await?;
-    }
-    let failure = Failure::new(Code::Cancelled, "The sandbox was deleted.");
-    for job in jobs::open(db, &sandbox.id).await? {
-        jobs::abandon(db, &job, JobStatus::Cancelled, &failure).await?;
-    }
-    placement::release(db, sandbox).await?;
-    sqlx::query(
-        "WITH app AS (DELETE FROM apps WHERE sandbox_id = $1),
-              environment AS (DELETE FROM environments WHERE sandbox_id = $1),
-              deployment AS (UPDATE deployments SET sandbox_id = NULL WHERE id = $2),
-         checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
-              events AS (DELETE FROM events WHERE sandbox_id = $1),
-              tokens AS (DELETE FROM tokens WHERE within = $2),
-              -- A Run's output is deleted with its Environment, and its job holds a copy.
-              runs AS (UPDATE jobs SET result = NULL WHERE owner_id = $2 AND kind = 'run')
-         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', checkpoint_id = NULL, manifest = NULL,
-             image_digest = NULL, purging = true,
-             ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
-         WHERE id = $1",
+/// The guest has ended without a stop. Losing unsaved work changes the files, so it raises the revision.
+pub async fn count_cold_restart(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query!(
+        "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1, memory_image = NULL WHERE id = $1",
+        sandbox.id.as_str(), i64::from(sandbox.unsaved)
+    ).execute(db).await?;
+    Ok(())
+}
+
+/// Deletes the sandbox's checkpoints and events. Its own row stays for as long as its jobs do.
+pub async fn mark_deleted(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query!(
+        "WITH checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
+            events AS (DELETE FROM events WHERE sandbox_id = $1)
+        UPDATE sandboxes SET deleted_at = now(), state = 'stopped', purging = true,
+            checkpoint_id = NULL, manifest = NULL, image_digest = NULL,
+            ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
+        WHERE id = $1",
+        sandbox.id.as_str()
     )
-    .bind(&sandbox.id)
-    .bind(&sandbox.owner_id)
-    .execute(&mut *db)
+    .execute(db)
     .await?;
-    match &sandbox.worker_id {
-        Some(worker) => placement::deliver(db, worker, &sandbox.id).await,
-        None => Ok(()),
-    }
+    Ok(())
 }

@@ -1,24 +1,24 @@
-//! An Environment's egress credentials and MCP servers. Both are a name, settings that can be read
-//! back, and values that are sealed and cannot.
+//! An Environment's egress credentials and MCP servers, which are stored alike. Each has a name, settings that
+//! can be read back, and secret values that are sealed and cannot.
 
 use anyhow::{Result, ensure};
+use berm_types::connections::{Connection, EgressCredential, McpServer};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{EnvironmentId, random_text};
 use chrono::{DateTime, Utc};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sqlx::PgConnection;
 use sqlx::types::Json;
-use sqlx::{FromRow, PgConnection, PgPool};
-use utoipa::ToSchema;
 
-use crate::apps::secrets::Values;
-use crate::db::master_key::MasterKey;
+use crate::db::master_key::{MasterKey, SecretValues};
 use crate::db::page::{Page, Window};
-use crate::failure::{Code, Failure};
-use crate::id::{EnvironmentId, random_text};
 
-const LIMIT: i64 = 32;
-/// An MCP server's shorter values are settings such as `1`, whose masking would garble all output.
-const MASKED_BYTES: usize = 8;
+/// Of each kind, per Environment.
+const LIMIT: usize = 32;
+/// An MCP server's shorter values are settings such as `1`. Masking those would garble all output.
+const SHORTEST_MASKED_BYTES: usize = 8;
 
 pub trait Settings: Serialize + DeserializeOwned + Send + Sync + Unpin + 'static {
     /// The prefix of its ids, and its kind in the table.
@@ -32,24 +32,10 @@ pub trait Settings: Serialize + DeserializeOwned + Send + Sync + Unpin + 'static
     }
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct EgressCredential {
-    pub domains: Vec<String>,
-    pub enabled: bool,
-}
-
 impl Settings for EgressCredential {
     const PREFIX: &str = "cred";
     const NOUN: &str = "egress credential";
     const IS_RULE: bool = true;
-}
-
-/// Has a `command` with `args`, or a `url`.
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct McpServer {
-    pub command: Option<String>,
-    pub args: Vec<String>,
-    pub url: Option<String>,
 }
 
 impl Settings for McpServer {
@@ -57,74 +43,113 @@ impl Settings for McpServer {
     const NOUN: &str = "MCP server";
 }
 
-#[derive(Debug, Serialize, FromRow, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Connection<S> {
-    pub id: String,
-    #[serde(skip)]
-    pub seq: i64,
+/// Everything that a client has given for a connection.
+pub struct Definition<S> {
     pub name: String,
-    #[serde(flatten)]
-    #[sqlx(json)]
     pub settings: S,
-    /// The names of its headers or credentials, whose values are never shown.
-    pub secret_names: Vec<String>,
-    #[serde(skip)]
-    sealed: Option<Vec<u8>>,
-    pub created_at: DateTime<Utc>,
+    pub secrets: SecretValues,
 }
 
-impl<S> Connection<S> {
-    pub fn values(&self, key: &MasterKey) -> Result<Values> {
-        self.sealed.as_ref().map_or(Ok(Values::new()), |sealed| key.unseal(&self.id, sealed))
+struct Row {
+    id: String,
+    seq: i64,
+    name: String,
+    settings: Value,
+    secret_names: Vec<String>,
+    sealed: Option<Vec<u8>>,
+    created_at: DateTime<Utc>,
+}
+
+impl Row {
+    fn into_public<S: Settings>(self) -> Result<Connection<S>> {
+        let Self { id, seq, name, secret_names, created_at, .. } = self;
+        Ok(Connection {
+            id,
+            seq,
+            name,
+            settings: serde_json::from_value(self.settings)?,
+            secret_names,
+            created_at,
+        })
+    }
+
+    fn into_definition<S: Settings>(self, key: &MasterKey) -> Result<Definition<S>> {
+        let secrets = match &self.sealed {
+            Some(sealed) => key.unseal(&self.id, sealed)?,
+            None => SecretValues::new(),
+        };
+        Ok(Definition { name: self.name, settings: serde_json::from_value(self.settings)?, secrets })
     }
 }
 
-/// The columns of a [`Connection`].
-macro_rules! columns {
-    () => {
-        "id, seq, name, settings, secret_names, sealed, created_at"
-    };
-}
-
-/// Creates or replaces. The Environment's sandbox must be locked.
+/// Creates or replaces a connection. The Environment's sandbox must be locked.
 pub async fn put<S: Settings>(
     db: &mut PgConnection,
     key: &MasterKey,
     environment: &EnvironmentId,
     id: &str,
-    (name, settings, values): (&str, &S, &Values),
+    definition: &Definition<S>,
 ) -> Result<()> {
-    let select = "SELECT count(*), coalesce(bool_or(name = $4), false) FROM connections WHERE environment_id = $1 AND kind = $2 AND id <> $3";
-    let (others, taken): (i64, bool) = sqlx::query_as(select)
-        .bind(environment)
-        .bind(S::PREFIX)
-        .bind(id)
-        .bind(name)
-        .fetch_one(&mut *db)
-        .await?;
+    let Definition { name, settings, secrets } = definition;
+    let others = sqlx::query_scalar!(
+        "SELECT name FROM connections WHERE environment_id = $1 AND kind = $2 AND id <> $3",
+        environment.as_str(),
+        S::PREFIX,
+        id
+    )
+    .fetch_all(&mut *db)
+    .await?;
     ensure!(
-        !taken,
+        !others.contains(name),
         Failure::new(Code::NameTaken, format!("The Environment has an {} named `{name}`.", S::NOUN))
     );
     ensure!(
-        others < LIMIT,
+        others.len() < LIMIT,
         Failure::new(Code::LimitReached, format!("An Environment has at most {LIMIT} {}s.", S::NOUN))
     );
-    sqlx::query(
-        "INSERT INTO connections (id, environment_id, kind, name, settings, secret_names, sealed) VALUES ($1, $2, $3, $4, $5, $6, $7)
-         ON CONFLICT (id) DO UPDATE SET name = $4, settings = $5, secret_names = $6, sealed = $7",
+
+    let secret_names: Vec<_> = secrets.keys().cloned().collect();
+    sqlx::query!(
+        "INSERT INTO connections (id, environment_id, kind, name, settings, secret_names, sealed)
+        VALUES ($1, $2, $3, $4, $5, $6, $7)
+        ON CONFLICT (id) DO UPDATE SET name = $4, settings = $5, secret_names = $6, sealed = $7",
+        id,
+        environment.as_str(),
+        S::PREFIX,
+        name,
+        Json(settings) as _,
+        &secret_names,
+        key.seal(id, secrets)?
     )
-    .bind(id)
-    .bind(environment)
-    .bind(S::PREFIX)
-    .bind(name)
-    .bind(Json(settings))
-    .bind(values.keys().cloned().collect::<Vec<_>>())
-    .bind(key.seal(id, values)?)
     .execute(db)
     .await?;
     Ok(())
+}
+
+async fn row<S: Settings>(db: &mut PgConnection, environment: &EnvironmentId, id: &str) -> Result<Row> {
+    let query = sqlx::query_as!(
+        Row,
+        "SELECT id, seq, name, settings, secret_names, sealed, created_at FROM connections
+        WHERE id = $1 AND environment_id = $2 AND kind = $3",
+        id,
+        environment.as_str(),
+        S::PREFIX
+    );
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found(S::NOUN))?)
+}
+
+/// Newest first.
+async fn rows<S: Settings>(db: &mut PgConnection, environment: &str, window: Window) -> Result<Vec<Row>> {
+    let query = sqlx::query_as!(
+        Row,
+        "SELECT id, seq, name, settings, secret_names, sealed, created_at FROM connections
+        WHERE environment_id = $1 AND kind = $2 AND seq < $3 ORDER BY seq DESC LIMIT $4",
+        environment,
+        S::PREFIX,
+        window.before,
+        window.rows_to_fetch()
+    );
+    Ok(query.fetch_all(db).await?)
 }
 
 pub async fn get<S: Settings>(
@@ -132,70 +157,76 @@ pub async fn get<S: Settings>(
     environment: &EnvironmentId,
     id: &str,
 ) -> Result<Connection<S>> {
-    let select = concat!(
-        "SELECT ",
-        columns!(),
-        " FROM connections WHERE id = $1 AND environment_id = $2 AND kind = $3"
-    );
-    let found = sqlx::query_as(select).bind(id).bind(environment).bind(S::PREFIX).fetch_optional(db).await?;
-    Ok(found.ok_or(Failure::not_found(S::NOUN))?)
+    row::<S>(db, environment, id).await?.into_public()
 }
 
-pub async fn delete<S: Settings>(db: &mut PgConnection, environment: &EnvironmentId, id: &str) -> Result<()> {
-    get::<S>(db, environment, id).await?;
-    sqlx::query("DELETE FROM connections WHERE id = $1").bind(id).execute(db).await?;
-    Ok(())
-}
-
-pub async fn list<S: Settings>(
-    pool: &PgPool,
+pub async fn definition<S: Settings>(
+    db: &mut PgConnection,
+    key: &MasterKey,
     environment: &EnvironmentId,
-    window: Window,
-) -> Result<Page<Connection<S>>> {
-    let select = concat!(
-        "SELECT ",
-        columns!(),
-        " FROM connections WHERE seq < $1 AND environment_id = $3 AND kind = $4 ORDER BY seq DESC LIMIT $2"
-    );
-    let rows = window.query(select).bind(environment).bind(S::PREFIX).fetch_all(pool).await?;
-    Ok(window.page(rows, |connection: &Connection<S>| connection.seq))
+    id: &str,
+) -> Result<Definition<S>> {
+    row::<S>(db, environment, id).await?.into_definition(key)
 }
 
 /// Oldest first.
-pub(crate) async fn all<S: Settings>(db: &mut PgConnection, environment: &str) -> Result<Vec<Connection<S>>> {
-    let select = concat!(
-        "SELECT ",
-        columns!(),
-        " FROM connections WHERE environment_id = $1 AND kind = $2 ORDER BY seq"
-    );
-    Ok(sqlx::query_as(select).bind(environment).bind(S::PREFIX).fetch_all(db).await?)
+pub(crate) async fn definitions<S: Settings>(
+    db: &mut PgConnection,
+    key: &MasterKey,
+    environment: &str,
+) -> Result<Vec<Definition<S>>> {
+    rows::<S>(db, environment, Window::ALL)
+        .await?
+        .into_iter()
+        .rev()
+        .map(|row| row.into_definition(key))
+        .collect()
 }
 
-/// A fork gets the MCP servers under new ids, and no credential of any kind.
+pub async fn list<S: Settings>(
+    db: &mut PgConnection,
+    environment: &EnvironmentId,
+    window: Window,
+) -> Result<Page<Connection<S>>> {
+    let rows = rows::<S>(db, environment.as_str(), window).await?;
+    let connections = rows.into_iter().map(Row::into_public).collect::<Result<_>>()?;
+    Ok(window.page(connections, |connection: &Connection<S>| connection.seq))
+}
+
+pub async fn delete<S: Settings>(db: &mut PgConnection, environment: &EnvironmentId, id: &str) -> Result<()> {
+    row::<S>(db, environment, id).await?;
+    sqlx::query!("DELETE FROM connections WHERE id = $1", id).execute(db).await?;
+    Ok(())
+}
+
+/// A fork gets its source's MCP servers under new ids, and no secret value of any kind.
 pub(crate) async fn inherit(db: &mut PgConnection, source: &str, child: &EnvironmentId) -> Result<()> {
-    for server in all::<McpServer>(db, source).await? {
-        let insert = "INSERT INTO connections (id, environment_id, kind, name, settings, secret_names)
-                      SELECT $1, $2, kind, name, settings, '{}' FROM connections WHERE id = $3";
-        sqlx::query(insert).bind(McpServer::new_id()).bind(child).bind(server.id).execute(&mut *db).await?;
+    for server in rows::<McpServer>(db, source, Window::ALL).await?.into_iter().rev() {
+        sqlx::query!(
+            "INSERT INTO connections (id, environment_id, kind, name, settings, secret_names) VALUES ($1, $2, $3, $4, $5, '{}')",
+            McpServer::new_id(), child.as_str(), McpServer::PREFIX, server.name, server.settings
+        ).execute(&mut *db).await?;
     }
     Ok(())
 }
 
-/// The file in the form that agent CLIs read, and the credentials that are in it.
-pub async fn mcp_config(
-    db: &mut PgConnection,
-    key: &MasterKey,
-    environment: &str,
-) -> Result<(Value, Vec<(String, String)>)> {
-    let (mut servers, mut secrets) = (serde_json::Map::new(), Vec::new());
-    for server in all::<McpServer>(db, environment).await? {
-        let (values, McpServer { command, args, url }) = (server.values(key)?, &server.settings);
-        let entry = match url {
-            Some(url) => json!({ "type": "http", "url": url, "headers": values }),
-            None => json!({ "command": command, "args": args, "env": values }),
+pub struct McpConfig {
+    /// In the form that agent CLIs read.
+    pub json: Value,
+    /// The names and values in it that must be masked in output.
+    pub secrets: Vec<(String, String)>,
+}
+
+pub async fn mcp_config(db: &mut PgConnection, key: &MasterKey, environment: &str) -> Result<McpConfig> {
+    let mut servers = serde_json::Map::new();
+    let mut to_mask = Vec::new();
+    for Definition { name, settings, secrets } in definitions::<McpServer>(db, key, environment).await? {
+        let entry = match settings.url {
+            Some(url) => json!({ "type": "http", "url": url, "headers": secrets }),
+            None => json!({ "command": settings.command, "args": settings.args, "env": secrets }),
         };
-        servers.insert(server.name, entry);
-        secrets.extend(values.into_iter().filter(|(_, value)| value.len() >= MASKED_BYTES));
+        servers.insert(name, entry);
+        to_mask.extend(secrets.into_iter().filter(|(_, value)| value.len() >= SHORTEST_MASKED_BYTES));
     }
-    Ok((json!({ "mcpServers": servers }), secrets))
+    Ok(McpConfig { json: json!({ "mcpServers": servers }), secrets: to_mask })
 }

@@ -1,3 +1,16 @@
-//! Steps that span the engine, Apps and Environments.
+//! What each kind of job does to the database, from its acceptance to its end. This is the top layer: it
+//! joins the engine's jobs with Apps and Environments.
+//!
+//! A job is accepted by [`submit`] with its [`work::Work`], and ended by [`finish`] with an
+//! [`outcome::Outcome`]. The API reads it through [`reports`].
 
+pub mod cancel;
+pub mod deletion;
+pub mod deploy;
+pub mod finish;
+pub mod image_jobs;
+pub mod outcome;
 pub mod recovery;
+pub mod reports;
+pub mod submit;
+pub mod work;

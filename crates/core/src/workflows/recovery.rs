@@ -1,14 +1,18 @@
 //! What happens to a sandbox and its jobs when its guest ends without a stop.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
+use berm_types::events::{EventKind, Reason};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{JobId, WorkerId};
+use berm_types::jobs::{JobKind, JobStatus};
+use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
 
-use crate::engine::events::{self, EventKind, Reason};
-use crate::engine::jobs::{self, JobKind, JobStatus, Work};
-use crate::engine::placement;
+use super::finish;
+use super::work::Work;
+use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
-use crate::failure::{Code, Failure};
-use crate::id::{JobId, SandboxId};
+use crate::engine::{events, placement, workers};
 
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
@@ -45,7 +49,7 @@ pub fn cause_of(reason: Reason) -> &'static str {
     }
 }
 
-/// `cause` is a sentence for clients.
+/// As [`recover`], with a `cause` of the caller's own. That is a sentence for clients.
 pub async fn recover_from(
     db: &mut PgConnection,
     sandbox: &Sandbox,
@@ -53,59 +57,30 @@ pub async fn recover_from(
     remains: Remains,
     cause: &str,
 ) -> Result<()> {
-    let interrupted = interruption(cause);
-    let lost =
-        Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."));
-
-    let mut restart = None;
-    for job in jobs::open(db, &sandbox.id).await? {
-        match (job.status, job.kind.runs_user_code()) {
-            (JobStatus::Running, true) => {
-                jobs::abandon(db, &job, JobStatus::Interrupted, &interrupted).await?
-            }
-            (_, true) if sandbox.unsaved => jobs::abandon(db, &job, JobStatus::Failed, &lost).await?,
-            _ if job.attempts >= MAX_ATTEMPTS => {
-                jobs::abandon(db, &job, JobStatus::Failed, &interrupted).await?
-            }
-            _ => {
-                restart = restart.or(Some(job.clone()).filter(|job| job.ahead));
-                jobs::requeue(db, &job).await?;
-            }
-        }
-    }
-
     let had_guest = matches!(sandbox.state, State::Running | State::Stopping);
-    // One that was paused is started only by its next job.
     let was_paused = matches!(sandbox.state, State::Paused | State::Hibernated);
+    let job_ahead = settle_jobs(db, sandbox, cause).await?;
     if had_guest || was_paused || sandbox.unsaved {
-        let (kind, message) = match sandbox.unsaved {
-            true => (EventKind::StateLost, lost.message.as_str()),
-            false => (EventKind::ColdRestart, cause),
-        };
-        events::record(db, &sandbox.id, kind, reason, Some(message)).await?;
-        sqlx::query(
-            "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1, memory_image = NULL WHERE id = $1",
-        )
-        .bind(&sandbox.id)
-        .bind(i64::from(sandbox.unsaved))
-        .execute(&mut *db)
-        .await?;
+        record_loss(db, sandbox, reason, cause).await?;
     }
+
     let crashes = match reason {
         Reason::GuestLost | Reason::VolumeDamaged | Reason::WorkerDiskFull => {
             events::count_crashes(db, &sandbox.id).await?
         }
         _ => 0,
     };
-    if crashes >= CRASH_LIMIT {
+    let keeps_crashing = crashes >= CRASH_LIMIT;
+    if keeps_crashing {
         let failure = Failure::new(
             Code::StartFailed,
             format!("{cause} It has crashed {crashes} times in ten minutes."),
         );
+        // The backoff grows with the crashes, as it does with failed starts.
         let counted = Sandbox { start_failures: crashes.try_into()?, ..sandbox.clone() };
         sandboxes::transition(db, &counted, State::Failed, reason, Some(&failure)).await?;
-        if let Some(job) = restart.as_ref().filter(|job| job.kind == JobKind::Start) {
-            jobs::abandon(db, job, JobStatus::Failed, &failure).await?;
+        if let Some(restart) = job_ahead.as_ref().filter(|job| job.kind == JobKind::Start) {
+            finish::abandon(db, restart, JobStatus::Failed, &failure).await?;
         }
     } else if sandbox.state != State::Failed {
         sandboxes::transition(db, sandbox, State::Stopped, reason, None).await?;
@@ -114,43 +89,75 @@ pub async fn recover_from(
         placement::release(db, sandbox).await?;
     }
 
-    let sandbox = sandboxes::read(db, &sandbox.id).await?.context("the locked sandbox is gone")?;
-    if had_guest && restart.is_none() && crashes < CRASH_LIMIT {
-        jobs::insert(db, &sandbox, &JobId::random(), &Work::Start { reason: Reason::Recovery }).await?;
+    // A sandbox that was running starts again by itself. One that was paused waits for its next job.
+    let sandbox = sandboxes::reread(db, &sandbox.id).await?;
+    if had_guest && job_ahead.is_none() && !keeps_crashing {
+        jobs::insert(db, &sandbox, Work::Start { reason: Reason::Recovery }.as_job(&JobId::random())?)
+            .await?;
     }
     placement::dispatch_if_waiting(db, &sandbox).await?;
     count(reason, 1);
     Ok(())
 }
 
-fn count(reason: Reason, recoveries: u64) {
-    metrics::counter!("berm_recoveries_total", "reason" => <&str>::from(reason)).increment(recoveries);
-}
-
-/// A counter that began at 1 would show no increase.
-pub fn register_metrics() {
-    use Reason::*;
-    for reason in [WorkerLost, WorkerRestarted, GuestLost, VolumeDamaged, WorkerDiskFull, MemoryImageUnusable]
-    {
-        count(reason, 0);
+/// Ends the jobs that must not run again, and queues the others anew. Returns the first of those that goes
+/// ahead of the queue, if any does.
+async fn settle_jobs(db: &mut PgConnection, sandbox: &Sandbox, cause: &str) -> Result<Option<Job>> {
+    let mut job_ahead = None;
+    for job in jobs::unfinished(db, &sandbox.id).await? {
+        if job.kind.runs_user_code() && job.status == JobStatus::Running {
+            finish::abandon(db, &job, JobStatus::Interrupted, &interruption(cause)).await?;
+        } else if job.kind.runs_user_code() && sandbox.unsaved {
+            // It was accepted for files that may now be gone.
+            finish::abandon(db, &job, JobStatus::Failed, &state_lost(cause)).await?;
+        } else if job.attempts >= MAX_ATTEMPTS {
+            finish::abandon(db, &job, JobStatus::Failed, &interruption(cause)).await?;
+        } else {
+            jobs::requeue(db, &job).await?;
+            if job.ahead && job_ahead.is_none() {
+                job_ahead = Some(job);
+            }
+        }
     }
+    Ok(job_ahead)
 }
 
-/// For a database that is back from a backup. Any job that was open then may have run since, and any
-/// later epoch may have been given out. Returns how many sandboxes there are.
+async fn record_loss(db: &mut PgConnection, sandbox: &Sandbox, reason: Reason, cause: &str) -> Result<()> {
+    if sandbox.unsaved {
+        events::record(db, &sandbox.id, EventKind::StateLost, reason, Some(&state_lost(cause).message))
+            .await?;
+    } else {
+        events::record(db, &sandbox.id, EventKind::ColdRestart, reason, Some(cause)).await?;
+    }
+    sandboxes::count_cold_restart(db, sandbox).await
+}
+
+/// Deletes a worker that is drained or lost. Sandboxes that waited for its return go on from their checkpoints.
+pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
+    let in_use = Failure::new(
+        Code::InUse,
+        "Only a worker that is `drained` or `lost` can be deleted. Drain it first.",
+    );
+    ensure!(matches!(workers::get(db, id).await?.status, WorkerStatus::Drained | WorkerStatus::Lost), in_use);
+    for sandbox in sandboxes::lock_all_of_worker(db, id).await? {
+        recover(db, &sandbox, Reason::WorkerLost, Remains::Checkpoint).await?;
+    }
+    ensure!(workers::delete_if_out_of_service(db, id).await?, in_use);
+    Ok(())
+}
+
+/// Makes a database safe to use that is back from a backup. Any job that was unfinished in the backup may have
+/// run since. Returns how many sandboxes there are.
 pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
-    let interrupted = interruption(cause);
-    // The clock is ahead of every epoch that came from counting.
-    let leap = "UPDATE sandboxes SET epoch = greatest(epoch, extract(epoch FROM now()) * 1000) WHERE deleted_at IS NULL RETURNING id";
-    let all: Vec<SandboxId> = sqlx::query_scalar(leap).fetch_all(pool).await?;
+    let all = placement::skip_used_epochs(pool).await?;
     for id in &all {
         let mut db = pool.begin().await?;
         let Some(sandbox) = sandboxes::lock(&mut db, id).await? else { continue };
-        // An Environment would be unusable without its initialization, which can be repeated.
-        for job in jobs::open(&mut db, id).await?.iter().filter(|job| job.kind != jobs::JobKind::Initialize) {
-            jobs::abandon(&mut db, job, JobStatus::Interrupted, &interrupted).await?;
+        // An initialization can be repeated, and the Environment would be unusable without it.
+        for job in jobs::unfinished(&mut db, id).await?.iter().filter(|job| job.kind != JobKind::Initialize) {
+            finish::abandon(&mut db, job, JobStatus::Interrupted, &interruption(cause)).await?;
         }
         let sandbox = Sandbox { unsaved: true, ..sandbox };
         recover_from(&mut db, &sandbox, Reason::DatabaseRestored, Remains::Checkpoint, cause).await?;
@@ -161,4 +168,21 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
 
 pub fn interruption(cause: &str) -> Failure {
     Failure::new(Code::Interrupted, format!("{cause} The outcome is unknown."))
+}
+
+fn state_lost(cause: &str) -> Failure {
+    Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."))
+}
+
+fn count(reason: Reason, recoveries: u64) {
+    metrics::counter!("berm_recoveries_total", "reason" => reason.as_str()).increment(recoveries);
+}
+
+/// Starts the counters at 0. A counter that first appears at 1 shows no increase in Prometheus.
+pub fn register_metrics() {
+    use Reason::*;
+    for reason in [WorkerLost, WorkerRestarted, GuestLost, VolumeDamaged, WorkerDiskFull, MemoryImageUnusable]
+    {
+        count(reason, 0);
+    }
 }

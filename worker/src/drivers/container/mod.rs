@@ -13,9 +13,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use berm_core::id::random_text;
 use berm_sandbox_os::gate::{Gate, Sockets};
 use berm_sandbox_os::volume::Filesystem;
+use berm_types::id::random_text;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::net::UnixStream;
 use tokio::task::block_in_place;

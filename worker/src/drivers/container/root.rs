@@ -12,8 +12,8 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use anyhow::{Context, Result, ensure};
-use berm_core::id::random_text;
 use berm_sandbox_os::volume::{self, Filesystem, MOUNT_FLAGS, MOUNT_OPTIONS};
+use berm_types::id::random_text;
 use linux_raw_sys::general::{MOUNT_ATTR_IDMAP, mount_attr};
 use rustix::fs::CWD;
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
-use berm_core::engine::sandboxes::Resources;
+use berm_types::sandboxes::Resources;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 

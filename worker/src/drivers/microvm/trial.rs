@@ -6,9 +6,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use berm_core::engine::sandboxes::{Profile, Resources};
+use berm_core::engine::sandboxes::Profile;
 use berm_protocol::agent::SHELLS;
 use berm_protocol::files::{Conditions, Edit};
+use berm_types::sandboxes::Resources;
 use tempfile::NamedTempFile;
 
 use super::{Memory, MicroVms, sweep};

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::engine::sandboxes::Resources;
+use berm_types::sandboxes::Resources;
 use command_fds::{CommandFdExt, FdMapping};
 use rustix::process::Signal;
 use tempfile::TempDir;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_core::apps::logs;
-use berm_core::failure::{Code, Failure};
+use berm_types::failure::{Code, Failure};
 use tokio::sync::watch;
 use tokio::time::sleep;
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use berm_core::apps::logs::KEPT_LINES;
-use berm_core::apps::secrets::Values;
+use berm_core::db::master_key::SecretValues;
 use berm_protocol::masking::Masker;
 
 const LINE_BYTES: usize = 2000;
@@ -25,7 +25,7 @@ impl LogBuffer {
     }
 
     /// For the output of another process.
-    pub fn begin(&mut self, secrets: &Values) {
+    pub fn begin(&mut self, secrets: &SecretValues) {
         self.end();
         self.masker = Some(Masker::new(secrets));
         self.tail.clear();
@@ -86,7 +86,7 @@ mod tests {
         #[test]
         fn lines_are_masked_before_they_are_cut_and_the_newest_are_kept(long in 1990..2005usize, count in 0..3000usize, size in 1..5000usize) {
             let mut buffer = LogBuffer::default();
-            buffer.begin(&Values::from([("K".into(), "qqqqqqqq".into()), ("L".into(), "last-held".into())]));
+            buffer.begin(&SecretValues::from([("K".into(), "qqqqqqqq".into()), ("L".into(), "last-held".into())]));
             let output = format!("{}{}qqqqqqqq\r\n\0last", "a\n".repeat(count), "x".repeat(long));
             output.as_bytes().chunks(size).for_each(|piece| buffer.push(piece));
             buffer.end();

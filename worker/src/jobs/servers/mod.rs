@@ -8,12 +8,15 @@ mod recipe;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use berm_core::apps::commands::ExecStatus;
 use berm_core::apps::secrets;
-use berm_core::apps::servers::{self, Serve, Stage};
-use berm_core::engine::jobs::{self, Ending, Job};
-use berm_core::failure::Code;
+use berm_core::apps::servers::{self, Serve};
+use berm_core::engine::jobs::{self, Job};
+use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
 use berm_protocol::agent::{Exec, Role, SERVER_PORT};
+use berm_types::apps::Stage;
+use berm_types::failure::Code;
+use berm_types::runs::ExecStatus;
 use tokio::time::sleep;
 
 pub use self::log::{ServerLog, follow_log, with_log};
@@ -40,14 +43,11 @@ state() { { echo "$BERM_INSTALL"; ls -d node_modules .venv; lists; } 2>/dev/null
 [ "$(state)" = "$(cat ~/.berm-installed 2>/dev/null)" ] || { bash -c "$BERM_INSTALL" && state >~/.berm-installed; }"#;
 
 pub(super) async fn serve(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> Result<()> {
-    let stage = Stage::of(cx.sandbox);
+    let stage = servers::stage_of(cx.sandbox);
     with_log(cx, failure_code(stage), start_unless_serving(cx, job, serve)).await?;
     fenced!(cx.db, |db, sandbox| match stage {
-        // The API makes a signed URL from the host name.
-        Stage::Preview =>
-            jobs::end(db, job, Ending::success(sandbox, 200, &serde_json::json!({ "host": serve.host }))?)
-                .await?,
-        Stage::Production => jobs::succeed_with_owner(db, sandbox, job).await?,
+        Stage::Preview => finish::succeed(db, job, Outcome::Preview { host: serve.host.clone() }).await?,
+        Stage::Production => finish::succeed_with_owner(db, sandbox, job).await?,
     })
 }
 
@@ -59,7 +59,7 @@ async fn start_unless_serving(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> 
     }
     end_server(cx).await?;
     let recipe = read_recipe(cx).await?;
-    if let (Stage::Preview, Some(install)) = (Stage::of(cx.sandbox), &recipe.install) {
+    if let (Stage::Preview, Some(install)) = (servers::stage_of(cx.sandbox), &recipe.install) {
         let exec = Exec {
             script: INSTALL_IF_NEEDED.into(),
             env: vec![("BERM_INSTALL".into(), install.clone())],
@@ -81,14 +81,14 @@ pub(super) async fn reload(cx: &JobContext<'_>, job: &Job) -> Result<()> {
             end_server(cx).await?;
             start(cx, job, &read_recipe(cx).await?, &host).await
         };
-        with_log(cx, failure_code(Stage::of(cx.sandbox)), restarting).await?;
+        with_log(cx, failure_code(servers::stage_of(cx.sandbox)), restarting).await?;
     }
     cx.succeed_with_owner(job).await
 }
 
 /// Lets production finish its open requests. The gateway must already be holding new requests back.
 pub async fn drain_requests(cx: &JobContext<'_>) {
-    if Stage::of(cx.sandbox) != Stage::Production {
+    if servers::stage_of(cx.sandbox) != Stage::Production {
         return;
     }
     let is_answering = || cx.host.rpc.guest(&cx.sandbox.id).is_some_and(|guest| guest.has_connections());
@@ -124,7 +124,7 @@ pub(super) async fn run_build_step(cx: &JobContext<'_>, job: &Job, name: &str, e
 /// Returns once the server is ready for traffic. A server that runs but never becomes ready is left
 /// running, because a dev server may yet recover from a mistake in a file.
 pub(super) async fn start(cx: &JobContext<'_>, job: &Job, recipe: &Recipe, host: &str) -> Result<()> {
-    let (name, command) = match Stage::of(cx.sandbox) {
+    let (name, command) = match servers::stage_of(cx.sandbox) {
         Stage::Preview => ("dev", &recipe.dev),
         Stage::Production => ("start", &recipe.start),
     };

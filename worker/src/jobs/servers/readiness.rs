@@ -4,11 +4,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berm_core::apps::servers::Stage;
+use berm_core::apps::servers;
 use berm_core::engine::jobs::Job;
-use berm_core::network::forwarding;
+use berm_net::forwarding;
 use berm_protocol::agent::SERVER_PORT;
 use berm_protocol::link::Channel;
+use berm_types::apps::Stage;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
 use hyper::StatusCode;
@@ -49,7 +50,7 @@ async fn probe_until_ready(cx: &JobContext<'_>, host: &str, progress: &mut Progr
     loop {
         match agent.knock().await? {
             Err(server_runs) => ensure!(server_runs, "The server exited before it was ready."),
-            Ok(()) if Stage::of(cx.sandbox) == Stage::Preview => return Ok(()),
+            Ok(()) if servers::stage_of(cx.sandbox) == Stage::Preview => return Ok(()),
             Ok(()) => {
                 if let Progress::NotListening = progress {
                     *progress = Progress::Listening;

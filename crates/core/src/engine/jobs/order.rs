@@ -5,14 +5,12 @@
 //! takes a sandbox off its worker. And an immediate job passes a command or Run, and whatever waits
 //! behind that. Cancelling and deleting are not in the queue at all, and so never wait.
 
-use sqlx::FromRow;
-
-use super::JobKind;
-use crate::id::JobId;
+use berm_types::id::JobId;
+use berm_types::jobs::JobKind;
 
 /// An unfinished job, as far as order is concerned.
-#[derive(Debug, Clone, PartialEq, FromRow)]
-pub struct Place {
+#[derive(Debug, Clone, PartialEq)]
+pub struct QueuedJob {
     pub id: JobId,
     pub kind: JobKind,
     /// Rises in the order of acceptance.
@@ -30,20 +28,20 @@ pub enum Lane {
     Immediate,
 }
 
-fn rank(job: &Place) -> (bool, bool, i64) {
+fn rank(job: &QueuedJob) -> (bool, bool, i64) {
     (!job.running, !job.ahead, job.seq)
 }
 
 /// The job whose turn it is, in whichever lane.
-pub fn first(queue: &[Place]) -> Option<&Place> {
+pub fn first(queue: &[QueuedJob]) -> Option<&QueuedJob> {
     queue.iter().min_by_key(|job| rank(job))
 }
 
 /// The job for a lane to be at: the one that it has begun, else one that may start now.
-pub fn current(queue: &[Place], lane: Lane) -> Option<&Place> {
+pub fn current(queue: &[QueuedJob], lane: Lane) -> Option<&QueuedJob> {
     let head = |immediate| queue.iter().filter(|job| job.immediate == immediate).min_by_key(|job| rank(job));
     let (own, other) = (head(lane == Lane::Immediate)?, head(lane != Lane::Immediate));
-    let may_pass = |other: &Place| lane == Lane::Immediate && other.kind.runs_user_code();
+    let may_pass = |other: &QueuedJob| lane == Lane::Immediate && other.kind.runs_user_code();
     other.is_none_or(|other| own.running || rank(own) < rank(other) || may_pass(other)).then_some(own)
 }
 
@@ -88,13 +86,20 @@ mod tests {
     }
 
     /// Calls `check` with the queue, and the job that starts, each time that a lane looks.
-    fn play(steps: Vec<Step>, mut check: impl FnMut(&[Place], Option<&Place>)) {
-        let mut queue: Vec<Place> = Vec::new();
+    fn play(steps: Vec<Step>, mut check: impl FnMut(&[QueuedJob], Option<&QueuedJob>)) {
+        let mut queue: Vec<QueuedJob> = Vec::new();
         for (seq, step) in (0..).zip(steps) {
             let length = queue.len().max(1);
             match step {
                 Step::Accept { kind, ahead, immediate } => {
-                    queue.push(Place { id: JobId::random(), kind, seq, running: false, ahead, immediate });
+                    queue.push(QueuedJob {
+                        id: JobId::random(),
+                        kind,
+                        seq,
+                        running: false,
+                        ahead,
+                        immediate,
+                    });
                 }
                 Step::Look(lane) => {
                     let chosen = current(&queue, lane).filter(|job| !job.running).cloned();

@@ -3,81 +3,21 @@
 mod records;
 
 use anyhow::Result;
+use berm_types::checkpoints::{Checkpoint, CheckpointStatus};
+use berm_types::failure::Failure;
+use berm_types::id::{CheckpointId, EnvironmentId, JobId, RunId, SessionId};
+use berm_types::runs::{Diff, ExecStatus, Run, RunCheckpoint};
 use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
-use sqlx::{FromRow, PgConnection, PgPool};
-use utoipa::ToSchema;
+use sqlx::{PgConnection, PgPool};
 
-pub use self::records::{RECORD_LIMIT, Record, RecordKind, record, save_output};
-use crate::accounts::Scope;
-use crate::apps::commands::{ExecStatus, Execution, Output};
-use crate::apps::secrets::Values;
-use crate::db::master_key::MasterKey;
-use crate::db::page::{Page, Window};
-use crate::engine::checkpoints::{Checkpoint, CheckpointStatus};
-use crate::engine::jobs::{self, Job};
-use crate::failure::Failure;
-use crate::id::{CheckpointId, EnvironmentId, JobId, RunId, SessionId};
+pub use self::records::{RECORD_LIMIT, Record, RecordKind, output, patch, save_output};
+use crate::db::master_key::{MasterKey, SecretValues};
+use crate::db::page::{Page, RowSize, Window};
+use crate::engine::executions::{Execution, Output};
+use crate::engine::scope::Scope;
 
-#[derive(Debug, Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Run {
-    pub id: RunId,
-    pub job_id: JobId,
-    pub environment_id: EnvironmentId,
-    pub session_id: Option<SessionId>,
-    pub command: Option<String>,
-    pub prompt: Option<String>,
-    pub status: ExecStatus,
-    /// Null unless `completed`. 128 + N after signal N.
-    pub exit_code: Option<i32>,
-    /// The first 64 KiB of standard output and error, once the Run has ended.
-    pub output: String,
-    /// Whether the Run printed more than `output` has, or may have.
-    pub truncated: bool,
-    /// Whether `/output` lacks the end too: it was over 64 MiB, could not be stored, or the worker died.
-    pub output_incomplete: bool,
-    /// Null until the Run has ended, and if there is none to be had.
-    pub diff: Option<Diff>,
-    pub checkpoint: RunCheckpoint,
-    /// The workspace revision that the Run led to.
-    pub revision: Option<i64>,
-    pub error: Option<Failure>,
-    pub created_at: DateTime<Utc>,
-    pub started_at: Option<DateTime<Utc>>,
-    pub finished_at: Option<DateTime<Utc>>,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct RunCheckpoint {
-    pub status: CheckpointStatus,
-    pub snapshot_id: Option<CheckpointId>,
-}
-
-/// What a Run changed in `/workspace`, less ignored files.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-pub struct Diff {
-    pub files: Vec<ChangedFile>,
-    /// Whether more files changed than are listed, or the patch was too long to keep.
-    pub truncated: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct ChangedFile {
-    pub path: String,
-    pub change: Change,
-}
-
-names! {
-    Change { Added, Modified, Deleted }
-}
-
-#[derive(FromRow)]
 struct Row {
     id: RunId,
-    seq: i64,
     job_id: JobId,
     environment_id: EnvironmentId,
     session_id: Option<SessionId>,
@@ -85,14 +25,12 @@ struct Row {
     prompt: Option<String>,
     status: ExecStatus,
     exit_code: Option<i32>,
-    #[sqlx(flatten)]
-    output: Output,
+    output: Vec<u8>,
+    truncated: bool,
     output_incomplete: bool,
-    #[sqlx(json(nullable))]
     diff: Option<Diff>,
     checkpoint_id: Option<CheckpointId>,
     revision: Option<i64>,
-    #[sqlx(json(nullable))]
     error: Option<Failure>,
     created_at: DateTime<Utc>,
     started_at: Option<DateTime<Utc>>,
@@ -102,9 +40,17 @@ struct Row {
 impl From<Row> for Run {
     fn from(row: Row) -> Self {
         let has_ended = row.finished_at.is_some();
-        let status = CheckpointStatus::of(&row.checkpoint_id, has_ended);
-        let output = if has_ended { row.output } else { Output::default() };
+        // While the Run goes on, its row has only the output that was saved so far.
+        let output = if has_ended {
+            Output { bytes: row.output, truncated: row.truncated }
+        } else {
+            Output::default()
+        };
         let output_incomplete = has_ended && row.output_incomplete;
+        let checkpoint = RunCheckpoint {
+            status: CheckpointStatus::of(row.checkpoint_id.as_ref(), has_ended),
+            snapshot_id: row.checkpoint_id,
+        };
         Self {
             id: row.id,
             job_id: row.job_id,
@@ -118,7 +64,7 @@ impl From<Row> for Run {
             truncated: output.truncated || output_incomplete,
             output_incomplete,
             diff: row.diff,
-            checkpoint: RunCheckpoint { status, snapshot_id: row.checkpoint_id },
+            checkpoint,
             revision: row.revision,
             error: row.error,
             created_at: row.created_at,
@@ -128,6 +74,20 @@ impl From<Row> for Run {
     }
 }
 
+/// A query for the Runs `r` that meet a condition.
+macro_rules! select_runs {
+    ($condition:literal, $($argument:expr),+) => {
+        sqlx::query_as!(
+            Row,
+            "SELECT id, job_id, environment_id, session_id, command, prompt, status, exit_code, output, truncated,
+                output_incomplete, diff, checkpoint_id, revision, error, created_at, started_at, finished_at
+            FROM runs r WHERE " + $condition,
+            $($argument),+
+        )
+        .map(Run::from)
+    };
+}
+
 pub struct NewRun<'a> {
     pub id: &'a RunId,
     pub environment: &'a EnvironmentId,
@@ -135,28 +95,15 @@ pub struct NewRun<'a> {
     pub session: Option<&'a SessionId>,
     pub command: Option<&'a str>,
     pub prompt: Option<&'a str>,
-    pub secret_env: Option<&'a Values>,
-}
-
-/// The columns of the [`Row`] `r`.
-macro_rules! columns {
-    () => {
-        "r.id, r.seq, r.job_id, r.environment_id, r.session_id, r.command, r.prompt, r.status, r.exit_code, r.output,
-         r.truncated, r.output_incomplete, r.diff, r.checkpoint_id, r.revision, r.error, r.created_at, r.started_at, r.finished_at"
-    };
+    pub secret_env: Option<&'a SecretValues>,
 }
 
 pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
-    sqlx::query("INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, secret_env) VALUES ($1, $2, $3, $4, $5, $6, $7)")
-        .bind(run.id)
-        .bind(run.environment)
-        .bind(run.job)
-        .bind(run.session)
-        .bind(run.command)
-        .bind(run.prompt)
-        .bind(run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?)
-        .execute(db)
-        .await?;
+    let sealed_env = run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?;
+    sqlx::query!(
+        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, secret_env) VALUES ($1, $2, $3, $4, $5, $6, $7)",
+        run.id.as_str(), run.environment.as_str(), run.job.as_str(), run.session as _, run.command, run.prompt, sealed_env
+    ).execute(db).await?;
     Ok(())
 }
 
@@ -164,15 +111,18 @@ pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> 
 pub struct Inputs {
     pub session: Option<SessionId>,
     pub prompt: Option<String>,
-    pub secret_env: Values,
+    pub secret_env: SecretValues,
 }
 
 pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Result<Inputs> {
-    let select = "SELECT session_id, prompt, secret_env FROM runs WHERE id = $1";
-    let (session, prompt, sealed): (_, _, Option<Vec<u8>>) =
-        sqlx::query_as(select).bind(id).fetch_one(db).await?;
-    let secret_env = sealed.map_or(Ok(Values::new()), |sealed| key.unseal(id.as_str(), &sealed))?;
-    Ok(Inputs { session, prompt, secret_env })
+    let row = sqlx::query!("SELECT session_id, prompt, secret_env FROM runs WHERE id = $1", id.as_str())
+        .fetch_one(db)
+        .await?;
+    let secret_env = match row.secret_env {
+        Some(sealed) => key.unseal(id.as_str(), &sealed)?,
+        None => SecretValues::new(),
+    };
+    Ok(Inputs { session: row.session_id, prompt: row.prompt, secret_env })
 }
 
 /// What a Run has changed.
@@ -185,80 +135,70 @@ pub struct Changes {
 }
 
 /// The output counts as incomplete until the worker has saved its end.
-pub(crate) async fn begin(db: &mut PgConnection, id: &RunId) -> Result<()> {
-    sqlx::query(
+pub(crate) async fn mark_running(db: &mut PgConnection, id: &RunId) -> Result<()> {
+    sqlx::query!(
         "UPDATE runs SET status = 'running', started_at = now(), output_incomplete = true WHERE id = $1",
+        id.as_str()
     )
-    .bind(id)
     .execute(db)
     .await?;
     Ok(())
 }
 
-/// Ends a Run and its job, with the output that was last saved. Does nothing to one that has ended already.
-pub async fn settle(
+/// Ends a Run, with the output that was last saved. Returns false if the Run had ended already.
+pub(crate) async fn finish(
     db: &mut PgConnection,
-    job: &Job,
     id: &RunId,
     execution: &Execution,
     changes: &Changes,
     checkpoint: Option<&Checkpoint>,
-) -> Result<()> {
-    let row: Option<Row> = sqlx::query_as(concat!(
-        "UPDATE runs r SET status = $2, exit_code = $3, error = $4, diff = $5,
-             diff_bytes = coalesce(octet_length($5::text), 0), checkpoint_id = $6, revision = $7,
-             patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, finished_at = now()
-         WHERE id = $1 AND finished_at IS NULL RETURNING ",
-        columns!()
-    ))
-    .bind(id)
-    .bind(execution.status)
-    .bind(execution.exit_code)
-    .bind(execution.error.as_ref().map(Json))
-    .bind(changes.diff.as_ref().map(Json))
-    .bind(checkpoint.map(|checkpoint| &checkpoint.id))
-    .bind(checkpoint.map(|checkpoint| checkpoint.revision))
-    .bind(&changes.patch.head)
-    .bind(changes.patch.bytes)
-    .bind(&changes.patch_error)
-    .fetch_optional(&mut *db)
+) -> Result<bool> {
+    let updated = sqlx::query!(
+        "UPDATE runs SET status = $2, exit_code = $3, error = $4, diff = $5::jsonb,
+            diff_bytes = coalesce(octet_length($5::jsonb::text), 0), checkpoint_id = $6, revision = $7,
+            patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, finished_at = now()
+        WHERE id = $1 AND finished_at IS NULL",
+        id.as_str(),
+        execution.status.as_str(),
+        execution.exit_code,
+        execution.error as _,
+        changes.diff as _,
+        checkpoint.map(|checkpoint| checkpoint.id.as_str()),
+        checkpoint.map(|checkpoint| checkpoint.revision),
+        changes.patch.head,
+        changes.patch.bytes,
+        changes.patch_error
+    )
+    .execute(db)
     .await?;
-    match row {
-        Some(row) => jobs::end(db, job, execution.ending(202, &Run::from(row))?).await,
-        None => Ok(()),
-    }
+    Ok(updated.rows_affected() == 1)
 }
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run> {
-    let select = concat!(
-        "SELECT ",
-        columns!(),
-        " FROM runs r JOIN sandboxes s ON s.owner_id = r.environment_id WHERE r.id = $1 AND",
-        in_scope!(2, 3)
+    let query = select_runs!(
+        "id = $1 AND EXISTS (SELECT FROM sandboxes s WHERE s.owner_id = r.environment_id AND in_scope(s, $2, $3))",
+        id.as_str(),
+        scope.account_id.as_str(),
+        scope.within
     );
-    let row: Option<Row> = sqlx::query_as(select)
-        .bind(id)
-        .bind(&scope.account_id)
-        .bind(&scope.within)
-        .fetch_optional(db)
-        .await?;
-    Ok(row.ok_or(Failure::not_found("Run"))?.into())
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
+}
+
+/// Those of these Runs that still exist, newest first. The caller must have checked the token's scope.
+pub async fn with_ids(pool: &PgPool, ids: &[String]) -> Result<Vec<Run>> {
+    Ok(select_runs!("id = ANY ($1) ORDER BY seq DESC", ids).fetch_all(pool).await?)
 }
 
 pub async fn list(pool: &PgPool, environment: &EnvironmentId, window: Window) -> Result<Page<Run>> {
-    macro_rules! select {
-        ($columns:expr) => {
-            concat!(
-                "SELECT ",
-                $columns,
-                " FROM runs r WHERE seq < $1 AND environment_id = $3 ORDER BY seq DESC LIMIT $2"
-            )
-        };
-    }
-    let sizes = select!(
-        "diff_bytes + octet_length(output) + coalesce(octet_length(command), octet_length(prompt), 0)"
+    let sizes = sqlx::query_as!(
+        RowSize,
+        r#"SELECT id, seq,
+            diff_bytes + octet_length(output) + coalesce(octet_length(command), octet_length(prompt), 0) AS "bytes!"
+        FROM runs WHERE environment_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3"#,
+        environment.as_str(),
+        window.before,
+        window.rows_to_fetch()
     );
-    let window = window.fit(&window.query(sizes).bind(environment).fetch_all(pool).await?);
-    let rows = window.query(select!(columns!())).bind(environment).fetch_all(pool).await?;
-    Ok(window.page(rows, |row: &Row| row.seq).map(Run::from))
+    let Page { items: ids, next } = window.page_of_ids(sizes.fetch_all(pool).await?);
+    Ok(Page { items: with_ids(pool, &ids).await?, next })
 }

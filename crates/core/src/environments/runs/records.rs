@@ -4,23 +4,24 @@
 //! Output is saved while the Run goes on, and its last bytes wait in the row until they fill a part.
 
 use anyhow::Result;
+use berm_storage::{Object, Store};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{RunId, SandboxId};
+use berm_types::string_enum;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use sqlx::{FromRow, PgConnection};
-
-use crate::failure::{Code, Failure};
-use crate::id::{RunId, SandboxId};
-use crate::store::{Object, Store};
+use sqlx::PgConnection;
 
 /// How much of a Run's output is kept, and the longest patch.
-pub const RECORD_LIMIT: usize = berm_protocol::agent::PATCH_LIMIT;
+pub const RECORD_LIMIT: usize = berm_types::runs::OUTPUT_LIMIT_BYTES;
+const _: () = assert!(RECORD_LIMIT == berm_protocol::agent::PATCH_LIMIT);
 
-names! {
+string_enum! {
     RecordKind { Output, Patch }
 }
 
-#[derive(Debug, Clone, Default, FromRow)]
+#[derive(Debug, Clone, Default)]
 pub struct Record {
     pub head: Vec<u8>,
     /// The length of the whole. If the head has that many bytes, it is the whole.
@@ -78,27 +79,27 @@ impl Record {
     }
 }
 
-/// Fails with the cause if a patch could not be kept.
-pub async fn record(db: &mut PgConnection, id: &RunId, kind: RecordKind) -> Result<Record> {
-    #[derive(FromRow)]
-    struct Row {
-        #[sqlx(flatten)]
-        record: Record,
-        error: Option<String>,
-    }
-    let select = match kind {
-        RecordKind::Output => {
-            "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail, NULL::text AS error
-             FROM runs WHERE id = $1"
-        }
-        RecordKind::Patch => {
-            "SELECT patch AS head, patch_bytes AS bytes, ARRAY[patch_bytes] AS part_ends, ''::bytea AS tail, patch_error AS error
-             FROM runs WHERE id = $1"
-        }
-    };
-    match sqlx::query_as(select).bind(id).fetch_optional(db).await?.ok_or(Failure::not_found("Run"))? {
-        Row { error: Some(cause), .. } => Err(Failure::new(Code::DiffFailed, cause).into()),
-        Row { record, .. } => Ok(record),
+pub async fn output(db: &mut PgConnection, id: &RunId) -> Result<Record> {
+    let query = sqlx::query_as!(
+        Record,
+        "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail FROM runs WHERE id = $1",
+        id.as_str()
+    );
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
+}
+
+/// Fails with the cause if the patch could not be kept.
+pub async fn patch(db: &mut PgConnection, id: &RunId) -> Result<Record> {
+    let query = sqlx::query!("SELECT patch, patch_bytes, patch_error FROM runs WHERE id = $1", id.as_str());
+    let row = query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?;
+    match row.patch_error {
+        Some(cause) => Err(Failure::new(Code::DiffFailed, cause).into()),
+        None => Ok(Record {
+            head: row.patch,
+            bytes: row.patch_bytes,
+            part_ends: vec![row.patch_bytes],
+            tail: Vec::new(),
+        }),
     }
 }
 
@@ -110,18 +111,12 @@ pub async fn save_output(
     is_complete: bool,
 ) -> Result<()> {
     // A head that has not grown is left alone, so that Postgres need not write it again.
-    let update = "UPDATE runs SET output = CASE WHEN octet_length(output) = octet_length($2) THEN output ELSE $2 END,
-                      truncated = $3 > octet_length($2), output_bytes = $3, output_parts = $4, output_tail = $5,
-                      output_incomplete = NOT $6
-                  WHERE id = $1 AND finished_at IS NULL";
-    sqlx::query(update)
-        .bind(id)
-        .bind(&output.head)
-        .bind(output.bytes)
-        .bind(&output.part_ends)
-        .bind(&output.tail)
-        .bind(is_complete)
-        .execute(db)
-        .await?;
+    sqlx::query!(
+        "UPDATE runs SET output = CASE WHEN octet_length(output) = octet_length($2::bytea) THEN output ELSE $2 END,
+            truncated = $3::bigint > octet_length($2), output_bytes = $3, output_parts = $4, output_tail = $5,
+            output_incomplete = NOT $6
+        WHERE id = $1 AND finished_at IS NULL",
+        id.as_str(), output.head, output.bytes, &output.part_ends, output.tail, is_complete
+    ).execute(db).await?;
     Ok(())
 }

@@ -1,0 +1,180 @@
+//! What all mutations share: the idempotency key, and being recorded once with it. The methods
+//! that answer a mutation are in [`crate::jobs::answers`].
+
+use axum::extract::{FromRequest, FromRequestParts, Request};
+use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
+use berm_core::db::master_key::MasterKey;
+use berm_core::engine::idempotency::{self, Key, Receipt};
+use berm_core::engine::sandboxes::{self, Sandbox};
+use berm_core::environments::network_rules::Rules;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::random_text;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use sqlx::PgConnection;
+
+use super::auth::Caller;
+use super::check::{self, Check};
+use super::input::{Nothing, Query};
+use super::reply::{self, Error, Result};
+use crate::backoff::Backoff;
+use crate::state::Api;
+
+pub const KEY_HEADER: &str = "idempotency-key";
+
+pub struct Mutation<T = Nothing> {
+    pub caller: Caller,
+    pub body: T,
+    pub key: String,
+    key_given: bool,
+    fingerprint: [u8; 32],
+    /// Whether the client sent `Prefer: respond-async`.
+    pub respond_async: bool,
+}
+
+/// A mutation whose body is yet to be read.
+pub struct Upload {
+    pub caller: Caller,
+    pub parts: Parts,
+    key: Option<String>,
+}
+
+impl FromRequestParts<Api> for Upload {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
+        Ok(Self {
+            caller: Caller::from_request_parts(parts, api).await?,
+            key: given_key(parts)?,
+            parts: parts.clone(),
+        })
+    }
+}
+
+impl Upload {
+    /// `identity` is the same for two bodies that mean the same.
+    pub fn with_body<T>(self, body: T, identity: impl Into<Value>) -> Mutation<T> {
+        Mutation {
+            fingerprint: fingerprint(&self.caller.api.key, &self.parts, &identity.into()),
+            caller: self.caller,
+            body,
+            key_given: self.key.is_some(),
+            key: self.key.unwrap_or_else(|| random_text(32)),
+            respond_async: prefers_async(&self.parts.headers),
+        }
+    }
+}
+
+impl<T: DeserializeOwned + Check> FromRequest<Api> for Mutation<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, api: &Api) -> Result<Self> {
+        let (mut parts, body) = request.into_parts();
+        let upload = Upload::from_request_parts(&mut parts, api).await?;
+        Query::<Nothing>::from_request_parts(&mut parts, api).await?;
+        let (body, canonical) = crate::http::body::json(&parts.headers, body).await?;
+        Ok(upload.with_body(body, canonical))
+    }
+}
+
+fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
+    let mut given = parts.headers.get_all(KEY_HEADER).iter();
+    let Some(first) = given.next() else { return Ok(None) };
+    check::require(given.all(|other| other == first), "Idempotency-Key", "must be given once")?;
+    let key =
+        str::from_utf8(first.as_bytes()).map_err(|_| Failure::invalid("`Idempotency-Key` must be UTF-8."))?;
+    check::length(
+        "Idempotency-Key",
+        key,
+        1..=if reply::is_app_surface(parts.uri.path()) { 200 } else { 128 },
+    )?;
+    Ok(Some(key.into()))
+}
+
+/// This is stored, so a change here would make the retry of an earlier request a conflict. It is
+/// keyed, because a request may hold a Secret that could be guessed from a plain hash.
+fn fingerprint(key: &MasterKey, parts: &Parts, body: &Value) -> [u8; 32] {
+    let conditions = [IF_MATCH, IF_NONE_MATCH].map(|name| parts.headers.get(name).map(HeaderValue::as_bytes));
+    let query = parts.uri.query().unwrap_or_default();
+    let request = serde_json::json!([parts.method.as_str(), parts.uri.path(), query, conditions, body]);
+    blake3::keyed_hash(&key.derive("berm requests 1"), request.to_string().as_bytes()).into()
+}
+
+fn prefers_async(headers: &HeaderMap) -> bool {
+    let lists = headers.get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+    lists
+        .flat_map(|list| list.split([',', ';']))
+        .any(|wish| wish.trim().eq_ignore_ascii_case("respond-async"))
+}
+
+impl<T> Mutation<T> {
+    pub fn require_key(&self) -> Result<()> {
+        Ok(check::require(
+            self.key_given,
+            "Idempotency-Key",
+            "is a required header here, so that a retry is safe",
+        )?)
+    }
+
+    fn key(&self) -> Key<'_> {
+        Key { scope: self.caller.scope().name(), key: &self.key, fingerprint: self.fingerprint }
+    }
+
+    /// Runs `record` in one transaction with the claim on the key, unless an earlier request has
+    /// the key. Returns the receipt of whichever was recorded.
+    pub async fn once(
+        &self,
+        receipt: Receipt,
+        record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
+    ) -> Result<Receipt> {
+        let mut db = self.caller.api.pool.begin().await?;
+        let earlier = idempotency::claim(&mut db, &self.key(), &receipt).await?;
+        if earlier.is_none() {
+            record(&mut db).await?;
+        }
+        db.commit().await?;
+        Ok(earlier.unwrap_or(receipt))
+    }
+
+    /// As [`Self::once`], for a change to an App or Environment that is no job, and so never waits.
+    pub async fn change(
+        &self,
+        owner: &str,
+        resource: &impl ToString,
+        record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
+    ) -> Result<Receipt> {
+        let record = async |db: &mut PgConnection| {
+            let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
+            Ok(record(db, &sandbox).await?)
+        };
+        self.once(Receipt::of(resource, None), record).await
+    }
+
+    /// As [`Self::change`], for one to the network's rules. It returns once they are enforced.
+    pub async fn change_rules(
+        &self,
+        owner: &str,
+        resource: &impl ToString,
+        record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
+    ) -> Result<Receipt> {
+        let announced = async |db: &mut PgConnection, sandbox: &Sandbox| {
+            record(db, sandbox).await?;
+            Rules::announce(db, sandbox).await
+        };
+        let (receipt, mut backoff) = (self.change(owner, resource, announced).await?, Backoff::default());
+        let enforced = async {
+            let sandbox = self.caller.sandbox(owner).await?.id;
+            while !Rules::are_enforced(&mut *self.caller.db().await?, &sandbox).await? {
+                tokio::time::sleep(backoff.next()).await;
+            }
+            Ok(receipt)
+        };
+        let late = Failure::new(
+            Code::RequestTimeout,
+            "The change is stored, but its worker has not confirmed it. Retry with the same Idempotency-Key.",
+        );
+        tokio::time::timeout(self.caller.api.settings.wait(), enforced).await.unwrap_or(Err(late.into()))
+    }
+}

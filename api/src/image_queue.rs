@@ -1,0 +1,157 @@
+//! Runs image pulls and imports, as apalis jobs. Every API process takes them from one queue, so a job goes on
+//! without its client, and another process repeats it if this one ends.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
+use apalis_postgres::{Config, PostgresStorage};
+use berm_core::accounts::tokens;
+use berm_core::db;
+use berm_core::engine::{images, jobs};
+use berm_core::workflows::image_jobs::{self, Attempt, ImageSource, ImageTask, ImageWork};
+use berm_images::{Source, TooLarge};
+use berm_storage::Object;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{JobId, random_text};
+use futures::TryStreamExt;
+use tempfile::NamedTempFile;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use crate::state::Api;
+
+/// Per process. The limit of apalis itself is not used, because a process at that limit stops its heartbeat.
+const JOBS_AT_ONCE: usize = 4;
+const MAX_ATTEMPTS: i32 = 5;
+/// The pause before a retry is this times the number of attempts so far. apalis has no backoff.
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+const POLL_EVERY: Duration = Duration::from_secs(1);
+/// A process that misses this many heartbeats has its jobs given to others.
+const MISSED_HEARTBEATS: usize = 5;
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
+
+/// Runs for as long as the API does.
+pub async fn run(api: &Api) {
+    let slots = Arc::new(Semaphore::new(JOBS_AT_ONCE));
+    loop {
+        if let Err(error) = take_tasks(api.clone(), slots.clone()).await {
+            tracing::debug!(%error, "the queue of images is restarted shortly");
+        }
+        sleep(POLL_EVERY).await;
+    }
+}
+
+/// Returns when Postgres goes away.
+async fn take_tasks(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> {
+    let config = Config::default()
+        .queue(image_jobs::QUEUE)
+        .heartbeat_interval(HEARTBEAT_EVERY)
+        .missed_heartbeats(MISSED_HEARTBEATS);
+    let wakeups = futures::stream::unfold(api.clone(), |api| async move {
+        timeout(POLL_EVERY, api.image_job_submitted.notified()).await.ok();
+        Some(((), api))
+    });
+    let backend =
+        PostgresStorage::<ImageTask>::new(&api.pool).with_config(config).poll_with_stream(Box::pin(wakeups));
+    let handler = move |task: ImageTask| {
+        let span = tracing::info_span!("job", id = %task.job);
+        // In a task of its own, so that its blocking steps cannot hold up the heartbeat.
+        let handling = AbortOnDropHandle::new(tokio::spawn(
+            handle(api.clone(), slots.clone(), task.job).instrument(span),
+        ));
+        async move { Ok::<_, BoxDynError>(handling.await??) }
+    };
+    // Under a name that was used before, apalis would never release the tasks of that earlier run.
+    let name = format!("api-{}", random_text(16));
+    Ok(WorkerBuilder::new(name.as_str()).backend(backend).build(handler).run().await?)
+}
+
+/// An error makes apalis retry the task. So a job that has failed for good returns `Ok`.
+async fn handle(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
+    let _slot = slots.acquire().await?;
+    let Some(Attempt { work, number }) = image_jobs::begin(&api.pool, &id).await? else { return Ok(()) };
+    let began = Instant::now();
+    let result = if number > MAX_ATTEMPTS {
+        Err(Failure::new(Code::Interrupted, format!("The job was given up after {MAX_ATTEMPTS} attempts."))
+            .into())
+    } else {
+        tokio::select! {
+            result = make_and_record(&api, &id, &work) => result,
+            failure = until_cancelled(&api, &id, &work) => Err(failure.into()),
+        }
+    };
+    metrics::histogram!("berm_job_seconds", "kind" => work.kind().as_str()).record(began.elapsed());
+
+    let Err(error) = result else { return Ok(()) };
+    let failure = match error.downcast::<Failure>() {
+        Ok(failure) => failure,
+        // What is no refusal of the image is a fault of Postgres, the store or this host, and may pass.
+        Err(error) if number < MAX_ATTEMPTS || db::is_transient(&error) => {
+            tracing::warn!("an image's job is tried again: {error:#}");
+            sleep(RETRY_AFTER * number.unsigned_abs()).await;
+            return Err(error);
+        }
+        Err(error) => {
+            tracing::error!("{error:#}");
+            Failure::new(Code::InternalError, "The job failed. The API's log has the cause.")
+        }
+    };
+    image_jobs::fail(&mut *api.pool.acquire().await?, &id, work.kind(), &failure).await
+}
+
+async fn make_and_record(api: &Api, id: &JobId, work: &ImageWork) -> Result<()> {
+    let file = make_image(api, id, &work.source).await?;
+    let digest = images::upload(&api.pool, &api.store, file.path()).await?;
+    image_jobs::succeed(&api.pool, id, work, &digest).await
+}
+
+async fn make_image(api: &Api, id: &JobId, source: &ImageSource) -> Result<NamedTempFile> {
+    let limit = api.settings.images;
+    let made = match source {
+        ImageSource::Registry { reference, plain_http, sealed_login } => {
+            let login =
+                sealed_login.as_ref().map(|sealed| api.key.unseal(id.as_str(), sealed)).transpose()?;
+            berm_images::pull(Source { reference: reference.clone(), login, plain_http: *plain_http }, limit)
+                .await
+        }
+        ImageSource::Upload => {
+            let archive = download_upload(api, id).await?;
+            tokio::task::spawn_blocking(move || berm_images::import(archive, limit)).await?
+        }
+    };
+    made.map_err(|error| {
+        let code = if error.is::<TooLarge>() { Code::PayloadTooLarge } else { Code::ImageRefused };
+        Failure::new(code, format!("No image was made: {error:#}.")).into()
+    })
+}
+
+async fn download_upload(api: &Api, id: &JobId) -> Result<File> {
+    let mut file = tempfile::tempfile()?;
+    let mut pieces = api.store.read(&Object::upload(id), 0).await?;
+    while let Some(piece) = pieces.try_next().await? {
+        file.write_all(&piece)?;
+    }
+    file.rewind()?;
+    Ok(file)
+}
+
+/// Resolves once a client has cancelled the job, or the token that asked for it is revoked.
+async fn until_cancelled(api: &Api, id: &JobId, work: &ImageWork) -> Failure {
+    loop {
+        sleep(POLL_EVERY).await;
+        let is_wanted = async {
+            let is_unfinished = jobs::is_unfinished(&mut *api.pool.acquire().await?, id).await?;
+            anyhow::Ok(is_unfinished && tokens::exists(&api.pool, &work.token).await?)
+        };
+        // While Postgres is away, nothing can be cancelled either.
+        if let Ok(false) = is_wanted.await {
+            return Failure::new(Code::Cancelled, "The token that asked for the image was revoked.");
+        }
+    }
+}

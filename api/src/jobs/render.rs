@@ -1,0 +1,111 @@
+//! Turns a job's stored outcome into what the `/v1` and `/api` surfaces answer: a status and a body.
+
+use anyhow::{Context, Result};
+use axum::http::StatusCode;
+use berm_core::environments::runs;
+use berm_core::workflows::outcome::Outcome;
+use berm_core::workflows::reports::JobReport;
+use berm_types::envelopes::Data;
+use berm_types::id::EnvironmentId;
+use berm_types::jobs::{Job, JobKind};
+use berm_types::runs::Run;
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::http::auth::Caller;
+use crate::preview_tokens;
+
+pub async fn job(caller: &Caller, report: JobReport) -> Result<Job> {
+    jobs(caller, vec![report]).await?.pop().context("the job was not rendered")
+}
+
+pub async fn jobs(caller: &Caller, reports: Vec<JobReport>) -> Result<Vec<Job>> {
+    let runs = runs_of(caller, &reports).await?;
+    reports.into_iter().map(|report| render(caller, report, &runs)).collect()
+}
+
+/// A Run is stored only in its own row, so the Runs of all these jobs are read together.
+async fn runs_of(caller: &Caller, reports: &[JobReport]) -> Result<Vec<Run>> {
+    let mut ids = Vec::new();
+    for report in reports {
+        if let Some(Outcome::Run(id)) = &report.outcome {
+            ids.push(id.to_string());
+        }
+    }
+    if ids.is_empty() { Ok(Vec::new()) } else { runs::with_ids(&caller.api.pool, &ids).await }
+}
+
+fn render(caller: &Caller, report: JobReport, runs: &[Run]) -> Result<Job> {
+    // An image's name can look like an id.
+    let is_of_sandbox = !matches!(report.kind, JobKind::PullImage | JobKind::ImportImage);
+    Ok(Job {
+        http_status: http_status(&report).map(i32::from),
+        result: body(caller, &report, runs)?,
+        app_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
+        environment_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
+        id: report.id,
+        kind: report.kind,
+        status: report.status,
+        worker_id: report.worker_id,
+        attempts: report.attempts,
+        error: report.error,
+        created_at: report.created_at,
+        started_at: report.started_at,
+        finished_at: report.finished_at,
+    })
+}
+
+fn http_status(report: &JobReport) -> Option<u16> {
+    let status = match (&report.outcome, report.kind) {
+        (None, _) => return report.error.as_ref().map(|failure| failure.code.http_status()),
+        (Some(_), JobKind::Run) => StatusCode::ACCEPTED,
+        (
+            Some(_),
+            JobKind::Initialize
+            | JobKind::Fork
+            | JobKind::Checkpoint
+            | JobKind::PullImage
+            | JobKind::ImportImage,
+        ) => StatusCode::CREATED,
+        (Some(_), _) => StatusCode::OK,
+    };
+    Some(status.as_u16())
+}
+
+fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<RawValue>>> {
+    let Some(outcome) = &report.outcome else { return Ok(None) };
+    let body = match outcome {
+        Outcome::App(app) => to_raw_value(&caller.api.with_url(app.clone())),
+        Outcome::Deployment(deployment) => to_raw_value(deployment),
+        Outcome::Command(command) => to_raw_value(command),
+        Outcome::Commit(commit) => to_raw_value(commit),
+        Outcome::Preview { host } => {
+            let issued_at = report.finished_at.context("a job with an outcome has not finished")?;
+            to_raw_value(&preview_tokens::link(
+                &caller.api,
+                &report.owner_id.parse()?,
+                &caller.token.id,
+                host,
+                issued_at,
+            ))
+        }
+        Outcome::Environment(environment) => to_raw_value(&Data { data: environment }),
+        Outcome::Checkpoint(checkpoint) => to_raw_value(&Data { data: checkpoint }),
+        Outcome::Image(image) => to_raw_value(&Data { data: image }),
+        Outcome::File(edited) => in_owners_envelope(report, edited),
+        Outcome::Import(imported) => in_owners_envelope(report, imported),
+        Outcome::Deleted(deleted) => in_owners_envelope(report, deleted),
+        Outcome::Run(id) => match runs.iter().find(|run| run.id == *id) {
+            Some(run) => to_raw_value(run),
+            // The Run was deleted with its Environment.
+            None => return Ok(None),
+        },
+    };
+    Ok(Some(body?))
+}
+
+/// For the outcomes that both surfaces have. `/v1` wraps a body in `data`, and `/api` does not.
+fn in_owners_envelope(report: &JobReport, body: &impl Serialize) -> serde_json::Result<Box<RawValue>> {
+    let is_environment = report.owner_id.parse::<EnvironmentId>().is_ok();
+    if is_environment { to_raw_value(&Data { data: body }) } else { to_raw_value(body) }
+}

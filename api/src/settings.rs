@@ -1,0 +1,46 @@
+//! An API process's flags and variables.
+
+use anyhow::Result;
+use berm_net::domains::normal_domain;
+use berm_types::sandboxes::Isolation;
+use clap::{Args, value_parser};
+use url::Url;
+
+#[derive(Debug, Clone, Args)]
+#[group(id = "api")]
+pub struct Settings {
+    /// The API's address as clients see it. An App's URL takes its scheme and port [default: the listener's]
+    #[arg(long, env = "BERM_PUBLIC_URL")]
+    pub public_url: Option<Url>,
+
+    /// An App's production is at `<slug>.<domain>`, and its preview at `<slug>.preview.<domain>`
+    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost", value_parser = domain)]
+    pub domain: String,
+
+    /// `microvm` or `container`, for new sandboxes [default: `microvm`, unless all workers run containers]
+    #[arg(long, env = "BERM_ISOLATION")]
+    pub isolation: Option<Isolation>,
+
+    /// How long a request waits for its job to start, before it is answered with 504
+    #[arg(long, env = "BERM_WAIT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=3600))]
+    pub wait_seconds: u64,
+
+    /// A terminal with no input or output for this long is closed, and its Environment may pause
+    #[arg(long, env = "BERM_TERMINAL_IDLE_SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..=604_800))]
+    pub terminal_idle_seconds: u64,
+
+    #[command(flatten)]
+    pub images: berm_images::Limit,
+}
+
+impl Settings {
+    pub(crate) fn wait(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.wait_seconds)
+    }
+}
+
+fn domain(text: &str) -> Result<String, &'static str> {
+    normal_domain(text)
+        .filter(|domain| !domain.starts_with('*'))
+        .ok_or("expected a domain, such as apps.example.com")
+}

@@ -1,0 +1,59 @@
+//! What all requests of one API process share.
+
+use std::sync::Arc;
+
+use berm_core::db::master_key::MasterKey;
+use berm_net::rpc::ConnectionPool;
+use berm_storage::Store;
+use berm_types::apps::{App, Stage};
+use sqlx::PgPool;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use url::Url;
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::settings::Settings;
+use crate::waiters::Waiters;
+
+/// A preview's host name is `<slug>.preview.<domain>`.
+pub const PREVIEW_LABEL: &str = "preview";
+
+pub type Api = Arc<ApiState>;
+pub type Routes = OpenApiRouter<Api>;
+
+pub struct ApiState {
+    pub pool: PgPool,
+    pub store: Store,
+    pub key: MasterKey,
+    pub workers: Arc<ConnectionPool>,
+    pub settings: Settings,
+    pub public_url: Url,
+    pub waiters: Waiters,
+    /// Wakes this process's queue of image jobs, which otherwise polls.
+    pub image_job_submitted: Notify,
+    pub shutdown: CancellationToken,
+}
+
+impl ApiState {
+    pub fn host_of(&self, slug: &str, stage: Stage) -> String {
+        match stage {
+            Stage::Preview => format!("{slug}.{PREVIEW_LABEL}.{}", self.settings.domain),
+            Stage::Production => format!("{slug}.{}", self.settings.domain),
+        }
+    }
+
+    pub fn origin_of(&self, host: &str) -> String {
+        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
+        format!("{}://{host}{port}", self.public_url.scheme())
+    }
+
+    /// An App with this slug would have the API's own name, or be above every preview.
+    pub fn is_reserved(&self, slug: &str) -> bool {
+        slug == PREVIEW_LABEL || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
+    }
+
+    /// Fills in the App's URL, which depends on this process's settings.
+    pub fn with_url(&self, app: App) -> App {
+        App { url: self.origin_of(&self.host_of(&app.slug, Stage::Production)), ..app }
+    }
+}

@@ -1,0 +1,52 @@
+//! The requests of this process that wait for jobs. A notification wakes them, and they also poll in case
+//! it is lost.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+const POLL_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Waiters(Mutex<HashMap<String, watch::Sender<()>>>);
+
+pub struct Waiter<'a> {
+    waiters: &'a Waiters,
+    job: &'a str,
+    ended: watch::Receiver<()>,
+}
+
+impl Waiters {
+    pub fn wake(&self, job: &str) {
+        self.by_job().get(job).map(|waiters| waiters.send(()));
+    }
+
+    pub fn join<'a>(&'a self, job: &'a str) -> Waiter<'a> {
+        Waiter { waiters: self, job, ended: self.by_job().entry(job.into()).or_default().subscribe() }
+    }
+
+    fn by_job(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Waiter<'_> {
+    /// Returns when the job has ended, or it is time to look.
+    pub async fn pause(&mut self, limit: Duration) {
+        timeout(limit.min(POLL_EVERY), self.ended.changed()).await.ok();
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        let mut by_job = self.waiters.by_job();
+        // Let go under the lock, so that of two who leave together the second sees nobody left.
+        self.ended = watch::channel(()).1;
+        if by_job.get(self.job).is_some_and(watch::Sender::is_closed) {
+            by_job.remove(self.job);
+        }
+    }
+}

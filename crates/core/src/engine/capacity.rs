@@ -1,0 +1,144 @@
+//! Who waits for a worker's memory, and who could give some up. The scheduler decides from these lists, and
+//! checks each decision again under the sandbox's lock.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berm_types::id::{AccountId, SandboxId, WorkerId};
+use berm_types::sandboxes::Isolation;
+use sqlx::PgPool;
+
+/// A sandbox whose jobs wait for a worker's memory.
+#[derive(Debug, Clone)]
+pub struct WaitingSandbox {
+    pub id: SandboxId,
+    pub account_id: AccountId,
+    pub isolation: Isolation,
+    pub memory_mib: i32,
+    /// Set if its memory image is on that worker.
+    pub worker_id: Option<WorkerId>,
+    /// The memory that its account holds, plus what the account's earlier waiting sandboxes will take.
+    pub share_mib: i64,
+    /// Whether it has waited for a whole turn.
+    pub is_overdue: bool,
+}
+
+/// The smallest share comes first, and then the account that was served longest ago. So accounts alternate.
+pub async fn waiting_sandboxes(pool: &PgPool, turn: Duration, limit: i64) -> Result<Vec<WaitingSandbox>> {
+    let query = sqlx::query_as!(
+        WaitingSandbox,
+        r#"SELECT id AS "id!: SandboxId", account_id AS "account_id!: AccountId", isolation AS "isolation!: Isolation",
+            memory_mib AS "memory_mib!", worker_id AS "worker_id?: WorkerId",
+            since + interval '1 s' * $1 < now() AS "is_overdue!",
+            coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib
+                AS "share_mib!"
+        FROM (
+            SELECT s.id, s.account_id, isolation, memory_mib, s.worker_id, greatest(min(created_at), moved_at) AS since
+            FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
+            WHERE finished_at IS NULL AND (
+                s.worker_id IS NULL
+                OR state = 'hibernated' AND kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback')
+            )
+            GROUP BY s.id
+        ) waiting LEFT JOIN account_shares USING (account_id)
+        ORDER BY "share_mib!", (SELECT served_at FROM accounts WHERE id = account_id), since LIMIT $2"#,
+        turn.as_secs_f64(),
+        limit
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+#[derive(Debug, Clone)]
+pub struct WorkerMemory {
+    pub id: WorkerId,
+    pub isolation: Isolation,
+    pub memory_mib: i32,
+    pub free_mib: i64,
+}
+
+/// The workers that can take a sandbox, if they have the memory.
+pub async fn open_workers(pool: &PgPool) -> Result<Vec<WorkerMemory>> {
+    let query = sqlx::query_as!(
+        WorkerMemory,
+        r#"SELECT id AS "id!", isolation AS "isolation!", memory_mib AS "memory_mib!", free_mib AS "free_mib!"
+        FROM live_workers WHERE spare_disk_mib > 0"#
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// As [`open_workers`], with the memory counted as free that stops and hibernations under way will release.
+/// The workers in `also` are listed even if their disks are full.
+pub async fn workers_after_pending_stops(pool: &PgPool, also: &[String]) -> Result<Vec<WorkerMemory>> {
+    let query = sqlx::query_as!(
+        WorkerMemory,
+        r#"SELECT id AS "id!", isolation AS "isolation!", memory_mib AS "memory_mib!",
+            free_mib + (
+                SELECT coalesce(sum(memory_mib), 0) FROM sandboxes s
+                WHERE worker_id = w.id AND state <> 'hibernated' AND (
+                    SELECT bool_and(kind = 'stop' OR work @> '{"to_disk": true}') FROM jobs
+                    WHERE sandbox_id = s.id AND finished_at IS NULL
+                )
+            ) AS "free_mib!"
+        FROM live_workers w WHERE spare_disk_mib > 0 OR id = ANY ($1)"#,
+        also
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+#[derive(Debug, Clone)]
+pub struct IdleSandbox {
+    pub id: SandboxId,
+    pub worker_id: WorkerId,
+    pub memory_mib: i32,
+}
+
+/// The sandboxes that hold memory and have no job: the paused ones first, and then the longest idle. A running
+/// one must have been idle for a second, so that it survives the gap between two requests of a busy client.
+pub async fn evictable_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
+    let query = sqlx::query_as!(
+        IdleSandbox,
+        r#"SELECT id, worker_id AS "worker_id!", memory_mib FROM sandboxes s
+        WHERE worker_id IS NOT NULL AND (state = 'paused' OR state = 'running' AND active_at < now() - interval '1 s')
+            AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+        ORDER BY state = 'paused' DESC, active_at"#
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// A busy sandbox of another account that should give its memory to `waiting`. That account must not end up
+/// with less than the waiting one, unless the waiting one has nothing. There is no victim while an earlier
+/// preemption is less than a turn old.
+pub async fn preemption_victim(
+    pool: &PgPool,
+    waiting: &WaitingSandbox,
+    turn: Duration,
+) -> Result<Option<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT s.id AS "id!" FROM sandboxes s JOIN account_shares USING (account_id) JOIN live_workers w ON w.id = s.worker_id
+        WHERE account_id <> $1 AND s.isolation = $2 AND w.memory_mib >= $3 AND s.worker_id = coalesce($6, s.worker_id)
+            AND ($4::bigint = 0 OR held_mib - s.memory_mib >= $4 + $3)
+            AND state = 'running' AND profile <> 'production' AND moved_at + interval '1 s' * $5 < now()
+            AND (SELECT NOT bool_or(ahead) FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+            AND NOT EXISTS (
+                SELECT FROM jobs
+                WHERE finished_at IS NULL AND work ->> 'reason' = 'turn' AND created_at + interval '1 s' * $5 > now()
+            )
+        ORDER BY held_mib DESC, free_mib DESC, moved_at LIMIT 1"#,
+        waiting.account_id.as_str(),
+        waiting.isolation.as_str(),
+        waiting.memory_mib,
+        waiting.share_mib,
+        turn.as_secs_f64(),
+        waiting.worker_id as _
+    );
+    Ok(query.fetch_optional(pool).await?)
+}
+
+/// The sandboxes that have a preemption queued, which has not begun.
+pub async fn queued_preemptions(pool: &PgPool) -> Result<Vec<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT sandbox_id AS "sandbox_id!" FROM jobs
+        WHERE finished_at IS NULL AND status = 'queued' AND work ->> 'reason' = 'turn'"#
+    );
+    Ok(query.fetch_all(pool).await?)
+}

@@ -1,0 +1,120 @@
+//! Finds the sandboxes and jobs that are due for a step by the scheduler. It checks each again under the
+//! sandbox's lock.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use berm_types::id::{JobId, SandboxId, WorkerId};
+use sqlx::{PgConnection, PgPool};
+
+/// How long a sandbox stays in each state without activity.
+pub struct IdleLimits {
+    pub running_app_seconds: u32,
+    pub running_environment_seconds: u32,
+    pub paused_seconds: u32,
+    pub hibernated_seconds: u32,
+}
+
+/// The sandboxes that have been idle for too long. With `only`, just that one if it has.
+pub async fn idle_sandboxes(
+    db: &mut PgConnection,
+    limits: &IdleLimits,
+    only: Option<&SandboxId>,
+    limit: i64,
+) -> Result<Vec<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        "SELECT id FROM sandboxes s
+        WHERE worker_id IS NOT NULL AND ($1::text IS NULL OR id = $1)
+            AND active_at + interval '1 s' * CASE
+                WHEN state = 'running' AND profile <> 'environment' THEN $2::bigint
+                WHEN state = 'running' THEN $3::bigint
+                WHEN state = 'paused' THEN $4::bigint
+                WHEN state = 'hibernated' THEN $5::bigint
+            END < now()
+            AND (state <> 'running' OR awake_until < now())
+            AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+        LIMIT $6",
+        only as _,
+        i64::from(limits.running_app_seconds),
+        i64::from(limits.running_environment_seconds),
+        i64::from(limits.paused_seconds),
+        i64::from(limits.hibernated_seconds),
+        limit
+    );
+    Ok(query.fetch_all(db).await?)
+}
+
+pub struct DueJob {
+    pub id: JobId,
+    pub sandbox_id: SandboxId,
+}
+
+pub async fn jobs_queued_for(pool: &PgPool, time: Duration, limit: i64) -> Result<Vec<DueJob>> {
+    let query = sqlx::query_as!(
+        DueJob,
+        r#"SELECT id, sandbox_id AS "sandbox_id!" FROM jobs
+        WHERE finished_at IS NULL AND status = 'queued' AND sandbox_id IS NOT NULL
+            AND created_at + interval '1 s' * $1 < now()
+        ORDER BY seq LIMIT $2"#,
+        time.as_secs_f64(),
+        limit
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+pub struct Placed {
+    pub id: SandboxId,
+    pub worker_id: WorkerId,
+    pub epoch: i64,
+}
+
+/// A hibernated sandbox waits for its worker to return, so it is listed only once a job needs it.
+pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<Placed>> {
+    let query = sqlx::query_as!(
+        Placed,
+        "SELECT s.id, w.id AS worker_id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
+        WHERE w.status = 'lost'
+            AND (memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))
+        LIMIT $1",
+        limit
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// The sandboxes on draining workers that have no stop queued. After a stop that failed, as when the store is
+/// away, a sandbox is left alone for 5 s.
+pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<Placed>> {
+    let query = sqlx::query_as!(
+        Placed,
+        "SELECT s.id, w.id AS worker_id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
+        WHERE drain AND status <> 'lost' AND NOT EXISTS (
+            SELECT FROM jobs WHERE sandbox_id = s.id AND ahead AND kind = 'stop'
+                AND (finished_at IS NULL OR status = 'failed' AND finished_at > now() - interval '5 s')
+        )
+        LIMIT $1",
+        limit
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// The user code that still runs on a worker whose drain has passed its deadline.
+pub async fn jobs_past_drain_deadline(pool: &PgPool) -> Result<Vec<DueJob>> {
+    let query = sqlx::query_as!(
+        DueJob,
+        "SELECT j.id, s.id AS sandbox_id
+        FROM jobs j JOIN sandboxes s ON s.id = sandbox_id JOIN workers w ON w.id = s.worker_id
+        WHERE drain_deadline < now() AND finished_at IS NULL AND j.status = 'running' AND kind IN ('command', 'run')
+            AND NOT cancel_requested"
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// The sandboxes that have a stop queued for a drain, though their worker is no longer being drained.
+pub async fn needless_drain_stops(pool: &PgPool) -> Result<Vec<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        "SELECT s.id FROM jobs j JOIN sandboxes s ON s.id = sandbox_id
+        WHERE finished_at IS NULL AND j.status = 'queued' AND work ->> 'reason' = 'drain'
+            AND NOT EXISTS (SELECT FROM workers WHERE id = s.worker_id AND drain)"
+    );
+    Ok(query.fetch_all(pool).await?)
+}

@@ -1,0 +1,90 @@
+//! Deletes the rows that are no longer needed.
+
+use anyhow::Result;
+use berm_types::id::SandboxId;
+use chrono::TimeDelta;
+use sqlx::PgPool;
+
+const KEPT_FOR: TimeDelta = TimeDelta::days(30);
+
+/// Runs a `DELETE` until it finds nothing more. Each has a `LIMIT`, so that it holds few locks at a time.
+macro_rules! delete_in_batches {
+    ($pool:expr, $statement:literal, $cutoff:expr) => {
+        while sqlx::query!($statement, $cutoff).execute($pool).await?.rows_affected() > 0 {}
+    };
+}
+
+/// Forgets old idempotency keys, jobs, events and deleted sandboxes. A sandbox keeps its newest 100 events.
+pub async fn forget_old_rows(pool: &PgPool) -> Result<()> {
+    let cutoff = crate::db::now(pool).await? - KEPT_FOR;
+    // A key is older than the end of its job, so it never outlives the job that it replays.
+    delete_in_batches!(
+        pool,
+        "DELETE FROM idempotency_keys
+        WHERE (scope, key) IN (SELECT scope, key FROM idempotency_keys WHERE created_at < $1 LIMIT 10000)",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
+        "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE finished_at < $1 LIMIT 10000)",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
+        "DELETE FROM objects
+        WHERE path IN (SELECT path FROM objects WHERE condemned_at < $1 AND sandbox_id IS NULL LIMIT 10000)",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
+        "DELETE FROM events WHERE id IN (
+            SELECT id FROM events e WHERE created_at < $1
+                AND seq < (SELECT seq FROM events WHERE sandbox_id = e.sandbox_id ORDER BY seq DESC OFFSET 99 LIMIT 1)
+            LIMIT 10000
+        )",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
+        "WITH old AS (
+            SELECT id FROM sandboxes s
+            WHERE deleted_at < $1 AND NOT purging AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id)
+            LIMIT 10000
+        ), usage AS (
+            DELETE FROM usage WHERE sandbox_id IN (SELECT id FROM old)
+        )
+        DELETE FROM sandboxes WHERE id IN (SELECT id FROM old)",
+        cutoff
+    );
+    Ok(())
+}
+
+/// The deleted sandboxes that may still have output and patches in the store.
+pub async fn sandboxes_to_purge(pool: &PgPool, limit: i64) -> Result<Vec<SandboxId>> {
+    Ok(sqlx::query_scalar!("SELECT id FROM sandboxes WHERE purging ORDER BY deleted_at LIMIT $1", limit)
+        .fetch_all(pool)
+        .await?)
+}
+
+/// A worker that has not heard of the delete yet may still store output, so a sandbox stays on the list for
+/// the first 30 s.
+pub async fn mark_purged(pool: &PgPool, id: &SandboxId) -> Result<()> {
+    sqlx::query!(
+        "UPDATE sandboxes SET purging = false WHERE id = $1 AND deleted_at < now() - interval '30 s'",
+        id.as_str()
+    )
+    .execute(pool)
+    .await?;
+    Ok(())
+}
+
+/// Clears the tables of apalis, which leaves finished tasks and ended processes in them.
+pub async fn clear_task_queue(pool: &PgPool) -> Result<()> {
+    sqlx::query!("DELETE FROM apalis.jobs WHERE status IN ('Done', 'Killed') OR status = 'Failed' AND attempts >= max_attempts")
+        .execute(pool).await?;
+    sqlx::query!(
+        "DELETE FROM apalis.workers w
+        WHERE last_seen < now() - interval '1 day' AND NOT EXISTS (SELECT FROM apalis.jobs WHERE lock_by = w.id)"
+    ).execute(pool).await?;
+    Ok(())
+}

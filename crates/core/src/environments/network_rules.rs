@@ -1,0 +1,125 @@
+//! What a sandbox may reach, and with which credentials; and how a change gets to its worker.
+
+use anyhow::Result;
+use berm_types::connections::EgressCredential;
+use berm_types::environments::{NetworkPolicy, PolicyMode};
+use berm_types::id::SandboxId;
+use sqlx::PgConnection;
+
+use super::connections;
+use crate::db::master_key::{MasterKey, SecretValues};
+use crate::engine::placement;
+use crate::engine::sandboxes::{Profile, Sandbox};
+use crate::environments;
+
+/// A host is a name in normal form, or an address.
+pub struct Rules {
+    policy: NetworkPolicy,
+    /// The domains and headers of the enabled credentials, oldest first.
+    credentials: Vec<(Vec<String>, SecretValues)>,
+}
+
+fn covers(domains: &[String], name: &str) -> bool {
+    domains
+        .iter()
+        .any(|domain| domain.strip_prefix('*').map_or(domain == name, |suffix| name.ends_with(suffix)))
+}
+
+impl Rules {
+    pub fn closed() -> Self {
+        Self {
+            policy: NetworkPolicy { mode: PolicyMode::BlockAll, domain_exceptions: Vec::new() },
+            credentials: Vec::new(),
+        }
+    }
+
+    /// Whoever reads them must apply them before the transaction ends, because that ends the wait
+    /// of the request that changed them.
+    pub async fn take(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
+        if sandbox.spec.profile != Profile::Environment {
+            return Ok(Self { policy: NetworkPolicy::default(), credentials: Vec::new() });
+        }
+        if sandbox.rules_changed {
+            sqlx::query!("UPDATE sandboxes SET rules_changed = false WHERE id = $1", sandbox.id.as_str())
+                .execute(&mut *db)
+                .await?;
+        }
+        let stored = connections::definitions::<EgressCredential>(db, key, &sandbox.owner_id).await?;
+        let enabled = stored.into_iter().filter(|credential| credential.settings.enabled);
+        let credentials =
+            enabled.map(|credential| (credential.settings.domains, credential.secrets)).collect();
+        Ok(Self { credentials, policy: environments::setup(db, sandbox).await?.network_policy })
+    }
+
+    /// Whether anything at all is denied.
+    pub fn restrict(&self) -> bool {
+        matches!(self.policy.mode, PolicyMode::BlockAll) || !self.policy.domain_exceptions.is_empty()
+    }
+
+    pub fn allow(&self, host: &str) -> bool {
+        let listed = covers(&self.policy.domain_exceptions, host);
+        match self.policy.mode {
+            // It could be that of any name.
+            _ if host.parse::<std::net::IpAddr>().is_ok() => !self.restrict(),
+            PolicyMode::AllowAll => !listed,
+            PolicyMode::BlockAll => listed || self.headers_for(host).next().is_some(),
+        }
+    }
+
+    pub fn headers_for(&self, host: &str) -> impl Iterator<Item = (&String, &String)> {
+        self.credentials
+            .iter()
+            .filter(move |(domains, _)| covers(domains, host))
+            .flat_map(|(_, headers)| headers)
+    }
+
+    /// Tells the sandbox's worker to take them anew.
+    pub async fn announce(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+        let Some(worker) = &sandbox.worker_id else { return Ok(()) };
+        sqlx::query!("UPDATE sandboxes SET rules_changed = true WHERE id = $1", sandbox.id.as_str())
+            .execute(&mut *db)
+            .await?;
+        placement::notify(db, worker, &sandbox.id).await
+    }
+
+    /// A guest that does not run gets the stored rules before any of its processes does.
+    pub async fn are_enforced(db: &mut PgConnection, sandbox: &SandboxId) -> Result<bool> {
+        let query = sqlx::query_scalar!(
+            r#"SELECT NOT (rules_changed AND state IN ('running', 'stopping')) AS "enforced!" FROM sandboxes WHERE id = $1"#,
+            sandbox.as_str()
+        );
+        Ok(query.fetch_one(db).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn rules(mode: PolicyMode, listed: &[String], credential: &[String]) -> Rules {
+        let credentials = vec![(credential.into(), SecretValues::from([("A".into(), "b".into())]))];
+        Rules { policy: NetworkPolicy { mode, domain_exceptions: listed.into() }, credentials }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2048, ..crate::seeded() })]
+
+        #[test]
+        fn a_name_is_judged_by_whole_labels(name in r"([ab]{1,2}\.){0,3}b", listed in prop::collection::vec(r"(\*\.)?([ab]{1,2}\.)?b", 0..3)) {
+            let parents: Vec<_> = name.match_indices('.').map(|(at, _)| format!("*{}", &name[at..])).collect();
+            let is_listed = listed.iter().any(|domain| *domain == name || parents.contains(domain));
+            prop_assert_eq!(rules(PolicyMode::BlockAll, &listed, &[]).allow(&name), is_listed);
+            prop_assert_eq!(rules(PolicyMode::BlockAll, &[], &listed).allow(&name), is_listed);
+            // A credential opens nothing that a deny list names.
+            prop_assert_eq!(rules(PolicyMode::AllowAll, &listed, &listed).allow(&name), !is_listed);
+        }
+
+        #[test]
+        fn an_address_passes_only_if_nothing_is_denied(address: std::net::IpAddr, listed in prop::collection::vec("[ab]", 0..2)) {
+            prop_assert!(!rules(PolicyMode::BlockAll, &listed, &listed).allow(&address.to_string()));
+            prop_assert_eq!(rules(PolicyMode::AllowAll, &listed, &[]).allow(&address.to_string()), listed.is_empty());
+        }
+    }
+}

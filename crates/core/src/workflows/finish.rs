@@ -1,0 +1,161 @@
+//! The ways in which a sandbox's job begins and ends.
+
+use anyhow::Result;
+use berm_types::apps::Command;
+use berm_types::checkpoints::Checkpoint;
+use berm_types::failure::Failure;
+use berm_types::id::{CommandId, JobId, RunId};
+use berm_types::jobs::JobStatus;
+use berm_types::runs::ExecStatus;
+use chrono::{SubsecRound, Utc};
+use sqlx::PgConnection;
+
+use super::outcome::Outcome;
+use super::work::Work;
+use crate::apps::{self, deployments};
+use crate::engine::executions::{Execution, Output};
+use crate::engine::jobs::{self, Ending, Job};
+use crate::engine::sandboxes::{Profile, Sandbox};
+use crate::engine::scope::Scope;
+use crate::environments;
+use crate::environments::forks::{self, Fork};
+use crate::environments::runs::{self, Changes};
+
+/// Marks a job as running. This must commit before the guest is touched.
+pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Job> {
+    let job = jobs::mark_running(db, sandbox, id).await?;
+    if let Work::Run { id, .. } = Work::of(&job)? {
+        runs::mark_running(db, &id).await?;
+    }
+    Ok(job)
+}
+
+pub async fn succeed(db: &mut PgConnection, job: &Job, outcome: Outcome) -> Result<()> {
+    end(db, job, JobStatus::Succeeded, Some(outcome), None).await
+}
+
+/// Ends a job whose outcome is the App, deployment or Environment as it is now.
+pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
+    let scope = Scope::of(&sandbox.account_id);
+    let owner = &sandbox.owner_id;
+    let outcome = match sandbox.spec.profile {
+        Profile::App => Outcome::App(apps::get(db, &scope, &owner.parse()?).await?),
+        Profile::Production => Outcome::Deployment(deployments::get(db, owner).await?),
+        Profile::Environment => {
+            Outcome::Environment(environments::get(db, &scope, &owner.parse()?).await?.into())
+        }
+    };
+    succeed(db, job, outcome).await
+}
+
+/// Ends an App's command. One that could not be started has only an error, and no outcome.
+pub async fn command(db: &mut PgConnection, job: &Job, id: &CommandId, execution: &Execution) -> Result<()> {
+    if execution.job_status() == JobStatus::Failed && execution.error.is_some() {
+        return end_execution(db, job, execution, None).await;
+    }
+    let command = Command {
+        id: id.clone(),
+        app_id: job.owner_id.parse()?,
+        status: execution.status,
+        exit_code: execution.exit_code,
+        output: execution.output.text(),
+        truncated: execution.output.truncated,
+        error: execution.error.clone(),
+        started_at: job.started_at,
+        // In microseconds, like the times that come from Postgres.
+        finished_at: Utc::now().trunc_subsecs(6),
+    };
+    end_execution(db, job, execution, Some(Outcome::Command(command))).await
+}
+
+/// Ends a Run and its job. Does nothing if they have ended already.
+pub async fn run(
+    db: &mut PgConnection,
+    job: &Job,
+    id: &RunId,
+    execution: &Execution,
+    changes: &Changes,
+    checkpoint: Option<&Checkpoint>,
+) -> Result<()> {
+    if runs::finish(db, id, execution, changes, checkpoint).await? {
+        end_execution(db, job, execution, Some(Outcome::Run(id.clone()))).await?;
+    }
+    Ok(())
+}
+
+/// Creates the fork and ends its job. The source must be saved, if the fork needs its current files.
+pub async fn fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &Fork) -> Result<()> {
+    let child = forks::create_child(db, source, fork).await?;
+    succeed(db, job, Outcome::Environment(child.into())).await
+}
+
+/// Ends a job that did not get to its own end, as `failed`, `cancelled` or `interrupted`.
+pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failure: &Failure) -> Result<()> {
+    match Work::of(job)? {
+        Work::Command { id, .. } => {
+            return command(db, job, &id, &abandoned_execution(job, status, failure)).await;
+        }
+        Work::Run { id, .. } => {
+            return run(db, job, &id, &abandoned_execution(job, status, failure), &Changes::default(), None)
+                .await;
+        }
+        Work::Deploy(deploy) | Work::Build(deploy) => deployments::fail(db, &deploy.id, failure).await?,
+        Work::Initialize => {
+            let unusable = environments::fail_initialization(db, &job.sandbox_id, &failure.message).await?;
+            for waiting in
+                jobs::unfinished(db, &job.sandbox_id).await?.iter().filter(|other| other.id != job.id)
+            {
+                Box::pin(abandon(db, waiting, JobStatus::Failed, &unusable)).await?;
+            }
+        }
+        _ => {}
+    }
+    end(db, job, status, None, Some(failure)).await
+}
+
+/// Abandons all unfinished jobs of a sandbox.
+pub async fn abandon_all(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    status: JobStatus,
+    failure: &Failure,
+) -> Result<()> {
+    for job in jobs::unfinished(db, &sandbox.id).await? {
+        abandon(db, &job, status, failure).await?;
+    }
+    Ok(())
+}
+
+fn abandoned_execution(job: &Job, status: JobStatus, failure: &Failure) -> Execution {
+    let status = match status {
+        JobStatus::Cancelled => ExecStatus::Cancelled,
+        JobStatus::Interrupted => ExecStatus::Interrupted,
+        _ => ExecStatus::Failed,
+    };
+    // A command that had begun may have printed something that nobody kept.
+    let output = Output { bytes: Vec::new(), truncated: job.status == JobStatus::Running };
+    Execution { status, exit_code: None, output, error: Some(failure.clone()) }
+}
+
+/// A job that succeeds has no error, even if a limit killed one of its processes.
+async fn end_execution(
+    db: &mut PgConnection,
+    job: &Job,
+    execution: &Execution,
+    outcome: Option<Outcome>,
+) -> Result<()> {
+    let status = execution.job_status();
+    let error = execution.error.as_ref().filter(|_| status != JobStatus::Succeeded);
+    end(db, job, status, outcome, error).await
+}
+
+async fn end(
+    db: &mut PgConnection,
+    job: &Job,
+    status: JobStatus,
+    outcome: Option<Outcome>,
+    error: Option<&Failure>,
+) -> Result<()> {
+    let outcome = outcome.as_ref().map(serde_json::to_string).transpose()?;
+    jobs::finish(db, &job.id, job.kind, Ending { status, outcome, error }).await
+}

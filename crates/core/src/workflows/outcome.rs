@@ -1,0 +1,33 @@
+//! What a job has led to. This is stored as JSON in `jobs.outcome`, under the same rules as
+//! [`super::work::Work`]. It has no HTTP status and no envelope: each surface of the API adds its own.
+
+use berm_types::apps::{App, Command, Commit, Deployment};
+use berm_types::checkpoints::Checkpoint;
+use berm_types::envelopes::Deleted;
+use berm_types::environments::Environment;
+use berm_types::files::{Edited, Imported};
+use berm_types::id::RunId;
+use berm_types::images::Image;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// The App, deployment or Environment as it was when the job ended.
+    App(App),
+    Deployment(Deployment),
+    Environment(Box<Environment>),
+    Command(Command),
+    /// The Run is stored in its own row, and is deleted with its Environment.
+    Run(RunId),
+    Commit(Commit),
+    Checkpoint(Checkpoint),
+    File(Edited),
+    Import(Imported),
+    /// The dev server runs under this name. The API signs a link to it for whoever reads the job.
+    Preview {
+        host: String,
+    },
+    Image(Image),
+    Deleted(Deleted),
+}

@@ -1,0 +1,112 @@
+//! Reading jobs for clients, whether or not they belong to a sandbox.
+
+use anyhow::Result;
+use berm_types::failure::Failure;
+use berm_types::id::{JobId, WorkerId};
+use berm_types::jobs::{JobKind, JobStatus};
+use chrono::{DateTime, Utc};
+use sqlx::{PgConnection, PgPool};
+
+use super::outcome::Outcome;
+use crate::db::page::{Page, RowSize, Window};
+use crate::engine::scope::Scope;
+
+pub struct JobReport {
+    pub id: JobId,
+    /// The id of the App or Environment, or the name of the image.
+    pub owner_id: String,
+    pub kind: JobKind,
+    pub status: JobStatus,
+    pub worker_id: Option<WorkerId>,
+    pub attempts: i32,
+    pub outcome: Option<Outcome>,
+    pub error: Option<Failure>,
+    pub created_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
+/// A query for the jobs `j` that meet a condition.
+macro_rules! select_reports {
+    ($condition:literal, $($argument:expr),+) => {
+        sqlx::query!(
+            "SELECT id, owner_id, kind, status, worker_id, attempts, outcome, error, created_at, started_at, finished_at
+            FROM jobs j WHERE " + $condition,
+            $($argument),+
+        )
+        .try_map(|row| {
+            let outcome = row.outcome.as_deref().map(serde_json::from_str).transpose();
+            Ok(JobReport {
+                id: row.id,
+                owner_id: row.owner_id,
+                kind: row.kind,
+                status: row.status,
+                worker_id: row.worker_id,
+                attempts: row.attempts,
+                outcome: outcome.map_err(sqlx::Error::decode)?,
+                error: row.error,
+                created_at: row.created_at,
+                started_at: row.started_at,
+                finished_at: row.finished_at,
+            })
+        })
+    };
+}
+
+pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<JobReport> {
+    let query = select_reports!(
+        "id = $1 AND account_id = $2
+            AND ($3::text IS NULL OR EXISTS (SELECT FROM sandboxes s WHERE s.id = j.sandbox_id AND in_scope(s, $2, $3)))",
+        id.as_str(), scope.account_id.as_str(), scope.within
+    );
+    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("job"))?)
+}
+
+#[derive(Default)]
+pub struct Filter<'a> {
+    pub status: Option<JobStatus>,
+    pub kind: Option<JobKind>,
+    pub owner_id: Option<&'a str>,
+}
+
+pub async fn list(
+    pool: &PgPool,
+    scope: &Scope,
+    filter: Filter<'_>,
+    window: Window,
+) -> Result<Page<JobReport>> {
+    // There is one statement with an owner and one without, so that each is planned for its own index.
+    macro_rules! select_sizes {
+        ($owner_condition:literal) => {
+            sqlx::query_as!(
+                RowSize,
+                r#"SELECT id, seq, coalesce(
+                    (
+                        SELECT diff_bytes + octet_length(output) + coalesce(octet_length(command), octet_length(prompt), 0)
+                        FROM runs WHERE j.kind = 'run' AND id = j.work ->> 'id'
+                    ),
+                    octet_length(outcome), octet_length(error::text), 0
+                ) AS "bytes!"
+                FROM jobs j
+                WHERE account_id = $1
+                    AND ($2::text IS NULL OR EXISTS (SELECT FROM sandboxes s WHERE s.id = j.sandbox_id AND in_scope(s, $1, $2)))
+                    AND ($3::text IS NULL OR status = $3) AND ($4::text IS NULL OR kind = $4)
+                    AND "# + $owner_condition + " AND seq < $6 ORDER BY seq DESC LIMIT $7",
+                scope.account_id.as_str(),
+                scope.within,
+                filter.status.map(JobStatus::as_str),
+                filter.kind.map(JobKind::as_str),
+                filter.owner_id,
+                window.before,
+                window.rows_to_fetch()
+            )
+        };
+    }
+    let sizes = match filter.owner_id {
+        Some(_) => select_sizes!("owner_id = $5").fetch_all(pool).await?,
+        None => select_sizes!("$5::text IS NULL").fetch_all(pool).await?,
+    };
+    let Page { items: ids, next } = window.page_of_ids(sizes);
+    let items = select_reports!("id = ANY ($1) ORDER BY seq DESC", &ids).fetch_all(pool).await?;
+    Ok(Page { items, next })
+}

@@ -1,0 +1,123 @@
+//! Accepting a sandbox's job.
+
+use anyhow::{Result, ensure};
+use berm_storage::manifest::StoredVolume;
+use berm_types::checkpoints::CheckpointKind;
+use berm_types::envelopes::Deleted;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::JobId;
+use berm_types::jobs::JobKind;
+use sqlx::PgConnection;
+
+use super::outcome::Outcome;
+use super::work::Work;
+use super::{deletion, finish};
+use crate::apps::{commits, deployments};
+use crate::engine::checkpoints::{self, Label};
+use crate::engine::jobs::order::QueuedJob;
+use crate::engine::jobs::{self, Job};
+use crate::engine::placement;
+use crate::engine::sandboxes::Sandbox;
+use crate::environments::forks;
+
+/// How many jobs may wait on one sandbox.
+const WAITING_LIMIT: usize = 1000;
+
+#[derive(Debug, PartialEq)]
+pub enum Submitted {
+    /// The job needed no guest and had nothing to wait for, so it has ended in this transaction.
+    Finished,
+    /// A worker will run it.
+    Queued,
+}
+
+/// Records a job and tells a worker of it. Fails, and records nothing, if the job cannot be accepted.
+pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: &Work) -> Result<Submitted> {
+    if let Work::Delete = work {
+        deletion::delete_sandbox(db, sandbox).await?;
+        let job = jobs::insert(db, sandbox, work.as_job(id)?).await?;
+        finish::succeed(db, &job, Outcome::Deleted(Deleted::of(&sandbox.owner_id))).await?;
+        return Ok(Submitted::Finished);
+    }
+    let queue = jobs::queue(db, &sandbox.id).await?;
+    admit(db, sandbox, &queue, work).await?;
+    let job = jobs::insert(db, sandbox, work.as_job(id)?).await?;
+    if queue.is_empty() && finish_without_guest(db, sandbox, &job, work).await? {
+        return Ok(Submitted::Finished);
+    }
+    placement::dispatch(db, sandbox).await?;
+    Ok(Submitted::Queued)
+}
+
+/// For a job that berm itself asks for, and that nobody waits for.
+pub async fn submit_internal(db: &mut PgConnection, sandbox: &Sandbox, work: &Work) -> Result<()> {
+    submit(db, sandbox, &JobId::random(), work).await.map(drop)
+}
+
+async fn admit(db: &mut PgConnection, sandbox: &Sandbox, queue: &[QueuedJob], work: &Work) -> Result<()> {
+    match work {
+        Work::Fork(fork) => forks::admit(db, sandbox, queue, fork).await?,
+        Work::Rollback(rollback) if queue.is_empty() => rollback.check(db, sandbox).await?,
+        // The jobs before it may yet lead to the expected revision, so only the checkpoint is checked now.
+        Work::Rollback(rollback) => {
+            checkpoints::source(db, &sandbox.id, &rollback.snapshot_id).await?;
+        }
+        Work::Deploy(deploy) => deployments::create(db, sandbox, deploy).await?,
+        Work::Restore { commit_id } => {
+            commits::get(db, &sandbox.owner_id, commit_id).await?;
+        }
+        _ => {}
+    }
+    let waiting = queue.iter().filter(|job| !job.running).count();
+    ensure!(
+        waiting < WAITING_LIMIT || work.goes_ahead(),
+        Failure::new(Code::TooManyJobs, format!("{WAITING_LIMIT} jobs are already waiting on this sandbox."))
+    );
+    Ok(())
+}
+
+/// Ends the job whose turn it is, if the rows and the last checkpoint are enough for it. Returns whether it
+/// did. This is why forking a saved Environment wakes no guest.
+pub async fn finish_without_guest(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    job: &Job,
+    work: &Work,
+) -> Result<bool> {
+    let saved_manifest = sandbox.manifest.clone().filter(|_| !sandbox.unsaved);
+    let has_worker = sandbox.worker_id.is_some();
+    match (work, saved_manifest) {
+        (Work::Stop { .. }, _) if !has_worker => finish::succeed_with_owner(db, sandbox, job).await?,
+        (Work::Reload, _) if sandbox.server_host.is_none() => {
+            finish::succeed_with_owner(db, sandbox, job).await?
+        }
+        (Work::Fork(fork), _) if !fork.needs_checkpoint(sandbox) => {
+            finish::fork(db, sandbox, job, fork).await?
+        }
+        (Work::Checkpoint { name }, Some(manifest)) => {
+            let label = Label { name: name.clone(), ..Label::new(CheckpointKind::Manual) };
+            let checkpoint =
+                checkpoints::record(db, sandbox, &label, &StoredVolume::existing(manifest), true).await?;
+            finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;
+        }
+        (Work::Rollback(rollback), Some(_)) if !has_worker => {
+            rollback.apply(db, sandbox).await?;
+            finish::succeed_with_owner(db, sandbox, job).await?;
+        }
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+/// Queues a restart for each of the App's servers that has already been given its Secrets.
+pub async fn reload_servers(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
+    let deployed = deployments::lock_current_sandboxes(db, app).await?;
+    for sandbox in deployed.iter().chain([app]).filter(|sandbox| sandbox.server_host.is_some()) {
+        let queue = jobs::queue(db, &sandbox.id).await?;
+        let has_reload_waiting = queue.iter().any(|job| job.kind == JobKind::Reload && !job.running);
+        if !has_reload_waiting {
+            submit_internal(db, sandbox, &Work::Reload).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! What a sandbox's job is to do. This is stored as JSON in `jobs.work`, so a new field needs a default. Any
+//! other change needs a migration, and raises `jobs.format`, which is 2.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berm_protocol::files::Conditions;
+use berm_types::events::Reason;
+use berm_types::id::{CommandId, JobId, RunId};
+use berm_types::jobs::JobKind;
+use serde::{Deserialize, Serialize};
+
+use crate::apps::deployments::Deploy;
+use crate::apps::servers::Serve;
+use crate::engine::jobs::{Job, NewJob};
+use crate::environments::forks::Fork;
+use crate::environments::rollbacks::Rollback;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Work {
+    Start {
+        reason: Reason,
+    },
+    Stop {
+        reason: Reason,
+    },
+    /// Gives way to any job that comes before it is done.
+    Pause {
+        reason: Reason,
+        to_disk: bool,
+    },
+    Command {
+        id: CommandId,
+        script: Script,
+    },
+    /// The content is the job's upload, as for `Import`.
+    Write {
+        file: FileEdit,
+        sha256: String,
+    },
+    DeleteFile {
+        file: FileEdit,
+    },
+    Import {
+        replace: bool,
+        #[serde(default)]
+        touch: bool,
+    },
+    Restore {
+        commit_id: String,
+    },
+    Commit {
+        /// Erased when the job ends.
+        #[serde(default)]
+        message: String,
+        created_by: String,
+    },
+    Serve(Serve),
+    /// Gives a server that runs the Secrets as they are now. It passes commands, as an immediate edit does.
+    Reload,
+    /// A deployment's part in the App's sandbox, and then in its own.
+    Deploy(Deploy),
+    Build(Deploy),
+    /// Makes a new Environment's initial checkpoint.
+    Initialize,
+    Run {
+        id: RunId,
+        script: Script,
+    },
+    Checkpoint {
+        name: Option<String>,
+    },
+    Fork(Fork),
+    Rollback(Rollback),
+    Delete,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FileEdit {
+    pub path: String,
+    pub conditions: Conditions,
+    pub immediate: bool,
+}
+
+/// The command and its variables may hold anything, so they are erased when the job ends.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Script {
+    #[serde(default)]
+    pub command: String,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Relative to the working folder, or absolute.
+    pub cwd: Option<String>,
+    pub timeout_seconds: u32,
+}
+
+impl Work {
+    pub fn of(job: &Job) -> Result<Self> {
+        Self::deserialize(&job.work).with_context(|| format!("the work of {} cannot be read", job.id))
+    }
+
+    pub(super) fn as_job<'a>(&self, id: &'a JobId) -> Result<NewJob<'a>> {
+        Ok(NewJob {
+            id,
+            kind: self.kind(),
+            work: serde_json::to_value(self)?,
+            ahead: self.goes_ahead(),
+            immediate: self.is_immediate(),
+        })
+    }
+
+    pub fn kind(&self) -> JobKind {
+        match self {
+            Self::Start { .. } => JobKind::Start,
+            Self::Stop { .. } => JobKind::Stop,
+            Self::Pause { .. } => JobKind::Pause,
+            Self::Command { .. } => JobKind::Command,
+            Self::Write { .. } => JobKind::Write,
+            Self::DeleteFile { .. } => JobKind::DeleteFile,
+            Self::Import { .. } => JobKind::Import,
+            Self::Restore { .. } => JobKind::Restore,
+            Self::Rollback(_) => JobKind::Rollback,
+            Self::Commit { .. } => JobKind::Commit,
+            Self::Serve(_) => JobKind::Serve,
+            Self::Reload => JobKind::Reload,
+            Self::Deploy(_) | Self::Build(_) => JobKind::Deploy,
+            Self::Initialize => JobKind::Initialize,
+            Self::Run { .. } => JobKind::Run,
+            Self::Checkpoint { .. } => JobKind::Checkpoint,
+            Self::Fork(_) => JobKind::Fork,
+            Self::Delete => JobKind::Delete,
+        }
+    }
+
+    pub fn goes_ahead(&self) -> bool {
+        matches!(
+            self,
+            Self::Start { reason: Reason::Recovery } | Self::Stop { reason: Reason::Drain | Reason::Turn }
+        )
+    }
+
+    pub fn is_immediate(&self) -> bool {
+        match self {
+            Self::Write { file, .. } | Self::DeleteFile { file } => file.immediate,
+            other => matches!(other, Self::Reload),
+        }
+    }
+
+    /// How long the job may take once its sandbox runs, for a request that waits.
+    pub fn own_time(&self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),
+            Self::Start { .. } | Self::Delete => 0,
+            Self::Serve(_) | Self::Deploy(_) | Self::Build(_) => 1200,
+            _ => 120,
+        })
+    }
+}

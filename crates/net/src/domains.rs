@@ -1,0 +1,63 @@
+//! Domain names in their normal form.
+
+/// In lowercase ASCII and without a final dot; `None` if it is no domain or wildcard.
+pub fn normal_domain(text: &str) -> Option<String> {
+    let text = text.trim();
+    let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
+    let url::Host::Domain(name) = url::Host::parse(name).ok().filter(|_| !name.contains('%'))? else {
+        return None;
+    };
+    let name = name.strip_suffix('.').unwrap_or(&name);
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    (name.len() <= 253 && name.split('.').all(is_label)).then(|| format!("{wildcard}{name}"))
+}
+
+/// Each once, in the order given. Those that are no domain are left out.
+pub fn normal_domains(domains: &[String]) -> Vec<String> {
+    let mut seen = std::collections::HashSet::new();
+    domains
+        .iter()
+        .filter_map(|domain| normal_domain(domain))
+        .filter(|domain| seen.insert(domain.clone()))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_domain_is_normalized_and_all_else_refused() {
+        let given = [" Example.COM. ", "example.com", "*.Bücher.example"].map(String::from);
+        assert_eq!(normal_domains(&given), ["example.com", "*.xn--bcher-kva.example"]);
+        for other in [
+            "",
+            "*",
+            "a.*.com",
+            "*example.com",
+            "https://a.com",
+            "a.com/x",
+            "a.com:80",
+            "1.2.3.4",
+            "0x7f.1",
+            "[::1]",
+            "a..com",
+        ] {
+            assert_eq!(normal_domain(other), None, "{other}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn normalizing_twice_changes_nothing(text in r"(\*\.)?[aA1é._ -]{0,10}") {
+            prop_assert!(normal_domain(&text).is_none_or(|once| normal_domain(&once) == Some(once)));
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Network plumbing that the roles share.
+
+pub mod domains;
+pub mod forwarding;
+mod keepalive;
+pub mod outlet;
+pub mod rpc;
+
+pub use self::keepalive::keep_alive;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}

@@ -1,0 +1,71 @@
+//! The API's calls to the worker that holds a sandbox.
+//!
+//! The API sends a [`Call`], and the worker answers with the agent's replies. A worker that cannot serve the
+//! sandbox just now closes the connection without a reply.
+
+use berm_types::apps::GitMode;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{RunId, SandboxId};
+use serde::{Deserialize, Serialize};
+
+use crate::agent::Size;
+use crate::files::{Query, Refusal, Refused};
+
+/// What the API sends on a connection that is between calls.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Checks that a connection which was idle still works. The worker sends it back.
+    Ping,
+    Call(Call),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub sandbox: SandboxId,
+    pub operation: Operation,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Operation {
+    Files(Query),
+    /// Answered by `Output`, and then a `Count` of 1 if that was cut or 0 if not.
+    Git(GitMode),
+    /// A running Run's output from `offset` on. With `follow` it goes on until the Run ends.
+    Output {
+        run: RunId,
+        offset: u64,
+        follow: bool,
+    },
+    /// After `Ready`, the connection carries the bytes of a TCP connection to the App's server.
+    Connect,
+    /// After `Ready`, the connection carries the agent's terminal messages.
+    Terminal {
+        command: String,
+        size: Size,
+    },
+}
+
+impl Operation {
+    pub fn becomes_byte_stream(&self) -> bool {
+        matches!(self, Self::Connect | Self::Terminal { .. })
+    }
+}
+
+impl From<Refused> for Failure {
+    fn from(Refused { refusal, message }: Refused) -> Self {
+        let code = match refusal {
+            Refusal::InvalidPath => Code::InvalidPath,
+            Refusal::ReservedPath => Code::ReservedPath,
+            Refusal::NotFound => Code::NotFound,
+            Refusal::InvalidPattern => Code::InvalidPattern,
+            Refusal::LineOutOfRange => Code::LineOutOfRange,
+            Refusal::FileLimit => Code::FileLimit,
+            Refusal::PreconditionFailed => Code::PreconditionFailed,
+            Refusal::StorageFull => Code::StorageFull,
+            Refusal::InvalidArchive => Code::InvalidArchive,
+            Refusal::Crowded => Code::TooManyConnections,
+            Refusal::GitFailed => Code::GitFailed,
+        };
+        Self::new(code, message)
+    }
+}

@@ -1,0 +1,65 @@
+//! What a store's URL may name: a folder, or a bucket.
+
+use std::os::unix::fs::DirBuilderExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientConfigKey, RetryConfig};
+use url::Url;
+
+use crate::Store;
+
+impl Store {
+    /// Does not check which installation the store belongs to.
+    pub fn at(url: &str) -> Result<Self> {
+        let store = match &Url::parse(url.trim()) {
+            Ok(parsed)
+                if parsed.scheme() == "file"
+                    && let Ok(folder) = parsed.to_file_path() =>
+            {
+                Self::in_folder(&folder)
+            }
+            Ok(parsed)
+                if parsed.scheme() == "s3"
+                    && let Some(bucket) = parsed.host_str() =>
+            {
+                Self::in_bucket(bucket, parsed.path())
+            }
+            _ => {
+                bail!("the store URL must look like file:///absolute/folder or s3://bucket/prefix, not {url}")
+            }
+        };
+        store.with_context(|| format!("cannot open the store {url}"))
+    }
+
+    pub(crate) fn in_folder(folder: &std::path::Path) -> Result<Self> {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
+    }
+
+    /// The endpoint, region and credentials are in the usual `AWS_*` variables.
+    fn in_bucket(bucket: &str, prefix: &str) -> Result<Self> {
+        let client = |key| AmazonS3ConfigKey::Client(key);
+        let bucket = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            // Only an endpoint that says `http://` is spoken to without TLS.
+            .with_allow_http(true)
+            // Objects are deleted one at a time, and some services, such as Google's, lack the bulk request.
+            .with_disable_bulk_delete(true)
+            // An image may take long to arrive, so it is silence that ends a request.
+            .with_config(client(ClientConfigKey::Timeout), "30m")
+            .with_config(client(ClientConfigKey::ReadTimeout), "60s")
+            .with_retry(RetryConfig {
+                max_retries: 5,
+                retry_timeout: Duration::from_secs(120),
+                ..Default::default()
+            })
+            .build()?;
+        Ok(Self(Arc::new(PrefixStore::new(bucket, Path::from_url_path(prefix)?))))
+    }
+}

@@ -1,0 +1,81 @@
+//! Goes through all that manifests point at. What they share is read once.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use berm_types::id::PackId;
+
+use super::blobs::Blob;
+use super::{AccountStore, FANOUT, Node};
+use crate::{manifest_path, pack_path};
+
+pub struct Walk<'a> {
+    account_store: AccountStore<'a>,
+    /// Whether chunks are read and checked too, and not only the pages above them.
+    reads_chunks: bool,
+    /// The blobs that were found sound, with all below them.
+    sound: HashSet<(PackId, u32)>,
+    packs: HashSet<PackId>,
+    manifests: HashSet<String>,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(account_store: AccountStore<'a>, reads_chunks: bool) -> Self {
+        Self {
+            account_store,
+            reads_chunks,
+            sound: HashSet::new(),
+            packs: HashSet::new(),
+            manifests: HashSet::new(),
+        }
+    }
+
+    pub async fn visit(&mut self, manifest: &str) -> Result<()> {
+        if !self.manifests.contains(manifest) {
+            let volume = self.account_store.root_volume(manifest).await?;
+            if let Some(root) = volume.root {
+                self.descend(Node::root(volume.bytes), root).await?;
+            }
+            self.manifests.insert(manifest.into());
+        }
+        Ok(())
+    }
+
+    /// The objects that the visited manifests need, themselves among them.
+    pub fn reached(&self) -> HashSet<String> {
+        let account = self.account_store.account;
+        let packs = self.packs.iter().map(|pack| pack_path(account, pack));
+        let manifests = self.manifests.iter().map(|name| manifest_path(account, name));
+        packs.chain(manifests).map(|path| path.to_string()).collect()
+    }
+
+    fn is_sound(&self, blob: &Blob) -> bool {
+        self.sound.contains(&(blob.pack.clone(), blob.offset))
+    }
+
+    async fn descend(&mut self, node: Node, blob: Blob) -> Result<()> {
+        if self.is_sound(&blob) {
+            return Ok(());
+        }
+        let page = self.account_store.page(&blob).await?;
+        self.packs.extend(page.values().chain([&blob]).map(|blob| blob.pack.clone()));
+        if node.span > FANOUT {
+            for (position, below) in page {
+                Box::pin(self.descend(node.child(position), below)).await?;
+            }
+        } else if self.reads_chunks {
+            let unread: Vec<_> = page.into_values().filter(|chunk| !self.is_sound(chunk)).collect();
+            for chunks in unread.chunk_by(|one, next| one.pack == next.pack) {
+                let ranges: Vec<_> = chunks.iter().map(Blob::range).collect();
+                for (chunk, frame) in
+                    chunks.iter().zip(self.account_store.frames(&chunks[0].pack, &ranges).await?)
+                {
+                    chunk.open(&frame)?;
+                    self.sound.insert((chunk.pack.clone(), chunk.offset));
+                }
+            }
+        }
+        self.sound.insert((blob.pack, blob.offset));
+        Ok(())
+    }
+}

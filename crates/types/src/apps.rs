@@ -1,0 +1,200 @@
+//! Apps and their commands, commits, Secrets, servers and deployments. Their fields are in snake_case.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::failure::Failure;
+use crate::id::{AppId, CommandId, CommitId, DeploymentId};
+use crate::runs::ExecStatus;
+use crate::sandboxes::SandboxError;
+
+string_enum! {
+    /// The states that an App's sandbox has. It never pauses.
+    SandboxStatus { Stopped, Starting, Running, Stopping, Failed }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct App {
+    pub id: AppId,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub name: String,
+    pub slug: String,
+    /// Where its production is.
+    pub url: String,
+    pub template: String,
+    pub sandbox_status: SandboxStatus,
+    pub sandbox_error: Option<SandboxError>,
+    /// The live deployment.
+    pub production: Option<Deployment>,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewApp {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: String,
+    /// A label of a host name. Without one, a free slug is made from the name.
+    pub slug: Option<String>,
+    #[schema(default = "web")]
+    pub template_id: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AppChanges {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: Option<String>,
+    pub slug: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Template {
+    /// What a new App takes as its `template_id`.
+    pub id: String,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub description: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewCommand {
+    /// Run by Bash, as `editor`, in `/app`.
+    #[schema(min_length = 1, max_length = 8192)]
+    pub command: String,
+    #[schema(minimum = 1, maximum = 120, default = 60)]
+    pub timeout_seconds: Option<i64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Command {
+    pub id: CommandId,
+    pub app_id: AppId,
+    pub status: ExecStatus,
+    /// Null unless `completed`. 128 + N after signal N.
+    pub exit_code: Option<i32>,
+    /// The first 64 KiB of standard output and error.
+    pub output: String,
+    pub truncated: bool,
+    /// Why the command was ended, if a limit or a fault ended it.
+    pub error: Option<Failure>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub finished_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Commit {
+    pub id: CommitId,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub app_id: AppId,
+    pub commit_sha: String,
+    pub message: String,
+    /// The id of the token that asked for it, or `system`.
+    pub created_by: String,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewCommit {
+    /// A single line.
+    #[schema(min_length = 1, max_length = 240)]
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Restore {
+    pub commit_id: String,
+}
+
+string_enum! {
+    GitMode { Status, Diff, Stat, History }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct GitOutput {
+    /// The first 1 MiB of what Git printed.
+    pub output: String,
+    pub truncated: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Secret {
+    pub name: String,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub created_at: DateTime<Utc>,
+    pub updated_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SecretValue {
+    /// 1 byte to 64 KiB.
+    #[schema(write_only, min_length = 1)]
+    pub value: String,
+}
+
+string_enum! { Stage { Preview, Production } }
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct LogLine {
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub source: Stage,
+    pub deployment_id: Option<DeploymentId>,
+    pub text: String,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewPreview {
+    /// Starts the dev server again, even if it runs.
+    pub restart: Option<bool>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Preview {
+    /// Opening it before it expires admits that browser for a day.
+    pub url: String,
+    pub expires_at: DateTime<Utc>,
+}
+
+string_enum! { DeploymentStatus { Building, Live, Failed, Superseded, Unpublished } }
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Deployment {
+    pub id: DeploymentId,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub app_id: AppId,
+    /// Null until the App's turn has come to commit.
+    pub commit_id: Option<CommitId>,
+    pub commit_sha: Option<String>,
+    pub status: DeploymentStatus,
+    pub error: Option<Failure>,
+    pub published_at: Option<DateTime<Utc>>,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewDeployment {
+    /// Without one, all changes are committed first.
+    pub commit_id: Option<String>,
+}
+
+json_column!(Deployment);

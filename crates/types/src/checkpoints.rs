@@ -1,0 +1,52 @@
+//! An Environment's checkpoints and rollbacks.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::id::{CheckpointId, RunId};
+
+string_enum! {
+    CheckpointKind { Initial, Run, Manual, Rollback, Fork, Auto }
+}
+
+string_enum! {
+    CheckpointStatus { Pending, Ready, Failed }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoint {
+    /// What other requests take as a `snapshotId`.
+    pub id: CheckpointId,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub kind: CheckpointKind,
+    pub name: Option<String>,
+    pub run_id: Option<RunId>,
+    /// The checkpoint that was current before it, which may be gone by now. For a fork's first, its source's.
+    pub parent_id: Option<CheckpointId>,
+    pub revision: i64,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewRollback {
+    #[schema(min_length = 1, max_length = 200)]
+    pub snapshot_id: String,
+    /// The `workspaceRevision` that must hold when the rollback's turn comes.
+    pub expected_revision: Option<i64>,
+}
+
+impl CheckpointStatus {
+    /// `is_settled` says that no checkpoint will come if there is none by now.
+    pub fn of(checkpoint: Option<&CheckpointId>, is_settled: bool) -> Self {
+        match checkpoint {
+            Some(_) => Self::Ready,
+            None if is_settled => Self::Failed,
+            None => Self::Pending,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! An Environment's egress credentials and MCP servers.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct EgressCredential {
+    pub domains: Vec<String>,
+    pub enabled: bool,
+}
+
+/// Has a `command` with `args`, or a `url`.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct McpServer {
+    pub command: Option<String>,
+    pub args: Vec<String>,
+    pub url: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Connection<S> {
+    pub id: String,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    pub name: String,
+    #[serde(flatten)]
+    pub settings: S,
+    /// The names of its headers or credentials, whose values are never shown.
+    pub secret_names: Vec<String>,
+    pub created_at: DateTime<Utc>,
+}
+
+/// A new one needs all but `enabled`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EgressCredentialForm {
+    pub name: Option<String>,
+    /// Exact names, or wildcards such as `*.example.com`.
+    pub domains: Option<Vec<String>>,
+    #[schema(write_only)]
+    pub headers: Option<BTreeMap<String, String>>,
+    #[schema(default = true)]
+    pub enabled: Option<bool>,
+}
+
+/// A new one needs a `name`, and a `command` or a `url`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct McpServerForm {
+    pub name: Option<String>,
+    pub command: Option<String>,
+    pub args: Option<Vec<String>>,
+    pub url: Option<String>,
+    /// Variables for a `command`, or headers for a `url`.
+    #[schema(write_only)]
+    pub credentials: Option<BTreeMap<String, String>>,
+}

@@ -1,0 +1,205 @@
+//! Environments, their settings and their forks.
+
+use std::collections::BTreeMap;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Deserializer, Serialize};
+use utoipa::ToSchema;
+
+use crate::checkpoints::CheckpointStatus;
+use crate::failure::Failure;
+use crate::id::{CheckpointId, EnvironmentId, ProjectId, WorkerId};
+use crate::sandboxes::{Isolation, Resources};
+
+pub type Labels = BTreeMap<String, String>;
+
+string_enum! {
+    EnvironmentStatus { Ready, Updating, Error }
+}
+
+string_enum! {
+    RuntimeState { Stopped, Starting, Running, Paused }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Environment {
+    pub id: EnvironmentId,
+    pub name: String,
+    pub status: EnvironmentStatus,
+    pub platform: Platform,
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Labels,
+    pub labels_revision: i32,
+    pub network_policy: NetworkPolicy,
+    pub project_id: Option<ProjectId>,
+    pub harness: Option<Harness>,
+    pub image: String,
+    pub isolation: Isolation,
+    pub resources: Resources,
+    pub runtime: Runtime,
+    /// The checkpoint that its files were last saved as, or rolled back to.
+    pub current_snapshot_id: Option<CheckpointId>,
+    /// For a fork, the checkpoint of its source that it began from, which may be gone by now.
+    pub parent_snapshot_id: Option<CheckpointId>,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Platform {
+    pub initial_checkpoint_status: CheckpointStatus,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_checkpoint_snapshot_id: Option<CheckpointId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initial_checkpoint_error: Option<String>,
+    /// Rises with each Run, rollback and file change through the API, and each recovery that may have lost work.
+    pub workspace_revision: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<ForkedFrom>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repository: Option<RepositoryState>,
+}
+
+/// The agent CLI that takes a Run's `prompt` on its standard input.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Harness {
+    #[schema(min_length = 1, max_length = 32_000)]
+    pub command: String,
+}
+
+/// A public Git repository that `/workspace` starts as.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    /// An `https` URL.
+    #[schema(max_length = 2000)]
+    pub url: String,
+    /// A branch or a tag.
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct RepositoryState {
+    pub url: String,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+    pub initialized: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Runtime {
+    pub state: RuntimeState,
+    pub worker_id: Option<WorkerId>,
+    /// How often the guest ended without a stop.
+    pub cold_restarts: i32,
+    /// Why it did not start the last time, or keeps crashing.
+    pub error: Option<Failure>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NetworkPolicy {
+    pub mode: PolicyMode,
+    /// Allowed under `block-all`, and denied under `allow-all`. `*.example.com` is every subdomain.
+    #[serde(default)]
+    #[schema(max_items = 500, required = true)]
+    pub domain_exceptions: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum PolicyMode {
+    #[default]
+    AllowAll,
+    BlockAll,
+}
+
+string_enum! {
+    ForkMode { Current, Checkpoint }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ForkedFrom {
+    pub environment_id: EnvironmentId,
+    pub mode: ForkMode,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
+    /// The source's workspace revision when the fork was made.
+    pub revision: i64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewEnvironment {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: String,
+    /// The name of an image. The Environment keeps the image that the name means now.
+    #[schema(default = "default")]
+    pub image: Option<String>,
+    pub resources: Option<WantedResources>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub labels: Option<Labels>,
+    /// A Project's token need not give it.
+    pub project_id: Option<ProjectId>,
+    pub repository: Option<Repository>,
+    pub network_policy: Option<NetworkPolicy>,
+    pub harness: Option<Harness>,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WantedResources {
+    #[schema(minimum = 1, maximum = 32, default = 1)]
+    pub cpus: Option<i32>,
+    #[serde(rename = "memoryMiB")]
+    #[schema(minimum = 128, maximum = 262_144, default = 2048)]
+    pub memory_mib: Option<i32>,
+    #[serde(rename = "diskMiB")]
+    #[schema(minimum = 64, maximum = 1_048_576, default = 10_240)]
+    pub disk_mib: Option<i32>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EnvironmentChanges {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: Option<String>,
+    /// Null removes it.
+    #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Harness>)]
+    pub harness: Option<Option<Harness>>,
+}
+
+/// Tells a field that is null from one that is left out.
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewLabels {
+    #[schema(value_type = BTreeMap<String, String>)]
+    pub labels: Labels,
+    /// The one that was last read.
+    #[schema(minimum = 0, maximum = 2_147_483_647)]
+    pub labels_revision: i64,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct NewFork {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: String,
+    /// A checkpoint of the source. Without one, the fork has the source's current files.
+    #[schema(min_length = 1, max_length = 200)]
+    pub snapshot_id: Option<String>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub labels: Option<Labels>,
+}
+
+json_column!(ForkedFrom, Harness, NetworkPolicy, Repository);

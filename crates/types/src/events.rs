@@ -1,0 +1,82 @@
+//! What happened to a sandbox, and why.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::id::EventId;
+
+string_enum! {
+    EventKind {
+        Created,
+        Starting,
+        Running,
+        Paused,
+        /// The paused guest's memory went to disk.
+        Hibernated,
+        Stopping,
+        Stopped,
+        Failed,
+        /// The guest ended without a stop, and with it its processes. No file was lost.
+        ColdRestart,
+        /// The guest ended without a stop, and writes since the last checkpoint may be gone.
+        StateLost,
+        CommitFailed,
+        /// The message is the id of the commit or checkpoint.
+        Restored,
+        RolledBack,
+        /// The message is the name or address, with any port.
+        EgressRefused,
+    }
+}
+
+string_enum! {
+    Reason {
+        Request,
+        Fork,
+        Rollback,
+        Idle,
+        RunEnded,
+        /// Another sandbox needed the memory.
+        Capacity,
+        /// Another account had waited too long for a worker.
+        Turn,
+        Drain,
+        Shutdown,
+        Recovery,
+        StartFailed,
+        CheckpointFailed,
+        WorkerLost,
+        WorkerRestarted,
+        GuestLost,
+        VolumeDamaged,
+        WorkerDiskFull,
+        DatabaseRestored,
+        HibernationFailed,
+        MemoryImageUnusable,
+        Policy,
+        PrivateAddress,
+        /// TLS or HTTP named another host than the one that was connected to.
+        NameMismatch,
+        ConnectionLimit,
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct AppEvent {
+    pub id: EventId,
+    pub kind: EventKind,
+    pub reason: Reason,
+    pub message: Option<String>,
+    pub created_at: DateTime<Utc>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EnvironmentEvent {
+    pub id: EventId,
+    pub kind: EventKind,
+    pub reason: Reason,
+    pub message: Option<String>,
+    pub created_at: DateTime<Utc>,
+}

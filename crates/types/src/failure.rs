@@ -1,0 +1,128 @@
+//! Why something did not work, in the form that clients see.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+const MESSAGE_CHARS: usize = 2000;
+
+string_enum! {
+    /// The stable part of an error.
+    Code {
+        InvalidRequest,
+        InvalidPath,
+        ReservedPath,
+        InvalidPattern,
+        LineOutOfRange,
+        InvalidArchive,
+        Unauthenticated,
+        PlatformBalanceInsufficient,
+        NotFound,
+        MethodNotAllowed,
+        IdempotencyConflict,
+        SlugUnavailable,
+        EnvironmentBusy,
+        EnvironmentFailed,
+        NotCancellable,
+        Cancelled,
+        StateLost,
+        RevisionConflict,
+        RunUnfinished,
+        DeploymentUnsettled,
+        InUse,
+        NameTaken,
+        LimitReached,
+        PreconditionFailed,
+        FileLimit,
+        PayloadTooLarge,
+        UnsupportedMediaType,
+        CommitFailed,
+        ExecFailed,
+        ImageRefused,
+        GitFailed,
+        RestoreFailed,
+        CloneFailed,
+        PreviewFailed,
+        BuildFailed,
+        TooManyJobs,
+        TooManyConnections,
+        ServerFailed,
+        DatabaseUnavailable,
+        StoreUnavailable,
+        ExecutionUnavailable,
+        CapacityUnavailable,
+        StartFailed,
+        CheckpointFailed,
+        Interrupted,
+        RequestTimeout,
+        StorageFull,
+        DiffFailed,
+        OutOfMemory,
+        ProcessLimit,
+        // A client also reads the codes of a newer berm as this one.
+        #[serde(other)]
+        InternalError,
+    }
+}
+
+impl Code {
+    pub fn http_status(self) -> u16 {
+        use Code::*;
+        match self {
+            InvalidRequest | InvalidPath | ReservedPath | InvalidPattern | LineOutOfRange
+            | InvalidArchive => 400,
+            Unauthenticated => 401,
+            PlatformBalanceInsufficient => 402,
+            NotFound => 404,
+            MethodNotAllowed => 405,
+            IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
+            | Cancelled | StateLost | RevisionConflict | RunUnfinished | DeploymentUnsettled | InUse
+            | NameTaken | LimitReached => 409,
+            PreconditionFailed => 412,
+            PayloadTooLarge | FileLimit => 413,
+            UnsupportedMediaType => 415,
+            CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
+            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit => 422,
+            TooManyJobs | TooManyConnections => 429,
+            InternalError => 500,
+            ServerFailed => 502,
+            DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable
+            | StartFailed | CheckpointFailed | Interrupted => 503,
+            RequestTimeout => 504,
+            StorageFull => 507,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+    /// The end of what a server or a build printed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+}
+
+impl Failure {
+    /// The message may quote a guest or a client, so it is bounded and made fit for Postgres.
+    pub fn new(code: Code, message: impl Display) -> Self {
+        let message = format!("{message:#}");
+        Self {
+            code,
+            message: message.chars().filter(|c| *c != '\0').take(MESSAGE_CHARS).collect(),
+            detail: None,
+        }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(Code::InvalidRequest, message)
+    }
+
+    pub fn not_found(what: &str) -> Self {
+        Self::new(Code::NotFound, format!("No such {what}."))
+    }
+}
+
+json_column!(Failure);

@@ -1,0 +1,85 @@
+//! Files in the working folder.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewContent {
+    /// At most 1 MiB in UTF-8.
+    pub content: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Edited {
+    pub path: String,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Imported {
+    /// How many files and links were taken.
+    pub files: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Lines {
+    pub start: u64,
+    pub end: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Match {
+    pub line: u64,
+    /// The line's first 300 characters.
+    pub text: String,
+}
+
+/// Defines a file and a listed file in one surface's spelling.
+macro_rules! files_spelled_in {
+    ($spelling:tt, $file:ident, $listed:ident) => {
+        #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+        #[serde(rename_all = $spelling)]
+        pub struct $file {
+            pub path: String,
+            pub size: u64,
+            /// Whether it is not UTF-8. Such a file has none of the fields below.
+            pub binary: bool,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub content: Option<String>,
+            /// Of the whole file.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub line_count: Option<u64>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub lines: Option<Lines>,
+        }
+
+        #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+        #[serde(rename_all = $spelling)]
+        pub struct $listed {
+            pub path: String,
+            pub size: u64,
+            /// In a search: how many lines match.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            pub match_count: Option<u64>,
+            /// In a search: the first 20 of them.
+            #[serde(default, skip_serializing_if = "Vec::is_empty")]
+            pub matches: Vec<Match>,
+        }
+    };
+}
+
+files_spelled_in!("snake_case", AppFile, ListedAppFile);
+files_spelled_in!("camelCase", EnvironmentFile, ListedEnvironmentFile);
+
+impl From<AppFile> for EnvironmentFile {
+    fn from(AppFile { path, size, binary, content, line_count, lines }: AppFile) -> Self {
+        Self { path, size, binary, content, line_count, lines }
+    }
+}
+
+impl From<ListedAppFile> for ListedEnvironmentFile {
+    fn from(ListedAppFile { path, size, match_count, matches }: ListedAppFile) -> Self {
+        Self { path, size, match_count, matches }
+    }
+}

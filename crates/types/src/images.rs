@@ -1,0 +1,82 @@
+//! Images, which sandboxes are made from.
+
+use std::str::FromStr;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Image {
+    pub name: ImageName,
+    /// Its place in a list, from which a cursor is made. It is not sent.
+    #[serde(skip)]
+    pub seq: i64,
+    /// Of what the name means now.
+    pub digest: String,
+    pub bytes: i64,
+    pub created_at: DateTime<Utc>,
+}
+
+/// 1 to 128 of `a-z 0-9 . _ : -`, beginning with a letter or digit.
+#[derive(Debug, Clone, Serialize, Deserialize, sqlx::Type, ToSchema)]
+#[serde(try_from = "String")]
+#[sqlx(transparent)]
+pub struct ImageName(String);
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Pull {
+    pub name: ImageName,
+    /// As `docker pull` takes it.
+    #[schema(min_length = 1, max_length = 512)]
+    pub reference: String,
+    pub username: Option<String>,
+    /// Used for this pull, and not kept.
+    #[schema(write_only)]
+    pub password: Option<String>,
+    /// HTTP without TLS, which a registry on loopback always gets.
+    pub plain_http: Option<bool>,
+}
+
+impl Default for ImageName {
+    fn default() -> Self {
+        Self(Self::DEFAULT.into())
+    }
+}
+
+impl FromStr for ImageName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+        let fits = text.len() <= 128
+            && text.starts_with(plain)
+            && text.chars().all(|c| plain(c) || "._:-".contains(c));
+        fits.then(|| Self(text.into()))
+            .ok_or("an image's name is 1 to 128 of `a-z 0-9 . _ : -`, and begins with a letter or digit")
+    }
+}
+
+impl TryFrom<String> for ImageName {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl std::fmt::Display for ImageName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl ImageName {
+    pub const DEFAULT: &str = "default";
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}

@@ -1,0 +1,61 @@
+//! Jobs: the record of every mutation that is not done at once.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use utoipa::ToSchema;
+
+use crate::failure::Failure;
+use crate::id::{AppId, EnvironmentId, JobId, WorkerId};
+
+string_enum! {
+    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Reload, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage }
+}
+
+string_enum! {
+    JobStatus { Queued, Running, Succeeded, Failed, Cancelled, Interrupted }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Job {
+    pub id: JobId,
+    pub kind: JobKind,
+    pub status: JobStatus,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub app_id: Option<AppId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub environment_id: Option<EnvironmentId>,
+    pub worker_id: Option<WorkerId>,
+    /// How often a worker has begun it. Never more than 1 for a command or a Run.
+    pub attempts: i32,
+    pub http_status: Option<i32>,
+    /// The body that waiting would have given, or the settled Run.
+    #[schema(value_type = Option<Object>)]
+    pub result: Option<Box<RawValue>>,
+    pub error: Option<Failure>,
+    pub created_at: DateTime<Utc>,
+    pub started_at: Option<DateTime<Utc>>,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
+impl JobKind {
+    /// Such a job starts at most once. All others can be repeated.
+    pub fn runs_user_code(self) -> bool {
+        matches!(self, Self::Command | Self::Run)
+    }
+
+    /// Whether it can be cancelled once it has started.
+    pub fn can_be_killed(self) -> bool {
+        self.runs_user_code() || matches!(self, Self::Serve | Self::Deploy)
+    }
+
+    /// Whether it may leave the volume with changes that no checkpoint has.
+    pub fn writes(self) -> bool {
+        self.runs_user_code()
+            || matches!(
+                self,
+                Self::Write | Self::DeleteFile | Self::Import | Self::Restore | Self::Serve | Self::Deploy
+            )
+    }
+}

@@ -1,0 +1,27 @@
+//! The API's requests and replies, shared by the API, the client and the tests. This crate does no I/O.
+//!
+//! The doc comments here become the descriptions in the OpenAPI document.
+
+#[macro_use]
+mod macros;
+
+pub mod accounts;
+pub mod apps;
+pub mod checkpoints;
+pub mod connections;
+pub mod envelopes;
+pub mod environments;
+pub mod events;
+pub mod failure;
+pub mod files;
+pub mod id;
+pub mod images;
+pub mod jobs;
+pub mod runs;
+pub mod sandboxes;
+pub mod workers;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() }
+}
