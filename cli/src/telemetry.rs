@@ -15,6 +15,11 @@ use tracing_subscriber::EnvFilter;
 const SECONDS_BUCKETS: [f64; 13] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 600.0];
 
+/// The libraries that are turned off report outages of Postgres, which berm reports itself.
+const ROLE_FILTER: &str = "error,berm=info,apalis=off,sqlx_core::pool=off";
+/// A person reads the output of `berm dev`, so only what needs attention is logged.
+pub const DEV_FILTER: &str = "error,berm=warn,apalis=off,sqlx_core::pool=off";
+
 #[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum LogFormat {
     Json,
@@ -23,11 +28,12 @@ pub enum LogFormat {
 
 #[derive(Debug, Clone, Args)]
 pub struct Telemetry {
-    /// What is logged: a level, or levels by module such as `warn,berm_worker=debug`
-    #[arg(long, env = "BERM_LOG", default_value = "error,berm=info,apalis=off,sqlx_core::pool=off")]
-    log: String,
+    /// What is logged: a level, or levels by module such as `warn,berm_worker=debug` [default: berm's own
+    /// `info`, or `warn` in `berm dev`]
+    #[arg(long, env = "BERM_LOG")]
+    log: Option<String>,
 
-    /// How logs are written to standard error [default: `text` on a terminal, else `json`]
+    /// How logs are written to standard error [default: `text` on a terminal and in `berm dev`, else `json`]
     #[arg(long, env = "BERM_LOG_FORMAT", value_enum)]
     log_format: Option<LogFormat>,
 
@@ -37,9 +43,15 @@ pub struct Telemetry {
 }
 
 impl Telemetry {
-    pub fn start_logging(&self) -> Result<()> {
-        let filter =
-            EnvFilter::try_new(&self.log).map_err(|error| anyhow::anyhow!("--log is not valid: {error}"))?;
+    pub fn start_dev_logging(&self) -> Result<()> {
+        let log = self.log.clone().or(Some(DEV_FILTER.into()));
+        Self { log, log_format: self.log_format.or(Some(LogFormat::Text)), metrics_listen: None }
+            .start_logging()
+    }
+
+    fn start_logging(&self) -> Result<()> {
+        let filter = EnvFilter::try_new(self.log.as_deref().unwrap_or(ROLE_FILTER))
+            .map_err(|error| anyhow::anyhow!("--log is not valid: {error}"))?;
         let terminal = std::io::stderr().is_terminal();
         // Reporting that standard error has closed would panic, in the middle of saving work.
         let logs = tracing_subscriber::fmt()

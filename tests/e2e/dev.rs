@@ -153,27 +153,15 @@ fn an_ordinary_user_runs_it_with_qemu() {
 fn the_manuals_examples_print_what_they_say() {
     let folder = tempfile::tempdir().unwrap();
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
-    for page in [
-        include_str!("../../README.md"),
-        include_str!("../../docs/users/cli.md"),
-        include_str!("../../docs/users/clients.md"),
-    ] {
+    let for_users =
+        ["cli", "clients", "apps", "files", "environments", "network", "deploying", "api", "accounts"];
+    let pages = ["README.md".into(), "docs/tutorial.md".into()]
+        .into_iter()
+        .chain(for_users.map(|name| format!("docs/users/{name}.md")));
+    for page in pages {
+        let text = fs::read_to_string(berm_harness::source(&page)).unwrap();
         let user = User::new(&dev);
-        berm_harness::run_examples(page, "# → ", &mut user.bash());
-    }
-    for page in [
-        include_str!("../../docs/users/apps.md"),
-        include_str!("../../docs/users/files.md"),
-        include_str!("../../docs/users/environments.md"),
-        include_str!("../../docs/users/network.md"),
-        include_str!("../../docs/users/deploying.md"),
-    ] {
-        let (scratch, mut bash) = (tempfile::tempdir().unwrap(), Command::new("bash"));
-        berm_harness::run_examples(
-            page,
-            "client=",
-            bash.env("BERM_DATA_DIR", folder.path()).current_dir(&scratch),
-        );
+        berm_harness::run_examples(&text, "# → ", user.bash().env("BERM_DATA_DIR", folder.path()));
     }
     dev.end(Signal::INT);
 }

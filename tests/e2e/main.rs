@@ -20,6 +20,7 @@ mod images;
 mod installing;
 mod jobs;
 mod keys;
+mod layers;
 mod lifecycle;
 mod mcp;
 mod microvm;

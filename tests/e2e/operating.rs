@@ -26,6 +26,26 @@ fn each_role_has_its_own_metrics_and_a_request_is_logged_by_its_id() {
 }
 
 #[test]
+fn the_api_reuses_its_connections_to_a_worker_and_replaces_them_after_a_restart() {
+    let mut berm = Setup::containers().set("METRICS_LISTEN", "127.0.0.1:0").start();
+    let app = berm.app();
+    app.sh("echo kept >file");
+    for _ in 0..2 {
+        for _ in 0..50 {
+            assert_eq!(app.bytes("file"), b"kept\n");
+        }
+        let address = berm.worker(1).await_entry("serving metrics")["address"].take();
+        let metrics = Client::new(&format!("http://{}", text(&address)), "").get("/metrics").bytes;
+        let metrics = String::from_utf8(metrics).unwrap();
+        let accepted = metrics.lines().find_map(|line| line.strip_prefix("berm_rpc_connections_total "));
+        // A read can begin before the connection of the one before it is back in the pool.
+        assert!(accepted.unwrap().parse::<u32>().unwrap() <= 10, "{accepted:?}");
+        berm.stop_worker(1);
+        berm.start_worker(1);
+    }
+}
+
+#[test]
 fn a_revoked_token_is_refused_at_once() {
     let berm = Setup::containers().workers(0).start();
     let stranger = berm.stranger();

@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
+use berm_core::accounts::projects;
 use berm_core::accounts::tokens::{self, StoredToken};
-use berm_core::accounts::{self, projects};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes;
 use berm_core::engine::scope::Scope;

@@ -18,6 +18,7 @@ use clap::{ArgMatches, Args, value_parser};
 use sqlx::PgPool;
 
 use self::processes::{Processes, Role};
+use crate::client::note;
 use crate::installation::Installation;
 use crate::on_signal;
 use crate::postgres::{self, Postgres};
@@ -57,12 +58,15 @@ pub fn as_variables(berm: &clap::Command, matches: &ArgMatches) -> Variables {
             matches.subcommand_matches("dev")?.get_raw(setting.get_id().as_str())?.next()?.into(),
         ))
     };
-    // Whoever presses Ctrl-C is waiting.
-    [("BERM_DRAIN_SECONDS".into(), "10".into())].into_iter().chain(settings.filter_map(variable)).collect()
+    // The drain is short, because whoever presses Ctrl-C is waiting. Settings that were given come later, and win.
+    let defaults =
+        [("BERM_DRAIN_SECONDS", "10"), ("BERM_LOG", telemetry::DEV_FILTER), ("BERM_LOG_FORMAT", "text")];
+    let defaults = defaults.into_iter().map(|(name, value)| (name.into(), value.into()));
+    defaults.chain(settings.filter_map(variable)).collect()
 }
 
 pub async fn run(options: Options, variables: Variables) -> Result<()> {
-    options.telemetry.start_logging()?;
+    options.telemetry.start_dev_logging()?;
     let installation = &options.installation;
     let _lock = files::claim_folder(&installation.data_dir, "dev")?;
     let listener = telemetry::listen(options.address.listen, "--listen")?;
@@ -79,13 +83,16 @@ pub async fn run(options: Options, variables: Variables) -> Result<()> {
 
 async fn serve(options: &Options, listener: TcpListener, processes: &mut Processes) -> Result<()> {
     let installation = &options.installation;
+    note("Checking how this host can run sandboxes.");
     let choice = Choice::make(&options.worker).await?;
+    note("Setting up the database and the default image.");
     if let Some(url) = processes.start_postgres().await? {
         files::write_private(&installation.database_url_file(), &url)?;
     }
     let pool = installation.connect().await?;
     provide_image(options, &pool, &installation.migrate(&pool).await?).await?;
 
+    note("Starting the API, the scheduler and the workers.");
     let address = listener.local_addr()?;
     let workers =
         (1..=options.workers).map(|n| Role::Worker(installation.data_dir.join(format!("worker-{n}"))));

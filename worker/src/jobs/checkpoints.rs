@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berm_core::engine::checkpoints::Label;
 use berm_core::engine::jobs::{self, Job};
-use berm_core::environments::forks::{self, Fork};
+use berm_core::environments::forks::Fork;
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
 use berm_types::checkpoints::CheckpointKind;

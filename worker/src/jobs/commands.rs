@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berm_core::apps::secrets;
 use berm_core::db::master_key::MasterKey;
-use berm_core::engine::executions::{self, Execution, OUTPUT_LIMIT, Output};
+use berm_core::engine::executions::{Execution, OUTPUT_LIMIT, Output};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::workflows::work::{Script, Work};

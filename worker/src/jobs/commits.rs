@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::Result;
 use berm_core::apps::commits;
 use berm_core::db::master_key::SecretValues;
-use berm_core::engine::checkpoints::{self, Label};
+use berm_core::engine::checkpoints::Label;
 use berm_core::engine::events;
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berm_core::apps::secrets;
 use berm_core::db::master_key::SecretValues;
-use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::workflows::finish;
 

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::apps::commits;
-use berm_core::apps::deployments::{self, Deploy};
+use berm_core::apps::deployments::Deploy;
 use berm_core::engine::jobs::Job;
 use berm_core::workflows::deploy;
 use berm_protocol::agent::Exec;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berm_core::engine::checkpoints::Label;
-use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::jobs::Job;
 use berm_core::environments;
 use berm_core::workflows::finish;
 use berm_protocol::files::Edit;

@@ -1,7 +1,7 @@
 //! A stop: end the processes, save, end the guest, and give up the sandbox.
 
 use anyhow::Result;
-use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::jobs::Job;
 use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Profile, State};
 use berm_core::workflows::finish;

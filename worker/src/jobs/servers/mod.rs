@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use berm_core::apps::secrets;
 use berm_core::apps::servers::{self, Serve};
-use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::jobs::Job;
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
 use berm_protocol::agent::{Exec, Role, SERVER_PORT};
