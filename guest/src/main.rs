@@ -9,20 +9,20 @@ mod machine;
 mod network;
 mod port;
 mod processes;
-mod rehearsal;
 mod requests;
 mod run_folders;
 mod server;
 mod sessions;
 mod shell;
 mod terminal;
+mod warm_up;
 mod wire;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use berm_protocol::link;
-use berm_sandbox_os::gate::Sockets;
+use berm_sandbox_os::interceptor::Sockets;
 
 use self::port::Door;
 use self::requests::Agent;

@@ -1,4 +1,4 @@
-//! The files and variables that lead programs to the gate, and a MicroVM's side of its relay.
+//! The files and variables that lead programs to the interceptor, and a MicroVM's side of its relay.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use berm_protocol::agent::{Input, Prepare, Reply};
 use berm_protocol::link::{Channel, relay};
-use berm_sandbox_os::gate::{Gate, NAME_SERVER};
+use berm_sandbox_os::interceptor::{Interceptor, NAME_SERVER};
 
 const RESOLVER: &str = "/etc/resolv.conf";
 const AUTHORITY: &str = "/run/berm/authority.pem";
@@ -55,11 +55,11 @@ pub fn trust_variables(sandbox: &Prepare) -> Vec<(&'static str, &'static str)> {
 }
 
 /// Hands the guest's next wish to the worker, and relays its stream.
-pub async fn offer(gate: &Gate, mut channel: Channel) -> Result<()> {
+pub async fn offer(interceptor: &Interceptor, mut channel: Channel) -> Result<()> {
     let (wish, mut stream) = tokio::select! {
-        next = gate.next() => next,
+        next = interceptor.next() => next,
         _ = channel.receive::<Input>() => return Ok(()),
     };
-    channel.send(&Reply::Wish(wish)).await?;
+    channel.send(&Reply::NetworkRequest(wish)).await?;
     Ok(relay(&mut channel, &mut stream).await?)
 }

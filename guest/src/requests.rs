@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berm_protocol::agent::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
 use berm_protocol::link::Channel;
 use berm_protocol::masking::Masker;
-use berm_sandbox_os::gate::{Gate, Sockets};
+use berm_sandbox_os::interceptor::{Interceptor, Sockets};
 use berm_sandbox_os::volume::{Filesystem, release_reserve, take_reserve};
 use futures::future::OptionFuture;
 use tokio::sync::Notify;
@@ -20,7 +20,7 @@ use crate::files::{self, Workdir};
 use crate::processes::{self, Processes};
 use crate::server::Server;
 use crate::wire::Wire;
-use crate::{exec, machine, network, rehearsal, run_folders, sessions, terminal};
+use crate::{exec, machine, network, run_folders, sessions, terminal, warm_up};
 
 /// With paths of up to 4 KiB, each five times as long at worst as text, this many fit in one message.
 const CHANGES_PER_MESSAGE: usize = 32;
@@ -30,8 +30,8 @@ pub struct Agent {
     children: Children,
     processes: Processes,
     sandbox: OnceLock<Prepare>,
-    /// Both only in a MicroVM. The worker looks after a container's gate and volume.
-    gate: Option<Gate>,
+    /// Both only in a MicroVM. The worker looks after a container's interceptor and volume.
+    interceptor: Option<Interceptor>,
     filesystem: OnceLock<Arc<Filesystem>>,
     base: OnceLock<Base>,
     server: Server,
@@ -43,7 +43,7 @@ impl Agent {
         Ok(Self {
             in_container: sockets.is_none(),
             processes: if sockets.is_none() { Processes::OF_CONTAINER } else { Processes::OF_MICROVM },
-            gate: sockets.map(Gate::new).transpose()?,
+            interceptor: sockets.map(Interceptor::new).transpose()?,
             server: Server::default(),
             children: Children::start_reaping()?,
             sandbox: OnceLock::new(),
@@ -74,10 +74,12 @@ impl Agent {
                 Wire::answer(channel, move |wire| self.advance(Some(&secrets), wire))
             }
             Ok(Request::Rebase) => Wire::answer(channel, move |wire| self.advance(None, wire)),
-            Ok(Request::Rehearse(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
-                Wire::answer(channel, move |wire| rehearsal::perform(&sandbox, wire))
+            Ok(Request::WarmUp(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
+                Wire::answer(channel, move |wire| warm_up::perform(&sandbox, wire))
             }
-            Ok(Request::NextWish) if let Some(gate) = &self.gate => drop(network::offer(gate, channel).await),
+            Ok(Request::NextNetworkRequest) if let Some(interceptor) = &self.interceptor => {
+                drop(network::offer(interceptor, channel).await)
+            }
             Ok(Request::Connect) => drop(self.server.connect(channel).await),
             Ok(Request::Terminal(exec, size)) if let Ok(sandbox) = self.sandbox() => {
                 drop(terminal::run(exec, size, sandbox, &self.children, channel).await)
@@ -106,7 +108,7 @@ impl Agent {
                 let quiet = base.seal.mark().filter(|_| !processes::any_exist() && diff::is_on_volume(dir));
                 let mut touches = Vec::new();
                 match self.filesystem.get() {
-                    Some(filesystem) => touches = filesystem.take_touches(),
+                    Some(filesystem) => touches = filesystem.take_written_paths(),
                     None => _ = wire.ask_for_content().and_then(|()| Ok(wire.read_to_end(&mut touches)?))?,
                 }
                 Ok(Since { quiet, touches })
@@ -140,7 +142,7 @@ impl Agent {
                     self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
                 }
                 network::prepare(&sandbox);
-                self.gate.iter().for_each(|gate| gate.set_hostname(&sandbox.hostname));
+                self.interceptor.iter().for_each(|interceptor| interceptor.set_hostname(&sandbox.hostname));
                 run_folders::restore().context("fill /run")?;
                 take_reserve(state);
                 if sandbox.is_diffed {

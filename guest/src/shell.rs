@@ -69,7 +69,8 @@ pub fn command(exec: &Exec, sandbox: &Prepare, group: &Group) -> Result<Command>
         .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
         .envs(exec.env.iter().cloned());
 
-    let fence = matches!(exec.role, Role::Steward | Role::Server).then(|| fence(sandbox)).transpose()?;
+    let fence =
+        matches!(exec.role, Role::UserWithServerAccess | Role::Server).then(|| fence(sandbox)).transpose()?;
     let identity = Identity {
         role: exec.role,
         user,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berm_net::outlet::Outlet;
+use berm_net::address_guard::AddressGuard;
 use clap::{ArgAction, Args, value_parser};
 use ipnet::IpNet;
 use url::Url;
@@ -121,8 +121,11 @@ fn proxy(text: &str) -> Result<Url, &'static str> {
 }
 
 impl Settings {
-    pub fn outlet(&self) -> Outlet {
-        Outlet { allowed_private: self.egress_allow_private.0.clone(), proxy: self.egress_proxy.clone() }
+    pub fn address_guard(&self) -> AddressGuard {
+        AddressGuard {
+            allowed_private: self.egress_allow_private.0.clone(),
+            proxy: self.egress_proxy.clone(),
+        }
     }
 
     pub fn lease(&self) -> Duration {

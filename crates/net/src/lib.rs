@@ -1,9 +1,9 @@
 //! Network plumbing that the roles share.
 
+pub mod address_guard;
 pub mod domains;
 pub mod forwarding;
 mod keepalive;
-pub mod outlet;
 pub mod rpc;
 
 pub use self::keepalive::keep_alive;

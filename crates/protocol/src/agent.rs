@@ -45,7 +45,7 @@ pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
     /// Goes through a `Prepare` and an [`Edit::Seed`] on a scratch volume, and leaves nothing of them.
-    Rehearse(Prepare),
+    WarmUp(Prepare),
     /// Sets the clock and reseeds the kernel's generator, after the guest has stood still.
     Refresh {
         now: SystemTime,
@@ -70,7 +70,7 @@ pub enum Request {
     /// gets ready for the worker to do so.
     Freeze,
     /// Brings the diff base up to date with the working folder. A container first asks, with
-    /// [`Reply::Ready`], for the paths that were [touched](berm_sandbox_os::touches).
+    /// [`Reply::Ready`], for the paths that were [touched](berm_sandbox_os::write_tracker).
     Rebase,
     /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
     /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. These named values are masked
@@ -80,8 +80,8 @@ pub enum Request {
     Query(Query),
     /// Answered by [`Reply::Count`]: of a file's bytes, or of an archive's files.
     Edit(Edit),
-    /// Answered by [`Reply::Wish`] once the guest has one. The channel is then that wish's stream.
-    NextWish,
+    /// Answered by [`Reply::NetworkRequest`] once the guest has one. The channel is then that wish's stream.
+    NextNetworkRequest,
     /// Starts the App's server. An earlier one must have ended.
     StartServer(Exec),
     EndServer,
@@ -174,7 +174,7 @@ pub enum Role {
     #[default]
     User,
     /// The user, with access to the server's files.
-    Steward,
+    UserWithServerAccess,
     /// Another user, with access to the first one's files. Commands cannot look into its processes.
     Server,
     /// The user, at a terminal that is standard input.
@@ -209,7 +209,7 @@ pub enum Reply {
     File(FileInfo),
     Found(Found),
     Written(Written),
-    Wish(Wish),
+    NetworkRequest(NetworkRequest),
     Server {
         running: bool,
         output: Bytes,
@@ -261,7 +261,7 @@ pub enum Change {
 
 /// What the guest wants. Each comes with a stream.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub enum Wish {
+pub enum NetworkRequest {
     /// A byte on the stream says that the name exists, and its end that it does not.
     Lookup(String),
     /// To the name that was looked up, or to an address.

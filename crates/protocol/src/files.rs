@@ -119,7 +119,7 @@ pub enum Refusal {
     StorageFull,
     InvalidArchive,
     GitFailed,
-    Crowded,
+    TooManyConnections,
 }
 
 /// What a client is told.

@@ -63,7 +63,7 @@ impl From<Refused> for Failure {
             Refusal::PreconditionFailed => Code::PreconditionFailed,
             Refusal::StorageFull => Code::StorageFull,
             Refusal::InvalidArchive => Code::InvalidArchive,
-            Refusal::Crowded => Code::TooManyConnections,
+            Refusal::TooManyConnections => Code::TooManyConnections,
             Refusal::GitFailed => Code::GitFailed,
         };
         Self::new(code, message)

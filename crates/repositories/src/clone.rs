@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_net::outlet::Outlet;
+use berm_net::address_guard::AddressGuard;
 use berm_types::environments::Repository as Source;
 use gix::index::entry::Mode;
 use gix::protocol::handshake::Ref;
@@ -25,7 +25,7 @@ const ENTRY_LIMIT: usize = 500_000;
 const BRANCHES: &str = "+refs/heads/*:refs/remotes/origin/*";
 
 pub struct Limits {
-    pub outlet: Outlet,
+    pub address_guard: AddressGuard,
     /// Of the download, and of the files.
     pub mib: u64,
     /// Where to work.
@@ -37,7 +37,7 @@ pub struct Limits {
 pub fn clone(source: &Source, limits: &Limits, interrupt: &AtomicBool) -> Result<File> {
     let folder = tempfile::tempdir_in(&limits.folder)?;
     let (repository, url) = (crate::init(folder.path())?, url::Url::parse(&source.url)?);
-    let https = Https::new(limits.outlet.clone(), limits.mib)?;
+    let https = Https::new(limits.address_guard.clone(), limits.mib)?;
     let fetched = fetch(&repository, url.as_str(), https.clone(), interrupt);
     // gix wraps the cause in several layers of its own.
     let default_branch = fetched.map_err(|error| https.fault().map_or(error, anyhow::Error::msg))?;

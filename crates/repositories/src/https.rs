@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use berm_net::outlet::{NoRoute, Outlet, Route};
+use berm_net::address_guard::{AddressGuard, NoRoute, Route};
 use gix_transport::client::blocking_io::http::{GetResponse, Http, PostBodyDataKind, PostResponse};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
@@ -17,16 +17,17 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(120);
 const REDIRECT_LIMIT: usize = 5;
 
 /// The addresses that were judged are the ones that are connected to.
-struct Resolver(Outlet);
+struct Resolver(AddressGuard);
 
 impl Resolve for Resolver {
     fn resolve(&self, name: Name) -> Resolving {
-        let outlet = self.0.clone();
+        let address_guard = self.0.clone();
         Box::pin(async move {
             let found: Vec<_> =
                 tokio::net::lookup_host((name.as_str(), 0)).await?.map(|address| address.ip()).collect();
-            let is_proxy = outlet.proxy.as_ref().is_some_and(|proxy| proxy.host_str() == Some(name.as_str()));
-            let allowed = match (Outlet { proxy: None, ..outlet }).choose(found.clone()) {
+            let is_proxy =
+                address_guard.proxy.as_ref().is_some_and(|proxy| proxy.host_str() == Some(name.as_str()));
+            let allowed = match (AddressGuard { proxy: None, ..address_guard }).choose(found.clone()) {
                 _ if is_proxy => found,
                 Ok(Route::Direct(allowed)) => allowed,
                 _ => return Err(NoRoute::Private.into()),
@@ -37,8 +38,8 @@ impl Resolve for Resolver {
 }
 
 /// Every URL is judged, because the resolver sees neither an address nor what goes to the proxy.
-fn route(outlet: &Outlet, url: &Url) -> Result<Route, NoRoute> {
-    outlet.route(url.host_str().unwrap_or_default())
+fn route(address_guard: &AddressGuard, url: &Url) -> Result<Route, NoRoute> {
+    address_guard.route(url.host_str().unwrap_or_default())
 }
 
 #[derive(Clone)]
@@ -46,7 +47,7 @@ pub struct Https(Arc<Shared>);
 
 struct Shared {
     client: Client,
-    outlet: Outlet,
+    address_guard: AddressGuard,
     limit_mib: u64,
     received: AtomicU64,
     /// The repository's URL after the first request's redirects.
@@ -55,8 +56,8 @@ struct Shared {
 }
 
 impl Https {
-    pub fn new(outlet: Outlet, limit_mib: u64) -> Result<Self> {
-        let (judge, chooser) = (outlet.clone(), outlet.clone());
+    pub fn new(address_guard: AddressGuard, limit_mib: u64) -> Result<Self> {
+        let (judge, chooser) = (address_guard.clone(), address_guard.clone());
         let redirects = Policy::custom(move |attempt| match route(&judge, attempt.url()) {
             Ok(_) => Policy::limited(REDIRECT_LIMIT).redirect(attempt),
             Err(refusal) => attempt.error(refusal),
@@ -66,10 +67,10 @@ impl Https {
         });
         let client =
             Client::builder().https_only(true).proxy(proxy).redirect(redirects).timeout(SILENCE_LIMIT);
-        let client = client.dns_resolver(Arc::new(Resolver(outlet.clone()))).build()?;
+        let client = client.dns_resolver(Arc::new(Resolver(address_guard.clone()))).build()?;
         Ok(Self(Arc::new(Shared {
             client,
-            outlet,
+            address_guard,
             limit_mib,
             received: 0.into(),
             moved_to: OnceLock::new(),
@@ -141,7 +142,7 @@ impl Exchange {
         let (shared, mut state) = (&self.shared, self.state.lock().unwrap_or_else(PoisonError::into_inner));
         if let Some(request) = state.request.take() {
             let request = request.body(std::mem::take(&mut state.sent)).build()?;
-            route(&shared.outlet, request.url())?;
+            route(&shared.address_guard, request.url())?;
             let response = shared
                 .client
                 .execute(request)

@@ -19,7 +19,7 @@ use rustix::fs::{FallocateFlags, fallocate, major, minor, syncfs};
 use rustix::mount::{MountFlags, mount};
 
 use crate::sys::ioctl;
-use crate::touches::{self, Touches};
+use crate::write_tracker::{self, WriteTracker};
 
 /// Space that the agent holds back, so that a full sandbox can still start and commit.
 const RESERVE_BYTES: u64 = 16 << 20;
@@ -67,7 +67,7 @@ pub struct Filesystem {
     root: File,
     block_stats: File,
     error_count: File,
-    touches: Option<Touches>,
+    touches: Option<WriteTracker>,
     state: Mutex<State>,
 }
 
@@ -86,7 +86,7 @@ impl Filesystem {
         let device = fs::canonicalize(format!("/sys/dev/block/{}:{}", major(number), minor(number)))?;
         let name = device.file_name().context("the volume's device has no name")?;
         Ok(Self {
-            touches: sandbox.is_diffed.then(|| Touches::watch(&root).ok()).flatten(),
+            touches: sandbox.is_diffed.then(|| WriteTracker::watch(&root).ok()).flatten(),
             root,
             block_stats: File::open(device.join("stat"))?,
             error_count: File::open(Path::new("/sys/fs/ext4").join(name).join("errors_count"))?,
@@ -94,9 +94,9 @@ impl Filesystem {
         })
     }
 
-    /// See [`Touches::take`].
-    pub fn take_touches(&self) -> Vec<u8> {
-        self.touches.as_ref().map_or(touches::EVERYTHING.into(), Touches::take)
+    /// See [`WriteTracker::take`].
+    pub fn take_written_paths(&self) -> Vec<u8> {
+        self.touches.as_ref().map_or(write_tracker::EVERYTHING.into(), WriteTracker::take)
     }
 
     /// Writes out everything cached, and tells what that came to since the last freeze.

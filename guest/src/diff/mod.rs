@@ -32,7 +32,7 @@ use berm_protocol::agent::Change;
 use berm_protocol::link::PIECE_BYTES;
 use berm_protocol::masking::Masker;
 use berm_protocol::paths;
-use berm_sandbox_os::touches;
+use berm_sandbox_os::write_tracker;
 
 use self::contents::Contents;
 use self::index::{Entries, Entry, Index};
@@ -107,7 +107,8 @@ impl Base {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let (was_followed, since) = (std::mem::take(&mut state.is_followed), since(wire)?);
         let is_followed = was_followed && since.quiet.is_some();
-        let scope = Arc::new(Scope::of(dir, if is_followed { &since.touches } else { touches::EVERYTHING }));
+        let scope =
+            Arc::new(Scope::of(dir, if is_followed { &since.touches } else { write_tracker::EVERYTHING }));
         let (mut report, mut patch) = (Report::default(), BufWriter::with_capacity(PIECE_BYTES, wire));
         if !scope.is_empty() {
             self.seal.set(None);

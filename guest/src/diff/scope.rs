@@ -14,7 +14,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// `touches` is as from [`berm_sandbox_os::touches::Touches::take`].
+    /// `touches` is as from [`berm_sandbox_os::write_tracker::WriteTracker::take`].
     pub fn of(workdir: &Path, touches: &[u8]) -> Self {
         let mut scope = Self::default();
         for path in touches.split(|byte| *byte == 0).filter(|path| !path.is_empty()) {

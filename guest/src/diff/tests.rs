@@ -2,7 +2,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 
 use Change::{Added, Deleted, Modified};
-use berm_sandbox_os::touches::EVERYTHING;
+use berm_sandbox_os::write_tracker::EVERYTHING;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

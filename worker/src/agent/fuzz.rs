@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 
-use berm_protocol::agent::Wish;
+use berm_protocol::agent::NetworkRequest;
 use berm_protocol::files::FileInfo;
 use berm_protocol::link::MESSAGE_LIMIT;
 use proptest::prelude::*;
@@ -54,7 +54,10 @@ async fn guest_says(request: u8, bytes: Vec<u8>) -> bool {
         7 => agent.server_output().await.map(drop),
         8 => agent.knock().await.map(drop),
         9 => agent.refresh().await,
-        _ => async { Ok(agent.next_wish().await?.1.read_to_end(&mut Vec::new()).await.map(drop)?) }.await,
+        _ => {
+            async { Ok(agent.next_network_request().await?.1.read_to_end(&mut Vec::new()).await.map(drop)?) }
+                .await
+        }
     };
     assert!(taken <= OUTPUT_LIMIT);
     assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().chars().count() <= 2000));
@@ -76,7 +79,7 @@ fn replies() -> impl Strategy<Value = Reply> {
         any::<u64>().prop_map(Reply::Count),
         any::<u64>().prop_map(|size| Reply::File(FileInfo { size, sha256: [0; 32], line_count: None })),
         prop::strategy::LazyJust::new(|| Reply::Written(Written::Something)),
-        text().prop_map(|name| Reply::Wish(Wish::Lookup(name))),
+        text().prop_map(|name| Reply::NetworkRequest(NetworkRequest::Lookup(name))),
         bytes().prop_map(|output| Reply::Server { running: true, output }),
         text().prop_map(|path| Reply::Changes { files: vec![(path, agent::Change::Added)], more: false }),
     ]

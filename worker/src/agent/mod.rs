@@ -169,7 +169,7 @@ impl Agent {
     }
 
     pub async fn rehearse(&self, sandbox: Prepare, template: Vec<u8>) -> Result<()> {
-        self.offer(Request::Rehearse(sandbox), Some(content_from(template))).await.map(drop)
+        self.offer(Request::WarmUp(sandbox), Some(content_from(template))).await.map(drop)
     }
 
     async fn offer(&self, request: Request, content: Option<Content>) -> Result<u64> {
@@ -235,7 +235,7 @@ impl Agent {
             if reply(&mut channel).await? != Reply::Ready {
                 return Err(unexpected());
             }
-            let touches = tokio::task::block_in_place(|| filesystem.take_touches());
+            let touches = tokio::task::block_in_place(|| filesystem.take_written_paths());
             self.feed(&mut channel, content_from(touches)).await?;
         }
         Ok(channel)

@@ -1,7 +1,7 @@
 //! The requests that carry traffic, and those about an App's server.
 
 use anyhow::Result;
-use berm_protocol::agent::{Exec, Reply, Request, Size, Wish};
+use berm_protocol::agent::{Exec, NetworkRequest, Reply, Request, Size};
 use berm_protocol::link::{Channel, Duplex};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
@@ -10,9 +10,9 @@ use super::{Agent, PROMPT, done, reply, unexpected};
 
 impl Agent {
     /// Waits for as long as it takes, also while the guest is suspended.
-    pub async fn next_wish(&self) -> Result<(Wish, Box<dyn Duplex>)> {
-        let mut channel = self.ask(Request::NextWish).await?;
-        let Reply::Wish(wish) = reply(&mut channel).await? else { return Err(unexpected()) };
+    pub async fn next_network_request(&self) -> Result<(NetworkRequest, Box<dyn Duplex>)> {
+        let mut channel = self.ask(Request::NextNetworkRequest).await?;
+        let Reply::NetworkRequest(wish) = reply(&mut channel).await? else { return Err(unexpected()) };
         Ok((wish, Box::new(channel)))
     }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use berm_protocol::agent::{GREETING, Prepare};
-use berm_sandbox_os::gate::Gate;
+use berm_sandbox_os::interceptor::Interceptor;
 use berm_sandbox_os::volume::Filesystem;
 use berm_types::sandboxes::Resources;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -85,8 +85,8 @@ pub(crate) trait Machine: Send + Sync {
         None
     }
 
-    /// The guest's gate, if it is the host that keeps it.
-    fn gate(&self) -> Option<Arc<Gate>> {
+    /// The guest's interceptor, if it is the host that keeps it.
+    fn interceptor(&self) -> Option<Arc<Interceptor>> {
         None
     }
 

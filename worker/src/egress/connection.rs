@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berm_net::outlet::Route;
+use berm_net::address_guard::Route;
 use berm_protocol::link::{Duplex, relay};
 use berm_types::events::Reason;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::rustls::server::Acceptor;
 
-use super::dialling::dial;
+use super::upstream::dial;
 use super::{Egress, Refused, Target, http, plain_name};
 use crate::idle_timeout;
 
@@ -76,7 +76,7 @@ async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 's
         let guest = egress.authority.acceptor(&target.host)?.accept(replayed).await?;
         return http::serve(egress, target, guest, http::Origin::secure(route, origin)).await;
     }
-    let relaying = async {
+    let relay = async {
         origin.write_all(&sent).await?;
         guest.write_all(&greeting).await?;
         tokio::try_join!(origin.flush(), guest.flush())?;
@@ -87,7 +87,7 @@ async fn pass(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 's
         () = egress.until(|rules| is_unchecked && rules.restrict()) => bail!(Refused(reason)),
         // The client then connects again, and gets them.
         () = egress.until(has_credentials) => Ok(()),
-        relayed = relaying => Ok(relayed?),
+        relayed = relay => Ok(relayed?),
     }
 }
 

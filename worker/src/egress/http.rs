@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use berm_net::address_guard::Route;
 use berm_net::forwarding;
-use berm_net::outlet::Route;
 use berm_protocol::link::{Duplex, PIECE_BYTES};
 use berm_types::events::Reason;
 use bytes::Bytes;
@@ -28,7 +28,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::dialling::{dial, dial_proxy, login};
+use super::upstream::{dial, dial_proxy, login};
 use super::{Egress, Refused, Target, plain_name};
 
 /// For the head of an answer. A client that has gone meanwhile is not noticed.

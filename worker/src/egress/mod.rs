@@ -1,10 +1,10 @@
 //! Grants or refuses what a guest wants of the network. Names are resolved here, and only those
 //! that its rules allow.
 
-mod authority;
+mod certificate_authority;
 mod connection;
-mod dialling;
 mod http;
+mod upstream;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,17 +12,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berm_core::environments::network_rules::Rules;
+use berm_net::address_guard::{AddressGuard, NoRoute};
 use berm_net::domains::normal_domain;
-use berm_net::outlet::{NoRoute, Outlet};
-use berm_protocol::agent::Wish;
+use berm_protocol::agent::NetworkRequest;
 use berm_protocol::link::Duplex;
-use berm_sandbox_os::gate::{CONNECTION_LIMIT, Gate, LOOKUP_LIMIT};
+use berm_sandbox_os::interceptor::{CONNECTION_LIMIT, Interceptor, LOOKUP_LIMIT};
 use berm_types::events::Reason;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
-pub use self::authority::Authority;
+pub use self::certificate_authority::Authority;
 use crate::agent::Agent;
 
 /// Within this time a refusal is reported once, and at most so many different ones are.
@@ -36,7 +36,7 @@ struct Refused(Reason);
 
 /// One sandbox's way out.
 pub struct Egress {
-    outlet: Arc<Outlet>,
+    address_guard: Arc<AddressGuard>,
     authority: Authority,
     pub rules: watch::Sender<Rules>,
     lookups: Arc<Semaphore>,
@@ -46,12 +46,15 @@ pub struct Egress {
 
 impl Egress {
     /// Also returns the refusals to record, each with its target.
-    pub fn new(outlet: Outlet, authority: Authority) -> (Arc<Self>, mpsc::Receiver<(Reason, String)>) {
+    pub fn new(
+        address_guard: AddressGuard,
+        authority: Authority,
+    ) -> (Arc<Self>, mpsc::Receiver<(Reason, String)>) {
         let ((reports, refusals), rules) = (mpsc::channel(REPORT_LIMIT), watch::Sender::new(Rules::closed()));
-        let lookups = Arc::new(Semaphore::new(dialling::LOOKUPS_AT_ONCE));
+        let lookups = Arc::new(Semaphore::new(upstream::LOOKUPS_AT_ONCE));
         (
             Arc::new(Self {
-                outlet: outlet.into(),
+                address_guard: address_guard.into(),
                 authority,
                 rules,
                 lookups,
@@ -62,14 +65,18 @@ impl Egress {
         )
     }
 
-    /// Takes wishes from the gate if the worker keeps that, and else from the agent, until the guest
+    /// Takes wishes from the interceptor if the worker keeps that, and else from the agent, until the guest
     /// ends. Dropping it ends every connection.
-    pub async fn serve(self: Arc<Self>, gate: Option<Arc<Gate>>, agent: Arc<Agent>) -> Result<()> {
+    pub async fn serve(
+        self: Arc<Self>,
+        interceptor: Option<Arc<Interceptor>>,
+        agent: Arc<Agent>,
+    ) -> Result<()> {
         let mut tasks = JoinSet::new();
         loop {
-            let (wish, stream) = match &gate {
-                Some(gate) => gate.next().await,
-                None => agent.next_wish().await?,
+            let (wish, stream) = match &interceptor {
+                Some(interceptor) => interceptor.next().await,
+                None => agent.next_network_request().await?,
             };
             while tasks.try_join_next().is_some() {}
             // An agent that keeps to its own limits never gets this far.
@@ -78,9 +85,11 @@ impl Egress {
                 continue;
             }
             match wish {
-                Wish::Lookup(name) => tasks.spawn(self.clone().look_up(name, stream)),
-                Wish::Connect { host, port } => tasks.spawn(self.clone().connect(host, port, stream)),
-                Wish::Overflow => {
+                NetworkRequest::Lookup(name) => tasks.spawn(self.clone().look_up(name, stream)),
+                NetworkRequest::Connect { host, port } => {
+                    tasks.spawn(self.clone().connect(host, port, stream))
+                }
+                NetworkRequest::Overflow => {
                     self.report(Reason::ConnectionLimit, "a connection");
                     continue;
                 }

@@ -39,7 +39,7 @@ fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
         output_limit,
         use_reserve: name.starts_with("commit") || name == "reset",
         // Landlock would keep a steward from seeing which files the user's processes have open.
-        role: if name == "unlock" { Role::User } else { Role::Steward },
+        role: if name == "unlock" { Role::User } else { Role::UserWithServerAccess },
         ..Exec::default()
     }
 }

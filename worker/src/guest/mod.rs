@@ -33,7 +33,7 @@ pub struct Guest {
 impl Guest {
     pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume, egress: &Arc<Egress>) -> Self {
         let agent = Arc::new(agent);
-        let egress_task = tokio::spawn(egress.clone().serve(machine.gate(), agent.clone()));
+        let egress_task = tokio::spawn(egress.clone().serve(machine.interceptor(), agent.clone()));
         Self {
             _egress: AbortOnDropHandle::new(egress_task),
             machine,

@@ -59,7 +59,7 @@ impl Drop for InterruptOnDrop {
 async fn clone_repository(cx: &JobContext<'_>, repository: Repository) -> Result<File> {
     let settings = &cx.host.settings;
     let limits = berm_repositories::Limits {
-        outlet: settings.outlet(),
+        address_guard: settings.address_guard(),
         mib: settings.clone_limit_mib.min(cx.sandbox.spec.resources.disk_mib as u64),
         folder: cx.host.volumes.scratch_folder(),
     };

@@ -157,6 +157,6 @@ impl GuestHandle {
 }
 
 async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<Afterwards> {
-    send(caller, Reply::Refused(Refusal::Crowded.because(message))).await?;
+    send(caller, Reply::Refused(Refusal::TooManyConnections.because(message))).await?;
     Ok(Afterwards::Close)
 }

@@ -1,7 +1,7 @@
 //! Channels of bounded messages, multiplexed over one byte stream with yamux.
 
 mod channel;
-mod relaying;
+mod relay;
 mod socket;
 
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompat
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::channel::Channel;
-pub use self::relaying::relay;
+pub use self::relay::relay;
 pub use self::socket::Socket;
 
 /// With the limits below, this bounds what a guest can make the worker buffer.

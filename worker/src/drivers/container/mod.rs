@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
-use berm_sandbox_os::gate::{Gate, Sockets};
+use berm_sandbox_os::interceptor::{Interceptor, Sockets};
 use berm_sandbox_os::volume::Filesystem;
 use berm_types::id::random_text;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -109,7 +109,7 @@ struct Container {
     root: Root,
     agent: Line,
     console: Console,
-    gate: Option<Arc<Gate>>,
+    interceptor: Option<Arc<Interceptor>>,
 }
 
 #[async_trait]
@@ -125,7 +125,7 @@ impl Driver for Containers {
             root,
             agent,
             console,
-            gate: None,
+            interceptor: None,
         };
 
         container.cgroup.create()?;
@@ -155,21 +155,21 @@ impl Driver for Containers {
         drop(run);
 
         let stream = container.console.explain(greet(&container).await).await?;
-        let gate = Gate::new(block_in_place(|| open_gate(&bundle.join("pid")))?)?;
-        gate.set_hostname(&plan.sandbox.hostname);
-        container.gate = Some(gate.into());
+        let interceptor = Interceptor::new(block_in_place(|| open_interceptor(&bundle.join("pid")))?)?;
+        interceptor.set_hostname(&plan.sandbox.hostname);
+        container.interceptor = Some(interceptor.into());
         Ok((Box::new(container), stream))
     }
 }
 
 /// A thread of its own enters the container's network namespace.
-fn open_gate(pid_file: &Path) -> Result<Sockets> {
+fn open_interceptor(pid_file: &Path) -> Result<Sockets> {
     let namespace = fs::File::open(format!("/proc/{}/ns/net", fs::read_to_string(pid_file)?.trim()))?;
     let opening = std::thread::spawn(move || {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
         Sockets::open()
     });
-    opening.join().ok().context("the gate was not opened")?
+    opening.join().ok().context("the interceptor was not opened")?
 }
 
 #[async_trait]
@@ -182,8 +182,8 @@ impl Machine for Container {
         Some(&self.root.filesystem)
     }
 
-    fn gate(&self) -> Option<Arc<Gate>> {
-        self.gate.clone()
+    fn interceptor(&self) -> Option<Arc<Interceptor>> {
+        self.interceptor.clone()
     }
 
     async fn connect(&self) -> Result<UnixStream> {

@@ -63,7 +63,7 @@ async fn start_unless_serving(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> 
         let exec = Exec {
             script: INSTALL_IF_NEEDED.into(),
             env: vec![("BERM_INSTALL".into(), install.clone())],
-            role: Role::Steward,
+            role: Role::UserWithServerAccess,
             timeout: BUILD_LIMIT,
             ..Exec::default()
         };

@@ -17,7 +17,7 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 });
 
 #[derive(Debug, Clone, Default)]
-pub struct Outlet {
+pub struct AddressGuard {
     pub allowed_private: Vec<IpNet>,
     /// An HTTP proxy, for all but those.
     pub proxy: Option<Url>,
@@ -49,7 +49,7 @@ fn within(ranges: &[IpNet], address: IpAddr) -> bool {
     ranges.iter().any(|range| range.contains(&address))
 }
 
-impl Outlet {
+impl AddressGuard {
     /// Takes a name or an address, and blocks while it resolves that.
     pub fn route(&self, host: &str) -> Result<Route, NoRoute> {
         let found = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn only_public_and_listed_addresses_pass() {
-        let guard = Outlet { proxy: None, allowed_private: vec!["10.1.0.0/16".parse().unwrap()] };
+        let guard = AddressGuard { proxy: None, allowed_private: vec!["10.1.0.0/16".parse().unwrap()] };
         let refused = "0.0.0.0 127.0.0.1 10.0.0.1 172.31.0.1 192.168.1.1 169.254.169.254 100.100.100.200 255.255.255.255 \
             :: ::1 ::ffff:127.0.0.1 64:ff9b::a00:1 2002:7f00:1:: fe80::1 fd00:ec2::254 ff02::1";
         refused
@@ -100,8 +100,8 @@ mod tests {
     #[test]
     fn a_private_address_is_neither_dialled_nor_left_to_the_proxy() {
         let proxy: Url = "http://proxy.example".parse().unwrap();
-        let direct = Outlet { allowed_private: vec!["10.1.0.0/16".parse().unwrap()], proxy: None };
-        let proxied = Outlet { proxy: Some(proxy.clone()), ..direct.clone() };
+        let direct = AddressGuard { allowed_private: vec!["10.1.0.0/16".parse().unwrap()], proxy: None };
+        let proxied = AddressGuard { proxy: Some(proxy.clone()), ..direct.clone() };
         let [public, listed, private] =
             ["1.1.1.1", "10.1.0.1", "10.2.0.1"].map(|address| address.parse().unwrap());
         for (found, without, with) in [
@@ -121,9 +121,9 @@ mod tests {
         #[test]
         fn what_the_standard_library_calls_local_is_refused_in_both_spellings(first in prop::sample::select(&[10u8, 127, 169, 172, 192][..]), rest: [u8; 3]) {
             let four = Ipv4Addr::new(first, rest[0], rest[1], rest[2]);
-            let allowed = Outlet::default().allows(four.into());
+            let allowed = AddressGuard::default().allows(four.into());
             prop_assert!(!(allowed && (four.is_private() || four.is_loopback() || four.is_link_local())));
-            prop_assert_eq!(Outlet::default().allows(four.to_ipv6_mapped().into()), allowed);
+            prop_assert_eq!(AddressGuard::default().allows(four.to_ipv6_mapped().into()), allowed);
         }
     }
 }

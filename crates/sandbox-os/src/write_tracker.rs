@@ -27,12 +27,12 @@ const EVENTS: u64 = libc::FAN_MODIFY
 /// Of the events that are read at one time, and of the paths made of them.
 const BYTES_LIMIT: usize = 4 << 20;
 
-pub struct Touches {
+pub struct WriteTracker {
     events: File,
     volume: File,
 }
 
-impl Touches {
+impl WriteTracker {
     /// Fails on an old kernel, and past `fs.fanotify.max_user_groups`.
     pub fn watch(volume: &File) -> io::Result<Self> {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();

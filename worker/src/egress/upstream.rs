@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
-use berm_net::outlet::Route;
+use berm_net::address_guard::Route;
 use berm_net::{forwarding, keep_alive};
 use berm_protocol::link::{Duplex, Socket};
 use bytes::Bytes;
@@ -29,14 +29,14 @@ const ADDRESSES_TRIED: usize = 4;
 impl Egress {
     pub(super) async fn route(&self, host: &str) -> Result<Route> {
         let place = timeout(CONNECT_LIMIT, self.lookups.clone().acquire_owned()).await??;
-        let (outlet, host, (sender, route)) =
-            (self.outlet.clone(), host.to_owned(), tokio::sync::oneshot::channel());
+        let (address_guard, host, (sender, route)) =
+            (self.address_guard.clone(), host.to_owned(), tokio::sync::oneshot::channel());
         // A lookup cannot be cancelled, so slow ones must not take the threads that checkpoints need.
-        std::thread::Builder::new().spawn(move || drop((sender.send(outlet.route(&host)), place)))?;
-        let limit = if self.outlet.proxy.is_some() { LOOKUP_LIMIT } else { 3 * CONNECT_LIMIT };
+        std::thread::Builder::new().spawn(move || drop((sender.send(address_guard.route(&host)), place)))?;
+        let limit = if self.address_guard.proxy.is_some() { LOOKUP_LIMIT } else { 3 * CONNECT_LIMIT };
         Ok(match timeout(limit, route).await {
             Ok(route) => route??,
-            Err(_) => self.outlet.choose(Vec::new())?,
+            Err(_) => self.address_guard.choose(Vec::new())?,
         })
     }
 }
