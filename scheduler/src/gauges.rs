@@ -1,4 +1,4 @@
-//! Measures the fleet as a whole. Every scheduler reports the same.
+//! Reports metrics about the whole fleet. Every scheduler reports the same values.
 
 use anyhow::Result;
 use berm_core::engine::queue_stats;

@@ -1,5 +1,5 @@
-//! The scheduler. Each duty is one pass over the database that takes no input, locks with
-//! `SKIP LOCKED` and checks again under the lock, so any number of schedulers may run.
+//! The scheduler. It runs periodic tasks, called duties. Each pass of a duty finds its work in the database,
+//! locks rows with `SKIP LOCKED` and checks them again under the lock, so any number of schedulers may run.
 
 mod cleanup;
 mod gauges;
@@ -21,12 +21,14 @@ use tokio_util::sync::CancellationToken;
 use self::cleanup::{deployments, garbage, leftovers};
 use self::lifecycle::database_health::DatabaseHealth;
 use self::lifecycle::{deadlines, idle, recovery};
-use self::locking::BATCH;
+use self::locking::BATCH_SIZE;
 use self::placement::{draining, eviction, placing, preemption};
 pub use self::settings::Settings;
 
-const OFTEN: Duration = Duration::from_millis(250);
-const SELDOM: Duration = Duration::from_secs(5);
+// How long a duty sleeps between two passes.
+const SHORT_PAUSE: Duration = Duration::from_millis(250);
+const MEDIUM_PAUSE: Duration = Duration::from_secs(1);
+const LONG_PAUSE: Duration = Duration::from_secs(5);
 
 pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: CancellationToken) {
     metrics::counter!("berm_collected_bytes_total").increment(0);
@@ -35,26 +37,27 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
     let health = DatabaseHealth::default();
     let duties = async {
         tokio::join!(
-            health.keep(&pool),
-            repeat("recovery", OFTEN, async || recovery::pass(&pool, &health).await),
-            repeat("placing", OFTEN, async || placing::pass(&pool, &settings).await),
-            repeat("room", OFTEN, async || eviction::pass(&pool, &settings).await),
-            repeat("idle", OFTEN, async || idle::pass(&pool, &settings).await),
-            repeat("deadlines", 4 * OFTEN, async || deadlines::pass(&pool, settings.queue_seconds).await),
-            repeat("draining", OFTEN, async || draining::pass(&pool).await),
-            repeat("turns", 4 * OFTEN, async || preemption::pass(&pool, &settings).await),
-            repeat("gauges", 4 * OFTEN, async || gauges::pass(&pool).await),
-            repeat("garbage", 4 * OFTEN, async || garbage::pass(&pool, &store, &settings).await),
-            repeat("retiring", 4 * OFTEN, async || deployments::pass(&pool).await),
-            repeat("usage", 4 * OFTEN, async || usage::charge_due_sandboxes(&pool, BATCH).await),
-            repeat("leftovers", SELDOM, async || leftovers::pass(&pool, &store, &settings).await),
-            repeat("deliveries", SELDOM, async || retention::clear_task_queue(&pool).await),
+            health.monitor(&pool),
+            repeat("recovery", SHORT_PAUSE, async || recovery::pass(&pool, &health).await),
+            repeat("placing", SHORT_PAUSE, async || placing::pass(&pool, &settings).await),
+            repeat("room", SHORT_PAUSE, async || eviction::pass(&pool, &settings).await),
+            repeat("idle", SHORT_PAUSE, async || idle::pass(&pool, &settings).await),
+            repeat("deadlines", MEDIUM_PAUSE, async || deadlines::pass(&pool, settings.queue_seconds).await),
+            repeat("draining", SHORT_PAUSE, async || draining::pass(&pool).await),
+            repeat("turns", MEDIUM_PAUSE, async || preemption::pass(&pool, &settings).await),
+            repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),
+            repeat("garbage", MEDIUM_PAUSE, async || garbage::pass(&pool, &store, &settings).await),
+            repeat("retiring", MEDIUM_PAUSE, async || deployments::pass(&pool).await),
+            repeat("usage", MEDIUM_PAUSE, async || usage::charge_due_sandboxes(&pool, BATCH_SIZE).await),
+            repeat("leftovers", LONG_PAUSE, async || leftovers::pass(&pool, &store, &settings).await),
+            repeat("deliveries", LONG_PAUSE, async || retention::clear_task_queue(&pool).await),
         )
     };
     tracing::info!("ready");
     shutdown.run_until_cancelled(duties).await;
 }
 
+/// Runs `pass` for ever, with `pause` between passes. `duty` is its label in logs and metrics.
 async fn repeat(duty: &'static str, pause: Duration, pass: impl AsyncFn() -> Result<()>) {
     loop {
         let outcome = match pass().await {

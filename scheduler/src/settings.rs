@@ -1,4 +1,4 @@
-//! A scheduler's flags and variables.
+//! A scheduler's flags and environment variables.
 
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn turn(&self) -> Duration {
+    pub(crate) fn turn_duration(&self) -> Duration {
         Duration::from_secs(self.turn_seconds.into())
     }
 }

@@ -13,10 +13,10 @@ use crate::{JSON_LIMIT, Limit};
 /// An index may list further indexes.
 const INDEX_DEPTH: usize = 4;
 
-/// The paths of an image's parts in its archive.
+/// The paths of an image's configuration and layers in its archive, as in `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Parts {
+struct ImagePaths {
     config: String,
     layers: Vec<String>,
 }
@@ -45,57 +45,62 @@ impl Descriptor {
         format!("blobs/{}", self.digest.replace(':', "/"))
     }
 
-    fn could_run(&self) -> bool {
+    fn is_runnable(&self) -> bool {
         self.platform
             .as_ref()
             .is_none_or(|platform| platform.os == "linux" && platform.architecture == "amd64")
     }
 }
 
-/// `None` if the archive is a root filesystem, and not an image.
+/// Merges the layers of the image in `archive`. Returns `None` if the archive is a plain root filesystem.
 pub fn merge_layers(archive: &Tree, limit: Limit) -> Result<Option<Tree>> {
-    let parts = match json::<Vec<Parts>>(archive, "manifest.json") {
-        Ok(images) if !images.is_empty() => only(images)?,
-        _ if archive.file(b"oci-layout")?.is_some() => oci_parts(archive)?,
+    let paths = match read_json::<Vec<ImagePaths>>(archive, "manifest.json") {
+        Ok(images) if !images.is_empty() => single_image(images)?,
+        _ if archive.file_content(b"oci-layout")?.is_some() => oci_image_paths(archive)?,
         _ => return Ok(None),
     };
-    let configuration: Configuration = json(archive, &parts.config)?;
-    configuration.check(parts.layers.len())?;
-    configuration.merge(parts.layers.iter().map(|path| open(archive, path)), limit).map(Some)
+    let configuration: Configuration = read_json(archive, &paths.config)?;
+    configuration.check(paths.layers.len())?;
+    configuration.merge(paths.layers.iter().map(|path| open(archive, path)), limit).map(Some)
 }
 
-fn oci_parts(archive: &Tree) -> Result<Parts> {
+fn oci_image_paths(archive: &Tree) -> Result<ImagePaths> {
     let mut path = "index.json".to_owned();
     for _ in 0..INDEX_DEPTH {
-        match json(archive, &path)? {
+        match read_json(archive, &path)? {
             Document::Manifest { config, layers } => {
-                return Ok(Parts {
+                return Ok(ImagePaths {
                     config: config.path(),
                     layers: layers.iter().map(Descriptor::path).collect(),
                 });
             }
             Document::Index { manifests } => {
-                let mut paths: Vec<_> =
-                    manifests.iter().filter(|it| it.could_run()).map(Descriptor::path).collect();
+                let mut paths: Vec<_> = manifests
+                    .iter()
+                    .filter(|descriptor| descriptor.is_runnable())
+                    .map(Descriptor::path)
+                    .collect();
                 // One image is listed once for each of its tags.
                 paths.dedup();
-                path = only(paths)?;
+                path = single_image(paths)?;
             }
         }
     }
     bail!("the archive's indexes are over {INDEX_DEPTH} deep")
 }
 
-fn only<T>(mut images: Vec<T>) -> Result<T> {
+fn single_image<T>(mut images: Vec<T>) -> Result<T> {
     ensure!(images.len() < 2, "the archive holds {} images; save only one", images.len());
     images.pop().context("the archive holds no image for linux/amd64")
 }
 
 fn open<'a>(archive: &'a Tree, path: &str) -> Result<std::io::Take<&'a std::fs::File>> {
-    archive.reader(&archive.file(path.as_bytes())?.with_context(|| format!("the archive lacks {path}"))?)
+    let content =
+        archive.file_content(path.as_bytes())?.with_context(|| format!("the archive lacks {path}"))?;
+    archive.reader(&content)
 }
 
-fn json<T: DeserializeOwned>(archive: &Tree, path: &str) -> Result<T> {
+fn read_json<T: DeserializeOwned>(archive: &Tree, path: &str) -> Result<T> {
     let file = open(archive, path)?;
     ensure!(file.limit() <= JSON_LIMIT, "{path} is over {} MiB", JSON_LIMIT >> 20);
     serde_json::from_reader(BufReader::new(file)).with_context(|| format!("{path} is not valid"))

@@ -15,141 +15,186 @@ use berm_protocol::agent::SHELLS;
 use bytes::BufMut;
 use tempfile::NamedTempFile;
 
-use crate::tree::{Attributes, Content, Id, Node, ROOT, Tree};
+use crate::tree::{Attributes, Content, Node, NodeId, ROOT, Tree};
 
 const MAGIC: u32 = 0xE0F5_E1E2;
 const BLOCK_BITS: u8 = 12;
-const BLOCK: u64 = 1 << BLOCK_BITS;
-const SUPERBLOCK_AT: u64 = 1024;
-const FIRST_INODE_AT: u64 = SUPERBLOCK_AT + 128;
+const BLOCK_BYTES: u64 = 1 << BLOCK_BITS;
+const SUPERBLOCK_OFFSET: u64 = 1024;
+const FIRST_INODE_OFFSET: u64 = SUPERBLOCK_OFFSET + 128;
 /// An inode's number is its offset in these units.
-const SLOT: u64 = 32;
+const SLOT_BYTES: u64 = 32;
 const INODE_BYTES: u64 = 64;
 /// The 64-byte form of an inode, with content in consecutive blocks.
 const EXTENDED_FLAT: u16 = 1;
-/// The same, with the last part of the content after the inode.
+/// The 64-byte form of an inode, with the last part of the content after the inode.
 const EXTENDED_INLINE: u16 = 1 | 2 << 1;
 const DIRENT_BYTES: usize = 12;
+const XATTR_HEADER_BYTES: usize = 12;
+const XATTR_INDEX_USER: u8 = 1;
+const XATTR_INDEX_SECURITY: u8 = 6;
 
+/// Where an inode goes in the image, and the fields of it that depend on the rest of the tree.
 #[derive(Clone, Default)]
-struct Place {
+struct InodeLayout {
     offset: u64,
-    parent: Id,
+    parent: NodeId,
     links: u32,
     size: u64,
-    /// How many of the last bytes follow the inode.
-    tail: u64,
+    /// How many of the content's last bytes are stored right after the inode.
+    inline_bytes: u64,
+}
+
+struct Layout {
+    /// The nodes that are reachable from the root, in breadth-first order.
+    order: Vec<NodeId>,
+    /// Indexed by [`NodeId`].
+    inodes: Vec<InodeLayout>,
+    /// The offset after the last inode.
+    inodes_end: u64,
 }
 
 pub fn write(mut tree: Tree) -> Result<NamedTempFile> {
-    let has_shell = SHELLS.iter().any(|shell| matches!(tree.file(shell.as_bytes()), Ok(Some(_))));
+    let has_shell = SHELLS.iter().any(|shell| matches!(tree.file_content(shell.as_bytes()), Ok(Some(_))));
     ensure!(has_shell, "it has neither bash nor /bin/sh; in a root tarball, `bin` and `etc` are at the top");
     if tree.lookup(b"tmp")?.is_none() {
         tree.add(
             b"tmp",
-            Node { attributes: Attributes::of_root(0o1777), content: Content::Folder(BTreeMap::new()) },
+            Node { attributes: Attributes::owned_by_root(0o1777), content: Content::Folder(BTreeMap::new()) },
         )?;
     }
-    let (order, places, inodes_end) = place(&tree);
+    let Layout { order, inodes, inodes_end } = lay_out(&tree);
     let image = NamedTempFile::new()?;
-    let (mut file, mut next_block) = (image.as_file(), inodes_end.div_ceil(BLOCK));
+    let mut file = image.as_file();
+    let mut next_block = inodes_end.div_ceil(BLOCK_BYTES);
     for (serial, &id) in (1..).zip(&order) {
-        let (node, place) = (&tree.nodes[id], &places[id]);
+        let node = &tree.nodes[id];
+        let layout = &inodes[id];
         let mut content: Box<dyn Read> = match &node.content {
-            Content::File(range) | Content::Link(range) => Box::new(tree.reader(range)?),
-            Content::Folder(_) => Box::new(io::Cursor::new(listing(&tree, &places, id))),
+            Content::File(range) | Content::Symlink(range) => Box::new(tree.reader(range)?),
+            Content::Folder(_) => Box::new(io::Cursor::new(encode_folder(&tree, &inodes, id))),
             Content::Fifo => Box::new(io::empty()),
         };
-        let body = place.size - place.tail;
-        file.seek(SeekFrom::Start(next_block * BLOCK))?;
-        io::copy(&mut content.by_ref().take(body), &mut file)
+        let bytes_in_blocks = layout.size - layout.inline_bytes;
+        file.seek(SeekFrom::Start(next_block * BLOCK_BYTES))?;
+        io::copy(&mut content.by_ref().take(bytes_in_blocks), &mut file)
             .context("write the image to a temporary file")?;
-        let mut inode = inode(node, place, serial, if body == 0 { 0 } else { next_block.try_into()? });
+
+        let first_block = if bytes_in_blocks == 0 { 0 } else { next_block.try_into()? };
+        let mut inode = encode_inode(node, layout, serial, first_block);
+        // The rest of the content is inline.
         content.read_to_end(&mut inode)?;
-        file.write_all_at(&inode, place.offset)?;
-        next_block += body.div_ceil(BLOCK);
+        file.write_all_at(&inode, layout.offset)?;
+        next_block += bytes_in_blocks.div_ceil(BLOCK_BYTES);
     }
-    file.write_all_at(&superblock(&places[ROOT], order.len() as u64, next_block.try_into()?), SUPERBLOCK_AT)?;
-    file.set_len(next_block * BLOCK)?;
+    let superblock = encode_superblock(&inodes[ROOT], order.len() as u64, next_block.try_into()?);
+    file.write_all_at(&superblock, SUPERBLOCK_OFFSET)?;
+    file.set_len(next_block * BLOCK_BYTES)?;
     Ok(image)
 }
 
-/// The nodes that still have a name, the root first; where each inode goes; and where they end.
-fn place(tree: &Tree) -> (Vec<Id>, Vec<Place>, u64) {
-    let (mut order, mut places) = (vec![ROOT], vec![Place::default(); tree.nodes.len()]);
-    places[ROOT].links = 1;
-    let (mut offset, mut next) = (FIRST_INODE_AT, 0);
+/// Gives each inode its offset, and counts its links.
+fn lay_out(tree: &Tree) -> Layout {
+    let mut order = vec![ROOT];
+    let mut inodes = vec![InodeLayout::default(); tree.nodes.len()];
+    inodes[ROOT].links = 1;
+    let mut offset = FIRST_INODE_OFFSET;
+    let mut next = 0;
     while let Some(&id) = order.get(next) {
+        next += 1;
         let size = match &tree.nodes[id].content {
-            Content::File(range) | Content::Link(range) => range.end - range.start,
-            Content::Folder(_) => listing(tree, &places, id).len() as u64,
+            Content::File(range) | Content::Symlink(range) => range.end - range.start,
+            Content::Folder(_) => encode_folder(tree, &inodes, id).len() as u64,
             Content::Fifo => 0,
         };
-        let head = INODE_BYTES + extended(&tree.nodes[id]).len() as u64;
-        let tail = Some(size % BLOCK).filter(|tail| head + tail <= BLOCK).unwrap_or(0);
-        if offset % BLOCK + head + tail > BLOCK {
-            offset = offset.next_multiple_of(BLOCK);
+        // An inode, its extended attributes and its inline content must lie within one block.
+        let metadata_bytes = INODE_BYTES + encode_xattrs(&tree.nodes[id]).len() as u64;
+        let tail_bytes = size % BLOCK_BYTES;
+        let inline_bytes = if metadata_bytes + tail_bytes <= BLOCK_BYTES { tail_bytes } else { 0 };
+        if offset % BLOCK_BYTES + metadata_bytes + inline_bytes > BLOCK_BYTES {
+            offset = offset.next_multiple_of(BLOCK_BYTES);
         }
-        places[id] = Place { offset, size, tail, ..places[id] };
-        offset += (head + tail).next_multiple_of(SLOT);
-        // A folder also counts its own `.`, and the `..` of each folder in it.
-        places[id].links += u32::from(tree.names(id).is_some());
-        for child in tree.names(id).into_iter().flat_map(BTreeMap::values).map(|name| name.node) {
-            order.extend((places[child].links == 0).then_some(child));
-            places[child].links += 1;
-            places[child].parent = id;
-            places[id].links += u32::from(tree.names(child).is_some());
+        inodes[id] = InodeLayout { offset, size, inline_bytes, ..inodes[id] };
+        offset += (metadata_bytes + inline_bytes).next_multiple_of(SLOT_BYTES);
+
+        let Some(entries) = tree.entries(id) else { continue };
+        // A folder's links include its own `.`, and the `..` of each subfolder.
+        inodes[id].links += 1;
+        for child in entries.values().map(|entry| entry.node) {
+            let is_first_link = inodes[child].links == 0;
+            if is_first_link {
+                order.push(child);
+            }
+            inodes[child].links += 1;
+            inodes[child].parent = id;
+            if tree.entries(child).is_some() {
+                inodes[id].links += 1;
+            }
         }
-        next += 1;
     }
-    (order, places, offset)
+    Layout { order, inodes, inodes_end: offset }
 }
 
-/// A node's type in an inode's mode, and in a folder's entry.
-fn kind(node: &Node) -> (u16, u8) {
+/// The two ways in which erofs encodes a node's type.
+struct FileType {
+    mode_bits: u16,
+    dirent_type: u8,
+}
+
+fn file_type(node: &Node) -> FileType {
     match node.content {
-        Content::File(_) => (0o100_000, 1),
-        Content::Folder(_) => (0o040_000, 2),
-        Content::Fifo => (0o010_000, 5),
-        Content::Link(_) => (0o120_000, 7),
+        Content::File(_) => FileType { mode_bits: 0o100_000, dirent_type: 1 },
+        Content::Folder(_) => FileType { mode_bits: 0o040_000, dirent_type: 2 },
+        Content::Fifo => FileType { mode_bits: 0o010_000, dirent_type: 5 },
+        Content::Symlink(_) => FileType { mode_bits: 0o120_000, dirent_type: 7 },
     }
 }
 
-fn superblock(root: &Place, inodes: u64, blocks: u32) -> Vec<u8> {
+fn encode_superblock(root: &InodeLayout, inodes: u64, blocks: u32) -> Vec<u8> {
     let mut bytes = Vec::new();
     bytes.put_u32_le(MAGIC);
     bytes.put_bytes(0, 8); // No checksum and no optional features.
     bytes.put_slice(&[BLOCK_BITS, 0]);
-    bytes.put_u16_le((root.offset / SLOT) as u16);
+    bytes.put_u16_le((root.offset / SLOT_BYTES) as u16);
     bytes.put_u64_le(inodes);
     bytes.put_bytes(0, 12); // The time of the build.
     bytes.put_u32_le(blocks);
     bytes
 }
 
-fn inode(node: &Node, place: &Place, serial: u32, first_block: u32) -> Vec<u8> {
-    let (mut bytes, attributes, extended) = (Vec::new(), &node.attributes, extended(node));
-    bytes.put_u16_le(if place.tail == 0 { EXTENDED_FLAT } else { EXTENDED_INLINE });
-    bytes.put_u16_le((extended.len().saturating_sub(8) / 4) as u16);
-    bytes.put_u16_le(kind(node).0 | attributes.permissions);
-    bytes.put_u16_le(0);
-    bytes.put_u64_le(place.size);
-    [first_block, serial, attributes.uid, attributes.gid]
-        .into_iter()
-        .for_each(|field| bytes.put_u32_le(field));
+/// A `struct erofs_inode_extended`, followed by the node's extended attributes.
+fn encode_inode(node: &Node, layout: &InodeLayout, serial: u32, first_block: u32) -> Vec<u8> {
+    let attributes = &node.attributes;
+    let xattrs = encode_xattrs(node);
+    let mut bytes = Vec::new();
+    bytes.put_u16_le(if layout.inline_bytes == 0 { EXTENDED_FLAT } else { EXTENDED_INLINE });
+    bytes.put_u16_le((xattrs.len().saturating_sub(8) / 4) as u16); // `i_xattr_icount`
+    bytes.put_u16_le(file_type(node).mode_bits | attributes.permissions);
+    bytes.put_u16_le(0); // Reserved.
+    bytes.put_u64_le(layout.size);
+    bytes.put_u32_le(first_block);
+    bytes.put_u32_le(serial);
+    bytes.put_u32_le(attributes.uid);
+    bytes.put_u32_le(attributes.gid);
     bytes.put_u64_le(attributes.modified);
-    bytes.put_u32_le(0);
-    bytes.put_u32_le(place.links);
+    bytes.put_u32_le(0); // The nanoseconds of the modification time.
+    bytes.put_u32_le(layout.links);
     bytes.resize(INODE_BYTES as usize, 0);
-    [bytes, extended].concat()
+    bytes.extend(xattrs);
+    bytes
 }
 
-/// The extended attributes that follow an inode: a blank header, then each by its prefix's number.
-fn extended(node: &Node) -> Vec<u8> {
-    let mut bytes = vec![0; if node.attributes.extended.is_empty() { 0 } else { 12 }];
-    for (name, value) in &node.attributes.extended {
+/// A blank header, then each extended attribute, with a number in place of its name's prefix. Empty if the
+/// node has no extended attributes.
+fn encode_xattrs(node: &Node) -> Vec<u8> {
+    if node.attributes.xattrs.is_empty() {
+        return Vec::new();
+    }
+    let mut bytes = vec![0; XATTR_HEADER_BYTES];
+    for (name, value) in &node.attributes.xattrs {
         let (prefix, name) = name.split_once('.').unwrap_or_default();
-        bytes.put_slice(&[name.len() as u8, if prefix == "user" { 1 } else { 6 }]);
+        bytes.put_u8(name.len() as u8);
+        bytes.put_u8(if prefix == "user" { XATTR_INDEX_USER } else { XATTR_INDEX_SECURITY });
         bytes.put_u16_le(value.len() as u16);
         bytes.put_slice(name.as_bytes());
         bytes.put_slice(value);
@@ -158,29 +203,41 @@ fn extended(node: &Node) -> Vec<u8> {
     bytes
 }
 
-/// Blocks that each hold some entries and then their names, all in byte order.
-fn listing(tree: &Tree, places: &[Place], folder: Id) -> Vec<u8> {
-    let names = tree.names(folder).into_iter().flatten().map(|(name, to)| (&name[..], to.node));
-    let mut entries: Vec<_> = names.chain([(&b"."[..], folder), (b"..", places[folder].parent)]).collect();
+/// A folder's content: blocks that each hold some directory entries and then their names, sorted by name.
+fn encode_folder(tree: &Tree, inodes: &[InodeLayout], folder: NodeId) -> Vec<u8> {
+    let children = tree.entries(folder).into_iter().flatten().map(|(name, entry)| (&name[..], entry.node));
+    let mut entries: Vec<_> = children.chain([(&b"."[..], folder), (b"..", inodes[folder].parent)]).collect();
     entries.sort();
-    let (mut bytes, mut rest) = (Vec::new(), &entries[..]);
-    while !rest.is_empty() {
-        let mut used = 0;
-        let fits = |(name, _): &&(&[u8], Id)| {
-            used += DIRENT_BYTES + name.len();
-            used <= BLOCK as usize
-        };
-        let block;
-        (block, rest) = rest.split_at(rest.iter().take_while(fits).count());
-        bytes.resize(bytes.len().next_multiple_of(BLOCK as usize), 0);
-        let mut name_at = block.len() * DIRENT_BYTES;
+
+    let mut bytes = Vec::new();
+    let mut remaining = &entries[..];
+    while !remaining.is_empty() {
+        let (block, rest) = remaining.split_at(entries_in_one_block(remaining));
+        remaining = rest;
+        bytes.resize(bytes.len().next_multiple_of(BLOCK_BYTES as usize), 0);
+        let mut name_offset = block.len() * DIRENT_BYTES;
         for (name, node) in block {
-            bytes.put_u64_le(places[*node].offset / SLOT);
-            bytes.put_u16_le(name_at as u16);
-            bytes.put_slice(&[kind(&tree.nodes[*node]).1, 0]);
-            name_at += name.len();
+            bytes.put_u64_le(inodes[*node].offset / SLOT_BYTES);
+            bytes.put_u16_le(name_offset as u16);
+            bytes.put_u8(file_type(&tree.nodes[*node]).dirent_type);
+            bytes.put_u8(0); // Reserved.
+            name_offset += name.len();
         }
-        block.iter().for_each(|(name, _)| bytes.put_slice(name));
+        for (name, _) in block {
+            bytes.put_slice(name);
+        }
     }
     bytes
+}
+
+/// How many of the first `entries` fit in a block, with their names.
+fn entries_in_one_block(entries: &[(&[u8], NodeId)]) -> usize {
+    let mut used = 0;
+    for (index, (name, _)) in entries.iter().enumerate() {
+        used += DIRENT_BYTES + name.len();
+        if used > BLOCK_BYTES as usize {
+            return index;
+        }
+    }
+    entries.len()
 }

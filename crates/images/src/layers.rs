@@ -11,19 +11,19 @@ use sha2::{Digest, Sha256};
 use tar::EntryType;
 
 use crate::Limit;
-use crate::tree::{self, Attributes, Content, Node, Tree};
+use crate::tree::{self, Attributes, Content, Node, Tree, Whiteout};
 
 const LAYER_LIMIT: usize = 256;
-const LINK_BYTES: usize = 4095;
-const EXTENDED_BYTES: usize = 3000;
-const ENV_BYTES: usize = 128 << 10;
+const MAX_SYMLINK_BYTES: usize = 4095;
+const MAX_XATTR_BYTES: usize = 3000;
+const MAX_ENV_BYTES: usize = 128 << 10;
 
 #[derive(Deserialize)]
 pub struct Configuration {
     architecture: String,
     os: String,
     config: Option<Process>,
-    rootfs: Digests,
+    rootfs: RootFs,
 }
 
 #[derive(Deserialize)]
@@ -33,12 +33,12 @@ struct Process {
 }
 
 #[derive(Deserialize)]
-struct Digests {
+struct RootFs {
     diff_ids: Vec<String>,
 }
 
 impl Configuration {
-    /// Refuses what can be told without the layers.
+    /// Makes the checks that need only the number of layers, so that they can run before any download.
     pub fn check(&self, layers: usize) -> Result<()> {
         let Self { os, architecture, .. } = self;
         ensure!(
@@ -53,6 +53,7 @@ impl Configuration {
         Ok(())
     }
 
+    /// Applies the layers in order, and writes the image's variables to [`IMAGE_ENV`].
     pub fn merge<R: Read>(&self, layers: impl Iterator<Item = Result<R>>, limit: Limit) -> Result<Tree> {
         let mut tree = Tree::new(limit)?;
         for (number, (layer, digest)) in (1..).zip(layers.zip(&self.rootfs.diff_ids)) {
@@ -60,91 +61,101 @@ impl Configuration {
         }
         let variables = self.config.iter().flat_map(|process| process.env.iter().flatten());
         let env: String = variables.flat_map(|variable| [variable, "\0"]).collect();
-        ensure!(env.len() <= ENV_BYTES, "the image's variables take over {} KiB", ENV_BYTES >> 10);
-        let content = Content::File(tree.store(env.as_bytes(), env.len() as u64)?);
-        tree.add(IMAGE_ENV.as_bytes(), Node { attributes: Attributes::of_root(0o644), content })?;
+        ensure!(env.len() <= MAX_ENV_BYTES, "the image's variables take over {} KiB", MAX_ENV_BYTES >> 10);
+        let content = Content::File(tree.store_content(env.as_bytes(), env.len() as u64)?);
+        tree.add(IMAGE_ENV.as_bytes(), Node { attributes: Attributes::owned_by_root(0o644), content })?;
         Ok(tree)
     }
 }
 
 /// Hashes and counts a layer's unpacked bytes.
-struct Measured<R> {
+struct HashingReader<R> {
     source: R,
     hash: Sha256,
     bytes: u64,
     limit: Limit,
 }
 
-impl<R: Read> Read for Measured<R> {
+impl<R: Read> Read for HashingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.source.read(buffer)?;
         self.hash.update(&buffer[..length]);
         self.bytes += length as u64;
-        self.limit.check(self.bytes).map(|()| length).map_err(io::Error::other)
+        self.limit.check(self.bytes).map_err(io::Error::other)?;
+        Ok(length)
     }
 }
 
+/// Adds a layer to `tree`. `digest` is that of the uncompressed layer. Without a digest, only the archive's
+/// end marker shows that the layer is complete.
 pub fn apply(tree: &mut Tree, layer: impl Read, digest: Option<&str>) -> Result<()> {
     let source = tarballs::decompress(layer)?;
-    let mut layer = Measured { source, hash: Sha256::new(), bytes: 0, limit: tree.limit };
+    let mut layer = HashingReader { source, hash: Sha256::new(), bytes: 0, limit: tree.limit };
     tree.begin_layer();
-    let applied = tarballs::each_entry(&mut layer, |path, entry| add(tree, path, entry));
-    let is_whole = tree.limit.check(layer.bytes).and(applied)?;
-    ensure!(is_whole || digest.is_some(), "the archive ends too soon");
+    let applied = tarballs::each_entry(&mut layer, |path, entry| add_entry(tree, path, entry));
+    // The size limit is checked first, because exceeding it also makes `applied` fail, with a vaguer error.
+    tree.limit.check(layer.bytes)?;
+    let has_end_marker = applied?;
+    ensure!(has_end_marker || digest.is_some(), "the archive ends too soon");
     let found = format!("sha256:{}", hex::encode(layer.hash.finalize()));
     ensure!(digest.is_none_or(|digest| digest == found), "its content does not match its digest");
     Ok(())
 }
 
-fn add(tree: &mut Tree, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
+fn add_entry(tree: &mut Tree, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
     let (folder, name) = tree::split(path);
     if let Some(hidden) = name.strip_prefix(b".wh.") {
-        return tree.hide(folder, (hidden != b".wh..opq").then_some(hidden));
+        let whiteout = if hidden == b".wh..opq" { Whiteout::Opaque } else { Whiteout::Name(hidden) };
+        return tree.apply_whiteout(folder, whiteout);
     }
-    let (attributes, length) = (attributes(entry)?, entry.size());
+    let attributes = read_attributes(entry)?;
+    let length = entry.size();
     let target = entry.link_name_bytes().unwrap_or_default().into_owned();
     let content = match entry.header().entry_type() {
         EntryType::Directory => Content::Folder(BTreeMap::new()),
         EntryType::Regular if path.ends_with(b"/") => Content::Folder(BTreeMap::new()),
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-            Content::File(tree.store(entry, length)?)
+            Content::File(tree.store_content(entry, length)?)
         }
         EntryType::Symlink => {
             ensure!(
-                (1..=LINK_BYTES).contains(&target.len()),
-                "a link's target must have 1 to {LINK_BYTES} bytes"
+                (1..=MAX_SYMLINK_BYTES).contains(&target.len()),
+                "a link's target must have 1 to {MAX_SYMLINK_BYTES} bytes"
             );
-            Content::Link(tree.store(&target[..], target.len() as u64)?)
+            Content::Symlink(tree.store_content(&target[..], target.len() as u64)?)
         }
         EntryType::Link => return tree.add_hard_link(path, &target),
         EntryType::Fifo => Content::Fifo,
-        // A guest brings its own devices.
+        // A guest has its own devices, so these are skipped once their path is checked.
         EntryType::Char | EntryType::Block => return tree.lookup(path).map(drop),
         other => bail!("its type, {other:?}, is not one that a root filesystem has"),
     };
     tree.add(path, Node { attributes, content })
 }
 
-/// Of extended attributes, those in `trusted.` are left out, because overlayfs would act on them.
-fn attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
-    let mut extended = Vec::new();
+/// Keeps only the extended attributes `security.capability` and `user.*`. Those in `trusted.` must be left
+/// out, because overlayfs would act on them.
+fn read_attributes(entry: &mut Entry<impl Read>) -> Result<Attributes> {
+    let mut xattrs = Vec::new();
     for record in entry.pax_extensions()?.into_iter().flatten().flatten() {
         let name = record.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."));
-        let kept = name
-            .filter(|name| *name == "security.capability" || (name.starts_with("user.") && name.len() < 256));
-        extended.extend(kept.map(|name| (name.to_owned(), record.value_bytes().to_vec())));
+        if let Some(name) = name
+            && (name == "security.capability" || (name.starts_with("user.") && name.len() < 256))
+        {
+            xattrs.push((name.to_owned(), record.value_bytes().to_vec()));
+        }
     }
-    let bytes: usize = extended.iter().map(|(name, value)| name.len() + value.len()).sum();
-    ensure!(bytes <= EXTENDED_BYTES, "its extended attributes take over {EXTENDED_BYTES} bytes");
+    let bytes: usize = xattrs.iter().map(|(name, value)| name.len() + value.len()).sum();
+    ensure!(bytes <= MAX_XATTR_BYTES, "its extended attributes take over {MAX_XATTR_BYTES} bytes");
     let header = entry.header();
-    // Some writers leave these blank for 0.
+    // Some tar writers leave an id of 0 blank.
     let id = |id: io::Result<u64>| u32::try_from(id.unwrap_or(0)).context("its owner's id is too large");
     Ok(Attributes {
         permissions: (header.mode()? & 0o7777) as u16,
         uid: id(header.uid())?,
         gid: id(header.gid())?,
         modified: header.mtime().unwrap_or(0),
-        extended,
+        xattrs,
     })
 }
 
@@ -179,10 +190,10 @@ mod tests {
     }
 
     fn merged(layers: &[&str]) -> Result<String> {
-        fn list(tree: &Tree, node: tree::Id, path: &str) -> Vec<String> {
-            match tree.names(node).filter(|names| !names.is_empty()) {
+        fn list(tree: &Tree, node: tree::NodeId, path: &str) -> Vec<String> {
+            match tree.entries(node).filter(|names| !names.is_empty()) {
                 Some(names) => {
-                    let below = |(name, to): (&Vec<u8>, &tree::Name)| {
+                    let below = |(name, to): (&Vec<u8>, &tree::DirEntry)| {
                         list(tree, to.node, &format!("{path}/{}", name.escape_ascii()))
                     };
                     names.iter().flat_map(below).collect()

@@ -18,6 +18,7 @@ use tempfile::NamedTempFile;
 pub use self::registry::{Source, pull};
 use self::tree::Tree;
 
+/// The largest manifest, index or configuration, in bytes.
 const JSON_LIMIT: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, Args)]
@@ -39,12 +40,13 @@ impl Limit {
 pub struct TooLarge(u64);
 
 /// Takes an OCI archive, the output of `docker save` or a tarball of a root filesystem, each
-/// plain or compressed. Blocks. The image and the work files are in the temporary folder.
+/// plain or compressed. Blocks the thread. The image and all intermediate files are created in the
+/// temporary folder.
 pub fn import(source: impl Read, limit: Limit) -> Result<NamedTempFile> {
-    let mut outer = Tree::new(limit)?;
-    layers::apply(&mut outer, source, None)?;
-    match archive::merge_layers(&outer, limit)? {
+    let mut unpacked = Tree::new(limit)?;
+    layers::apply(&mut unpacked, source, None)?;
+    match archive::merge_layers(&unpacked, limit)? {
         Some(root) => erofs::write(root),
-        None => erofs::write(outer),
+        None => erofs::write(unpacked),
     }
 }

@@ -14,14 +14,14 @@ use tempfile::NamedTempFile;
 use crate::layers::Configuration;
 use crate::{JSON_LIMIT, Limit, erofs};
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Source {
-    /// As `docker pull` takes it.
+    /// The image's name, in the form that `docker pull` takes.
     pub reference: String,
     /// A user's name and password.
     pub login: Option<(String, String)>,
-    /// Whether to use HTTP without TLS. A registry on loopback is always spoken to that way.
+    /// Whether to use HTTP without TLS. A registry on loopback is always reached without TLS.
     pub plain_http: bool,
 }
 
@@ -34,21 +34,24 @@ pub async fn pull(source: Source, limit: Limit) -> Result<NamedTempFile> {
     let text = source.reference.trim();
     let reference: Reference =
         text.parse().map_err(|error| anyhow!("`{text}` is no image reference: {error}"))?;
-    let plain = source.plain_http || is_loopback(reference.registry());
+    let use_http = source.plain_http || is_loopback(reference.registry());
     let client = Client::try_from(ClientConfig {
-        protocol: if plain { ClientProtocol::Http } else { ClientProtocol::Https },
+        protocol: if use_http { ClientProtocol::Http } else { ClientProtocol::Https },
         platform_resolver: Some(Box::new(linux_amd64_resolver)),
-        connect_timeout: Some(SILENCE_LIMIT),
-        read_timeout: Some(SILENCE_LIMIT),
+        connect_timeout: Some(IDLE_TIMEOUT),
+        read_timeout: Some(IDLE_TIMEOUT),
         ..ClientConfig::default()
     })?;
     let login =
         source.login.map_or(RegistryAuth::Anonymous, |(name, password)| RegistryAuth::Basic(name, password));
-    let pulling = || format!("cannot pull {reference}");
-    let (manifest, _) = client.pull_image_manifest(&reference, &login).await.with_context(pulling)?;
-    let blob = async |digest: &str| client.pull_blob_stream(&reference, digest).await.with_context(pulling);
-    let (mut parts, mut configuration) = (blob(&manifest.config.digest).await?, Vec::new());
-    while let Some(part) = parts.try_next().await.with_context(pulling)? {
+    let error_context = || format!("cannot pull {reference}");
+    let (manifest, _) = client.pull_image_manifest(&reference, &login).await.with_context(error_context)?;
+    let open_blob =
+        async |digest: &str| client.pull_blob_stream(&reference, digest).await.with_context(error_context);
+
+    let mut parts = open_blob(&manifest.config.digest).await?;
+    let mut configuration = Vec::new();
+    while let Some(part) = parts.try_next().await.with_context(error_context)? {
         configuration.extend(part);
         ensure!(
             configuration.len() as u64 <= JSON_LIMIT,
@@ -59,21 +62,26 @@ pub async fn pull(source: Source, limit: Limit) -> Result<NamedTempFile> {
     let configuration: Configuration =
         serde_json::from_slice(&configuration).context("it is not a container image")?;
     configuration.check(manifest.layers.len())?;
-    limit
-        .check(manifest.layers.iter().map(|layer| layer.size.unsigned_abs()).fold(0, u64::saturating_add))?;
+    let declared_bytes =
+        manifest.layers.iter().map(|layer| layer.size.unsigned_abs()).fold(0, u64::saturating_add);
+    limit.check(declared_bytes)?;
 
-    let (mut layers, mut bytes) = (Vec::new(), 0);
+    let mut layers = Vec::new();
+    let mut downloaded_bytes = 0;
     for layer in &manifest.layers {
-        let mut parts = blob(&layer.digest).await?;
+        let mut parts = open_blob(&layer.digest).await?;
         let mut file = tempfile::tempfile()?;
-        while let Some(part) = parts.try_next().await.with_context(pulling)? {
-            bytes += part.len() as u64;
-            limit.check(bytes)?;
+        while let Some(part) = parts.try_next().await.with_context(error_context)? {
+            downloaded_bytes += part.len() as u64;
+            limit.check(downloaded_bytes)?;
             file.write_all(&part)?;
         }
         file.rewind()?;
         layers.push(file);
     }
-    tokio::task::spawn_blocking(move || erofs::write(configuration.merge(layers.into_iter().map(Ok), limit)?))
-        .await?
+    tokio::task::spawn_blocking(move || {
+        let tree = configuration.merge(layers.into_iter().map(Ok), limit)?;
+        erofs::write(tree)
+    })
+    .await?
 }

@@ -1,4 +1,4 @@
-//! A root filesystem: its names in memory, and its content in one temporary file.
+//! A root filesystem: its folder structure in memory, and the content of all files in one temporary file.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
@@ -12,12 +12,13 @@ use crate::Limit;
 
 const ENTRY_LIMIT: usize = 1_000_000;
 const DEPTH_LIMIT: usize = 256;
-/// As in Linux.
-const LINK_LIMIT: usize = 40;
+/// How many symlinks one path may go through, as in Linux.
+const SYMLINK_LIMIT: usize = 40;
 const NAME_LIMIT: usize = 255;
 
-pub type Id = usize;
-pub const ROOT: Id = 0;
+/// An index into [`Tree::nodes`].
+pub type NodeId = usize;
+pub const ROOT: NodeId = 0;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Attributes {
@@ -25,28 +26,38 @@ pub struct Attributes {
     pub uid: u32,
     pub gid: u32,
     pub modified: u64,
-    pub extended: Vec<(String, Vec<u8>)>,
+    pub xattrs: Vec<(String, Vec<u8>)>,
 }
 
 impl Attributes {
-    pub fn of_root(permissions: u16) -> Self {
+    pub fn owned_by_root(permissions: u16) -> Self {
         Self { permissions, ..Self::default() }
     }
 }
 
+/// The ranges are positions in the tree's temporary file. A symlink's content is its target.
 pub enum Content {
     File(Range<u64>),
-    Link(Range<u64>),
-    Folder(BTreeMap<Vec<u8>, Name>),
+    Symlink(Range<u64>),
+    Folder(BTreeMap<Vec<u8>, DirEntry>),
     Fifo,
 }
 
-pub struct Name {
-    pub node: Id,
-    /// The last layer that wrote here or below. Whiteouts hide only what earlier ones wrote.
+pub struct DirEntry {
+    pub node: NodeId,
+    /// The last layer that wrote at or below this entry. Whiteouts hide only what earlier layers wrote.
     layer: usize,
 }
 
+/// What an OCI whiteout removes from a folder.
+#[derive(Clone, Copy)]
+pub enum Whiteout<'a> {
+    Name(&'a [u8]),
+    /// Every entry.
+    Opaque,
+}
+
+/// An inode. With hard links, several entries point at the same node.
 pub struct Node {
     pub attributes: Attributes,
     pub content: Content,
@@ -54,169 +65,207 @@ pub struct Node {
 
 pub struct Tree {
     pub nodes: Vec<Node>,
-    spool: File,
-    spooled: u64,
-    entries: usize,
+    content_file: File,
+    content_bytes: u64,
+    entry_count: usize,
     layer: usize,
     pub limit: Limit,
 }
 
 impl Tree {
     pub fn new(limit: Limit) -> Result<Self> {
-        let root = Node { attributes: Attributes::of_root(0o755), content: Content::Folder(BTreeMap::new()) };
-        let spool = tempfile::tempfile().context("create a temporary file")?;
-        Ok(Self { nodes: vec![root], spool, spooled: 0, entries: 0, layer: 0, limit })
+        let root =
+            Node { attributes: Attributes::owned_by_root(0o755), content: Content::Folder(BTreeMap::new()) };
+        let content_file = tempfile::tempfile().context("create a temporary file")?;
+        Ok(Self { nodes: vec![root], content_file, content_bytes: 0, entry_count: 0, layer: 0, limit })
     }
 
     pub fn begin_layer(&mut self) {
         self.layer += 1;
     }
 
-    pub fn store(&mut self, source: impl Read, length: u64) -> Result<Range<u64>> {
-        self.limit.check(self.spooled.saturating_add(length))?;
-        let copied = io::copy(&mut source.take(length), &mut &self.spool)?;
+    /// Appends `length` bytes to the temporary file, and returns their position.
+    pub fn store_content(&mut self, source: impl Read, length: u64) -> Result<Range<u64>> {
+        self.limit.check(self.content_bytes.saturating_add(length))?;
+        let copied = io::copy(&mut source.take(length), &mut &self.content_file)?;
         ensure!(copied == length, "the archive ends too soon");
-        self.spooled += length;
-        Ok(self.spooled - length..self.spooled)
+        self.content_bytes += length;
+        Ok(self.content_bytes - length..self.content_bytes)
     }
 
-    /// Only one reader may be in use at a time, and nothing can be stored after the first.
+    /// Only one reader may be in use at a time, and no content may be stored once a reader was made.
     pub fn reader(&self, range: &Range<u64>) -> Result<io::Take<&File>> {
-        (&self.spool).seek(SeekFrom::Start(range.start))?;
-        Ok((&self.spool).take(range.end - range.start))
+        (&self.content_file).seek(SeekFrom::Start(range.start))?;
+        Ok((&self.content_file).take(range.end - range.start))
     }
 
-    /// Adds a node, in place of whatever is there. A folder over a folder keeps its entries.
+    /// Adds a node, in place of whatever is there. A folder that replaces a folder keeps the old entries.
     pub fn add(&mut self, path: &[u8], node: Node) -> Result<()> {
         match (self.lookup(path)?, &node.content) {
-            (Some(old), Content::Folder(_)) if self.names(old).is_some() => {
+            (Some(old), Content::Folder(_)) if self.entries(old).is_some() => {
                 self.nodes[old].attributes = node.attributes;
-                self.folder(path).map(drop)
+                self.create_folders(path).map(drop)
             }
             _ => {
                 self.nodes.push(node);
-                self.name(path, self.nodes.len() - 1)
+                self.link(path, self.nodes.len() - 1)
             }
         }
     }
 
     pub fn add_hard_link(&mut self, path: &[u8], target: &[u8]) -> Result<()> {
-        let node = self.lookup(target)?.filter(|node| self.names(*node).is_none());
-        self.name(path, node.context("it is a hard link to no file")?)
+        let node = self.lookup(target)?.filter(|node| self.entries(*node).is_none());
+        self.link(path, node.context("it is a hard link to no file")?)
     }
 
-    /// Removes what earlier layers have at `name` in the folder `path`, or at every name.
-    pub fn hide(&mut self, path: &[u8], name: Option<&[u8]>) -> Result<()> {
-        let folder = self.folder(path)?;
-        self.hide_in(folder, name);
+    /// Removes entries of earlier layers from the folder at `path`.
+    pub fn apply_whiteout(&mut self, path: &[u8], whiteout: Whiteout) -> Result<()> {
+        let folder = self.create_folders(path)?;
+        self.apply_whiteout_in(folder, whiteout);
         Ok(())
     }
 
-    fn hide_in(&mut self, folder: Id, only: Option<&[u8]>) {
-        let Content::Folder(names) = &mut self.nodes[folder].content else { return };
-        let chosen = match only {
-            Some(name) => vec![name.to_vec()],
-            None => names.keys().cloned().collect(),
+    fn apply_whiteout_in(&mut self, folder: NodeId, whiteout: Whiteout) {
+        let Content::Folder(entries) = &mut self.nodes[folder].content else { return };
+        let hidden_names = match whiteout {
+            Whiteout::Name(name) => vec![name.to_vec()],
+            Whiteout::Opaque => entries.keys().cloned().collect(),
         };
-        let mut newer = Vec::new();
-        for name in chosen {
-            match names.get(&name) {
-                Some(found) if found.layer == self.layer => newer.push(found.node),
-                _ => drop(names.remove(&name)),
+        let mut kept = Vec::new();
+        for name in hidden_names {
+            match entries.get(&name) {
+                Some(entry) if entry.layer == self.layer => kept.push(entry.node),
+                _ => {
+                    entries.remove(&name);
+                }
             }
         }
-        newer.into_iter().for_each(|node| self.hide_in(node, None));
+        // A folder that the current layer wrote to stays, but may still hold entries of earlier layers.
+        for node in kept {
+            self.apply_whiteout_in(node, Whiteout::Opaque);
+        }
     }
 
-    /// The content of the file at `path`, through any links.
-    pub fn file(&self, path: &[u8]) -> Result<Option<Range<u64>>> {
-        let node = self.resolve(path)?.last().map_or(Some(ROOT), |(_, node)| *node);
+    /// The position of the content of the regular file at `path`. Follows symlinks.
+    pub fn file_content(&self, path: &[u8]) -> Result<Option<Range<u64>>> {
+        let node = last_node(&self.resolve(path)?);
         Ok(match node.map(|node| &self.nodes[node].content) {
             Some(Content::File(range)) => Some(range.clone()),
             _ => None,
         })
     }
 
-    /// The node at `path`, which may itself be a link.
-    pub fn lookup(&self, path: &[u8]) -> Result<Option<Id>> {
+    /// The node at `path`. A symlink in the last segment is not followed.
+    pub fn lookup(&self, path: &[u8]) -> Result<Option<NodeId>> {
         let (parent, name) = split(path);
-        let last = |path| anyhow::Ok(self.resolve(path)?.last().map_or(Some(ROOT), |(_, node)| *node));
-        match name {
-            b"" | b"." | b".." => last(path),
-            _ => Ok(last(parent)?.and_then(|folder| Some(self.names(folder)?.get(name)?.node))),
+        if matches!(name, b"" | b"." | b"..") {
+            return Ok(last_node(&self.resolve(path)?));
         }
+        let folder = last_node(&self.resolve(parent)?);
+        Ok(folder.and_then(|folder| self.child(folder, name)))
     }
 
-    pub fn names(&self, node: Id) -> Option<&BTreeMap<Vec<u8>, Name>> {
+    fn child(&self, folder: NodeId, name: &[u8]) -> Option<NodeId> {
+        Some(self.entries(folder)?.get(name)?.node)
+    }
+
+    /// `None` if the node is not a folder.
+    pub fn entries(&self, node: NodeId) -> Option<&BTreeMap<Vec<u8>, DirEntry>> {
         match &self.nodes[node].content {
-            Content::Folder(names) => Some(names),
+            Content::Folder(entries) => Some(entries),
             _ => None,
         }
     }
 
-    fn name(&mut self, path: &[u8], node: Id) -> Result<()> {
+    /// Gives `node` the name `path`, in place of any entry that is there.
+    fn link(&mut self, path: &[u8], node: NodeId) -> Result<()> {
         let (parent, name) = split(path);
         ensure!(!matches!(name, b"" | b"." | b".."), "it names a folder, and is none");
-        let folder = self.folder(parent)?;
-        self.set(folder, name.into(), node, true)
+        let folder = self.create_folders(parent)?;
+        self.entry_count += 1;
+        self.set_entry(folder, name.into(), node)
     }
 
-    fn set(&mut self, folder: Id, name: Vec<u8>, node: Id, is_new: bool) -> Result<()> {
+    /// The caller counts a new entry in `entry_count` first.
+    fn set_entry(&mut self, folder: NodeId, name: Vec<u8>, node: NodeId) -> Result<()> {
         ensure!(
             name.len() <= NAME_LIMIT && !name.contains(&0),
             "a name is over {NAME_LIMIT} bytes, or holds NUL"
         );
-        self.entries += usize::from(is_new);
-        ensure!(self.entries <= ENTRY_LIMIT, "the image has over {ENTRY_LIMIT} entries");
-        let Content::Folder(names) = &mut self.nodes[folder].content else { bail!("it is below a file") };
-        names.insert(name, Name { node, layer: self.layer });
+        ensure!(self.entry_count <= ENTRY_LIMIT, "the image has over {ENTRY_LIMIT} entries");
+        let Content::Folder(entries) = &mut self.nodes[folder].content else { bail!("it is below a file") };
+        entries.insert(name, DirEntry { node, layer: self.layer });
         Ok(())
     }
 
-    /// Creates the folders that are missing, and marks all on the way as this layer's.
-    fn folder(&mut self, path: &[u8]) -> Result<Id> {
-        self.resolve(path)?.into_iter().try_fold(ROOT, |folder, (name, found)| {
-            let node = found.unwrap_or_else(|| {
-                let content = Content::Folder(BTreeMap::new());
-                self.nodes.push(Node { attributes: Attributes::of_root(0o755), content });
-                self.nodes.len() - 1
-            });
-            self.set(folder, name, node, found.is_none()).map(|()| node)
-        })
+    /// Like `mkdir -p`. Also marks every entry on the way as written by the current layer.
+    fn create_folders(&mut self, path: &[u8]) -> Result<NodeId> {
+        let mut folder = ROOT;
+        for segment in self.resolve(path)? {
+            let node = match segment.node {
+                Some(node) => node,
+                None => {
+                    let content = Content::Folder(BTreeMap::new());
+                    self.nodes.push(Node { attributes: Attributes::owned_by_root(0o755), content });
+                    self.entry_count += 1;
+                    self.nodes.len() - 1
+                }
+            };
+            self.set_entry(folder, segment.name, node)?;
+            folder = node;
+        }
+        Ok(folder)
     }
 
-    /// The names from the root to `path` with all links followed, each with its node if it exists.
-    fn resolve(&self, path: &[u8]) -> Result<Vec<(Vec<u8>, Option<Id>)>> {
-        let segments = |path: &[u8]| path.split(|byte| *byte == b'/').map(Vec::from).collect::<VecDeque<_>>();
-        let (mut ahead, mut links) = (segments(path), 0);
-        let mut walked: Vec<(Vec<u8>, Option<Id>)> = Vec::new();
-        while let Some(name) = ahead.pop_front() {
+    /// The segments from the root to `path`, with all symlinks followed.
+    fn resolve(&self, path: &[u8]) -> Result<Vec<Segment>> {
+        let names_in = |path: &[u8]| path.split(|byte| *byte == b'/').map(Vec::from).collect::<VecDeque<_>>();
+        let mut remaining = names_in(path);
+        let mut resolved = Vec::new();
+        let mut symlinks_followed = 0;
+        while let Some(name) = remaining.pop_front() {
+            if matches!(&name[..], b"" | b".") {
+                continue;
+            }
             if name == b".." {
-                walked.pop().context("it would escape the root")?;
-            } else if !matches!(&name[..], b"" | b".") {
-                let folder = walked.last().map_or(Some(ROOT), |(_, node)| *node);
-                let node = folder.and_then(|folder| Some(self.names(folder)?.get(&name)?.node));
-                if let Some(Content::Link(range)) = node.map(|node| &self.nodes[node].content) {
-                    links += 1;
-                    ensure!(links <= LINK_LIMIT, "its links lead in a circle");
-                    let mut target = vec![0; (range.end - range.start) as usize];
-                    self.spool.read_exact_at(&mut target, range.start)?;
-                    if target.starts_with(b"/") {
-                        walked.clear();
-                    }
-                    ahead = segments(&target).into_iter().chain(ahead).collect();
-                } else {
-                    ensure!(walked.len() < DEPTH_LIMIT, "it is over {DEPTH_LIMIT} folders deep");
-                    walked.push((name, node));
+                resolved.pop().context("it would escape the root")?;
+                continue;
+            }
+            let node = last_node(&resolved).and_then(|folder| self.child(folder, &name));
+            if let Some(Content::Symlink(range)) = node.map(|node| &self.nodes[node].content) {
+                symlinks_followed += 1;
+                ensure!(symlinks_followed <= SYMLINK_LIMIT, "its links lead in a circle");
+                let mut target = vec![0; (range.end - range.start) as usize];
+                self.content_file.read_exact_at(&mut target, range.start)?;
+                if target.starts_with(b"/") {
+                    resolved.clear();
                 }
+                remaining = names_in(&target).into_iter().chain(remaining).collect();
+            } else {
+                ensure!(resolved.len() < DEPTH_LIMIT, "it is over {DEPTH_LIMIT} folders deep");
+                resolved.push(Segment { name, node });
             }
         }
-        Ok(walked)
+        Ok(resolved)
     }
 }
 
-/// A path's folder and its last name.
+/// One name in a resolved path.
+struct Segment {
+    name: Vec<u8>,
+    /// `None` if nothing exists under that name.
+    node: Option<NodeId>,
+}
+
+/// The node that a resolved path leads to, if it exists.
+fn last_node(segments: &[Segment]) -> Option<NodeId> {
+    segments.last().map_or(Some(ROOT), |segment| segment.node)
+}
+
+/// Splits a path into its folder and its last name. Trailing slashes are ignored.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    let path = &path[..path.iter().rposition(|byte| *byte != b'/').map_or(0, |last| last + 1)];
-    path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1))
+    let trimmed_length = path.iter().rposition(|byte| *byte != b'/').map_or(0, |last| last + 1);
+    let path = &path[..trimmed_length];
+    let name_start = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
+    path.split_at(name_start)
 }

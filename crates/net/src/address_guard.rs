@@ -1,5 +1,5 @@
-//! How a worker reaches a host for a sandbox, so that the sandbox's owner cannot reach the worker's
-//! own network.
+//! Protection against server-side request forgery (SSRF). Decides how a worker may reach a host on behalf
+//! of a sandbox, so that the sandbox's owner cannot reach the worker's own network.
 
 use std::net::{IpAddr, Ipv4Addr, ToSocketAddrs};
 use std::sync::LazyLock;
@@ -18,14 +18,15 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
 
 #[derive(Debug, Clone, Default)]
 pub struct AddressGuard {
+    /// The private ranges that sandboxes may reach. They are reached directly, never through the proxy.
     pub allowed_private: Vec<IpNet>,
-    /// An HTTP proxy, for all but those.
+    /// An HTTP proxy for all addresses outside `allowed_private`.
     pub proxy: Option<Url>,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Route {
-    /// The addresses that were judged, which are the ones to connect to.
+    /// The addresses that passed the check. Connect to these, and do not resolve the name again.
     Direct(Vec<IpAddr>),
     Proxy(Url),
 }
@@ -38,11 +39,11 @@ pub enum NoRoute {
     Private,
 }
 
-fn within(ranges: &[IpNet], address: IpAddr) -> bool {
+fn in_ranges(ranges: &[IpNet], address: IpAddr) -> bool {
     let address = match address.to_canonical() {
-        // NAT64 leads to the IPv4 address in its last bytes.
-        IpAddr::V6(six) if six.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
-            Ipv4Addr::from(six.to_bits() as u32).into()
+        // A NAT64 address leads to the IPv4 address in its last four bytes.
+        IpAddr::V6(ipv6) if ipv6.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
+            Ipv4Addr::from(ipv6.to_bits() as u32).into()
         }
         other => other,
     };
@@ -50,21 +51,24 @@ fn within(ranges: &[IpNet], address: IpAddr) -> bool {
 }
 
 impl AddressGuard {
-    /// Takes a name or an address, and blocks while it resolves that.
+    /// Takes a name or an IP address. Blocks while it resolves a name.
     pub fn route(&self, host: &str) -> Result<Route, NoRoute> {
         let found = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
         self.choose(found.map(|address| address.ip()).collect())
     }
 
-    /// A proxy resolves the name again, and is trusted with the names that only it can resolve.
+    /// Chooses the route to a host that resolved to the addresses `found`. A proxy resolves the name again,
+    /// and is trusted with the names that only the proxy can resolve.
     pub fn choose(&self, found: Vec<IpAddr>) -> Result<Route, NoRoute> {
-        let usable = |address: &IpAddr| {
-            self.allows(*address) && (self.proxy.is_none() || within(&self.allowed_private, *address))
+        let is_direct = |address: &IpAddr| {
+            self.allows(*address) && (self.proxy.is_none() || in_ranges(&self.allowed_private, *address))
         };
-        let mut direct: Vec<_> = found.iter().copied().filter(usable).collect();
+        let mut direct: Vec<_> = found.iter().copied().filter(is_direct).collect();
         direct.sort_by_key(IpAddr::is_ipv6);
+        if !direct.is_empty() {
+            return Ok(Route::Direct(direct));
+        }
         match &self.proxy {
-            _ if !direct.is_empty() => Ok(Route::Direct(direct)),
             Some(proxy) if found.iter().all(|address| self.allows(*address)) => {
                 Ok(Route::Proxy(proxy.clone()))
             }
@@ -74,7 +78,7 @@ impl AddressGuard {
     }
 
     fn allows(&self, address: IpAddr) -> bool {
-        !within(&NOT_PUBLIC, address) || within(&self.allowed_private, address)
+        !in_ranges(&NOT_PUBLIC, address) || in_ranges(&self.allowed_private, address)
     }
 }
 
@@ -120,10 +124,10 @@ mod tests {
 
         #[test]
         fn what_the_standard_library_calls_local_is_refused_in_both_spellings(first in prop::sample::select(&[10u8, 127, 169, 172, 192][..]), rest: [u8; 3]) {
-            let four = Ipv4Addr::new(first, rest[0], rest[1], rest[2]);
-            let allowed = AddressGuard::default().allows(four.into());
-            prop_assert!(!(allowed && (four.is_private() || four.is_loopback() || four.is_link_local())));
-            prop_assert_eq!(AddressGuard::default().allows(four.to_ipv6_mapped().into()), allowed);
+            let ipv4 = Ipv4Addr::new(first, rest[0], rest[1], rest[2]);
+            let allowed = AddressGuard::default().allows(ipv4.into());
+            prop_assert!(!(allowed && (ipv4.is_private() || ipv4.is_loopback() || ipv4.is_link_local())));
+            prop_assert_eq!(AddressGuard::default().allows(ipv4.to_ipv6_mapped().into()), allowed);
         }
     }
 }

@@ -1,12 +1,14 @@
 //! Domain names in their normal form.
 
-/// In lowercase ASCII and without a final dot; `None` if it is no domain or wildcard.
+/// The domain in lowercase ASCII, without a final dot. `None` unless `text` is a domain or a `*.` wildcard.
 pub fn normal_domain(text: &str) -> Option<String> {
     let text = text.trim();
     let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
-    let url::Host::Domain(name) = url::Host::parse(name).ok().filter(|_| !name.contains('%'))? else {
+    // The URL parser would decode percent escapes.
+    if name.contains('%') {
         return None;
-    };
+    }
+    let url::Host::Domain(name) = url::Host::parse(name).ok()? else { return None };
     let name = name.strip_suffix('.').unwrap_or(&name);
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
@@ -15,7 +17,7 @@ pub fn normal_domain(text: &str) -> Option<String> {
     (name.len() <= 253 && name.split('.').all(is_label)).then(|| format!("{wildcard}{name}"))
 }
 
-/// Each once, in the order given. Those that are no domain are left out.
+/// Normalizes a list and keeps its order. Duplicates and invalid domains are left out.
 pub fn normal_domains(domains: &[String]) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
     domains

@@ -11,7 +11,7 @@ use hyper::header::{CONNECTION, HeaderValue, UPGRADE};
 use hyper::{HeaderMap, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 
-/// Requests go through the first result for as long as the second is driven.
+/// Starts an HTTP/1 client on `stream`. The returned sender works only while the returned future is polled.
 pub async fn connect<B>(
     stream: impl Duplex + 'static,
 ) -> Result<(SendRequest<B>, impl Future<Output = ()> + Send + 'static)>
@@ -20,33 +20,40 @@ where
 {
     let (sender, connection) =
         Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
-    Ok((sender, async { drop(connection.with_upgrades().await) }))
+    Ok((sender, async {
+        connection.with_upgrades().await.ok();
+    }))
 }
 
-/// After an upgrade, such as to a WebSocket, the second result carries the connection's bytes.
+/// Sends `request` and returns its response. After an upgrade, such as to a WebSocket, also returns a future
+/// that relays the connection's bytes.
 pub async fn forward<B: Body + 'static>(
     sender: &mut SendRequest<B>,
     mut request: Request<B>,
 ) -> Result<(Response<Incoming>, Option<BoxFuture<'static, ()>>)> {
     let client = hyper::upgrade::on(&mut request);
-    keep_end_to_end(request.headers_mut());
+    remove_hop_by_hop_headers(request.headers_mut());
     *request.version_mut() = Version::HTTP_11;
     let mut response = sender.send_request(request).await?;
-    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+    let is_upgrade = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+    if !is_upgrade {
         response.headers_mut().remove(UPGRADE);
     }
-    keep_end_to_end(response.headers_mut());
-    let server =
-        (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| hyper::upgrade::on(&mut response));
-    let tunnel = async move |server: hyper::upgrade::OnUpgrade| {
+    remove_hop_by_hop_headers(response.headers_mut());
+    if !is_upgrade {
+        return Ok((response, None));
+    }
+    let server = hyper::upgrade::on(&mut response);
+    let tunnel = async move {
         if let Ok((client, server)) = futures::future::try_join(client, server).await {
             relay(&mut TokioIo::new(client), &mut TokioIo::new(server)).await.ok();
         }
     };
-    Ok((response, server.map(|server| Box::pin(tunnel(server)) as _)))
+    Ok((response, Some(Box::pin(tunnel))))
 }
 
-fn keep_end_to_end(headers: &mut HeaderMap) {
+/// Keeps the headers that an upgrade needs.
+fn remove_hop_by_hop_headers(headers: &mut HeaderMap) {
     for name in ["connection", "keep-alive", "proxy-connection"] {
         headers.remove(name);
     }

@@ -1,5 +1,5 @@
-//! TCP keepalives. They keep a balancer or a firewall from forgetting a quiet connection, and end one
-//! whose peer has vanished.
+//! TCP keepalives. They keep a load balancer or a firewall from dropping an idle connection, and end a
+//! connection whose peer has vanished.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,4 @@
-//! Network plumbing that the roles share.
+//! Networking code that the API and the worker share.
 
 pub mod address_guard;
 pub mod domains;

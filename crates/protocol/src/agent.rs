@@ -1,6 +1,6 @@
 //! The messages between worker and agent.
 //!
-//! The worker writes [`GREETING`], and the agent does once it has booted. From then on the byte
+//! The worker writes [`GREETING`], and the agent writes it too once it has booted. From then on the byte
 //! stream is multiplexed, and the worker opens one channel per [`Request`].
 
 use std::time::{Duration, SystemTime};
@@ -16,9 +16,9 @@ pub const GREETING: &[u8; 8] = b"berm/1\r\n";
 pub const VSOCK_PORT: u32 = 1024;
 /// Where an App's server listens.
 pub const SERVER_PORT: u16 = 3000;
-/// The first of these that an image has runs its commands.
+/// Commands run in the first of these shells that the image has.
 pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
-/// An image's `ENV`: `NAME=value`, each ended by NUL.
+/// The file with an image's `ENV` variables: `NAME=value`, each ended by NUL.
 pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
 
 /// Where the agent finds the cgroup2 tree under which it puts each command.
@@ -27,13 +27,13 @@ pub const CGROUP_DIR: &str = "/run/berm/cgroup";
 pub const OOM_COUNTER: &str = "/run/berm/oom";
 /// The agent's folder on the volume, outside the overlay.
 pub const STATE_DIR: &str = "/run/berm/state";
-/// Has a folder for the Environment, and in that one for each of its Sessions.
+/// Has a folder for the Environment, with a subfolder for each of its Sessions.
 pub const SESSIONS_DIR: &str = "/run/berm/state/sessions";
 pub const MCP_CONFIG: &str = "/run/berm/mcp.json";
-/// Where the agent finds the `/run` of the image and the volume, which the one in memory covers.
+/// Where the agent finds the `/run` of the image and the volume, which the in-memory `/run` hides.
 pub const STORED_RUN_DIR: &str = "/run/berm/private/run";
 
-/// The longest patch.
+/// The largest patch, in bytes.
 pub const PATCH_LIMIT: usize = 64 << 20;
 /// How many changed files a diff lists.
 pub const DIFF_FILE_LIMIT: usize = 50_000;
@@ -44,9 +44,9 @@ pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
 pub enum Request {
     /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
     Prepare(Prepare),
-    /// Goes through a `Prepare` and an [`Edit::Seed`] on a scratch volume, and leaves nothing of them.
+    /// Runs a `Prepare` and an [`Edit::Seed`] on a scratch volume as a warm-up, and leaves no trace of them.
     WarmUp(Prepare),
-    /// Sets the clock and reseeds the kernel's generator, after the guest has stood still.
+    /// Sets the clock and reseeds the kernel's generator, after the guest was paused.
     Refresh {
         now: SystemTime,
         entropy: [u8; 32],
@@ -62,39 +62,41 @@ pub enum Request {
     HasRunningProcesses,
     /// Ends every process that commands left behind.
     EndProcesses,
-    /// Flushes the volume. Answered by [`Reply::Written`]. A container only gets ready for the worker to
-    /// do so, and answers [`Reply::Done`].
+    /// Flushes the volume. Answered by [`Reply::Written`]. In a container the worker does the flush, so the
+    /// agent only prepares for it, and answers [`Reply::Done`].
     Flush,
     /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
-    /// [`Input::Thaw`]. A second `Done` confirms that it held all the while. A container only
-    /// gets ready for the worker to do so.
+    /// [`Input::Thaw`]. A second `Done` confirms that the freeze held throughout. In a container the
+    /// worker does the freeze, so the agent only prepares for it.
     Freeze,
-    /// Brings the diff base up to date with the working folder. A container first asks, with
-    /// [`Reply::Ready`], for the paths that were [touched](berm_sandbox_os::write_tracker).
+    /// Brings the diff base up to date with the working folder. In a container the agent first asks, with
+    /// [`Reply::Ready`], for the written paths that the worker's `WriteTracker` has recorded.
     Rebase,
     /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
-    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. These named values are masked
-    /// in paths and content, which cannot be done once they are in a patch.
+    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. The argument has the name and
+    /// value of each Secret to mask in paths and content. They cannot be masked once they are in a patch.
     Diff(Vec<(String, String)>),
-    /// Its answers end with [`Reply::Done`].
+    /// Reads from the working folder. The replies end with [`Reply::Done`].
     Query(Query),
-    /// Answered by [`Reply::Count`]: of a file's bytes, or of an archive's files.
+    /// Answered by [`Reply::Count`], with the bytes in a file or the number of files in an archive.
     Edit(Edit),
-    /// Answered by [`Reply::NetworkRequest`] once the guest has one. The channel is then that wish's stream.
+    /// Answered by [`Reply::NetworkRequest`] once the guest makes a DNS lookup or a connection. The channel
+    /// is then the byte stream of that network request.
     NextNetworkRequest,
-    /// Starts the App's server. An earlier one must have ended.
+    /// Starts the App's server. Any earlier server must have ended.
     StartServer(Exec),
     EndServer,
-    /// Answered by [`Reply::Server`], with what it has printed since the last time.
+    /// Answered by [`Reply::Server`], with what the server has printed since the last such request.
     ServerOutput,
     /// After [`Reply::Ready`], the channel is a connection to [`SERVER_PORT`]. The answer is
-    /// [`Reply::Server`] if none could be made.
+    /// [`Reply::Server`] if the connection failed.
     Connect,
-    /// After [`Reply::Ready`], the channel is a byte stream that carries another: [`Input`] one way,
+    /// After [`Reply::Ready`], the channel is a byte stream that carries a nested channel: [`Input`] one way,
     /// and [`Reply::Output`] up to a [`Reply::Exit`] the other.
     Terminal(Exec, Size),
 }
 
+/// What the agent needs to turn a guest into one particular sandbox.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Prepare {
     pub now: SystemTime,
@@ -113,9 +115,9 @@ pub struct Prepare {
     pub volatile_tmp: bool,
     /// Whether diffs of `workdir` will be asked for.
     pub is_diffed: bool,
-    /// Whether the volume is as a checkpoint has it, and not as an earlier guest left it.
+    /// Whether the volume equals a checkpoint, as opposed to being left over from an earlier guest.
     pub is_checkpoint: bool,
-    /// The certificate, as PEM, under which the worker adds credentials.
+    /// The PEM certificate of the egress authority, which the worker uses to add credentials to requests.
     pub authority: Option<String>,
 }
 
@@ -124,7 +126,7 @@ pub struct Prepare {
 pub struct TaskLimits {
     /// A command with more processes than this is ended as a fork bomb.
     pub command_processes: usize,
-    /// So is a command with more threads than this, counting the first of each process.
+    /// A command with more threads than this, main threads included, is also ended as a fork bomb.
     pub command_threads: usize,
     /// The kernel refuses the whole sandbox more threads than this.
     pub sandbox_threads: usize,
@@ -151,42 +153,47 @@ pub struct User {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Exec {
-    /// Run by `bash`, or by `sh` in an image without that.
+    /// Run by `bash`, or by `sh` in an image without `bash`.
     pub script: String,
     pub env: Vec<(String, String)>,
     /// Relative to the working folder.
     pub cwd: String,
     /// Whether standard input follows, as [`Input::Data`] up to an [`Input::End`].
     pub takes_input: bool,
-    /// A folder to create and a file to write first.
+    /// A folder to create before the process starts.
     pub folder: Option<String>,
+    /// The path and content of a file to write before the process starts.
     pub file: Option<(String, String)>,
     pub timeout: Duration,
     /// Standard output and error past this many bytes are read and dropped.
     pub output_limit: usize,
-    /// Whether the process may use the volume's reserve.
+    /// Whether the process may use the space that the agent reserves on the volume.
     pub use_reserve: bool,
     pub role: Role,
 }
 
+/// Which user a process runs as, and with what access.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     #[default]
     User,
-    /// The user, with access to the server's files.
+    /// The sandbox's user, with access to the files of the App's server.
     UserWithServerAccess,
-    /// Another user, with access to the first one's files. Commands cannot look into its processes.
+    /// A separate user for the App's server, with access to the files of the sandbox's user. Commands
+    /// cannot inspect its processes.
     Server,
-    /// The user, at a terminal that is standard input.
+    /// The sandbox's user, with a terminal as standard input.
     Terminal,
 }
 
+/// The size of a terminal.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Size {
     pub columns: u16,
     pub rows: u16,
 }
 
+/// What the worker sends on a channel after its [`Request`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Input {
     /// Ends the process and all its descendants.
@@ -219,19 +226,22 @@ pub enum Reply {
         files: Vec<(String, Change)>,
         more: bool,
     },
-    /// The changes are listed, but the patch that was sent is not whole, for this reason.
+    /// The changes are listed, but the patch that was sent is incomplete. Holds the reason.
     NoPatch(String),
 }
 
 impl From<anyhow::Error> for Reply {
     fn from(error: anyhow::Error) -> Self {
-        error.downcast().map_or_else(|error| Self::Failed(format!("{error:#}")), Self::Refused)
+        match error.downcast() {
+            Ok(refused) => Self::Refused(refused),
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Exit {
-    /// The exit code, or 128 + N after signal N, and the limit that led to it, if one did.
+    /// The exit code, or 128 + N after signal N, and the limit that caused the exit, if any.
     Code(u8, Option<Limit>),
     TimedOut,
     Killed,
@@ -248,10 +258,11 @@ pub enum Limit {
 pub enum Written {
     Nothing,
     Something,
-    /// An I/O or filesystem error. Its contents cannot be trusted from here on.
+    /// An I/O or filesystem error. The volume's contents cannot be trusted from here on.
     Damaged,
 }
 
+/// How a file in a diff changed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     Added,
@@ -259,12 +270,12 @@ pub enum Change {
     Deleted,
 }
 
-/// What the guest wants. Each comes with a stream.
+/// A guest's attempt to use the network. Each comes with a byte stream.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum NetworkRequest {
-    /// A byte on the stream says that the name exists, and its end that it does not.
+    /// A DNS lookup. The worker writes one byte to the stream if the name exists, and otherwise closes it.
     Lookup(String),
-    /// To the name that was looked up, or to an address.
+    /// A TCP connection. `host` is the name that the guest looked up, or else an IP address.
     Connect { host: String, port: u16 },
     /// A connection was past the limit, and has been reset.
     Overflow,

@@ -5,24 +5,26 @@ use std::io::{self, BufRead, BufReader};
 
 use serde::{Deserialize, Serialize};
 
-/// The most text that is read as JSON, and the most that is written to an App.
+/// The largest file, in bytes, that is returned as text in JSON, or written to an App.
 pub const FILE_LIMIT: u64 = 1 << 20;
+/// How many matching lines a search returns for each file.
 pub const MATCHES_PER_FILE: usize = 20;
+/// How many characters of a matching line a search returns.
 pub const MATCH_CHARS: usize = 300;
 
-/// Changes nothing.
+/// A read-only request.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Query {
     /// Answered by a `Found` for each file.
     List(Listing),
-    /// Answered by `File`, then any content as `Output`.
+    /// Answered by `File`, then any content as `Output`. `unless` has the tags of `If-None-Match`.
     Read { path: String, part: Part, unless: Vec<String> },
     /// Answered by a tar.zst as `Output`.
     /// An empty path is the whole working folder.
     Export { path: String },
 }
 
-/// If the agent answers `Ready`, the content follows as `Data` up to an `End`.
+/// A request that changes files. If the agent answers `Ready`, the content follows as `Data` up to an `End`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Edit {
     Write {
@@ -38,20 +40,22 @@ pub enum Edit {
     },
     Import {
         replace: bool,
-        /// Whether new files get the present time, as changed ones always do.
+        /// Whether new files get the current time as their modification time. Changed files always do.
         touch: bool,
     },
-    /// Imports a template, reserved names and all, unless the volume has had one.
+    /// Imports a template, reserved names included, unless a template was already applied to the volume.
     Seed,
 }
 
-/// Each is a list of SHA-256 hashes in hex, in which `*` stands for any. Jobs store this as JSON.
+/// The preconditions of an edit. Each is a list of SHA-256 hashes in hex, in which `*` matches any hash.
+/// Jobs store this struct as JSON.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Conditions {
     pub if_match: Option<Vec<String>>,
     pub if_none_match: Option<Vec<String>>,
 }
 
+/// Whether any of `tags` matches a file's hash. `sha256` is `None` for a missing file, which matches no tag.
 pub fn lists(tags: &[String], sha256: Option<&str>) -> bool {
     sha256.is_some_and(|sha256| tags.iter().any(|tag| tag == "*" || tag == sha256))
 }
@@ -63,11 +67,12 @@ impl Conditions {
     }
 }
 
+/// Which part of a file to read, and in what form.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Part {
     Bytes,
     Text,
-    /// Counted from 1. The last is included.
+    /// The first and last line, both included and counted from 1.
     Lines(u64, u64),
 }
 
@@ -75,10 +80,11 @@ pub enum Part {
 pub struct FileInfo {
     pub size: u64,
     pub sha256: [u8; 32],
-    /// `None` if it is not UTF-8.
+    /// `None` if the file is not UTF-8.
     pub line_count: Option<u64>,
 }
 
+/// A request for one page of a list of files.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Listing {
     /// Empty for the whole working folder.
@@ -87,7 +93,7 @@ pub struct Listing {
     pub search: Option<Search>,
     pub by_size: bool,
     pub reversed: bool,
-    /// The size and path of the last file of the page before.
+    /// The size and path of the last file of the previous page.
     pub after: Option<(u64, String)>,
     pub limit: usize,
 }
@@ -98,15 +104,17 @@ pub enum Search {
     Pattern(String),
 }
 
+/// A file in a listing.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Found {
     pub path: String,
     pub size: u64,
     pub match_count: u64,
-    /// Each with its line's number.
+    /// The number and text of each matching line.
     pub matches: Vec<(u64, String)>,
 }
 
+/// Why a request was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Refusal {
     InvalidPath,
@@ -122,7 +130,7 @@ pub enum Refusal {
     TooManyConnections,
 }
 
-/// What a client is told.
+/// A refusal, with the message for the client.
 #[derive(Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refused {
@@ -136,7 +144,7 @@ impl Refusal {
     }
 }
 
-/// Reads both from where they stand.
+/// Compares two files, reading each from its current position.
 pub fn have_same_content(one: &File, other: &File) -> io::Result<bool> {
     let size = |file: &File| file.metadata().as_ref().map(Metadata::len).ok();
     if size(one) != size(other) {

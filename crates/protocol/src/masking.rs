@@ -2,29 +2,34 @@
 
 use crate::link::PIECE_BYTES;
 
-/// A line of a longer value is also masked by itself from this length on, because Git and other
-/// tools put signs and numbers between the lines.
-const LINE_BYTES: usize = 8;
+/// Each line of a multi-line value that is at least this long is also masked by itself, because Git and
+/// other tools put markers and line numbers between the lines.
+const MIN_LINE_BYTES: usize = 8;
+/// How many lines of one value are masked by themselves.
+const LINE_LIMIT: usize = 100;
 
-/// One value, matched by the Knuth-Morris-Pratt method, whose state is just what must be held back.
-struct Needle {
+/// One value to mask, matched with the Knuth-Morris-Pratt algorithm.
+struct Pattern {
     label: String,
     bytes: Vec<u8>,
     /// For each prefix, the length of its longest proper suffix that is a prefix too.
     fallback: Vec<usize>,
+    /// The length of the partial match at the end of the output so far. That many bytes must be held back.
     matched: usize,
 }
 
-impl Needle {
+impl Pattern {
     fn new(name: &str, value: &str) -> Self {
-        let mut needle =
+        let mut pattern =
             Self { label: format!("[secret:{name}]"), bytes: value.into(), fallback: vec![0], matched: 0 };
         for byte in value.bytes().skip(1) {
-            needle.fallback.push(needle.step(needle.fallback[needle.fallback.len() - 1], byte));
+            let previous = pattern.fallback[pattern.fallback.len() - 1];
+            pattern.fallback.push(pattern.step(previous, byte));
         }
-        needle
+        pattern
     }
 
+    /// The length of the partial match after `byte`, given its length before.
     fn step(&self, mut matched: usize, byte: u8) -> usize {
         while matched > 0 && self.bytes[matched] != byte {
             matched = self.fallback[matched - 1];
@@ -33,64 +38,76 @@ impl Needle {
     }
 }
 
+/// A complete match of a pattern. Longer matches compare as greater. The default stands for no match.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Match {
+    length: usize,
+    pattern_index: usize,
+}
+
 #[derive(Default)]
 pub struct Masker {
-    needles: Vec<Needle>,
-    /// What may yet turn out to be part of a value.
+    patterns: Vec<Pattern>,
+    /// Output that is held back, because it may yet turn out to be part of a value.
     held: Vec<u8>,
-    /// For each held byte: the length and number of the longest needle found to start there.
-    starts: Vec<(usize, usize)>,
-    /// How many of the held bytes lie under a label that was given out already.
+    /// For each held byte, the longest match that starts there.
+    starts: Vec<Match>,
+    /// How many of the held bytes belong to a match whose label was already returned.
     covered: usize,
 }
 
 impl Masker {
     pub fn new<'a>(secrets: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
-        let mut needles = Vec::new();
+        let mut patterns = Vec::new();
         for (name, value) in secrets {
-            let lines = value.lines().map(str::trim).filter(|line| line.len() >= LINE_BYTES).take(100);
+            let lines =
+                value.lines().map(str::trim).filter(|line| line.len() >= MIN_LINE_BYTES).take(LINE_LIMIT);
             let mut forms: Vec<_> =
                 [value, value.trim()].into_iter().chain(lines).filter(|form| !form.is_empty()).collect();
             forms.dedup();
-            needles.extend(forms.into_iter().map(|form| Needle::new(name, form)));
+            patterns.extend(forms.into_iter().map(|form| Pattern::new(name, form)));
         }
-        Self { needles, ..Self::default() }
+        Self { patterns, ..Self::default() }
     }
 
-    /// Whether it has no value to mask.
+    /// Whether there is no value to mask.
     pub fn is_empty(&self) -> bool {
-        self.needles.is_empty()
+        self.patterns.is_empty()
     }
 
-    /// Returns what is sure by now.
+    /// Takes the next piece of output. Returns the masked output that later pieces can no longer change.
     pub fn push(&mut self, piece: &[u8]) -> Vec<u8> {
-        if self.needles.is_empty() {
+        if self.patterns.is_empty() {
             return piece.into();
         }
-        let first = self.held.len();
+        let piece_start = self.held.len();
         self.held.extend(piece);
-        self.starts.resize(self.held.len(), (0, 0));
-        for (number, needle) in self.needles.iter_mut().enumerate() {
-            for (end, byte) in (first + 1..).zip(piece) {
-                needle.matched = needle.step(needle.matched, *byte);
-                if needle.matched == needle.bytes.len() {
-                    let start = &mut self.starts[end - needle.matched];
-                    *start = (needle.matched, number).max(*start);
-                    needle.matched = needle.fallback[needle.matched - 1];
+        self.starts.resize(self.held.len(), Match::default());
+        for (pattern_index, pattern) in self.patterns.iter_mut().enumerate() {
+            for (end, byte) in (piece_start + 1..).zip(piece) {
+                pattern.matched = pattern.step(pattern.matched, *byte);
+                if pattern.matched == pattern.bytes.len() {
+                    let found = Match { length: pattern.matched, pattern_index };
+                    let longest = &mut self.starts[end - found.length];
+                    *longest = found.max(*longest);
+                    pattern.matched = pattern.fallback[pattern.matched - 1];
                 }
             }
         }
-        self.release(self.held.len() - self.needles.iter().map(|needle| needle.matched).max().unwrap_or(0))
+        let longest_partial_match = self.patterns.iter().map(|pattern| pattern.matched).max().unwrap_or(0);
+        self.release(self.held.len() - longest_partial_match)
     }
 
-    /// For output that has really ended, after which another may begin. Of one that was cut, what is
-    /// held must be dropped.
+    /// Ends the output and returns what was held back. The masker is then ready for another output. If the
+    /// output was truncated, the caller must drop the result, which may be the start of a value.
     pub fn finish(&mut self) -> Vec<u8> {
-        self.needles.iter_mut().for_each(|needle| needle.matched = 0);
+        for pattern in &mut self.patterns {
+            pattern.matched = 0;
+        }
         self.release(self.held.len())
     }
 
-    /// For output that is all there, or was `cut` where it ends.
+    /// Masks a whole output at once. `cut` says that the output was truncated at its end.
     pub fn mask(&mut self, output: &[u8], cut: bool) -> Vec<u8> {
         let mut masked = Vec::with_capacity(output.len());
         for piece in output.chunks(PIECE_BYTES) {
@@ -103,11 +120,14 @@ impl Masker {
         masked
     }
 
+    /// Removes the first `count` held bytes, and returns them with each match replaced by its label.
     fn release(&mut self, count: usize) -> Vec<u8> {
         let mut released = Vec::with_capacity(count);
-        for (byte, (length, number)) in self.held.drain(..count).zip(self.starts.drain(..count)) {
+        for (byte, Match { length, pattern_index }) in
+            self.held.drain(..count).zip(self.starts.drain(..count))
+        {
             if length > self.covered {
-                released.extend(self.needles[number].label.as_bytes());
+                released.extend(self.patterns[pattern_index].label.as_bytes());
                 self.covered = length;
             }
             match self.covered {

@@ -1,10 +1,11 @@
-//! Which paths in a working folder the API serves. The API applies these rules to what a client
-//! names, and the agent again to where that leads.
+//! Which paths in a working folder the API serves. The API applies these rules to the path that a client
+//! names, and the agent applies them again to the path that it resolves to.
 
 use crate::files::{Refusal, Refused};
 
-const PATH_BYTES: usize = 4000;
-const NAME_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 4000;
+const MAX_NAME_BYTES: usize = 255;
+/// The folder of an App that holds the guide for agents. The API refuses writes to it.
 pub const READ_ONLY: &str = ".agents/skills/judt-apps";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -16,17 +17,19 @@ pub enum Access {
 /// Names that hold an App's runtime, dependencies, credentials or Git's own files.
 pub fn is_reserved(name: &[u8]) -> bool {
     matches!(name, b".celld" | b".dev.vars" | b".env" | b"node_modules" | b"dist" | b".cache")
-        // Git refuses to commit it in any case.
+        // Git refuses to commit this name, whether in uppercase or lowercase.
         || name.eq_ignore_ascii_case(b".git")
         || name.starts_with(b".env.")
         || name.starts_with(b".dev.vars.")
 }
 
+/// The names in a path, without empty segments and `.`.
 pub fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|segment| !matches!(*segment, b"" | b"."))
 }
 
-/// A byte that is not UTF-8 shows as U+FFFD and its two hex digits, so that names stay apart.
+/// A path as text. A byte that is not UTF-8 shows as U+FFFD and its two hex digits, so that different
+/// names stay distinct.
 pub fn text_of(path: &[u8]) -> String {
     let mut text = String::with_capacity(path.len());
     for chunk in path.utf8_chunks() {
@@ -36,22 +39,26 @@ pub fn text_of(path: &[u8]) -> String {
     text
 }
 
+/// Refuses a path that is malformed, too long, or could lead out of the working folder.
 pub fn check_form(path: &[u8]) -> Result<(), Refused> {
-    let has = |fault: fn(&[u8]) -> bool| path.split(|byte| *byte == b'/').any(fault);
-    let fault = match () {
-        () if path.starts_with(b"/") => "begins with `/`; paths are relative to the working folder",
-        () if has(<[u8]>::is_empty) => "has an empty segment",
-        () if has(|segment| segment == b"..") => "has a `..` segment",
-        () if path.contains(&0) => "holds NUL",
-        () if path.len() > PATH_BYTES || has(|segment| segment.len() > NAME_BYTES) => {
-            "is over 4,000 bytes, or has a name over 255"
-        }
-        () => return Ok(()),
+    let any_segment = |test: fn(&[u8]) -> bool| path.split(|byte| *byte == b'/').any(test);
+    let fault = if path.starts_with(b"/") {
+        "begins with `/`; paths are relative to the working folder"
+    } else if any_segment(<[u8]>::is_empty) {
+        "has an empty segment"
+    } else if any_segment(|segment| segment == b"..") {
+        "has a `..` segment"
+    } else if path.contains(&0) {
+        "holds NUL"
+    } else if path.len() > MAX_PATH_BYTES || any_segment(|segment| segment.len() > MAX_NAME_BYTES) {
+        "is over 4,000 bytes, or has a name over 255"
+    } else {
+        return Ok(());
     };
     Err(Refusal::InvalidPath.because(format!("The path {fault}.")))
 }
 
-/// The rules that only Apps have.
+/// Refuses reserved names, and writes to [`READ_ONLY`]. These rules apply only to Apps.
 pub fn check_guards(path: &[u8], access: Access) -> Result<(), Refused> {
     if let Some(name) = segments(path).find(|name| is_reserved(name)) {
         let name = String::from_utf8_lossy(name);

@@ -14,7 +14,7 @@ use crate::files::{Query, Refusal, Refused};
 /// What the API sends on a connection that is between calls.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Checks that a connection which was idle still works. The worker sends it back.
+    /// Checks that a connection which was idle still works. The worker replies with `Ping`.
     Ping,
     Call(Call),
 }
@@ -28,9 +28,9 @@ pub struct Call {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Operation {
     Files(Query),
-    /// Answered by `Output`, and then a `Count` of 1 if that was cut or 0 if not.
+    /// Answered by `Output`, and then a `Count` of 1 if the output was truncated or 0 if not.
     Git(GitMode),
-    /// A running Run's output from `offset` on. With `follow` it goes on until the Run ends.
+    /// A running Run's output from `offset` on. With `follow` the output continues until the Run ends.
     Output {
         run: RunId,
         offset: u64,

@@ -22,33 +22,35 @@ use tar::{EntryType, Header};
 use crate::https::Https;
 
 const ENTRY_LIMIT: usize = 500_000;
-const BRANCHES: &str = "+refs/heads/*:refs/remotes/origin/*";
+const BRANCHES_REFSPEC: &str = "+refs/heads/*:refs/remotes/origin/*";
 
 pub struct Limits {
     pub address_guard: AddressGuard,
-    /// Of the download, and of the files.
+    /// The size limit in MiB, which applies to the download and, separately, to the files.
     pub mib: u64,
-    /// Where to work.
+    /// The folder for temporary files.
     pub folder: std::path::PathBuf,
 }
 
-/// Returns a tar archive of the working folder, with its `.git`. Blocks until then, or until
-/// `interrupt` is set.
+/// Returns a tar archive of the working folder, with its `.git`. Blocks until the clone is done, or
+/// until `interrupt` is set.
 pub fn clone(source: &Source, limits: &Limits, interrupt: &AtomicBool) -> Result<File> {
     let folder = tempfile::tempdir_in(&limits.folder)?;
-    let (repository, url) = (crate::init(folder.path())?, url::Url::parse(&source.url)?);
+    let repository = crate::init(folder.path())?;
+    let url = url::Url::parse(&source.url)?;
     let https = Https::new(limits.address_guard.clone(), limits.mib)?;
     let fetched = fetch(&repository, url.as_str(), https.clone(), interrupt);
-    // gix wraps the cause in several layers of its own.
-    let default_branch = fetched.map_err(|error| https.fault().map_or(error, anyhow::Error::msg))?;
+    // The HTTPS client's own error is clearer, because gix wraps the cause in several layers.
+    let default_branch = fetched.map_err(|error| https.first_error().map_or(error, anyhow::Error::msg))?;
 
-    let mut config = format!("[remote \"origin\"]\n\turl = \"{url}\"\n\tfetch = {BRANCHES}\n");
+    let mut config = format!("[remote \"origin\"]\n\turl = \"{url}\"\n\tfetch = {BRANCHES_REFSPEC}\n");
     let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile_in(&limits.folder)?));
-    if let Some((commit, branch)) =
-        choose(&repository, source.reference.as_deref(), default_branch.as_deref())?
-    {
-        count_entries(&repository, repository.find_commit(commit)?.tree_id()?.detach())?;
-        pack_files(&repository, &crate::point_at(&repository, commit, branch)?, limits.mib, &mut archive)?;
+    let checkout = choose_checkout(&repository, source.reference.as_deref(), default_branch.as_deref())?;
+    if let Some(Checkout { commit, branch }) = checkout {
+        let root_tree = repository.find_commit(commit)?.tree_id()?.detach();
+        check_tree_size(&repository, root_tree)?;
+        let index = crate::set_head_and_index(&repository, commit, branch)?;
+        pack_files(&repository, &index, limits.mib, &mut archive)?;
         if let Some(branch) = branch.map(|branch| branch.replace('"', "\\\"")) {
             config +=
                 &format!("[branch \"{branch}\"]\n\tremote = origin\n\tmerge = \"refs/heads/{branch}\"\n");
@@ -64,7 +66,7 @@ pub fn clone(source: &Source, limits: &Limits, interrupt: &AtomicBool) -> Result
 
 /// Fetches all branches and tags, and returns the name of the default branch.
 fn fetch(repository: &Repository, url: &str, https: Https, interrupt: &AtomicBool) -> Result<Option<String>> {
-    let remote = repository.remote_at(url)?.with_refspecs([BRANCHES], Direction::Fetch)?;
+    let remote = repository.remote_at(url)?.with_refspecs([BRANCHES_REFSPEC], Direction::Fetch)?;
     let remote = remote.with_fetch_tags(gix::remote::fetch::Tags::All);
     let transport = connect_http(https, gix::url::parse(url)?, gix_transport::Protocol::V2, false);
     let options =
@@ -81,12 +83,18 @@ fn fetch(repository: &Repository, url: &str, https: Https, interrupt: &AtomicBoo
     Ok(default_branch)
 }
 
-/// The commit to check out, and its branch unless it is a tag's. `None` for an empty repository.
-fn choose<'a>(
+struct Checkout<'a> {
+    commit: ObjectId,
+    /// `None` for a tag, which is checked out with a detached HEAD.
+    branch: Option<&'a str>,
+}
+
+/// Finds the branch or tag `wanted`, or else the `default` branch. Returns `None` for an empty repository.
+fn choose_checkout<'a>(
     repository: &Repository,
     wanted: Option<&'a str>,
     default: Option<&'a str>,
-) -> Result<Option<(ObjectId, Option<&'a str>)>> {
+) -> Result<Option<Checkout<'a>>> {
     let Some(name) = wanted.or(default) else {
         ensure!(
             repository.references()?.all()?.next().is_none(),
@@ -95,18 +103,20 @@ fn choose<'a>(
         return Ok(None);
     };
     let find = |full: String| Some(repository.find_reference(&*full).ok()?.peel_to_commit().ok()?.id);
-    let (branch, tag) =
-        (name.strip_prefix("refs/heads/").unwrap_or(name), name.strip_prefix("refs/tags/").unwrap_or(name));
+    let branch = name.strip_prefix("refs/heads/").unwrap_or(name);
+    let tag = name.strip_prefix("refs/tags/").unwrap_or(name);
     match (find(format!("refs/remotes/origin/{branch}")), find(format!("refs/tags/{tag}"))) {
-        (Some(commit), _) => Ok(Some((commit, Some(branch)))),
-        (_, Some(commit)) => Ok(Some((commit, None))),
+        (Some(commit), _) => Ok(Some(Checkout { commit, branch: Some(branch) })),
+        (_, Some(commit)) => Ok(Some(Checkout { commit, branch: None })),
         _ => bail!("the repository has no branch or tag `{name}`"),
     }
 }
 
-/// A few small trees that name each other many times can stand for billions of files.
-fn count_entries(repository: &Repository, root: ObjectId) -> Result<()> {
-    let (mut trees, mut count) = (vec![(root, 0)], 0);
+/// Refuses a tree with too many entries, or one that is too deep. A few small trees that refer to each other
+/// many times can expand to billions of files.
+fn check_tree_size(repository: &Repository, root: ObjectId) -> Result<()> {
+    let mut trees = vec![(root, 0)];
+    let mut count = 0;
     while let Some((tree, depth)) = trees.pop() {
         for entry in repository.find_tree(tree)?.iter() {
             let entry = entry?;
@@ -115,22 +125,25 @@ fn count_entries(repository: &Repository, root: ObjectId) -> Result<()> {
                 count <= ENTRY_LIMIT && depth < 256,
                 "the repository has over {ENTRY_LIMIT} files, or folders over 256 deep"
             );
-            trees.extend(entry.mode().is_tree().then(|| (entry.object_id(), depth + 1)));
+            if entry.mode().is_tree() {
+                trees.push((entry.object_id(), depth + 1));
+            }
         }
     }
     Ok(())
 }
 
-/// A submodule is an empty folder, as after `git clone`.
+/// Appends the files of `index` to `archive`. A submodule becomes an empty folder, as after `git clone`.
 fn pack_files(
     repository: &Repository,
     index: &gix::index::File,
     mib: u64,
     archive: &mut tar::Builder<impl Write>,
 ) -> Result<()> {
-    let (now, mut bytes) = (UNIX_EPOCH.elapsed()?.as_secs(), 0);
+    let now = UNIX_EPOCH.elapsed()?.as_secs();
+    let mut bytes = 0;
     for entry in index.entries() {
-        let (path, mut header) = (Path::new(OsStr::from_bytes(entry.path(index))), Header::new_gnu());
+        let path = Path::new(OsStr::from_bytes(entry.path(index)));
         let content = match entry.mode {
             Mode::COMMIT => Vec::new(),
             _ => repository
@@ -140,6 +153,7 @@ fn pack_files(
         };
         bytes += content.len() as u64;
         ensure!(bytes <= mib << 20, "the repository's files are over the limit of {mib} MiB");
+        let mut header = Header::new_gnu();
         header.set_mtime(now);
         header.set_mode(if entry.mode == Mode::FILE { 0o644 } else { 0o755 });
         header.set_size(0);
@@ -147,11 +161,8 @@ fn pack_files(
             header.set_entry_type(EntryType::Symlink);
             archive.append_link(&mut header, path, OsStr::from_bytes(&content))?;
         } else {
-            header.set_entry_type(if entry.mode == Mode::COMMIT {
-                EntryType::Directory
-            } else {
-                EntryType::Regular
-            });
+            let is_submodule = entry.mode == Mode::COMMIT;
+            header.set_entry_type(if is_submodule { EntryType::Directory } else { EntryType::Regular });
             header.set_size(content.len() as u64);
             archive.append_data(&mut header, path, &content[..])?;
         }

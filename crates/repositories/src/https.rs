@@ -13,10 +13,11 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::Policy;
 use url::Url;
 
-const SILENCE_LIMIT: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const REDIRECT_LIMIT: usize = 5;
 
-/// The addresses that were judged are the ones that are connected to.
+/// Returns only the addresses that the guard allows, so that the client connects to the very addresses that
+/// were checked. The proxy's own addresses are always allowed.
 struct Resolver(AddressGuard);
 
 impl Resolve for Resolver {
@@ -37,7 +38,8 @@ impl Resolve for Resolver {
     }
 }
 
-/// Every URL is judged, because the resolver sees neither an address nor what goes to the proxy.
+/// Every URL must be checked too, because [`Resolver`] sees neither literal IP addresses nor the hosts of
+/// requests that go through the proxy.
 fn route(address_guard: &AddressGuard, url: &Url) -> Result<Route, NoRoute> {
     address_guard.route(url.host_str().unwrap_or_default())
 }
@@ -49,38 +51,39 @@ struct Shared {
     client: Client,
     address_guard: AddressGuard,
     limit_mib: u64,
-    received: AtomicU64,
+    received_bytes: AtomicU64,
     /// The repository's URL after the first request's redirects.
-    moved_to: OnceLock<String>,
-    fault: OnceLock<String>,
+    redirected_base: OnceLock<String>,
+    first_error: OnceLock<String>,
 }
 
 impl Https {
     pub fn new(address_guard: AddressGuard, limit_mib: u64) -> Result<Self> {
-        let (judge, chooser) = (address_guard.clone(), address_guard.clone());
-        let redirects = Policy::custom(move |attempt| match route(&judge, attempt.url()) {
+        let redirect_guard = address_guard.clone();
+        let redirects = Policy::custom(move |attempt| match route(&redirect_guard, attempt.url()) {
             Ok(_) => Policy::limited(REDIRECT_LIMIT).redirect(attempt),
             Err(refusal) => attempt.error(refusal),
         });
+        let proxy_guard = address_guard.clone();
         let proxy = reqwest::Proxy::custom(move |url| {
-            chooser.proxy.clone().filter(|_| matches!(route(&chooser, url), Ok(Route::Proxy(_))))
+            proxy_guard.proxy.clone().filter(|_| matches!(route(&proxy_guard, url), Ok(Route::Proxy(_))))
         });
         let client =
-            Client::builder().https_only(true).proxy(proxy).redirect(redirects).timeout(SILENCE_LIMIT);
+            Client::builder().https_only(true).proxy(proxy).redirect(redirects).timeout(IDLE_TIMEOUT);
         let client = client.dns_resolver(Arc::new(Resolver(address_guard.clone()))).build()?;
         Ok(Self(Arc::new(Shared {
             client,
             address_guard,
             limit_mib,
-            received: 0.into(),
-            moved_to: OnceLock::new(),
-            fault: OnceLock::new(),
+            received_bytes: 0.into(),
+            redirected_base: OnceLock::new(),
+            first_error: OnceLock::new(),
         })))
     }
 
-    /// The first thing that went wrong.
-    pub fn fault(&self) -> Option<String> {
-        self.0.fault.get().cloned()
+    /// The message of the first request that failed.
+    pub fn first_error(&self) -> Option<String> {
+        self.0.first_error.get().cloned()
     }
 
     fn exchange(
@@ -90,11 +93,12 @@ impl Https {
         base: &str,
         headers: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Exchange {
-        let rest = url.strip_prefix(base).unwrap_or_default();
-        let mut request = self
-            .0
-            .client
-            .request(method, self.0.moved_to.get().map_or(url.into(), |base| format!("{base}{rest}")));
+        let url_suffix = url.strip_prefix(base).unwrap_or_default();
+        let url = match self.0.redirected_base.get() {
+            Some(redirected_base) => format!("{redirected_base}{url_suffix}"),
+            None => url.to_owned(),
+        };
+        let mut request = self.0.client.request(method, url);
         for header in headers {
             if let Some((name, value)) =
                 header.as_ref().split_once(':').filter(|(_, value)| !value.trim().is_empty())
@@ -104,68 +108,80 @@ impl Https {
         }
         let state = State {
             request: Some(request),
-            rest: rest.into(),
-            sent: Vec::new(),
-            head: Default::default(),
+            url_suffix: url_suffix.into(),
+            request_body: Vec::new(),
+            response_headers: Default::default(),
             response: None,
         };
-        Exchange { shared: self.0.clone(), state: Arc::new(Mutex::new(state)), reads_head: false }
+        Exchange { shared: self.0.clone(), state: Arc::new(Mutex::new(state)), reads_headers: false }
     }
 }
 
-/// One request, which is sent when its answer is first read.
+/// One request, which is sent when its response is first read. Clones share that request: gix writes the
+/// request body to one clone, and reads the response's headers and body from two others.
 #[derive(Clone)]
 pub struct Exchange {
     shared: Arc<Shared>,
     state: Arc<Mutex<State>>,
-    reads_head: bool,
+    /// Whether reading yields the response's headers, as opposed to its body.
+    reads_headers: bool,
 }
 
 struct State {
+    /// `None` once the request was sent.
     request: Option<RequestBuilder>,
-    /// What follows the repository's URL.
-    rest: String,
-    sent: Vec<u8>,
-    head: io::Cursor<String>,
+    /// The part of the request's URL that follows the repository's URL.
+    url_suffix: String,
+    request_body: Vec<u8>,
+    response_headers: io::Cursor<String>,
     response: Option<Response>,
 }
 
 impl Exchange {
+    /// Readers for the response's headers and for its body.
     fn readers(&self) -> (BufReader<Self>, BufReader<Self>) {
         (
-            BufReader::new(Self { reads_head: true, ..self.clone() }),
+            BufReader::new(Self { reads_headers: true, ..self.clone() }),
             BufReader::with_capacity(64 << 10, self.clone()),
         )
     }
 
-    fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
-        let (shared, mut state) = (&self.shared, self.state.lock().unwrap_or_else(PoisonError::into_inner));
-        if let Some(request) = state.request.take() {
-            let request = request.body(std::mem::take(&mut state.sent)).build()?;
-            route(&shared.address_guard, request.url())?;
-            let response = shared
-                .client
-                .execute(request)
-                .map_err(|error| anyhow!(anyhow!(error).root_cause().to_string()))?;
-            let status = response.status();
-            ensure!(
-                status.is_success(),
-                "its server answered {status}; only a public repository can be cloned"
-            );
-            response.url().as_str().strip_suffix(&state.rest).map(|base| shared.moved_to.set(base.into()));
-            let lines = response
-                .headers()
-                .iter()
-                .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap_or_default()));
-            (state.head, state.response) = (io::Cursor::new(lines.collect()), Some(response));
+    /// Sends `request`, and keeps its response in `state`.
+    fn send(&self, request: RequestBuilder, state: &mut State) -> Result<()> {
+        let shared = &self.shared;
+        let request = request.body(std::mem::take(&mut state.request_body)).build()?;
+        route(&shared.address_guard, request.url())?;
+        let response = shared
+            .client
+            .execute(request)
+            .map_err(|error| anyhow!(anyhow!(error).root_cause().to_string()))?;
+        let status = response.status();
+        ensure!(status.is_success(), "its server answered {status}; only a public repository can be cloned");
+        if let Some(base) = response.url().as_str().strip_suffix(&state.url_suffix) {
+            shared.redirected_base.set(base.into()).ok();
         }
-        if self.reads_head {
-            return Ok(state.head.read(buffer)?);
+        let header_lines = response
+            .headers()
+            .iter()
+            .map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap_or_default()));
+        state.response_headers = io::Cursor::new(header_lines.collect());
+        state.response = Some(response);
+        Ok(())
+    }
+
+    fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
+        let shared = &self.shared;
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(request) = state.request.take() {
+            self.send(request, &mut state)?;
+        }
+        if self.reads_headers {
+            return Ok(state.response_headers.read(buffer)?);
         }
         let length = state.response.as_mut().ok_or(anyhow!("the request failed"))?.read(buffer)?;
-        let received = shared.received.fetch_add(length as u64, Ordering::Relaxed);
+        let received_bytes = shared.received_bytes.fetch_add(length as u64, Ordering::Relaxed);
         ensure!(
-            received <= shared.limit_mib << 20,
+            received_bytes <= shared.limit_mib << 20,
             "its history is over the limit of {} MiB",
             shared.limit_mib
         );
@@ -175,14 +191,16 @@ impl Exchange {
 
 impl Read for Exchange {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.receive(buffer)
-            .map_err(|error| io::Error::other(self.shared.fault.get_or_init(|| error.to_string()).clone()))
+        self.receive(buffer).map_err(|error| {
+            let first_error = self.shared.first_error.get_or_init(|| error.to_string());
+            io::Error::other(first_error.clone())
+        })
     }
 }
 
 impl Write for Exchange {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).sent.write(bytes)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).request_body.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! Makes Git repositories for new sandboxes, as archives for their agents to unpack. A guest's
-//! repository is never opened, because it could name filters to run.
+//! repository is never opened, because its configuration could name filter programs to run.
 
 mod clone;
 mod https;
@@ -18,7 +18,7 @@ pub use self::clone::{Limits, clone};
 /// The largest object that is read into memory.
 const OBJECT_LIMIT: &str = "gitoxide.objects.allocLimit=256m";
 
-/// An empty repository on the branch `main`, which heeds none of the host's configuration.
+/// Creates an empty repository on the branch `main`. The host's Git configuration is ignored.
 fn init(folder: &Path) -> Result<Repository> {
     let options = open::Options::isolated().config_overrides([OBJECT_LIMIT, "core.logAllRefUpdates=false"]);
     let repository =
@@ -34,8 +34,8 @@ pub fn tracked_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(index.entries().iter().map(|entry| folder.join(OsStr::from_bytes(entry.path(&index)))).collect())
 }
 
-/// Makes HEAD and the index those of a commit, on a branch or detached.
-fn point_at(
+/// Sets HEAD and the index to `commit`, without writing any working file. With no `branch`, HEAD is detached.
+fn set_head_and_index(
     repository: &Repository,
     commit: gix::ObjectId,
     branch: Option<&str>,

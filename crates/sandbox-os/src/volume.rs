@@ -1,8 +1,8 @@
 //! A mounted volume: its layout, the overlay on it, and freezing it for a checkpoint.
 //!
 //! The layout is a stored format, at version 1 in each checkpoint's manifest:
-//! `upper/` and `work/` belong to overlayfs, and `state/` holds the reserve, the diff base,
-//! the Sessions' folders and the mark that a template was applied.
+//! `upper/` and `work/` belong to overlayfs, and `state/` holds the file of reserved space, the diff base,
+//! the Sessions' folders and the marker that a template was applied.
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};
@@ -30,8 +30,11 @@ pub const MOUNT_OPTIONS: &CStr = c"noinit_itable,errors=remount-ro";
 
 /// Thawing rewrites the superblock: one 4 KiB block.
 const SECTORS_WRITTEN_BY_THAW: u64 = 8;
+/// The position of "sectors written" in a block device's `stat` file.
+const SECTORS_WRITTEN_INDEX: usize = 6;
 
-/// Creates the layout's folders in a mounted volume, and frees the reserve for the start.
+/// Creates the layout's folders in a mounted volume, and frees the reserved space so that the sandbox can
+/// start.
 pub fn lay_out(volume: &Path) -> Result<()> {
     release_reserve(&volume.join("state"));
     for name in ["upper", "work", "state"] {
@@ -55,7 +58,7 @@ pub fn release_reserve(state: &Path) {
     fs::remove_file(state.join("reserve")).ok();
 }
 
-/// Takes as much of the reserve as there is room for.
+/// Reserves [`RESERVE_BYTES`] on the volume, or as much as there is room for.
 pub fn take_reserve(state: &Path) {
     if let Ok(file) = File::create(state.join("reserve")) {
         fallocate(&file, FallocateFlags::empty(), 0, RESERVE_BYTES).ok();
@@ -67,14 +70,14 @@ pub struct Filesystem {
     root: File,
     block_stats: File,
     error_count: File,
-    touches: Option<WriteTracker>,
+    write_tracker: Option<WriteTracker>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The device's write counter as it stands if nothing was written since the last freeze.
-    clean_at: Option<u64>,
+    /// The value that the device's write counter has if nothing was written since the last freeze.
+    sectors_when_clean: Option<u64>,
     /// The kernel reports a failed write only once, so it is remembered here.
     damaged: bool,
 }
@@ -85,8 +88,9 @@ impl Filesystem {
         let number = root.metadata()?.dev();
         let device = fs::canonicalize(format!("/sys/dev/block/{}:{}", major(number), minor(number)))?;
         let name = device.file_name().context("the volume's device has no name")?;
+        let write_tracker = if sandbox.is_diffed { WriteTracker::watch(&root).ok() } else { None };
         Ok(Self {
-            touches: sandbox.is_diffed.then(|| WriteTracker::watch(&root).ok()).flatten(),
+            write_tracker,
             root,
             block_stats: File::open(device.join("stat"))?,
             error_count: File::open(Path::new("/sys/fs/ext4").join(name).join("errors_count"))?,
@@ -96,23 +100,23 @@ impl Filesystem {
 
     /// See [`WriteTracker::take`].
     pub fn take_written_paths(&self) -> Vec<u8> {
-        self.touches.as_ref().map_or(write_tracker::EVERYTHING.into(), WriteTracker::take)
+        self.write_tracker.as_ref().map_or(write_tracker::EVERYTHING.into(), WriteTracker::take)
     }
 
-    /// Writes out everything cached, and tells what that came to since the last freeze.
+    /// Writes out everything cached, and reports whether the volume has changed since the last freeze.
     pub fn flush(&self) -> Result<Written> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        state.damaged |= syncfs(&self.root).is_err() || field(&self.error_count, 0)? > 0;
+        state.damaged |= syncfs(&self.root).is_err() || read_counter(&self.error_count, 0)? > 0;
         Ok(if state.damaged {
             Written::Damaged
-        } else if state.clean_at == Some(self.sectors_written()?) {
+        } else if state.sectors_when_clean == Some(self.sectors_written()?) {
             Written::Nothing
         } else {
             Written::Something
         })
     }
 
-    /// Hands freed blocks back, so that deleted data is not stored. Call [`Self::flush`] first:
+    /// Discards free blocks, so that deleted data is not stored. Call [`Self::flush`] first:
     /// blocks count as free only once the journal is committed.
     pub fn trim(&self) {
         let mut everything: [u64; 3] = [0, u64::MAX, 0];
@@ -126,20 +130,20 @@ impl Filesystem {
         self.trim();
         // SAFETY: FIFREEZE ignores its argument.
         unsafe { ioctl(&self.root, FIFREEZE, null_mut::<()>()) }.context("freeze the volume")?;
-        let clean_at = self.sectors_written().ok().map(|sectors| sectors + SECTORS_WRITTEN_BY_THAW);
-        self.state.lock().unwrap_or_else(PoisonError::into_inner).clean_at = clean_at;
+        let sectors_when_clean = self.sectors_written().ok().map(|sectors| sectors + SECTORS_WRITTEN_BY_THAW);
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).sectors_when_clean = sectors_when_clean;
         Ok(())
     }
 
-    /// Fails if the volume was not frozen, or met an error on the way there.
+    /// Fails if the volume was not frozen, or has had a filesystem error.
     pub fn thaw(&self) -> Result<()> {
         thaw(&self.root).context("thaw the volume")?;
-        anyhow::ensure!(field(&self.error_count, 0)? == 0, "the volume has filesystem errors");
+        anyhow::ensure!(read_counter(&self.error_count, 0)? == 0, "the volume has filesystem errors");
         Ok(())
     }
 
     fn sectors_written(&self) -> Result<u64> {
-        field(&self.block_stats, 6)
+        read_counter(&self.block_stats, SECTORS_WRITTEN_INDEX)
     }
 }
 
@@ -149,8 +153,8 @@ pub fn thaw(file: &File) -> io::Result<()> {
     unsafe { ioctl(file, FITHAW, null_mut::<()>()) }.map(drop)
 }
 
-/// Reads one number of a sysfs file afresh.
-fn field(file: &File, index: usize) -> Result<u64> {
+/// Reads the current value of the number at `index` in a sysfs file.
+fn read_counter(file: &File, index: usize) -> Result<u64> {
     let mut buffer = [0; 512];
     let length = file.read_at(&mut buffer, 0)?;
     let text = str::from_utf8(&buffer[..length])?;

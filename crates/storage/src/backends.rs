@@ -1,4 +1,4 @@
-//! What a store's URL may name: a folder, or a bucket.
+//! Opens a store from its URL, which names a local folder or an S3 bucket.
 
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use url::Url;
 use crate::Store;
 
 impl Store {
-    /// Does not check which installation the store belongs to.
+    /// Opens the store at `url`. Does not check which installation the store belongs to.
     pub fn at(url: &str) -> Result<Self> {
         let store = match &Url::parse(url.trim()) {
             Ok(parsed)
@@ -39,7 +39,7 @@ impl Store {
 
     pub(crate) fn in_folder(folder: &std::path::Path) -> Result<Self> {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
+        Ok(Self { backend: Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)) })
     }
 
     /// The endpoint, region and credentials are in the usual `AWS_*` variables.
@@ -47,11 +47,11 @@ impl Store {
         let client = |key| AmazonS3ConfigKey::Client(key);
         let bucket = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
-            // Only an endpoint that says `http://` is spoken to without TLS.
+            // TLS is still used unless the endpoint begins with `http://`.
             .with_allow_http(true)
             // Objects are deleted one at a time, and some services, such as Google's, lack the bulk request.
             .with_disable_bulk_delete(true)
-            // An image may take long to arrive, so it is silence that ends a request.
+            // An image may take long to transfer, so the total timeout is long and the read timeout short.
             .with_config(client(ClientConfigKey::Timeout), "30m")
             .with_config(client(ClientConfigKey::ReadTimeout), "60s")
             .with_retry(RetryConfig {
@@ -60,6 +60,6 @@ impl Store {
                 ..Default::default()
             })
             .build()?;
-        Ok(Self(Arc::new(PrefixStore::new(bucket, Path::from_url_path(prefix)?))))
+        Ok(Self { backend: Arc::new(PrefixStore::new(bucket, Path::from_url_path(prefix)?)) })
     }
 }

@@ -8,7 +8,7 @@ use object_store::ObjectStoreExt;
 use object_store::buffered::BufWriter;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::{Object, Store, image_path, unreadable};
+use crate::{Object, Store, image_path, read_error};
 
 /// Blocks while it reads the file.
 pub fn digest_of(file: &Path) -> Result<String> {
@@ -20,10 +20,10 @@ pub async fn upload(store: &Store, digest: &str, file: &Path) -> Result<()> {
     let source = tokio::fs::File::open(file).await?;
     let bytes = source.metadata().await?.len();
     let path = image_path(digest);
-    if store.0.head(&path).await.is_ok_and(|stored| stored.size == bytes) {
+    if store.backend.head(&path).await.is_ok_and(|stored| stored.size == bytes) {
         return Ok(());
     }
-    let mut upload = BufWriter::new(store.0.clone(), path).with_max_concurrency(2);
+    let mut upload = BufWriter::new(store.backend.clone(), path).with_max_concurrency(2);
     tokio::io::copy(&mut tokio::io::BufReader::with_capacity(1 << 20, source), &mut upload).await?;
     upload.shutdown().await.context("write the image to the store")
 }
@@ -32,12 +32,12 @@ pub async fn delete(store: &Store, digest: &str) -> Result<()> {
     store.delete(&Object(image_path(digest))).await
 }
 
-/// Fails at the end if the bytes were not the image's.
+/// Copies an image to `target`. Fails after the last byte if the content does not match the digest.
 pub async fn read(store: &Store, digest: &str, target: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-    let object = store.0.get(&image_path(digest)).await;
-    let mut parts = object.map_err(unreadable(format!("the image {digest}")))?.into_stream();
+    let object = store.backend.get(&image_path(digest)).await;
+    let mut parts = object.map_err(read_error(format!("the image {digest}")))?.into_stream();
     let mut hasher = blake3::Hasher::new();
-    while let Some(part) = parts.try_next().await.map_err(unreadable(format!("the image {digest}")))? {
+    while let Some(part) = parts.try_next().await.map_err(read_error(format!("the image {digest}")))? {
         hasher.update(&part);
         target.write_all(&part).await?;
     }

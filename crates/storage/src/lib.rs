@@ -1,4 +1,4 @@
-//! The object store, and where things are in it. A write that returned is on stable storage.
+//! The object store, and the paths of the objects in it. A write that returned is on stable storage.
 
 mod backends;
 pub mod images;
@@ -13,32 +13,39 @@ use berm_types::id::{AccountId, PackId, random_text};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
 
+pub use self::marker::Marker;
 pub use self::objects::{Object, Writer};
 
-pub use self::marker::Marker;
-
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<dyn ObjectStore>);
+pub struct Store {
+    backend: Arc<dyn ObjectStore>,
+}
 
 impl Store {
-    /// Writes, reads and deletes an object.
+    /// Checks that the store works, by writing, reading and deleting an object.
     pub async fn check(&self) -> Result<()> {
-        let (path, content) = (Path::from(format!("check-{}", random_text(16))), random_text(64));
-        self.0.put(&path, content.clone().into()).await.map_err(in_one_line).context("it takes no writes")?;
-        let read = self.0.get(&path).await?.bytes().await?;
-        self.0.delete(&path).await?;
+        let path = Path::from(format!("check-{}", random_text(16)));
+        let content = random_text(64);
+        self.backend
+            .put(&path, content.clone().into())
+            .await
+            .map_err(one_line_error)
+            .context("it takes no writes")?;
+        let read = self.backend.get(&path).await?.bytes().await?;
+        self.backend.delete(&path).await?;
         ensure!(read == content, "it gave back other bytes than were written");
         Ok(())
     }
 }
 
-/// Its text has its causes already, and may quote a server's reply.
-fn in_one_line(error: object_store::Error) -> anyhow::Error {
+/// Flattens a store error. Its text already includes its causes, and may quote a server's multi-line reply.
+fn one_line_error(error: object_store::Error) -> anyhow::Error {
     anyhow::anyhow!(error.to_string().replace('\n', " "))
 }
 
-/// The cause goes to the log alone, because it names the store's paths and clients see the error.
-pub(crate) fn unreadable(what: String) -> impl FnOnce(object_store::Error) -> anyhow::Error {
+/// Makes the error for a failed read of `what`. The cause is only logged, because it names the store's
+/// paths and clients see the error.
+pub(crate) fn read_error(what: String) -> impl FnOnce(object_store::Error) -> anyhow::Error {
     move |cause| {
         tracing::warn!("{what} cannot be read from the store: {cause}");
         anyhow::anyhow!("{what} cannot be read from the store")
@@ -49,7 +56,7 @@ pub(crate) fn image_path(digest: &str) -> Path {
     format!("images/{digest}.erofs").into()
 }
 
-/// Above all of an account's packs and manifests.
+/// The prefix of all of an account's packs and manifests.
 pub(crate) fn account_path(account: &AccountId) -> Path {
     format!("accounts/{account}").into()
 }

@@ -9,7 +9,7 @@ use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
 
-use crate::{Object, Store, in_one_line};
+use crate::{Object, Store, one_line_error};
 
 const LAYOUT_VERSION: u32 = 1;
 const COPIES_AT_ONCE: usize = 8;
@@ -30,43 +30,43 @@ fn marker_path() -> Path {
 
 impl Store {
     pub async fn marker(&self) -> Result<Option<Marker>> {
-        let bytes = match self.0.get(&marker_path()).await {
+        let bytes = match self.backend.get(&marker_path()).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
-            other => other.map_err(in_one_line)?.bytes().await?,
+            other => other.map_err(one_line_error)?.bytes().await?,
         };
         let marker: Marker = serde_json::from_slice(&bytes).context("the store's store.json is damaged")?;
         ensure!(marker.version == LAYOUT_VERSION, "the store was written by a newer berm");
         Ok(Some(marker))
     }
 
-    /// Takes the store for a new installation. `url` is for messages.
+    /// Claims the store for a new installation. `url` is only used in error messages.
     pub async fn claim(&self, url: &str) -> Result<Marker> {
         let marker = Marker { version: LAYOUT_VERSION, id: random_text(24), copy: None };
         let content = serde_json::to_vec(&marker)?.into();
-        match self.0.put_opts(&marker_path(), content, PutMode::Create.into()).await {
+        match self.backend.put_opts(&marker_path(), content, PutMode::Create.into()).await {
             Ok(_) => {}
             Err(object_store::Error::AlreadyExists { .. }) => ensure!(
-                self.0.list(Some(&"accounts".into())).try_next().await?.is_none(),
+                self.backend.list(Some(&"accounts".into())).try_next().await?.is_none(),
                 "{url} has the checkpoints of another database; restore that one, or take an empty store"
             ),
-            Err(error) => bail!("cannot write to the store {url}: {}", in_one_line(error)),
+            Err(error) => bail!("cannot write to the store {url}: {}", one_line_error(error)),
         }
         self.marker().await?.context("the store has lost its store.json")
     }
 
     /// Copies the objects that the store at `url` lacks, and returns how many that was. The marker goes last,
-    /// so that no process takes a partial copy for the whole store.
+    /// so that no process mistakes a partial copy for the whole store.
     pub async fn copy_to(&self, url: &str) -> Result<usize> {
         let target = Self::at(url)?;
-        let ours = self.marker().await?.context("the store has lost its store.json")?;
-        let theirs = target.marker().await.with_context(|| format!("cannot read the store {url}"))?;
-        let theirs = theirs.unwrap_or(Marker {
+        let source_marker = self.marker().await?.context("the store has lost its store.json")?;
+        let target_marker = target.marker().await.with_context(|| format!("cannot read the store {url}"))?;
+        let target_marker = target_marker.unwrap_or(Marker {
             version: LAYOUT_VERSION,
-            id: ours.id.clone(),
+            id: source_marker.id.clone(),
             copy: Some(random_text(24)),
         });
-        ensure!(theirs.id == ours.id, "{url} is the store of another installation");
-        ensure!(theirs != ours, "{url} is the store that is to be copied");
+        ensure!(target_marker.id == source_marker.id, "{url} is the store of another installation");
+        ensure!(target_marker != source_marker, "{url} is the store that is to be copied");
 
         let mut missing = self.paths_and_sizes().await?;
         let present =
@@ -76,22 +76,26 @@ impl Store {
         let copies = stream::iter(missing).map(|(path, _)| self.copy_object(&target, path));
         copies.buffer_unordered(COPIES_AT_ONCE).try_collect::<()>().await?;
 
-        target.0.put(&marker_path(), serde_json::to_vec(&theirs)?.into()).await.map_err(in_one_line)?;
+        target
+            .backend
+            .put(&marker_path(), serde_json::to_vec(&target_marker)?.into())
+            .await
+            .map_err(one_line_error)?;
         Ok(count)
     }
 
     async fn paths_and_sizes(&self) -> Result<HashSet<(Path, u64)>> {
-        self.0
+        self.backend
             .list(None)
             .map_ok(|object| (object.location, object.size))
             .try_collect()
             .await
-            .map_err(in_one_line)
+            .map_err(one_line_error)
     }
 
     async fn copy_object(&self, target: &Self, path: Path) -> Result<()> {
-        let mut pieces = match self.0.get(&path).await {
-            // The collector has deleted it since the listing.
+        let mut pieces = match self.backend.get(&path).await {
+            // The collector has deleted the object since the listing.
             Err(object_store::Error::NotFound { .. }) => return Ok(()),
             found => found?.into_stream(),
         };

@@ -1,4 +1,4 @@
-//! Whole objects in the store, beside images and checkpoints.
+//! The store's objects other than images and checkpoints: templates, uploads, and the output of Runs.
 
 use anyhow::{Context, Result};
 use berm_types::id::{JobId, RunId, SandboxId};
@@ -10,10 +10,11 @@ use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{GetOptions, GetRange, ObjectStoreExt};
 
-use crate::{Store, unreadable};
+use crate::{Store, read_error};
 
 const UPLOADS: &str = "uploads";
 
+/// The path of an object in the store.
 pub struct Object(pub(crate) Path);
 
 impl Object {
@@ -21,7 +22,8 @@ impl Object {
         Self(format!("templates/{digest}.tar.zst").into())
     }
 
-    /// The content that a job is to write. It is there before the job is, and until that has ended.
+    /// The content that a job is to write. It is stored before the job is recorded, and kept until the job
+    /// ends.
     pub fn upload(job: &JobId) -> Self {
         Self(format!("{UPLOADS}/{job}").into())
     }
@@ -32,7 +34,7 @@ impl Object {
     }
 }
 
-/// An object that appears once it is finished.
+/// Writes an object in pieces. The object appears in the store only after [`Writer::finish`].
 pub struct Writer(BufWriter);
 
 impl Writer {
@@ -51,39 +53,41 @@ impl Writer {
 
 impl Store {
     pub async fn put(&self, object: &Object, bytes: Vec<u8>) -> Result<()> {
-        self.0.put(&object.0, bytes.into()).await.map(drop).context("write to the store")
+        self.backend.put(&object.0, bytes.into()).await.map(drop).context("write to the store")
     }
 
     pub fn writer(&self, object: &Object) -> Writer {
-        Writer(BufWriter::new(self.0.clone(), object.0.clone()).with_max_concurrency(2))
+        Writer(BufWriter::new(self.backend.clone(), object.0.clone()).with_max_concurrency(2))
     }
 
     /// `offset` must be 0, or within the object.
     pub async fn read(&self, object: &Object, offset: u64) -> Result<BoxStream<'static, Result<Bytes>>> {
         let options =
             GetOptions { range: (offset > 0).then_some(GetRange::Offset(offset)), ..GetOptions::default() };
-        let found = self.0.get_opts(&object.0, options).await.map_err(unreadable(object.0.to_string()))?;
-        Ok(found.into_stream().map_err(|error| unreadable("an object".into())(error)).boxed())
+        let found =
+            self.backend.get_opts(&object.0, options).await.map_err(read_error(object.0.to_string()))?;
+        Ok(found.into_stream().map_err(|error| read_error("an object".into())(error)).boxed())
     }
 
     pub async fn delete(&self, object: &Object) -> Result<()> {
-        match self.0.delete(&object.0).await {
+        match self.backend.delete(&object.0).await {
             Err(object_store::Error::NotFound { .. }) => Ok(()),
             deleted => Ok(deleted?),
         }
     }
 
-    /// Each upload's job, and when it was stored.
-    pub async fn uploads(&self, most: usize) -> Result<Vec<(JobId, DateTime<Utc>)>> {
-        let found: Vec<_> = self.0.list(Some(&UPLOADS.into())).take(most).try_collect().await?;
-        Ok(found
-            .iter()
-            .filter_map(|it| Some((it.location.filename()?.parse().ok()?, it.last_modified)))
-            .collect())
+    /// Lists up to `limit` uploads: the job of each, and when it was stored.
+    pub async fn uploads(&self, limit: usize) -> Result<Vec<(JobId, DateTime<Utc>)>> {
+        let found: Vec<_> = self.backend.list(Some(&UPLOADS.into())).take(limit).try_collect().await?;
+        let uploads = found.iter().filter_map(|object| {
+            let job = object.location.filename()?.parse().ok()?;
+            Some((job, object.last_modified))
+        });
+        Ok(uploads.collect())
     }
 
     pub async fn delete_runs(&self, sandbox: &SandboxId) -> Result<()> {
-        let found: Vec<_> = self.0.list(Some(&format!("runs/{sandbox}").into())).try_collect().await?;
+        let found: Vec<_> = self.backend.list(Some(&format!("runs/{sandbox}").into())).try_collect().await?;
         for object in found {
             self.delete(&Object(object.location)).await?;
         }

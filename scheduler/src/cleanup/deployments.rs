@@ -5,11 +5,11 @@ use berm_core::apps::deployments;
 use berm_core::workflows::deletion;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH, lock};
+use crate::locking::{BATCH_SIZE, try_lock_sandbox};
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
-    for id in deployments::retired_sandboxes(pool, BATCH).await? {
-        let Some((mut db, sandbox)) = lock(pool, &id).await? else { continue };
+    for id in deployments::retired_sandboxes(pool, BATCH_SIZE).await? {
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &id).await? else { continue };
         deletion::delete_sandbox(&mut db, &sandbox).await?;
         db.commit().await?;
     }

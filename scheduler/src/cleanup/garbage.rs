@@ -17,7 +17,7 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     let grace = Duration::from_secs(settings.grace_seconds.into());
     let Some(grace_began) = garbage::claim_collection(pool, period, grace).await? else { return Ok(()) };
 
-    // A fault in one step must not keep the others from running. The first fault is reported.
+    // An error in one step must not keep the other steps from running. The first error is reported.
     let mut results =
         vec![retention::forget_old_rows(pool).await, images::collect(pool, store, grace_began).await];
     for account in accounts::list(pool).await? {

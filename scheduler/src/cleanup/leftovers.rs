@@ -1,4 +1,4 @@
-//! Deletes from the store what belonged to jobs that have ended, and to deleted sandboxes' Runs.
+//! Deletes from the store the uploads of finished jobs, and the Run output of deleted sandboxes.
 
 use anyhow::Result;
 use berm_core::engine::{jobs, retention};
@@ -6,7 +6,7 @@ use berm_storage::{Object, Store};
 use chrono::{TimeDelta, Utc};
 use sqlx::PgPool;
 
-use crate::locking::BATCH;
+use crate::locking::BATCH_SIZE;
 use crate::settings::Settings;
 
 /// An upload whose job was not recorded within this long belongs to a request that was refused.
@@ -17,11 +17,16 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     let recording_limit = RECORDING_LIMIT.min(TimeDelta::seconds(settings.grace_seconds.into()));
     for (job, stored_at) in store.uploads(UPLOADS_PER_PASS).await? {
         let has_finished = jobs::has_finished(&mut *pool.acquire().await?, &job).await?;
-        if has_finished.unwrap_or(stored_at + recording_limit < Utc::now()) {
+        let is_unused = match has_finished {
+            Some(has_finished) => has_finished,
+            // No such job is recorded.
+            None => stored_at + recording_limit < Utc::now(),
+        };
+        if is_unused {
             store.delete(&Object::upload(&job)).await?;
         }
     }
-    for id in retention::sandboxes_to_purge(pool, BATCH).await? {
+    for id in retention::sandboxes_to_purge(pool, BATCH_SIZE).await? {
         store.delete_runs(&id).await?;
         retention::mark_purged(pool, &id).await?;
     }

@@ -1,5 +1,5 @@
-//! Takes each sandbox that has had no job for long enough one step down: an App stops, and an
-//! Environment or a deployment pauses, hibernates and at last stops.
+//! Applies the idle timeouts. An idle App stops. An idle Environment or deployment moves one state at a
+//! time: it pauses, then hibernates, and finally stops.
 
 use anyhow::Result;
 use berm_core::engine::due::{self, IdleLimits};
@@ -9,7 +9,7 @@ use berm_core::workflows::work::Work;
 use berm_types::events::Reason;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH, lock};
+use crate::locking::{BATCH_SIZE, try_lock_sandbox};
 use crate::settings::Settings;
 
 pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
@@ -19,9 +19,9 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
         paused_seconds: settings.hibernate_seconds,
         hibernated_seconds: settings.memory_image_seconds,
     };
-    let candidates = due::idle_sandboxes(&mut *pool.acquire().await?, &limits, None, BATCH).await?;
+    let candidates = due::idle_sandboxes(&mut *pool.acquire().await?, &limits, None, BATCH_SIZE).await?;
     for id in candidates {
-        let Some((mut db, sandbox)) = lock(pool, &id).await? else { continue };
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &id).await? else { continue };
         let work = match (sandbox.spec.profile, sandbox.state) {
             (Profile::App, _) | (_, State::Hibernated) => Work::Stop { reason: Reason::Idle },
             (_, state) => Work::Pause { reason: Reason::Idle, to_disk: state == State::Paused },

@@ -1,5 +1,5 @@
-//! Declares silent workers lost, and restarts their sandboxes from the last checkpoint. One
-//! that hibernates waits for its worker to return, until a job needs it.
+//! Declares workers lost when they stop renewing their lease, and restarts their sandboxes from the last
+//! checkpoint. A hibernated sandbox waits for its worker to return, until a job needs that sandbox.
 
 use anyhow::Result;
 use berm_core::engine::{due, workers};
@@ -8,17 +8,17 @@ use berm_types::events::Reason;
 use sqlx::PgPool;
 
 use super::database_health::DatabaseHealth;
-use crate::locking::{BATCH, lock};
+use crate::locking::{BATCH_SIZE, try_lock_sandbox};
 
 pub async fn pass(pool: &PgPool, health: &DatabaseHealth) -> Result<()> {
     // The time is read first, so that an outage between the two readings makes no worker look lost.
     let now = berm_core::db::now(pool).await?;
-    for worker in workers::declare_lost(pool, now, health.unbroken_for()).await? {
+    for worker in workers::declare_lost(pool, now, health.connected_for()).await? {
         tracing::warn!(%worker, "the worker is lost");
         metrics::counter!("berm_workers_lost_total").increment(1);
     }
-    for placed in due::sandboxes_on_lost_workers(pool, BATCH).await? {
-        let Some((mut db, sandbox)) = lock(pool, &placed.id).await? else { continue };
+    for placed in due::sandboxes_on_lost_workers(pool, BATCH_SIZE).await? {
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &placed.id).await? else { continue };
         if sandbox.epoch == placed.epoch && workers::is_lost(&mut db, &placed.worker_id).await? {
             recovery::recover(&mut db, &sandbox, Reason::WorkerLost, Remains::Checkpoint).await?;
             db.commit().await?;

@@ -1,5 +1,5 @@
-//! Takes the sandboxes off the workers that an operator drains. Each gets a stop that comes right
-//! after its running job, and the jobs behind that are placed anew.
+//! Takes the sandboxes off the workers that an operator drains. Each sandbox gets a stop job right
+//! after its running job. Its remaining jobs then run on another worker.
 
 use anyhow::Result;
 use berm_core::engine::{due, jobs, placement};
@@ -9,17 +9,17 @@ use berm_types::events::Reason;
 use berm_types::jobs::JobKind;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH, lock, withdraw_stops};
+use crate::locking::{BATCH_SIZE, cancel_queued_stops, try_lock_sandbox};
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
     queue_stops(pool).await?;
     kill_jobs_past_deadline(pool).await?;
-    withdraw_stops(pool, due::needless_drain_stops(pool).await?).await
+    cancel_queued_stops(pool, due::needless_drain_stops(pool).await?).await
 }
 
 async fn queue_stops(pool: &PgPool) -> Result<()> {
-    for placed in due::sandboxes_to_drain(pool, BATCH).await? {
-        let Some((mut db, sandbox)) = lock(pool, &placed.id).await? else { continue };
+    for placed in due::sandboxes_to_drain(pool, BATCH_SIZE).await? {
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &placed.id).await? else { continue };
         let queue = jobs::queue(&mut db, &sandbox.id).await?;
         let is_leaving = queue.iter().any(|job| job.ahead && job.kind == JobKind::Stop);
         if sandbox.worker_id == Some(placed.worker_id) && !is_leaving {
@@ -32,7 +32,7 @@ async fn queue_stops(pool: &PgPool) -> Result<()> {
 
 async fn kill_jobs_past_deadline(pool: &PgPool) -> Result<()> {
     for job in due::jobs_past_drain_deadline(pool).await? {
-        let Some((mut db, sandbox)) = lock(pool, &job.sandbox_id).await? else { continue };
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &job.sandbox_id).await? else { continue };
         if jobs::request_kill_for_drain(&mut db, &job.id).await? {
             placement::dispatch(&mut db, &sandbox).await?;
             db.commit().await?;

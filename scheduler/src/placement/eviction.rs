@@ -1,4 +1,4 @@
-//! Makes room for sandboxes that wait, by hibernating or stopping idle ones.
+//! Frees memory for waiting sandboxes, by hibernating or stopping idle sandboxes.
 
 use anyhow::Result;
 use berm_core::engine::capacity::{self, IdleSandbox, WaitingSandbox, WorkerMemory};
@@ -9,22 +9,23 @@ use berm_core::workflows::work::Work;
 use berm_types::events::Reason;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH, lock};
+use crate::locking::{BATCH_SIZE, try_lock_sandbox};
 use crate::settings::Settings;
 
 pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
-    let waiting = capacity::waiting_sandboxes(pool, settings.turn(), BATCH).await?;
+    let waiting = capacity::waiting_sandboxes(pool, settings.turn_duration(), BATCH_SIZE).await?;
     if waiting.is_empty() {
         return Ok(());
     }
+    // A waiting sandbox that has a worker is hibernated there.
     let own_workers: Vec<String> =
         waiting.iter().filter_map(|sandbox| sandbox.worker_id.clone()).map(String::from).collect();
     let workers = capacity::workers_after_pending_stops(pool, &own_workers).await?;
     let idle = capacity::evictable_sandboxes(pool).await?;
 
-    for chosen in choose(&waiting, workers, idle) {
-        let Some((mut db, sandbox)) = lock(pool, &chosen.id).await? else { continue };
-        if sandbox.worker_id == Some(chosen.worker_id) && jobs::queue(&mut db, &sandbox.id).await?.is_empty()
+    for victim in choose_victims(&waiting, workers, idle) {
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &victim.id).await? else { continue };
+        if sandbox.worker_id == Some(victim.worker_id) && jobs::queue(&mut db, &sandbox.id).await?.is_empty()
         {
             let work = match sandbox.spec.profile {
                 Profile::App => Work::Stop { reason: Reason::Capacity },
@@ -37,9 +38,9 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// For each waiting sandbox, takes the worker on which the fewest must be evicted, from the front of `idle`.
-/// Nothing is evicted for a sandbox that would not fit even then.
-fn choose(
+/// For each waiting sandbox, picks the worker that needs the fewest evictions, and takes the victims from
+/// the front of `idle`. Nothing is evicted for a sandbox that would not fit even after all evictions.
+fn choose_victims(
     waiting: &[WaitingSandbox],
     mut workers: Vec<WorkerMemory>,
     mut idle: Vec<IdleSandbox>,
@@ -105,7 +106,7 @@ mod tests {
                 id: SandboxId::random(), account_id: berm_types::id::AccountId::random(), isolation, memory_mib: *size,
                 worker_id: None, share_mib: 0, is_overdue: false,
             }).collect();
-            let chosen: Vec<_> = choose(&waiting, workers, idle.collect()).iter().map(|it| it.memory_mib).collect();
+            let chosen: Vec<_> = choose_victims(&waiting, workers, idle.collect()).iter().map(|it| it.memory_mib).collect();
 
             let room = |sizes: &[i32]| free as i32 + sizes.iter().sum::<i32>();
             let served = wanted.iter().fold(0, |sum, size| if sum + size <= room(&sizes) { sum + size } else { sum });

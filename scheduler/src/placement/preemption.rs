@@ -1,5 +1,6 @@
-//! Keeps an account whose sandboxes are never idle from holding all workers. When a sandbox has waited for a
-//! whole turn, a busy sandbox of another account is stopped after its running job, and waits in its place.
+//! Keeps an account whose sandboxes are never idle from holding all workers. When a sandbox has waited for
+//! `BERM_TURN_SECONDS`, a busy sandbox of another account is stopped after its running job, and waits
+//! in its place.
 
 use anyhow::Result;
 use berm_core::engine::{capacity, jobs};
@@ -8,16 +9,16 @@ use berm_core::workflows::work::Work;
 use berm_types::events::Reason;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH, lock, withdraw_stops};
+use crate::locking::{BATCH_SIZE, cancel_queued_stops, try_lock_sandbox};
 use crate::settings::Settings;
 
 pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
-    let waiting = capacity::waiting_sandboxes(pool, settings.turn(), BATCH).await?;
+    let waiting = capacity::waiting_sandboxes(pool, settings.turn_duration(), BATCH_SIZE).await?;
     let Some(overdue) = waiting.iter().find(|sandbox| sandbox.is_overdue) else {
-        return withdraw_stops(pool, capacity::queued_preemptions(pool).await?).await;
+        return cancel_queued_stops(pool, capacity::queued_preemptions(pool).await?).await;
     };
-    if let Some(victim) = capacity::preemption_victim(pool, overdue, settings.turn()).await?
-        && let Some((mut db, sandbox)) = lock(pool, &victim).await?
+    if let Some(victim) = capacity::preemption_victim(pool, overdue, settings.turn_duration()).await?
+        && let Some((mut db, sandbox)) = try_lock_sandbox(pool, &victim).await?
         && sandbox.worker_id.is_some()
         && jobs::queue(&mut db, &victim).await?.iter().all(|job| !job.ahead)
     {

@@ -19,16 +19,16 @@ use super::tls::Connector;
 
 /// Idle connections to all workers together. Past this, the oldest is closed.
 const IDLE_CONNECTIONS_LIMIT: usize = 256;
-/// For the answer to a ping, and for the end of a call whose connection is to be reused.
-const ROUND_TRIP_LIMIT: Duration = Duration::from_secs(1);
+/// How long to wait for the answer to a ping, and for the end of a call whose connection is to be reused.
+const ROUND_TRIP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct ConnectionPool {
     connector: Connector,
     /// Oldest first.
-    idle: Mutex<Vec<Idle>>,
+    idle: Mutex<Vec<IdleConnection>>,
 }
 
-struct Idle {
+struct IdleConnection {
     address: String,
     channel: Channel,
     since: Instant,
@@ -41,7 +41,7 @@ impl ConnectionPool {
 
     /// Sends a call to the worker at `address`, and returns the connection on which the replies come.
     pub async fn call(self: &Arc<Self>, address: &str, call: &Call) -> Result<Connection> {
-        let mut channel = match self.take_working(address).await {
+        let mut channel = match self.take_live_connection(address).await {
             Some(channel) => channel,
             None => self.connector.connect(address).await?,
         };
@@ -50,10 +50,10 @@ impl ConnectionPool {
         Ok(Connection { channel, is_byte_stream, address: address.into(), pool: self.clone() })
     }
 
-    /// The ping comes before the call, so that a call is never sent twice.
-    async fn take_working(&self, address: &str) -> Option<Channel> {
+    /// Takes an idle connection that answers a ping. Pinging first means that a call is never sent twice.
+    async fn take_live_connection(&self, address: &str) -> Option<Channel> {
         let mut channel = {
-            let mut idle = self.idle();
+            let mut idle = self.lock_idle();
             let newest = idle.iter().rposition(|connection| connection.address == address)?;
             idle.remove(newest).channel
         };
@@ -61,26 +61,26 @@ impl ConnectionPool {
             channel.send(&Request::Ping).await?;
             channel.receive::<Request>().await
         };
-        if let Ok(Ok(Request::Ping)) = timeout(ROUND_TRIP_LIMIT, pinging).await {
+        if let Ok(Ok(Request::Ping)) = timeout(ROUND_TRIP_TIMEOUT, pinging).await {
             return Some(channel);
         }
         // The worker has restarted or hangs, so its other connections are of no use either.
-        self.idle().retain(|connection| connection.address != address);
+        self.lock_idle().retain(|connection| connection.address != address);
         None
     }
 
     async fn put_back(self: Arc<Self>, address: String, mut channel: Channel) {
-        if let Ok(Ok(())) = timeout(ROUND_TRIP_LIMIT, channel.finish_exchange()).await {
-            let mut idle = self.idle();
+        if let Ok(Ok(())) = timeout(ROUND_TRIP_TIMEOUT, channel.finish_exchange()).await {
+            let mut idle = self.lock_idle();
             if idle.len() == IDLE_CONNECTIONS_LIMIT {
                 idle.remove(0);
             }
-            idle.push(Idle { address, channel, since: Instant::now() });
+            idle.push(IdleConnection { address, channel, since: Instant::now() });
         }
     }
 
-    /// Also closes the connections that have been idle for too long.
-    fn idle(&self) -> MutexGuard<'_, Vec<Idle>> {
+    /// Locks the list of idle connections, and closes any that have been idle for too long.
+    fn lock_idle(&self) -> MutexGuard<'_, Vec<IdleConnection>> {
         let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         idle.retain(|connection| connection.since.elapsed() < API_IDLE_LIMIT);
         idle
@@ -104,13 +104,14 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        // A byte stream that was cut must be closed, so that the other end cannot take it for whole.
+        // An unfinished byte stream must be closed, so that the other end cannot mistake it for complete.
         if self.is_byte_stream && !self.channel.has_ended() {
             return;
         }
         let channel = std::mem::replace(&mut self.channel, Channel::new(tokio::io::empty()));
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(self.pool.clone().put_back(std::mem::take(&mut self.address), channel));
+            let address = std::mem::take(&mut self.address);
+            runtime.spawn(self.pool.clone().put_back(address, channel));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Mutual TLS. Every process derives the same key pair from the master key, and trusts no other.
+//! Mutual TLS. Every process derives the same key pair from the master key, and trusts no other key.
 
 use std::sync::Arc;
 

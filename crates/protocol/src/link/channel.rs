@@ -14,14 +14,16 @@ use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
 use super::{Duplex, MESSAGE_LIMIT, PIECE_BYTES};
 
+/// How many frames [`Channel::finish_exchange`] reads while it looks for the other side's empty frame.
 const SKIPPED_FRAMES_LIMIT: usize = 4;
 
-/// As a byte stream, it ends with an empty frame. Closing without one is a reset, so that no
-/// transfer that was cut looks whole.
+/// When used as a byte stream, a channel ends with an empty frame. Closing without that frame is a reset,
+/// so that a truncated transfer never looks complete.
 pub struct Channel {
     pub(super) frames: Framed<Box<dyn Duplex>, LengthDelimitedCodec>,
-    /// `None` once the other side's bytes have ended.
+    /// The rest of the last frame received. `None` once the other side's byte stream has ended.
     unread: Option<BytesMut>,
+    /// Whether this side has sent its empty frame.
     ended: bool,
 }
 
@@ -72,7 +74,7 @@ impl Channel {
         Ok(())
     }
 
-    /// For sending and receiving at once, within one task.
+    /// Splits the channel, for sending and receiving at once within one task.
     pub fn halves<S: Serialize, R: DeserializeOwned>(
         self,
     ) -> (impl Sink<S, Error = anyhow::Error> + Unpin, impl Stream<Item = Result<R>> + Unpin) {
@@ -80,7 +82,7 @@ impl Channel {
         (sink.with(|message: S| std::future::ready(encode(&message))), stream.map(decode))
     }
 
-    fn frames(&mut self) -> Pin<&mut (impl Sink<Bytes, Error = io::Error> + use<>)> {
+    fn sink(&mut self) -> Pin<&mut (impl Sink<Bytes, Error = io::Error> + use<>)> {
         Pin::new(&mut self.frames)
     }
 }
@@ -89,10 +91,11 @@ impl AsyncRead for Channel {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
         if self.unread.as_ref().is_some_and(BytesMut::is_empty) {
             let frame = ready!(self.frames.poll_next_unpin(cx)).ok_or(io::ErrorKind::ConnectionReset)??;
-            self.unread = Some(frame).filter(|frame| !frame.is_empty());
+            self.unread = if frame.is_empty() { None } else { Some(frame) };
         }
         if let Some(unread) = &mut self.unread {
-            buffer.put_slice(&unread.split_to(unread.len().min(buffer.remaining())));
+            let length = unread.len().min(buffer.remaining());
+            buffer.put_slice(&unread.split_to(length));
         }
         Poll::Ready(Ok(()))
     }
@@ -102,20 +105,20 @@ impl AsyncWrite for Channel {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
         if !piece.is_empty() {
-            ready!(self.frames().poll_ready(cx))?;
-            self.frames().start_send(Bytes::copy_from_slice(piece))?;
+            ready!(self.sink().poll_ready(cx))?;
+            self.sink().start_send(Bytes::copy_from_slice(piece))?;
         }
         Poll::Ready(Ok(piece.len()))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        self.frames().poll_flush(cx)
+        self.sink().poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         if !self.ended {
-            ready!(self.frames().poll_ready(cx))?;
-            self.frames().start_send(Bytes::new())?;
+            ready!(self.sink().poll_ready(cx))?;
+            self.sink().start_send(Bytes::new())?;
             self.ended = true;
         }
         self.poll_flush(cx)

@@ -18,16 +18,17 @@ pub use self::channel::Channel;
 pub use self::relay::relay;
 pub use self::socket::Socket;
 
-/// With the limits below, this bounds what a guest can make the worker buffer.
+/// The largest message, in bytes. With the limits below, this bounds what a guest can make the worker buffer.
 pub const MESSAGE_LIMIT: usize = 1 << 20;
 /// How much content goes in one message.
 pub const PIECE_BYTES: usize = 128 << 10;
-/// Connections to an App's server, and terminals.
+/// Concurrent connections to an App's server, and terminals.
 pub const INBOUND_LIMIT: usize = 128;
 pub const TERMINAL_LIMIT: usize = 16;
-/// One more ends the link, so each use of channels has a limit of its own, on both sides.
+/// Open channels per link. Exceeding this ends the link, so each use of channels has its own lower limit,
+/// on both sides.
 const CHANNEL_LIMIT: usize = 640;
-/// yamux gives each channel 256 KiB, and shares the rest among the busy ones.
+/// The receive window of a link. yamux gives each channel 256 KiB, and shares the rest among busy channels.
 const WINDOW_LIMIT: usize = (CHANNEL_LIMIT + 64) << 18;
 
 fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<S>>
@@ -40,13 +41,14 @@ where
     yamux::Connection::new(stream.compat(), config, mode)
 }
 
+/// A two-way byte stream.
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
-/// The worker's end. Dropping it closes the byte stream.
+/// The worker's end of a link. Dropping it closes the byte stream.
 pub struct Client {
     requests: mpsc::UnboundedSender<oneshot::Sender<Channel>>,
-    _pump: AbortOnDropHandle<()>,
+    _driver: AbortOnDropHandle<()>,
 }
 
 impl Client {
@@ -54,13 +56,15 @@ impl Client {
         let (requests, mut incoming) = mpsc::unbounded_channel::<oneshot::Sender<Channel>>();
         let mut connection = connect(stream, yamux::Mode::Client);
         let mut waiting = VecDeque::new();
-        let pump = poll_fn(move |cx| {
+        let driver = poll_fn(move |cx| {
             while let Poll::Ready(Some(request)) = incoming.poll_recv(cx) {
                 waiting.push_back(request);
             }
             while let Some(request) = waiting.pop_front() {
                 match connection.poll_new_outbound(cx) {
-                    Poll::Ready(Ok(stream)) => drop(request.send(Channel::new(stream.compat()))),
+                    Poll::Ready(Ok(stream)) => {
+                        request.send(Channel::new(stream.compat())).ok();
+                    }
                     Poll::Ready(Err(_)) => return Poll::Ready(()),
                     Poll::Pending => {
                         waiting.push_front(request);
@@ -68,11 +72,11 @@ impl Client {
                     }
                 }
             }
-            // This call also moves all bytes. An agent never opens a channel, so whatever it
-            // returns ends the link.
+            // This call also moves all bytes. An agent never opens a channel, so any
+            // result ends the link.
             connection.poll_next_inbound(cx).map(drop)
         });
-        Self { requests, _pump: AbortOnDropHandle::new(tokio::spawn(pump)) }
+        Self { requests, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) }
     }
 
     pub async fn open(&self) -> Result<Channel> {
@@ -87,8 +91,8 @@ impl Client {
     }
 }
 
-/// The agent's end: hands over each channel that the worker opens. Returns true once `detach` has
-/// resolved and the worker is told, and false if the stream ends first.
+/// The agent's end of a link: calls `accept` with each channel that the worker opens. Returns true once
+/// `detach` has resolved and the worker is told, and false if the stream ends first.
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     mut accept: impl FnMut(Channel),

@@ -8,43 +8,44 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
 use super::{Duplex, PIECE_BYTES};
 
-/// A side that takes no more may have said why, as a server does that refuses an upload. Its words
-/// get this long to pass.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// A peer that stops accepting data may have sent a reason, as a server does when it refuses an upload.
+/// After a failed write, the other direction gets this long to deliver that reason.
+const DRAIN_AFTER_FAILED_WRITE: Duration = Duration::from_secs(2);
 
-/// Copies both ways, until both have ended or one has failed.
+/// Copies both ways, until both directions have ended or either has failed.
 pub async fn relay(one: &mut impl Duplex, other: &mut impl Duplex) -> io::Result<()> {
-    let ((from_one, to_one), (from_other, to_other), broken) =
-        (split(one), split(other), AtomicBool::new(false));
-    tokio::try_join!(pump(from_one, to_other, &broken), pump(from_other, to_one, &broken)).map(drop)
+    let (from_one, to_one) = split(one);
+    let (from_other, to_other) = split(other);
+    let write_failed = AtomicBool::new(false);
+    tokio::try_join!(copy(from_one, to_other, &write_failed), copy(from_other, to_one, &write_failed))?;
+    Ok(())
 }
 
-async fn pump(
+/// Copies one direction. Both directions share `write_failed`.
+async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-    broken: &AtomicBool,
+    write_failed: &AtomicBool,
 ) -> io::Result<()> {
     let mut piece = Vec::with_capacity(PIECE_BYTES);
     loop {
         piece.clear();
-        let passed = match from.read_buf(&mut piece).await? {
-            // A socket reports a reset once, and then looks as if it had ended.
-            0 if broken.load(Ordering::Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
-            0 => to.shutdown().await,
-            _ => {
-                async {
-                    to.write_all(&piece).await?;
-                    to.flush().await
-                }
-                .await
+        if from.read_buf(&mut piece).await? == 0 {
+            // A socket reports a reset only once. If a write got that error, reads look like a clean end.
+            if write_failed.load(Ordering::Relaxed) {
+                return Err(io::ErrorKind::ConnectionReset.into());
             }
-        };
-        if passed.is_err() && !piece.is_empty() {
-            broken.store(true, Ordering::Relaxed);
-            tokio::time::sleep(LAST_WORDS).await;
+            return to.shutdown().await;
         }
-        if passed.is_err() || piece.is_empty() {
-            return passed;
+        if let Err(error) = write_and_flush(&mut to, &piece).await {
+            write_failed.store(true, Ordering::Relaxed);
+            tokio::time::sleep(DRAIN_AFTER_FAILED_WRITE).await;
+            return Err(error);
         }
     }
+}
+
+async fn write_and_flush(to: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+    to.write_all(bytes).await?;
+    to.flush().await
 }

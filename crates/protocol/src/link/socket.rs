@@ -10,19 +10,19 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-/// Unless it was shut down, dropping it resets the connection, so that no transfer that was cut
-/// looks whole.
+/// Dropping a socket that was not shut down resets the connection, so that a truncated transfer never
+/// looks complete.
 pub struct Socket {
     pub stream: TcpStream,
-    _place: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Socket {
-    /// `place` is given back with the connection.
-    pub fn new(stream: TcpStream, place: Option<OwnedSemaphorePermit>) -> io::Result<Self> {
+    /// `permit` is released when the socket is dropped.
+    pub fn new(stream: TcpStream, permit: Option<OwnedSemaphorePermit>) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         set_socket_linger(&stream, Some(Duration::ZERO))?;
-        Ok(Self { stream, _place: place })
+        Ok(Self { stream, _permit: permit })
     }
 }
 

@@ -1,8 +1,8 @@
-//! A guest's only way out. It has no network card: every name resolves to a stand-in address, and
-//! every TCP connection that would leave arrives at one socket here.
+//! Intercepts a guest's DNS lookups and outbound connections. A guest has no network card: every name
+//! resolves to a placeholder address, and every outbound TCP connection arrives at one socket here.
 //!
-//! The agent keeps the interceptor of a MicroVM. The worker keeps that of a container, because setting one
-//! up takes privileges on the kernel that they share.
+//! In a MicroVM the agent runs the interceptor. For a container the worker runs it, because the setup
+//! needs privileges on the host's kernel.
 
 mod dns;
 mod redirect;
@@ -20,46 +20,49 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Semaphore;
 
-use self::dns::{Names, Question};
+use self::dns::{NameTable, Question};
 
 pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+/// Concurrent outbound connections per guest. Further connections are reset.
 pub const CONNECTION_LIMIT: usize = 256;
-/// Further questions are dropped, and their senders ask again.
+/// Concurrent DNS lookups per guest. Further queries are dropped, and their senders retry.
 pub const LOOKUP_LIMIT: usize = 64;
 
-/// An interceptor that needs no runtime yet.
+/// The sockets of an [`Interceptor`], which can be opened before there is an async runtime.
 pub struct Sockets {
     listener: std::net::TcpListener,
     name_server: std::net::UdpSocket,
-    steering: OwnedFd,
+    /// Connections are redirected to `listener` for as long as this stays open.
+    bpf_link: OwnedFd,
 }
 
 impl Sockets {
     /// Sets up the network namespace of this thread.
     pub fn open() -> Result<Self> {
         redirect::route_to_loopback().context("set up the guest's routes")?;
-        let (listener, name_server) =
-            (std::net::TcpListener::bind((NAME_SERVER, 1))?, std::net::UdpSocket::bind((NAME_SERVER, 53))?);
+        let listener = std::net::TcpListener::bind((NAME_SERVER, 1))?;
+        let name_server = std::net::UdpSocket::bind((NAME_SERVER, 53))?;
         rustix::net::listen(&listener, 4096)?;
-        listener.set_nonblocking(true).and(name_server.set_nonblocking(true))?;
-        let steering =
-            redirect::steer_to(&listener).context("steer the guest's connections, which needs BPF")?;
-        Ok(Self { listener, name_server, steering })
+        listener.set_nonblocking(true)?;
+        name_server.set_nonblocking(true)?;
+        let bpf_link =
+            redirect::redirect_to(&listener).context("steer the guest's connections, which needs BPF")?;
+        Ok(Self { listener, name_server, bpf_link })
     }
 }
 
 pub struct Interceptor {
     listener: TcpListener,
     name_server: Arc<UdpSocket>,
-    names: Arc<Mutex<Names>>,
+    names: Arc<Mutex<NameTable>>,
     hostname: OnceLock<String>,
     connections: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
-    _steering: OwnedFd,
+    _bpf_link: OwnedFd,
 }
 
 impl Interceptor {
-    pub fn new(Sockets { listener, name_server, steering }: Sockets) -> io::Result<Self> {
+    pub fn new(Sockets { listener, name_server, bpf_link }: Sockets) -> io::Result<Self> {
         Ok(Self {
             listener: TcpListener::from_std(listener)?,
             name_server: Arc::new(UdpSocket::from_std(name_server)?),
@@ -67,7 +70,7 @@ impl Interceptor {
             hostname: OnceLock::new(),
             connections: Arc::new(Semaphore::new(CONNECTION_LIMIT)),
             lookups: Arc::new(Semaphore::new(LOOKUP_LIMIT)),
-            _steering: steering,
+            _bpf_link: bpf_link,
         })
     }
 
@@ -76,52 +79,69 @@ impl Interceptor {
         self.hostname.set(hostname.into()).ok();
     }
 
+    /// Waits for the guest's next lookup or connection, and returns it with its byte stream.
     pub async fn next(&self) -> (NetworkRequest, Box<dyn Duplex>) {
         let mut packet = [0; 512];
         loop {
-            let wish = tokio::select! {
-                accepted = self.listener.accept() => accepted.and_then(|(stream, _)| self.connection(stream)).map(Some),
-                received = self.name_server.recv_from(&mut packet) => received.map(|(length, sender)| self.question(&packet[..length], sender)),
+            let intercepted = tokio::select! {
+                accepted = self.listener.accept() => match accepted {
+                    Ok((stream, _)) => self.handle_connection(stream).map(Some),
+                    Err(error) => Err(error),
+                },
+                received = self.name_server.recv_from(&mut packet) => match received {
+                    Ok((length, sender)) => Ok(self.handle_query(&packet[..length], sender)),
+                    Err(error) => Err(error),
+                },
             };
-            match wish {
-                Ok(Some(wish)) => return wish,
+            match intercepted {
+                Ok(Some(request)) => return request,
                 Ok(None) => {}
-                // Such as having no descriptor to spare.
+                // For example, the process is out of file descriptors.
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
             }
         }
     }
 
-    fn connection(&self, stream: tokio::net::TcpStream) -> io::Result<(NetworkRequest, Box<dyn Duplex>)> {
-        let (target, place) = (stream.local_addr()?, self.connections.clone().try_acquire_owned().ok());
-        let name = self.names.lock().unwrap_or_else(PoisonError::into_inner).behind(target.ip());
-        let wish =
-            NetworkRequest::Connect { host: name.unwrap_or(target.ip().to_string()), port: target.port() };
-        let (has_place, socket) = (place.is_some(), Socket::new(stream, place)?);
-        Ok(if has_place {
-            (wish, Box::new(socket))
-        } else {
-            (NetworkRequest::Overflow, Box::new(tokio::io::empty()))
-        })
+    fn handle_connection(
+        &self,
+        stream: tokio::net::TcpStream,
+    ) -> io::Result<(NetworkRequest, Box<dyn Duplex>)> {
+        // The redirect keeps the address that the guest dialled as the socket's local address.
+        let target = stream.local_addr()?;
+        let permit = self.connections.clone().try_acquire_owned().ok();
+        let name = self.names.lock().unwrap_or_else(PoisonError::into_inner).name_at(target.ip());
+        let is_over_limit = permit.is_none();
+        let socket = Socket::new(stream, permit)?;
+        if is_over_limit {
+            // Dropping `socket` resets the connection.
+            return Ok((NetworkRequest::Overflow, Box::new(tokio::io::empty())));
+        }
+        let host = name.unwrap_or(target.ip().to_string());
+        Ok((NetworkRequest::Connect { host, port: target.port() }, Box::new(socket)))
     }
 
-    fn question(&self, packet: &[u8], sender: SocketAddr) -> Option<(NetworkRequest, Box<dyn Duplex>)> {
+    /// Returns `None` if the DNS query was answered locally, or dropped.
+    fn handle_query(&self, packet: &[u8], sender: SocketAddr) -> Option<(NetworkRequest, Box<dyn Duplex>)> {
         let question = Question::parse(packet)?;
         if let Some(answer) = question.local_answer(self.hostname.get()) {
             self.name_server.try_send_to(&answer, sender).ok();
             return None;
         }
-        let (place, wish) =
-            (self.lookups.clone().try_acquire_owned().ok()?, NetworkRequest::Lookup(question.name.clone()));
-        let ((mut verdict, stream), socket, names) =
-            (tokio::io::duplex(1), self.name_server.clone(), self.names.clone());
+        let permit = self.lookups.clone().try_acquire_owned().ok()?;
+        let request = NetworkRequest::Lookup(question.name.clone());
+        let (mut lookup_result, stream) = tokio::io::duplex(1);
+        let socket = self.name_server.clone();
+        let names = self.names.clone();
         tokio::spawn(async move {
-            let exists = verdict.read_u8().await.is_ok();
-            let address = exists
-                .then(|| names.lock().unwrap_or_else(PoisonError::into_inner).address_of(&question.name));
+            let name_exists = lookup_result.read_u8().await.is_ok();
+            let address = if name_exists {
+                Some(names.lock().unwrap_or_else(PoisonError::into_inner).address_of(&question.name))
+            } else {
+                None
+            };
             socket.send_to(&question.answer(address), sender).await.ok();
-            drop(place);
+            drop(permit);
         });
-        Some((wish, Box::new(stream)))
+        Some((request, Box::new(stream)))
     }
 }

@@ -5,7 +5,7 @@
 //! checked against their BLAKE3 hash when read. A chunk of zeroes, and a page with nothing under
 //! it, is absent. The manifest is a JSON object that holds each volume's root, and is named by its
 //! own hash. A new checkpoint stores the changed chunks and the pages above them, and shares the
-//! rest with its predecessor without depending on that one's row or manifest.
+//! rest with its predecessor without depending on the predecessor's row or manifest.
 
 mod blobs;
 mod read;
@@ -27,7 +27,7 @@ use self::blobs::Blob;
 pub use self::read::restore;
 pub use self::walk::Walk;
 pub use self::write::save;
-use crate::{Object, Store, account_path, manifest_path, pack_path, unreadable};
+use crate::{Object, Store, account_path, manifest_path, pack_path, read_error};
 
 const VERSION: u32 = 1;
 pub const CHUNK_BYTES: u64 = 128 << 10;
@@ -43,12 +43,13 @@ pub struct AccountStore<'a> {
     pub account: &'a AccountId,
 }
 
-/// A manifest that is in the store, and the new packs that it brought, each with its size.
+/// A volume whose manifest is in the store.
 #[derive(Debug, Clone)]
 pub struct StoredVolume {
     pub manifest: String,
+    /// The id and size of each pack that was written for this manifest.
     pub packs: Vec<(PackId, i64)>,
-    /// The manifest whose packs it shares.
+    /// The previous manifest, whose packs this manifest shares.
     pub parent: Option<String>,
 }
 
@@ -57,7 +58,7 @@ impl StoredVolume {
         Self { manifest, packs: Vec::new(), parent: None }
     }
 
-    /// The paths and sizes of the objects that it added to the store. The manifest counts as empty.
+    /// The paths and sizes of the objects that were written for this volume. The manifest's size counts as 0.
     pub fn new_objects(&self, account: &AccountId) -> Vec<(String, i64)> {
         let packs = self.packs.iter().map(|(pack, bytes)| (pack_path(account, pack).to_string(), *bytes));
         packs.chain([(manifest_path(account, &self.manifest).to_string(), 0)]).collect()
@@ -76,13 +77,13 @@ struct Volume {
     root: Option<Blob>,
 }
 
-/// StoredVolume with postcard. The key is the entry's position in the page.
+/// An inner node of the tree, encoded with postcard. The key is the entry's position in the page.
 type Page = BTreeMap<u8, Blob>;
 
-/// A place in the tree: the chunk numbered `first` if `span` is 1, else a page over `span` chunks.
+/// A position in the tree: a chunk if `span` is 1, else a page that covers `span` chunks.
 #[derive(Clone, Copy)]
 struct Node {
-    first: u64,
+    first_chunk: u64,
     span: u64,
 }
 
@@ -92,12 +93,12 @@ impl Node {
         while span < volume_bytes.div_ceil(CHUNK_BYTES) {
             span *= FANOUT;
         }
-        Self { first: 0, span }
+        Self { first_chunk: 0, span }
     }
 
     fn child(self, position: u8) -> Self {
         let span = self.span / FANOUT;
-        Self { first: self.first + u64::from(position) * span, span }
+        Self { first_chunk: self.first_chunk + u64::from(position) * span, span }
     }
 }
 
@@ -110,7 +111,7 @@ pub struct ListedObject {
 
 impl AccountStore<'_> {
     pub async fn list(self) -> Result<Vec<ListedObject>> {
-        let found = self.store.0.list(Some(&account_path(self.account)));
+        let found = self.store.backend.list(Some(&account_path(self.account)));
         let listed = found.map_ok(|object| ListedObject {
             path: object.location.to_string(),
             bytes: object.size,
@@ -123,13 +124,13 @@ impl AccountStore<'_> {
         self.store.delete(&Object(object_store::path::Path::parse(&object.path)?)).await
     }
 
-    async fn root_volume(self, name: &str) -> Result<Volume> {
+    async fn read_root_volume(self, name: &str) -> Result<Volume> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
-        let read = async { self.store.0.get(&manifest_path(self.account, name)).await?.bytes().await };
-        let bytes = read.await.map_err(unreadable(format!("the manifest {name}")))?;
+        let read = async { self.store.backend.get(&manifest_path(self.account, name)).await?.bytes().await };
+        let bytes = read.await.map_err(read_error(format!("the manifest {name}")))?;
         ensure!(blake3::hash(&bytes).to_string() == name, "the manifest {name} is damaged in the store");
         let Versioned { version } = serde_json::from_slice(&bytes)?;
         ensure!(version == VERSION, "the checkpoint has format {version}, which needs a newer berm");
@@ -137,7 +138,7 @@ impl AccountStore<'_> {
         manifest.volumes.remove(ROOT_VOLUME).context("the manifest lists no root volume")
     }
 
-    async fn page(self, blob: &Blob) -> Result<Page> {
-        Ok(postcard::from_bytes(&self.blob(blob).await?)?)
+    async fn read_page(self, blob: &Blob) -> Result<Page> {
+        Ok(postcard::from_bytes(&self.read_blob(blob).await?)?)
     }
 }

@@ -13,14 +13,14 @@ use super::*;
 /// Two levels of pages, and a last chunk that is short.
 const VOLUME_BYTES: u64 = (FANOUT + 3) * CHUNK_BYTES + 4096;
 
-struct Rig {
+struct Fixture {
     folder: tempfile::TempDir,
     store: Store,
     account: AccountId,
     volume: Arc<File>,
 }
 
-impl Rig {
+impl Fixture {
     fn new(bytes: u64) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let volume = Arc::new(tempfile::tempfile().unwrap());
@@ -74,18 +74,18 @@ proptest! {
         history in prop::collection::vec(prop::collection::vec((0..140u64, 0..300_000u64, 1..400_000u64, 0..3u64), 0..5), 1..5)
     ) {
         tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let rig = Rig::new(VOLUME_BYTES);
+            let fixture = Fixture::new(VOLUME_BYTES);
             let mut saved: Vec<(StoredVolume, blake3::Hash)> = Vec::new();
             for writes in history {
                 let changed: Vec<_> = writes.into_iter().map(|(chunk, within, length, seed)| {
                     let offset = (chunk * CHUNK_BYTES + within).min(VOLUME_BYTES - 1);
-                    rig.write(offset, length.min(VOLUME_BYTES - offset), seed)
+                    fixture.write(offset, length.min(VOLUME_BYTES - offset), seed)
                 }).collect();
-                let stored = rig.save(saved.last().map(|(stored, _)| stored), &changed).await;
-                saved.push((stored, hash(&rig.volume)));
+                let stored = fixture.save(saved.last().map(|(stored, _)| stored), &changed).await;
+                saved.push((stored, hash(&fixture.volume)));
             }
             for (stored, expected) in saved {
-                assert_eq!(rig.restored_hash(&stored.manifest).await.unwrap(), expected);
+                assert_eq!(fixture.restored_hash(&stored.manifest).await.unwrap(), expected);
             }
         });
     }
@@ -93,25 +93,25 @@ proptest! {
 
 #[tokio::test]
 async fn a_checkpoint_stores_only_what_changed() {
-    let rig = Rig::new(1 << 40);
-    let all = [rig.write(0, 20 << 20, 1), rig.write(1 << 39, 1 << 20, 2)];
-    let first = rig.save(None, &all).await;
+    let fixture = Fixture::new(1 << 40);
+    let all = [fixture.write(0, 20 << 20, 1), fixture.write(1 << 39, 1 << 20, 2)];
+    let first = fixture.save(None, &all).await;
 
-    let same = rig.save(Some(&first), &all).await;
+    let same = fixture.save(Some(&first), &all).await;
     assert_eq!((&same.manifest, same.packs.len()), (&first.manifest, 0));
 
-    rig.write(5 << 20, 1, 3);
-    let second = rig.save(Some(&first), &all).await;
+    fixture.write(5 << 20, 1, 3);
+    let second = fixture.save(Some(&first), &all).await;
     let stored: i64 = second.packs.iter().map(|(_, size)| size).sum();
     assert!((CHUNK_BYTES..CHUNK_BYTES + 20_000).contains(&(stored as u64)), "{stored}");
 }
 
 #[tokio::test]
 async fn damage_in_the_store_is_an_error_that_names_it() {
-    let rig = Rig::new(VOLUME_BYTES);
-    let stored = rig.save(None, &[rig.write(0, 1 << 20, 1), rig.write(2 << 20, 1, 1)]).await;
-    let error = async || format!("{:#}", rig.restored_hash(&stored.manifest).await.unwrap_err());
-    let pack = rig.file(crate::pack_path(&rig.account, &stored.packs[0].0));
+    let fixture = Fixture::new(VOLUME_BYTES);
+    let stored = fixture.save(None, &[fixture.write(0, 1 << 20, 1), fixture.write(2 << 20, 1, 1)]).await;
+    let error = async || format!("{:#}", fixture.restored_hash(&stored.manifest).await.unwrap_err());
+    let pack = fixture.file(crate::pack_path(&fixture.account, &stored.packs[0].0));
 
     let mut bytes = fs::read(&pack).unwrap();
     bytes[1000] ^= 1;
@@ -121,25 +121,25 @@ async fn damage_in_the_store_is_an_error_that_names_it() {
     assert!(error().await.contains(stored.packs[0].0.as_str()));
     fs::remove_file(&pack).unwrap();
     assert!(error().await.contains("cannot be read"));
-    fs::write(rig.file(manifest_path(&rig.account, &stored.manifest)), "{}").unwrap();
+    fs::write(fixture.file(manifest_path(&fixture.account, &stored.manifest)), "{}").unwrap();
     assert!(error().await.contains("manifest"));
 }
 
 #[tokio::test]
 async fn a_newer_format_is_refused_by_its_version() {
-    let rig = Rig::new(0);
+    let fixture = Fixture::new(0);
     let json = br#"{"version": 2, "volumes": "anything"}"#;
     let name = blake3::hash(json).to_string();
-    rig.store.0.put(&manifest_path(&rig.account, &name), json.to_vec().into()).await.unwrap();
-    assert!(rig.restored_hash(&name).await.unwrap_err().to_string().contains("needs a newer berm"));
+    fixture.store.backend.put(&manifest_path(&fixture.account, &name), json.to_vec().into()).await.unwrap();
+    assert!(fixture.restored_hash(&name).await.unwrap_err().to_string().contains("needs a newer berm"));
 }
 
 #[tokio::test]
 async fn a_checkpoint_stored_in_format_1_opens() {
-    let mut rig = Rig::new(16 * 1024 * 1024 + 397_312);
-    rig.volume.write_all_at(b"first", 0).unwrap();
-    rig.volume.write_all_at(b"last", rig.volume.metadata().unwrap().len() - 4).unwrap();
-    rig.store = Store::in_folder("../../tests/formats/store-v1".as_ref()).unwrap();
+    let mut fixture = Fixture::new(16 * 1024 * 1024 + 397_312);
+    fixture.volume.write_all_at(b"first", 0).unwrap();
+    fixture.volume.write_all_at(b"last", fixture.volume.metadata().unwrap().len() - 4).unwrap();
+    fixture.store = Store::in_folder("../../tests/formats/store-v1".as_ref()).unwrap();
     let manifest = "f4d53737de6b46c6b4ec3d0e2f5b61fcc15c50d3036182ba63871319f3717e08";
-    assert_eq!(rig.restored_hash(manifest).await.unwrap(), hash(&rig.volume));
+    assert_eq!(fixture.restored_hash(manifest).await.unwrap(), hash(&fixture.volume));
 }

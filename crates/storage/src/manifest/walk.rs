@@ -1,4 +1,5 @@
-//! Goes through all that manifests point at. What they share is read once.
+//! Visits everything that manifests point at, to verify it or to find which packs are in use. Blobs that
+//! manifests share are read once.
 
 use std::collections::HashSet;
 
@@ -13,8 +14,8 @@ pub struct Walk<'a> {
     account_store: AccountStore<'a>,
     /// Whether chunks are read and checked too, and not only the pages above them.
     reads_chunks: bool,
-    /// The blobs that were found sound, with all below them.
-    sound: HashSet<(PackId, u32)>,
+    /// The pack and offset of each blob that was verified, together with everything below it.
+    verified: HashSet<(PackId, u32)>,
     packs: HashSet<PackId>,
     manifests: HashSet<String>,
 }
@@ -24,7 +25,7 @@ impl<'a> Walk<'a> {
         Self {
             account_store,
             reads_chunks,
-            sound: HashSet::new(),
+            verified: HashSet::new(),
             packs: HashSet::new(),
             manifests: HashSet::new(),
         }
@@ -32,7 +33,7 @@ impl<'a> Walk<'a> {
 
     pub async fn visit(&mut self, manifest: &str) -> Result<()> {
         if !self.manifests.contains(manifest) {
-            let volume = self.account_store.root_volume(manifest).await?;
+            let volume = self.account_store.read_root_volume(manifest).await?;
             if let Some(root) = volume.root {
                 self.descend(Node::root(volume.bytes), root).await?;
             }
@@ -41,7 +42,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// The objects that the visited manifests need, themselves among them.
+    /// The paths of the visited manifests, and of all packs that they need.
     pub fn reached(&self) -> HashSet<String> {
         let account = self.account_store.account;
         let packs = self.packs.iter().map(|pack| pack_path(account, pack));
@@ -49,33 +50,32 @@ impl<'a> Walk<'a> {
         packs.chain(manifests).map(|path| path.to_string()).collect()
     }
 
-    fn is_sound(&self, blob: &Blob) -> bool {
-        self.sound.contains(&(blob.pack.clone(), blob.offset))
+    fn is_verified(&self, blob: &Blob) -> bool {
+        self.verified.contains(&(blob.pack.clone(), blob.offset))
     }
 
     async fn descend(&mut self, node: Node, blob: Blob) -> Result<()> {
-        if self.is_sound(&blob) {
+        if self.is_verified(&blob) {
             return Ok(());
         }
-        let page = self.account_store.page(&blob).await?;
+        let page = self.account_store.read_page(&blob).await?;
         self.packs.extend(page.values().chain([&blob]).map(|blob| blob.pack.clone()));
         if node.span > FANOUT {
-            for (position, below) in page {
-                Box::pin(self.descend(node.child(position), below)).await?;
+            for (position, child) in page {
+                Box::pin(self.descend(node.child(position), child)).await?;
             }
         } else if self.reads_chunks {
-            let unread: Vec<_> = page.into_values().filter(|chunk| !self.is_sound(chunk)).collect();
+            let unread: Vec<_> = page.into_values().filter(|chunk| !self.is_verified(chunk)).collect();
             for chunks in unread.chunk_by(|one, next| one.pack == next.pack) {
                 let ranges: Vec<_> = chunks.iter().map(Blob::range).collect();
-                for (chunk, frame) in
-                    chunks.iter().zip(self.account_store.frames(&chunks[0].pack, &ranges).await?)
-                {
-                    chunk.open(&frame)?;
-                    self.sound.insert((chunk.pack.clone(), chunk.offset));
+                let frames = self.account_store.read_frames(&chunks[0].pack, &ranges).await?;
+                for (chunk, frame) in chunks.iter().zip(frames) {
+                    chunk.decode(&frame)?;
+                    self.verified.insert((chunk.pack.clone(), chunk.offset));
                 }
             }
         }
-        self.sound.insert((blob.pack, blob.offset));
+        self.verified.insert((blob.pack, blob.offset));
         Ok(())
     }
 }

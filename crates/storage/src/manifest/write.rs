@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
 use object_store::ObjectStoreExt;
 
-use super::blobs::{Blob, Entry, Packer};
+use super::blobs::{Blob, EntryUpdate, PackWriter};
 use super::{
     AccountStore, CHUNK_BYTES, FANOUT, Manifest, Node, Page, ROOT_VOLUME, StoredVolume, VERSION, Volume,
 };
@@ -18,8 +18,8 @@ use crate::manifest_path;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 
-/// Stores the chunks of `volume` that the byte ranges `changed` touch, which must not change meanwhile.
-/// The others are those of the manifest `parent`, or all zeroes if there is none.
+/// Stores the chunks of `volume` that overlap the byte ranges `changed`. These chunks must not change
+/// meanwhile. All other chunks are taken from the manifest `parent`, or are zeroes if there is no parent.
 pub async fn save(
     account_store: AccountStore<'_>,
     parent: Option<&str>,
@@ -28,7 +28,7 @@ pub async fn save(
 ) -> Result<StoredVolume> {
     let bytes = volume.metadata()?.len();
     let old = match parent {
-        Some(parent) => account_store.root_volume(parent).await?,
+        Some(parent) => account_store.read_root_volume(parent).await?,
         None => Volume { bytes, root: None },
     };
     ensure!(old.bytes == bytes, "the volume is not the size of its last checkpoint");
@@ -36,82 +36,89 @@ pub async fn save(
         .iter()
         .flat_map(|range| range.start / CHUNK_BYTES..range.end.min(bytes).div_ceil(CHUNK_BYTES));
 
-    let mut writer = Writer {
+    let mut writer = TreeWriter {
         account_store,
-        packer: Packer::new(account_store),
+        pack_writer: PackWriter::new(account_store),
         volume,
         bytes,
         changed: chunks.collect(),
     };
     let root = writer.update(Node::root(bytes), old.root).await?;
-    let packs = writer.packer.finish().await?;
+    let packs = writer.pack_writer.finish().await?;
 
-    // The manifest goes last, so that none ever points at a missing pack.
+    // The manifest goes last, so that no manifest ever points at a missing pack.
     let volumes = BTreeMap::from([(ROOT_VOLUME.to_owned(), Volume { bytes, root })]);
     let json = serde_json::to_vec(&Manifest { version: VERSION, volumes })?;
     let manifest = blake3::hash(&json).to_string();
     if parent != Some(&manifest) {
         let path = manifest_path(account_store.account, &manifest);
-        account_store.store.0.put(&path, json.into()).await.context("write a manifest to the store")?;
+        account_store.store.backend.put(&path, json.into()).await.context("write a manifest to the store")?;
     }
     Ok(StoredVolume { manifest, packs, parent: parent.map(String::from) })
 }
 
-struct Writer<'a> {
+struct TreeWriter<'a> {
     account_store: AccountStore<'a>,
-    packer: Packer<'a>,
+    pack_writer: PackWriter<'a>,
     volume: Arc<File>,
     bytes: u64,
+    /// The numbers of the changed chunks.
     changed: BTreeSet<u64>,
 }
 
-impl Writer<'_> {
-    fn touches(&self, node: Node) -> bool {
-        self.changed.range(node.first..node.first + node.span).next().is_some()
+impl TreeWriter<'_> {
+    fn has_changes_under(&self, node: Node) -> bool {
+        self.changed.range(node.first_chunk..node.first_chunk + node.span).next().is_some()
     }
 
     /// Brings the page at `node` up to date. Only pages above a changed chunk are read.
     async fn update(&mut self, node: Node, old: Option<Blob>) -> Result<Option<Blob>> {
         let mut page = match &old {
-            Some(blob) => self.account_store.page(blob).await?,
+            Some(blob) => self.account_store.read_page(blob).await?,
             None => Page::new(),
         };
-        let touched = (0..FANOUT as u8).filter(|position| self.touches(node.child(*position)));
-        let touched: Vec<_> = touched.map(|position| (position, page.remove(&position))).collect();
+        let changed_positions =
+            (0..FANOUT as u8).filter(|position| self.has_changes_under(node.child(*position)));
+        let changed_entries: Vec<_> =
+            changed_positions.map(|position| (position, page.remove(&position))).collect();
 
         if node.span == FANOUT {
-            let (volume, bytes) = (self.volume.clone(), self.bytes);
-            let examine = move |(position, old): (u8, Option<Blob>)| {
+            let volume = self.volume.clone();
+            let bytes = self.bytes;
+            let spawn_read = move |(position, old): (u8, Option<Blob>)| {
                 let volume = volume.clone();
                 tokio::task::spawn_blocking(move || {
-                    let entry = read_chunk(&volume, bytes, node.child(position).first, old.as_ref())?;
+                    let entry = read_chunk(&volume, bytes, node.child(position).first_chunk, old.as_ref())?;
                     anyhow::Ok((position, entry, old))
                 })
             };
-            let mut chunks = stream::iter(touched).map(examine).buffered(CHUNKS_IN_FLIGHT);
+            let mut chunks = stream::iter(changed_entries).map(spawn_read).buffered(CHUNKS_IN_FLIGHT);
             while let Some(chunk) = chunks.next().await {
                 let (position, entry, old) = chunk??;
-                page.extend(self.packer.put(entry, old).await?.map(|blob| (position, blob)));
+                if let Some(blob) = self.pack_writer.put(entry, old).await? {
+                    page.insert(position, blob);
+                }
             }
         } else {
-            for (position, old) in touched {
-                page.extend(
-                    Box::pin(self.update(node.child(position), old)).await?.map(|blob| (position, blob)),
-                );
+            for (position, old) in changed_entries {
+                if let Some(blob) = Box::pin(self.update(node.child(position), old)).await? {
+                    page.insert(position, blob);
+                }
             }
         }
-        let entry = match page.is_empty() {
-            true => Entry::Absent,
-            false => Entry::for_content(&postcard::to_stdvec(&page)?, old.as_ref())?,
+        let entry = if page.is_empty() {
+            EntryUpdate::Absent
+        } else {
+            EntryUpdate::for_content(&postcard::to_stdvec(&page)?, old.as_ref())?
         };
-        self.packer.put(entry, old).await
+        self.pack_writer.put(entry, old).await
     }
 }
 
-fn read_chunk(volume: &File, bytes: u64, number: u64, old: Option<&Blob>) -> Result<Entry> {
+fn read_chunk(volume: &File, bytes: u64, number: u64, old: Option<&Blob>) -> Result<EntryUpdate> {
     static ZEROES: [u8; CHUNK_BYTES as usize] = [0; CHUNK_BYTES as usize];
     let offset = number * CHUNK_BYTES;
     let mut chunk = vec![0; CHUNK_BYTES.min(bytes - offset) as usize];
     volume.read_exact_at(&mut chunk, offset).context("read the volume")?;
-    if ZEROES.starts_with(&chunk) { Ok(Entry::Absent) } else { Entry::for_content(&chunk, old) }
+    if ZEROES.starts_with(&chunk) { Ok(EntryUpdate::Absent) } else { EntryUpdate::for_content(&chunk, old) }
 }
