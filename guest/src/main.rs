@@ -1,22 +1,25 @@
-//! PID 1 of every sandbox. It serves one worker at a time, and exits if that goes without leave.
+//! PID 1 of every sandbox. The agent serves one worker at a time, and exits if that worker disconnects
+//! without first sending `Detach`.
 
-mod children;
+mod app_server;
+mod async_file;
+mod blocking_channel;
+mod cgroup;
 mod diff;
 mod exec;
 mod files;
-mod groups;
-mod machine;
+mod microvm;
 mod network;
-mod port;
+mod privileges;
 mod processes;
+mod reaper;
 mod requests;
 mod run_folders;
-mod server;
 mod sessions;
 mod shell;
 mod terminal;
+mod transport;
 mod warm_up;
-mod wire;
 
 use std::sync::Arc;
 
@@ -24,27 +27,41 @@ use anyhow::Result;
 use berm_protocol::link;
 use berm_sandbox_os::interceptor::Sockets;
 
-use self::port::Door;
+use self::microvm::VsockModules;
 use self::requests::Agent;
+use self::transport::Transport;
 
 fn main() -> Result<()> {
     anyhow::ensure!(std::process::id() == 1, "the berm agent runs only as PID 1 of a sandbox");
-    let role = std::env::args().next_back().unwrap_or_default();
-    let door = match &*role {
-        // A container arrives with its root assembled.
-        "--container" => Door::stdin()?,
-        "--vsock" => machine::boot(true).and_then(|()| Door::vsock())?,
-        _ => machine::boot(false).and_then(|()| Door::serial())?,
+    let mode = std::env::args().next_back().unwrap_or_default();
+    let transport = match &*mode {
+        // The worker has already assembled a container's root filesystem.
+        "--container" => Transport::stdin()?,
+        "--vsock" => {
+            microvm::boot(VsockModules::Load)?;
+            Transport::vsock()?
+        }
+        _ => {
+            microvm::boot(VsockModules::Skip)?;
+            Transport::serial()?
+        }
     };
 
-    let sockets = (role != "--container").then(Sockets::open).transpose()?;
+    let sockets = if mode == "--container" { None } else { Some(Sockets::open()?) };
 
     // One thread, so that a child is always registered before it can be reaped.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let agent = Arc::new(Agent::new(sockets)?);
-        let answer = |channel| drop(tokio::spawn(agent.clone().answer(channel)));
-        while link::serve(door.await_worker().await?, answer, agent.detaching.notified()).await {}
-        // Waiting for blocking work, as returning would, could keep a dead worker's sandbox alive.
-        std::process::exit(0)
+        let answer = |channel| {
+            tokio::spawn(agent.clone().answer(channel));
+        };
+        loop {
+            let stream = transport.await_worker().await?;
+            let detached = link::serve(stream, answer, agent.detaching.notified()).await;
+            if !detached {
+                // Returning would wait for blocking tasks, which could keep a dead worker's sandbox alive.
+                std::process::exit(0);
+            }
+        }
     })
 }

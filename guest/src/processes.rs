@@ -1,5 +1,5 @@
-//! All processes of the sandbox, whichever cgroup they have moved to. Root can make cgroups of its
-//! own, and in a MicroVM can leave those of the commands altogether.
+//! Freezes, thaws and ends all processes of the sandbox, whichever cgroup they have moved to. The root user
+//! can create cgroups, and in a MicroVM can leave the commands' cgroups altogether.
 
 use std::fs;
 use std::path::Path;
@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use tokio::time::{Instant, sleep};
 
-use crate::groups::Group;
-use crate::machine::{COMMANDS_CGROUP, ROOT_CGROUP};
+use crate::cgroup::Cgroup;
+use crate::microvm::{COMMANDS_CGROUP, ROOT_CGROUP};
 
-/// A process that is stuck in the kernel freezes or ends only once it gets out, so the waits are bounded.
+/// A process that is stuck in the kernel freezes or ends only once it returns, so both waits are bounded.
 const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 const END_LIMIT: Duration = Duration::from_secs(20);
 /// `PF_KTHREAD`, among the flags in `/proc/PID/stat`.
@@ -30,18 +30,20 @@ impl Processes {
     pub const OF_CONTAINER: Self = Self { parents: &[CGROUP_DIR] };
     pub const OF_MICROVM: Self = Self { parents: &[CGROUP_DIR, ROOT_CGROUP] };
 
-    /// When in doubt, this is true.
+    /// Whether any process is neither frozen nor ended. True if the cgroups cannot be read.
     pub fn any_running(self) -> bool {
         any_exist() && !self.are_frozen().unwrap_or(false)
     }
 
-    /// Goes round again while processes escape into new cgroups. If any still runs at the deadline,
-    /// [`Self::any_running`] says so.
+    /// Repeats while processes escape into new cgroups. If a process still runs at the deadline,
+    /// [`Self::any_running`] reports it.
     pub async fn freeze(self, limits: TaskLimits) -> Result<()> {
         let deadline = Instant::now() + FREEZE_LIMIT;
         while any_exist() && Instant::now() < deadline {
-            self.gather_strays(limits)?;
-            self.groups()?.iter().for_each(|group| group.set_frozen(true));
+            self.move_ungrouped_to_cgroup(limits)?;
+            for cgroup in self.cgroups()? {
+                cgroup.set_frozen(true);
+            }
             if self.are_frozen()? {
                 break;
             }
@@ -51,7 +53,9 @@ impl Processes {
     }
 
     pub fn thaw(self) -> Result<()> {
-        self.groups()?.iter().for_each(|group| group.set_frozen(false));
+        for cgroup in self.cgroups()? {
+            cgroup.set_frozen(false);
+        }
         Ok(())
     }
 
@@ -65,38 +69,39 @@ impl Processes {
     }
 
     fn are_frozen(self) -> Result<bool> {
-        Ok(!self.groups()?.iter().any(Group::is_thawed) && self.strays()?.is_empty())
+        Ok(!self.cgroups()?.iter().any(Cgroup::is_thawed) && self.ungrouped()?.is_empty())
     }
 
-    fn groups(self) -> Result<Vec<Group>> {
-        let mut groups = Vec::new();
+    /// The cgroups to freeze: the direct children of `parents`, except a child that is itself a parent.
+    fn cgroups(self) -> Result<Vec<Cgroup>> {
+        let mut cgroups = Vec::new();
         for parent in self.parents {
-            groups.extend(Group::below(Path::new(parent))?);
+            cgroups.extend(Cgroup::children_of(Path::new(parent))?);
         }
-        groups.retain(|group| group.path() != Path::new(COMMANDS_CGROUP));
-        Ok(groups)
+        cgroups.retain(|cgroup| cgroup.path() != Path::new(COMMANDS_CGROUP));
+        Ok(cgroups)
     }
 
-    /// The processes that sit directly in a parent, where no freeze reaches them.
-    fn strays(self) -> Result<Vec<u32>> {
-        let mut strays = Vec::new();
+    /// The ids of the processes that sit directly in a parent cgroup, where no freeze reaches them.
+    fn ungrouped(self) -> Result<Vec<u32>> {
+        let mut ungrouped = Vec::new();
         for parent in self.parents {
             let members = fs::read_to_string(Path::new(parent).join("cgroup.procs"))?;
-            strays.extend(members.lines().filter_map(|id| id.parse::<u32>().ok()));
+            ungrouped.extend(members.lines().filter_map(|id| id.parse::<u32>().ok()));
         }
-        strays.retain(|id| *id != std::process::id() && !is_kernel_thread(*id));
-        Ok(strays)
+        ungrouped.retain(|id| *id != std::process::id() && !is_kernel_thread(*id));
+        Ok(ungrouped)
     }
 
-    fn gather_strays(self, limits: TaskLimits) -> Result<()> {
-        let strays = self.strays()?;
-        if !strays.is_empty() {
-            let group = Group::create()?;
-            for stray in strays {
-                // It may have ended meanwhile.
-                group.take_in(stray).ok();
+    fn move_ungrouped_to_cgroup(self, limits: TaskLimits) -> Result<()> {
+        let ungrouped = self.ungrouped()?;
+        if !ungrouped.is_empty() {
+            let cgroup = Cgroup::create()?;
+            for pid in ungrouped {
+                // The process may have ended meanwhile.
+                cgroup.add_process(pid).ok();
             }
-            tokio::spawn(group.retire(limits));
+            tokio::spawn(cgroup.remove_when_empty(limits));
         }
         Ok(())
     }
@@ -104,8 +109,8 @@ impl Processes {
 
 /// The agent is PID 1 and inherits every orphan, so it has a child for as long as any process exists.
 pub fn any_exist() -> bool {
-    let only_look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    !matches!(waitid(WaitId::All, only_look), Err(Errno::CHILD))
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    !matches!(waitid(WaitId::All, peek), Err(Errno::CHILD))
 }
 
 fn is_kernel_thread(id: u32) -> bool {

@@ -10,83 +10,92 @@ use berm_protocol::link::Channel;
 use berm_protocol::masking::Masker;
 use berm_sandbox_os::interceptor::{Interceptor, Sockets};
 use berm_sandbox_os::volume::{Filesystem, release_reserve, take_reserve};
-use futures::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use crate::children::Children;
-use crate::diff::{self, Base, Report, Since};
+use crate::app_server::AppServer;
+use crate::blocking_channel::BlockingChannel;
+use crate::diff::{self, DiffBase, RecentWrites, Report};
 use crate::files::{self, Workdir};
 use crate::processes::{self, Processes};
-use crate::server::Server;
-use crate::wire::Wire;
-use crate::{exec, machine, network, run_folders, sessions, terminal, warm_up};
+use crate::reaper::Reaper;
+use crate::{exec, microvm, network, run_folders, sessions, terminal, warm_up};
 
-/// With paths of up to 4 KiB, each five times as long at worst as text, this many fit in one message.
+/// Paths in a diff are cut to this length: 4 KiB, at up to five bytes of text for each byte.
+const PATH_TEXT_LIMIT: usize = 20 << 10;
+/// This many paths of [`PATH_TEXT_LIMIT`] fit in one message.
 const CHANGES_PER_MESSAGE: usize = 32;
 
 pub struct Agent {
     in_container: bool,
-    children: Children,
+    reaper: Reaper,
     processes: Processes,
     sandbox: OnceLock<Prepare>,
-    /// Both only in a MicroVM. The worker looks after a container's interceptor and volume.
+    /// Only in a MicroVM. The worker runs a container's interceptor.
     interceptor: Option<Interceptor>,
+    /// Only in a MicroVM. The worker manages a container's volume.
     filesystem: OnceLock<Arc<Filesystem>>,
-    base: OnceLock<Base>,
-    server: Server,
+    diff_base: OnceLock<DiffBase>,
+    server: AppServer,
+    /// Notified when the worker sends [`Request::Detach`].
     pub detaching: Notify,
 }
 
 impl Agent {
+    /// `sockets` is `None` in a container.
     pub fn new(sockets: Option<Sockets>) -> Result<Self> {
         Ok(Self {
             in_container: sockets.is_none(),
             processes: if sockets.is_none() { Processes::OF_CONTAINER } else { Processes::OF_MICROVM },
             interceptor: sockets.map(Interceptor::new).transpose()?,
-            server: Server::default(),
-            children: Children::start_reaping()?,
+            server: AppServer::default(),
+            reaper: Reaper::start()?,
             sandbox: OnceLock::new(),
             filesystem: OnceLock::new(),
             detaching: Notify::new(),
-            base: OnceLock::new(),
+            diff_base: OnceLock::new(),
         })
     }
 
+    /// Reads one request from `channel` and answers it.
     pub async fn answer(self: Arc<Self>, mut channel: Channel) {
         let request = channel.receive().await;
-        let writer = match (&request, self.base.get()) {
+        let write_guard = match (&request, self.diff_base.get()) {
             (
                 Ok(Request::Edit(_) | Request::Exec(_) | Request::Terminal(..) | Request::StartServer(_)),
-                Some(base),
-            ) => Some(base.seal.admit_writer().await),
+                Some(diff_base),
+            ) => Some(diff_base.clean_marker.begin_write().await),
             _ => None,
         };
         match request {
-            Ok(Request::Query(query)) => {
-                Wire::answer(channel, move |wire| Workdir::open(self.sandbox()?)?.query(query, wire))
-            }
-            Ok(Request::Edit(edit)) => Wire::answer(channel, move |wire| {
-                let _writer = writer;
-                Workdir::open(self.sandbox()?)?.edit(edit, wire)
+            Ok(Request::Query(query)) => BlockingChannel::answer(channel, move |channel| {
+                Workdir::open(self.sandbox()?)?.query(query, channel)
             }),
-            Ok(Request::Diff(secrets)) => {
-                Wire::answer(channel, move |wire| self.advance(Some(&secrets), wire))
+            Ok(Request::Edit(edit)) => BlockingChannel::answer(channel, move |channel| {
+                let _write_guard = write_guard;
+                Workdir::open(self.sandbox()?)?.edit(edit, channel)
+            }),
+            Ok(Request::Diff(secrets)) => BlockingChannel::answer(channel, move |channel| {
+                self.advance_diff_base(Some(&secrets), channel)
+            }),
+            Ok(Request::Rebase) => {
+                BlockingChannel::answer(channel, move |channel| self.advance_diff_base(None, channel))
             }
-            Ok(Request::Rebase) => Wire::answer(channel, move |wire| self.advance(None, wire)),
             Ok(Request::WarmUp(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
-                Wire::answer(channel, move |wire| warm_up::perform(&sandbox, wire))
+                BlockingChannel::answer(channel, move |channel| warm_up::perform(&sandbox, channel))
             }
             Ok(Request::NextNetworkRequest) if let Some(interceptor) = &self.interceptor => {
-                drop(network::offer(interceptor, channel).await)
+                network::relay_next_request(interceptor, channel).await.ok();
             }
-            Ok(Request::Connect) => drop(self.server.connect(channel).await),
+            Ok(Request::Connect) => {
+                self.server.connect(channel).await.ok();
+            }
             Ok(Request::Terminal(exec, size)) if let Ok(sandbox) = self.sandbox() => {
-                drop(terminal::run(exec, size, sandbox, &self.children, channel).await)
+                terminal::run(exec, size, sandbox, &self.reaper, channel).await.ok();
             }
             Ok(request) => {
                 let reply = self.perform(request, &mut channel).await.unwrap_or_else(Reply::from);
-                drop(writer);
+                drop(write_guard);
                 channel.send(&reply).await.ok();
             }
             Err(_) => {}
@@ -97,43 +106,65 @@ impl Agent {
         self.sandbox.get().context("the sandbox is not prepared")
     }
 
-    /// With `secrets`, the changes are reported.
-    fn advance(&self, secrets: Option<&[(String, String)]>, wire: &mut Wire) -> Result<Reply> {
-        let (dir, base) =
-            (Path::new(&self.sandbox()?.workdir), self.base.get().context("the sandbox has no diffs")?);
-        let Report { mut changes, patch_error } = base.advance(
+    /// Brings the diff base up to date. With `secrets`, also sends the patch and the list of changes, in
+    /// which those secrets are masked.
+    fn advance_diff_base(
+        &self,
+        secrets: Option<&[(String, String)]>,
+        channel: &mut BlockingChannel,
+    ) -> Result<Reply> {
+        let dir = Path::new(&self.sandbox()?.workdir);
+        let diff_base = self.diff_base.get().context("the sandbox has no diffs")?;
+        let masker = secrets.map(|secrets| Masker::new(secrets.iter().map(|(name, value)| (name, value))));
+        let Report { mut changes, patch_error } = diff_base.advance(
             dir,
-            wire,
-            |wire| {
-                let quiet = base.seal.mark().filter(|_| !processes::any_exist() && diff::is_on_volume(dir));
-                let mut touches = Vec::new();
-                match self.filesystem.get() {
-                    Some(filesystem) => touches = filesystem.take_written_paths(),
-                    None => _ = wire.ask_for_content().and_then(|()| Ok(wire.read_to_end(&mut touches)?))?,
-                }
-                Ok(Since { quiet, touches })
-            },
-            secrets.map(|secrets| Masker::new(secrets.iter().map(|(name, value)| (name, value)))),
+            channel,
+            |channel| self.take_recent_writes(diff_base, dir, channel),
+            masker,
         )?;
         let more = changes.len() > DIFF_FILE_LIMIT;
         changes.truncate(DIFF_FILE_LIMIT);
         for files in changes.chunks(CHANGES_PER_MESSAGE) {
-            // A mask may be longer than what it hides.
+            // Masking may lengthen a path, because a mask can be longer than the secret that it hides.
             let files = files
                 .iter()
-                .map(|(path, change)| (path[..path.floor_char_boundary(20 << 10)].into(), *change));
-            wire.send(&Reply::Changes { files: files.collect(), more })?;
+                .map(|(path, change)| (path[..path.floor_char_boundary(PATH_TEXT_LIMIT)].into(), *change));
+            channel.send(&Reply::Changes { files: files.collect(), more })?;
         }
         Ok(patch_error.map_or(Reply::Done, Reply::NoPatch))
     }
 
+    /// Takes the paths written since the last call. In a container, the worker tracks and uploads them.
+    fn take_recent_writes(
+        &self,
+        diff_base: &DiffBase,
+        dir: &Path,
+        channel: &mut BlockingChannel,
+    ) -> Result<RecentWrites> {
+        let idle_generation = diff_base
+            .clean_marker
+            .idle_generation()
+            .filter(|_| !processes::any_exist() && diff::is_on_volume(dir));
+        let written_paths = match self.filesystem.get() {
+            Some(filesystem) => filesystem.take_written_paths(),
+            None => {
+                channel.request_content()?;
+                let mut uploaded = Vec::new();
+                channel.read_to_end(&mut uploaded)?;
+                uploaded
+            }
+        };
+        Ok(RecentWrites { idle_generation, written_paths })
+    }
+
+    /// Handles the requests that end with a single final reply, and returns that reply.
     async fn perform(&self, request: Request, channel: &mut Channel) -> Result<Reply> {
         let state = Path::new(STATE_DIR);
         match request {
             Request::Prepare(sandbox) => {
                 ensure!(self.sandbox.get().is_none(), "the sandbox is already prepared");
                 if !self.in_container {
-                    self.filesystem.set(Arc::new(machine::enter(&sandbox)?)).ok();
+                    self.filesystem.set(Arc::new(microvm::enter(&sandbox)?)).ok();
                 }
                 files::clear_staging();
                 files::ensure_workdir(&sandbox).context("create the working folder")?;
@@ -142,15 +173,17 @@ impl Agent {
                     self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
                 }
                 network::prepare(&sandbox);
-                self.interceptor.iter().for_each(|interceptor| interceptor.set_hostname(&sandbox.hostname));
+                if let Some(interceptor) = &self.interceptor {
+                    interceptor.set_hostname(&sandbox.hostname);
+                }
                 run_folders::restore().context("fill /run")?;
                 take_reserve(state);
                 if sandbox.is_diffed {
-                    self.base.set(Base::open(state, sandbox.is_checkpoint)).ok();
+                    self.diff_base.set(DiffBase::open(state, sandbox.is_checkpoint)).ok();
                 }
                 self.sandbox.set(sandbox).ok();
             }
-            Request::Refresh { now, entropy } if !self.in_container => machine::refresh(now, entropy)?,
+            Request::Refresh { now, entropy } if !self.in_container => microvm::refresh(now, entropy)?,
             Request::Refresh { .. } => {}
             Request::Detach => self.detaching.notify_one(),
             Request::SetProcessesFrozen(true) => self.processes.freeze(self.sandbox()?.task_limits).await?,
@@ -158,11 +191,12 @@ impl Agent {
             Request::Exec(spec) => {
                 let sandbox = self.sandbox()?;
                 let use_reserve = spec.use_reserve;
-                // A write waits while the volume is frozen, and this thread is the one that thaws it.
+                // Not on this thread: a write blocks while the volume is frozen, and this thread must stay
+                // free to thaw the volume.
                 if use_reserve {
                     spawn_blocking(|| release_reserve(state)).await?;
                 }
-                let exit = exec::run(spec, sandbox, &self.children, channel).await;
+                let exit = exec::run(spec, sandbox, &self.reaper, channel).await;
                 if use_reserve {
                     spawn_blocking(|| take_reserve(state)).await?;
                 }
@@ -177,11 +211,14 @@ impl Agent {
                 }
             }
             Request::Freeze => {
-                let _seal = OptionFuture::from(self.base.get().map(|base| base.seal.hold())).await;
+                let _writes_blocked = match self.diff_base.get() {
+                    Some(diff_base) => Some(diff_base.clean_marker.block_writes().await),
+                    None => None,
+                };
                 if !self.in_container {
                     self.on_filesystem(Filesystem::freeze).await?;
                 }
-                let held = tokio::time::timeout(FREEZE_LIMIT, async {
+                let thaw_request = tokio::time::timeout(FREEZE_LIMIT, async {
                     channel.send(&Reply::Done).await?;
                     channel.receive::<Input>().await
                 })
@@ -189,9 +226,9 @@ impl Agent {
                 if !self.in_container {
                     self.on_filesystem(Filesystem::thaw).await?;
                 }
-                held.context("the freeze passed its deadline")??;
+                thaw_request.context("the freeze passed its deadline")??;
             }
-            Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.children)?,
+            Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.reaper)?,
             Request::EndServer => self.server.end().await,
             Request::ServerOutput => return Ok(self.server.output()),
             _ => bail!("the request does not fit this guest"),
@@ -199,6 +236,7 @@ impl Agent {
         Ok(Reply::Done)
     }
 
+    /// Runs `step` on a blocking thread.
     async fn on_filesystem<T: Send + 'static>(&self, step: fn(&Filesystem) -> Result<T>) -> Result<T> {
         let filesystem = self.filesystem.get().context("the agent holds no volume")?.clone();
         spawn_blocking(move || step(&filesystem)).await?

@@ -1,7 +1,8 @@
-//! The folders in `/run`. That is in memory, so that no checkpoint holds its sockets, process ids or
-//! credentials. But servers expect the folders that their image or package made there, and no init
-//! system makes them again. So folders and links are copied to the volume before each checkpoint, and
-//! back at each start.
+//! Preserves the folders in `/run` across checkpoints.
+//!
+//! `/run` is in memory, so that no checkpoint holds its sockets, process ids or credentials. But servers
+//! expect the folders that their image or package created there, and no init system recreates them. So
+//! folders and symlinks are copied to the volume before each checkpoint, and back at each start.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata, Permissions};
@@ -14,12 +15,12 @@ use berm_protocol::agent::STORED_RUN_DIR;
 const RUN_DIR: &str = "/run";
 const LOCK_DIR: &str = "/run/lock";
 /// The agent's own folder, which is made anew for each guest.
-const OWN_NAME: &str = "berm";
+const AGENT_FOLDER: &str = "berm";
 /// Folders and links past these limits are left out.
 const DEPTH_LIMIT: usize = 8;
 const ENTRY_LIMIT: usize = 4096;
 
-/// Call before any command runs.
+/// Copies the stored folders and symlinks into `/run`. Call before any command runs.
 pub fn restore() -> io::Result<()> {
     let stored = Path::new(STORED_RUN_DIR);
     if let Some(private) = stored.parent().filter(|private| private.exists()) {
@@ -33,12 +34,13 @@ pub fn restore() -> io::Result<()> {
     Ok(())
 }
 
-/// Writes only what differs, so that a volume that is saved stays so.
+/// Copies `/run` to the volume. Writes only differences, so that a volume with no unsaved changes gets none.
 pub fn store() {
     mirror(RUN_DIR.as_ref(), STORED_RUN_DIR.as_ref());
 }
 
-/// What fails is skipped: a sandbox whose volume is full must still start and be saved.
+/// Makes the folders and symlinks in `target` match `source`. Errors are ignored, because a sandbox whose
+/// volume is full must still start and be saved.
 fn mirror(source: &Path, target: &Path) {
     let mut entries_left = ENTRY_LIMIT;
     mirror_folder(source, target, 0, &mut entries_left).ok();
@@ -54,7 +56,8 @@ fn mirror_folder(source: &Path, target: &Path, depth: usize, entries_left: &mut 
     for (name, metadata) in wanted {
         let Some(left) = entries_left.checked_sub(1) else { break };
         *entries_left = left;
-        let (source, target) = (source.join(&name), target.join(&name));
+        let source = source.join(&name);
+        let target = target.join(&name);
         if metadata.is_symlink() {
             copy_link(&source, &target).ok();
         } else if copy_folder(&metadata, &target).is_ok() && depth + 1 < DEPTH_LIMIT {
@@ -64,11 +67,13 @@ fn mirror_folder(source: &Path, target: &Path, depth: usize, entries_left: &mut 
     Ok(())
 }
 
-/// By name, less mount points.
+/// The subfolders and symlinks in `folder`, sorted by name. Leaves out mount points and the agent's folder.
 fn folders_and_links(folder: &Path, depth: usize) -> io::Result<Vec<(OsString, Metadata)>> {
     let device = folder.metadata()?.dev();
     let mut found = Vec::new();
-    for entry in fs::read_dir(folder)?.flatten().filter(|entry| depth > 0 || entry.file_name() != OWN_NAME) {
+    for entry in
+        fs::read_dir(folder)?.flatten().filter(|entry| depth > 0 || entry.file_name() != AGENT_FOLDER)
+    {
         if let Ok(metadata) = entry.metadata()
             && (metadata.is_symlink() || metadata.is_dir() && metadata.dev() == device)
         {
@@ -80,12 +85,12 @@ fn folders_and_links(folder: &Path, depth: usize) -> io::Result<Vec<(OsString, M
 }
 
 fn copy_link(source: &Path, target: &Path) -> io::Result<()> {
-    let leads_to = fs::read_link(source)?;
-    if fs::read_link(target).is_ok_and(|present| present == leads_to) {
+    let destination = fs::read_link(source)?;
+    if fs::read_link(target).is_ok_and(|present| present == destination) {
         return Ok(());
     }
     remove(target);
-    symlink(leads_to, target)
+    symlink(destination, target)
 }
 
 fn copy_folder(source: &Metadata, target: &Path) -> io::Result<()> {

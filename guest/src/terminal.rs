@@ -6,7 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::ptr::without_provenance_mut;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use berm_protocol::agent::{Exec, Exit, Input, Prepare, Reply, Size};
 use berm_protocol::link::{Channel, PIECE_BYTES, TERMINAL_LIMIT};
 use berm_sandbox_os::sys::ioctl;
@@ -16,17 +16,18 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
-use crate::children::Children;
-use crate::groups::Group;
-use crate::port::Port;
+use crate::async_file::AsyncFile;
+use crate::cgroup::Cgroup;
+use crate::reaper::Reaper;
 use crate::shell;
 
-static PLACES: Semaphore = Semaphore::const_new(TERMINAL_LIMIT);
-/// Far more than the kernel holds. It ends the reading if a background process keeps printing.
+static TERMINAL_PERMITS: Semaphore = Semaphore::const_new(TERMINAL_LIMIT);
+/// The most output that is read after the shell exits, in case a background process keeps printing. This is
+/// far more than the kernel buffers.
 const LAST_OUTPUT_BYTES: u64 = 512 << 10;
 
-/// A program that leaves this much input unread for this long is hung up, because the client's own
-/// hanging up could not get past that input.
+/// The terminal hangs up if a program leaves this much input unread for [`BACKLOG_LIMIT`], because a hang-up
+/// from the client would be stuck behind that input.
 const BACKLOG_BYTES: usize = 1 << 20;
 const BACKLOG_LIMIT: Duration = Duration::from_secs(30);
 
@@ -35,34 +36,36 @@ pub async fn run(
     exec: Exec,
     size: Size,
     sandbox: &Prepare,
-    children: &Children,
+    reaper: &Reaper,
     mut channel: Channel,
 ) -> Result<()> {
-    let (place, group) = (PLACES.try_acquire(), Group::create()?);
-    let started = place
-        .as_ref()
-        .ok()
-        .context("too many terminals are open")
-        .and_then(|_| start(&exec, size, sandbox, &group, children));
-    tokio::spawn(group.retire(sandbox.task_limits));
+    let permit = TERMINAL_PERMITS.try_acquire();
+    let cgroup = Cgroup::create()?;
+    let started = match &permit {
+        Ok(_) => start(&exec, size, sandbox, &cgroup, reaper),
+        Err(_) => Err(anyhow!("too many terminals are open")),
+    };
+    tokio::spawn(cgroup.remove_when_empty(sandbox.task_limits));
     match started {
         Ok((master, code)) => {
             channel.send(&Reply::Ready).await?;
-            converse(master, code, Channel::new(channel)).await
+            relay(master, code, Channel::new(channel)).await
         }
         Err(error) => channel.send(&Reply::from(error)).await,
     }
 }
 
+/// Returns the master side of the pseudo-terminal, and a receiver for the shell's exit code.
 fn start(
     exec: &Exec,
     size: Size,
     sandbox: &Prepare,
-    group: &Group,
-    children: &Children,
+    cgroup: &Cgroup,
+    reaper: &Reaper,
 ) -> Result<(File, oneshot::Receiver<u8>)> {
     let master = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open("/dev/ptmx")?;
-    let (mut unlocked, flags) = (0i32, libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC);
+    let mut unlocked = 0i32;
+    let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
     // SAFETY: TIOCSPTLCK reads an int. TIOCGPTPEER takes flags, and returns a new descriptor.
     let slave = unsafe {
         ioctl(&master, libc::TIOCSPTLCK as _, &raw mut unlocked)?;
@@ -79,9 +82,10 @@ fn start(
     tcsetattr(&slave, OptionalActions::Now, &modes)?;
     // So that a program that has changed its user can open /dev/stderr.
     slave.set_permissions(Permissions::from_mode(0o622))?;
-    let mut command = shell::command(exec, sandbox, group)?;
+    let mut command = shell::command(exec, sandbox, cgroup)?;
     command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
-    Ok((master, children.spawn(command).context("start the shell")?.1))
+    let (_, code) = reaper.spawn(command).context("start the shell")?;
+    Ok((master, code))
 }
 
 fn resize(master: &File, Size { columns, rows }: Size) -> Result<()> {
@@ -91,45 +95,49 @@ fn resize(master: &File, Size { columns, rows }: Size) -> Result<()> {
     Ok(())
 }
 
-async fn converse(master: File, mut code: oneshot::Receiver<u8>, channel: Channel) -> Result<()> {
-    let ((mut replies, mut inputs), (mut screen, mut keyboard)) =
-        (channel.halves(), tokio::io::split(Port::new(master.try_clone()?)?));
-    let (mut backlog, mut unread) = tokio::io::duplex(BACKLOG_BYTES);
-    let feeding = async {
-        tokio::io::copy(&mut unread, &mut keyboard).await.ok();
-        tokio::io::copy(&mut unread, &mut tokio::io::sink()).await
+/// Copies input and output between the channel and the pseudo-terminal until the client hangs up.
+async fn relay(master: File, mut code: oneshot::Receiver<u8>, channel: Channel) -> Result<()> {
+    let (mut replies, mut inputs) = channel.halves();
+    let (mut pty_reader, mut pty_writer) = tokio::io::split(AsyncFile::new(master.try_clone()?)?);
+    let (mut backlog_writer, mut backlog_reader) = tokio::io::duplex(BACKLOG_BYTES);
+    let write_input = async {
+        tokio::io::copy(&mut backlog_reader, &mut pty_writer).await.ok();
+        // Once the terminal takes no more input, discard the rest.
+        tokio::io::copy(&mut backlog_reader, &mut tokio::io::sink()).await
     };
-    let typing = async {
+    let receive_input = async {
         while let Some(input) = inputs.next().await {
             match input? {
-                Input::Data(bytes) => timeout(BACKLOG_LIMIT, backlog.write_all(&bytes)).await??,
+                Input::Data(bytes) => timeout(BACKLOG_LIMIT, backlog_writer.write_all(&bytes)).await??,
                 Input::Resize(size) => resize(&master, size)?,
                 _ => break,
             }
         }
         Ok(())
     };
-    let printing = async {
+    let send_output = async {
         let mut buffer = vec![0; PIECE_BYTES];
         let code = loop {
             tokio::select! {
                 biased;
                 code = &mut code => break code?,
-                Ok(length @ 1..) = screen.read(&mut buffer) => replies.send(Reply::Output(buffer[..length].to_vec().into())).await?,
+                Ok(length @ 1..) = pty_reader.read(&mut buffer) => {
+                    replies.send(Reply::Output(buffer[..length].to_vec().into())).await?;
+                }
             }
         };
-        // A read takes what is still on its way through the kernel, which the poll may not show yet.
+        // A direct read also gets output that is still passing through the kernel, which polling may miss.
         let mut last = Vec::new();
         std::io::Read::read_to_end(&mut std::io::Read::take(&master, LAST_OUTPUT_BYTES), &mut last).ok();
         replies.send(Reply::Output(last.into())).await?;
         replies.send(Reply::Exit(Exit::Code(code, None))).await?;
         replies.close().await?;
-        // The other side hangs up once it has read everything.
+        // The client hangs up once it has read everything.
         std::future::pending().await
     };
     tokio::select! {
-        typed = typing => typed,
-        printed = printing => printed,
-        Err(error) = feeding => Err(error.into()),
+        result = receive_input => result,
+        result = send_output => result,
+        Err(error) = write_input => Err(error.into()),
     }
 }

@@ -1,5 +1,5 @@
-//! The binary hunks of a patch: a whole file (`literal`), or the steps that make it from the old one
-//! (`delta`, as in gitformat-pack(5)). Both are deflated, and then written in base 85.
+//! The binary hunks of a patch: a whole file (`literal`), or the steps that build the new file from the old
+//! file (`delta`, as in gitformat-pack(5)). Both are deflated, and then written in base 85.
 
 use std::io::{self, Read, Write};
 
@@ -18,8 +18,9 @@ const COPY_BYTES: u64 = 8;
 /// A delta's insert: its length in one byte, and its content.
 const LONGEST_INSERT: usize = 127;
 
-/// The second hunk lets `git apply --reverse` undo the first.
-pub fn write_both(out: &mut impl Write, before: &[u8], after: &[u8]) -> io::Result<()> {
+/// Writes the new content and then the old content. The second hunk lets `git apply --reverse` undo the
+/// first.
+pub fn write_literals(out: &mut impl Write, before: &[u8], after: &[u8]) -> io::Result<()> {
     writeln!(out, "{HEADING}")?;
     for content in [after, before] {
         write_hunk(out, "literal", content.len() as u64, |hunk| hunk.write_all(content))?;
@@ -41,7 +42,7 @@ pub fn write_changes(
             new.iter().try_for_each(|chunk| hunk.write_all(&read_chunk(&mut content, *chunk)?))
         });
     }
-    let sizes = [old, new].map(|file| variable_length(chunks::total_length(file))).concat();
+    let sizes = [old, new].map(|file| varint(chunks::total_length(file))).concat();
     let delta_bytes = sizes.len() as u64 + steps.iter().map(encoded_length).sum::<u64>();
     write_hunk(out, "delta", delta_bytes, |hunk| {
         hunk.write_all(&sizes)?;
@@ -75,6 +76,7 @@ fn write_step(hunk: &mut dyn Write, step: Step, content: &mut impl Read) -> io::
     hunk.write_all(&encoded)
 }
 
+/// Fails if the bytes no longer match `expected`.
 fn read_chunk(content: &mut impl Read, expected: Chunk) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(expected.length as usize);
     content.take(expected.length.into()).read_to_end(&mut bytes)?;
@@ -85,7 +87,7 @@ fn read_chunk(content: &mut impl Read, expected: Chunk) -> io::Result<Vec<u8>> {
 }
 
 /// Seven bits to a byte, the lowest first. The top bit says that more follow.
-fn variable_length(mut number: u64) -> Vec<u8> {
+fn varint(mut number: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
     while number >= 0x80 {
         bytes.push(number as u8 | 0x80);

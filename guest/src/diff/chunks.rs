@@ -1,5 +1,6 @@
-//! A large file as a list of chunks. The cuts depend on the content, so an edit changes only the chunks
-//! around it. The list of the old file is enough to tell which parts of the new one it has already.
+//! Content-defined chunking of large files. The chunk boundaries depend on the content, so an edit changes
+//! only the chunks around it. The old file's chunk list is enough to tell which parts of the new file are
+//! unchanged.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -25,7 +26,7 @@ pub struct Chunk {
     hash: u128,
 }
 
-/// One step in making the new file.
+/// One instruction of a delta, which builds the new file from the old file.
 #[derive(Clone, Copy)]
 pub enum Step {
     /// Bytes of the old file.
@@ -52,9 +53,10 @@ pub fn total_length(chunks: &[Chunk]) -> u64 {
     chunks.iter().map(|chunk| u64::from(chunk.length)).sum()
 }
 
-/// Reads `size` bytes, and fails if there are fewer.
+/// Returns the blob id and the chunks of the first `size` bytes. Fails if `source` has fewer.
 pub fn split(source: impl Read, size: u64) -> io::Result<(BlobId, Vec<Chunk>)> {
-    let (mut hasher, mut chunks) = (blob_hasher(size), Vec::new());
+    let mut hasher = blob_hasher(size);
+    let mut chunks = Vec::new();
     for chunk in StreamCDC::new(source.take(size), SMALLEST_CHUNK, AVERAGE_CHUNK, LARGEST_CHUNK) {
         let bytes = chunk?.data;
         hasher.update(&bytes);
@@ -66,9 +68,10 @@ pub fn split(source: impl Read, size: u64) -> io::Result<(BlobId, Vec<Chunk>)> {
     Ok((hasher.finalize().into(), chunks))
 }
 
-/// The old file must be under 4 GiB.
+/// The delta from `old` to `new`, with adjacent copies merged. The old file must be under 4 GiB.
 pub fn steps(old: &[Chunk], new: &[Chunk]) -> Vec<Step> {
-    let (mut offsets, mut next_offset) = (HashMap::new(), 0);
+    let mut offsets = HashMap::new();
+    let mut next_offset = 0;
     for chunk in old {
         offsets.entry(*chunk).or_insert(next_offset);
         next_offset += chunk.length;

@@ -1,4 +1,4 @@
-//! What the base keeps of each file, to write a patch from once the file has changed.
+//! What the diff base stores of each file, so that a patch can be written once the file has changed.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
@@ -15,20 +15,21 @@ use super::chunks::{self, BlobId, Chunk, blob_id};
 use super::overwrite;
 use super::patch::is_binary;
 
-/// A copy takes space on the volume, and comparing lines takes memory. So of a larger file only the
-/// list of its chunks is kept, and its changes are binary in the patch.
+/// The largest text file that is stored whole, because a copy takes space on the volume and comparing lines
+/// takes memory. For a larger file only the chunk list is stored, and its changes are binary in the patch.
 const TEXT_LIMIT: u64 = 8 << 20;
+/// The largest binary file that is stored whole.
 const BINARY_LIMIT: usize = 1 << 20;
 /// Git's deltas have 32 bits for an offset.
 pub const FILE_LIMIT: u64 = u32::MAX as u64;
 
 #[derive(Serialize, Deserialize)]
-pub enum Kept {
+pub enum StoredContent {
     Whole(Bytes),
     Chunks(Vec<Chunk>),
 }
 
-/// A file that fails once its deadline has passed.
+/// A file whose reads fail once the deadline has passed.
 pub struct TimedFile {
     file: File,
     deadline: Instant,
@@ -49,12 +50,13 @@ impl Read for TimedFile {
     }
 }
 
-/// The file may have become a FIFO or a link since it was listed.
+/// Neither blocks nor follows a symlink, because the file may have become a FIFO or a symlink since it was
+/// listed.
 fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)
 }
 
-impl Kept {
+impl StoredContent {
     /// Reads a file or a link. Only a large file is held to the deadline.
     pub fn read(path: &Path, metadata: &Metadata, deadline: Instant) -> io::Result<(BlobId, Self)> {
         let size = metadata.len();
@@ -87,40 +89,42 @@ impl Kept {
     }
 }
 
-/// A folder with a [`Kept`] for each file, compressed with zstd. No two paths share one, so that it
-/// can be removed without a look at the others.
-pub struct Contents(pub PathBuf);
+/// A folder with a zstd-compressed [`StoredContent`] for each file. No two paths share an item, so an item
+/// can be removed without reference counting.
+pub struct ContentStore(pub PathBuf);
 
-impl Contents {
+impl ContentStore {
     fn file(&self, name: &[u8], id: BlobId) -> PathBuf {
         self.0.join(hex::encode(&Sha256::digest([name, &id].concat())[..16]))
     }
 
-    /// On a full volume nothing is kept, and the next patch of this file holds all of it.
-    pub fn keep(&self, name: &[u8], id: BlobId, kept: &Kept) {
-        let encoded = postcard::to_stdvec(kept).map_err(io::Error::other);
+    /// On a full volume nothing is stored, and the next patch of this file holds the whole file.
+    pub fn insert(&self, name: &[u8], id: BlobId, stored: &StoredContent) {
+        let encoded = postcard::to_stdvec(stored).map_err(io::Error::other);
         let compressed = encoded.and_then(|bytes| zstd::bulk::compress(&bytes, 1));
         if compressed.and_then(|bytes| fs::write(self.file(name, id), bytes)).is_err() {
-            self.retire(name, id, None);
+            self.remove(name, id, None);
         }
     }
 
-    /// Drops the content `old`. Its successor, which has no blocks yet, moves into those of `old`.
-    pub fn retire(&self, name: &[u8], old: BlobId, successor: Option<BlobId>) {
+    /// Removes the content `old`. Its successor, which has no disk blocks allocated yet, is moved into the
+    /// blocks of `old`, so that the volume gets no hole.
+    pub fn remove(&self, name: &[u8], old: BlobId, successor: Option<BlobId>) {
         let old = self.file(name, old);
-        let hand_over = |new: PathBuf| overwrite(&old, &fs::read(&new)?).and_then(|()| fs::rename(&old, new));
-        if successor.is_none_or(|new| hand_over(self.file(name, new)).is_err()) {
+        let reuse_blocks =
+            |new: PathBuf| overwrite(&old, &fs::read(&new)?).and_then(|()| fs::rename(&old, new));
+        if successor.is_none_or(|new| reuse_blocks(self.file(name, new)).is_err()) {
             fs::remove_file(old).ok();
         }
     }
 
-    /// `None` if it is missing or damaged.
-    pub fn find(&self, name: &[u8], id: BlobId) -> Option<Kept> {
+    /// `None` if the content is missing or damaged.
+    pub fn get(&self, name: &[u8], id: BlobId) -> Option<StoredContent> {
         let compressed = fs::read(self.file(name, id)).ok()?;
         let encoded = zstd::bulk::decompress(&compressed, 2 * TEXT_LIMIT as usize).ok()?;
         match postcard::from_bytes(&encoded).ok()? {
-            Kept::Whole(content) if blob_id(&content) != id => None,
-            kept => Some(kept),
+            StoredContent::Whole(content) if blob_id(&content) != id => None,
+            stored => Some(stored),
         }
     }
 }

@@ -1,5 +1,5 @@
-//! What the base knows of each path. It is stored in a page for each folder, so that a change
-//! reads and writes only the pages above it.
+//! The diff base's record of each path. The index is stored as one page per folder, so that a change reads
+//! and writes only the pages of its ancestors.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, Metadata};
@@ -15,7 +15,7 @@ use super::scope::{Scope, parent};
 
 const LINK_MODE: u32 = 0o120_000;
 
-/// By path from the working folder.
+/// Keyed by path, relative to the working folder.
 pub type Entries = BTreeMap<Vec<u8>, Entry>;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -23,17 +23,18 @@ pub struct Entry {
     /// As in a Git tree: a folder, a file, an executable or a link.
     pub mode: u32,
     pub size: u64,
+    /// The modification time, as seconds and nanoseconds.
     pub modified: (i64, i64),
-    /// The inode's change time, or `None` if the file was too young to trust it.
+    /// The inode's change time, or `None` if that time was too recent to reveal a further change.
     pub changed: Option<(i64, i64)>,
-    /// `None` if the file was too large or too slow to read. It is then compared by size and time.
+    /// `None` if the file was too large or too slow to read. Such a file is compared by size and time.
     pub blob: Option<BlobId>,
 }
 
 impl Entry {
     pub const FOLDER: Self = Self { mode: 0o040_000, size: 0, modified: (0, 0), changed: None, blob: None };
 
-    /// Of a file or a link.
+    /// The Git mode of a file or a symlink. `None` for anything else.
     pub fn mode_of(metadata: &Metadata) -> Option<u32> {
         if metadata.is_symlink() {
             Some(LINK_MODE)
@@ -42,6 +43,7 @@ impl Entry {
         }
     }
 
+    /// True for symlinks too.
     pub fn is_file(&self) -> bool {
         *self != Self::FOLDER
     }
@@ -58,59 +60,67 @@ impl Entry {
 
 pub struct Index {
     folder: PathBuf,
-    /// Those that were read or changed.
+    /// The pages that have been read or changed, by folder.
     pages: HashMap<Vec<u8>, Entries>,
-    unstored: BTreeSet<Vec<u8>>,
+    /// The folders whose pages have changes that are not on the volume yet.
+    dirty: BTreeSet<Vec<u8>>,
 }
 
 impl Index {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, pages: HashMap::new(), unstored: BTreeSet::new() }
+        Self { folder, pages: HashMap::new(), dirty: BTreeSet::new() }
     }
 
-    pub fn within(&mut self, scope: &Scope) -> Entries {
-        let (mut entries, mut folders) = (Entries::new(), vec![Vec::new()]);
+    pub fn entries_in(&mut self, scope: &Scope) -> Entries {
+        let mut entries = Entries::new();
+        let mut folders = vec![Vec::new()];
         while let Some(folder) = folders.pop() {
-            let is_wanted = |path: &[u8]| parent(path) == Some(&folder) && scope.reaches(path);
+            let is_wanted = |path: &[u8]| parent(path) == Some(&folder) && scope.includes(path);
             for (path, entry) in self.page(&folder).iter().filter(|(path, _)| is_wanted(path)) {
-                folders.extend((!entry.is_file()).then(|| path.clone()));
+                if !entry.is_file() {
+                    folders.push(path.clone());
+                }
                 entries.insert(path.clone(), entry.clone());
             }
         }
         entries
     }
 
-    /// Returns whether all of the index is stored now. On a full volume it carries on in memory.
+    /// Replaces the entries `before` with `after`, and returns whether the whole index is stored. On a full
+    /// volume, the changes stay in memory.
     pub fn replace(&mut self, before: &Entries, after: &Entries) -> bool {
         for path in before.keys().filter(|path| !after.contains_key(*path)) {
-            self.page_above(path).remove(path);
+            self.parent_page_mut(path).remove(path);
         }
         for (path, entry) in after.iter().filter(|(path, entry)| before.get(*path) != Some(entry)) {
-            self.page_above(path).insert(path.clone(), entry.clone());
+            self.parent_page_mut(path).insert(path.clone(), entry.clone());
             if !entry.is_file() {
                 // A crash may have left a page from an earlier folder of this name.
                 self.pages.insert(path.clone(), Entries::new());
-                self.unstored.insert(path.clone());
+                self.dirty.insert(path.clone());
             }
         }
-        for folder in std::mem::take(&mut self.unstored) {
-            let (file, page) = (self.file(&folder), self.page(&folder));
+        for folder in std::mem::take(&mut self.dirty) {
+            let file = self.file(&folder);
+            let page = self.page(&folder);
             if page.is_empty() {
                 fs::remove_file(file).ok();
                 self.pages.remove(&folder);
             } else if postcard::to_stdvec(page).ok().is_none_or(|bytes| overwrite(&file, &bytes).is_err()) {
-                self.unstored.insert(folder);
+                self.dirty.insert(folder);
             }
         }
-        self.unstored.is_empty()
+        self.dirty.is_empty()
     }
 
-    fn page_above(&mut self, path: &[u8]) -> &mut Entries {
+    /// The page that lists `path`, marked as dirty.
+    fn parent_page_mut(&mut self, path: &[u8]) -> &mut Entries {
         let folder = parent(path).unwrap_or_default();
-        self.unstored.insert(folder.into());
+        self.dirty.insert(folder.into());
         self.page(folder)
     }
 
+    /// Loads the page on first use. A missing or damaged page is empty.
     fn page(&mut self, folder: &[u8]) -> &mut Entries {
         let file = (!self.pages.contains_key(folder)).then(|| self.file(folder));
         let read = || postcard::from_bytes(&fs::read(file?).ok()?).ok();

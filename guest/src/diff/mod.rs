@@ -1,20 +1,20 @@
-//! Which files changed in a folder, less those that Git would ignore.
+//! Finds which files changed in a folder, leaving out files that Git would ignore.
 //!
-//! The base is an index of each file's Git blob id, and a folder with their contents. It is kept on the
-//! volume, so that a restart or a fork need not read every file again. It is only a cache: a Run
-//! always starts by bringing it up to date, so a missing or newer one costs nothing but time.
+//! The diff base is an index of each file's Git blob id, and a store of the files' contents. The base is kept
+//! on the volume, so that a restart or a fork need not read every file again. The base is only a cache: a Run
+//! always starts by bringing it up to date, so a missing or newer base costs nothing but time.
 //!
-//! Only the paths that were touched are looked at, provided that the base was right when they
-//! began to be recorded, and that no write can have escaped the record.
+//! Only the paths that the write tracker reports are scanned, provided that the base was correct when
+//! tracking began and that no write can have escaped the tracker. Otherwise the whole folder is scanned.
 
 mod binary;
 mod chunks;
+mod clean_marker;
 mod contents;
 mod index;
 mod patch;
 mod scan;
 mod scope;
-mod seal;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -34,50 +34,52 @@ use berm_protocol::masking::Masker;
 use berm_protocol::paths;
 use berm_sandbox_os::write_tracker;
 
-use self::contents::Contents;
+use self::clean_marker::CleanMarker;
+use self::contents::ContentStore;
 use self::index::{Entries, Entry, Index};
-use self::scan::is_reached_directly;
+use self::scan::has_no_symlink_above;
 use self::scope::Scope;
-use self::seal::Seal;
-use self::writer::{Limited, PatchWriter};
+use self::writer::{PatchWriter, SizeLimited};
 
-/// With the version of the base's format. A base of any other version is made anew.
+/// The base's folder. The name holds the format version, and a base of any other version is rebuilt.
 const FOLDER: &str = "diff-base.v2";
 /// For scanning and writing the patch together. The worker waits a minute longer.
 const TIME_LIMIT: Duration = Duration::from_secs(240);
 
-pub struct Base {
+pub struct DiffBase {
     folder: PathBuf,
-    contents: Contents,
-    pub seal: Seal,
+    contents: ContentStore,
+    pub clean_marker: CleanMarker,
     state: Mutex<State>,
 }
 
 struct State {
     index: Index,
-    /// Whether the folder differs from the index only where it was touched.
-    is_followed: bool,
+    /// Whether the working folder differs from the index only at paths that the write tracker has recorded.
+    is_tracked: bool,
+    /// Whether the whole index is on the volume, and not only in memory.
     is_stored: bool,
 }
 
-/// What has happened since the base was last advanced.
-pub struct Since {
-    /// The seal's mark, if no process was left and the folder was wholly on the volume just before
-    /// the touches were taken.
-    pub quiet: Option<u64>,
-    pub touches: Vec<u8>,
+/// The writes since the base was last advanced.
+pub struct RecentWrites {
+    /// The write generation just before `written_paths` was taken. `None` if at that moment a request was
+    /// writing, a process existed, or part of the working folder was not on the volume.
+    pub idle_generation: Option<u64>,
+    /// Absolute paths, separated by NUL.
+    pub written_paths: Vec<u8>,
 }
 
 /// How the working folder differed from the base.
 #[derive(Default)]
 pub struct Report {
-    /// By path.
+    /// Sorted by path.
     pub changes: Vec<(String, Change)>,
-    /// Why the patch is not whole.
+    /// Why the patch is incomplete.
     pub patch_error: Option<String>,
 }
 
-impl Base {
+impl DiffBase {
     /// Call before anything is written.
     pub fn open(state: &Path, is_checkpoint: bool) -> Self {
         let folder = state.join(FOLDER);
@@ -88,84 +90,92 @@ impl Base {
                 fs::remove_dir_all(entry.path()).ok();
             }
         }
-        let (seal, is_followed) = Seal::open(folder.join("seal"), is_checkpoint);
+        let (clean_marker, is_tracked) = CleanMarker::open(folder.join("seal"), is_checkpoint);
         let state =
-            Mutex::new(State { index: Index::new(folder.join("index")), is_followed, is_stored: true });
-        Self { contents: Contents(folder.join("contents")), folder, seal, state }
+            Mutex::new(State { index: Index::new(folder.join("index")), is_tracked, is_stored: true });
+        Self { contents: ContentStore(folder.join("contents")), folder, clean_marker, state }
     }
 
-    /// Makes `dir` as it is now the base. With a `masker`, writes a patch to `wire` and reports how it
-    /// differs from the last.
+    /// Makes the current state of `dir` the base. With a `masker`, also writes a patch against the previous
+    /// base to `channel`, and reports the changes.
     pub fn advance<W: Write>(
         &self,
         dir: &Path,
-        wire: &mut W,
-        since: impl FnOnce(&mut W) -> Result<Since>,
+        channel: &mut W,
+        take_writes: impl FnOnce(&mut W) -> Result<RecentWrites>,
         masker: Option<Masker>,
     ) -> Result<Report> {
         let deadline = Instant::now() + TIME_LIMIT;
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        let (was_followed, since) = (std::mem::take(&mut state.is_followed), since(wire)?);
-        let is_followed = was_followed && since.quiet.is_some();
-        let scope =
-            Arc::new(Scope::of(dir, if is_followed { &since.touches } else { write_tracker::EVERYTHING }));
-        let (mut report, mut patch) = (Report::default(), BufWriter::with_capacity(PIECE_BYTES, wire));
+        let was_tracked = std::mem::take(&mut state.is_tracked);
+        let writes = take_writes(channel)?;
+        let is_tracked = was_tracked && writes.idle_generation.is_some();
+        let paths_to_scan = if is_tracked { &writes.written_paths } else { write_tracker::EVERYTHING };
+        let scope = Arc::new(Scope::of(dir, paths_to_scan));
+        let mut report = Report::default();
+        let mut patch = BufWriter::with_capacity(PIECE_BYTES, channel);
         if !scope.is_empty() {
-            self.seal.set(None);
-            ["index", "contents"].iter().for_each(|name| drop(fs::create_dir_all(self.folder.join(name))));
-            let before = state.index.within(&scope);
+            self.clean_marker.set_clean_at(None);
+            for name in ["index", "contents"] {
+                fs::create_dir_all(self.folder.join(name)).ok();
+            }
+            let before = state.index.entries_in(&scope);
             let after = self.contents.scan(dir, scope, &before)?;
             if let Some(masker) = masker {
-                let out = Limited::new(&mut patch);
+                let out = SizeLimited::new(&mut patch);
                 let writer = PatchWriter { out, dir, contents: &self.contents, masker, deadline };
-                report = describe(writer, &before, &after);
+                report = write_patch(writer, &before, &after);
             }
             state.is_stored = state.index.replace(&before, &after);
             for (name, entry) in &before {
                 let successor = after.get(name).and_then(|entry| entry.blob);
                 if let Some(stale) = entry.blob.filter(|id| successor != Some(*id)) {
-                    self.contents.retire(name, stale, successor);
+                    self.contents.remove(name, stale, successor);
                 }
             }
         }
-        state.is_followed = since.quiet.is_some();
-        self.seal.set(since.quiet.filter(|_| state.is_stored));
+        state.is_tracked = writes.idle_generation.is_some();
+        self.clean_marker.set_clean_at(writes.idle_generation.filter(|_| state.is_stored));
         patch.flush()?;
         Ok(report)
     }
 }
 
-/// Lists every change, also after the patch has failed.
-fn describe(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
+/// Writes the patch, and lists every change even if the patch fails part way.
+fn write_patch(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
     let mut report = Report::default();
     for (name, change) in compare(writer.dir, before, after) {
-        let shown = paths::text_of(&writer.masker.mask(name, false));
+        let display_path = paths::text_of(&writer.masker.mask(name, false));
         let [old, new] = [before, after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
         if report.patch_error.is_none()
             && let Err(error) = writer.add(name, old, new)
         {
-            report.patch_error = Some(format!("`{shown:.300}` cannot be in the patch: {error:#}"));
+            report.patch_error = Some(format!("`{display_path:.300}` cannot be in the patch: {error:#}"));
         }
-        report.changes.push((shown, change));
+        report.changes.push((display_path, change));
     }
     report
 }
 
-/// Keeps the file's blocks. Each that was freed would become a hole in the volume, and every later
-/// checkpoint takes time for each hole.
+/// Replaces a file's content in its existing disk blocks. Each freed block would become a hole in the volume,
+/// and every hole slows every later checkpoint.
 fn overwrite(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = fs::File::options().write(true).create(true).truncate(false).open(path)?;
     file.write_all(bytes)?;
     file.set_len(bytes.len() as u64)
 }
 
-/// Whether all of `dir` is where its touches are recorded.
+/// Whether the write tracker sees all of `dir`: no symlink leads to it, and nothing is mounted at or below
+/// it.
 pub fn is_on_volume(dir: &Path) -> bool {
-    dir.canonicalize().is_ok_and(|real| real == dir)
-        && fs::read("/proc/self/mountinfo")
-            .is_ok_and(|mounts| !String::from_utf8_lossy(&mounts).contains(&format!(" {}", dir.display())))
+    if !dir.canonicalize().is_ok_and(|real| real == dir) {
+        return false;
+    }
+    let Ok(mounts) = fs::read("/proc/self/mountinfo") else { return false };
+    !String::from_utf8_lossy(&mounts).contains(&format!(" {}", dir.display()))
 }
 
+/// The files that were added, modified or deleted, sorted by path.
 fn compare<'a>(dir: &Path, before: &'a Entries, after: &'a Entries) -> Vec<(&'a Vec<u8>, Change)> {
     let files = |entries: &'a Entries| entries.iter().filter(|(_, entry)| entry.is_file());
     let present =
@@ -176,13 +186,13 @@ fn compare<'a>(dir: &Path, before: &'a Entries, after: &'a Entries) -> Vec<(&'a 
             }
         });
     // A file that a new ignore rule hides has not been deleted.
-    let hidden = |name: &[u8]| {
+    let is_newly_ignored = |name: &[u8]| {
         let path = dir.join(OsStr::from_bytes(name));
-        is_reached_directly(&path)
+        has_no_symlink_above(&path)
             && path.symlink_metadata().is_ok_and(|metadata| Entry::mode_of(&metadata).is_some())
     };
-    let deleted =
-        files(before).filter(|(name, _)| !after.get(*name).is_some_and(Entry::is_file) && !hidden(name));
+    let deleted = files(before)
+        .filter(|(name, _)| !after.get(*name).is_some_and(Entry::is_file) && !is_newly_ignored(name));
     let mut changes: Vec<_> = present.chain(deleted.map(|(name, _)| (name, Change::Deleted))).collect();
     changes.sort_by_key(|(name, _)| *name);
     changes

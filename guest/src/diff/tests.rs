@@ -8,16 +8,19 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// By a new `Base`, which has only what is stored to go by.
-fn advance(state: &Path, dir: &Path, touches: &[u8]) -> (Vec<(String, Change)>, Vec<u8>) {
-    let (since, mut patch) = (Since { quiet: Some(0), touches: touches.into() }, Vec::new());
-    let changes = Base::open(state, true).advance(dir, &mut patch, |_| Ok(since), Some(Masker::default()));
+/// Advances a newly opened `DiffBase`, which knows only what is stored on disk.
+fn advance(state: &Path, dir: &Path, written_paths: &[u8]) -> (Vec<(String, Change)>, Vec<u8>) {
+    let writes = RecentWrites { idle_generation: Some(0), written_paths: written_paths.into() };
+    let mut patch = Vec::new();
+    let changes =
+        DiffBase::open(state, true).advance(dir, &mut patch, |_| Ok(writes), Some(Masker::default()));
     let report = changes.unwrap();
     assert_eq!(report.patch_error, None);
     (report.changes, patch)
 }
 
-/// Also requires that `git apply` makes the same change with the patch.
+/// Returns the changes that `change` makes after `setup`. Also checks that `git apply` reproduces them from
+/// the patch.
 fn diff(setup: impl Fn(&Path), change: impl Fn(&Path)) -> Vec<(String, Change)> {
     let [dir, state, copy] = [(); 3].map(|()| tempfile::tempdir().unwrap());
     setup(dir.path());
@@ -143,7 +146,7 @@ fn the_base_of_a_volume_that_has_crashed_is_not_trusted() {
     let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     write(dir.path(), &[("file", "")]);
     advance(state.path(), dir.path(), EVERYTHING);
-    drop(Base::open(state.path(), false));
+    drop(DiffBase::open(state.path(), false));
     assert_eq!(advance(state.path(), dir.path(), EVERYTHING).0, named(&[("file", Added)]));
 }
 
@@ -156,10 +159,10 @@ fn a_sealed_base_looks_only_where_it_is_told_and_an_unsealed_one_everywhere() {
     let told = format!("{}/a/told\0/elsewhere\0", dir.display());
     assert_eq!(advance(state, dir, told.as_bytes()).0, named(&[("a/told", Added)]));
 
-    let base = Base::open(state, true);
+    let base = DiffBase::open(state, true);
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-        drop(base.seal.admit_writer().await);
-        drop(base.seal.hold().await);
+        drop(base.clean_marker.begin_write().await);
+        drop(base.clean_marker.block_writes().await);
     });
     assert_eq!(advance(state, dir, b"").0, named(&[("a/untold", Added), ("b/untold", Added)]));
 }
@@ -186,7 +189,7 @@ proptest! {
     }
 }
 
-/// Binary, and the same for the same seed.
+/// Binary data that is the same for the same seed.
 fn noise(seed: u64, length: usize) -> Vec<u8> {
     let words = (0..)
         .map(|number: u64| twox_hash::XxHash3_128::oneshot(&[seed, number].map(u64::to_le_bytes).concat()));

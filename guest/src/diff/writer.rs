@@ -1,4 +1,5 @@
-//! Writes the patch of a Run, file by file. It is whole, or else the Run has none and says why.
+//! Writes the patch of a Run, file by file. Either the patch is complete, or the Run has no patch and says
+//! why.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -14,36 +15,36 @@ use berm_protocol::masking::Masker;
 
 use super::binary;
 use super::chunks::{self, BlobId, Chunk, blob_id};
-use super::contents::{Contents, FILE_LIMIT, Kept, TimedFile};
+use super::contents::{ContentStore, FILE_LIMIT, StoredContent, TimedFile};
 use super::index::Entry;
-use super::patch::{FileChange, Side};
+use super::patch::{FileChange, FileVersion};
 
 pub struct PatchWriter<'a, W> {
-    pub out: Limited<W>,
+    pub out: SizeLimited<W>,
     pub dir: &'a Path,
-    pub contents: &'a Contents,
+    pub contents: &'a ContentStore,
     pub masker: Masker,
     /// For reading large files.
     pub deadline: Instant,
 }
 
-/// Refuses what would make the patch too long.
-pub struct Limited<W> {
+/// A writer that fails once the patch would pass [`PATCH_LIMIT`].
+pub struct SizeLimited<W> {
     inner: W,
-    room: usize,
+    bytes_left: usize,
 }
 
 /// A file before or after the Run.
-struct Version {
-    side: Side,
-    /// `None` if the volume had no room for it.
-    kept: Option<Kept>,
+struct LoadedVersion {
+    header: FileVersion,
+    /// `None` if the volume had no room to store the content.
+    stored: Option<StoredContent>,
 }
 
 impl<W: Write> PatchWriter<'_, W> {
-    /// An entry is `None` if the file is not there.
+    /// Adds the change of one path. An entry is `None` if the file does not exist on that side.
     pub fn add(&mut self, name: &[u8], old: Option<&Entry>, new: Option<&Entry>) -> Result<()> {
-        let shown = self.masker.mask(name, false);
+        let masked_name = self.masker.mask(name, false);
         match old.zip(new) {
             // A file that becomes a link is deleted and added.
             Some((before, after)) if before.is_link() != after.is_link() => {
@@ -51,19 +52,23 @@ impl<W: Write> PatchWriter<'_, W> {
                 return self.add(name, None, new);
             }
             Some((before, after)) if before.same_content(after) => {
-                let [old, new] =
-                    [before, after].map(|entry| Some(Side { mode: entry.mode, id: BlobId::default() }));
-                FileChange { path: &shown, old, new }.write_header(&mut self.out)?;
+                let [old, new] = [before, after]
+                    .map(|entry| Some(FileVersion { mode: entry.mode, id: BlobId::default() }));
+                FileChange { path: &masked_name, old, new }.write_header(&mut self.out)?;
                 return Ok(());
             }
             _ => {}
         }
-        let old = old.map(|entry| self.version(name, entry)).transpose()?;
-        let new = new.map(|entry| self.present_version(name, entry)).transpose()?;
-        if [&old, &new].into_iter().flatten().all(|version| matches!(version.kept, Some(Kept::Whole(_)))) {
-            self.add_whole(&shown, old, new)
+        let old = old.map(|entry| self.load_version(name, entry)).transpose()?;
+        let new = new.map(|entry| self.load_current_version(name, entry)).transpose()?;
+        if [&old, &new]
+            .into_iter()
+            .flatten()
+            .all(|version| matches!(version.stored, Some(StoredContent::Whole(_))))
+        {
+            self.add_whole(&masked_name, old, new)
         } else {
-            self.add_in_chunks(name, &shown, old, new)
+            self.add_in_chunks(name, &masked_name, old, new)
         }
     }
 
@@ -71,82 +76,98 @@ impl<W: Write> PatchWriter<'_, W> {
         self.dir.join(OsStr::from_bytes(name))
     }
 
-    fn version(&self, name: &[u8], entry: &Entry) -> Result<Version> {
+    fn load_version(&self, name: &[u8], entry: &Entry) -> Result<LoadedVersion> {
         ensure!(entry.size <= FILE_LIMIT, "it is 4 GiB or larger, which is more than Git's patches can hold");
         let id = entry.blob.context("it could not be read in time, or changed while it was read")?;
-        Ok(Version { side: Side { mode: entry.mode, id }, kept: self.contents.find(name, id) })
+        Ok(LoadedVersion {
+            header: FileVersion { mode: entry.mode, id },
+            stored: self.contents.get(name, id),
+        })
     }
 
-    /// What was not kept is read from the working folder.
-    fn present_version(&self, name: &[u8], entry: &Entry) -> Result<Version> {
-        let version = self.version(name, entry)?;
-        if version.kept.is_some() {
+    /// As [`Self::load_version`], but reads the working folder if the content was not stored.
+    fn load_current_version(&self, name: &[u8], entry: &Entry) -> Result<LoadedVersion> {
+        let version = self.load_version(name, entry)?;
+        if version.stored.is_some() {
             return Ok(version);
         }
         let path = self.path_of(name);
-        let (id, kept) = Kept::read(&path, &path.symlink_metadata()?, self.deadline)?;
-        Ok(Version { side: Side { id, ..version.side }, kept: Some(kept) })
+        let (id, stored) = StoredContent::read(&path, &path.symlink_metadata()?, self.deadline)?;
+        Ok(LoadedVersion { header: FileVersion { id, ..version.header }, stored: Some(stored) })
     }
 
-    fn add_whole(&mut self, path: &[u8], old: Option<Version>, new: Option<Version>) -> Result<()> {
+    fn add_whole(
+        &mut self,
+        path: &[u8],
+        old: Option<LoadedVersion>,
+        new: Option<LoadedVersion>,
+    ) -> Result<()> {
         let (old, before) = old.and_then(|version| self.mask_whole(version)).unzip();
         let (new, after) = new.and_then(|version| self.mask_whole(version)).unzip();
         let change = FileChange { path, old, new };
         Ok(change.write(&mut self.out, &before.unwrap_or_default(), &after.unwrap_or_default())?)
     }
 
-    fn mask_whole(&mut self, Version { side, kept }: Version) -> Option<(Side, Vec<u8>)> {
-        let Some(Kept::Whole(content)) = kept else { return None };
+    fn mask_whole(
+        &mut self,
+        LoadedVersion { header, stored }: LoadedVersion,
+    ) -> Option<(FileVersion, Vec<u8>)> {
+        let Some(StoredContent::Whole(content)) = stored else { return None };
         let masked = self.masker.mask(&content, false);
-        let id = if masked == content { side.id } else { blob_id(&masked) };
-        Some((Side { id, ..side }, masked))
+        let id = if masked == content { header.id } else { blob_id(&masked) };
+        Some((FileVersion { id, ..header }, masked))
     }
 
-    /// Needs nothing of the old file but its blob id. Its chunks only make the patch shorter.
+    /// Writes a binary patch. Only the old file's blob id is required: its chunks just make the patch
+    /// shorter.
     fn add_in_chunks(
         &mut self,
         name: &[u8],
-        shown: &[u8],
-        old: Option<Version>,
-        new: Option<Version>,
+        masked_name: &[u8],
+        old: Option<LoadedVersion>,
+        new: Option<LoadedVersion>,
     ) -> Result<()> {
-        let mut change = FileChange { path: shown, old: old.as_ref().map(|old| old.side), new: None };
-        let old_chunks = old.and_then(|old| old.kept).map(Kept::into_chunks).transpose()?.unwrap_or_default();
+        let mut change = FileChange { path: masked_name, old: old.as_ref().map(|old| old.header), new: None };
+        let old_chunks =
+            old.and_then(|old| old.stored).map(StoredContent::into_chunks).transpose()?.unwrap_or_default();
         let Some(new) = new else {
             change.write_header(&mut self.out)?;
             return Ok(binary::write_changes(&mut self.out, &old_chunks, &[], io::empty())?);
         };
-        let source = match &new.kept {
-            Some(Kept::Whole(content)) => Source::Memory(content.clone()),
-            Some(Kept::Chunks(chunks)) => {
+        let source = match &new.stored {
+            Some(StoredContent::Whole(content)) => Source::Memory(content.clone()),
+            Some(StoredContent::Chunks(chunks)) => {
                 Source::File { path: self.path_of(name), size: chunks::total_length(chunks) }
             }
             None => bail!("it could not be read"),
         };
-        let (id, new_chunks) = match new.kept {
-            Some(Kept::Chunks(chunks)) if self.masker.is_empty() => (new.side.id, chunks),
+        let (id, new_chunks) = match new.stored {
+            Some(StoredContent::Chunks(chunks)) if self.masker.is_empty() => (new.header.id, chunks),
             _ => self.split_masked(&source)?,
         };
-        change.new = Some(Side { id, ..new.side });
+        change.new = Some(FileVersion { id, ..new.header });
         if change.write_header(&mut self.out)? {
-            let content = Masked::new(source.open(self.deadline)?, &mut self.masker);
+            let content = MaskingReader::new(source.open(self.deadline)?, &mut self.masker);
             binary::write_changes(&mut self.out, &old_chunks, &new_chunks, content)?;
         }
         Ok(())
     }
 
-    /// Reads twice, because a blob id begins with the length, which masking changes.
+    /// Chunks the masked content. Reads twice, because a blob id hashes the length first, and masking changes
+    /// the length.
     fn split_masked(&mut self, source: &Source) -> io::Result<(BlobId, Vec<Chunk>)> {
-        let size =
-            io::copy(&mut Masked::new(source.open(self.deadline)?, &mut self.masker), &mut io::sink())?;
-        chunks::split(Masked::new(source.open(self.deadline)?, &mut self.masker), size)
+        let size = io::copy(
+            &mut MaskingReader::new(source.open(self.deadline)?, &mut self.masker),
+            &mut io::sink(),
+        )?;
+        chunks::split(MaskingReader::new(source.open(self.deadline)?, &mut self.masker), size)
     }
 }
 
 /// Where a file's new content is.
 enum Source {
     Memory(bytes::Bytes),
-    /// What a process has appended past `size` belongs to a later patch.
+    /// Bytes that a process has appended past `size` belong to a later patch.
     File {
         path: PathBuf,
         size: u64,
@@ -163,20 +184,20 @@ impl Source {
 }
 
 /// Reads with secret values replaced.
-struct Masked<'a, R> {
+struct MaskingReader<'a, R> {
     source: R,
     masker: &'a mut Masker,
     ready: VecDeque<u8>,
     has_ended: bool,
 }
 
-impl<'a, R: Read> Masked<'a, R> {
+impl<'a, R: Read> MaskingReader<'a, R> {
     fn new(source: R, masker: &'a mut Masker) -> Self {
         Self { source, masker, ready: VecDeque::new(), has_ended: false }
     }
 }
 
-impl<R: Read> Read for Masked<'_, R> {
+impl<R: Read> Read for MaskingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.ready.is_empty() && !self.has_ended {
             let mut piece = Vec::with_capacity(PIECE_BYTES);
@@ -187,24 +208,24 @@ impl<R: Read> Read for Masked<'_, R> {
     }
 }
 
-impl<R> Drop for Masked<'_, R> {
+impl<R> Drop for MaskingReader<'_, R> {
     /// Leaves the masker ready for another file.
     fn drop(&mut self) {
         self.masker.finish();
     }
 }
 
-impl<W> Limited<W> {
+impl<W> SizeLimited<W> {
     pub fn new(inner: W) -> Self {
-        Self { inner, room: PATCH_LIMIT }
+        Self { inner, bytes_left: PATCH_LIMIT }
     }
 }
 
-impl<W: Write> Write for Limited<W> {
+impl<W: Write> Write for SizeLimited<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let too_long =
             || io::Error::other(format!("the patch would be over its limit of {} MiB", PATCH_LIMIT >> 20));
-        self.room = self.room.checked_sub(bytes.len()).ok_or_else(too_long)?;
+        self.bytes_left = self.bytes_left.checked_sub(bytes.len()).ok_or_else(too_long)?;
         self.inner.write_all(bytes).map(|()| bytes.len())
     }
 

@@ -15,23 +15,26 @@ use tar::{Builder, Header};
 use super::Workdir;
 use super::folder::Folder;
 use super::import::DEPTH_LIMIT;
-use crate::wire::Wire;
+use crate::blocking_channel::BlockingChannel;
 
 impl Workdir {
-    pub(super) fn export(&self, path: &Path, wire: &mut Wire) -> Result<()> {
-        let real = self.resolve(path, Access::Read)?;
-        self.root.open_below(&real, OFlags::PATH)?;
-        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(PIECE_BYTES, wire), 1)?;
+    pub(super) fn export(&self, path: &Path, channel: &mut BlockingChannel) -> Result<()> {
+        let resolved = self.resolve(path, Access::Read)?;
+        // Fail before any output if the path does not exist.
+        self.root.open_below(&resolved, OFlags::PATH)?;
+        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(PIECE_BYTES, channel), 1)?;
         encoder.include_checksum(true)?;
         let mut archive = Builder::new(encoder);
-        match real.parent().zip(real.file_name()) {
-            Some((parent, name)) => self.pack_one(&self.root.below(parent)?, name, path, &mut archive)?,
-            None => self.pack(&self.root, path, &mut archive)?,
+        match resolved.parent().zip(resolved.file_name()) {
+            Some((parent, name)) => {
+                self.pack_entry(&self.root.subfolder(parent)?, name, path, &mut archive)?
+            }
+            None => self.pack_folder(&self.root, path, &mut archive)?,
         }
         Ok(archive.into_inner()?.finish()?.flush()?)
     }
 
-    fn pack(&self, folder: &Folder, prefix: &Path, archive: &mut Builder<impl Write>) -> Result<()> {
+    fn pack_folder(&self, folder: &Folder, prefix: &Path, archive: &mut Builder<impl Write>) -> Result<()> {
         ensure!(
             prefix.iter().count() <= DEPTH_LIMIT,
             "{} is over {DEPTH_LIMIT} folders deep",
@@ -40,28 +43,28 @@ impl Workdir {
         for name in
             folder.names()?.into_iter().filter(|name| !(self.guarded && paths::is_reserved(name.as_bytes())))
         {
-            self.pack_one(folder, &name, &prefix.join(&name), archive)?;
+            self.pack_entry(folder, &name, &prefix.join(&name), archive)?;
         }
         Ok(())
     }
 
-    /// Leaves out sockets, FIFOs and devices, and what is removed meanwhile.
-    fn pack_one(
+    /// Leaves out sockets, FIFOs, devices, and entries that are removed during the export.
+    fn pack_entry(
         &self,
         folder: &Folder,
         name: &OsStr,
         path: &Path,
         archive: &mut Builder<impl Write>,
     ) -> Result<()> {
-        let Ok(metadata) = folder.at(name).symlink_metadata() else { return Ok(()) };
+        let Ok(metadata) = folder.entry_path(name).symlink_metadata() else { return Ok(()) };
         let mut header = Header::new_gnu();
         header.set_metadata(&metadata);
         header.set_mode(header.mode()? & 0o7777);
         if metadata.is_symlink() {
-            archive.append_link(&mut header, path, fs::read_link(folder.at(name))?)?;
+            archive.append_link(&mut header, path, fs::read_link(folder.entry_path(name))?)?;
         } else if metadata.is_dir() {
             archive.append_data(&mut header, path.join(""), std::io::empty())?;
-            self.pack(&folder.below(name.as_ref())?, path, archive)?;
+            self.pack_folder(&folder.subfolder(name.as_ref())?, path, archive)?;
         } else if metadata.is_file() {
             let mut content =
                 folder.open_below(name.as_ref(), OFlags::RDONLY | OFlags::NONBLOCK)?.take(metadata.len());

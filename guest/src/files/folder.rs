@@ -1,4 +1,4 @@
-//! An open folder. Work below it cannot be led elsewhere by a link.
+//! An open folder. No symlink can redirect an operation on a path below the folder.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, Metadata, Permissions};
@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
-/// Where content waits until it is whole: in the same mount as the working folder, so that a
-/// rename moves it there, and out of reach of the user, of Git and of diffs.
+/// Where uploads are written until they are complete. This folder is in the same mount as the working folder,
+/// so that a rename can move them there, and is out of reach of the user, of Git and of diffs.
 const STAGING: &str = "/.berm-staging";
 
 pub struct Folder(pub File);
@@ -27,7 +27,8 @@ impl Owner {
     }
 }
 
-pub fn path_of(file: &File) -> PathBuf {
+/// A path in `/proc` that refers to the open file, even if the file has been renamed.
+pub fn proc_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -36,18 +37,19 @@ impl Folder {
         File::open(path).map(Self)
     }
 
-    /// For calls that do not follow a link in the last place.
-    pub fn at(&self, name: &OsStr) -> PathBuf {
-        path_of(&self.0).join(name)
+    /// The path of the entry `name`. Use only with calls that do not follow a symlink in the last component.
+    pub fn entry_path(&self, name: &OsStr) -> PathBuf {
+        proc_path(&self.0).join(name)
     }
 
+    /// Opens `path` inside this folder, and fails if any component is a symlink.
     pub fn open_below(&self, path: &Path, flags: OFlags) -> io::Result<File> {
         let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        let how = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        Ok(openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), how)?.into())
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        Ok(openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
     }
 
-    pub fn below(&self, path: &Path) -> io::Result<Self> {
+    pub fn subfolder(&self, path: &Path) -> io::Result<Self> {
         self.open_below(path, OFlags::RDONLY | OFlags::DIRECTORY).map(Self)
     }
 
@@ -55,22 +57,23 @@ impl Folder {
         Ok(Owner::of(&self.0.metadata()?))
     }
 
-    /// As [`Self::below`], and creates what is missing, for the owner of the folder above.
-    pub fn provide(&self, path: &Path) -> io::Result<Self> {
-        match (self.below(path), path.parent().zip(path.file_name())) {
+    /// As [`Self::subfolder`], but creates missing folders, each with the owner of its parent.
+    pub fn create_subfolder(&self, path: &Path) -> io::Result<Self> {
+        match (self.subfolder(path), path.parent().zip(path.file_name())) {
             (Err(error), Some((parent, name))) if error.kind() == io::ErrorKind::NotFound => {
-                let parent = self.provide(parent)?;
-                fs::create_dir(parent.at(name))?;
-                let folder = parent.below(name.as_ref())?;
-                give(&folder.0, parent.owner()?, 0o755).map(|()| folder)
+                let parent = self.create_subfolder(parent)?;
+                fs::create_dir(parent.entry_path(name))?;
+                let folder = parent.subfolder(name.as_ref())?;
+                set_owner_and_mode(&folder.0, parent.owner()?, 0o755)?;
+                Ok(folder)
             }
             (found, _) => found,
         }
     }
 
-    /// In byte order.
+    /// The names of the entries, in byte order.
     pub fn names(&self) -> io::Result<Vec<OsString>> {
-        let mut names = fs::read_dir(path_of(&self.0))?
+        let mut names = fs::read_dir(proc_path(&self.0))?
             .map(|entry| Ok(entry?.file_name()))
             .collect::<io::Result<Vec<_>>>()?;
         names.sort();
@@ -78,13 +81,14 @@ impl Folder {
     }
 }
 
-/// The owner first, because a change of owner clears the set-id bits.
-pub fn give(file: &File, owner: Owner, mode: u32) -> io::Result<()> {
+/// Sets the owner first, because a change of owner clears the set-id bits.
+pub fn set_owner_and_mode(file: &File, owner: Owner, mode: u32) -> io::Result<()> {
     fchown(file, Some(owner.user), Some(owner.group))?;
     file.set_permissions(Permissions::from_mode(mode & 0o7777))
 }
 
-/// Removed when dropped. The worker sends one edit at a time.
+/// The staging folder, which is removed on drop. A fixed path is enough, because the worker sends one edit at
+/// a time.
 pub struct Staging(pub Folder);
 
 impl Staging {

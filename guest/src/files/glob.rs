@@ -1,4 +1,4 @@
-//! Globs, in which `?` and `[…]` take a character, however many bytes it has.
+//! Compiles globs to regular expressions. `?` and `[…]` match one character, however many bytes it has.
 
 use anyhow::{Result, ensure};
 use berm_protocol::files::Refusal;
@@ -14,49 +14,52 @@ pub fn compile(glob: &str) -> Result<Regex> {
         !glob.starts_with('/'),
         invalid("it begins with `/`, and paths are relative to the working folder")
     );
-    let (mut rest, mut regex, mut braces) =
-        (glob.trim_start_matches("./").chars(), String::from(r"(?s)\A"), 0);
-    let mut begins_name = true;
+    let mut rest = glob.trim_start_matches("./").chars();
+    let mut regex = String::from(r"(?s)\A");
+    let mut open_braces = 0;
+    let mut at_component_start = true;
     while let Some(character) = rest.next() {
-        let after_stars = rest.as_str().strip_prefix('*').filter(|_| character == '*' && begins_name);
+        // What follows a `**` that begins a path component.
+        let after_stars = rest.as_str().strip_prefix('*').filter(|_| character == '*' && at_component_start);
         regex += &match (character, after_stars) {
             (_, Some(after)) if let Some(after) = after.strip_prefix('/') => {
                 rest = after.chars();
                 regex += "(?:.*/)?";
                 continue;
             }
-            (_, Some(after)) if after.is_empty() || (braces > 0 && after.starts_with([',', '}'])) => {
+            (_, Some(after)) if after.is_empty() || (open_braces > 0 && after.starts_with([',', '}'])) => {
                 rest.next();
                 ".*".into()
             }
             ('*', _) => "[^/]*".into(),
             ('?', _) => "[^/]".into(),
             ('[', _) => {
-                let (class, after) = class(rest.as_str()).ok_or(invalid("a `[` is not closed"))?;
+                let (character_class, after) =
+                    character_class(rest.as_str()).ok_or(invalid("a `[` is not closed"))?;
                 rest = after.chars();
-                class
+                character_class
             }
             ('{', _) => {
-                braces += 1;
+                open_braces += 1;
                 "(?:".into()
             }
-            (',', _) if braces > 0 => "|".into(),
-            ('}', _) if braces > 0 => {
-                braces -= 1;
+            (',', _) if open_braces > 0 => "|".into(),
+            ('}', _) if open_braces > 0 => {
+                open_braces -= 1;
                 ")".into()
             }
             ('\\', _) => literal(rest.next().ok_or(invalid("it ends with a backslash"))?),
             (other, _) => literal(other),
         };
-        begins_name = character == '/' || (braces > 0 && matches!(character, '{' | ','));
+        at_component_start = character == '/' || (open_braces > 0 && matches!(character, '{' | ','));
     }
-    ensure!(braces == 0, invalid("a `{` is not closed"));
+    ensure!(open_braces == 0, invalid("a `{` is not closed"));
     Ok(Regex::new(&(regex + r"\z"))
         .map_err(|_| invalid("a range runs backwards, or braces are nested too deep"))?)
 }
 
-/// Takes what follows a `[`. Returns the class, and what follows its `]`.
-fn class(text: &str) -> Option<(String, &str)> {
+/// Parses the text after a `[`. Returns the class as a regular expression, and the text after its `]`.
+fn character_class(text: &str) -> Option<(String, &str)> {
     let (negation, text) = text.strip_prefix(['!', '^']).map_or(("", text), |text| ("^", text));
     let (end, _) = text.char_indices().skip(1).find(|(_, character)| *character == ']')?;
     let member = |(at, character)| match character {

@@ -1,5 +1,5 @@
-//! Merges an archive into the working folder. It is unpacked aside first, so that one that is
-//! refused or does not fit changes nothing.
+//! Merges an archive into the working folder. The archive is unpacked into the staging folder first, so that
+//! an archive that is refused or does not fit changes nothing.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -18,84 +18,95 @@ use ignore::WalkBuilder;
 use rustix::io::Errno;
 use tar::EntryType;
 
-use super::folder::{Folder, Owner, Staging, give};
-use super::inheritance::Inheritance;
+use super::folder::{Folder, Owner, Staging, set_owner_and_mode};
+use super::import_attributes::ImportAttributes;
 use super::{Workdir, errno};
-use crate::wire::Wire;
+use crate::blocking_channel::BlockingChannel;
 
 pub const DEPTH_LIMIT: usize = 256;
 const ENTRY_LIMIT: usize = 1_000_000;
 
 #[derive(Clone, Copy)]
-pub struct Rules {
-    /// Whether what the archive lacks is deleted.
+pub struct ImportOptions {
+    /// Whether existing paths that the archive lacks are deleted.
     pub replace: bool,
-    /// Whether new files get the present time.
+    /// Whether new files get the current time.
     pub touch: bool,
     /// Whether reserved names are left alone.
     pub guarded: bool,
 }
 
+/// A folder that the archive names. Its mode and time are applied after the merge.
+struct ArchivedFolder {
+    path: PathBuf,
+    mode: u32,
+    /// Seconds since the Unix epoch.
+    modified: u64,
+}
+
 struct Import<'a> {
     staged: &'a Folder,
-    /// That of the working folder, which most entries keep.
+    /// The owner of the working folder, which most entries keep.
     owner: Owner,
-    rules: Rules,
-    /// The folders that the archive names, each with its mode and time.
-    folders: Vec<(PathBuf, u32, u64)>,
+    options: ImportOptions,
+    folders: Vec<ArchivedFolder>,
     entries: usize,
     files: u64,
 }
 
 impl Workdir {
-    /// Returns how many files and links were taken.
-    pub(super) fn import(&self, rules: Rules, wire: &mut Wire) -> Result<u64> {
-        let (staging, owner) = (Staging::create()?, self.root.owner()?);
-        // New folders take the owner of the one above, so the archive is unpacked below one of this owner.
-        let staged = staging.0.provide("files".as_ref())?;
-        give(&staged.0, owner, 0o700)?;
-        let mut import = Import { staged: &staged, owner, rules, folders: Vec::new(), entries: 0, files: 0 };
-        wire.ask_for_content()?;
-        let unpacked = tarballs::decompress(wire)
+    /// Returns how many files and links were imported.
+    pub(super) fn import(&self, options: ImportOptions, channel: &mut BlockingChannel) -> Result<u64> {
+        let staging = Staging::create()?;
+        let owner = self.root.owner()?;
+        // A new folder takes its parent's owner, so unpack into a folder that `owner` owns.
+        let staged = staging.0.create_subfolder("files".as_ref())?;
+        set_owner_and_mode(&staged.0, owner, 0o700)?;
+        let mut import =
+            Import { staged: &staged, owner, options, folders: Vec::new(), entries: 0, files: 0 };
+        channel.request_content()?;
+        let unpacked = tarballs::decompress(channel)
             .and_then(|tar| tarballs::each_entry(tar, |path, entry| import.unpack(path, entry)));
         let unpacked =
-            unpacked.and_then(|is_whole| is_whole.then_some(()).context("the archive ends too soon"));
+            unpacked.and_then(|is_complete| is_complete.then_some(()).context("the archive ends too soon"));
         unpacked.map_err(|error| match errno(&error) {
             Some(Errno::NOSPC | Errno::DQUOT) => error,
             _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
-        import.check_losses(import.staged, &self.root, Path::new(""))?;
-        let inheritance = Inheritance { now: SystemTime::now(), touches_new_files: rules.touch };
-        import.merge(Some(import.staged), &self.root, Path::new(""), &inheritance)?;
-        for (path, mode, modified) in &import.folders {
-            if let Ok(folder) = self.root.below(path) {
+        import.check_conflicts(import.staged, &self.root, Path::new(""))?;
+        let attributes = ImportAttributes { now: SystemTime::now(), touches_new_files: options.touch };
+        import.merge(Some(import.staged), &self.root, Path::new(""), &attributes)?;
+        for ArchivedFolder { path, mode, modified } in &import.folders {
+            if let Ok(folder) = self.root.subfolder(path) {
                 set_attributes(&folder.0, folder.owner()?, *mode, *modified)?;
             }
         }
         Ok(import.files)
     }
 
-    pub(super) fn seed(&self, wire: &mut Wire) -> Result<u64> {
-        let mark = Path::new(STATE_DIR).join("seeded");
-        if mark.exists() {
+    /// Imports a template, including reserved names, unless the volume has been seeded before.
+    pub(super) fn seed(&self, channel: &mut BlockingChannel) -> Result<u64> {
+        let marker = Path::new(STATE_DIR).join("seeded");
+        if marker.exists() {
             return Ok(0);
         }
-        let files = self.import(Rules { replace: true, touch: false, guarded: false }, wire)?;
-        File::create(mark)?;
+        let files = self.import(ImportOptions { replace: true, touch: false, guarded: false }, channel)?;
+        File::create(marker)?;
         Ok(files)
     }
 }
 
 fn set_attributes(file: &File, owner: Owner, mode: u32, modified: u64) -> io::Result<()> {
-    give(file, owner, mode)?;
+    set_owner_and_mode(file, owner, mode)?;
     file.set_modified(UNIX_EPOCH + Duration::from_secs(modified.min(u32::MAX.into())))
 }
 
 fn is_folder(folder: &Folder, name: &OsStr) -> bool {
-    folder.at(name).symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
+    folder.entry_path(name).symlink_metadata().is_ok_and(|metadata| metadata.is_dir())
 }
 
-fn plain(path: &[u8]) -> Result<PathBuf> {
+/// Normalizes a path from the archive. Refuses a path that is absolute, contains `..` or is too deep.
+fn relative_path(path: &[u8]) -> Result<PathBuf> {
     ensure!(
         !path.starts_with(b"/") && !paths::segments(path).any(|name| name == b".."),
         "it would leave the working folder"
@@ -106,33 +117,36 @@ fn plain(path: &[u8]) -> Result<PathBuf> {
 
 impl Import<'_> {
     fn is_guarded(&self, path: &Path) -> bool {
-        self.rules.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
+        self.options.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
     }
 
     fn unpack(&mut self, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
         self.entries += 1;
         ensure!(self.entries <= ENTRY_LIMIT, "the archive has over {ENTRY_LIMIT} entries");
-        let (is_folder, path) = (entry.header().entry_type().is_dir() || path.ends_with(b"/"), plain(path)?);
+        let is_folder = entry.header().entry_type().is_dir() || path.ends_with(b"/");
+        let path = relative_path(path)?;
         let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_guarded(&path))
         else {
             return Ok(());
         };
-        let (mode, modified) = (entry.header().mode()?, entry.header().mtime().unwrap_or(0));
-        let folder = self.staged.provide(if is_folder { &path } else { parent });
+        let mode = entry.header().mode()?;
+        let modified = entry.header().mtime().unwrap_or(0);
+        let folder = self.staged.create_subfolder(if is_folder { &path } else { parent });
         let folder = folder.map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::LOOP | Errno::NOTDIR) => anyhow::anyhow!("it lies below a link or a file"),
             _ => error.into(),
         })?;
         if is_folder {
-            self.folders.push((path, mode, modified));
+            self.folders.push(ArchivedFolder { path, mode, modified });
             return Ok(());
         }
-        // Of two entries with one name, the later counts.
-        let (staged, target) = (folder.at(name), entry.link_name_bytes().unwrap_or_default().into_owned());
+        let staged = folder.entry_path(name);
+        let target = entry.link_name_bytes().unwrap_or_default().into_owned();
         // tar stores a file that it was given twice as a hard link to itself.
-        if entry.header().entry_type().is_hard_link() && plain(&target)? == path {
+        if entry.header().entry_type().is_hard_link() && relative_path(&target)? == path {
             return Ok(());
         }
+        // If two entries have the same name, the later entry wins.
         fs::remove_file(&staged).ok();
         match entry.header().entry_type() {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
@@ -145,11 +159,13 @@ impl Import<'_> {
                 lchown(staged, Some(self.owner.user), Some(self.owner.group))?;
             }
             EntryType::Link => {
-                let target = plain(&target)?;
-                let source =
+                let target = relative_path(&target)?;
+                let (source_parent, source_name) =
                     target.parent().zip(target.file_name()).context("it is a hard link to nothing")?;
-                let linked =
-                    self.staged.below(source.0).and_then(|folder| fs::hard_link(folder.at(source.1), staged));
+                let linked = self
+                    .staged
+                    .subfolder(source_parent)
+                    .and_then(|folder| fs::hard_link(folder.entry_path(source_name), staged));
                 linked.with_context(|| {
                     format!("it is a hard link to {}, which is not imported", target.display())
                 })?;
@@ -160,28 +176,32 @@ impl Import<'_> {
         Ok(())
     }
 
-    /// Only a replacing import puts a file in the place of a folder, or the reverse, and no import
-    /// takes a reserved name away.
-    fn check_losses(&self, staged: &Folder, target: &Folder, prefix: &Path) -> Result<()> {
+    /// Refuses an import that would remove a reserved name. Unless `replace` is set, also refuses to put a
+    /// file in the place of a folder, or the reverse.
+    fn check_conflicts(&self, staged: &Folder, target: &Folder, prefix: &Path) -> Result<()> {
         for name in staged.names()? {
-            let (path, Ok(present)) = (prefix.join(&name), target.at(&name).symlink_metadata()) else {
-                continue;
-            };
+            let path = prefix.join(&name);
+            let Ok(present) = target.entry_path(&name).symlink_metadata() else { continue };
             let lost = match (is_folder(staged, &name), present.is_dir()) {
                 (true, true) => {
-                    self.check_losses(&staged.below(name.as_ref())?, &target.below(name.as_ref())?, &path)?;
+                    self.check_conflicts(
+                        &staged.subfolder(name.as_ref())?,
+                        &target.subfolder(name.as_ref())?,
+                        &path,
+                    )?;
                     None
                 }
-                (true, false) if present.is_file() && !self.rules.replace => {
+                (true, false) if present.is_file() && !self.options.replace => {
                     Some("a file with a folder".into())
                 }
                 (false, true) => {
-                    let within = WalkBuilder::new(target.at(&name)).standard_filters(false).build().flatten();
+                    let within =
+                        WalkBuilder::new(target.entry_path(&name)).standard_filters(false).build().flatten();
                     let mut guarded =
-                        within.take_while(|_| self.rules.guarded).map(|found| found.file_name().to_owned());
+                        within.take_while(|_| self.options.guarded).map(|found| found.file_name().to_owned());
                     match guarded.find(|name| paths::is_reserved(name.as_bytes())) {
                         Some(held) => Some(format!("a folder that holds `{}`", held.display())),
-                        None => (!self.rules.replace).then(|| "a folder with a file".into()),
+                        None => (!self.options.replace).then(|| "a folder with a file".into()),
                     }
                 }
                 _ => None,
@@ -194,47 +214,49 @@ impl Import<'_> {
         Ok(())
     }
 
-    /// Without `staged`, this only removes what a replacing import does not keep.
+    /// Moves the entries of `staged` into `target`. A replacing import first removes the entries that
+    /// `staged` lacks. Without `staged`, only that removal happens.
     fn merge(
         &self,
         staged: Option<&Folder>,
         target: &Folder,
         prefix: &Path,
-        inheritance: &Inheritance,
+        attributes: &ImportAttributes,
     ) -> Result<()> {
         let incoming = staged.map(Folder::names).transpose()?.unwrap_or_default();
-        let present = if self.rules.replace { target.names()? } else { Vec::new() };
+        let present = if self.options.replace { target.names()? } else { Vec::new() };
         for name in present
             .iter()
             .filter(|name| incoming.binary_search(name).is_err() && !self.is_guarded(&prefix.join(name)))
         {
             if is_folder(target, name) {
-                self.merge(None, &target.below(name.as_ref())?, &prefix.join(name), inheritance)?;
-                // It stays if it holds a reserved name.
-                fs::remove_dir(target.at(name)).ok();
+                self.merge(None, &target.subfolder(name.as_ref())?, &prefix.join(name), attributes)?;
+                // The folder stays if it holds a reserved name.
+                fs::remove_dir(target.entry_path(name)).ok();
             } else {
-                fs::remove_file(target.at(name))?;
+                fs::remove_file(target.entry_path(name))?;
             }
         }
-        for (staged, name) in staged.into_iter().cycle().zip(&incoming) {
+        let Some(staged) = staged else { return Ok(()) };
+        for name in &incoming {
             let path = prefix.join(name);
             match (is_folder(staged, name), is_folder(target, name)) {
                 (true, true) => self.merge(
-                    Some(&staged.below(name.as_ref())?),
-                    &target.below(name.as_ref())?,
+                    Some(&staged.subfolder(name.as_ref())?),
+                    &target.subfolder(name.as_ref())?,
                     &path,
-                    inheritance,
+                    attributes,
                 )?,
-                (false, true) if self.rules.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
-                (brings_folder, replaces_folder) => {
-                    inheritance.apply(staged, target, name)?;
-                    // A rename replaces only a file by a file.
-                    if replaces_folder {
-                        fs::remove_dir_all(target.at(name))?;
-                    } else if brings_folder {
-                        fs::remove_file(target.at(name)).ok();
+                (false, true) if self.options.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
+                (staged_is_folder, target_is_folder) => {
+                    attributes.apply(staged, target, name)?;
+                    // A rename can replace only a file with a file, so other cases need a removal first.
+                    if target_is_folder {
+                        fs::remove_dir_all(target.entry_path(name))?;
+                    } else if staged_is_folder {
+                        fs::remove_file(target.entry_path(name)).ok();
                     }
-                    fs::rename(staged.at(name), target.at(name))?;
+                    fs::rename(staged.entry_path(name), target.entry_path(name))?;
                 }
             }
         }

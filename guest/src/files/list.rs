@@ -14,33 +14,39 @@ use fancy_regex::Regex;
 use ignore::WalkState;
 use rustix::fs::OFlags;
 
-use super::search::Finder;
-use super::{Tracked, Workdir, glob, walk};
-use crate::wire::Wire;
+use super::search::{LineSearcher, Matches};
+use super::{TrackedFiles, Workdir, glob, walk};
+use crate::blocking_channel::BlockingChannel;
 
-/// The size, or 0 if that does not count, and the path.
-type Key = (u64, String);
+/// Files are ordered by size, then by path.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct SortKey {
+    /// Always 0 unless the listing is sorted by size.
+    size: u64,
+    path: String,
+}
 
-/// The best files so far.
+/// Of the files seen so far, the first `listing.limit` that come after the cursor.
 struct Page<'a> {
     listing: &'a Listing,
-    after: Option<Key>,
-    files: Mutex<BTreeMap<Key, Found>>,
+    /// The cursor: the key of the previous page's last file.
+    after: Option<SortKey>,
+    files: Mutex<BTreeMap<SortKey, Found>>,
 }
 
 impl Page<'_> {
-    fn precedes(&self, one: &Key, other: &Key) -> bool {
+    fn precedes(&self, one: &SortKey, other: &SortKey) -> bool {
         if self.listing.reversed { one > other } else { one < other }
     }
 
-    fn has_room_for(&self, key: &Key) -> bool {
+    fn would_include(&self, key: &SortKey) -> bool {
         let files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
-        let worst = if self.listing.reversed { files.keys().next() } else { files.keys().next_back() };
+        let last = if self.listing.reversed { files.keys().next() } else { files.keys().next_back() };
         self.after.as_ref().is_none_or(|after| self.precedes(after, key))
-            && (files.len() < self.listing.limit || worst.is_some_and(|worst| self.precedes(key, worst)))
+            && (files.len() < self.listing.limit || last.is_some_and(|last| self.precedes(key, last)))
     }
 
-    fn add(&self, key: Key, found: Found) {
+    fn add(&self, key: SortKey, found: Found) {
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
         files.insert(key, found);
         if files.len() > self.listing.limit {
@@ -54,42 +60,59 @@ impl Page<'_> {
 }
 
 impl Workdir {
-    pub(super) fn list(&self, listing: &Listing, wire: &mut Wire) -> Result<()> {
+    pub(super) fn list(&self, listing: &Listing, channel: &mut BlockingChannel) -> Result<()> {
         let glob = listing.glob.as_deref().map(glob::compile).transpose()?;
-        let mut finder = listing.search.as_ref().map(Finder::new).transpose()?;
+        let mut searcher = listing.search.as_ref().map(LineSearcher::new).transpose()?;
         let start = self.path.join(self.resolve(listing.folder.as_ref(), Access::Read)?);
         ensure!(start.exists(), Refusal::NotFound.because("No such folder."));
         ensure!(start.is_dir(), Refusal::InvalidPath.because("`path` names a file, not a folder."));
 
-        let after = listing.after.clone().map(|(size, path)| (if listing.by_size { size } else { 0 }, path));
-        let (page, failure) = (Page { listing, after, files: Mutex::default() }, OnceLock::new());
+        let after = listing
+            .after
+            .clone()
+            .map(|(size, path)| SortKey { size: if listing.by_size { size } else { 0 }, path });
+        let page = Page { listing, after, files: Mutex::default() };
+        let first_error = OnceLock::new();
 
-        let skips: fn(&[u8]) -> bool = if self.guarded { paths::is_reserved } else { |name| name == b".git" };
-        let tracked = Tracked::new(&self.path, start.strip_prefix(&self.path)?);
-        walk(&start, move |path| skips(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
-            let (page, failure, tracked, glob, mut finder) =
-                (&page, &failure, &tracked, glob.as_ref(), finder.clone());
+        let is_skipped: fn(&[u8]) -> bool =
+            if self.guarded { paths::is_reserved } else { |name| name == b".git" };
+        let tracked = TrackedFiles::new(&self.path, start.strip_prefix(&self.path)?);
+        walk(&start, move |path| is_skipped(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
+            // Each thread of the walk has its own searcher, and borrows the rest.
+            let mut searcher = searcher.clone();
+            let page = &page;
+            let first_error = &first_error;
+            let tracked = &tracked;
+            let glob = glob.as_ref();
             Box::new(move |entry| {
-                // What is removed during the walk is simply absent.
+                // An entry that is removed during the walk is simply absent.
                 let Ok(entry) = entry else { return WalkState::Continue };
                 let Some((path, kind)) = entry.path().strip_prefix(&self.path).ok().zip(entry.file_type())
                 else {
                     return WalkState::Continue;
                 };
-                tracked.see(path, kind.is_dir());
-                match self.consider((path, kind), glob, finder.as_mut(), page) {
-                    Err(error) => failure.set(error).map_or(WalkState::Quit, |()| WalkState::Quit),
+                tracked.visit(path, kind.is_dir());
+                match self.add_if_matching(path, kind, glob, searcher.as_mut(), page) {
+                    Err(error) => {
+                        first_error.set(error).ok();
+                        WalkState::Quit
+                    }
                     Ok(()) => WalkState::Continue,
                 }
             })
         });
-        failure.into_inner().map_or(Ok(()), Err)?;
-        for path in tracked.unseen().iter().filter(|path| !path.iter().any(|name| skips(name.as_bytes()))) {
-            let whole = self.path.join(path);
-            if whole.starts_with(&start)
-                && let Ok(metadata) = whole.symlink_metadata()
+        if let Some(error) = first_error.into_inner() {
+            return Err(error);
+        }
+        // The walk skips ignored files, but those that Git tracks are listed too.
+        for path in
+            tracked.unvisited().iter().filter(|path| !path.iter().any(|name| is_skipped(name.as_bytes())))
+        {
+            let absolute = self.path.join(path);
+            if absolute.starts_with(&start)
+                && let Ok(metadata) = absolute.symlink_metadata()
             {
-                self.consider((path, metadata.file_type()), glob.as_ref(), finder.as_mut(), &page)?;
+                self.add_if_matching(path, metadata.file_type(), glob.as_ref(), searcher.as_mut(), &page)?;
             }
         }
         let mut files: Vec<_> =
@@ -97,40 +120,44 @@ impl Workdir {
         if listing.reversed {
             files.reverse();
         }
-        files.into_iter().try_for_each(|found| wire.send(&Reply::Found(found)))
+        files.into_iter().try_for_each(|found| channel.send(&Reply::Found(found)))
     }
 
-    fn consider(
+    fn add_if_matching(
         &self,
-        (path, kind): (&Path, FileType),
+        path: &Path,
+        kind: FileType,
         glob: Option<&Regex>,
-        finder: Option<&mut Finder>,
+        searcher: Option<&mut LineSearcher>,
         page: &Page,
     ) -> Result<()> {
-        let mut key = (0, paths::text_of(path.as_os_str().as_bytes()));
+        let mut key = SortKey { size: 0, path: paths::text_of(path.as_os_str().as_bytes()) };
         if !(kind.is_file() || kind.is_symlink())
-            || glob.is_some_and(|glob| !glob.is_match(&key.1).unwrap_or(false))
-            || !(page.listing.by_size || page.has_room_for(&key))
+            || glob.is_some_and(|glob| !glob.is_match(&key.path).unwrap_or(false))
+            || !(page.listing.by_size || page.would_include(&key))
         {
             return Ok(());
         }
         let file = match kind.is_symlink() {
-            true => self.resolve(path, Access::Read).and_then(|real| self.file(&real)).ok(),
+            true => self.resolve(path, Access::Read).and_then(|resolved| self.open_file(&resolved)).ok(),
             false => self.root.open_below(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).ok(),
         };
         let Some(file) = file else { return Ok(()) };
         if page.listing.by_size {
-            key.0 = file.metadata()?.len();
-            if !page.has_room_for(&key) {
+            key.size = file.metadata()?.len();
+            if !page.would_include(&key) {
                 return Ok(());
             }
         }
-        let (match_count, matches) = match finder.map(|finder| finder.search(&file)).transpose()? {
-            Some((0, _)) => return Ok(()),
+        let matches = match searcher.map(|searcher| searcher.search(&file)).transpose()? {
+            Some(Matches { count: 0, .. }) => return Ok(()),
             found => found.unwrap_or_default(),
         };
-        let size = if page.listing.by_size { key.0 } else { file.metadata()?.len() };
-        page.add(key.clone(), Found { path: key.1, size, match_count, matches });
+        let size = if page.listing.by_size { key.size } else { file.metadata()?.len() };
+        page.add(
+            key.clone(),
+            Found { path: key.path, size, match_count: matches.count, matches: matches.lines },
+        );
         Ok(())
     }
 }

@@ -1,19 +1,20 @@
-//! The files of the working folder.
+//! The file API on the working folder.
 //!
-//! The agent is root, and the sandbox's user may swap any name for a link at any time. So a path
-//! is first followed and judged, and where it led is then opened with no link allowed on the way.
+//! The agent is root, and the sandbox's user may swap any name for a symlink at any time. So each path is
+//! first resolved and checked, and the resolved path is then opened with no symlink allowed in any component.
 
 mod export;
 mod folder;
 mod glob;
 mod import;
-mod inheritance;
+mod import_attributes;
 mod list;
-mod perl;
+mod perl_syntax;
 mod read;
 mod search;
+mod summary;
 mod tracked;
-mod walking;
+mod walk;
 mod write;
 
 use std::collections::VecDeque;
@@ -33,18 +34,18 @@ use rustix::io::Errno;
 
 use self::folder::Folder;
 pub use self::folder::clear_staging;
-use self::import::Rules;
-pub use self::tracked::Tracked;
-pub use self::walking::walk;
-use crate::wire::Wire;
+use self::import::ImportOptions;
+pub use self::tracked::TrackedFiles;
+pub use self::walk::walk;
+use crate::blocking_channel::BlockingChannel;
 
-/// As in Linux.
+/// The most symlinks that are followed in one path, as in Linux.
 const LINK_LIMIT: usize = 40;
 
 pub struct Workdir {
     root: Folder,
     path: PathBuf,
-
+    /// Whether reserved names and the read-only folder are enforced.
     guarded: bool,
 }
 
@@ -65,76 +66,81 @@ impl Workdir {
         Ok(Self { root: Folder::open(&path)?, path, guarded: sandbox.guarded })
     }
 
-    pub fn query(&self, query: Query, wire: &mut Wire) -> Result<Reply> {
+    pub fn query(&self, query: Query, channel: &mut BlockingChannel) -> Result<Reply> {
         let answered = match query {
-            Query::List(listing) => self.list(&listing, wire),
-            Query::Read { path, part, unless } => self.read(&path, part, &unless, wire),
-            Query::Export { path } => self.export(path.as_ref(), wire),
+            Query::List(listing) => self.list(&listing, channel),
+            Query::Read { path, part, unless } => self.read(&path, part, &unless, channel),
+            Query::Export { path } => self.export(path.as_ref(), channel),
         };
-        answered.map(|()| Reply::Done).map_err(explain)
+        answered.map(|()| Reply::Done).map_err(into_refusal)
     }
 
-    pub fn edit(&self, edit: Edit, wire: &mut Wire) -> Result<Reply> {
+    pub fn edit(&self, edit: Edit, channel: &mut BlockingChannel) -> Result<Reply> {
         let count = match edit {
             Edit::Write { path, conditions, sha256, repeated } => {
-                self.write(&path, &conditions, repeated.then_some(&sha256), wire)
+                self.write(&path, &conditions, repeated.then_some(&sha256), channel)
             }
             Edit::Delete { path, conditions, repeated } => self.delete(&path, &conditions, repeated),
             Edit::Import { replace, touch } => {
-                self.import(Rules { replace, touch, guarded: self.guarded }, wire)
+                self.import(ImportOptions { replace, touch, guarded: self.guarded }, channel)
             }
-            Edit::Seed => self.seed(wire),
+            Edit::Seed => self.seed(channel),
         };
-        count.map(Reply::Count).map_err(explain)
+        count.map(Reply::Count).map_err(into_refusal)
     }
 
-    /// Where a path leads, relative to the working folder, if the API may go there. Its end need
-    /// not exist.
+    /// Follows the symlinks in `path`, and returns the result relative to the working folder. Fails if the
+    /// API may not access that path. The last components need not exist.
     fn resolve(&self, path: &Path, access: Access) -> Result<PathBuf> {
         let names = |path: &Path| path.iter().map(OsString::from).collect::<VecDeque<_>>();
-        let (mut real, mut ahead, mut links) = (self.path.clone(), names(path), 0);
-        while let Some(name) = ahead.pop_front() {
+        let mut resolved = self.path.clone();
+        let mut remaining = names(path);
+        let mut links = 0;
+        while let Some(name) = remaining.pop_front() {
             match name.as_bytes() {
                 b"." => {}
-                b".." => _ = real.pop(),
-                _ => match fs::read_link(real.join(&name)) {
+                b".." => {
+                    resolved.pop();
+                }
+                _ => match fs::read_link(resolved.join(&name)) {
                     Ok(target) => {
                         links += 1;
                         ensure!(
                             links <= LINK_LIMIT,
                             Refusal::InvalidPath.because("The path's links lead in a circle.")
                         );
-                        ahead = names(&target).into_iter().chain(ahead).collect();
+                        remaining = names(&target).into_iter().chain(remaining).collect();
                     }
-                    Err(_) => real.push(name),
+                    Err(_) => resolved.push(name),
                 },
             }
         }
         let outside =
             |_| Refusal::InvalidPath.because("The path leads out of the working folder, through a link.");
-        let real = real.strip_prefix(&self.path).map_err(outside)?;
+        let resolved = resolved.strip_prefix(&self.path).map_err(outside)?;
         if self.guarded {
-            paths::check_guards(real.as_os_str().as_bytes(), access)?;
+            paths::check_guards(resolved.as_os_str().as_bytes(), access)?;
         }
-        Ok(real.into())
+        Ok(resolved.into())
     }
 
     /// Opens a resolved path, if it is a regular file. A device is never opened at all.
-    fn file(&self, real: &Path) -> Result<File> {
-        let handle = self.root.open_below(real, OFlags::PATH)?;
+    fn open_file(&self, resolved: &Path) -> Result<File> {
+        let handle = self.root.open_below(resolved, OFlags::PATH)?;
         let kind = handle.metadata()?.file_type();
         ensure!(!kind.is_dir(), Refusal::InvalidPath.because("The path names a folder, not a file."));
         ensure!(kind.is_file(), Refusal::InvalidPath.because("The path names no regular file."));
-        Ok(File::open(folder::path_of(&handle))?)
+        Ok(File::open(folder::proc_path(&handle))?)
     }
 }
 
+/// The first OS error in the chain of causes.
 fn errno(error: &anyhow::Error) -> Option<Errno> {
     error.chain().find_map(|cause| Errno::from_io_error(cause.downcast_ref()?))
 }
 
 /// Turns the errors that a client can cause into refusals.
-fn explain(error: anyhow::Error) -> anyhow::Error {
+fn into_refusal(error: anyhow::Error) -> anyhow::Error {
     let refused = match errno(&error) {
         Some(Errno::NOSPC | Errno::DQUOT) => {
             Refusal::StorageFull.because("The sandbox's storage is full. Delete files to make room.")

@@ -1,5 +1,5 @@
-//! The files that Git tracks, and so does not ignore whatever the rules say. Each repository that a
-//! walk comes to counts: the working folder's, submodules and worktrees.
+//! The files that Git tracks, which ignore rules do not apply to. Every repository that a walk visits counts:
+//! the working folder's own, submodules and worktrees.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -17,67 +17,72 @@ use gix_hash::Kind;
 use gix_index::State;
 use gix_index::decode::Options;
 
-/// Room for more files than a diff takes.
+/// The most bytes read of a Git index. This is enough for more files than a diff can handle.
 const INDEX_LIMIT: usize = 64 << 20;
-const POINTER_LIMIT: usize = 8 << 10;
+/// The most bytes read of a `.git` file.
+const GITFILE_LIMIT: usize = 8 << 10;
 
-/// Paths are from the working folder.
-pub struct Tracked {
+/// Finds the tracked files that a walk misses. Paths are relative to the working folder.
+pub struct TrackedFiles {
     workdir: PathBuf,
-    repositories: RwLock<HashMap<PathBuf, Index>>,
+    repositories: RwLock<HashMap<PathBuf, GitIndex>>,
 }
 
-struct Index {
+struct GitIndex {
     state: State,
-    /// For each entry, whether the walk has come to it.
-    seen: Vec<AtomicBool>,
+    /// For each index entry, whether the walk has visited its path.
+    visited: Vec<AtomicBool>,
 }
 
-impl Tracked {
+impl TrackedFiles {
     /// For a walk that begins at the folder `start`.
     pub fn new(workdir: &Path, start: &Path) -> Self {
         let tracked = Self { workdir: workdir.into(), repositories: RwLock::default() };
-        start.ancestors().skip(1).for_each(|folder| tracked.enter(folder));
+        for folder in start.ancestors().skip(1) {
+            tracked.load_repository(folder);
+        }
         tracked
     }
 
-    /// Call for all that the walk comes to, and for a folder before what is in it.
-    pub fn see(&self, path: &Path, is_folder: bool) {
+    /// Call for every path that the walk visits, and for a folder before its contents.
+    pub fn visit(&self, path: &Path, is_folder: bool) {
         if is_folder {
-            self.enter(path);
+            self.load_repository(path);
         }
         let repositories = self.repositories.read().unwrap_or_else(PoisonError::into_inner);
         for folder in path.ancestors().skip(1) {
-            if let Some(Index { state, seen }) = repositories.get(folder)
+            if let Some(GitIndex { state, visited }) = repositories.get(folder)
                 && let Ok(inner) = path.strip_prefix(folder)
                 && let Ok(position) = state.entry_index_by_path(inner.as_os_str().as_bytes().into())
             {
-                seen[position].store(true, Ordering::Relaxed);
+                visited[position].store(true, Ordering::Relaxed);
             }
         }
     }
 
-    /// The tracked files that the walk has not come to.
-    pub fn unseen(self) -> Vec<PathBuf> {
-        let mut unseen = Vec::new();
-        for (folder, Index { state, seen }) in
+    /// The tracked files that the walk has not visited.
+    pub fn unvisited(self) -> Vec<PathBuf> {
+        let mut unvisited = Vec::new();
+        for (folder, GitIndex { state, visited }) in
             self.repositories.into_inner().unwrap_or_else(PoisonError::into_inner)
         {
-            let entries = state.entries().iter().zip(seen).filter(|(_, seen)| !seen.load(Ordering::Relaxed));
+            let entries =
+                state.entries().iter().zip(visited).filter(|(_, visited)| !visited.load(Ordering::Relaxed));
             let names =
                 entries.map(|(entry, _)| entry.path(&state)).filter(|name| paths::check_form(name).is_ok());
-            unseen.extend(names.map(|name| folder.join(OsStr::from_bytes(name))));
+            unvisited.extend(names.map(|name| folder.join(OsStr::from_bytes(name))));
         }
-        unseen
+        unvisited
     }
 
-    fn enter(&self, folder: &Path) {
+    /// Reads the Git index of `folder`, if the folder is the root of a repository.
+    fn load_repository(&self, folder: &Path) {
         if let Some(state) =
             git_folder(&self.workdir.join(folder)).and_then(|git| read_index(&git.join("index")))
         {
-            let seen = state.entries().iter().map(|_| AtomicBool::new(false)).collect();
+            let visited = state.entries().iter().map(|_| AtomicBool::new(false)).collect();
             let mut repositories = self.repositories.write().unwrap_or_else(PoisonError::into_inner);
-            repositories.insert(folder.into(), Index { state, seen });
+            repositories.insert(folder.into(), GitIndex { state, visited });
         }
     }
 }
@@ -88,15 +93,16 @@ fn git_folder(folder: &Path) -> Option<PathBuf> {
     if git.metadata().ok()?.is_dir() {
         return Some(git);
     }
-    let pointer = read(&git, POINTER_LIMIT)?;
-    Some(folder.join(OsStr::from_bytes(pointer.strip_prefix(b"gitdir:")?.trim_ascii())))
+    let gitfile = read_nonblocking(&git, GITFILE_LIMIT)?;
+    Some(folder.join(OsStr::from_bytes(gitfile.strip_prefix(b"gitdir:")?.trim_ascii())))
 }
 
 fn read_index(path: &Path) -> Option<State> {
     let options =
         Options { thread_limit: Some(1), alloc_limit_bytes: Some(2 * INDEX_LIMIT), ..Options::default() };
     let (state, _) =
-        State::from_bytes(&read(path, INDEX_LIMIT)?, UNIX_EPOCH.into(), Kind::Sha1, options).ok()?;
+        State::from_bytes(&read_nonblocking(path, INDEX_LIMIT)?, UNIX_EPOCH.into(), Kind::Sha1, options)
+            .ok()?;
     if state.link().is_none() {
         return Some(state);
     }
@@ -105,8 +111,8 @@ fn read_index(path: &Path) -> Option<State> {
     gix_index::File::at(path, Kind::Sha1, skip_checksum, options).ok().map(State::from)
 }
 
-/// Never waits, even if the file is a FIFO.
-fn read(path: &Path, limit: usize) -> Option<Vec<u8>> {
+/// Reads up to `limit` bytes. Never blocks, even if the file is a FIFO.
+fn read_nonblocking(path: &Path, limit: usize) -> Option<Vec<u8>> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = Vec::new();
     file.take(limit as u64).read_to_end(&mut bytes).ok()?;

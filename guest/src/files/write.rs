@@ -10,16 +10,16 @@ use berm_protocol::files::{Conditions, Refusal};
 use berm_protocol::paths::Access;
 use rustix::io::Errno;
 
-use super::folder::{Owner, Staging, give};
-use super::read::Survey;
+use super::folder::{Owner, Staging, set_owner_and_mode};
+use super::summary::FileSummary;
 use super::{Workdir, errno};
-use crate::wire::Wire;
+use crate::blocking_channel::BlockingChannel;
 
 fn sha256(file: &File) -> Result<String> {
-    Ok(hex::encode(Survey::info_of(file)?.sha256))
+    Ok(hex::encode(FileSummary::file_info(file)?.sha256))
 }
 
-fn require(conditions: &Conditions, file: Option<&File>) -> Result<()> {
+fn check_conditions(conditions: &Conditions, file: Option<&File>) -> Result<()> {
     if conditions.if_match.is_some() || conditions.if_none_match.is_some() {
         let found = file.map(sha256).transpose()?;
         let state = found.as_ref().map_or("does not exist".into(), |hash| format!("has the ETag \"{hash}\""));
@@ -31,8 +31,8 @@ fn require(conditions: &Conditions, file: Option<&File>) -> Result<()> {
 }
 
 impl Workdir {
-    fn existing(&self, real: &Path) -> Result<Option<File>> {
-        match self.file(real) {
+    fn open_if_exists(&self, resolved: &Path) -> Result<Option<File>> {
+        match self.open_file(resolved) {
             Err(error) if errno(&error) == Some(Errno::NOENT) => Ok(None),
             Err(error) if errno(&error) == Some(Errno::NOTDIR) => {
                 bail!(Refusal::InvalidPath.because("A part of the path is a file, not a folder."))
@@ -41,44 +41,48 @@ impl Workdir {
         }
     }
 
-    /// A repeated write has succeeded already if the file has the hash `earlier`.
+    /// `retry_hash` is set when the worker repeats a write. If the file already has that hash, the earlier
+    /// attempt succeeded.
     pub(super) fn write(
         &self,
         path: &str,
         conditions: &Conditions,
-        earlier: Option<&String>,
-        wire: &mut Wire,
+        retry_hash: Option<&String>,
+        channel: &mut BlockingChannel,
     ) -> Result<u64> {
-        let real = self.resolve(path.as_ref(), Access::Write)?;
-        let old = self.existing(&real)?;
-        if let Some((old, earlier)) = old.as_ref().zip(earlier)
-            && sha256(old)? == *earlier
+        let resolved = self.resolve(path.as_ref(), Access::Write)?;
+        let old = self.open_if_exists(&resolved)?;
+        if let Some((old, retry_hash)) = old.as_ref().zip(retry_hash)
+            && sha256(old)? == *retry_hash
         {
             return Ok(old.metadata()?.len());
         }
-        require(conditions, old.as_ref())?;
+        check_conditions(conditions, old.as_ref())?;
 
         let staging = Staging::create()?;
-        let staged = staging.0.at("file".as_ref());
+        let staged = staging.0.entry_path("file".as_ref());
         let mut file = File::create_new(&staged)?;
-        wire.ask_for_content()?;
-        let size =
-            io::copy(&mut io::BufReader::with_capacity(berm_protocol::link::PIECE_BYTES, wire), &mut file)?;
+        channel.request_content()?;
+        let size = io::copy(
+            &mut io::BufReader::with_capacity(berm_protocol::link::PIECE_BYTES, channel),
+            &mut file,
+        )?;
 
         // A process may have changed the file while the content was arriving.
-        let old = self.existing(&real)?;
-        require(conditions, old.as_ref())?;
-        let (parent, name) = real.parent().zip(real.file_name()).context("a file has no name")?;
-        let folder = self.root.provide(parent)?;
+        let old = self.open_if_exists(&resolved)?;
+        check_conditions(conditions, old.as_ref())?;
+        let (parent, name) = resolved.parent().zip(resolved.file_name()).context("a file has no name")?;
+        let folder = self.root.create_subfolder(parent)?;
         match old.map(|old| old.metadata()).transpose()? {
-            Some(old) => give(&file, Owner::of(&old), old.mode())?,
-            None => give(&file, folder.owner()?, 0o644)?,
+            Some(old) => set_owner_and_mode(&file, Owner::of(&old), old.mode())?,
+            None => set_owner_and_mode(&file, folder.owner()?, 0o644)?,
         }
-        fs::rename(staged, folder.at(name))?;
+        fs::rename(staged, folder.entry_path(name))?;
         Ok(size)
     }
 
-    /// Of a link, it is the link that is deleted.
+    /// Deletes a file, or a symlink rather than its target, and then any parent folders that are left empty.
+    /// If the delete is `repeated`, a missing file counts as success.
     pub(super) fn delete(&self, path: &str, conditions: &Conditions, repeated: bool) -> Result<u64> {
         let path = Path::new(path);
         let (parent, name) = path
@@ -86,29 +90,41 @@ impl Workdir {
             .zip(path.file_name())
             .ok_or(Refusal::InvalidPath.because("The path names a folder."))?;
         let parent = self.resolve(parent, Access::Write)?;
-        let folder =
-            self.root.below(&parent).and_then(|folder| folder.at(name).symlink_metadata().map(|_| folder));
+        let folder = self
+            .root
+            .subfolder(&parent)
+            .and_then(|folder| folder.entry_path(name).symlink_metadata().map(|_| folder));
         if repeated && folder.is_err() {
             return Ok(0);
         }
-        let leads_to = folder
+        let link_target = folder
             .as_ref()
             .ok()
-            .filter(|folder| folder.at(name).is_symlink())
-            .map(|folder| folder.at(name).metadata());
-        let file = match leads_to {
+            .filter(|folder| folder.entry_path(name).is_symlink())
+            .map(|folder| folder.entry_path(name).metadata());
+        // A symlink that loops or leads to a folder is deleted without opening its target.
+        let file = match link_target {
             Some(Err(error)) if Errno::from_io_error(&error) == Some(Errno::LOOP) => None,
             Some(Ok(metadata)) if metadata.is_dir() => self.resolve(path, Access::Write).map(|_| None)?,
-            _ => self.existing(&self.resolve(path, Access::Write)?)?,
+            _ => self.open_if_exists(&self.resolve(path, Access::Write)?)?,
         };
         let folder = folder?;
-        require(conditions, file.as_ref())?;
+        check_conditions(conditions, file.as_ref())?;
         let size = file.map_or(Ok(0), |file| file.metadata().map(|metadata| metadata.len()))?;
-        fs::remove_file(folder.at(name))?;
+        fs::remove_file(folder.entry_path(name))?;
 
-        let remove =
-            |path: &Path| fs::remove_dir(self.root.below(path.parent()?).ok()?.at(path.file_name()?)).ok();
-        parent.ancestors().map_while(remove).count();
+        self.remove_empty_folders(&parent);
         Ok(size)
+    }
+
+    /// Removes `folder` and its ancestors, stopping at the first that cannot be removed.
+    fn remove_empty_folders(&self, folder: &Path) {
+        for path in folder.ancestors() {
+            let Some((parent, name)) = path.parent().zip(path.file_name()) else { break };
+            let Ok(parent) = self.root.subfolder(parent) else { break };
+            if fs::remove_dir(parent.entry_path(name)).is_err() {
+                break;
+            }
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A channel as a reader and a writer, for work on a blocking thread.
+//! A channel to the worker as a blocking `Read` and `Write`, for requests that run on a blocking thread.
 
 use std::io::{self, Read, Write};
 
@@ -8,22 +8,23 @@ use berm_protocol::link::{Channel, PIECE_BYTES};
 use bytes::{Buf, Bytes};
 use tokio::runtime::Handle;
 
-pub struct Wire {
+/// Reading yields the content that the worker uploads. Writing sends [`Reply::Output`].
+pub struct BlockingChannel {
     channel: Channel,
     runtime: Handle,
-    /// `None` unless content was asked for and has not ended.
+    /// The unread part of the latest piece. `None` unless content was requested and has not ended.
     incoming: Option<Bytes>,
 }
 
-impl Wire {
-    /// Does `work` on a blocking thread, and sends what it comes to.
+impl BlockingChannel {
+    /// Runs `work` on a blocking thread, and sends its result as the final reply.
     pub fn answer(channel: Channel, work: impl FnOnce(&mut Self) -> Result<Reply> + Send + 'static) {
-        let mut wire = Self { channel, runtime: Handle::current(), incoming: None };
+        let mut channel = Self { channel, runtime: Handle::current(), incoming: None };
         tokio::task::spawn_blocking(move || {
-            let reply = work(&mut wire).unwrap_or_else(Reply::from);
-            // The worker reads the answer once it has sent everything.
-            io::copy(&mut wire, &mut io::sink()).ok();
-            wire.send(&reply).ok();
+            let reply = work(&mut channel).unwrap_or_else(Reply::from);
+            // Drain unread content, because the worker reads the reply only once it has sent everything.
+            io::copy(&mut channel, &mut io::sink()).ok();
+            channel.send(&reply).ok();
         });
     }
 
@@ -31,13 +32,14 @@ impl Wire {
         self.runtime.block_on(self.channel.send(reply))
     }
 
-    pub fn ask_for_content(&mut self) -> Result<()> {
+    /// Tells the worker to start its upload.
+    pub fn request_content(&mut self) -> Result<()> {
         self.incoming = Some(Bytes::new());
         self.send(&Reply::Ready)
     }
 }
 
-impl Read for Wire {
+impl Read for BlockingChannel {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.incoming.as_ref().is_some_and(Bytes::is_empty) {
             self.incoming = match self.runtime.block_on(self.channel.receive()).map_err(io::Error::other)? {
@@ -49,12 +51,11 @@ impl Read for Wire {
     }
 }
 
-impl Write for Wire {
+impl Write for BlockingChannel {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
-        self.send(&Reply::Output(Bytes::copy_from_slice(piece)))
-            .map(|()| piece.len())
-            .map_err(io::Error::other)
+        self.send(&Reply::Output(Bytes::copy_from_slice(piece))).map_err(io::Error::other)?;
+        Ok(piece.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

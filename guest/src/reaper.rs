@@ -1,4 +1,4 @@
-//! Reaping. As PID 1 the agent inherits every orphan, so it alone waits for processes.
+//! Reaps child processes. As PID 1 the agent inherits every orphan, so only this module waits for processes.
 
 use std::collections::HashMap;
 use std::io;
@@ -9,13 +9,15 @@ use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
+/// Holds, by process id, where to send each spawned child's exit code.
 #[derive(Clone, Default)]
-pub struct Children(Arc<Mutex<HashMap<u32, oneshot::Sender<u8>>>>);
+pub struct Reaper(Arc<Mutex<HashMap<u32, oneshot::Sender<u8>>>>);
 
-impl Children {
-    pub fn start_reaping() -> io::Result<Self> {
-        let children = Self::default();
-        let (mut exits, waiting) = (signal(SignalKind::child())?, children.0.clone());
+impl Reaper {
+    pub fn start() -> io::Result<Self> {
+        let reaper = Self::default();
+        let mut exits = signal(SignalKind::child())?;
+        let waiting = reaper.0.clone();
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
                 while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
@@ -28,10 +30,10 @@ impl Children {
                 }
             }
         });
-        Ok(children)
+        Ok(reaper)
     }
 
-    /// Returns the child, and its exit code to come: 128 + N after signal N.
+    /// Returns the child, and a receiver for its exit code, which is 128 + N after signal N.
     pub fn spawn(&self, mut command: Command) -> io::Result<(Child, oneshot::Receiver<u8>)> {
         let child = command.spawn()?;
         let (waiter, code) = oneshot::channel();

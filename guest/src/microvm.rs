@@ -25,7 +25,7 @@ pub const ROOT_CGROUP: &str = "/sys/fs/cgroup";
 pub const COMMANDS_CGROUP: &str = "/sys/fs/cgroup/commands";
 /// Memory that commands cannot take from the agent and the kernel.
 const HEADROOM_BYTES: u64 = 48 << 20;
-/// What Bash maps when it starts.
+/// The files that Bash maps when it starts. They are read into the page cache before the snapshot.
 const SHELL_FILES: [&str; 6] = [
     "etc/ld.so.cache",
     "usr/bin/bash",
@@ -34,19 +34,26 @@ const SHELL_FILES: [&str; 6] = [
     "usr/lib/x86_64-linux-gnu/libc.so.6",
     "usr/lib/x86_64-linux-gnu/libtinfo.so.6",
 ];
-/// An archive of all locales would fill a small guest.
+/// How much of each shell file is cached. An archive of all locales would fill a small guest.
 const SHELL_FILE_BYTES: u64 = 4 << 20;
 
-/// Does all that is the same for every sandbox of an image.
-pub fn boot(vsock: bool) -> Result<()> {
-    let plain = MountFlags::NOSUID | MountFlags::NODEV;
+/// Whether to load the vsock kernel modules, which only the vsock transport needs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum VsockModules {
+    Load,
+    Skip,
+}
+
+/// The part of the boot that is the same for every sandbox of an image.
+pub fn boot(vsock: VsockModules) -> Result<()> {
+    let nosuid_nodev = MountFlags::NOSUID | MountFlags::NODEV;
     mount_new("devtmpfs", "/dev", MountFlags::NOSUID, c"")?;
     mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"mode=620,gid=5,ptmxmode=666")?;
-    mount_new("tmpfs", "/dev/shm", plain, c"")?;
-    mount_new("proc", "/proc", plain, c"")?;
-    mount_new("sysfs", "/sys", plain, c"")?;
-    mount_new("cgroup2", ROOT_CGROUP, plain, c"favordynmods")?;
-    mount_new("tmpfs", "/run", plain, c"mode=755")?;
+    mount_new("tmpfs", "/dev/shm", nosuid_nodev, c"")?;
+    mount_new("proc", "/proc", nosuid_nodev, c"")?;
+    mount_new("sysfs", "/sys", nosuid_nodev, c"")?;
+    mount_new("cgroup2", ROOT_CGROUP, nosuid_nodev, c"favordynmods")?;
+    mount_new("tmpfs", "/run", nosuid_nodev, c"mode=755")?;
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
@@ -64,7 +71,7 @@ pub fn boot(vsock: bool) -> Result<()> {
     Ok(())
 }
 
-/// Sets the clock, entropy and name, mounts the volume and makes the overlay the root.
+/// Sets the clock, entropy and hostname, mounts the volume and makes the overlay the root.
 pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     refresh(prepare.now, prepare.entropy)?;
     rustix::system::sethostname(prepare.hostname.as_bytes())?;
@@ -73,7 +80,8 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     // Blocks cached before the snapshot came from another volume.
     // SAFETY: BLKFLSBUF ignores its argument.
     unsafe { ioctl(File::open(VOLUME_DEVICE)?, BLKFLSBUF, null_mut::<()>()) }?;
-    let (volume, root) = (Path::new("/volume"), Path::new("/sandbox"));
+    let volume = Path::new("/volume");
+    let root = Path::new("/sandbox");
     fs::create_dir_all(volume)?;
     fs::create_dir_all(root)?;
     mount(VOLUME_DEVICE, volume, "ext4", volume::MOUNT_FLAGS, volume::MOUNT_OPTIONS)
@@ -101,6 +109,7 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     Ok(filesystem)
 }
 
+/// Sets the clock and reseeds the kernel's random number generator.
 pub fn refresh(now: SystemTime, entropy: [u8; 32]) -> Result<()> {
     clock_settime(ClockId::Realtime, now.duration_since(UNIX_EPOCH)?.try_into()?).context("set the clock")?;
     reseed(entropy).context("reseed the kernel's generator")
@@ -110,9 +119,13 @@ pub fn refresh(now: SystemTime, entropy: [u8; 32]) -> Result<()> {
 /// not enough, because the kernel would go on using the old key until its next scheduled reseed.
 fn reseed(entropy: [u8; 32]) -> Result<()> {
     #[repr(C)]
-    struct RandPoolInfo(i32, i32, [u8; 32]);
+    struct RandPoolInfo {
+        entropy_bits: i32,
+        length: i32,
+        bytes: [u8; 32],
+    }
     let random = File::open("/dev/random")?;
-    let mut info = RandPoolInfo(256, 32, entropy);
+    let mut info = RandPoolInfo { entropy_bits: 256, length: 32, bytes: entropy };
     // SAFETY: RNDADDENTROPY takes the count of bits, the count of bytes and those bytes.
     unsafe { ioctl(&random, RNDADDENTROPY, &raw mut info) }?;
     // SAFETY: RNDRESEEDCRNG ignores its argument.
@@ -125,12 +138,16 @@ fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Res
     mount(kind, target, kind, flags, options).with_context(|| format!("mount {target}"))
 }
 
-fn load_modules(vsock: bool) -> Result<()> {
+fn load_modules(vsock: VsockModules) -> Result<()> {
     let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     modules.sort();
-    for module in modules.into_iter().filter(|module| vsock || !module.to_string_lossy().contains("vsock")) {
+    for module in modules {
+        if vsock == VsockModules::Skip && module.to_string_lossy().contains("vsock") {
+            continue;
+        }
         match rustix::system::finit_module(File::open(&module)?, c"", 0) {
-            // A module for a CPU feature that this machine lacks has a generic twin.
+            // `NODEV` means that the module needs a CPU feature that this machine lacks. A generic module
+            // does the same job.
             Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(&module)?,
             Err(error) => bail!("load {}: {error}", module.display()),
         }
@@ -138,13 +155,14 @@ fn load_modules(vsock: bool) -> Result<()> {
     Ok(())
 }
 
-/// Commands share a cgroup with its own share of CPU, so the agent answers whatever they do.
+/// Creates the parent cgroup of all commands. That cgroup has its own share of CPU, so the agent stays
+/// responsive whatever the commands do.
 fn limit_commands() -> Result<()> {
     let commands = Path::new(COMMANDS_CGROUP);
     fs::write(Path::new(ROOT_CGROUP).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
     fs::create_dir(commands)?;
-    let machine = rustix::system::sysinfo();
-    let free = machine.freeram * u64::from(machine.mem_unit);
+    let system = rustix::system::sysinfo();
+    let free = system.freeram * u64::from(system.mem_unit);
     fs::write(commands.join("memory.max"), free.saturating_sub(HEADROOM_BYTES).to_string())?;
     // The default of 32,768 is below the limit of a large sandbox.
     fs::write("/proc/sys/kernel/pid_max", "4194304")?;
@@ -153,13 +171,13 @@ fn limit_commands() -> Result<()> {
     Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)
 }
 
-/// Devices appear some time after their drivers load.
+/// Polls `find` for about 30 seconds, because devices appear some time after their drivers load.
 pub fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> Result<T> {
-    let look = |_| {
-        find().or_else(|| {
-            std::thread::sleep(Duration::from_millis(5));
-            None
-        })
-    };
-    (0..6000).find_map(look).with_context(|| format!("{device} did not appear"))
+    for _ in 0..6000 {
+        if let Some(found) = find() {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    bail!("{device} did not appear")
 }
