@@ -1,16 +1,17 @@
-//! Pauses between the tries of a request that polls.
+//! Exponential backoff for requests that poll.
 
 use std::time::Duration;
 
+const FIRST_PAUSE: Duration = Duration::from_millis(4);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
-/// The pauses between tries: from 4 ms, ever longer.
+/// Yields pauses that start at 4 ms and grow by half each time, up to 250 ms.
 #[derive(Default)]
 pub struct Backoff(Duration);
 
 impl Backoff {
     pub fn next(&mut self) -> Duration {
-        self.0 = (self.0 * 3 / 2).clamp(Duration::from_millis(4), LONGEST_PAUSE);
+        self.0 = (self.0 * 3 / 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         self.0
     }
 }

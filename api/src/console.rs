@@ -1,4 +1,4 @@
-//! The console's files. It is a client of the API like any other, and they need no token.
+//! Serves the console's static files, which need no token. The console itself is an ordinary API client.
 
 use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
@@ -7,10 +7,11 @@ use axum::routing::get;
 
 use crate::state::Api;
 
-/// Nothing from elsewhere, and no way to make markup of a string.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+/// The Content-Security-Policy: load only from this origin, and never turn a string into markup.
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
+/// Embeds files as an array of (URL path, media type, content).
 macro_rules! files {
     ($($media_type:literal: $($name:literal)+;)+) => {
         [$($((concat!("/console/", $name), $media_type, include_str!(concat!("../console/", $name))),)+)+]
@@ -28,14 +29,15 @@ pub fn routes() -> Router<Api> {
             "terminal/keys.js" "terminal/screen.js" "terminal/styles.js" "terminal/view.js";
     };
     let to_page = get(Redirect::temporary("/console"));
-    let router = Router::new().route("/", to_page.clone()).route("/console/", to_page);
-    files.into_iter().chain([page]).fold(router, |router, (path, media_type, content)| {
+    let mut router = Router::new().route("/", to_page.clone()).route("/console/", to_page);
+    for (path, media_type, content) in files.into_iter().chain([page]) {
         let headers = [
             (CONTENT_TYPE, media_type),
-            (CONTENT_SECURITY_POLICY, POLICY),
+            (CONTENT_SECURITY_POLICY, SECURITY_POLICY),
             (REFERRER_POLICY, "no-referrer"),
             (CACHE_CONTROL, "no-cache"),
         ];
-        router.route(path, get((headers, content)))
-    })
+        router = router.route(path, get((headers, content)));
+    }
+    router
 }

@@ -1,4 +1,4 @@
-//! A sandbox's lifecycle events, on both surfaces.
+//! A sandbox's lifecycle events, for both `/api` and `/v1`.
 
 use axum::Json;
 use berm_core::engine::events::{self, Event};

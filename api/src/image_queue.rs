@@ -1,5 +1,5 @@
-//! Runs image pulls and imports, as apalis jobs. Every API process takes them from one queue, so a job goes on
-//! without its client, and another process repeats it if this one ends.
+//! Runs image pulls and imports as apalis tasks. All API processes share one queue, so a job outlives its
+//! request, and another process retries the job if this process exits.
 
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -26,10 +26,11 @@ use tracing::Instrument;
 
 use crate::state::Api;
 
-/// Per process. The limit of apalis itself is not used, because a process at that limit stops its heartbeat.
-const JOBS_AT_ONCE: usize = 4;
+/// Concurrent image jobs per process. apalis's own limit is not used, because a process at that limit stops
+/// sending heartbeats.
+const MAX_CONCURRENT_JOBS: usize = 4;
 const MAX_ATTEMPTS: i32 = 5;
-/// The pause before a retry is this times the number of attempts so far. apalis has no backoff.
+/// Multiplied by the attempts so far to give the pause before a retry. apalis has no backoff.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const POLL_EVERY: Duration = Duration::from_secs(1);
 /// A process that misses this many heartbeats has its jobs given to others.
@@ -38,17 +39,17 @@ const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
 
 /// Runs for as long as the API does.
 pub async fn run(api: &Api) {
-    let slots = Arc::new(Semaphore::new(JOBS_AT_ONCE));
+    let slots = Arc::new(Semaphore::new(MAX_CONCURRENT_JOBS));
     loop {
-        if let Err(error) = take_tasks(api.clone(), slots.clone()).await {
+        if let Err(error) = run_worker(api.clone(), slots.clone()).await {
             tracing::debug!(%error, "the queue of images is restarted shortly");
         }
         sleep(POLL_EVERY).await;
     }
 }
 
-/// Returns when Postgres goes away.
-async fn take_tasks(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> {
+/// Runs an apalis worker until Postgres becomes unreachable.
+async fn run_worker(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> {
     let config = Config::default()
         .queue(image_jobs::QUEUE)
         .heartbeat_interval(HEARTBEAT_EVERY)
@@ -61,19 +62,19 @@ async fn take_tasks(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> 
         PostgresStorage::<ImageTask>::new(&api.pool).with_config(config).poll_with_stream(Box::pin(wakeups));
     let handler = move |task: ImageTask| {
         let span = tracing::info_span!("job", id = %task.job);
-        // In a task of its own, so that its blocking steps cannot hold up the heartbeat.
+        // Spawned, so that the job's blocking steps cannot delay the heartbeat.
         let handling = AbortOnDropHandle::new(tokio::spawn(
-            handle(api.clone(), slots.clone(), task.job).instrument(span),
+            attempt_job(api.clone(), slots.clone(), task.job).instrument(span),
         ));
         async move { Ok::<_, BoxDynError>(handling.await??) }
     };
-    // Under a name that was used before, apalis would never release the tasks of that earlier run.
+    // The name must be new. If it were reused, apalis would never release the earlier worker's tasks.
     let name = format!("api-{}", random_text(16));
     Ok(WorkerBuilder::new(name.as_str()).backend(backend).build(handler).run().await?)
 }
 
-/// An error makes apalis retry the task. So a job that has failed for good returns `Ok`.
-async fn handle(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
+/// Makes one attempt at a job. apalis retries on `Err`, so a permanent failure returns `Ok`.
+async fn attempt_job(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
     let _slot = slots.acquire().await?;
     let Some(Attempt { work, number }) = image_jobs::begin(&api.pool, &id).await? else { return Ok(()) };
     let began = Instant::now();
@@ -91,7 +92,7 @@ async fn handle(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
     let Err(error) = result else { return Ok(()) };
     let failure = match error.downcast::<Failure>() {
         Ok(failure) => failure,
-        // What is no refusal of the image is a fault of Postgres, the store or this host, and may pass.
+        // Any other error comes from Postgres, the store or this host, and may be temporary.
         Err(error) if number < MAX_ATTEMPTS || db::is_transient(&error) => {
             tracing::warn!("an image's job is tried again: {error:#}");
             sleep(RETRY_AFTER * number.unsigned_abs()).await;
@@ -133,9 +134,9 @@ async fn make_image(api: &Api, id: &JobId, source: &ImageSource) -> Result<Named
 
 async fn download_upload(api: &Api, id: &JobId) -> Result<File> {
     let mut file = tempfile::tempfile()?;
-    let mut pieces = api.store.read(&Object::upload(id), 0).await?;
-    while let Some(piece) = pieces.try_next().await? {
-        file.write_all(&piece)?;
+    let mut chunks = api.store.read(&Object::upload(id), 0).await?;
+    while let Some(chunk) = chunks.try_next().await? {
+        file.write_all(&chunk)?;
     }
     file.rewind()?;
     Ok(file)
@@ -149,7 +150,7 @@ async fn until_cancelled(api: &Api, id: &JobId, work: &ImageWork) -> Failure {
             let is_unfinished = jobs::is_unfinished(&mut *api.pool.acquire().await?, id).await?;
             anyhow::Ok(is_unfinished && tokens::exists(&api.pool, &work.token).await?)
         };
-        // While Postgres is away, nothing can be cancelled either.
+        // Errors are ignored: nothing can be cancelled while Postgres is unreachable.
         if let Ok(false) = is_wanted.await {
             return Failure::new(Code::Cancelled, "The token that asked for the image was revoked.");
         }

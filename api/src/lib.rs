@@ -1,4 +1,4 @@
-//! The HTTP API. It keeps no state of its own: any process answers any request, and any retry.
+//! The HTTP API. It is stateless: any process can serve any request or retry.
 
 mod apps;
 mod backoff;
@@ -38,6 +38,7 @@ pub use self::settings::Settings;
 use self::state::ApiState;
 use self::waiters::Waiters;
 
+/// Serves requests and runs image jobs until `shutdown` is cancelled.
 pub async fn run(
     pool: PgPool,
     store: Store,
@@ -60,15 +61,14 @@ pub async fn run(
         shutdown: shutdown.clone(),
     });
 
-    // Round the whole router, so that nothing meant for the API's replies is added to an App's.
+    // The gateway wraps the whole router, so that the API's middleware never touches an App's responses.
     let router = axum::Router::new().fallback_service(router::router(api.clone())?);
-    let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::divert));
+    let router = router.layer(axum::middleware::from_fn_with_state(api.clone(), gateway::route_by_host));
     tracing::info!(%address, "ready");
     tokio::select! {
-            () = http::server::serve(listener, router, &shutdown) => {}
-            () = image_queue::run(&api) => {}
-    () = db::listen(&api.pool, FINISHED_CHANNEL, |job| api.waiters.wake(job)) => {}
-
-        }
+        () = http::server::serve(listener, router, &shutdown) => {}
+        () = image_queue::run(&api) => {}
+        () = db::listen(&api.pool, FINISHED_CHANNEL, |job| api.waiters.wake(job)) => {}
+    }
     Ok(())
 }

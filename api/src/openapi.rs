@@ -1,4 +1,5 @@
-//! Completes the OpenAPI document with what holds for every route.
+//! Adds what routes have in common to the OpenAPI document: authentication, path parameters, shared headers
+//! and error responses.
 
 use axum::http::StatusCode;
 use berm_types::envelopes::{ApiError, Data, V1Error};
@@ -10,14 +11,15 @@ use utoipa::{OpenApi, PartialSchema, ToSchema};
 
 use crate::http::reply;
 
+/// The document before any route is added.
 #[derive(OpenApi)]
 #[openapi(
     info(title = "berm", description = "Self-hosted sandboxes that can be checkpointed and forked."),
     components(schemas(ApiError, V1Error, Data<Job>))
 )]
-pub struct Base;
+pub struct BaseDocument;
 
-/// Bytes as they are.
+/// Raw bytes.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
 pub struct Binary(());
@@ -25,40 +27,48 @@ pub struct Binary(());
 pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::OpenApi {
     let components = document.components.get_or_insert_default();
     components.add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+
+    // axum writes a wildcard as `{*path}`, and OpenAPI as `{path}`.
     let paths = std::mem::take(&mut document.paths.paths).into_iter();
     document.paths.paths = paths.map(|(path, item)| (path.replace("{*", "{"), item)).collect();
-    document.paths.paths.values_mut().flat_map(operations).for_each(describe_responses);
-    let guarded = |path: &str| reply::is_app_surface(path) || path.starts_with("/v1/");
-    for (path, item) in document.paths.paths.iter_mut().filter(|(path, _)| guarded(path)) {
-        for operation in
-            [&mut item.post, &mut item.put, &mut item.patch, &mut item.delete].into_iter().flatten()
-        {
-            mutation(path, operation);
+
+    for (path, item) in &mut document.paths.paths {
+        operations(item).for_each(describe_responses);
+        let needs_token = reply::is_app_surface(path) || path.starts_with("/v1/");
+        if !needs_token {
+            continue;
         }
+        let mutations = [&mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
+        for operation in mutations.into_iter().flatten() {
+            describe_mutation(path, operation);
+        }
+        let error_schema = if reply::is_app_surface(path) { "ApiError" } else { "V1Error" };
         for operation in operations(item) {
-            for name in path.rsplit('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
-                let parameter = ParameterBuilder::new()
-                    .name(name)
-                    .parameter_in(ParameterIn::Path)
-                    .required(Required::True);
-                operation
-                    .parameters
-                    .get_or_insert_default()
-                    .insert(0, parameter.schema(Some(String::schema())).build().into());
-            }
+            add_path_parameters(path, operation);
             operation.security = Some(vec![SecurityRequirement::new("token", Vec::<String>::new())]);
-            let error = if reply::is_app_surface(path) { "ApiError" } else { "V1Error" };
-            respond(operation, "default", "An error.", error);
+            add_response(operation, "default", "An error.", error_schema);
         }
     }
     document
+}
+
+/// Puts the path's parameters before all others, in the order in which the path has them.
+fn add_path_parameters(path: &str, operation: &mut Operation) {
+    for name in path.rsplit('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
+        let parameter = ParameterBuilder::new()
+            .name(name)
+            .parameter_in(ParameterIn::Path)
+            .required(Required::True)
+            .schema(Some(String::schema()));
+        operation.parameters.get_or_insert_default().insert(0, parameter.build().into());
+    }
 }
 
 fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {
     [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete].into_iter().flatten()
 }
 
-/// OpenAPI 3.1 requires a description of each.
+/// Fills in empty response descriptions, which OpenAPI 3.1 does not allow.
 fn describe_responses(operation: &mut Operation) {
     for (status, response) in &mut operation.responses.responses {
         if let (RefOr::T(response), Ok(status)) = (response, status.parse::<StatusCode>())
@@ -69,15 +79,17 @@ fn describe_responses(operation: &mut Operation) {
     }
 }
 
-fn mutation(path: &str, operation: &mut Operation) {
-    let key_required = path.ends_with("/runs") || path.ends_with("/forks");
-    header(
+/// Adds `Idempotency-Key`, and `Prefer` if the operation runs as a job.
+fn describe_mutation(path: &str, operation: &mut Operation) {
+    let key_required =
+        if path.ends_with("/runs") || path.ends_with("/forks") { Required::True } else { Required::False };
+    add_header(
         operation,
         "Idempotency-Key",
         key_required,
         "A retry with the same key and request has no second effect.",
     );
-    let ends = [
+    let job_path_suffixes = [
         "/start",
         "/stop",
         "/commands",
@@ -92,26 +104,32 @@ fn mutation(path: &str, operation: &mut Operation) {
         "/archive",
         "/{path}",
     ];
-    let names = ["create_environment", "delete_environment", "delete_app", "pull_image", "import_image"];
-    if ends.iter().any(|end| path.ends_with(end))
-        || names.contains(&operation.operation_id.as_deref().unwrap_or_default())
+    let job_operation_ids =
+        ["create_environment", "delete_environment", "delete_app", "pull_image", "import_image"];
+    if job_path_suffixes.iter().any(|suffix| path.ends_with(suffix))
+        || job_operation_ids.contains(&operation.operation_id.as_deref().unwrap_or_default())
     {
-        header(operation, "Prefer", false, "With `respond-async`, the answer is 202 and the job, at once.");
-        respond(operation, "202", "The job, if `Prefer: respond-async` was sent.", "Data_Job");
+        add_header(
+            operation,
+            "Prefer",
+            Required::False,
+            "With `respond-async`, the request returns 202 with the job instead of waiting.",
+        );
+        add_response(operation, "202", "The job, if `Prefer: respond-async` was sent.", "Data_Job");
     }
 }
 
-fn header(operation: &mut Operation, name: &str, required: bool, description: &str) {
+fn add_header(operation: &mut Operation, name: &str, required: Required, description: &str) {
     let parameter = ParameterBuilder::new()
         .name(name)
         .parameter_in(ParameterIn::Header)
-        .required(if required { Required::True } else { Required::False })
+        .required(required)
         .description(Some(description))
         .schema(Some(String::schema()));
     operation.parameters.get_or_insert_default().push(parameter.build().into());
 }
 
-fn respond(operation: &mut Operation, status: &str, description: &str, schema: &str) {
+fn add_response(operation: &mut Operation, status: &str, description: &str, schema: &str) {
     let content = Content::new(Some(Ref::from_schema_name(schema)));
     let response = ResponseBuilder::new().description(description).content("application/json", content);
     operation.responses.responses.entry(status.into()).or_insert(response.build().into());

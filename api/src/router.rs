@@ -1,4 +1,4 @@
-//! Joins the routes of all surfaces.
+//! Assembles all routes into one router.
 
 use axum::body::Bytes;
 use axum::http::header::CONTENT_TYPE;
@@ -43,20 +43,22 @@ pub fn router(api: Api) -> anyhow::Result<Router> {
         v1::usage::routes(),
         v1::workers::routes(),
     ];
-    let all = resources.into_iter().fold(Routes::with_openapi(openapi::Base::openapi()), Routes::merge);
+    let all =
+        resources.into_iter().fold(Routes::with_openapi(openapi::BaseDocument::openapi()), Routes::merge);
     let (router, document) = all.split_for_parts();
     let document = serde_json::to_value(openapi::complete(document))?;
-    let mcp = mcp::route(finish(router.clone(), api.clone()), &document)?;
+    let mcp = mcp::route(with_middleware(router.clone(), api.clone()), &document)?;
     let document = ([(CONTENT_TYPE, "application/json")], Bytes::from(document.to_string()));
     let router = router
         .route("/openapi.json", get(document))
         .route("/mcp", mcp)
         .route("/api/apps/{id}/files/", any(files::refuse_empty_path))
         .route("/v1/environments/{id}/files/", any(files::refuse_empty_path));
-    Ok(finish(router.merge(console::routes()), api))
+    Ok(with_middleware(router.merge(console::routes()), api))
 }
 
-fn finish(router: Router<Api>, api: Api) -> Router {
+/// Adds the 404 and 405 fallbacks, the middleware and the state.
+fn with_middleware(router: Router<Api>, api: Api) -> Router {
     router
         .fallback(async |uri: Uri| {
             Error::from(Failure::new(Code::NotFound, format!("No such route: {}", uri.path())))

@@ -1,4 +1,4 @@
-//! Reads that go straight to a sandbox's worker, after starting the sandbox if need be.
+//! Calls a sandbox's worker directly, without a job. Starts the sandbox first if necessary.
 
 use std::time::Duration;
 
@@ -6,7 +6,6 @@ use anyhow::anyhow;
 use axum::body::{Body, Bytes};
 use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::{self, State};
-use berm_core::workflows::reports::JobReport;
 use berm_core::workflows::work::Work;
 use berm_net::rpc::Connection;
 use berm_protocol::agent::Reply;
@@ -23,45 +22,51 @@ use crate::http::reply::Result;
 use crate::jobs::{admission, waiting};
 use crate::state::Api;
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// Longer than a worker waits for its guest.
-const ANSWER_LIMIT: Duration = Duration::from_secs(330);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The longest wait for one reply. It exceeds the worker's own timeout for its guest.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(330);
 
-/// A guest's answers. None of them is to be trusted.
-pub struct Answers {
-    pub channel: Connection,
-    first: Option<Reply>,
+/// A guest's replies to one call. They are untrusted input.
+pub struct ReplyStream {
+    pub connection: Connection,
+    /// A reply that was read ahead, which [`Self::next`] returns first.
+    peeked: Option<Reply>,
 }
 
-impl Answers {
-    /// `None` if the worker is out of reach, or cannot serve the call just now.
-    pub async fn from(api: &Api, address: &str, call: &Call) -> Option<Self> {
-        let made = timeout(CONNECT_LIMIT, api.workers.call(address, call))
+impl ReplyStream {
+    /// Sends the call. Returns `None` if the worker is unreachable, or cannot serve the call right now.
+    pub async fn open(api: &Api, address: &str, call: &Call) -> Option<Self> {
+        let connected = timeout(CONNECT_TIMEOUT, api.workers.call(address, call))
             .await
-            .unwrap_or_else(|late| Err(late.into()));
-        let channel =
-            made.inspect_err(|error| tracing::debug!(address, "a call was not made: {error:#}")).ok()?;
-        Some(Self { channel, first: None })
+            .unwrap_or_else(|elapsed| Err(elapsed.into()));
+        match connected {
+            Ok(connection) => Some(Self { connection, peeked: None }),
+            Err(error) => {
+                tracing::debug!(address, "a call was not made: {error:#}");
+                None
+            }
+        }
     }
 
-    /// As [`Self::from`], once the guest has begun to answer.
-    pub async fn begun(api: &Api, address: &str, call: &Call) -> Result<Option<Self>> {
-        let Some(mut answers) = Self::from(api, address, call).await else { return Ok(None) };
-        let first = timeout(ANSWER_LIMIT, answers.receive())
+    /// Like [`Self::open`], but also waits for the first reply.
+    pub async fn open_and_wait(api: &Api, address: &str, call: &Call) -> Result<Option<Self>> {
+        let Some(mut replies) = Self::open(api, address, call).await else { return Ok(None) };
+        let first = timeout(REPLY_TIMEOUT, replies.receive())
             .await
             .map_err(|_| anyhow!("the worker at {address} did not answer"))?;
-        Ok(first.ok().map(|first| Self { first: Some(first), ..answers }))
+        Ok(first.ok().map(|first| Self { peeked: Some(first), ..replies }))
     }
 
-    /// Waits for as long as it takes.
+    /// Reads a reply from the connection, with no timeout.
     pub async fn receive(&mut self) -> anyhow::Result<Reply> {
-        self.channel.receive().await
+        self.connection.receive().await
     }
 
+    /// Returns the next reply. A refusal, a guest failure, a timeout or a closed connection becomes an error.
     pub async fn next(&mut self) -> Result<Reply, Failure> {
-        let reply = match self.first.take() {
+        let reply = match self.peeked.take() {
             Some(first) => Some(first),
-            None => timeout(ANSWER_LIMIT, self.receive()).await.ok().and_then(Result::ok),
+            None => timeout(REPLY_TIMEOUT, self.receive()).await.ok().and_then(Result::ok),
         };
         match reply {
             Some(Reply::Refused(refused)) => Err(refused.into()),
@@ -73,76 +78,91 @@ impl Answers {
         }
     }
 
-    /// The `Output` that comes next, up to `limit` bytes, and the reply that ends it.
+    /// Concatenates `Output` replies, and returns the bytes with the reply that follows them. Fails if there
+    /// are more than `limit` bytes.
     pub async fn collect(&mut self, limit: usize) -> Result<(Vec<u8>, Reply), Failure> {
         let mut bytes = Vec::new();
         loop {
             match self.next().await? {
-                Reply::Output(piece) if bytes.len() + piece.len() <= limit => bytes.extend(piece),
-                Reply::Output(_) => return Err(broken()),
+                Reply::Output(chunk) if bytes.len() + chunk.len() <= limit => bytes.extend(chunk),
+                Reply::Output(_) => return Err(protocol_violation()),
                 last => return Ok((bytes, last)),
             }
         }
     }
 
-    /// A failure on the way breaks the response off, so that no client takes it for whole.
+    /// Streams the output. A failure midway aborts the response, so that a client cannot mistake it for
+    /// complete.
     pub async fn into_body(mut self) -> Result<Body, Failure> {
-        self.first = Some(self.next().await?);
-        Ok(Body::from_stream(futures::stream::try_unfold(self, async |mut answers| {
-            match answers.next().await? {
-                Reply::Output(piece) => Ok(Some::<(Bytes, _)>((piece, answers))),
+        self.peeked = Some(self.next().await?);
+        Ok(Body::from_stream(futures::stream::try_unfold(self, async |mut replies| {
+            match replies.next().await? {
+                Reply::Output(chunk) => Ok(Some::<(Bytes, _)>((chunk, replies))),
                 Reply::Done => Ok(None),
-                _ => Err(broken()),
+                _ => Err(protocol_violation()),
             }
         })))
     }
 }
 
-pub fn broken() -> Failure {
+pub fn protocol_violation() -> Failure {
     Failure::new(Code::Interrupted, "The guest broke the protocol.")
 }
 
-/// Returns once the guest has begun to answer.
-pub async fn visit(caller: &Caller, owner: &str, operation: Operation) -> Result<Answers> {
+/// Sends `operation` to the sandbox of an App or Environment, and returns once the first reply has arrived.
+pub async fn call_sandbox(caller: &Caller, owner: &str, operation: Operation) -> Result<ReplyStream> {
     let call = Call { sandbox: caller.sandbox(owner).await?.id, operation };
     let deadline = Instant::now() + caller.api.settings.wait();
-    let (mut start, mut backoff) = (None, Backoff::default());
+    let mut start_job = None;
+    let mut backoff = Backoff::default();
     while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {
         let address = sandboxes::touch_and_locate(&mut *caller.db().await?, &call.sandbox).await?;
         if let Some(address) = &address
-            && let Some(answers) = Answers::begun(&caller.api, address, &call).await?
+            && let Some(replies) = ReplyStream::open_and_wait(&caller.api, address, &call).await?
         {
-            return Ok(answers);
+            return Ok(replies);
         }
-        if start.is_none() && address.is_none() {
-            start = ask_to_start(caller, owner).await?;
+        if start_job.is_none() && address.is_none() {
+            start_job = find_or_submit_start(caller, owner).await?;
         }
-        // The sandbox may run long before the job's turn comes, so the wait for that is short.
-        match &start {
-            Some(job) => match waiting::until_ended(caller, job, backoff.next()).await? {
-                JobReport { error: Some(failure), .. } if failure.code != Code::Cancelled => {
-                    return Err(failure.into());
-                }
-                job => start = job.finished_at.is_none().then_some(job.id),
-            },
-            None => sleep(backoff.next()).await,
+        let Some(job_id) = &start_job else {
+            sleep(backoff.next()).await;
+            continue;
+        };
+        // Wait only briefly: the sandbox may be running long before this job reaches the front of the queue.
+        let job = waiting::until_ended(caller, job_id, backoff.next()).await?;
+        if let Some(failure) = job.error
+            && failure.code != Code::Cancelled
+        {
+            return Err(failure.into());
+        }
+        if job.finished_at.is_some() {
+            start_job = None;
         }
     }
     Err(Failure::new(Code::RequestTimeout, "The sandbox did not become ready in time. Try again.").into())
 }
 
-/// The job that will leave the sandbox running, unless it runs by now.
-async fn ask_to_start(caller: &Caller, owner: &str) -> Result<Option<JobId>> {
+/// Finds or submits a job that starts the sandbox. Returns `None` if the sandbox is already running.
+async fn find_or_submit_start(caller: &Caller, owner: &str) -> Result<Option<JobId>> {
     let mut db = caller.api.pool.begin().await?;
     let sandbox = sandboxes::find_and_lock(&mut db, caller.scope(), owner).await?;
     let queue = jobs::queue(&mut db, &sandbox.id).await?;
-    let underway = queue.into_iter().find(|job| matches!(job.kind, JobKind::Start | JobKind::Initialize));
-    if underway.is_some() || sandbox.state == State::Running {
-        return Ok(underway.map(|job| job.id));
+    let pending_start =
+        queue.into_iter().find(|job| matches!(job.kind, JobKind::Start | JobKind::Initialize));
+    if pending_start.is_some() || sandbox.state == State::Running {
+        return Ok(pending_start.map(|job| job.id));
     }
     let id = JobId::random();
     admission::require_retry_due(&sandbox)?;
-    admission::submit(&mut db, &sandbox, &id, &Work::Start { reason: Reason::Request }, true).await?;
+    admission::submit(
+        &mut db,
+        &sandbox,
+        &id,
+        &Work::Start { reason: Reason::Request },
+        admission::Client::Waits,
+    )
+    .await?;
     db.commit().await?;
     Ok(Some(id))
 }

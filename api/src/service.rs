@@ -1,4 +1,4 @@
-//! Routes about the service itself and the caller.
+//! Health checks, and the identity of the caller.
 
 use axum::Json;
 use axum::extract::State;
@@ -6,7 +6,7 @@ use berm_types::accounts::Me;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
-use crate::http::input::{Nothing, Query};
+use crate::http::input::{NoFields, Query};
 use crate::http::reply::Result;
 use crate::state::{Api, Routes};
 
@@ -14,26 +14,26 @@ pub fn routes() -> Routes {
     Routes::new().routes(routes!(health)).routes(routes!(readiness)).routes(routes!(me))
 }
 
-/// Whether this process is alive
+/// Check that this API process is alive
 #[utoipa::path(get, path = "/healthz", tag = "Service", responses((status = 200, body = String)))]
 async fn health() -> &'static str {
     "ok\n"
 }
 
-/// Whether this process reaches Postgres
+/// Check that this API process can reach Postgres
 #[utoipa::path(get, path = "/readyz", tag = "Service", responses((status = 200, body = String), (status = 503)))]
 async fn readiness(State(api): State<Api>) -> Result<&'static str> {
     berm_core::db::now(&api.pool).await?;
     Ok("ok\n")
 }
 
-/// The caller's account and token
+/// Read the caller's account and token
 #[utoipa::path(get, path = "/api/me", tag = "Service", responses((status = 200, body = Me)))]
-async fn me(Caller { token, .. }: Caller, _: Query<Nothing>) -> Json<Me> {
-    let (account_id, account_name) = (token.scope.account_id.clone(), token.account_name);
+async fn me(Caller { token, .. }: Caller, _: Query<NoFields>) -> Json<Me> {
+    let account_id = token.scope.account_id.clone();
     Json(Me {
         account_id,
-        account_name,
+        account_name: token.account_name,
         token_id: token.id,
         token_name: token.name,
         operator: token.operator,

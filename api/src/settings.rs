@@ -1,4 +1,4 @@
-//! An API process's flags and variables.
+//! The flags and environment variables of an API process.
 
 use anyhow::Result;
 use berm_net::domains::normal_domain;
@@ -14,7 +14,7 @@ pub struct Settings {
     pub public_url: Option<Url>,
 
     /// An App's production is at `<slug>.<domain>`, and its preview at `<slug>.preview.<domain>`
-    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost", value_parser = domain)]
+    #[arg(long, env = "BERM_DOMAIN", default_value = "localhost", value_parser = parse_domain)]
     pub domain: String,
 
     /// `microvm` or `container`, for new sandboxes [default: `microvm`, unless all workers run containers]
@@ -39,7 +39,7 @@ impl Settings {
     }
 }
 
-fn domain(text: &str) -> Result<String, &'static str> {
+fn parse_domain(text: &str) -> Result<String, &'static str> {
     normal_domain(text)
         .filter(|domain| !domain.starts_with('*'))
         .ok_or("expected a domain, such as apps.example.com")

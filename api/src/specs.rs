@@ -1,4 +1,4 @@
-//! What a new sandbox is made of.
+//! Builds the spec of a new sandbox.
 
 use berm_core::engine::sandboxes::{Profile, Spec};
 use berm_core::engine::{images, workers};
@@ -11,6 +11,7 @@ use crate::http::check;
 use crate::http::reply::Result;
 use crate::state::Api;
 
+/// Resolves the image and the isolation. Fails if the sandbox needs more memory than the largest worker has.
 pub async fn choose(
     api: &Api,
     db: &mut PgConnection,

@@ -1,4 +1,4 @@
-//! What all requests of one API process share.
+//! State shared by all requests of one API process.
 
 use std::sync::Arc;
 
@@ -47,7 +47,8 @@ impl ApiState {
         format!("{}://{host}{port}", self.public_url.scheme())
     }
 
-    /// An App with this slug would have the API's own name, or be above every preview.
+    /// Whether an App with this slug would take the API's own host name, or the parent domain of all
+    /// previews.
     pub fn is_reserved(&self, slug: &str) -> bool {
         slug == PREVIEW_LABEL || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
     }

@@ -1,5 +1,5 @@
-//! The requests of this process that wait for jobs. A notification wakes them, and they also poll in case
-//! it is lost.
+//! Tracks the requests in this process that wait for jobs. A Postgres notification wakes them. They also
+//! poll, in case the notification is lost.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -21,10 +21,12 @@ pub struct Waiter<'a> {
 
 impl Waiters {
     pub fn wake(&self, job: &str) {
-        self.by_job().get(job).map(|waiters| waiters.send(()));
+        if let Some(sender) = self.by_job().get(job) {
+            sender.send(()).ok();
+        }
     }
 
-    pub fn join<'a>(&'a self, job: &'a str) -> Waiter<'a> {
+    pub fn subscribe<'a>(&'a self, job: &'a str) -> Waiter<'a> {
         Waiter { waiters: self, job, ended: self.by_job().entry(job.into()).or_default().subscribe() }
     }
 
@@ -34,8 +36,8 @@ impl Waiters {
 }
 
 impl Waiter<'_> {
-    /// Returns when the job has ended, or it is time to look.
-    pub async fn pause(&mut self, limit: Duration) {
+    /// Returns when the job ends, when `limit` has passed, or when the next poll is due.
+    pub async fn wait(&mut self, limit: Duration) {
         timeout(limit.min(POLL_EVERY), self.ended.changed()).await.ok();
     }
 }
@@ -43,7 +45,8 @@ impl Waiter<'_> {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let mut by_job = self.waiters.by_job();
-        // Let go under the lock, so that of two who leave together the second sees nobody left.
+        // Drop the receiver under the lock. If two waiters leave at once, the second then sees that no
+        // receiver is left, and removes the entry.
         self.ended = watch::channel(()).1;
         if by_job.get(self.job).is_some_and(watch::Sender::is_closed) {
             by_job.remove(self.job);

@@ -30,11 +30,12 @@ impl Check for NewCommit {
     responses((status = 200, description = "The new commit, or the current one if nothing changed.", body = Commit))
 )]
 async fn create_commit(Id(id): Id<AppId>, request: Mutation<NewCommit>) -> Result<Response> {
-    let (message, created_by) = (request.body.message.trim_end().into(), request.caller.token.id.to_string());
+    let message = request.body.message.trim_end().into();
+    let created_by = request.caller.token.id.to_string();
     request.submit(id.as_str(), Work::Commit { message, created_by }).await
 }
 
-/// List commits, automatic ones too
+/// List commits, including automatic commits
 #[utoipa::path(
     get, path = "/api/apps/{id}/commits", tag = "Apps", params(Paging),
     responses((status = 200, body = Results<Commit>))
@@ -54,7 +55,7 @@ impl Check for Restore {
     }
 }
 
-/// Commit any unsaved work, then make HEAD and the files those of a listed commit
+/// Commit any unsaved work, then reset HEAD and the files to a listed commit
 #[utoipa::path(post, path = "/api/apps/{id}/restore", tag = "Apps", request_body = Restore, responses((status = 200, body = App)))]
 async fn restore_commit(Id(id): Id<AppId>, request: Mutation<Restore>) -> Result<Response> {
     request.submit(id.as_str(), Work::Restore { commit_id: request.body.commit_id.clone() }).await

@@ -25,7 +25,7 @@ impl Check for NewDeployment {
     }
 }
 
-/// Build and start a commit in a sandbox of its own, and give it the traffic once it answers
+/// Build and start a commit in its own sandbox, and send it traffic once it responds
 #[utoipa::path(post, path = "/api/apps/{id}/deployments", tag = "Apps", request_body = NewDeployment, responses((status = 200, body = Deployment)))]
 async fn create_deployment(Id(id): Id<AppId>, request: Mutation<NewDeployment>) -> Result<Response> {
     let deploy = Deploy {
@@ -54,5 +54,5 @@ async fn unpublish_app(Id(id): Id<AppId>, request: Mutation) -> Result<Response>
     let receipt = request
         .change(id.as_str(), &id, async |db, sandbox| deployments::unpublish(db, sandbox).await)
         .await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }

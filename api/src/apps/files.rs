@@ -1,3 +1,5 @@
+//! The routes for an App's files. [`crate::files`] implements them.
+
 use axum::Json;
 use axum::body::Body;
 use axum::http::HeaderMap;
@@ -7,10 +9,10 @@ use berm_types::files::{AppFile, Edited, Imported, ListedAppFile, NewContent};
 use berm_types::id::AppId;
 use utoipa_axum::routes;
 
-use crate::files::FilePath;
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
 use crate::files::write::{self, EditQuery, ImportQuery};
+use crate::files::{FilePath, PathRules};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
@@ -25,14 +27,14 @@ pub fn routes() -> Routes {
         .routes(routes!(export_app_files, import_app_files))
 }
 
-/// List or search files, less those that Git ignores
+/// List or search files, except those that Git ignores
 #[utoipa::path(get, path = "/api/apps/{id}/files", tag = "Apps", params(FileQuery), responses((status = 200, body = Results<ListedAppFile>)))]
 async fn list_app_files(
     caller: Caller,
     Id(id): Id<AppId>,
     Query(query): Query<FileQuery>,
 ) -> Result<Json<Results<ListedAppFile>>> {
-    Ok(reply::results(list::list(&caller, id.as_str(), true, query).await?))
+    Ok(reply::results(list::list(&caller, id.as_str(), PathRules::App, query).await?))
 }
 
 /// Read a file, as JSON or as raw bytes
@@ -47,7 +49,7 @@ async fn read_app_file(
     Query(query): Query<ReadQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    read::read(&caller, id.as_str(), (path, query, headers), Json).await
+    read::read(&caller, id.as_str(), path, query, headers, Json).await
 }
 
 /// Create or replace a file
@@ -67,7 +69,7 @@ async fn write_app_file(
     write::write(upload, id.as_str(), path, query, body).await
 }
 
-/// Delete a file, and the folders that this leaves empty
+/// Delete a file, and any folders left empty
 #[utoipa::path(
     delete, path = "/api/apps/{id}/files/{*path}", tag = "Apps", params(EditQuery, ("If-Match" = Option<String>, Header)),
     responses((status = 200, body = Edited))
@@ -88,10 +90,10 @@ async fn export_app_files(
     Id(id): Id<AppId>,
     Query(query): Query<ExportQuery>,
 ) -> Result<Response> {
-    read::export(&caller, id.as_str(), true, query).await
+    read::export(&caller, id.as_str(), PathRules::App, query).await
 }
 
-/// Merge in a tar archive: plain, gzip or zstd
+/// Import a tar archive (plain, gzip or zstd) into the working folder
 #[utoipa::path(
     put, path = "/api/apps/{id}/archive", tag = "Apps", params(ImportQuery),
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = Imported))

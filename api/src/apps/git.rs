@@ -28,16 +28,17 @@ struct GitQuery {
 
 impl Check for GitQuery {}
 
-/// Show uncommitted changes, new files among them, or the history
+/// Show the history, or uncommitted changes including new files
 #[utoipa::path(get, path = "/api/apps/{id}/git", tag = "Apps", params(GitQuery), responses((status = 200, body = GitOutput)))]
 async fn inspect_git(
     caller: Caller,
     Id(id): Id<AppId>,
     Query(query): Query<GitQuery>,
 ) -> Result<Json<GitOutput>> {
-    let mut answers =
-        rpc::visit(&caller, id.as_str(), Operation::Git(query.mode.unwrap_or(GitMode::Status))).await?;
-    // It is the worker that bounds this.
-    let (output, last) = answers.collect(usize::MAX).await?;
+    let mut replies =
+        rpc::call_sandbox(&caller, id.as_str(), Operation::Git(query.mode.unwrap_or(GitMode::Status)))
+            .await?;
+    // The worker limits the size of this output, and ends with `Count(1)` if it truncated the output.
+    let (output, last) = replies.collect(usize::MAX).await?;
     Ok(Json(GitOutput { output: String::from_utf8(output)?, truncated: last == Reply::Count(1) }))
 }

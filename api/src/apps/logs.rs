@@ -40,7 +40,7 @@ impl Check for LogQuery {
     }
 }
 
-/// List the lines that the App's installs, builds and servers have printed
+/// List log lines from the App's installs, builds and servers
 #[utoipa::path(get, path = "/api/apps/{id}/logs", tag = "Apps", params(LogQuery), responses((status = 200, body = Results<LogLine>)))]
 async fn list_logs(
     caller: Caller,

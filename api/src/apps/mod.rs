@@ -1,4 +1,4 @@
-//! The `/api` surface: Apps. Each resource has a file.
+//! The `/api` routes, which serve Apps. Each resource has a file.
 
 pub mod commands;
 pub mod commits;

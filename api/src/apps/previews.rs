@@ -18,7 +18,7 @@ pub fn routes() -> Routes {
 
 impl Check for NewPreview {}
 
-/// Start the dev server if need be, and get a signed URL for it
+/// Start the dev server if necessary, and get a signed preview URL
 #[utoipa::path(post, path = "/api/apps/{id}/preview", tag = "Apps", request_body = NewPreview, responses((status = 200, body = Preview)))]
 async fn open_preview(Id(id): Id<AppId>, request: Mutation<NewPreview>) -> Result<Response> {
     let serve = Serve {

@@ -1,3 +1,5 @@
+//! Creating, reading, changing, starting, stopping and deleting Apps.
+
 use axum::Json;
 use axum::response::Response;
 use berm_core::apps::{self, templates};
@@ -17,7 +19,7 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::specs;
 use crate::state::Routes;
@@ -50,7 +52,8 @@ fn check_slug(slug: &Option<String>) -> Checked {
     check::require(slug.as_deref().is_none_or(apps::is_slug), "slug", rule)
 }
 
-/// An App that is gone has none. Its jobs can still be replayed, and no new one is accepted.
+/// The App's host name, or an empty string if the App does not exist. A deleted App is not an error here,
+/// because its jobs can still be replayed. New jobs are refused later.
 pub async fn host_of(caller: &Caller, id: &AppId, stage: Stage) -> Result<String> {
     match apps::get(&mut *caller.db().await?, caller.scope(), id).await {
         Err(error) if error.is::<Failure>() => Ok(String::new()),
@@ -62,11 +65,13 @@ pub async fn read(caller: &Caller, id: &AppId) -> Result<Json<App>> {
     Ok(Json(caller.api.with_url(apps::get(&mut *caller.db().await?, caller.scope(), id).await?)))
 }
 
-/// Create an App, stopped
+/// Create an App, initially stopped
 #[utoipa::path(post, path = "/api/apps", tag = "Apps", request_body = NewApp, responses((status = 200, body = App)))]
 async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
-    let (caller, body, id) = (&request.caller, &request.body, AppId::random());
-    let account = caller.whole_account("makes Apps")?;
+    let caller = &request.caller;
+    let body = &request.body;
+    let id = AppId::random();
+    let account = caller.require_account_scope("makes Apps")?;
     let record = async |db: &mut PgConnection| {
         let template = body.template_id.as_deref().unwrap_or(templates::DEFAULT);
         let digest = templates::digest(db, template).await?;
@@ -83,15 +88,15 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
         };
         Ok(apps::create(db, account, app, &Spec { template_digest: Some(digest), ..spec }).await?)
     };
-    let receipt = request.once(Receipt::of(&id, None), record).await?;
-    Ok(request.answer(&receipt, read(caller, &receipt.resource()?)).await)
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
+    Ok(request.respond(&receipt, read(caller, &receipt.resource()?)).await)
 }
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct AppQuery {
-    /// A whole name, which several may have, or a slug.
+    /// An exact name or slug. Several Apps can share a name.
     name: Option<String>,
     #[param(minimum = 1, maximum = 100, default = 50)]
     limit: Option<i64>,
@@ -120,7 +125,7 @@ async fn list_apps(caller: Caller, Query(query): Query<AppQuery>) -> Result<Json
 
 /// Read an App
 #[utoipa::path(get, path = "/api/apps/{id}", tag = "Apps", responses((status = 200, body = App)))]
-async fn get_app(caller: Caller, Id(id): Id<AppId>, _: Query<Nothing>) -> Result<Json<App>> {
+async fn get_app(caller: Caller, Id(id): Id<AppId>, _: Query<NoFields>) -> Result<Json<App>> {
     read(&caller, &id).await
 }
 
@@ -130,13 +135,15 @@ async fn change_app(Id(id): Id<AppId>, request: Mutation<AppChanges>) -> Result<
     let AppChanges { name, slug } = &request.body;
     let receipt = request
         .change(id.as_str(), &id, async |db, _| {
-            slug.iter()
-                .filter(|slug| request.caller.api.is_reserved(slug))
-                .try_for_each(|slug| Err(apps::taken(slug)))?;
+            if let Some(slug) = slug
+                && request.caller.api.is_reserved(slug)
+            {
+                return Err(apps::taken(slug).into());
+            }
             apps::change(db, &id, name.as_deref(), slug.as_deref()).await
         })
         .await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }
 
 /// List the templates that an App can start from

@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Item, Paging, Query};
+use crate::http::input::{Id, ItemId, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -42,9 +42,14 @@ async fn list_secrets(
 
 /// Create or replace a Secret
 #[utoipa::path(put, path = "/api/apps/{id}/secrets/{name}", tag = "Apps", request_body = SecretValue, responses((status = 200, body = Secret)))]
-async fn put_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation<SecretValue>) -> Result<Response> {
+async fn put_secret(
+    Id(id): Id<AppId>,
+    ItemId(name): ItemId,
+    request: Mutation<SecretValue>,
+) -> Result<Response> {
     check_name(&name)?;
-    let (caller, value) = (&request.caller, &request.body.value);
+    let caller = &request.caller;
+    let value = &request.body.value;
     let receipt = request
         .change(id.as_str(), &name, async |db, sandbox| {
             secrets::put(db, &caller.api.key, sandbox, &name, value).await?;
@@ -55,12 +60,12 @@ async fn put_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation<Secre
         let sandbox = caller.sandbox(id.as_str()).await?;
         Ok(Json(secrets::get(&mut *caller.db().await?, &sandbox.id, &name).await?))
     };
-    Ok(request.answer(&receipt, read).await)
+    Ok(request.respond(&receipt, read).await)
 }
 
 /// Delete a Secret
 #[utoipa::path(delete, path = "/api/apps/{id}/secrets/{name}", tag = "Apps", responses((status = 200, body = Deleted)))]
-async fn delete_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation) -> Result<Response> {
+async fn delete_secret(Id(id): Id<AppId>, ItemId(name): ItemId, request: Mutation) -> Result<Response> {
     check_name(&name)?;
     let receipt = request
         .change(id.as_str(), &name, async |db, sandbox| {
@@ -68,5 +73,5 @@ async fn delete_secret(Id(id): Id<AppId>, Item(name): Item, request: Mutation) -
             submit::reload_servers(db, sandbox).await
         })
         .await?;
-    Ok(request.answer(&receipt, async { Ok(Json(Deleted::of(&name))) }).await)
+    Ok(request.respond(&receipt, async { Ok(Json(Deleted::of(&name))) }).await)
 }

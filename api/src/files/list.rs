@@ -1,4 +1,4 @@
-//! Listing and searching.
+//! Listing and searching files.
 
 use berm_core::db::page::Page;
 use berm_protocol::agent::Reply;
@@ -8,6 +8,7 @@ use berm_types::files::{ListedAppFile, Match};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
+use super::PathRules;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::reply::Result;
@@ -30,13 +31,13 @@ pub enum Sort {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct FileQuery {
-    /// A folder, to list only what is below it.
+    /// List only the files under this folder.
     path: Option<String>,
-    /// Anchored at the working folder, with `*`, `**`, `?`, `[…]` and `{a,b}`.
+    /// A glob, matched from the working folder. Supports `*`, `**`, `?`, `[…]` and `{a,b}`.
     glob: Option<String>,
-    /// Text to find in a line, in any case.
+    /// Text to find within a line, ignoring case.
     content: Option<String>,
-    /// A Perl-style expression to find in a line.
+    /// A Perl-style regular expression to find within a line.
     pattern: Option<String>,
     #[param(inline)]
     sort: Option<Sort>,
@@ -46,7 +47,7 @@ pub struct FileQuery {
 }
 
 impl FileQuery {
-    /// A cursor is the size and path of the last file seen, in hex.
+    /// Decodes the cursor: the size and path of the last file listed, in hex.
     fn after(&self) -> Option<(u64, String)> {
         let text = String::from_utf8(hex::decode(self.cursor.as_ref()?).ok()?).ok()?;
         text.split_once(' ').and_then(|(size, path)| Some((size.parse().ok()?, path.into())))
@@ -68,25 +69,27 @@ impl Check for FileQuery {
     }
 }
 
-/// The guest is not trusted to keep to the limits on matches.
-fn listed(found: Found) -> ListedAppFile {
-    let cut = |(line, text): (u64, String)| Match { line, text: text.chars().take(MATCH_CHARS).collect() };
+/// Applies the limits on matches again, because the guest is untrusted.
+fn to_listed_file(found: Found) -> ListedAppFile {
+    let truncate =
+        |(line, text): (u64, String)| Match { line, text: text.chars().take(MATCH_CHARS).collect() };
     ListedAppFile {
         path: found.path,
         size: found.size,
         match_count: Some(found.match_count).filter(|count| *count > 0),
-        matches: found.matches.into_iter().take(MATCHES_PER_FILE).map(cut).collect(),
+        matches: found.matches.into_iter().take(MATCHES_PER_FILE).map(truncate).collect(),
     }
 }
 
 pub async fn list(
     caller: &Caller,
     owner: &str,
-    guarded: bool,
+    rules: PathRules,
     query: FileQuery,
 ) -> Result<Page<ListedAppFile>> {
-    let folder = super::path_in_query(query.path.as_deref(), guarded)?;
-    let (limit, sort) = (query.limit.unwrap_or(50), query.sort.unwrap_or_default());
+    let folder = super::path_in_query(query.path.as_deref(), rules)?;
+    let limit = query.limit.unwrap_or(50);
+    let sort = query.sort.unwrap_or_default();
     let listing = Listing {
         folder: folder.into(),
         after: query.after(),
@@ -94,13 +97,14 @@ pub async fn list(
         search: query.content.map(Search::Content).or(query.pattern.map(Search::Pattern)),
         by_size: matches!(sort, Sort::Size | Sort::SizeReversed),
         reversed: matches!(sort, Sort::PathReversed | Sort::SizeReversed),
+        // One extra file shows whether there is a next page.
         limit: limit + 1,
     };
-    let (mut answers, mut items) =
-        (rpc::visit(caller, owner, Operation::Files(files::Query::List(listing))).await?, Vec::new());
+    let mut replies = rpc::call_sandbox(caller, owner, Operation::Files(files::Query::List(listing))).await?;
+    let mut items = Vec::new();
     loop {
-        match answers.next().await? {
-            Reply::Found(found) if items.len() < limit => items.push(listed(found)),
+        match replies.next().await? {
+            Reply::Found(found) if items.len() < limit => items.push(to_listed_file(found)),
             Reply::Found(_) => {
                 return Ok(Page {
                     next: items.last().map(|last| hex::encode(format!("{} {}", last.size, last.path))),
@@ -108,7 +112,7 @@ pub async fn list(
                 });
             }
             Reply::Done => return Ok(Page { items, next: None }),
-            _ => return Err(rpc::broken().into()),
+            _ => return Err(rpc::protocol_violation().into()),
         }
     }
 }

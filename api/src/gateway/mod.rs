@@ -1,5 +1,5 @@
-//! Requests for an App's own pages, told from the API's by their `Host`. They go to the App's
-//! server as they are, WebSockets too.
+//! The reverse proxy for Apps. It recognizes a request for an App by its `Host`, and forwards the request to
+//! the App's server. WebSockets are forwarded too.
 
 mod preview_access;
 mod upstream;
@@ -22,48 +22,50 @@ use crate::http::reply::{self, Result};
 use crate::http::revocation::Revocation;
 use crate::state::{Api, ApiState, PREVIEW_LABEL};
 
-/// One of an App's two host names.
-struct Address {
+/// An App's preview or production host name, parsed.
+struct AppAddress {
     slug: String,
     stage: Stage,
     host: String,
 }
 
 impl ApiState {
-    fn address_of(&self, request: &Request) -> Option<Address> {
-        let named = request
+    /// Returns `None` if the request is for the API itself.
+    fn address_of(&self, request: &Request) -> Option<AppAddress> {
+        let authority = request
             .uri()
             .authority()
             .cloned()
             .or_else(|| Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok())?;
-        let host = named.host().trim_end_matches('.').to_ascii_lowercase();
-        let labels = host
-            .strip_suffix(&self.settings.domain)?
-            .strip_suffix('.')
-            .filter(|_| self.public_url.host_str() != Some(&host))?;
+        let host = authority.host().trim_end_matches('.').to_ascii_lowercase();
+        if self.public_url.host_str() == Some(&host) {
+            return None;
+        }
+        let labels = host.strip_suffix(&self.settings.domain)?.strip_suffix('.')?;
         let (slug, stage) = match labels.split_once('.') {
             Some((slug, PREVIEW_LABEL)) => (slug, Stage::Preview),
             _ => (labels, Stage::Production),
         };
-        Some(Address { slug: slug.into(), stage, host })
+        Some(AppAddress { slug: slug.into(), stage, host })
     }
 }
 
-pub async fn divert(
+/// Middleware that proxies requests for an App's host name, and passes all others to the API.
+pub async fn route_by_host(
     State(api): State<Api>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
     next: Next,
 ) -> Response {
     let Some(address) = api.address_of(&request) else { return next.run(request).await };
-    let response = pass_on(&api, &address, peer, request)
+    let response = proxy(&api, &address, peer, request)
         .await
-        .unwrap_or_else(|error| refusal(error.into_failure(), address.stage));
+        .unwrap_or_else(|error| error_response(error.into_failure(), address.stage));
     metrics::counter!("berm_gateway_requests_total", "stage" => address.stage.as_str(), "status" => response.status().as_str().to_owned()).increment(1);
     response
 }
 
-async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Request) -> Result<Response> {
+async fn proxy(api: &Api, address: &AppAddress, peer: SocketAddr, mut request: Request) -> Result<Response> {
     let site = upstream::find(api, address).await?;
     let revocation = Revocation::default();
     if address.stage == Stage::Preview {
@@ -72,12 +74,40 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
             Admission::Redirected(redirect) => return Ok(redirect),
         }
     }
-    let (mut sender, connection) = forwarding::connect(upstream::connect(api, address, site).await?).await?;
+    let stream = upstream::connect(api, address, site).await?;
+    let (mut sender, connection) = forwarding::connect(stream).await?;
     tokio::spawn(connection);
 
-    // In a request with a whole URL, it is that which has led here, and not `Host`.
-    if let Some(named) = request.uri().authority().cloned() {
-        request.headers_mut().insert(HOST, named.as_str().rsplit('@').next().unwrap_or_default().try_into()?);
+    set_forwarding_headers(api, address, peer, &mut request)?;
+    let forwarded = revocation.guard(forwarding::forward(&mut sender, request)).await?;
+    let (mut response, tunnel) = forwarded
+        .map_err(|_| Failure::new(Code::ServerFailed, "The App's server did not answer with HTTP."))?;
+    if let Some(tunnel) = tunnel {
+        let revocation = revocation.clone();
+        tokio::spawn(async move { revocation.guard(tunnel).await });
+    }
+    preview_access::confine_cookies(response.headers_mut());
+    let mut response = response.map(Body::new);
+    let content_type = response.headers().get(CONTENT_TYPE);
+    if content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream")) {
+        reply::ask_not_to_buffer(&mut response);
+    }
+    let is_guarded = address.stage == Stage::Preview && !response.body().is_end_stream();
+    Ok(if is_guarded { response.map(|body| revocation.guard_body(body)) } else { response })
+}
+
+/// Sets `Host` and the `X-Forwarded-*` headers for the App's server.
+fn set_forwarding_headers(
+    api: &Api,
+    address: &AppAddress,
+    peer: SocketAddr,
+    request: &mut Request,
+) -> Result<()> {
+    // A request with an absolute URL was routed by that URL's host, so that host replaces `Host`.
+    if let Some(authority) = request.uri().authority().cloned() {
+        request
+            .headers_mut()
+            .insert(HOST, authority.as_str().rsplit('@').next().unwrap_or_default().try_into()?);
         *request.uri_mut() = request.uri().path_and_query().map_or("/", |path| path.as_str()).parse()?;
     }
     let headers = request.headers_mut();
@@ -87,28 +117,11 @@ async fn pass_on(api: &Api, address: &Address, peer: SocketAddr, mut request: Re
     headers.insert("x-forwarded-proto", api.public_url.scheme().try_into()?);
     let host = headers.get(HOST).cloned().map_or_else(|| address.host.parse(), Ok)?;
     headers.extend([(HOST, host.clone()), ("x-forwarded-host".try_into()?, host)]);
-    let forwarded = revocation.guard(forwarding::forward(&mut sender, request)).await?;
-    let (mut response, tunnel) = forwarded
-        .map_err(|_| Failure::new(Code::ServerFailed, "The App's server did not answer with HTTP."))?;
-    if let Some(tunnel) = tunnel {
-        let revocation = revocation.clone();
-        tokio::spawn(async move { revocation.guard(tunnel).await });
-    }
-    preview_access::guard_cookies(response.headers_mut());
-    let mut response = response.map(Body::new);
-    if response
-        .headers()
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
-    {
-        reply::ask_not_to_buffer(&mut response);
-    }
-    let is_guarded = address.stage == Stage::Preview && !response.body().is_end_stream();
-    Ok(if is_guarded { response.map(|body| revocation.guard_body(body)) } else { response })
+    Ok(())
 }
 
-/// In plain text. Anyone may see production, so its causes are for the App's log alone.
-fn refusal(Failure { code, message, detail }: Failure, stage: Stage) -> Response {
+/// A plain-text error. Production is public, so the cause of a server error goes only to the App's log.
+fn error_response(Failure { code, message, detail }: Failure, stage: Stage) -> Response {
     let status = match code.http_status() {
         409 | 422 => StatusCode::BAD_GATEWAY,
         status => StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),

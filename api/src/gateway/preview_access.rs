@@ -1,4 +1,4 @@
-//! Who may see a preview. The short-lived preview token in a link is swapped for one in a cookie, which the
+//! Access control for previews. The short-lived token in a preview link is exchanged for a cookie, which the
 //! App's server never sees.
 
 use axum::extract::Request;
@@ -16,20 +16,28 @@ use crate::state::Api;
 
 const COOKIE_NAME: &str = "berm_preview";
 
-const COOKIE_LIFE: TimeDelta = TimeDelta::hours(24);
+const COOKIE_LIFETIME: TimeDelta = TimeDelta::hours(24);
 
-/// The values of the pairs named `name`, and the other pairs.
-fn extract<'a>(pairs: impl Iterator<Item = &'a str>, name: &str) -> (Vec<&'a str>, Vec<&'a str>) {
-    let (ours, others): (Vec<_>, _) = pairs
+/// Cookies or query parameters, split by name.
+struct Extracted<'a> {
+    /// The values of the pairs with the wanted name.
+    values: Vec<&'a str>,
+    /// All other pairs, as `name=value`.
+    others: Vec<&'a str>,
+}
+
+fn extract<'a>(pairs: impl Iterator<Item = &'a str>, name: &str) -> Extracted<'a> {
+    let (matching, others): (Vec<_>, _) = pairs
         .map(str::trim)
         .filter(|pair| !pair.is_empty())
         .partition(|pair| pair.split('=').next() == Some(name));
-    (ours.iter().filter_map(|pair| Some(pair.split_once('=')?.1)).collect(), others)
+    let values = matching.iter().filter_map(|pair| Some(pair.split_once('=')?.1)).collect();
+    Extracted { values, others }
 }
 
-/// Whether another host's page makes the request, other than by leading to the preview. Browsers
-/// count the pages of other Apps as the same site, and send the cookie for them too.
-fn is_foreign(request: &Request, host: &str) -> bool {
+/// Whether a page on another host made the request, other than by navigating to the preview. Browsers treat
+/// other Apps' pages as the same site, and send the cookie with their requests too.
+fn is_cross_origin(request: &Request, host: &str) -> bool {
     let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     match header("sec-fetch-site") {
         Some("same-origin" | "none") => false,
@@ -40,93 +48,95 @@ fn is_foreign(request: &Request, host: &str) -> bool {
 }
 
 pub enum Admission {
-    /// The request may go on, for as long as this token exists.
+    /// The request may proceed for as long as this API token exists.
     Granted(TokenId),
-    /// The request has a pass in its URL, and is sent on without it.
+    /// The URL contains a preview token, so the client is redirected to the same URL without the token.
     Redirected(Response),
 }
 
-/// Takes the cookie out of a request that may go on.
+/// Checks the request's preview token. If access is granted, removes the preview cookie from the request.
 pub async fn admit(api: &Api, app: &AppId, host: &str, request: &mut Request) -> Result<Admission> {
-    let (now, origin, for_cookie) =
-        (Utc::now().timestamp(), api.origin_of(host), Signer::new(api, COOKIE_NAME, app));
-    let cookies = request
+    let now = Utc::now().timestamp();
+    let link_signer = Signer::new(api, PARAMETER, app);
+    let cookie_signer = Signer::new(api, COOKIE_NAME, app);
+    let cookie_header = request
         .headers()
         .get_all(COOKIE)
         .iter()
         .map(|value| String::from_utf8_lossy(value.as_bytes()))
         .collect::<Vec<_>>()
         .join(";");
-    let (held, cookies) = extract(cookies.split(';'), COOKIE_NAME);
-    let (shown, query) = extract(request.uri().query().unwrap_or_default().split('&'), PARAMETER);
-    let invitation = shown.iter().find_map(|pass| Signer::new(api, PARAMETER, app).accept(pass, now));
-    let by_cookie =
-        held.iter().find_map(|pass| for_cookie.accept(pass, now)).filter(|_| !is_foreign(request, host));
-    let is_invited = invitation.is_some();
-    let token = match invitation.or(by_cookie) {
+    let cookies = extract(cookie_header.split(';'), COOKIE_NAME);
+    let query = extract(request.uri().query().unwrap_or_default().split('&'), PARAMETER);
+
+    let from_link = query.values.iter().find_map(|value| link_signer.verify(value, now));
+    let from_cookie = cookies
+        .values
+        .iter()
+        .find_map(|value| cookie_signer.verify(value, now))
+        .filter(|_| !is_cross_origin(request, host));
+    let has_valid_link = from_link.is_some();
+    let token = match from_link.or(from_cookie) {
         Some(token) if tokens::exists(&api.pool, &token).await? => token,
         _ => {
             let message = "This preview needs a fresh URL from POST /api/apps/{id}/preview.";
             return Err(Failure::new(Code::Unauthenticated, message).into());
         }
     };
-    if shown.is_empty() {
+    if query.values.is_empty() {
         request.headers_mut().remove(COOKIE);
-        request.headers_mut().extend(
-            (!cookies.is_empty())
-                .then(|| HeaderValue::try_from(cookies.join("; ")))
-                .transpose()?
-                .map(|cookies| (COOKIE, cookies)),
-        );
+        if !cookies.others.is_empty() {
+            request.headers_mut().insert(COOKIE, cookies.others.join("; ").try_into()?);
+        }
         return Ok(Admission::Granted(token));
     }
-    let location = format!(
-        "{origin}{}{}{}",
-        request.uri().path(),
-        if query.is_empty() { "" } else { "?" },
-        query.join("&")
-    );
-    let mut redirect =
-        (StatusCode::TEMPORARY_REDIRECT, [(LOCATION, location), (CACHE_CONTROL, "no-store".into())])
-            .into_response();
-    if is_invited {
-        // Over HTTPS it also works in a frame of another site.
-        let reach = if api.public_url.scheme() == "https" {
+
+    let mut location = format!("{}{}", api.origin_of(host), request.uri().path());
+    if !query.others.is_empty() {
+        location.push('?');
+        location.push_str(&query.others.join("&"));
+    }
+    let headers = [(LOCATION, location), (CACHE_CONTROL, "no-store".into())];
+    let mut redirect = (StatusCode::TEMPORARY_REDIRECT, headers).into_response();
+    if has_valid_link {
+        // Over HTTPS, these attributes let the cookie work in another site's iframe.
+        let attributes = if api.public_url.scheme() == "https" {
             "Secure; SameSite=None; Partitioned"
         } else {
             "SameSite=Lax"
         };
-        let (pass, seconds) =
-            (for_cookie.pass(now + COOKIE_LIFE.num_seconds(), &token), COOKIE_LIFE.num_seconds());
-        redirect.headers_mut().insert(
-            SET_COOKIE,
-            format!("{COOKIE_NAME}={pass}; Path=/; Max-Age={seconds}; HttpOnly; {reach}").try_into()?,
-        );
+        let seconds = COOKIE_LIFETIME.num_seconds();
+        let value = cookie_signer.sign(now + seconds, &token);
+        let cookie = format!("{COOKIE_NAME}={value}; Path=/; Max-Age={seconds}; HttpOnly; {attributes}");
+        redirect.headers_mut().insert(SET_COOKIE, cookie.try_into()?);
     }
     Ok(Admission::Redirected(redirect))
 }
 
-/// Keeps the cookies that a server sets to its own host, and away from the pass.
-pub fn guard_cookies(headers: &mut HeaderMap) {
-    let named = |part: &[u8], name: &str| {
-        part.split(|byte| *byte == b'=')
-            .next()
-            .is_some_and(|key| key.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
-    };
-    let confine = |cookie: &HeaderValue| {
-        let parts = cookie
-            .as_bytes()
-            .split(|byte| *byte == b';')
-            .enumerate()
-            .filter(|(index, part)| *index == 0 || !named(part, "domain"));
-        HeaderValue::try_from(parts.map(|(_, part)| part).collect::<Vec<_>>().join(&b';')).ok()
-    };
+/// Confines the cookies that an App's server sets to its own host, and drops any that would replace the
+/// preview cookie.
+pub fn confine_cookies(headers: &mut HeaderMap) {
     let kept: Vec<_> = headers
         .get_all(SET_COOKIE)
         .iter()
-        .filter(|cookie| !named(cookie.as_bytes(), COOKIE_NAME))
-        .filter_map(confine)
+        .filter(|cookie| !has_name(cookie.as_bytes(), COOKIE_NAME))
+        .filter_map(without_domain)
         .collect();
     headers.remove(SET_COOKIE);
     headers.extend(kept.into_iter().map(|cookie| (SET_COOKIE, cookie)));
+}
+
+/// Whether a `name=value` pair has this name, ignoring case.
+fn has_name(pair: &[u8], name: &str) -> bool {
+    let key = pair.split(|byte| *byte == b'=').next();
+    key.is_some_and(|key| key.trim_ascii().eq_ignore_ascii_case(name.as_bytes()))
+}
+
+/// Removes the `Domain` attribute from a `Set-Cookie` value.
+fn without_domain(cookie: &HeaderValue) -> Option<HeaderValue> {
+    let mut parts = cookie.as_bytes().split(|byte| *byte == b';');
+    let name_and_value = parts.next()?;
+    let mut kept = vec![name_and_value];
+    kept.extend(parts.filter(|attribute| !has_name(attribute, "domain")));
+    HeaderValue::try_from(kept.join(&b';')).ok()
 }

@@ -1,6 +1,7 @@
-//! Who is asking.
+//! Authenticates a request by its bearer token.
 
 use axum::extract::FromRequestParts;
+use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use axum::http::request::Parts;
 use berm_core::accounts::tokens::{self, StoredToken};
@@ -15,6 +16,7 @@ use super::reply::{Error, Result};
 use super::revocation::{self, Revocation};
 use crate::state::Api;
 
+/// An authenticated client. Extracting it rejects a request without a valid token.
 pub struct Caller {
     pub api: Api,
     pub token: StoredToken,
@@ -26,26 +28,28 @@ impl Caller {
         &self.token.scope
     }
 
-    /// The sandbox of an App or Environment, if the token reaches that.
+    /// Finds the sandbox of an App or Environment within the token's scope.
     pub async fn sandbox(&self, owner: &str) -> Result<Sandbox> {
         Ok(sandboxes::find(&mut *self.db().await?, self.scope(), owner).await?)
     }
 
-    pub fn whole_account(&self, deed: &str) -> Result<&AccountId> {
+    /// Fails if the token is confined to a Project or an App. `action` completes the error message.
+    pub fn require_account_scope(&self, action: &str) -> Result<&AccountId> {
         match self.scope() {
             Scope { account_id, within: None } => Ok(account_id),
             _ => {
-                Err(Failure::new(Code::NotFound, format!("Only a token for the whole account {deed}."))
+                Err(Failure::new(Code::NotFound, format!("Only a token for the whole account {action}."))
                     .into())
             }
         }
     }
 
-    pub fn require_operator(&self, deed: &str) -> Result<()> {
-        match self.token.operator {
-            true => Ok(()),
-            false => Err(Failure::new(Code::NotFound, format!("Only an operator's token {deed}.")).into()),
+    /// Fails unless the token is an operator's. `action` completes the error message.
+    pub fn require_operator(&self, action: &str) -> Result<()> {
+        if self.token.operator {
+            return Ok(());
         }
+        Err(Failure::new(Code::NotFound, format!("Only an operator's token {action}.")).into())
     }
 
     pub async fn db(&self) -> Result<PoolConnection<Postgres>> {
@@ -53,20 +57,25 @@ impl Caller {
     }
 }
 
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(secret)
+}
+
+/// Reads a token from the subprotocol `bearer.<token>`. A browser can set no other header on a WebSocket.
+fn websocket_token(headers: &HeaderMap) -> Option<&str> {
+    let protocols = headers.get(SEC_WEBSOCKET_PROTOCOL)?.to_str().ok()?;
+    protocols.split(',').find_map(|protocol| protocol.trim().strip_prefix("bearer."))
+}
+
 impl FromRequestParts<Api> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        let refuse = |message| Failure::new(Code::Unauthenticated, message);
-        let header = parts.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let given =
-            header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret);
-        // A browser can set no header on a WebSocket but this one.
-        let protocols = parts.headers.get(SEC_WEBSOCKET_PROTOCOL).and_then(|value| value.to_str().ok());
-        let offered = || protocols?.split(',').find_map(|protocol| protocol.trim().strip_prefix("bearer."));
-        let secret = given
-            .or_else(offered)
-            .ok_or_else(|| refuse("Send a token in the header `Authorization: Bearer <token>`."))?;
+        let Some(secret) = bearer_token(&parts.headers).or_else(|| websocket_token(&parts.headers)) else {
+            let message = "Send a token in the header `Authorization: Bearer <token>`.";
+            return Err(Failure::new(Code::Unauthenticated, message).into());
+        };
         let token = tokens::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
         let revocation = parts.extensions.get::<Revocation>().cloned().unwrap_or_default();
         revocation.watch(&api.pool, &token.id);

@@ -14,20 +14,26 @@ use serde_json::Value;
 use serde_json::ser::{CompactFormatter, Formatter};
 
 use super::check::{self, Check, Checked};
-use super::parse_errors::named;
+use super::parse_errors::to_failure;
 
 const BODY_LIMIT: u64 = 2 << 20;
-/// For a body that is held in memory, and for each piece of one that is not.
-const BODY_TIME_LIMIT: Duration = Duration::from_secs(30);
-/// For the rest of a body that is too large.
-const DISCARD_LIMIT: Duration = Duration::from_secs(2);
+/// The time allowed for a whole buffered body, or for each chunk of a streamed body.
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long to keep reading and discarding a body that is too large.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The body, and a form of it that does not depend on spacing or the order of fields.
+pub struct Parsed<T> {
+    pub body: T,
+    /// A form of the body that does not depend on whitespace or field order.
+    pub canonical: Value,
+}
+
+/// Reads and validates a JSON body. An empty body counts as `{}`.
 pub async fn json<T: DeserializeOwned + Check>(
     headers: &HeaderMap,
     body: Body,
-) -> Result<(T, Value), Failure> {
-    let bytes = Pieces::new(headers, body, BODY_LIMIT, Code::PayloadTooLarge)?.all().await?;
+) -> Result<Parsed<T>, Failure> {
+    let bytes = BodyReader::new(headers, body, BODY_LIMIT, Code::PayloadTooLarge)?.read_to_end().await?;
     if bytes.trim_ascii().is_empty() {
         return parse(b"{}");
     }
@@ -45,15 +51,16 @@ pub fn is_json(headers: &HeaderMap) -> bool {
     media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json"))
 }
 
-/// A body of any type, read piece by piece.
-pub struct Pieces {
+/// Reads a body of any media type in chunks, hashing it and enforcing a size limit.
+pub struct BodyReader {
     stream: BodyDataStream,
     hasher: blake3::Hasher,
     limit: u64,
+    /// The error code for a body over `limit`.
     too_large: Code,
 }
 
-impl Pieces {
+impl BodyReader {
     pub fn new(headers: &HeaderMap, body: Body, limit: u64, too_large: Code) -> Result<Self, Failure> {
         if headers.get(CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
             return Err(Failure::new(
@@ -61,55 +68,54 @@ impl Pieces {
                 "Send the body without a `Content-Encoding`.",
             ));
         }
-        let pieces =
+        let reader =
             Self { stream: body.into_data_stream(), hasher: blake3::Hasher::new(), limit, too_large };
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        let Err(refusal) = pieces.check(announced.unwrap_or(0)) else { return Ok(pieces) };
-        // A client that is still sending would see its connection reset, and not the refusal.
+        let Err(refusal) = reader.check_size(announced.unwrap_or(0)) else { return Ok(reader) };
+        // Drain the body. Otherwise a client that is still sending would see a connection reset instead of
+        // the error.
         if !headers.contains_key(EXPECT) {
-            tokio::spawn(tokio::time::timeout(DISCARD_LIMIT, pieces.stream.try_for_each(async |_| Ok(()))));
+            tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, reader.stream.try_for_each(async |_| Ok(()))));
         }
         Err(refusal)
     }
 
-    fn check(&self, bytes: u64) -> Checked {
-        match bytes <= self.limit {
-            true => Ok(()),
-            false => Err(Failure::new(
-                self.too_large,
-                format!("The body is over the limit of {} MiB.", self.limit >> 20),
-            )),
+    fn check_size(&self, bytes: u64) -> Checked {
+        if bytes <= self.limit {
+            return Ok(());
         }
+        Err(Failure::new(self.too_large, format!("The body is over the limit of {} MiB.", self.limit >> 20)))
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        let Ok(Ok(piece)) = tokio::time::timeout(BODY_TIME_LIMIT, self.stream.try_next()).await else {
+        let Ok(Ok(chunk)) = tokio::time::timeout(BODY_TIMEOUT, self.stream.try_next()).await else {
             return Err(Failure::invalid("The body broke off before its end."));
         };
-        self.hasher.update(piece.as_deref().unwrap_or_default());
-        self.check(self.hasher.count()).map(|()| piece)
+        self.hasher.update(chunk.as_deref().unwrap_or_default());
+        self.check_size(self.hasher.count())?;
+        Ok(chunk)
     }
 
-    pub async fn all(mut self) -> Result<Vec<u8>, Failure> {
+    pub async fn read_to_end(mut self) -> Result<Vec<u8>, Failure> {
         let reading = async {
             let mut bytes = Vec::new();
-            while let Some(piece) = self.next().await? {
-                bytes.extend(piece);
+            while let Some(chunk) = self.next().await? {
+                bytes.extend(chunk);
             }
             Ok(bytes)
         };
-        let late =
-            || Failure::invalid(format!("The body did not arrive within {} s.", BODY_TIME_LIMIT.as_secs()));
-        tokio::time::timeout(BODY_TIME_LIMIT, reading).await.unwrap_or_else(|_| Err(late()))
+        let timed_out =
+            || Failure::invalid(format!("The body did not arrive within {} s.", BODY_TIMEOUT.as_secs()));
+        tokio::time::timeout(BODY_TIMEOUT, reading).await.unwrap_or_else(|_| Err(timed_out()))
     }
 
-    /// Of what has been read.
+    /// The BLAKE3 hash of the bytes read so far.
     pub fn digest(&self) -> String {
         self.hasher.finalize().to_string()
     }
 }
 
-pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Failure> {
+pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<Parsed<T>, Failure> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let not_json = |error| Failure::invalid(format!("The body is not JSON in UTF-8: {error}."));
     let bytes = &with_whole_numbers(bytes).map_err(not_json)?;
@@ -118,18 +124,18 @@ pub fn parse<T: DeserializeOwned + Check>(bytes: &[u8]) -> Result<(T, Value), Fa
         return Err(Failure::invalid("The body must be a JSON object."));
     };
     for (field, value) in fields {
-        check::require(T::TAKES_NUL || !has_nul(value), field, "must not hold a NUL character")?;
+        check::require(T::ALLOWS_NUL || !has_nul(value), field, "must not hold a NUL character")?;
     }
-    // From the bytes, because `value` has dropped the first of a field given twice.
-    let body: T =
-        serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(bytes)).map_err(named)?;
+    // Deserialize from the bytes, so that a duplicate field is noticed. `value` keeps only the last copy.
+    let body: T = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(bytes))
+        .map_err(to_failure)?;
     body.check()?;
     value.sort_all_objects();
-    Ok((body, value))
+    Ok(Parsed { body, canonical: value })
 }
 
-/// Writes the JSON again with `1.0` and `1e3` as integers. JSON has one kind of number, and many
-/// languages send a whole one that way.
+/// Rewrites numbers such as `1.0` and `1e3` as integers. JSON has one number type, and many languages send
+/// integers in these forms.
 fn with_whole_numbers(json: &[u8]) -> serde_json::Result<Vec<u8>> {
     struct WholeNumbers;
 

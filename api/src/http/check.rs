@@ -1,4 +1,4 @@
-//! The limits on fields. Each refusal names its field, and lengths count characters.
+//! Validates request fields. Each error names its field. Lengths count characters, not bytes.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -13,15 +13,18 @@ use url::Url;
 
 pub type Checked = Result<(), Failure>;
 
+/// The validation that a body or query gets after it is parsed.
 pub trait Check {
-    /// Postgres and Linux take no NUL in text, so only a file's content may have one.
-    const TAKES_NUL: bool = false;
+    /// Whether strings may contain NUL. Postgres and Linux reject it in text, so only raw content, such as a
+    /// file's, may.
+    const ALLOWS_NUL: bool = false;
 
     fn check(&self) -> Checked {
         Ok(())
     }
 }
 
+/// Fails with the message "`field` rule." unless `holds`.
 pub fn require(holds: bool, field: &str, rule: impl Display) -> Checked {
     if holds { Ok(()) } else { Err(Failure::invalid(format!("`{field}` {rule}."))) }
 }
@@ -40,13 +43,13 @@ pub fn within<T: PartialOrd + Display>(field: &str, value: Option<T>, range: Ran
     require(holds, field, format!("must be from {} to {}", range.start(), range.end()))
 }
 
-pub fn line_or_blank(field: &str, text: &str, most: usize) -> Checked {
-    length(field, text, 1..=most)?;
+pub fn line_or_blank(field: &str, text: &str, max_length: usize) -> Checked {
+    length(field, text, 1..=max_length)?;
     require(!text.contains(['\n', '\r']), field, "must be a single line")
 }
 
-pub fn line(field: &str, text: &str, most: usize) -> Checked {
-    line_or_blank(field, text, most)?;
+pub fn line(field: &str, text: &str, max_length: usize) -> Checked {
+    line_or_blank(field, text, max_length)?;
     require(!text.trim().is_empty(), field, "must not be blank")
 }
 
@@ -74,6 +77,7 @@ pub fn url(field: &str, text: &str, schemes: &[&str]) -> Checked {
     )
 }
 
+/// Whether `name` is a valid name for an environment variable.
 pub fn is_variable(name: &str) -> bool {
     name.len() <= 128
         && name.starts_with(|c: char| !c.is_ascii_digit())
@@ -102,7 +106,8 @@ pub fn labels(labels: &Labels) -> Checked {
     })
 }
 
-/// The sizes keep a process's arguments and variables within what Linux accepts.
+/// Validates environment variables. The limits keep a process's arguments and environment within what Linux
+/// accepts.
 pub fn variables(field: &str, env: &BTreeMap<String, String>) -> Checked {
     require(env.len() <= 128, field, "must have at most 128 variables")?;
     let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();

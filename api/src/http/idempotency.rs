@@ -1,5 +1,5 @@
-//! What all mutations share: the idempotency key, and being recorded once with it. The methods
-//! that answer a mutation are in [`crate::jobs::answers`].
+//! Mutating requests and their idempotency keys. A mutation is recorded at most once per key. The methods
+//! that build its response are in [`crate::jobs::respond`].
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
@@ -17,24 +17,27 @@ use sqlx::PgConnection;
 
 use super::auth::Caller;
 use super::check::{self, Check};
-use super::input::{Nothing, Query};
+use super::input::{NoFields, Query};
 use super::reply::{self, Error, Result};
 use crate::backoff::Backoff;
 use crate::state::Api;
 
 pub const KEY_HEADER: &str = "idempotency-key";
 
-pub struct Mutation<T = Nothing> {
+/// An authenticated mutating request with a validated body.
+pub struct Mutation<T = NoFields> {
     pub caller: Caller,
     pub body: T,
+    /// The client's idempotency key, or a random key if the client sent none.
     pub key: String,
     key_given: bool,
+    /// Tells a retry from a different request that reuses the key.
     fingerprint: [u8; 32],
     /// Whether the client sent `Prefer: respond-async`.
     pub respond_async: bool,
 }
 
-/// A mutation whose body is yet to be read.
+/// A mutation whose handler reads the body itself, or needs no body.
 pub struct Upload {
     pub caller: Caller,
     pub parts: Parts,
@@ -54,7 +57,7 @@ impl FromRequestParts<Api> for Upload {
 }
 
 impl Upload {
-    /// `identity` is the same for two bodies that mean the same.
+    /// `identity` goes into the fingerprint. It must be equal for equivalent bodies.
     pub fn with_body<T>(self, body: T, identity: impl Into<Value>) -> Mutation<T> {
         Mutation {
             fingerprint: fingerprint(&self.caller.api.key, &self.parts, &identity.into()),
@@ -73,9 +76,9 @@ impl<T: DeserializeOwned + Check> FromRequest<Api> for Mutation<T> {
     async fn from_request(request: Request, api: &Api) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let upload = Upload::from_request_parts(&mut parts, api).await?;
-        Query::<Nothing>::from_request_parts(&mut parts, api).await?;
-        let (body, canonical) = crate::http::body::json(&parts.headers, body).await?;
-        Ok(upload.with_body(body, canonical))
+        Query::<NoFields>::from_request_parts(&mut parts, api).await?;
+        let parsed = crate::http::body::json(&parts.headers, body).await?;
+        Ok(upload.with_body(parsed.body, parsed.canonical))
     }
 }
 
@@ -85,16 +88,14 @@ fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
     check::require(given.all(|other| other == first), "Idempotency-Key", "must be given once")?;
     let key =
         str::from_utf8(first.as_bytes()).map_err(|_| Failure::invalid("`Idempotency-Key` must be UTF-8."))?;
-    check::length(
-        "Idempotency-Key",
-        key,
-        1..=if reply::is_app_surface(parts.uri.path()) { 200 } else { 128 },
-    )?;
+    let max_length = if reply::is_app_surface(parts.uri.path()) { 200 } else { 128 };
+    check::length("Idempotency-Key", key, 1..=max_length)?;
     Ok(Some(key.into()))
 }
 
-/// This is stored, so a change here would make the retry of an earlier request a conflict. It is
-/// keyed, because a request may hold a Secret that could be guessed from a plain hash.
+/// Hashes a request. Fingerprints are stored, so changing this function would turn retries of earlier
+/// requests into conflicts. The hash is keyed, because a Secret in a request could be guessed from a plain
+/// hash.
 fn fingerprint(key: &MasterKey, parts: &Parts, body: &Value) -> [u8; 32] {
     let conditions = [IF_MATCH, IF_NONE_MATCH].map(|name| parts.headers.get(name).map(HeaderValue::as_bytes));
     let query = parts.uri.query().unwrap_or_default();
@@ -106,7 +107,7 @@ fn prefers_async(headers: &HeaderMap) -> bool {
     let lists = headers.get_all("prefer").iter().filter_map(|value| value.to_str().ok());
     lists
         .flat_map(|list| list.split([',', ';']))
-        .any(|wish| wish.trim().eq_ignore_ascii_case("respond-async"))
+        .any(|preference| preference.trim().eq_ignore_ascii_case("respond-async"))
 }
 
 impl<T> Mutation<T> {
@@ -122,9 +123,9 @@ impl<T> Mutation<T> {
         Key { scope: self.caller.scope().name(), key: &self.key, fingerprint: self.fingerprint }
     }
 
-    /// Runs `record` in one transaction with the claim on the key, unless an earlier request has
-    /// the key. Returns the receipt of whichever was recorded.
-    pub async fn once(
+    /// Claims the idempotency key and runs `record` in one transaction. If an earlier request holds the key,
+    /// skips `record` and returns the earlier receipt.
+    pub async fn record_once(
         &self,
         receipt: Receipt,
         record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
@@ -138,7 +139,8 @@ impl<T> Mutation<T> {
         Ok(earlier.unwrap_or(receipt))
     }
 
-    /// As [`Self::once`], for a change to an App or Environment that is no job, and so never waits.
+    /// Like [`Self::record_once`], with the sandbox of an App or Environment locked. For a change that needs
+    /// no job, and so never waits in the queue.
     pub async fn change(
         &self,
         owner: &str,
@@ -149,21 +151,22 @@ impl<T> Mutation<T> {
             let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
             Ok(record(db, &sandbox).await?)
         };
-        self.once(Receipt::of(resource, None), record).await
+        self.record_once(Receipt::of(resource, None), record).await
     }
 
-    /// As [`Self::change`], for one to the network's rules. It returns once they are enforced.
+    /// Like [`Self::change`], for a change to the network rules. Returns once the new rules are enforced.
     pub async fn change_rules(
         &self,
         owner: &str,
         resource: &impl ToString,
         record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
     ) -> Result<Receipt> {
-        let announced = async |db: &mut PgConnection, sandbox: &Sandbox| {
+        let record_and_announce = async |db: &mut PgConnection, sandbox: &Sandbox| {
             record(db, sandbox).await?;
             Rules::announce(db, sandbox).await
         };
-        let (receipt, mut backoff) = (self.change(owner, resource, announced).await?, Backoff::default());
+        let receipt = self.change(owner, resource, record_and_announce).await?;
+        let mut backoff = Backoff::default();
         let enforced = async {
             let sandbox = self.caller.sandbox(owner).await?.id;
             while !Rules::are_enforced(&mut *self.caller.db().await?, &sandbox).await? {
@@ -171,10 +174,10 @@ impl<T> Mutation<T> {
             }
             Ok(receipt)
         };
-        let late = Failure::new(
+        let timed_out = Failure::new(
             Code::RequestTimeout,
             "The change is stored, but its worker has not confirmed it. Retry with the same Idempotency-Key.",
         );
-        tokio::time::timeout(self.caller.api.settings.wait(), enforced).await.unwrap_or(Err(late.into()))
+        tokio::time::timeout(self.caller.api.settings.wait(), enforced).await.unwrap_or(Err(timed_out.into()))
     }
 }

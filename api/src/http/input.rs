@@ -13,18 +13,21 @@ use utoipa::IntoParams;
 
 use super::auth::Caller;
 use super::check::{self, Check, Checked};
-use super::parse_errors::named;
+use super::parse_errors::to_failure;
 use super::reply::{Error, Result};
 use crate::state::Api;
 
-/// The route's first or second parameter, decoded once. A wildcard takes the rest of the path.
+/// Returns the route's path parameter at `position`, counted from 0 and percent-decoded once. A wildcard
+/// takes the rest of the path.
 pub fn parameter(parts: &Parts, position: usize) -> Vec<u8> {
     let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
-    let found = route.split('/').enumerate().filter(|(_, segment)| segment.starts_with('{')).nth(position);
-    let raw = found.and_then(|(index, name)| {
-        parts.uri.path().splitn(index + if name.starts_with("{*") { 1 } else { 2 }, '/').nth(index)
-    });
-    percent_encoding::percent_decode_str(raw.unwrap_or_default()).collect()
+    let mut parameters = route.split('/').enumerate().filter(|(_, segment)| segment.starts_with('{'));
+    let Some((index, name)) = parameters.nth(position) else { return Vec::new() };
+    let path = parts.uri.path();
+    let is_wildcard = name.starts_with("{*");
+    let encoded =
+        if is_wildcard { path.splitn(index + 1, '/').nth(index) } else { path.split('/').nth(index) };
+    percent_encoding::percent_decode_str(encoded.unwrap_or_default()).collect()
 }
 
 fn text_parameter(parts: &Parts, position: usize) -> String {
@@ -32,9 +35,9 @@ fn text_parameter(parts: &Parts, position: usize) -> String {
 }
 
 /// The parameter that follows `{id}`.
-pub struct Item(pub String);
+pub struct ItemId(pub String);
 
-impl FromRequestParts<Api> for Item {
+impl FromRequestParts<Api> for ItemId {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
@@ -42,7 +45,7 @@ impl FromRequestParts<Api> for Item {
     }
 }
 
-/// The `{id}` of the path. One that is malformed names nothing, like any other unknown id.
+/// The `{id}` of the path. A malformed id gets 404, like an unknown id.
 pub struct Id<T>(pub T);
 
 impl<T: FromStr<Err: ToString + Send> + Send> FromRequestParts<Api> for Id<T> {
@@ -52,6 +55,7 @@ impl<T: FromStr<Err: ToString + Send> + Send> FromRequestParts<Api> for Id<T> {
         match text_parameter(parts, 0).parse() {
             Ok(id) => Ok(Self(id)),
             Err(error) => {
+                // Authenticate first, so that a request without a valid token gets 401.
                 Caller::from_request_parts(parts, api).await?;
                 Err(Failure::new(Code::NotFound, format!("No such resource: {}.", T::Err::to_string(&error)))
                     .into())
@@ -60,6 +64,7 @@ impl<T: FromStr<Err: ToString + Send> + Send> FromRequestParts<Api> for Id<T> {
     }
 }
 
+/// A parsed and validated query string. A parameter with an empty value counts as absent.
 pub struct Query<T>(pub T);
 
 impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
@@ -67,7 +72,7 @@ impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
         let pairs = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-        // A path's NUL has an error code of its own.
+        // `path` is checked later, because a NUL in a file path has its own error code.
         for (field, value) in pairs.filter(|(field, _)| field != "path") {
             check::require(!value.contains('\0'), &field, "must not hold a NUL character")?;
         }
@@ -75,7 +80,7 @@ impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
         let given = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
         let query: T =
             serde_path_to_error::deserialize(serde_html_form::Deserializer::from_bytes(given.as_bytes()))
-                .map_err(named)?;
+                .map_err(to_failure)?;
         query.check()?;
         Ok(Self(query))
     }
@@ -84,9 +89,9 @@ impl<T: DeserializeOwned + Check> FromRequestParts<Api> for Query<T> {
 /// A query or a body with no fields.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Nothing {}
+pub struct NoFields {}
 
-impl Check for Nothing {}
+impl Check for NoFields {}
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -94,11 +99,12 @@ impl Check for Nothing {}
 pub struct Paging {
     #[param(minimum = 1, maximum = 100, default = 50)]
     pub limit: Option<i64>,
-    /// The cursor that the previous page gave.
+    /// The cursor returned with the previous page.
     pub cursor: Option<String>,
 }
 
 impl Paging {
+    /// The `seq` that the page starts below, or `None` if the cursor is malformed.
     fn before(&self) -> Option<i64> {
         self.cursor.as_deref().map_or(Some(i64::MAX), |cursor| cursor.parse().ok())
     }
@@ -119,7 +125,7 @@ impl Check for Paging {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// Seconds to wait for the end. The answer comes as soon as it has.
+    /// The most seconds to wait for the job or Run to end. The response is sent as soon as it ends.
     #[param(minimum = 0, maximum = 60)]
     wait: Option<i64>,
 }

@@ -1,10 +1,10 @@
-//! Says what is wrong with a request in the words of JSON. The parsers speak of Rust's types.
+//! Rewords parse errors in JSON's terms. The parsers' own messages name Rust types.
 
 use std::fmt::Display;
 
 use berm_types::failure::Failure;
 
-/// Whole messages of Rust's own parsers, which a query's values meet.
+/// Messages from Rust's standard parsers, which query values go through, and their replacements.
 const PARSE_ERRORS: [(&str, &str); 4] = [
     ("invalid digit found in string", "expected a whole number in this field's range"),
     ("number too large to fit in target type", "the number is too large"),
@@ -12,8 +12,8 @@ const PARSE_ERRORS: [(&str, &str); 4] = [
     ("provided string was not `true` or `false`", "expected `true` or `false`"),
 ];
 
-/// Names the field that the error is in.
-pub fn named<E: Display>(error: serde_path_to_error::Error<E>) -> Failure {
+/// Converts a parse error to a failure that names the invalid field.
+pub fn to_failure<E: Display>(error: serde_path_to_error::Error<E>) -> Failure {
     let cause = in_plain_words(&error.inner().to_string());
     match error.path().to_string().as_str() {
         "." => Failure::invalid(format!("The request is not valid: {cause}.")),
@@ -22,12 +22,12 @@ pub fn named<E: Display>(error: serde_path_to_error::Error<E>) -> Failure {
 }
 
 fn in_plain_words(message: &str) -> String {
-    // The position is in a copy of the body, and the field's name serves better.
+    // Drop the line and column, which refer to a rewritten copy of the body. The field's name is more useful.
     let message = message.rsplit_once(" at line ").map_or(message, |(message, _)| message);
     if let Some((_, plain)) = PARSE_ERRORS.iter().find(|(error, _)| *error == message) {
         return (*plain).into();
     }
-    // What was found may quote the client, so the last "expected" is the parser's.
+    // The message may quote the client's input, so split at the last "expected", which is the parser's.
     let Some((found, expected)) = message.rsplit_once(", expected ") else {
         return if message == "expected value" { "expected a string".into() } else { message.into() };
     };

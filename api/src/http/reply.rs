@@ -1,4 +1,5 @@
-//! The envelopes of both surfaces, and what every request gets: an id, a log line and metrics.
+//! Response envelopes for `/api` and `/v1`, and the middleware that gives each request an id, a log line and
+//! metrics.
 
 use std::time::Instant;
 
@@ -18,7 +19,8 @@ use tracing::Instrument;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A [`Failure`] goes to the client as it is. Anything else is logged, and shown as its kind.
+/// A [`Failure`] is sent to the client unchanged. Any other error is logged, and the client gets a generic
+/// code.
 pub struct Error(pub anyhow::Error);
 
 impl<E: Into<anyhow::Error>> From<E> for Error {
@@ -51,7 +53,7 @@ impl IntoResponse for Error {
         let failure = self.into_failure();
         let status =
             StatusCode::from_u16(failure.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        // `observe` writes the body, because it knows the surface and the request's id.
+        // `observe` writes the body, because it knows the request's id and which envelope the route uses.
         (status, axum::Extension(failure)).into_response()
     }
 }
@@ -68,22 +70,26 @@ pub fn results<T>(page: Page<T>) -> Json<Results<T>> {
     Json(Results { results: page.items, has_more: page.next.is_some(), next_cursor: page.next })
 }
 
+/// Whether the path is under `/api`, whose conventions differ from those of `/v1`.
 pub fn is_app_surface(path: &str) -> bool {
     path.split('/').nth(1) == Some("api")
 }
 
+/// Middleware that assigns the request id, writes error bodies, logs and records metrics.
 pub async fn observe(request: Request, next: Next) -> Response {
-    let (id, began) = (RequestId::random(), Instant::now());
-    let (method, path) = (request.method().clone(), request.uri().path().to_owned());
+    let id = RequestId::random();
+    let began = Instant::now();
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
     let route = request.extensions().get::<MatchedPath>().map_or("unknown", MatchedPath::as_str).to_owned();
     let span = tracing::info_span!("request", %id);
     let mut response = next.run(request).instrument(span.clone()).await;
 
     if let Some(failure) = response.extensions_mut().remove::<Failure>() {
-        response = envelop(response, failure, id.clone(), is_app_surface(&path));
+        response = with_error_body(response, failure, id.clone(), &path);
     }
     response.headers_mut().extend(HeaderValue::from_str(id.as_str()).map(|id| (REQUEST_ID, id)));
-    // A sandbox's files and output must never be taken for a page.
+    // A browser must never render a sandbox's files or output as a page.
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     if response.body().size_hint().exact().is_none() {
         ask_not_to_buffer(&mut response);
@@ -105,11 +111,11 @@ pub fn ask_not_to_buffer(response: &mut Response) {
 
 const REQUEST_ID: axum::http::HeaderName = axum::http::HeaderName::from_static("request-id");
 
-fn envelop(
+fn with_error_body(
     response: Response,
     Failure { code, message, detail }: Failure,
     request_id: RequestId,
-    app: bool,
+    path: &str,
 ) -> Response {
     let (mut parts, _) = response.into_parts();
     parts.headers.remove(CONTENT_LENGTH);
@@ -121,9 +127,11 @@ fn envelop(
         | Code::ExecutionUnavailable => Some((RETRY_AFTER, 5.into())),
         _ => None,
     });
-    match app {
-        true => (parts, Json(ApiError { error: ApiErrorBody { code, message, request_id, detail } }))
-            .into_response(),
-        false => (parts, Json(V1Error { error: V1ErrorBody { code, message, request_id } })).into_response(),
+    if is_app_surface(path) {
+        let error = ApiErrorBody { code, message, request_id, detail };
+        (parts, Json(ApiError { error })).into_response()
+    } else {
+        let error = V1ErrorBody { code, message, request_id };
+        (parts, Json(V1Error { error })).into_response()
     }
 }

@@ -1,5 +1,5 @@
-//! Ends what a token has open once the token is revoked: requests that wait, streams, terminals and the
-//! traffic of its preview links. Each asks Postgres by itself, so this holds on every API process.
+//! Closes a revoked token's waiting requests, streams, terminals and preview traffic. Each request polls
+//! Postgres itself, so revocation works across API processes.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -21,7 +21,7 @@ use super::reply::Error;
 
 const CHECK_EVERY: Duration = Duration::from_secs(2);
 
-/// Belongs to one request. Its token is watched for as long as a clone of this lives.
+/// Watches one request's token for as long as any clone of this value lives.
 #[derive(Clone, Default)]
 pub struct Revocation {
     revoked: CancellationToken,
@@ -39,7 +39,7 @@ impl Revocation {
         let watching = async move {
             loop {
                 tokio::time::sleep(CHECK_EVERY).await;
-                // While Postgres is away, nothing can be revoked either.
+                // Errors are ignored: nothing can be revoked while Postgres is unreachable.
                 if let Ok(false) = tokens::exists(&pool, &token).await {
                     return revoked.cancel();
                 }
@@ -48,30 +48,32 @@ impl Revocation {
         self.watcher.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(watching)));
     }
 
-    pub async fn happened(&self) {
+    /// Resolves when the token is revoked.
+    pub async fn revoked(&self) {
         self.revoked.cancelled().await;
     }
 
-    /// Gives up `work` if the token is revoked first.
+    /// Runs `work`, and drops it if the token is revoked first.
     pub async fn guard<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
         tokio::select! {
             biased;
-            () = self.happened() => Err(failure()),
+            () = self.revoked() => Err(failure()),
             done = work => Ok(done),
         }
     }
 
-    /// Breaks the body off with an error, so that no client takes it for whole.
+    /// Aborts the body with an error on revocation, so that a client cannot mistake it for complete.
     pub fn guard_body(self, body: Body) -> Body {
-        let pieces = stream::try_unfold((self, body.into_data_stream()), async |(revocation, mut pieces)| {
-            let piece = revocation.guard(pieces.next()).await?.transpose()?;
-            anyhow::Ok(piece.map(|piece| (piece, (revocation, pieces))))
+        let chunks = stream::try_unfold((self, body.into_data_stream()), async |(revocation, mut chunks)| {
+            let chunk = revocation.guard(chunks.next()).await?.transpose()?;
+            anyhow::Ok(chunk.map(|chunk| (chunk, (revocation, chunks))))
         });
-        Body::from_stream(pieces)
+        Body::from_stream(chunks)
     }
 }
 
-/// Middleware. [`crate::http::auth::Caller`] starts the watch.
+/// Middleware that ends a request when its token is revoked. Extracting [`crate::http::auth::Caller`] starts
+/// the watch.
 pub async fn enforce(mut request: Request, next: Next) -> Response {
     let revocation = Revocation::default();
     request.extensions_mut().insert(revocation.clone());

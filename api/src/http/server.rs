@@ -1,4 +1,4 @@
-//! Takes connections. axum's own loop would wait for a request's head for ever.
+//! The accept loop. It replaces axum's, which has no timeout for reading request headers.
 
 use std::time::Duration;
 
@@ -14,11 +14,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_layer::Layer;
 
-/// It also ends a connection that is idle, so it is longer than clients and load balancers keep one: up to
-/// 600 s. Otherwise they could send a request into a connection that is just closing.
-const HEAD_LIMIT: Duration = Duration::from_secs(620);
-/// For the requests that are under way at a shutdown.
-const FINISH_LIMIT: Duration = Duration::from_secs(5);
+/// This timeout also closes idle connections, so it exceeds the 600 s for which clients and load balancers
+/// may keep them. Otherwise they could send a request on a connection that is closing.
+const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(620);
+/// How long requests in flight may take to finish at shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 pub async fn serve(mut listener: TcpListener, router: Router, shutdown: &CancellationToken) {
     let connections = TaskTracker::new();
@@ -27,7 +27,7 @@ pub async fn serve(mut listener: TcpListener, router: Router, shutdown: &Cancell
         keep_alive(&stream).ok();
         let service = TowerToHyperService::new(Extension(ConnectInfo(peer)).layer(router.clone()));
         let mut builder = Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEAD_LIMIT);
+        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
         let mut connection =
             Box::pin(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
         let shutdown = shutdown.clone();
@@ -40,5 +40,5 @@ pub async fn serve(mut listener: TcpListener, router: Router, shutdown: &Cancell
     }
     drop(listener);
     connections.close();
-    tokio::time::timeout(FINISH_LIMIT, connections.wait()).await.ok();
+    tokio::time::timeout(SHUTDOWN_GRACE, connections.wait()).await.ok();
 }

@@ -1,4 +1,4 @@
-//! What must hold for a job to be accepted.
+//! The checks that a job must pass to be accepted.
 
 use anyhow::{Result, bail};
 use berm_core::accounts::usage;
@@ -11,13 +11,20 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
 use sqlx::PgConnection;
 
-/// Records a job. If the client `waits`, one that could not be served soon is refused instead.
+/// Whether the client holds its request open until the job ends.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Client {
+    Waits,
+    DoesNotWait,
+}
+
+/// Records a job. If the client waits, a job that could not be served soon is refused instead.
 pub async fn submit(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     id: &JobId,
     work: &Work,
-    waits: bool,
+    client: Client,
 ) -> Result<()> {
     if sandbox.spec.profile == Profile::Environment && !matches!(work, Work::Delete | Work::Stop { .. }) {
         environments::require_usable(db, sandbox).await?;
@@ -25,7 +32,8 @@ pub async fn submit(
     if matches!(work, Work::Fork(_) | Work::Run { .. }) {
         usage::require_credit(db, &sandbox.account_id).await?;
     }
-    if submit::submit(db, sandbox, id, work).await? == Submitted::Finished || !waits {
+    let submitted = submit::submit(db, sandbox, id, work).await?;
+    if submitted == Submitted::Finished || client == Client::DoesNotWait {
         return Ok(());
     }
     if !workers::any_live(db, sandbox).await? {
@@ -38,7 +46,7 @@ pub async fn submit(
     if matches!(work, Work::Start { .. }) { Ok(()) } else { require_retry_due(sandbox) }
 }
 
-/// A sandbox that failed to start is left alone for a while.
+/// After a failed start, returns that start's error until the backoff has passed.
 pub fn require_retry_due(sandbox: &Sandbox) -> Result<()> {
     match &sandbox.error {
         Some(error) if error.retry_at > chrono::Utc::now() => bail!(Failure::new(error.code, &error.message)),

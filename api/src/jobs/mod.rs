@@ -1,6 +1,6 @@
-//! Submitting a job, waiting for it and showing its outcome.
+//! Submitting a job, waiting for it and rendering its outcome.
 
 pub mod admission;
-pub mod answers;
 pub mod render;
+pub mod respond;
 pub mod waiting;

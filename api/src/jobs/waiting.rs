@@ -12,21 +12,28 @@ use tokio::time::Instant;
 use crate::http::auth::Caller;
 use crate::state::Api;
 
-/// The job once it has ended, or as it is when `limit` has passed or this process is ending.
+/// Returns the job once it has ended. Returns it unfinished if `limit` passes or this process shuts down.
 pub async fn until_ended(caller: &Caller, id: &JobId, limit: Duration) -> Result<JobReport> {
-    in_scope(&caller.api, caller.scope(), id, limit).await
+    until_ended_in_scope(&caller.api, caller.scope(), id, limit).await
 }
 
-pub async fn in_scope(api: &Api, scope: &Scope, id: &JobId, limit: Duration) -> Result<JobReport> {
+/// Like [`until_ended`], for a request that has no [`Caller`].
+pub async fn until_ended_in_scope(
+    api: &Api,
+    scope: &Scope,
+    id: &JobId,
+    limit: Duration,
+) -> Result<JobReport> {
     let deadline = Instant::now() + limit;
-    let mut waiter = api.waiters.join(id.as_str());
+    let mut waiter = api.waiters.subscribe(id.as_str());
     loop {
-        let last = Instant::now() >= deadline || api.shutdown.is_cancelled();
-        match async { reports::get(&mut *api.pool.acquire().await?, scope, id).await }.await {
-            Ok(job) if job.finished_at.is_none() && !last => {}
-            Err(error) if db::is_transient(&error) && !last => {}
+        let is_last_try = Instant::now() >= deadline || api.shutdown.is_cancelled();
+        let read = async { reports::get(&mut *api.pool.acquire().await?, scope, id).await };
+        match read.await {
+            Ok(job) if job.finished_at.is_none() && !is_last_try => {}
+            Err(error) if db::is_transient(&error) && !is_last_try => {}
             result => return result,
         }
-        waiter.pause(deadline - Instant::now()).await;
+        waiter.wait(deadline - Instant::now()).await;
     }
 }

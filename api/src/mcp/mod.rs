@@ -1,6 +1,7 @@
-//! MCP at `/mcp`. A tool call is made into a request to the API's own routes, under the caller's token.
-//! There are no sessions, so any API process answers any call.
+//! The MCP server at `/mcp`. Each tool call becomes a request to the API's own routes, with the caller's
+//! token. There are no sessions, so any API process can serve any call.
 
+mod catalog;
 mod results;
 mod tools;
 
@@ -28,7 +29,7 @@ use crate::http::auth::Caller;
 use crate::state::Api;
 
 const REQUEST_LIMIT: usize = 8 << 20;
-/// Clients give up on a call after a minute.
+/// How long `create_run` waits for its Run. MCP clients time out after a minute.
 const RUN_WAIT_SECONDS: u32 = 50;
 
 const INSTRUCTIONS: &str = "berm runs Linux sandboxes. An App (app_…) is a Git workspace in /app that takes \
@@ -42,10 +43,10 @@ struct Server {
     tools: Arc<[Tool]>,
 }
 
-/// `document` describes `routes`.
+/// `document` is the OpenAPI document for `routes`.
 pub fn route(routes: Router, document: &Value) -> anyhow::Result<MethodRouter<Api>> {
     let server = Server { routes, tools: tools::all(document)?.into() };
-    // No page can make a browser send the token, so any `Host` and `Origin` are safe.
+    // A web page cannot make a browser send the token, so any `Host` and `Origin` are safe.
     let config = StreamableHttpServerConfig::default()
         .disable_allowed_hosts()
         .with_legacy_session_mode(false)
@@ -60,12 +61,13 @@ pub fn route(routes: Router, document: &Value) -> anyhow::Result<MethodRouter<Ap
 }
 
 impl Server {
-    async fn ask(&self, caller: &Parts, mut request: Request) -> anyhow::Result<CallToolResult> {
+    /// Sends a request to the API's routes, with the caller's `Authorization` header.
+    async fn send(&self, caller: &Parts, mut request: Request) -> anyhow::Result<CallToolResult> {
         request
             .headers_mut()
             .extend(caller.headers.get(AUTHORIZATION).map(|token| (AUTHORIZATION, token.clone())));
         let Ok(response) = self.routes.clone().call(request).await;
-        results::of(response).await
+        results::from_response(response).await
     }
 
     async fn call(
@@ -74,13 +76,13 @@ impl Server {
         tool: &Tool,
         call: CallToolRequestParams,
     ) -> anyhow::Result<CallToolResult> {
-        let result = self.ask(caller, tool.request(call.arguments.unwrap_or_default())?).await?;
+        let result = self.send(caller, tool.request(call.arguments.unwrap_or_default())?).await?;
         match result.structured_content.as_ref().and_then(|run| run["id"].as_str()) {
-            Some(id) if tool.listed.name == "create_run" => {
+            Some(id) if tool.definition.name == "create_run" => {
                 let wait =
                     Request::get(format!("/v1/runs/{id}?wait={RUN_WAIT_SECONDS}")).body(Body::empty())?;
-                // The Run is accepted, so its id must reach the caller in any case.
-                let waited = self.ask(caller, wait).await.ok();
+                // The Run was accepted, so the caller must get its id even if the wait fails.
+                let waited = self.send(caller, wait).await.ok();
                 Ok(waited.filter(|waited| waited.is_error != Some(true)).unwrap_or(result))
             }
             _ => Ok(result),
@@ -100,7 +102,7 @@ impl ServerHandler for Server {
         _: Option<PaginatedRequestParams>,
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        Ok(ListToolsResult::with_all_items(self.tools.iter().map(|tool| tool.listed.clone()).collect()))
+        Ok(ListToolsResult::with_all_items(self.tools.iter().map(|tool| tool.definition.clone()).collect()))
     }
 
     async fn call_tool(
@@ -108,15 +110,15 @@ impl ServerHandler for Server {
         call: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let tool = self.tools.iter().find(|tool| tool.listed.name == call.name);
+        let tool = self.tools.iter().find(|tool| tool.definition.name == call.name);
         let tool =
             tool.ok_or_else(|| ErrorData::invalid_params(format!("No such tool: {:.100}", call.name), None))?;
         let caller = context
             .extensions
             .get()
             .ok_or_else(|| ErrorData::internal_error("The call came without HTTP.", None))?;
-        let refusal =
+        let to_error_result =
             |error: anyhow::Error| CallToolResult::error(vec![ContentBlock::text(error.to_string())]);
-        Ok(self.call(caller, tool, call).await.unwrap_or_else(refusal).into())
+        Ok(self.call(caller, tool, call).await.unwrap_or_else(to_error_result).into())
     }
 }

@@ -1,4 +1,4 @@
-//! A route's answer as a tool's result, of a size that a model can take.
+//! Converts a route's response to a tool result that is small enough for a model.
 
 use std::collections::VecDeque;
 
@@ -10,21 +10,21 @@ use futures::TryStreamExt;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::Value;
 
-const ANSWER_LIMIT: usize = 32 << 20;
+const RESPONSE_LIMIT: usize = 32 << 20;
 const RESULT_LIMIT: usize = 2 << 20;
-/// Of a long output or patch, so much of each end is given.
+/// How much of the start and of the end of a long output or patch is kept.
 const END_BYTES: usize = 32 << 10;
 const TOO_LONG: &str = "The result broke off, or is over 2 MiB. Operation for less, or use the HTTP API.";
 
-pub async fn of(response: Response) -> Result<CallToolResult> {
+pub async fn from_response(response: Response) -> Result<CallToolResult> {
     let (head, body) = response.into_parts();
     if head.headers.get(CONTENT_TYPE).is_none_or(|media_type| media_type != "application/json") {
-        return Ok(CallToolResult::success(vec![ContentBlock::text(both_ends(body).await?)]));
+        return Ok(CallToolResult::success(vec![ContentBlock::text(truncate_middle(body).await?)]));
     }
     let mut body: Value =
-        serde_json::from_slice(&to_bytes(body, ANSWER_LIMIT).await.map_err(|_| anyhow!(TOO_LONG))?)?;
+        serde_json::from_slice(&to_bytes(body, RESPONSE_LIMIT).await.map_err(|_| anyhow!(TOO_LONG))?)?;
     match body.get_mut("data") {
-        // The rows of Runs would each have these, whole.
+        // In a list of Runs, drop each Run's output and diff, which are large.
         Some(Value::Array(rows)) => rows
             .iter_mut()
             .filter_map(Value::as_object_mut)
@@ -40,14 +40,19 @@ pub async fn of(response: Response) -> Result<CallToolResult> {
     })
 }
 
-async fn both_ends(body: Body) -> Result<String> {
-    let (mut pieces, mut start, mut end, mut left_out) =
-        (body.into_data_stream(), Vec::new(), VecDeque::<u8>::new(), 0);
-    while let Some(piece) = pieces.try_next().await? {
-        let (first, rest) = piece.split_at(piece.len().min(END_BYTES - start.len()));
+/// Reads a text body. If it is long, a note replaces its middle.
+async fn truncate_middle(body: Body) -> Result<String> {
+    let mut chunks = body.into_data_stream();
+    let mut start = Vec::new();
+    let mut end = VecDeque::<u8>::new();
+    let mut left_out = 0;
+    while let Some(chunk) = chunks.try_next().await? {
+        let (first, rest) = chunk.split_at(chunk.len().min(END_BYTES - start.len()));
         start.extend(first);
         end.extend(rest);
-        left_out += end.drain(..end.len().saturating_sub(END_BYTES)).len();
+        let excess = end.len().saturating_sub(END_BYTES);
+        end.drain(..excess);
+        left_out += excess;
     }
     if left_out > 0 {
         start.extend(

@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Item, Paging, Query};
+use crate::http::input::{Id, ItemId, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -53,7 +53,7 @@ async fn list_checkpoints(
 )]
 async fn delete_checkpoint(
     Id(id): Id<EnvironmentId>,
-    Item(checkpoint): Item,
+    ItemId(checkpoint): ItemId,
     request: Mutation,
 ) -> Result<Response> {
     let receipt = request
@@ -61,7 +61,7 @@ async fn delete_checkpoint(
             checkpoints::delete(db, sandbox, &checkpoint).await
         })
         .await?;
-    Ok(request.deleted(&receipt).await)
+    Ok(request.respond_deleted(&receipt).await)
 }
 
 impl Check for NewRollback {
@@ -70,7 +70,7 @@ impl Check for NewRollback {
     }
 }
 
-/// Checkpoint the present files, end all processes, and go back to an earlier checkpoint
+/// Checkpoint the current files, end all processes, and restore an earlier checkpoint
 #[utoipa::path(
     post, path = "/v1/environments/{id}/rollbacks", tag = "Environments", request_body = NewRollback,
     responses((status = 200, body = Data<Environment>))

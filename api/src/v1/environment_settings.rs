@@ -1,4 +1,4 @@
-//! The parts of an Environment that can be changed. No change waits for a job.
+//! An Environment's mutable settings. Changing them never waits for a job.
 
 use axum::response::Response;
 use berm_core::environments::{self, Changes};
@@ -58,10 +58,10 @@ async fn change_environment(
     let receipt = request
         .change(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
         .await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }
 
-/// Replace an Environment's network policy, and answer once it is enforced
+/// Replace an Environment's network policy, and respond once it is enforced
 #[utoipa::path(
     put, path = "/v1/environments/{id}/network-policy", tag = "Environments", request_body = NetworkPolicy,
     responses((status = 200, body = Data<Environment>))
@@ -74,7 +74,7 @@ async fn replace_network_policy(
     let receipt = request
         .change_rules(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
         .await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }
 
 impl Check for NewLabels {
@@ -96,5 +96,5 @@ async fn replace_labels(Id(id): Id<EnvironmentId>, request: Mutation<NewLabels>)
             environments::replace_labels(db, sandbox, labels, *labels_revision).await
         })
         .await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }

@@ -21,7 +21,7 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::specs;
 use crate::state::Routes;
@@ -65,9 +65,9 @@ impl Check for Repository {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
 struct EnvironmentQuery {
-    /// The whole name, which several may have.
+    /// An exact name. Several Environments can share a name.
     name: Option<String>,
-    /// `key=value`. If it is repeated, all must match.
+    /// A label as `key=value`. If given several times, all must match.
     #[serde(default)]
     #[param(required = false)]
     label: Vec<String>,
@@ -93,11 +93,11 @@ impl Check for EnvironmentQuery {
 }
 
 fn with_defaults(wanted: WantedResources) -> Resources {
-    let usual = Profile::Environment.default_resources();
+    let defaults = Profile::Environment.default_resources();
     Resources {
-        cpus: wanted.cpus.unwrap_or(usual.cpus),
-        memory_mib: wanted.memory_mib.unwrap_or(usual.memory_mib),
-        disk_mib: wanted.disk_mib.unwrap_or(usual.disk_mib),
+        cpus: wanted.cpus.unwrap_or(defaults.cpus),
+        memory_mib: wanted.memory_mib.unwrap_or(defaults.memory_mib),
+        disk_mib: wanted.disk_mib.unwrap_or(defaults.disk_mib),
     }
 }
 
@@ -112,15 +112,22 @@ pub async fn read(caller: &Caller, id: &EnvironmentId) -> Result<Json<Data<Envir
 /// Create an Environment
 #[utoipa::path(
     post, path = "/v1/environments", tag = "Environments", request_body = NewEnvironment,
-    responses((status = 201, description = "It is `updating` until its initial checkpoint is ready.", body = Data<Environment>))
+    responses((status = 201, description = "The Environment is `updating` until its initial checkpoint is ready.", body = Data<Environment>))
 )]
 async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Response> {
-    let (caller, body, id, job) = (&request.caller, &request.body, EnvironmentId::random(), JobId::random());
+    let caller = &request.caller;
+    let body = &request.body;
+    let id = EnvironmentId::random();
+    let job = JobId::random();
     let record = async |db: &mut PgConnection| {
-        let (account, own_project) = (&caller.scope().account_id, caller.scope().narrowed_to());
+        let account = &caller.scope().account_id;
+        let own_project = caller.scope().narrowed_to();
         let project_id = match body.project_id.as_ref().or(own_project.as_ref()) {
             Some(project) => Some(projects::get(db, caller.scope(), project).await?.id),
-            None => caller.whole_account("or for a Project makes Environments").map(|_| None)?,
+            None => {
+                caller.require_account_scope("or for a Project makes Environments")?;
+                None
+            }
         };
         let resources = with_defaults(body.resources.unwrap_or_default());
         let spec =
@@ -146,9 +153,9 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
         submit::submit(db, &sandbox, &job, &Work::Initialize).await?;
         Ok(())
     };
-    let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;
+    let receipt = request.record_once(Receipt::of(&id, Some(&job)), record).await?;
     let created = async { Ok((StatusCode::CREATED, read(caller, &receipt.resource()?).await?)) };
-    Ok(request.answer(&receipt, created).await)
+    Ok(request.respond(&receipt, created).await)
 }
 
 /// List Environments
@@ -181,12 +188,12 @@ async fn list_environments(
 async fn get_environment(
     caller: Caller,
     Id(id): Id<EnvironmentId>,
-    _: Query<Nothing>,
+    _: Query<NoFields>,
 ) -> Result<Json<Data<Environment>>> {
     read(&caller, &id).await
 }
 
-/// Delete an Environment and its Runs. Its forks are not harmed
+/// Delete an Environment and its Runs. Its forks are unaffected
 #[utoipa::path(delete, path = "/v1/environments/{id}", tag = "Environments", responses((status = 200, body = Data<Deleted>)))]
 async fn delete_environment(Id(id): Id<EnvironmentId>, request: Mutation) -> Result<Response> {
     request.submit(id.as_str(), Work::Delete).await

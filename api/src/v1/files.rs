@@ -1,3 +1,5 @@
+//! The routes for an Environment's files. [`crate::files`] implements them.
+
 use axum::Json;
 use axum::body::Body;
 use axum::http::HeaderMap;
@@ -7,10 +9,10 @@ use berm_types::files::{Edited, EnvironmentFile, Imported, ListedEnvironmentFile
 use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
-use crate::files::FilePath;
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
 use crate::files::write::{self, EditQuery, ImportQuery};
+use crate::files::{FilePath, PathRules};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
@@ -25,14 +27,14 @@ pub fn routes() -> Routes {
         .routes(routes!(export_environment_files, import_environment_files))
 }
 
-/// List or search files, less those that Git ignores
+/// List or search files, except those that Git ignores
 #[utoipa::path(get, path = "/v1/environments/{id}/files", tag = "Environments", params(FileQuery), responses((status = 200, body = List<ListedEnvironmentFile>)))]
 async fn list_environment_files(
     caller: Caller,
     Id(id): Id<EnvironmentId>,
     Query(query): Query<FileQuery>,
 ) -> Result<Json<List<ListedEnvironmentFile>>> {
-    Ok(reply::list(list::list(&caller, id.as_str(), false, query).await?.map(Into::into)))
+    Ok(reply::list(list::list(&caller, id.as_str(), PathRules::Environment, query).await?.map(Into::into)))
 }
 
 /// Read a file, as JSON or as raw bytes
@@ -47,7 +49,7 @@ async fn read_environment_file(
     Query(query): Query<ReadQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
-    read::read(&caller, id.as_str(), (path, query, headers), |text| reply::data(EnvironmentFile::from(text)))
+    read::read(&caller, id.as_str(), path, query, headers, |text| reply::data(EnvironmentFile::from(text)))
         .await
 }
 
@@ -68,7 +70,7 @@ async fn write_environment_file(
     write::write(upload, id.as_str(), path, query, body).await
 }
 
-/// Delete a file, and the folders that this leaves empty
+/// Delete a file, and any folders left empty
 #[utoipa::path(
     delete, path = "/v1/environments/{id}/files/{*path}", tag = "Environments", params(EditQuery, ("If-Match" = Option<String>, Header)),
     responses((status = 200, body = Data<Edited>))
@@ -89,10 +91,10 @@ async fn export_environment_files(
     Id(id): Id<EnvironmentId>,
     Query(query): Query<ExportQuery>,
 ) -> Result<Response> {
-    read::export(&caller, id.as_str(), false, query).await
+    read::export(&caller, id.as_str(), PathRules::Environment, query).await
 }
 
-/// Merge in a tar archive: plain, gzip or zstd
+/// Import a tar archive (plain, gzip or zstd) into the working folder
 #[utoipa::path(
     put, path = "/v1/environments/{id}/archive", tag = "Environments", params(ImportQuery),
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = Data<Imported>))

@@ -27,7 +27,7 @@ impl Check for NewFork {
 /// Fork an Environment that has no Run or checkpoint pending
 #[utoipa::path(
     post, path = "/v1/environments/{id}/forks", tag = "Environments", request_body = NewFork,
-    responses((status = 201, description = "The child, once its files are fixed.", body = Data<Environment>))
+    responses((status = 201, description = "The new Environment, once its initial files are recorded.", body = Data<Environment>))
 )]
 async fn fork_environment(Id(id): Id<EnvironmentId>, request: Mutation<NewFork>) -> Result<Response> {
     request.require_key()?;

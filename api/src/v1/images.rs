@@ -1,4 +1,4 @@
-//! Images belong to the whole installation. Every token sees them, and an operator's changes them.
+//! Images belong to the whole installation. Any token can read them, and only an operator's can change them.
 
 use std::time::Duration;
 
@@ -17,10 +17,10 @@ use sqlx::PgConnection;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
-use crate::http::body::Pieces;
+use crate::http::body::BodyReader;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::{Mutation, Upload};
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::openapi::Binary;
 use crate::state::Routes;
@@ -51,7 +51,7 @@ async fn read(caller: &Caller, name: &ImageName) -> Result<Json<Data<Image>>> {
     Ok(reply::data(images::get(&mut *caller.db().await?, name).await?))
 }
 
-/// Records the image's job, and answers with its outcome or, if the client will not wait, with the job.
+/// Records the image's job. Responds with its outcome, or with the job itself if the client will not wait.
 async fn submit<T>(
     request: &Mutation<T>,
     job: &JobId,
@@ -64,19 +64,19 @@ async fn submit<T>(
     let record = async |db: &mut PgConnection| {
         Ok(image_jobs::submit(db, &caller.scope().account_id, job, &work).await?)
     };
-    let receipt = request.once(Receipt::of(&work.name, Some(job)), record).await;
+    let receipt = request.record_once(Receipt::of(&work.name, Some(job)), record).await;
     if is_upload {
         request.delete_upload_if_unused(job, &receipt).await;
     }
     let receipt = receipt?;
     caller.api.image_job_submitted.notify_one();
 
-    // A key that was stored before images had jobs names only its image.
+    // An idempotency key stored by an older version has an image but no job.
     if receipt.job_id.is_none() {
         let created = async { Ok((StatusCode::CREATED, read(caller, &work.name).await?)) };
-        return Ok(request.answer(&receipt, created).await);
+        return Ok(request.respond(&receipt, created).await);
     }
-    Ok(request.answer_with_job(&receipt, WAIT_LIMIT).await)
+    Ok(request.respond_with_outcome(&receipt, WAIT_LIMIT).await)
 }
 
 /// Pull an image from a registry
@@ -103,17 +103,17 @@ async fn pull_image(request: Mutation<Pull>) -> Result<Response> {
 async fn import_image(
     Id(name): Id<String>,
     upload: Upload,
-    _: Query<Nothing>,
+    _: Query<NoFields>,
     body: Body,
 ) -> Result<Response> {
     upload.caller.require_operator("changes images")?;
     let name: ImageName =
         name.parse().map_err(|error| Failure::invalid(format!("`name` is not valid: {error}.")))?;
     let limit = upload.caller.api.settings.images.image_limit_mib << 20;
-    let mut pieces = Pieces::new(&upload.parts.headers, body, limit, Code::PayloadTooLarge)?;
+    let mut reader = BodyReader::new(&upload.parts.headers, body, limit, Code::PayloadTooLarge)?;
     let job = JobId::random();
-    crate::files::write::store(&upload, &job, &mut pieces).await?;
-    submit(&upload.with_body((), pieces.digest()), &job, name, ImageSource::Upload).await
+    crate::files::write::store(&upload, &job, &mut reader).await?;
+    submit(&upload.with_body((), reader.digest()), &job, name, ImageSource::Upload).await
 }
 
 /// List images
@@ -127,11 +127,11 @@ async fn list_images(caller: Caller, Query(paging): Query<Paging>) -> Result<Jso
     get, path = "/v1/images/{name}", tag = "Images",
     responses((status = 200, body = Data<Image>))
 )]
-async fn get_image(caller: Caller, Id(name): Id<ImageName>, _: Query<Nothing>) -> Result<Json<Data<Image>>> {
+async fn get_image(caller: Caller, Id(name): Id<ImageName>, _: Query<NoFields>) -> Result<Json<Data<Image>>> {
     read(&caller, &name).await
 }
 
-/// Delete an image's name. Sandboxes that were made from it keep it
+/// Delete an image's name. Existing sandboxes keep the image
 #[utoipa::path(
     delete, path = "/v1/images/{name}", tag = "Images",
     responses((status = 200, body = Data<Deleted>))
@@ -139,5 +139,6 @@ async fn get_image(caller: Caller, Id(name): Id<ImageName>, _: Query<Nothing>) -
 async fn delete_image(Id(name): Id<ImageName>, request: Mutation) -> Result<Response> {
     request.caller.require_operator("changes images")?;
     let record = async |db: &mut PgConnection| Ok(images::delete(db, &name).await?);
-    Ok(request.deleted(&request.once(Receipt::of(&name, None), record).await?).await)
+    let receipt = request.record_once(Receipt::of(&name, None), record).await?;
+    Ok(request.respond_deleted(&receipt).await)
 }

@@ -22,7 +22,7 @@ use crate::http::reply::{self, Result};
 use crate::jobs::{render, waiting};
 use crate::state::Routes;
 
-/// How long a cancel waits for the job to end, so that its answer usually shows that.
+/// How long a cancel waits for the job to end, so that the response usually shows the final status.
 const CANCEL_WAIT: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Routes {
@@ -81,14 +81,14 @@ async fn get_job(caller: Caller, Id(id): Id<JobId>, Query(wait): Query<Wait>) ->
 
 pub async fn cancel(request: &Mutation, job: &JobId) -> Result<Receipt> {
     let record = async |db: &mut PgConnection| Ok(cancel::cancel(db, request.caller.scope(), job).await?);
-    let receipt = request.once(Receipt::of(job, None), record).await?;
+    let receipt = request.record_once(Receipt::of(job, None), record).await?;
     waiting::until_ended(&request.caller, job, CANCEL_WAIT).await?;
     Ok(receipt)
 }
 
-/// Cancel a job that waits, or a command, Run, preview or deployment that has started
+/// Cancel a queued job, or a running command, Run, preview or deployment
 #[utoipa::path(post, path = "/v1/jobs/{id}/cancel", tag = "Jobs", responses((status = 200, body = Data<Job>)))]
 async fn cancel_job(Id(id): Id<JobId>, request: Mutation) -> Result<Response> {
     let receipt = cancel(&request, &id).await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id, Duration::ZERO)).await)
+    Ok(request.respond(&receipt, read(&request.caller, &id, Duration::ZERO)).await)
 }

@@ -1,4 +1,4 @@
-//! The `/v1` surface: Environments, jobs, accounts, images and workers. Each resource has a file.
+//! The `/v1` routes: Environments, jobs, accounts, images and workers. Each resource has a file.
 
 pub mod checkpoints;
 pub mod connections;

@@ -12,7 +12,7 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -37,14 +37,15 @@ async fn read(caller: &Caller, id: &ProjectId) -> Result<Json<Data<Project>>> {
 /// Create a Project
 #[utoipa::path(post, path = "/v1/projects", tag = "Accounts", request_body = ProjectName, responses((status = 201, body = Data<Project>)))]
 async fn create_project(request: Mutation<ProjectName>) -> Result<Response> {
-    let (caller, id) = (&request.caller, ProjectId::random());
-    caller.whole_account("makes Projects")?;
+    let caller = &request.caller;
+    let id = ProjectId::random();
+    caller.require_account_scope("makes Projects")?;
     let record = async |db: &mut PgConnection| {
         Ok(projects::create(db, caller.scope(), &id, &request.body.name).await?)
     };
-    let receipt = request.once(Receipt::of(&id, None), record).await?;
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
     Ok(request
-        .answer(&receipt, async { Ok((StatusCode::CREATED, read(caller, &receipt.resource()?).await?)) })
+        .respond(&receipt, async { Ok((StatusCode::CREATED, read(caller, &receipt.resource()?).await?)) })
         .await)
 }
 
@@ -59,7 +60,7 @@ async fn list_projects(caller: Caller, Query(paging): Query<Paging>) -> Result<J
 async fn get_project(
     caller: Caller,
     Id(id): Id<ProjectId>,
-    _: Query<Nothing>,
+    _: Query<NoFields>,
 ) -> Result<Json<Data<Project>>> {
     read(&caller, &id).await
 }
@@ -70,14 +71,15 @@ async fn rename_project(Id(id): Id<ProjectId>, request: Mutation<ProjectName>) -
     let record = async |db: &mut PgConnection| {
         Ok(projects::rename(db, request.caller.scope(), &id, &request.body.name).await?)
     };
-    let receipt = request.once(Receipt::of(&id, None), record).await?;
-    Ok(request.answer(&receipt, read(&request.caller, &id)).await)
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
+    Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }
 
-/// Delete a Project that has no Environments, and its tokens
+/// Delete a Project and its tokens. The Project must have no Environments
 #[utoipa::path(delete, path = "/v1/projects/{id}", tag = "Accounts", responses((status = 200, body = Data<Deleted>)))]
 async fn delete_project(Id(id): Id<ProjectId>, request: Mutation) -> Result<Response> {
-    request.caller.whole_account("deletes Projects")?;
+    request.caller.require_account_scope("deletes Projects")?;
     let record = async |db: &mut PgConnection| Ok(projects::delete(db, request.caller.scope(), &id).await?);
-    Ok(request.deleted(&request.once(Receipt::of(&id, None), record).await?).await)
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
+    Ok(request.respond_deleted(&receipt).await)
 }

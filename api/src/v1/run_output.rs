@@ -1,4 +1,4 @@
-//! A Run's output, live or whole, and its patch.
+//! A Run's output, live or recorded, and its patch.
 
 use std::time::{Duration, Instant};
 
@@ -24,25 +24,27 @@ use utoipa_axum::routes;
 use super::runs::read;
 use crate::http::auth::Caller;
 use crate::http::check::Check;
-use crate::http::input::{Id, Nothing, Query};
+use crate::http::input::{Id, NoFields, Query};
 use crate::http::reply::Result;
 use crate::jobs::waiting;
 use crate::openapi::Binary;
-use crate::rpc::Answers;
+use crate::rpc::ReplyStream;
 use crate::state::Routes;
 
-/// How often a Run that is not live is looked at, and one whose worker is silent.
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// Most Runs start at once, so the looks begin this close together and grow apart.
-const FIRST_LOOK: Duration = Duration::from_millis(5);
-const DOUBT_AFTER: Duration = Duration::from_secs(5);
+/// The longest pause between polls of a Run whose output cannot be streamed from its worker.
+const LONGEST_POLL_PAUSE: Duration = Duration::from_millis(100);
+/// The first pause between polls. Most Runs start at once, so polling starts fast and slows down.
+const FIRST_POLL_PAUSE: Duration = Duration::from_millis(5);
+/// After this long without a reply from the worker, check whether the Run has ended.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(follow_run)).routes(routes!(get_run_output)).routes(routes!(get_run_diff))
 }
 
-/// Reads a Run's output from wherever that is by now: nowhere yet, its worker, or its record.
-struct Follower {
+/// Reads a Run's output from its worker while the Run is running, and from its record afterwards. Waits while
+/// the Run is queued.
+struct OutputReader {
     caller: Caller,
     sandbox: SandboxId,
     id: RunId,
@@ -53,47 +55,55 @@ struct Follower {
     began: Instant,
 }
 
+/// What a reader does when it has caught up with a Run that is still going.
+#[derive(Clone, Copy, PartialEq)]
+enum AtEnd {
+    Wait,
+    Stop,
+}
+
 enum Source {
+    /// Not located yet, or the last source has ended.
     Unknown,
-    Live(Box<Answers>),
+    Live(Box<ReplyStream>),
     Recorded(BoxStream<'static, anyhow::Result<Bytes>>),
 }
 
-impl Follower {
-    async fn new(caller: Caller, id: RunId, offset: u64, follow: bool) -> Result<Self> {
+impl OutputReader {
+    async fn new(caller: Caller, id: RunId, offset: u64, at_end: AtEnd) -> Result<Self> {
+        let follow = at_end == AtEnd::Wait;
         let sandbox = caller.sandbox(read(&caller, &id).await?.environment_id.as_str()).await?.id;
         Ok(Self { caller, sandbox, id, offset, follow, source: Source::Unknown, began: Instant::now() })
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>> {
-        let piece = loop {
+        let chunk = loop {
             match &mut self.source {
-                Source::Recorded(pieces) => break pieces.try_next().await?,
-                Source::Live(answers) => match tokio::time::timeout(DOUBT_AFTER, answers.receive()).await {
-                    Ok(Ok(Reply::Output(piece))) => break Some(piece),
+                Source::Recorded(chunks) => break chunks.try_next().await?,
+                Source::Live(replies) => match tokio::time::timeout(SILENCE_TIMEOUT, replies.receive()).await
+                {
+                    Ok(Ok(Reply::Output(chunk))) => break Some(chunk),
                     Ok(Ok(Reply::Done)) if !self.follow => break None,
+                    // The Run is quiet, but still running.
                     Err(_) if read(&self.caller, &self.id).await?.finished_at.is_none() => {}
                     _ => {
-                        waiting::until_ended(
-                            &self.caller,
-                            &read(&self.caller, &self.id).await?.job_id,
-                            LOOK_EVERY,
-                        )
-                        .await?;
+                        let job = read(&self.caller, &self.id).await?.job_id;
+                        waiting::until_ended(&self.caller, &job, LONGEST_POLL_PAUSE).await?;
                         self.source = Source::Unknown;
                     }
                 },
                 Source::Unknown => match read(&self.caller, &self.id).await? {
                     Run { status: ExecStatus::Queued, .. } if !self.follow => break None,
-                    run => self.source = self.find(&run).await?,
+                    run => self.source = self.locate(&run).await?,
                 },
             }
         };
-        self.offset += piece.as_ref().map_or(0, |piece| piece.len() as u64);
-        Ok(piece)
+        self.offset += chunk.as_ref().map_or(0, |chunk| chunk.len() as u64);
+        Ok(chunk)
     }
 
-    async fn find(&mut self, run: &Run) -> Result<Source> {
+    /// Opens the source of the output. If there is none yet, pauses briefly and returns `Source::Unknown`.
+    async fn locate(&mut self, run: &Run) -> Result<Source> {
         if run.finished_at.is_some() {
             let output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
             let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
@@ -109,13 +119,16 @@ impl Follower {
             _ => None,
         };
         if let Some(address) = address
-            && let Some(answers) =
-                Answers::from(&self.caller.api, &address, &Call { sandbox: self.sandbox.clone(), operation })
-                    .await
+            && let Some(replies) = ReplyStream::open(
+                &self.caller.api,
+                &address,
+                &Call { sandbox: self.sandbox.clone(), operation },
+            )
+            .await
         {
-            return Ok(Source::Live(answers.into()));
+            return Ok(Source::Live(replies.into()));
         }
-        tokio::time::sleep((self.began.elapsed() / 16).clamp(FIRST_LOOK, LOOK_EVERY)).await;
+        tokio::time::sleep((self.began.elapsed() / 16).clamp(FIRST_POLL_PAUSE, LONGEST_POLL_PAUSE)).await;
         Ok(Source::Unknown)
     }
 }
@@ -123,36 +136,48 @@ impl Follower {
 /// One server-sent event.
 #[derive(ToSchema)]
 struct RunEvent {
-    /// The offset in the output at which it ends.
+    /// The byte offset in the output at which this event ends.
     id: String,
     /// `output` or `end`.
     event: &'static str,
-    /// JSON.
+    /// The event's payload, as JSON.
     data: String,
 }
 
-/// Turns output into events that end between characters, and then the settled Run into a last one.
-async fn next_event(
-    (mut follower, mut held): (Follower, Vec<u8>),
-) -> Result<(RunEvent, Option<(Follower, Vec<u8>)>)> {
-    loop {
-        let piece = follower.next().await?;
-        held.extend(piece.iter().flatten());
-        let held_back = if piece.is_some() { unfinished_character_bytes(&held) } else { 0 };
-        let rest = held.split_off(held.len() - held_back);
-        let id = (follower.offset - rest.len() as u64).to_string();
-        if !held.is_empty() {
-            let data = serde_json::json!({ "text": String::from_utf8_lossy(&held) }).to_string();
-            return Ok((RunEvent { id, event: "output", data }, Some((follower, rest))));
-        } else if piece.is_none() {
-            let data = serde_json::to_string(&read(&follower.caller, &follower.id).await?)?;
-            return Ok((RunEvent { id, event: "end", data }, None));
+/// Turns a Run's output into `output` events, followed by one `end` event with the finished Run.
+struct EventReader {
+    output: OutputReader,
+    /// The start of a UTF-8 character that is held back, so that no event splits a character.
+    partial_character: Vec<u8>,
+    has_ended: bool,
+}
+
+impl EventReader {
+    async fn next(&mut self) -> Result<Option<RunEvent>> {
+        while !self.has_ended {
+            let chunk = self.output.next().await?;
+            let mut text = std::mem::take(&mut self.partial_character);
+            if let Some(chunk) = &chunk {
+                text.extend_from_slice(chunk);
+                let complete_bytes = text.len() - unfinished_character_bytes(&text);
+                self.partial_character = text.split_off(complete_bytes);
+            }
+            let id = (self.output.offset - self.partial_character.len() as u64).to_string();
+            if !text.is_empty() {
+                let data = serde_json::json!({ "text": String::from_utf8_lossy(&text) }).to_string();
+                return Ok(Some(RunEvent { id, event: "output", data }));
+            }
+            if chunk.is_none() {
+                let data = serde_json::to_string(&read(&self.output.caller, &self.output.id).await?)?;
+                self.has_ended = true;
+                return Ok(Some(RunEvent { id, event: "end", data }));
+            }
         }
-        held = rest;
+        Ok(None)
     }
 }
 
-/// Follow a Run: `output` events with `text`, then `end` with the settled Run
+/// Follow a Run: `output` events with `text`, then `end` with the finished Run
 #[utoipa::path(
     get, path = "/v1/runs/{id}/events", tag = "Runs",
     params(("Last-Event-ID" = Option<u64>, Header, description = "An event's id is the offset in the output at which it ends.")),
@@ -161,7 +186,7 @@ async fn next_event(
 async fn follow_run(
     caller: Caller,
     Id(id): Id<RunId>,
-    _: Query<Nothing>,
+    _: Query<NoFields>,
     headers: HeaderMap,
 ) -> Result<Response> {
     let offset = headers
@@ -169,10 +194,13 @@ async fn follow_run(
         .filter(|id| !id.is_empty())
         .map_or(Some(0), |id| id.to_str().ok()?.parse::<u32>().ok());
     let offset = offset.ok_or(Failure::invalid("`Last-Event-ID` is not one that an event has had."))?;
-    let start = Some((Follower::new(caller, id, offset.into(), true).await?, Vec::new()));
+    let output = OutputReader::new(caller, id, offset.into(), AtEnd::Wait).await?;
+    let reader = EventReader { output, partial_character: Vec::new(), has_ended: false };
     // On an error the stream ends without `end`, and the client resumes.
-    let events = stream::unfold(start, async |state| next_event(state?).await.ok())
-        .map(|RunEvent { id, event, data }| Event::default().id(id).event(event).data(data));
+    let events = stream::unfold(reader, async |mut reader| {
+        let RunEvent { id, event, data } = reader.next().await.ok().flatten()?;
+        Some((Event::default().id(id).event(event).data(data), reader))
+    });
     Ok(Sse::new(events.map(Ok::<_, std::convert::Infallible>))
         .keep_alive(KeepAlive::default())
         .into_response())
@@ -182,9 +210,9 @@ async fn follow_run(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct OutputQuery {
-    /// Goes on as the Run prints, and ends once that has settled.
+    /// Keep streaming new output until the Run has finished.
     follow: Option<bool>,
-    /// How many bytes to leave out at the start.
+    /// The number of bytes to skip at the start.
     offset: Option<u32>,
 }
 
@@ -197,17 +225,17 @@ async fn get_run_output(
     Id(id): Id<RunId>,
     Query(query): Query<OutputQuery>,
 ) -> Result<Response> {
-    let follower =
-        Follower::new(caller, id, query.offset.unwrap_or(0).into(), query.follow.unwrap_or(false)).await?;
-    let pieces = stream::try_unfold(follower, async |mut follower| {
-        follower.next().await.map(|piece| piece.map(|piece| (piece, follower))).map_err(|error| error.0)
+    let at_end = if query.follow.unwrap_or(false) { AtEnd::Wait } else { AtEnd::Stop };
+    let reader = OutputReader::new(caller, id, query.offset.unwrap_or(0).into(), at_end).await?;
+    let chunks = stream::try_unfold(reader, async |mut reader| {
+        reader.next().await.map(|chunk| chunk.map(|chunk| (chunk, reader))).map_err(|error| error.0)
     });
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(pieces)).into_response())
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(chunks)).into_response())
 }
 
 /// Read what a Run changed in `/workspace`, as a patch for `git apply`
 #[utoipa::path(get, path = "/v1/runs/{id}/diff", tag = "Runs", responses((status = 200, body = String, content_type = "text/x-diff")))]
-async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> Result<Response> {
+async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<NoFields>) -> Result<Response> {
     let run = read(&caller, &id).await?;
     if run.finished_at.is_none() {
         return Err(Failure::new(Code::RunUnfinished, "The Run has not ended yet.").into());
@@ -216,7 +244,7 @@ async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<Nothing>) -> R
     }
     let sandbox = caller.sandbox(run.environment_id.as_str()).await?;
     let patch = runs::patch(&mut *caller.db().await?, &id).await?;
-    // With its length, a patch that is cut short on the way cannot pass for whole.
+    // `Content-Length` lets a client detect a patch that was truncated in transit.
     let headers = [(CONTENT_TYPE, "text/x-diff".into()), (CONTENT_LENGTH, patch.bytes.to_string())];
     let content =
         patch.read(&caller.api.store, |start| RecordKind::Patch.part(&sandbox.id, &id, start), 0).await?;

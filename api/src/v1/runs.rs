@@ -41,7 +41,7 @@ impl Check for NewRun {
     }
 }
 
-/// The harness is the one that the Environment has when the Run is accepted.
+/// Builds the Run's script. A prompt uses the harness that the Environment has when the Run is accepted.
 async fn script_of(run: &NewRun, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
     let command = match &run.command {
         Some(command) => Some(command.clone()),
@@ -56,17 +56,21 @@ async fn script_of(run: &NewRun, db: &mut PgConnection, sandbox: &Sandbox) -> Re
     })
 }
 
-async fn session_of(
+/// Returns the requested Session. A prompt without a Session gets a new one.
+async fn find_or_create_session(
     run: &NewRun,
     db: &mut PgConnection,
     environment: &EnvironmentId,
 ) -> Result<Option<SessionId>> {
-    let new = SessionId::random();
-    Ok(match (&run.session_id, &run.prompt) {
-        (Some(id), _) => Some(sessions::get(db, environment, id).await?.id),
-        (None, Some(_)) => sessions::create(db, environment, &new, None).await.map(|()| Some(new))?,
-        (None, None) => None,
-    })
+    match (&run.session_id, &run.prompt) {
+        (Some(id), _) => Ok(Some(sessions::get(db, environment, id).await?.id)),
+        (None, Some(_)) => {
+            let id = SessionId::random();
+            sessions::create(db, environment, &id, None).await?;
+            Ok(Some(id))
+        }
+        (None, None) => Ok(None),
+    }
 }
 
 pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
@@ -80,11 +84,14 @@ pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
 )]
 async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun>) -> Result<Response> {
     request.require_key()?;
-    let (caller, body, id, job) = (&request.caller, &request.body, RunId::random(), JobId::random());
+    let caller = &request.caller;
+    let body = &request.body;
+    let id = RunId::random();
+    let job = JobId::random();
     let record = async |db: &mut PgConnection| {
         let sandbox = sandboxes::find_and_lock(db, caller.scope(), environment.as_str()).await?;
-        let (script, session) =
-            (script_of(body, db, &sandbox).await?, session_of(body, db, &environment).await?);
+        let script = script_of(body, db, &sandbox).await?;
+        let session = find_or_create_session(body, db, &environment).await?;
         let run = runs::NewRun {
             id: &id,
             environment: &environment,
@@ -95,11 +102,12 @@ async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun
             secret_env: body.secret_env.as_ref(),
         };
         runs::create(db, &caller.api.key, run).await?;
-        Ok(admission::submit(db, &sandbox, &job, &Work::Run { id: id.clone(), script }, false).await?)
+        let work = Work::Run { id: id.clone(), script };
+        Ok(admission::submit(db, &sandbox, &job, &work, admission::Client::DoesNotWait).await?)
     };
-    let receipt = request.once(Receipt::of(&id, Some(&job)), record).await?;
+    let receipt = request.record_once(Receipt::of(&id, Some(&job)), record).await?;
     let queued = async { Ok((StatusCode::ACCEPTED, reply::data(read(caller, &receipt.resource()?).await?))) };
-    Ok(request.answer(&receipt, queued).await)
+    Ok(request.respond(&receipt, queued).await)
 }
 
 /// List an Environment's Runs
@@ -127,9 +135,9 @@ async fn get_run(caller: Caller, Id(id): Id<RunId>, Query(wait): Query<Wait>) ->
     Ok(reply::data(read(&caller, &id).await?))
 }
 
-/// Cancel a Run. One that has started is killed, then checkpointed
+/// Cancel a Run. A Run that has started is killed, then checkpointed
 #[utoipa::path(post, path = "/v1/runs/{id}/cancel", tag = "Runs", responses((status = 200, body = Data<Run>)))]
 async fn cancel_run(Id(id): Id<RunId>, request: Mutation) -> Result<Response> {
     let receipt = cancel(&request, &read(&request.caller, &id).await?.job_id).await?;
-    Ok(request.answer(&receipt, async { read(&request.caller, &id).await.map(reply::data) }).await)
+    Ok(request.respond(&receipt, async { read(&request.caller, &id).await.map(reply::data) }).await)
 }

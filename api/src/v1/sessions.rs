@@ -26,7 +26,8 @@ async fn create_session(
     Id(environment): Id<EnvironmentId>,
     request: Mutation<OptionalName>,
 ) -> Result<Response> {
-    let (id, name) = (SessionId::random(), request.body.name.as_deref());
+    let id = SessionId::random();
+    let name = request.body.name.as_deref();
     let receipt = request
         .change(environment.as_str(), &id, async |db, _| sessions::create(db, &environment, &id, name).await)
         .await?;
@@ -35,7 +36,7 @@ async fn create_session(
             sessions::get(&mut *request.caller.db().await?, &environment, receipt.resource_id()).await?;
         Ok((StatusCode::CREATED, reply::data(session)))
     };
-    Ok(request.answer(&receipt, read).await)
+    Ok(request.respond(&receipt, read).await)
 }
 
 /// List an Environment's Sessions

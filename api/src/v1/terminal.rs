@@ -27,12 +27,13 @@ use crate::http::reply::Result;
 use crate::rpc;
 use crate::state::Routes;
 
-/// What a browser offers beside its token, so that there is a subprotocol to agree on.
+/// A browser offers this subprotocol beside its token, so that the server has one to accept.
 const SUBPROTOCOL: &str = "berm.terminal";
-const NOTE_EVERY: Duration = Duration::from_secs(1);
-/// Keeps a proxy from cutting a quiet terminal. Most do after 60 s.
+/// The shortest time between two updates of the sandbox's `awake_until`.
+const KEEP_AWAKE_INTERVAL: Duration = Duration::from_secs(1);
+/// Pings keep proxies from closing a quiet terminal, which most do after 60 s.
 const PING_EVERY: Duration = Duration::from_secs(15);
-const CLOSE_LIMIT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(open_terminal))
@@ -46,7 +47,7 @@ struct TerminalQuery {
     cols: Option<u16>,
     #[param(minimum = 1, maximum = 1000, default = 24)]
     rows: Option<u16>,
-    /// What to run in place of an interactive shell.
+    /// A command to run instead of an interactive shell.
     command: Option<String>,
 }
 
@@ -70,10 +71,10 @@ enum Control {
 }
 
 impl Check for Control {
-    const TAKES_NUL: bool = true;
+    const ALLOWS_NUL: bool = true;
 }
 
-/// Open a terminal. Binary messages are its bytes, and text messages are JSON: `resize` and `input` from the client, `exit` from the server
+/// Open a terminal. Binary messages carry its input and output. Text messages are JSON: `resize` and `input` from the client, `exit` from the server
 #[utoipa::path(get, path = "/v1/environments/{id}/terminal", tag = "Environments", params(TerminalQuery), responses((status = 101, description = "A WebSocket.")))]
 async fn open_terminal(
     caller: Caller,
@@ -81,96 +82,116 @@ async fn open_terminal(
     Query(query): Query<TerminalQuery>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
-    let (sandbox, size) = (caller.sandbox(id.as_str()).await?.id, size(query.cols, query.rows)?);
+    let sandbox = caller.sandbox(id.as_str()).await?.id;
+    let size = size(query.cols, query.rows)?;
     let upgrade = upgrade
         .map_err(|cause| Failure::invalid(format!("This route takes a WebSocket: {}.", cause.body_text())))?;
-    let mut answers = rpc::visit(
+    let mut replies = rpc::call_sandbox(
         &caller,
         id.as_str(),
         Operation::Terminal { command: query.command.unwrap_or_default(), size },
     )
     .await?;
-    if answers.next().await? != Reply::Ready {
-        return Err(rpc::broken().into());
+    if replies.next().await? != Reply::Ready {
+        return Err(rpc::protocol_violation().into());
     }
     let upgrade = upgrade
         .protocols([SUBPROTOCOL])
         .max_message_size(MESSAGE_LIMIT / 2)
         .max_frame_size(MESSAGE_LIMIT / 2);
     Ok(upgrade.on_upgrade(async move |mut socket| {
-        let (code, reason) = converse(&caller, &sandbox, &mut socket, Channel::new(answers.channel)).await;
+        let Close { code, reason } =
+            relay(&caller, &sandbox, &mut socket, Channel::new(replies.connection)).await;
         let closing = async {
             let reason = reason[..reason.floor_char_boundary(120)].into();
             socket.send(Message::Close(Some(CloseFrame { code, reason }))).await.ok();
             // Closing with input unread would reset the connection, and could lose the last output.
             while let Some(Ok(_)) = socket.next().await {}
         };
-        timeout(CLOSE_LIMIT, closing).await.ok();
+        timeout(CLOSE_TIMEOUT, closing).await.ok();
     }))
 }
 
-/// Returns the code and the reason to close with.
-async fn converse(
+/// How to close the WebSocket.
+struct Close {
+    code: u16,
+    reason: String,
+}
+
+impl Close {
+    fn new(code: u16, reason: impl Into<String>) -> Self {
+        Self { code, reason: reason.into() }
+    }
+}
+
+/// Relays between the WebSocket and the guest's terminal until either ends, the terminal is idle, the token
+/// is revoked or the API shuts down.
+async fn relay(
     Caller { api, revocation, .. }: &Caller,
     sandbox: &SandboxId,
     socket: &mut WebSocket,
     terminal: Channel,
-) -> (u16, String) {
-    let ((mut screen, mut keyboard), (mut inputs, mut replies), used) =
-        (socket.split(), terminal.halves(), Notify::new());
-    let typing = async {
-        while let Some(message) = keyboard.next().await {
+) -> Close {
+    let (mut to_client, mut from_client) = socket.split();
+    let (mut inputs, mut replies) = terminal.halves();
+    let activity = Notify::new();
+    let forward_input = async {
+        while let Some(message) = from_client.next().await {
             let input = match message? {
                 Message::Binary(bytes) => Input::Data(bytes),
-                Message::Text(text) => match body::parse(text.as_bytes())?.0 {
+                Message::Text(text) => match body::parse(text.as_bytes())?.body {
                     Control::Input { data } => Input::Data(data.into()),
                     Control::Resize { cols, rows } => Input::Resize(size(Some(cols), Some(rows))?),
                 },
                 _ => continue,
             };
-            used.notify_one();
+            activity.notify_one();
             inputs.send(input).await.ok();
         }
         anyhow::Ok(())
     };
-    let printing = async {
+    let forward_output = async {
         loop {
             let Ok(reply) = timeout(PING_EVERY, replies.next()).await else {
-                screen.send(Message::Ping(Default::default())).await?;
+                to_client.send(Message::Ping(Default::default())).await?;
                 continue;
             };
             match reply.context("the sandbox ended")?? {
                 Reply::Output(bytes) if bytes.is_empty() => {}
-                Reply::Output(bytes) => screen.send(Message::Binary(bytes)).await?,
+                Reply::Output(bytes) => to_client.send(Message::Binary(bytes)).await?,
                 Reply::Exit(Exit::Code(code, _)) => {
-                    return Ok(screen
-                        .send(Message::text(
-                            serde_json::json!({ "type": "exit", "exitCode": code }).to_string(),
-                        ))
-                        .await?);
+                    let exit = serde_json::json!({ "type": "exit", "exitCode": code });
+                    to_client.send(Message::text(exit.to_string())).await?;
+                    return Ok(());
                 }
-                _ => bail!(rpc::broken()),
+                _ => bail!(rpc::protocol_violation()),
             }
-            used.notify_one();
+            activity.notify_one();
         }
     };
     let idle = Duration::from_secs(api.settings.terminal_idle_seconds);
     let keep_awake = async || sandboxes::keep_awake(&mut *api.pool.acquire().await?, sandbox, idle).await;
-    let idling = async {
+    let until_idle = async {
         loop {
-            let noted = Instant::now();
+            let renewed_at = Instant::now();
             keep_awake().await.ok();
-            sleep(NOTE_EVERY).await;
-            if timeout_at(noted + idle, used.notified()).await.is_err() {
+            sleep(KEEP_AWAKE_INTERVAL).await;
+            if timeout_at(renewed_at + idle, activity.notified()).await.is_err() {
                 return;
             }
         }
     };
     tokio::select! {
-            typed = typing => typed.map_or_else(|error| (close_code::POLICY, error.to_string()), |()| (close_code::NORMAL, String::new())),
-            printed = printing => printed.map_or((close_code::ERROR, "sandbox_ended".into()), |()| (close_code::NORMAL, "exited".into())),
-            () = revocation.happened() => (close_code::POLICY, "token_revoked".into()),
-    () = idling => (close_code::NORMAL, "idle".into()),
-            () = api.shutdown.cancelled() => (close_code::AWAY, "api_shutdown".into()),
-        }
+        result = forward_input => match result {
+            Ok(()) => Close::new(close_code::NORMAL, ""),
+            Err(error) => Close::new(close_code::POLICY, error.to_string()),
+        },
+        result = forward_output => match result {
+            Ok(()) => Close::new(close_code::NORMAL, "exited"),
+            Err(_) => Close::new(close_code::ERROR, "sandbox_ended"),
+        },
+        () = revocation.revoked() => Close::new(close_code::POLICY, "token_revoked"),
+        () = until_idle => Close::new(close_code::NORMAL, "idle"),
+        () = api.shutdown.cancelled() => Close::new(close_code::AWAY, "api_shutdown"),
+    }
 }

@@ -1,4 +1,4 @@
-//! Tokens are managed with a token for the whole account. None made here is an operator's.
+//! Managing tokens requires a token for the whole account. These routes never create an operator token.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -17,11 +17,11 @@ use utoipa_axum::routes;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
-const DEED: &str = "manages tokens";
+const ACTION: &str = "manages tokens";
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_token, list_tokens)).routes(routes!(get_token, revoke_token))
@@ -47,15 +47,19 @@ fn without_secret(StoredToken { id, name, scope, operator, created_at, .. }: Sto
 }
 
 async fn read(caller: &Caller, id: &TokenId) -> Result<Token> {
-    let account = caller.whole_account(DEED)?;
+    let account = caller.require_account_scope(ACTION)?;
     Ok(without_secret(tokens::get(&mut *caller.db().await?, Some(account), id).await?))
 }
 
 /// Create a token for the account, a Project or an App
 #[utoipa::path(post, path = "/v1/tokens", tag = "Accounts", request_body = NewToken, responses((status = 201, body = Data<Token>)))]
 async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
-    let (caller, body, id, mut token) = (&request.caller, &request.body, TokenId::random(), None);
-    let account_id = caller.whole_account(DEED)?.clone();
+    let caller = &request.caller;
+    let body = &request.body;
+    let id = TokenId::random();
+    // The secret value. It stays `None` when the request is a replay.
+    let mut token = None;
+    let account_id = caller.require_account_scope(ACTION)?.clone();
     let record = async |db: &mut PgConnection| {
         let within = match (&body.project_id, &body.app_id) {
             (Some(project), _) => Some(projects::get(db, caller.scope(), project).await?.id.to_string()),
@@ -67,18 +71,18 @@ async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
         token = Some(tokens::create(db, &id, &Scope { account_id, within }, &body.name, false).await?);
         Ok(())
     };
-    let receipt = request.once(Receipt::of(&id, None), record).await?;
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
     let created = async {
         Ok((StatusCode::CREATED, reply::data(Token { token, ..read(caller, &receipt.resource()?).await? })))
     };
-    Ok(request.answer(&receipt, created).await)
+    Ok(request.respond(&receipt, created).await)
 }
 
 /// List tokens, without their values
 #[utoipa::path(get, path = "/v1/tokens", tag = "Accounts", params(Paging), responses((status = 200, body = List<Token>)))]
 async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Token>>> {
     Ok(reply::list(
-        tokens::list(&caller.api.pool, Some(caller.whole_account(DEED)?), paging.window())
+        tokens::list(&caller.api.pool, Some(caller.require_account_scope(ACTION)?), paging.window())
             .await?
             .map(without_secret),
     ))
@@ -86,14 +90,14 @@ async fn list_tokens(caller: Caller, Query(paging): Query<Paging>) -> Result<Jso
 
 /// Read a token, without its value
 #[utoipa::path(get, path = "/v1/tokens/{id}", tag = "Accounts", responses((status = 200, body = Data<Token>)))]
-async fn get_token(caller: Caller, Id(id): Id<TokenId>, _: Query<Nothing>) -> Result<Json<Data<Token>>> {
+async fn get_token(caller: Caller, Id(id): Id<TokenId>, _: Query<NoFields>) -> Result<Json<Data<Token>>> {
     read(&caller, &id).await.map(reply::data)
 }
 
 /// Revoke a token
 #[utoipa::path(delete, path = "/v1/tokens/{id}", tag = "Accounts", responses((status = 200, body = Data<Deleted>)))]
 async fn revoke_token(Id(id): Id<TokenId>, request: Mutation) -> Result<Response> {
-    let account = request.caller.whole_account(DEED)?;
+    let account = request.caller.require_account_scope(ACTION)?;
     let record = async |db: &mut PgConnection| {
         let token = tokens::get(db, Some(account), &id).await?;
         if token.operator {
@@ -101,5 +105,6 @@ async fn revoke_token(Id(id): Id<TokenId>, request: Mutation) -> Result<Response
         }
         Ok(tokens::revoke(db, &token).await?)
     };
-    Ok(request.deleted(&request.once(Receipt::of(&id, None), record).await?).await)
+    let receipt = request.record_once(Receipt::of(&id, None), record).await?;
+    Ok(request.respond_deleted(&receipt).await)
 }

@@ -6,7 +6,7 @@ use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
-use crate::http::input::{Id, Nothing, Paging, Query};
+use crate::http::input::{Id, NoFields, Paging, Query};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -14,7 +14,7 @@ pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_usage)).routes(routes!(get_balance))
 }
 
-/// List an Environment's use, by the hour
+/// List an Environment's usage per hour
 #[utoipa::path(get, path = "/v1/environments/{id}/usage", tag = "Accounts", params(Paging), responses((status = 200, body = List<Usage>)))]
 async fn list_usage(
     caller: Caller,
@@ -27,7 +27,7 @@ async fn list_usage(
 
 /// Read the account's credit and prices
 #[utoipa::path(get, path = "/v1/balance", tag = "Accounts", responses((status = 200, body = Data<Balance>)))]
-async fn get_balance(caller: Caller, _: Query<Nothing>) -> Result<Json<Data<Balance>>> {
-    let account = caller.whole_account("sees its balance")?;
+async fn get_balance(caller: Caller, _: Query<NoFields>) -> Result<Json<Data<Balance>>> {
+    let account = caller.require_account_scope("sees its balance")?;
     Ok(reply::data(usage::balance(&mut *caller.db().await?, account).await?))
 }

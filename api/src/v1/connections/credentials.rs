@@ -17,12 +17,13 @@ impl Form for EgressCredentialForm {
             Some(old) => (Some(old.name), Some(old.settings.domains), Some(old.secrets)),
             None => (None, None, None),
         };
-        let (domains, headers) =
-            (required("domains", &self.domains, domains)?, required("headers", &self.headers, headers)?);
+        let domains = required("domains", &self.domains, domains)?;
+        let headers = required("headers", &self.headers, headers)?;
         check::require(!domains.is_empty(), "domains", "must not be empty")?;
         check::domains("domains", &domains)?;
         check::require(!headers.is_empty(), "headers", "must not be empty")?;
-        super::check_size("headers", &headers).and(super::check_headers("headers", &headers))?;
+        super::check_size("headers", &headers)?;
+        super::check_headers("headers", &headers)?;
         Ok(Definition {
             name: required("name", &self.name, name)?,
             settings: EgressCredential { domains: normal_domains(&domains), enabled },

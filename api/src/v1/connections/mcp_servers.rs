@@ -15,8 +15,11 @@ impl Form for McpServerForm {
             None => (None, McpServer { command: None, args: Vec::new(), url: None }, BTreeMap::new()),
         };
         if self.command.is_some() || self.url.is_some() {
-            server.args.retain(|_| self.url.is_none());
-            (server.command, server.url) = (self.command.clone(), self.url.clone());
+            if self.url.is_some() {
+                server.args.clear();
+            }
+            server.command = self.command.clone();
+            server.url = self.url.clone();
         }
         server.args = self.args.clone().unwrap_or(server.args);
         let credentials = self.credentials.clone().unwrap_or(credentials);

@@ -1,4 +1,4 @@
-//! Egress credentials and MCP servers, which are created, read, changed and deleted alike.
+//! Egress credentials and MCP servers, which share their create, read, update and delete logic.
 
 mod credentials;
 mod mcp_servers;
@@ -31,20 +31,21 @@ pub fn routes() -> Routes {
 trait Form: Sync {
     type Settings: Settings;
 
-    /// Takes what the body leaves out from `old`, and checks the outcome.
+    /// Merges the body into `old`, which supplies any omitted fields, and validates the result.
     fn complete(
         &self,
         old: Option<Definition<Self::Settings>>,
     ) -> Result<Definition<Self::Settings>, Failure>;
 }
 
+/// Returns the new value, or else the old. Fails if there is neither.
 fn required<T: Clone>(field: &str, new: &Option<T>, old: Option<T>) -> Result<T, Failure> {
     new.clone().or(old).ok_or(Failure::invalid(format!("`{field}` is required.")))
 }
 
-/// Headers that say where a request goes, or how it is framed, are the proxy's alone.
+/// Validates header names and values. Only the proxy may set the headers that route or frame a request.
 fn check_headers(field: &str, headers: &SecretValues) -> Checked {
-    let own = [
+    let reserved = [
         "host",
         "connection",
         "content-length",
@@ -55,13 +56,14 @@ fn check_headers(field: &str, headers: &SecretValues) -> Checked {
         "keep-alive",
     ];
     let mut seen = std::collections::HashSet::new();
-    headers.iter().try_for_each(|(name, value)| {
+    for (name, value) in headers {
         let field = format!("{field}.{name}");
-        let name = HeaderName::try_from(name)
-            .ok()
-            .filter(|name| !own.contains(&name.as_str()) && seen.insert(name.clone()));
+        let is_allowed = match HeaderName::try_from(name) {
+            Ok(name) if !reserved.contains(&name.as_str()) => seen.insert(name),
+            _ => false,
+        };
         check::require(
-            name.is_some(),
+            is_allowed,
             &field,
             "is no header's name, is given twice, or is one that cannot be set",
         )?;
@@ -69,8 +71,9 @@ fn check_headers(field: &str, headers: &SecretValues) -> Checked {
             HeaderValue::try_from(value).is_ok(),
             &field,
             "must not hold a line break or a control character",
-        )
-    })
+        )?;
+    }
+    Ok(())
 }
 
 fn check_size(field: &str, values: &SecretValues) -> Checked {
@@ -106,19 +109,21 @@ async fn change<S: Settings, T>(
     id: &String,
     record: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
 ) -> Result<Receipt> {
-    match S::IS_RULE {
-        true => request.change_rules(environment.as_str(), id, record).await,
-        false => request.change(environment.as_str(), id, record).await,
+    if S::IS_RULE {
+        request.change_rules(environment.as_str(), id, record).await
+    } else {
+        request.change(environment.as_str(), id, record).await
     }
 }
 
-/// Changes the `existing` one, or creates one.
+/// Updates the connection whose id is `existing`, or creates a connection if that is `None`.
 async fn save<F: Form>(
     request: &Mutation<F>,
     environment: &EnvironmentId,
     existing: Option<String>,
 ) -> Result<Response> {
-    let (key, id) = (&request.caller.api.key, existing.clone().unwrap_or_else(F::Settings::new_id));
+    let key = &request.caller.api.key;
+    let id = existing.clone().unwrap_or_else(F::Settings::new_id);
     let record = async |db: &mut PgConnection, _: &_| {
         let old = match existing {
             Some(_) => Some(connections::definition(db, key, environment, &id).await?),
@@ -133,7 +138,7 @@ async fn save<F: Form>(
     let saved = async {
         Ok((status, read::<F::Settings>(&request.caller, environment, receipt.resource_id()).await?))
     };
-    Ok(request.answer(&receipt, saved).await)
+    Ok(request.respond(&receipt, saved).await)
 }
 
 async fn delete<S: Settings>(
@@ -145,12 +150,12 @@ async fn delete<S: Settings>(
         connections::delete::<S>(db, environment, &id).await
     })
     .await?;
-    Ok(request.deleted(&receipt).await)
+    Ok(request.respond_deleted(&receipt).await)
 }
 
-/// The five routes of one kind.
+/// Defines the five routes of one kind of connection.
 macro_rules! connection_routes {
-    ($form:ident, $settings:ident, $all:tt, $one:tt, $create:ident $list:ident $get:ident $change:ident $delete:ident) => {
+    ($form:ident, $settings:ident, $collection_path:tt, $item_path:tt, $create:ident $list:ident $get:ident $change:ident $delete:ident) => {
         use axum::Json;
         use axum::response::Response;
         use berm_types::connections::Connection;
@@ -159,7 +164,7 @@ macro_rules! connection_routes {
         use utoipa_axum::routes;
 
         use crate::http::auth::Caller;
-        use crate::http::input::{Id, Item, Nothing, Paging, Query};
+        use crate::http::input::{Id, ItemId, NoFields, Paging, Query};
         use crate::http::idempotency::Mutation;
         use crate::http::reply::Result;
         use crate::state::Routes;
@@ -170,33 +175,33 @@ macro_rules! connection_routes {
             Routes::new().routes(routes!($create, $list)).routes(routes!($get, $change, $delete))
         }
 
-        /// Create one
-        #[utoipa::path(post, path = $all, tag = "Environments", request_body = $form, responses((status = 201, body = Data<Connection<$settings>>)))]
+        /// Create a connection
+        #[utoipa::path(post, path = $collection_path, tag = "Environments", request_body = $form, responses((status = 201, body = Data<Connection<$settings>>)))]
         async fn $create(Id(id): Id<EnvironmentId>, request: Mutation<$form>) -> Result<Response> {
             super::save(&request, &id, None).await
         }
 
-        /// List them, without their secret values
-        #[utoipa::path(get, path = $all, tag = "Environments", params(Paging), responses((status = 200, body = List<Connection<$settings>>)))]
+        /// List connections, without their secret values
+        #[utoipa::path(get, path = $collection_path, tag = "Environments", params(Paging), responses((status = 200, body = List<Connection<$settings>>)))]
         async fn $list(caller: Caller, Id(id): Id<EnvironmentId>, Query(paging): Query<Paging>) -> Result<Json<List<Connection<$settings>>>> {
             super::list(&caller, &id, &paging).await
         }
 
-        /// Read one, without its secret values
-        #[utoipa::path(get, path = $one, tag = "Environments", responses((status = 200, body = Data<Connection<$settings>>)))]
-        async fn $get(caller: Caller, Id(id): Id<EnvironmentId>, Item(item): Item, _: Query<Nothing>) -> Result<Json<Data<Connection<$settings>>>> {
+        /// Read a connection, without its secret values
+        #[utoipa::path(get, path = $item_path, tag = "Environments", responses((status = 200, body = Data<Connection<$settings>>)))]
+        async fn $get(caller: Caller, Id(id): Id<EnvironmentId>, ItemId(item): ItemId, _: Query<NoFields>) -> Result<Json<Data<Connection<$settings>>>> {
             super::read(&caller, &id, &item).await
         }
 
-        /// Change the fields that are given
-        #[utoipa::path(patch, path = $one, tag = "Environments", request_body = $form, responses((status = 200, body = Data<Connection<$settings>>)))]
-        async fn $change(Id(id): Id<EnvironmentId>, Item(item): Item, request: Mutation<$form>) -> Result<Response> {
+        /// Change the given fields of a connection
+        #[utoipa::path(patch, path = $item_path, tag = "Environments", request_body = $form, responses((status = 200, body = Data<Connection<$settings>>)))]
+        async fn $change(Id(id): Id<EnvironmentId>, ItemId(item): ItemId, request: Mutation<$form>) -> Result<Response> {
             super::save(&request, &id, Some(item)).await
         }
 
-        /// Delete one
-        #[utoipa::path(delete, path = $one, tag = "Environments", responses((status = 200, body = Data<Deleted>)))]
-        async fn $delete(Id(id): Id<EnvironmentId>, Item(item): Item, request: Mutation) -> Result<Response> {
+        /// Delete a connection
+        #[utoipa::path(delete, path = $item_path, tag = "Environments", responses((status = 200, body = Data<Deleted>)))]
+        async fn $delete(Id(id): Id<EnvironmentId>, ItemId(item): ItemId, request: Mutation) -> Result<Response> {
             super::delete::<$settings>(&request, &id, item).await
         }
     };

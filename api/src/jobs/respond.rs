@@ -1,4 +1,4 @@
-//! Recording a mutation's job, and answering for it.
+//! Records a mutation's job, and builds the response.
 
 use std::time::Duration;
 
@@ -16,31 +16,33 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
 use sqlx::PgConnection;
 
-use super::{admission, render, waiting};
+use super::admission::{self, Client};
+use super::{render, waiting};
 use crate::http::idempotency::{KEY_HEADER, Mutation};
 use crate::http::reply::{self, Error, Result};
 
 impl<T> Mutation<T> {
-    /// Records a job, and answers with its result, or with the job if the client will not wait.
+    /// Records a job. Responds with its outcome, or with the job itself if the client will not wait.
     pub async fn submit(&self, owner: &str, work: Work) -> Result<Response> {
         let id = JobId::random();
-        let mut waiter = self.caller.api.waiters.join(id.as_str());
+        let mut waiter = self.caller.api.waiters.subscribe(id.as_str());
         let receipt = self.record_job(&id, owner, &work).await?;
-        // A job that was just recorded is not worth reading until its end is announced.
+        // A new job cannot be expected to have ended, so wait for a notification before the first read.
         if !self.respond_async && receipt.job_id.as_ref() == Some(&id) {
-            waiter.pause(Duration::MAX).await;
+            waiter.wait(Duration::MAX).await;
         }
         Ok(self.await_job(&receipt, &work).await)
     }
 
-    /// As [`Self::submit`], for a job whose upload is in the store.
+    /// Like [`Self::submit`], for a job whose upload is already in the store.
     pub async fn submit_upload(&self, id: JobId, owner: &str, work: Work) -> Result<Response> {
         let receipt = self.record_job(&id, owner, &work).await;
         self.delete_upload_if_unused(&id, &receipt).await;
         Ok(self.await_job(&receipt?, &work).await)
     }
 
-    /// Call after trying to record the job `id`. Its upload is of no use if the request was refused or replayed.
+    /// Deletes the upload of job `id` if the request was refused or replayed. Call after trying to record the
+    /// job.
     pub async fn delete_upload_if_unused(&self, id: &JobId, recorded: &Result<Receipt>) {
         let is_unused = match recorded {
             Ok(receipt) => receipt.job_id.as_ref() != Some(id),
@@ -55,42 +57,44 @@ impl<T> Mutation<T> {
     async fn record_job(&self, id: &JobId, owner: &str, work: &Work) -> Result<Receipt> {
         let record = async |db: &mut PgConnection| {
             let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
-            Ok(admission::submit(db, &sandbox, id, work, !self.respond_async).await?)
+            let client = if self.respond_async { Client::DoesNotWait } else { Client::Waits };
+            Ok(admission::submit(db, &sandbox, id, work, client).await?)
         };
-        self.once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await
+        self.record_once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await
     }
 
     async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
-        self.answer_with_job(receipt, self.caller.api.settings.wait() + work.own_time()).await
+        self.respond_with_outcome(receipt, self.caller.api.settings.wait() + work.own_time()).await
     }
 
-    /// Answers with the outcome of the receipt's job, after waiting up to `limit` for it.
-    pub async fn answer_with_job(&self, receipt: &Receipt, limit: Duration) -> Response {
+    /// Responds with the outcome of the receipt's job, after waiting up to `limit` for it.
+    pub async fn respond_with_outcome(&self, receipt: &Receipt, limit: Duration) -> Response {
         let outcome =
             async { self.outcome(receipt.job_id.as_ref().context("the key has no job")?, limit).await };
-        self.answer(receipt, outcome).await
+        self.respond(receipt, outcome).await
     }
 
-    /// The answer to a delete on `/v1`.
-    pub async fn deleted(&self, receipt: &Receipt) -> Response {
-        self.answer(receipt, async { Ok(reply::data(Deleted::of(receipt.resource_id()))) }).await
+    /// Responds to a delete on `/v1`.
+    pub async fn respond_deleted(&self, receipt: &Receipt) -> Response {
+        self.respond(receipt, async { Ok(reply::data(Deleted::of(receipt.resource_id()))) }).await
     }
 
-    /// Answers with `usual`, or with the job if there is one and the client asked for that.
-    pub async fn answer(
+    /// Responds with `normal`, or with 202 and the job if there is a job and the client sent `Prefer:
+    /// respond-async`. Adds the `Job-Id` and `Idempotency-Key` headers.
+    pub async fn respond(
         &self,
         receipt: &Receipt,
-        usual: impl Future<Output = Result<impl IntoResponse>>,
+        normal: impl Future<Output = Result<impl IntoResponse>>,
     ) -> Response {
         let mut response = match &receipt.job_id {
             Some(job) if self.respond_async => self.accepted(job).await.into_response(),
-            _ => usual.await.into_response(),
+            _ => normal.await.into_response(),
         };
         let job = receipt.job_id.as_ref().map(|job| ("job-id", job.as_str()));
         for (name, value) in job.into_iter().chain([(KEY_HEADER, &*self.key)]) {
-            HeaderValue::from_bytes(value.as_bytes())
-                .map(|value| response.headers_mut().insert(name, value))
-                .ok();
+            if let Ok(value) = HeaderValue::from_bytes(value.as_bytes()) {
+                response.headers_mut().insert(name, value);
+            }
         }
         response
     }
@@ -102,7 +106,8 @@ impl<T> Mutation<T> {
     }
 
     async fn outcome(&self, id: &JobId, limit: Duration) -> Result<Response> {
-        let job = render::job(&self.caller, waiting::until_ended(&self.caller, id, limit).await?).await?;
+        let report = waiting::until_ended(&self.caller, id, limit).await?;
+        let job = render::job(&self.caller, report).await?;
         Ok(match (job.result, job.http_status, job.error) {
             (Some(body), Some(status), _) => {
                 (StatusCode::from_u16(status.try_into()?)?, Json(body)).into_response()

@@ -1,0 +1,179 @@
+//! The list of MCP tools, with the descriptions that a model reads.
+
+const APP: &str = "An App's id.";
+const ENVIRONMENT: &str = "An Environment's id.";
+pub const SANDBOX: &str = "The id of an App or an Environment.";
+const RUN: &str = "A Run's id.";
+
+pub struct ToolSpec {
+    pub name: &'static str,
+    /// The OpenAPI operation that the tool calls. For a [`SANDBOX`] tool, this is the App's operation.
+    pub operation_id: &'static str,
+    /// Describes the tool's `id` argument. Empty if the tool has none.
+    pub id_description: &'static str,
+    pub description: &'static str,
+}
+
+pub const TOOLS: &[ToolSpec] = &[
+    ToolSpec {
+        name: "list_files",
+        operation_id: "list_app_files",
+        id_description: SANDBOX,
+        description: "List files, less those that Git ignores.",
+    },
+    ToolSpec {
+        name: "search_files",
+        operation_id: "list_app_files",
+        id_description: SANDBOX,
+        description: "Find the lines that have the text `content` or match the expression `pattern`.",
+    },
+    ToolSpec {
+        name: "read_file",
+        operation_id: "read_app_file",
+        id_description: SANDBOX,
+        description: "Read a text file of up to 1 MiB, or some lines of any.",
+    },
+    ToolSpec {
+        name: "write_file",
+        operation_id: "write_app_file",
+        id_description: SANDBOX,
+        description: "Create or replace a file, and make its folders.",
+    },
+    ToolSpec {
+        name: "delete_file",
+        operation_id: "delete_app_file",
+        id_description: SANDBOX,
+        description: "Delete a file.",
+    },
+    ToolSpec { name: "list_apps", operation_id: "list_apps", id_description: "", description: "List Apps." },
+    ToolSpec {
+        name: "create_app",
+        operation_id: "create_app",
+        id_description: "",
+        description: "Create an App.",
+    },
+    ToolSpec {
+        name: "delete_app",
+        operation_id: "delete_app",
+        id_description: APP,
+        description: "Delete an App with all its files and commits.",
+    },
+    ToolSpec {
+        name: "run_command",
+        operation_id: "run_command",
+        id_description: APP,
+        description: "Run a Bash command in an App, and return its exit code and output.",
+    },
+    ToolSpec {
+        name: "inspect_git",
+        operation_id: "inspect_git",
+        id_description: APP,
+        description: "Show an App's uncommitted changes, or its history.",
+    },
+    ToolSpec {
+        name: "create_commit",
+        operation_id: "create_commit",
+        id_description: APP,
+        description: "Commit all of an App's changes, and back them up.",
+    },
+    ToolSpec {
+        name: "list_commits",
+        operation_id: "list_commits",
+        id_description: APP,
+        description: "List an App's commits, newest first.",
+    },
+    ToolSpec {
+        name: "restore_commit",
+        operation_id: "restore_commit",
+        id_description: APP,
+        description: "Commit any unsaved work, then make an App's files those of a commit.",
+    },
+    ToolSpec {
+        name: "list_environments",
+        operation_id: "list_environments",
+        id_description: "",
+        description: "List Environments.",
+    },
+    ToolSpec {
+        name: "create_environment",
+        operation_id: "create_environment",
+        id_description: "",
+        description: "Create an Environment. It takes Runs at once.",
+    },
+    ToolSpec {
+        name: "delete_environment",
+        operation_id: "delete_environment",
+        id_description: ENVIRONMENT,
+        description: "Delete an Environment with its Runs and checkpoints. Its forks stay.",
+    },
+    ToolSpec {
+        name: "create_run",
+        operation_id: "create_run",
+        id_description: ENVIRONMENT,
+        description: "Run a Bash command as root in an Environment, and return its exit code, output, changed files and checkpoint. If it is still `queued` or `running` after 50 s, it goes on: follow it with get_run.",
+    },
+    ToolSpec {
+        name: "list_runs",
+        operation_id: "list_runs",
+        id_description: ENVIRONMENT,
+        description: "List an Environment's Runs, newest first.",
+    },
+    ToolSpec {
+        name: "get_run",
+        operation_id: "get_run",
+        id_description: RUN,
+        description: "Read a Run, or wait for it to end.",
+    },
+    ToolSpec {
+        name: "get_run_output",
+        operation_id: "get_run_output",
+        id_description: RUN,
+        description: "Read a Run's output past the 64 KiB that the Run itself has: 32 KiB from `offset`, and the last 32 KiB.",
+    },
+    ToolSpec {
+        name: "get_run_diff",
+        operation_id: "get_run_diff",
+        id_description: RUN,
+        description: "Read what a Run changed in /workspace, as a patch.",
+    },
+    ToolSpec {
+        name: "cancel_run",
+        operation_id: "cancel_run",
+        id_description: RUN,
+        description: "Cancel a Run.",
+    },
+    ToolSpec {
+        name: "create_checkpoint",
+        operation_id: "create_checkpoint",
+        id_description: ENVIRONMENT,
+        description: "Save an Environment's files as a checkpoint. One with a name never expires.",
+    },
+    ToolSpec {
+        name: "list_checkpoints",
+        operation_id: "list_checkpoints",
+        id_description: ENVIRONMENT,
+        description: "List an Environment's checkpoints, newest first. The id of each is a snapshotId.",
+    },
+    ToolSpec {
+        name: "roll_back",
+        operation_id: "roll_back",
+        id_description: ENVIRONMENT,
+        description: "Checkpoint an Environment, end its processes, and go back to an earlier checkpoint.",
+    },
+    ToolSpec {
+        name: "fork_environment",
+        operation_id: "fork_environment",
+        id_description: ENVIRONMENT,
+        description: "Make a new Environment from the current files of another, or from one of its checkpoints.",
+    },
+    ToolSpec {
+        name: "get_job",
+        operation_id: "get_job",
+        id_description: "A job's id.",
+        description: "Read a job, or wait for it to end. An error names the job of a call that took too long.",
+    },
+];
+
+/// Pairs of a tool's name and a parameter of its operation that the tool does not offer.
+pub const HIDDEN: &[[&str; 2]] =
+    &[["list_files", "content"], ["list_files", "pattern"], ["get_run_output", "follow"]];
