@@ -41,7 +41,7 @@ macro_rules! select_tokens {
     };
 }
 
-/// Returns the token's secret, which cannot be had again.
+/// Returns the token's secret, which cannot be retrieved later.
 pub async fn create(
     db: &mut PgConnection,
     id: &TokenId,

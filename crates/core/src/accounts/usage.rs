@@ -56,8 +56,8 @@ pub async fn grant(pool: &PgPool, account: &AccountId, amount: f64) -> Result<()
     Ok(())
 }
 
-/// Moves the use of the sandboxes that are due into the ledger, and charges it. A running sandbox is due every
-/// 5 s, and any other every hour.
+/// Moves the usage of due sandboxes into the ledger, and charges for it. A running sandbox is due every 5 s,
+/// and any other sandbox every hour.
 pub async fn charge_due_sandboxes(pool: &PgPool, limit: i64) -> Result<()> {
     sqlx::query!(
         "WITH due AS (

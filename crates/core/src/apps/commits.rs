@@ -18,6 +18,7 @@ pub struct Head {
     pub subject: String,
 }
 
+/// The commits to record with one backup.
 pub struct Heads {
     pub current: Head,
     /// The App's first commit, which is listed with the first backup.

@@ -15,14 +15,14 @@ use crate::engine::sandboxes::{self, Profile, Sandbox, Spec};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Deploy {
     pub id: DeploymentId,
-    /// Without one, the App's files are committed first.
+    /// The commit to deploy. With `None`, the App's current files are committed first.
     pub commit_id: Option<String>,
     pub created_by: String,
     /// The server's public name.
     pub host: String,
 }
 
-/// Adds a deployment that is building. An App has at most one such.
+/// Adds a deployment that is building. An App has at most one at a time.
 pub(crate) async fn create(db: &mut PgConnection, app: &Sandbox, deploy: &Deploy) -> Result<()> {
     let commit = match &deploy.commit_id {
         Some(id) => Some(commits::get(db, &app.owner_id, id).await?),
@@ -54,7 +54,7 @@ async fn require_none_building(db: &mut PgConnection, app: &Sandbox) -> Result<(
     Ok(())
 }
 
-/// Fixes the deployment's commit, and creates the sandbox in which it is built and served.
+/// Records the deployment's commit, and creates the sandbox in which it is built and served.
 pub(crate) async fn create_sandbox(
     db: &mut PgConnection,
     app: &Sandbox,
@@ -80,7 +80,7 @@ pub(crate) async fn create_sandbox(
     Ok(sandbox)
 }
 
-/// Gives the traffic to the deployment in `sandbox`. Its predecessor has 30 s to finish its requests.
+/// Routes traffic to the deployment in `sandbox`. Its predecessor has 30 s to finish its requests.
 pub(crate) async fn publish(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
         "UPDATE deployments SET status = 'superseded', retire_at = now() + '30 s'

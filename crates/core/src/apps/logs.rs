@@ -9,7 +9,7 @@ use super::servers;
 use crate::db::page::{Page, Window};
 use crate::engine::sandboxes::Sandbox;
 
-/// For each App and source.
+/// How many lines are kept per App and source.
 pub const KEPT_LINES: usize = 2000;
 
 pub async fn append(db: &mut PgConnection, sandbox: &Sandbox, lines: &[String]) -> Result<()> {

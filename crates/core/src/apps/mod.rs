@@ -36,7 +36,7 @@ macro_rules! select_apps {
 pub struct NewApp<'a> {
     pub id: &'a AppId,
     pub name: &'a str,
-    /// Without one, a free slug is made from the name.
+    /// With `None`, an unused slug is derived from the name.
     pub slug: Option<&'a str>,
     pub template: &'a str,
     pub is_reserved: &'a (dyn Fn(&str) -> bool + Sync),
@@ -63,6 +63,7 @@ pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>,
     bail!(taken(app.slug.unwrap_or(&stem)))
 }
 
+/// The failure for a slug that is in use or reserved.
 pub fn taken(slug: &str) -> Failure {
     Failure::new(Code::SlugUnavailable, format!("The slug `{slug}` is taken."))
 }

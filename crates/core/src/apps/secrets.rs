@@ -11,10 +11,10 @@ use crate::db::master_key::{MasterKey, SecretValues};
 use crate::db::page::{Page, Window};
 use crate::engine::sandboxes::Sandbox;
 
-/// Per App.
-const LIMIT: i64 = 100;
+/// The most Secrets that an App can have.
+const MAX_SECRETS: i64 = 100;
 
-/// A sealed value opens only under this name, so it is of no use in another row.
+/// The name that a Secret is sealed for. It binds the ciphertext to its row.
 fn holder(sandbox: &str, name: &str) -> String {
     format!("{sandbox}/{name}")
 }
@@ -34,13 +34,13 @@ pub async fn put(
         sandbox.id.as_str(),
         name,
         sealed,
-        LIMIT
+        MAX_SECRETS
     )
     .execute(db)
     .await?;
     ensure!(
         stored.rows_affected() == 1,
-        Failure::new(Code::LimitReached, format!("An App has at most {LIMIT} Secrets."))
+        Failure::new(Code::LimitReached, format!("An App has at most {MAX_SECRETS} Secrets."))
     );
     Ok(())
 }

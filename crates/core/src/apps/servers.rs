@@ -23,11 +23,11 @@ pub struct Serve {
     /// The server's public name. A server that was started under another name is restarted.
     pub host: String,
     pub restart: bool,
-    /// Whether it was traffic that found the server down.
+    /// Whether an incoming request caused this job by finding the server down.
     pub for_visitor: bool,
 }
 
-/// The sandbox that a host name leads to.
+/// The sandbox that serves a host name.
 pub struct Site {
     pub app_id: AppId,
     pub account_id: AccountId,
@@ -95,7 +95,8 @@ pub async fn start_since(
     Ok(query.fetch_optional(db).await?)
 }
 
-/// Fails if traffic should leave the server alone: for 5 s after a failed start, and while it keeps exiting.
+/// Fails if an incoming request must not start the server: for 5 s after a failed start, and while the server
+/// keeps exiting.
 pub async fn require_startable(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     let recent_starts = sqlx::query!(
         r#"SELECT CASE WHEN finished_at > now() - interval '5 s' THEN error END AS "fresh_error: Failure",
@@ -116,7 +117,8 @@ pub async fn require_startable(db: &mut PgConnection, sandbox: &Sandbox) -> Resu
     Ok(())
 }
 
-/// Call in the transaction that reads the server's Secrets, so that a later change of them restarts it.
+/// Records that the server starts under `host`. Call in the transaction that reads the Secrets, so that a
+/// later change to them restarts the server.
 pub async fn note_start(db: &mut PgConnection, sandbox: &Sandbox, host: &str) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET server_host = $2 WHERE id = $1", sandbox.id.as_str(), host)
         .execute(db)

@@ -1,4 +1,4 @@
-//! Templates: what an App's folder starts as. Each is a tar.zst in the store, with its `.git`.
+//! Templates: the initial contents of an App's folder. Each is a tar.zst in the store, with its `.git`.
 
 use anyhow::{Result, ensure};
 use berm_storage::{Object, Store};

@@ -26,8 +26,8 @@ pub type SecretValues = BTreeMap<String, String>;
 pub struct MasterKey([u8; 32]);
 
 impl MasterKey {
-    /// Reads the key and checks that it is this database's. The first process to open one records
-    /// the pairing, after making the file if there is none.
+    /// Reads the key and checks that it belongs to this database. The first process to do so records the
+    /// key's fingerprint, after creating the key file if there is none.
     pub async fn open(path: &Path, pool: &PgPool) -> Result<Self> {
         let mut db = pool.begin().await?;
         sqlx::query!("LOCK master_key").execute(&mut *db).await?;
@@ -36,16 +36,16 @@ impl MasterKey {
         if recorded.is_none() && !path.exists() {
             create(path).with_context(|| format!("cannot create the master key {}", path.display()))?;
         }
-        let cure = "set BERM_MASTER_KEY_FILE to the file that this database was set up with";
+        let hint = "set BERM_MASTER_KEY_FILE to the file that this database was set up with";
         let text = fs::read_to_string(path)
-            .with_context(|| format!("cannot read the master key {} ({cure})", path.display()))?;
+            .with_context(|| format!("cannot read the master key {} ({hint})", path.display()))?;
         let key = hex::FromHex::from_hex(text.trim_start_matches('\u{feff}').trim());
         let key =
             Self(key.map_err(|_| anyhow!("{} is not a master key, which is 64 hex digits", path.display()))?);
         let fingerprint = key.derive("berm fingerprint 1");
         ensure!(
             recorded.is_none_or(|recorded| recorded == fingerprint),
-            "{} is another master key; {cure}",
+            "{} is another master key; {hint}",
             path.display()
         );
         sqlx::query!(
@@ -58,12 +58,12 @@ impl MasterKey {
         Ok(key)
     }
 
-    /// What is stored depends on `purpose`, so one never changes.
+    /// Derives a subkey. Stored data depends on the `purpose` strings, so never change them.
     pub fn derive(&self, purpose: &str) -> [u8; 32] {
         blake3::derive_key(purpose, &self.0)
     }
 
-    /// Ed25519, whose signatures are not random, so that every process makes the same certificate.
+    /// Derives a key pair. Ed25519 signatures are deterministic, so every process makes the same certificate.
     pub fn derive_pair(&self, purpose: &str) -> Result<rcgen::KeyPair> {
         let private = [PKCS8_PREFIX, &self.derive(purpose)].concat();
         Ok(rcgen::KeyPair::from_pkcs8_der_and_sign_algo(&private.into(), &rcgen::PKCS_ED25519)?)
@@ -78,9 +78,11 @@ impl MasterKey {
         XChaCha20Poly1305::new(&self.derive("berm sealed values 1").into())
     }
 
-    /// The result opens only for the same `holder`, so it is of no use in another row.
+    /// Encrypts a value. It can be unsealed only with the same `holder`, so it is useless if copied to
+    /// another row.
     pub fn seal(&self, holder: &str, value: &impl Serialize) -> Result<Vec<u8>> {
-        let (nonce, json) = (rand::random::<[u8; NONCE_BYTES]>(), serde_json::to_vec(value)?);
+        let nonce = rand::random::<[u8; NONCE_BYTES]>();
+        let json = serde_json::to_vec(value)?;
         let sealed = self.cipher().encrypt(&nonce.into(), Payload { msg: &json, aad: holder.as_bytes() });
         Ok([&[SEALED_VERSION][..], &nonce, &sealed.map_err(|_| anyhow!("a value is too long to seal"))?]
             .concat())

@@ -12,15 +12,16 @@ use super::{connect_once, watchdog};
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../../migrations");
 
-/// Requests queue behind a migration that waits for a table. So it gives way after this long, which
-/// is before Postgres would end one of them as deadlocked, and tries again.
+/// Requests queue behind a migration that waits for a table lock. So the migration times out and retries,
+/// sooner than Postgres would abort a request as deadlocked.
 const MIGRATION_SETTINGS: &str = "SET lock_timeout = '300ms'";
 const MIGRATION_ATTEMPTS: u32 = 600;
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 const UNDEFINED_TABLE: &str = "42P01";
 
 pub async fn migrate(pool: &PgPool) -> Result<()> {
-    let _rewriting_a_table_takes_long = watchdog::suspend();
+    // Rewriting a table can take longer than the watchdog's limit.
+    let _suspension = watchdog::suspend();
     PostgresStorage::setup(pool)
         .await
         .context("set up the queue's tables (docs/operators/fleet.md lists the grants)")?;
@@ -31,7 +32,7 @@ pub async fn migrate(pool: &PgPool) -> Result<()> {
         let migrated = MIGRATIONS.run(&mut connection).await;
         connection.close().await?;
         match migrated {
-            Err(error) if has_given_way(&error) => sleep(Duration::from_secs(1)).await,
+            Err(error) if is_lock_timeout(&error) => sleep(Duration::from_secs(1)).await,
             migrated => {
                 return migrated.context("migrate the database (docs/operators/fleet.md lists the grants)");
             }
@@ -40,7 +41,7 @@ pub async fn migrate(pool: &PgPool) -> Result<()> {
     Err(anyhow!("the database was not migrated, because another session keeps its tables locked"))
 }
 
-fn has_given_way(error: &MigrateError) -> bool {
+fn is_lock_timeout(error: &MigrateError) -> bool {
     let (MigrateError::Execute(cause) | MigrateError::ExecuteMigration(cause, _)) = error else {
         return false;
     };

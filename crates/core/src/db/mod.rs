@@ -16,34 +16,35 @@ use tokio::time::{sleep, timeout};
 
 pub use self::migrations::{migrate, require_migrated};
 
-const CONNECTIONS: u32 = 12;
+const POOL_SIZE: u32 = 12;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Each connection is tried when it is given back. Postgres cannot restart in less time than this,
-/// so one that is taken again sooner is spared a second round trip.
-const TRUSTED_FOR: Duration = Duration::from_millis(50);
-/// The first keeps a frozen process from holding a sandbox's row against its own recovery. They are
-/// statements, because a pooler refuses settings in the startup message.
+/// The pool pings each connection when it is returned. Postgres cannot restart in less time than this, so a
+/// connection that is reused sooner skips the second ping.
+const SKIP_PING_WITHIN: Duration = Duration::from_millis(50);
+/// The timeout keeps a frozen process from holding a sandbox's row lock, which would block that sandbox's
+/// recovery. These are `SET` statements because a pooler refuses settings in the startup message.
 const SESSION_SETTINGS: &str =
     "SET idle_in_transaction_session_timeout = '5s'; SET client_min_messages = warning";
-/// A statement that gets no answer within `answer_limit` fails as if the connection had broken.
-pub async fn connect(url: &str, answer_limit: Duration) -> Result<PgPool> {
+
+/// Creates the pool. A statement with no reply within `reply_timeout` fails as if the connection had broken.
+pub async fn connect(url: &str, reply_timeout: Duration) -> Result<PgPool> {
     let options = parse(url)?;
     // A pool hides the cause behind its own timeout, so the first connection is made directly.
-    let place = format!("{}:{}", options.get_host(), options.get_port());
+    let address = format!("{}:{}", options.get_host(), options.get_port());
     let first = connect_once(&options).await;
-    first.map_err(|error| anyhow!("cannot connect to Postgres at {place}: {error}"))?.close().await?;
-    watchdog::set_limit(answer_limit);
+    first.map_err(|error| anyhow!("cannot connect to Postgres at {address}: {error}"))?.close().await?;
+    watchdog::set_limit(reply_timeout);
 
     let port = options.get_port();
     let pool = PgPoolOptions::new()
-        .max_connections(CONNECTIONS)
-        // A burst of requests waits its turn.
+        .max_connections(POOL_SIZE)
+        // Long enough for a burst of requests to queue for connections.
         .acquire_timeout(2 * CONNECT_TIMEOUT)
         .after_connect(move |connection, _| Box::pin(set_up(connection, port)))
         .test_before_acquire(false)
-        .before_acquire(|connection, it| {
+        .before_acquire(|connection, metadata| {
             Box::pin(async move {
-                if it.idle_for > TRUSTED_FOR {
+                if metadata.idle_for > SKIP_PING_WITHIN {
                     connection.ping().await?;
                 }
                 Ok(true)
@@ -84,7 +85,7 @@ async fn ping_idle_connections(pool: PgPool) {
     while !pool.is_closed() {
         sleep(watchdog::ping_interval()).await;
         for _ in 0..pool.num_idle() {
-            // The pool pings each connection that is given back.
+            // The pool pings each connection that is returned to it.
             drop(pool.try_acquire());
         }
     }
@@ -122,12 +123,13 @@ pub async fn now(pool: &PgPool) -> Result<DateTime<Utc>> {
     Ok(sqlx::query_scalar!(r#"SELECT now() AS "now!""#).fetch_one(pool).await?)
 }
 
-/// Whether trying again may help: Postgres is away, restarting, overloaded or saw a deadlock.
+/// Whether trying again may help: Postgres is unreachable, restarting, overloaded or saw a deadlock.
 pub fn is_transient(error: &anyhow::Error) -> bool {
     error.chain().filter_map(|cause| cause.downcast_ref::<sqlx::Error>()).any(|error| match error {
         sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::Protocol(_) | sqlx::Error::Tls(_) => {
             true
         }
+        // SQLSTATE: connection error, idle transaction timeout, rollback, lack of resources, operator action.
         sqlx::Error::Database(error) => error.code().is_some_and(|code| {
             ["08", "25P03", "40", "53", "57"].iter().any(|class| code.starts_with(class))
         }),
@@ -135,16 +137,16 @@ pub fn is_transient(error: &anyhow::Error) -> bool {
     })
 }
 
-/// Passes on each notification's payload, for ever. Those sent during an outage are lost, so
-/// every listener also polls.
-pub async fn listen(pool: &PgPool, channel: &str, mut heard: impl FnMut(&str)) {
+/// Calls `on_notification` with each payload, forever. Notifications sent during an outage are lost, so every
+/// listener also polls.
+pub async fn listen(pool: &PgPool, channel: &str, mut on_notification: impl FnMut(&str)) {
     loop {
         let listening = async {
             let mut listener = PgListener::connect_with(pool).await?;
             listener.listen(channel).await?;
             loop {
                 match timeout(watchdog::ping_interval(), listener.recv()).await {
-                    Ok(notification) => heard(notification?.payload()),
+                    Ok(notification) => on_notification(notification?.payload()),
                     Err(_) => listener.acquire().await?.ping().await?,
                 }
             }

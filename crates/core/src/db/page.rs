@@ -1,4 +1,4 @@
-//! Lists, newest first. A cursor is the `seq` of the last row seen.
+//! Keyset pagination, newest first. A cursor is the `seq` of the last row seen.
 
 /// A page of large rows ends early once it holds this much.
 const PAGE_BYTES: i64 = 1 << 20;

@@ -34,7 +34,7 @@ struct Socket {
     cookie: u64,
 }
 
-/// No connection is cut while this lives.
+/// The watchdog closes no connection while this guard exists.
 pub struct Suspension(());
 
 fn watchdog() -> MutexGuard<'static, Watchdog> {
@@ -71,7 +71,7 @@ impl Drop for Suspension {
     }
 }
 
-/// Call after each new connection to Postgres.
+/// Starts watching any new sockets connected to `port`. Call after each new connection to Postgres.
 pub fn adopt_connections_to(port: u16) -> io::Result<()> {
     for entry in fs::read_dir("/proc/self/fd")?.flatten() {
         let is_socket = fs::metadata(entry.path()).is_ok_and(|file| file.file_type().is_socket());
@@ -112,7 +112,8 @@ impl Socket {
     }
 }
 
-/// Whatever the descriptor refers to at this moment. Socket calls fail on anything but a socket.
+/// Duplicates the descriptor, whatever it refers to at this moment. Socket calls fail on anything but a
+/// socket.
 fn duplicate(descriptor: RawFd) -> Option<TcpStream> {
     // SAFETY: the call fails on a closed descriptor, and changes nothing about an open one.
     let copy = unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) };

@@ -1,5 +1,5 @@
-//! Who waits for a worker's memory, and who could give some up. The scheduler decides from these lists, and
-//! checks each decision again under the sandbox's lock.
+//! Queries for the sandboxes that wait for a worker's memory, and those that could release some. The
+//! scheduler decides from these lists, and checks each decision again under the sandbox's lock.
 
 use std::time::Duration;
 
@@ -15,16 +15,20 @@ pub struct WaitingSandbox {
     pub account_id: AccountId,
     pub isolation: Isolation,
     pub memory_mib: i32,
-    /// Set if its memory image is on that worker.
+    /// The worker that has the sandbox's memory image, if the sandbox is hibernated.
     pub worker_id: Option<WorkerId>,
     /// The memory that its account holds, plus what the account's earlier waiting sandboxes will take.
     pub share_mib: i64,
-    /// Whether it has waited for a whole turn.
+    /// Whether the sandbox has waited for longer than one time slice.
     pub is_overdue: bool,
 }
 
-/// The smallest share comes first, and then the account that was served longest ago. So accounts alternate.
-pub async fn waiting_sandboxes(pool: &PgPool, turn: Duration, limit: i64) -> Result<Vec<WaitingSandbox>> {
+/// Ordered by smallest share, then by the account that was served longest ago, so that accounts alternate.
+pub async fn waiting_sandboxes(
+    pool: &PgPool,
+    time_slice: Duration,
+    limit: i64,
+) -> Result<Vec<WaitingSandbox>> {
     let query = sqlx::query_as!(
         WaitingSandbox,
         r#"SELECT id AS "id!: SandboxId", account_id AS "account_id!: AccountId", isolation AS "isolation!: Isolation",
@@ -42,7 +46,7 @@ pub async fn waiting_sandboxes(pool: &PgPool, turn: Duration, limit: i64) -> Res
             GROUP BY s.id
         ) waiting LEFT JOIN account_shares USING (account_id)
         ORDER BY "share_mib!", (SELECT served_at FROM accounts WHERE id = account_id), since LIMIT $2"#,
-        turn.as_secs_f64(),
+        time_slice.as_secs_f64(),
         limit
     );
     Ok(query.fetch_all(pool).await?)
@@ -56,7 +60,7 @@ pub struct WorkerMemory {
     pub free_mib: i64,
 }
 
-/// The workers that can take a sandbox, if they have the memory.
+/// The live workers with spare disk. Each can take a sandbox that fits in its free memory.
 pub async fn open_workers(pool: &PgPool) -> Result<Vec<WorkerMemory>> {
     let query = sqlx::query_as!(
         WorkerMemory,
@@ -66,8 +70,8 @@ pub async fn open_workers(pool: &PgPool) -> Result<Vec<WorkerMemory>> {
     Ok(query.fetch_all(pool).await?)
 }
 
-/// As [`open_workers`], with the memory counted as free that stops and hibernations under way will release.
-/// The workers in `also` are listed even if their disks are full.
+/// Like [`open_workers`], but memory that pending stops and hibernations will release counts as free. The
+/// workers in `also` are listed even if their disks are full.
 pub async fn workers_after_pending_stops(pool: &PgPool, also: &[String]) -> Result<Vec<WorkerMemory>> {
     let query = sqlx::query_as!(
         WorkerMemory,
@@ -92,8 +96,9 @@ pub struct IdleSandbox {
     pub memory_mib: i32,
 }
 
-/// The sandboxes that hold memory and have no job: the paused ones first, and then the longest idle. A running
-/// one must have been idle for a second, so that it survives the gap between two requests of a busy client.
+/// The sandboxes that hold memory and have no job: paused sandboxes first, then by longest idle. A running
+/// sandbox must have been idle for a second, so that it survives the gap between two requests of a busy
+/// client.
 pub async fn evictable_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
     let query = sqlx::query_as!(
         IdleSandbox,
@@ -105,13 +110,13 @@ pub async fn evictable_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
     Ok(query.fetch_all(pool).await?)
 }
 
-/// A busy sandbox of another account that should give its memory to `waiting`. That account must not end up
-/// with less than the waiting one, unless the waiting one has nothing. There is no victim while an earlier
-/// preemption is less than a turn old.
+/// Picks a busy sandbox of another account to give its memory to `waiting`. The victim's account must not end
+/// up with less memory than the waiting account, unless the waiting account holds none. Returns `None` while
+/// an unfinished preemption is less than one time slice old.
 pub async fn preemption_victim(
     pool: &PgPool,
     waiting: &WaitingSandbox,
-    turn: Duration,
+    time_slice: Duration,
 ) -> Result<Option<SandboxId>> {
     let query = sqlx::query_scalar!(
         r#"SELECT s.id AS "id!" FROM sandboxes s JOIN account_shares USING (account_id) JOIN live_workers w ON w.id = s.worker_id
@@ -128,13 +133,13 @@ pub async fn preemption_victim(
         waiting.isolation.as_str(),
         waiting.memory_mib,
         waiting.share_mib,
-        turn.as_secs_f64(),
+        time_slice.as_secs_f64(),
         waiting.worker_id as _
     );
     Ok(query.fetch_optional(pool).await?)
 }
 
-/// The sandboxes that have a preemption queued, which has not begun.
+/// The sandboxes with a preemption that is queued but has not begun.
 pub async fn queued_preemptions(pool: &PgPool) -> Result<Vec<SandboxId>> {
     let query = sqlx::query_scalar!(
         r#"SELECT sandbox_id AS "sandbox_id!" FROM jobs

@@ -11,10 +11,10 @@ use super::garbage;
 use super::sandboxes::Sandbox;
 use crate::db::page::{Page, Window};
 
-/// How many unnamed checkpoints a sandbox keeps, beside its newest automatic one.
-const KEPT: i32 = 100;
+/// How many unnamed checkpoints a sandbox keeps, besides its newest automatic checkpoint.
+const MAX_UNNAMED: i32 = 100;
 
-/// What a new checkpoint is for.
+/// The identity and purpose of a new checkpoint.
 #[derive(Debug, Clone)]
 pub struct Label {
     pub id: CheckpointId,
@@ -29,15 +29,15 @@ impl Label {
     }
 }
 
-/// An existing checkpoint, as the start of a fork, a rollback or a guest.
+/// An existing checkpoint that a fork, a rollback or a guest starts from.
 pub struct Source {
     pub id: CheckpointId,
     pub manifest: String,
 }
 
-/// Records a checkpoint as the sandbox's current one. A Run's checkpoint raises the revision.
-/// `holds_everything` says that nothing can have been written since it was taken. Repeating this changes
-/// nothing.
+/// Records a checkpoint and makes it the sandbox's current checkpoint. A Run's checkpoint raises the
+/// revision. `holds_everything` means that nothing can have been written since the checkpoint was taken.
+/// Idempotent.
 pub async fn record(
     db: &mut PgConnection,
     sandbox: &Sandbox,
@@ -71,8 +71,8 @@ pub async fn record(
     Ok(checkpoint)
 }
 
-/// A statement that deletes those checkpoints `c` of the sandbox `$1` that meet a condition and are not in
-/// use. In use are the initial and the current checkpoint, a commit's backup, and one that a job waits for.
+/// A statement that deletes the unused checkpoints `c` of sandbox `$1` that meet a condition. A checkpoint is
+/// in use if it is initial or current, backs up a commit, or is needed by an unfinished job.
 macro_rules! delete_unused {
     ($condition:literal, $($argument:expr),+) => {
         sqlx::query!(
@@ -88,6 +88,7 @@ macro_rules! delete_unused {
     };
 }
 
+/// Deletes the oldest unnamed checkpoints beyond the limit.
 async fn expire(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     delete_unused!(
         "c.id IN (
@@ -98,7 +99,7 @@ async fn expire(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
             WHERE age > CASE kind WHEN 'auto' THEN 1 ELSE $2 END
         )",
         sandbox.id.as_str(),
-        KEPT
+        MAX_UNNAMED
     )
     .execute(db)
     .await?;
@@ -113,7 +114,7 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, id: &str) -> Resul
     Ok(())
 }
 
-/// Notes that the current checkpoint still holds everything.
+/// Marks the sandbox as saved: nothing was written since its current checkpoint.
 pub async fn confirm(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET unsaved = false WHERE id = $1", sandbox.id.as_str())
         .execute(db)

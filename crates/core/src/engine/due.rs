@@ -1,4 +1,4 @@
-//! Finds the sandboxes and jobs that are due for a step by the scheduler. It checks each again under the
+//! Finds the sandboxes and jobs that the scheduler must act on. The scheduler checks each again under the
 //! sandbox's lock.
 
 use std::time::Duration;
@@ -15,7 +15,7 @@ pub struct IdleLimits {
     pub hibernated_seconds: u32,
 }
 
-/// The sandboxes that have been idle for too long. With `only`, just that one if it has.
+/// The sandboxes that have been idle for too long. With `only`, checks just that sandbox.
 pub async fn idle_sandboxes(
     db: &mut PgConnection,
     limits: &IdleLimits,
@@ -62,6 +62,7 @@ pub async fn jobs_queued_for(pool: &PgPool, time: Duration, limit: i64) -> Resul
     Ok(query.fetch_all(pool).await?)
 }
 
+/// A sandbox, and the worker that holds it.
 pub struct Placed {
     pub id: SandboxId,
     pub worker_id: WorkerId,
@@ -81,8 +82,8 @@ pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<
     Ok(query.fetch_all(pool).await?)
 }
 
-/// The sandboxes on draining workers that have no stop queued. After a stop that failed, as when the store is
-/// away, a sandbox is left alone for 5 s.
+/// The sandboxes on draining workers that have no stop queued. After a failed stop, for example when the
+/// store is unreachable, a sandbox is skipped for 5 s.
 pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<Placed>> {
     let query = sqlx::query_as!(
         Placed,
@@ -97,7 +98,7 @@ pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<Placed>
     Ok(query.fetch_all(pool).await?)
 }
 
-/// The user code that still runs on a worker whose drain has passed its deadline.
+/// The commands and Runs still running on a worker whose drain deadline has passed.
 pub async fn jobs_past_drain_deadline(pool: &PgPool) -> Result<Vec<DueJob>> {
     let query = sqlx::query_as!(
         DueJob,

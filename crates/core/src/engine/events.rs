@@ -38,7 +38,8 @@ pub async fn record(
     Ok(())
 }
 
-/// Records a refused connection. A guest can cause any number of these, so only the newest 200 are kept.
+/// Records a refused outbound connection. A guest can cause any number of these events, so only the newest
+/// 200 are kept.
 pub async fn record_refusal(
     db: &mut PgConnection,
     sandbox: &SandboxId,

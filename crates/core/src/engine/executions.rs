@@ -1,4 +1,4 @@
-//! How running user code ended, and the start of what it printed.
+//! The result of running user code: how it ended, and the start of its output.
 
 use berm_types::failure::Failure;
 use berm_types::jobs::JobStatus;
@@ -34,13 +34,13 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn push(&mut self, piece: &[u8]) {
-        let room = OUTPUT_LIMIT - self.bytes.len();
-        self.bytes.extend(piece.iter().take(room));
-        self.truncated |= piece.len() > room;
+    pub fn push(&mut self, chunk: &[u8]) {
+        let remaining = OUTPUT_LIMIT - self.bytes.len();
+        self.bytes.extend(chunk.iter().take(remaining));
+        self.truncated |= chunk.len() > remaining;
     }
 
-    /// Bytes that are not UTF-8 show as U+FFFD, but a character that the limit cut is left out.
+    /// Invalid UTF-8 becomes U+FFFD, but a character that the limit cut in two is dropped.
     pub fn text(&self) -> String {
         let cut_bytes = if self.truncated { unfinished_character_bytes(&self.bytes) } else { 0 };
         String::from_utf8_lossy(&self.bytes[..self.bytes.len() - cut_bytes]).into_owned()
@@ -66,7 +66,7 @@ mod tests {
         #[test]
         fn how_output_is_split_makes_no_difference(bytes: Vec<u8>, size in 1..9usize) {
             let mut output = Output::default();
-            bytes.chunks(size).for_each(|piece| output.push(piece));
+            bytes.chunks(size).for_each(|chunk| output.push(chunk));
             prop_assert_eq!(output.text(), String::from_utf8_lossy(&bytes));
             prop_assert!(!output.truncated);
         }

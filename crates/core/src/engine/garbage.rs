@@ -1,12 +1,12 @@
 //! Deletes the packs and manifests that no checkpoint needs. A leak is preferred to a loss.
 //!
-//! A new checkpoint needs two kinds of objects: those recorded with it, and those of a checkpoint that exists
-//! at that time, under its sandbox's lock. So a recorded object that no checkpoint needs at one moment is
-//! never needed again, and one look at both tables is enough to *condemn* it. A condemned object is deleted
-//! after the grace period.
+//! A new checkpoint needs only two kinds of objects: those recorded with it, and those of a checkpoint that
+//! exists while it holds its sandbox's lock. So once no checkpoint needs a recorded object, none ever will,
+//! and one consistent read of both tables is enough to *condemn* the object (mark it for deletion). A
+//! condemned object is deleted after the grace period.
 //!
-//! An object without a row is a *stray*. Its checkpoint has failed, or has yet to commit. An old stray gets a
-//! row that is condemned, and that row refuses the checkpoint should it commit after all.
+//! An object without a row is an *orphan*: its checkpoint has failed, or has yet to commit. An old orphan
+//! gets a condemned row, which makes the checkpoint fail if it tries to commit after all.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -21,9 +21,9 @@ use sqlx::{PgConnection, PgPool};
 
 use super::sandboxes::Sandbox;
 
-const DELETES_AT_ONCE: usize = 8;
+const CONCURRENT_DELETES: usize = 8;
 
-/// Records the objects that a new checkpoint has brought.
+/// Records the objects that a new checkpoint has uploaded. Fails if any may have been collected.
 pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &StoredVolume) -> Result<()> {
     let collected = || {
         Failure::new(
@@ -51,7 +51,7 @@ pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &Sto
     Ok(())
 }
 
-/// Lets one scheduler collect in each `period`. Returns the start of the grace period if it is this one.
+/// Elects one scheduler to collect in each `period`. Returns the start of the grace period to the winner.
 pub async fn claim_collection(
     pool: &PgPool,
     period: Duration,
@@ -66,8 +66,8 @@ pub async fn claim_collection(
     Ok(query.fetch_optional(pool).await?)
 }
 
-/// Collects one account's garbage, and returns the bytes that were freed. It spares what was condemned since
-/// `grace_began`, and strays that were stored since then.
+/// Collects one account's garbage, and returns the bytes freed. Skips objects condemned since `grace_began`,
+/// and orphans stored since then.
 pub async fn collect(
     pool: &PgPool,
     account_store: AccountStore<'_>,
@@ -94,14 +94,14 @@ pub async fn collect(
     let needed = walk.reached();
     let recorded: HashSet<String> = rows.recorded.into_iter().collect();
 
-    // One row at a time, so that no row is held while waiting for a checkpoint that wants another.
+    // One row at a time, so that no row stays locked while waiting for a checkpoint that has locked another.
     for path in recorded.difference(&needed) {
         condemn(pool, path).await?;
     }
     for object in &listed {
-        let is_stray = !recorded.contains(&object.path) && !needed.contains(&object.path);
-        if is_stray && object.stored_at < grace_began {
-            condemn_stray(pool, account, &object.path).await?;
+        let is_orphan = !recorded.contains(&object.path) && !needed.contains(&object.path);
+        if is_orphan && object.stored_at < grace_began {
+            condemn_orphan(pool, account, &object.path).await?;
         }
     }
     delete_condemned(pool, account_store, listed, grace_began).await
@@ -118,7 +118,7 @@ async fn condemn(pool: &PgPool, path: &str) -> Result<()> {
     Ok(())
 }
 
-async fn condemn_stray(pool: &PgPool, account: &AccountId, path: &str) -> Result<()> {
+async fn condemn_orphan(pool: &PgPool, account: &AccountId, path: &str) -> Result<()> {
     sqlx::query!(
         "INSERT INTO objects (account_id, path, bytes, condemned_at) VALUES ($1, $2, 0, now()) ON CONFLICT DO NOTHING",
         account.as_str(), path
@@ -144,9 +144,10 @@ async fn delete_condemned(
 
     let bytes = listed.iter().map(|object| object.bytes).sum();
     let deletes = stream::iter(listed).map(|object| async move { account_store.delete(&object).await });
-    deletes.buffer_unordered(DELETES_AT_ONCE).try_collect::<()>().await?;
+    deletes.buffer_unordered(CONCURRENT_DELETES).try_collect::<()>().await?;
 
-    // A stray's row stays, to refuse its checkpoint. It is deleted together with the old jobs.
+    // An orphan's row stays, so that its checkpoint cannot commit. Retention deletes the row along with old
+    // jobs.
     sqlx::query!("DELETE FROM objects WHERE path = ANY ($1) AND sandbox_id IS NOT NULL", &due)
         .execute(pool)
         .await?;

@@ -8,11 +8,11 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::{JobId, MalformedId};
 use sqlx::PgConnection;
 
-/// What a request led to.
+/// The stored result of a request, from which a retry is answered.
 #[derive(Debug, Clone)]
 pub struct Receipt {
     pub job_id: Option<JobId>,
-    /// What the request created.
+    /// The id of the resource that the request created or changed.
     pub resource_id: Option<String>,
 }
 
@@ -36,8 +36,8 @@ pub struct Key<'a> {
     pub fingerprint: [u8; 32],
 }
 
-/// Claims the key for `receipt`, or returns the receipt of the request that has it already.
-/// While another transaction is claiming the same key, this waits for its outcome.
+/// Claims the key for `receipt`, or returns the receipt of the request that already holds the key. Blocks
+/// while another transaction is claiming the same key.
 pub async fn claim(db: &mut PgConnection, key: &Key<'_>, receipt: &Receipt) -> Result<Option<Receipt>> {
     let inserted = sqlx::query!(
         "INSERT INTO idempotency_keys (scope, key, fingerprint, job_id, resource_id) VALUES ($1, $2, $3, $4, $5)

@@ -19,7 +19,7 @@ pub async fn upload(pool: &PgPool, store: &Store, file: &Path) -> Result<String>
     Ok(digest)
 }
 
-/// For a file whose digest is known.
+/// Like [`upload`], for a file whose digest is already known.
 pub async fn upload_as(pool: &PgPool, store: &Store, digest: &str, file: &Path) -> Result<()> {
     let bytes = i64::try_from(tokio::fs::metadata(file).await?.len())?;
     // The row comes first, so that the collector leaves the object alone.

@@ -1,5 +1,5 @@
-//! The engine: sandboxes, their jobs, placement and checkpoints. Apps, their deployments and Environments are
-//! all sandboxes to it, and differ only in a [`sandboxes::Profile`].
+//! The engine: sandboxes, their jobs, placement and checkpoints. It treats Apps, deployments and Environments
+//! as sandboxes that differ only in their [`sandboxes::Profile`].
 
 pub mod capacity;
 pub mod checkpoints;

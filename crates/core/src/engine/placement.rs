@@ -1,4 +1,4 @@
-//! Which worker holds a sandbox, and how that worker hears of the sandbox's jobs.
+//! Assigns sandboxes to workers, and notifies a worker of new jobs.
 
 use anyhow::Result;
 use berm_types::id::{JobId, SandboxId, WorkerId};
@@ -10,8 +10,8 @@ use super::sandboxes::{Sandbox, Spec};
 /// An advisory lock that serializes placements, so that two cannot take the same free memory.
 const PLACEMENT_LOCK: i64 = 0x6265_726d_0001;
 
-/// Tells the sandbox's worker to look at it. A sandbox without a worker gets one now, unless no worker has
-/// room or other sandboxes are waiting. Then the scheduler places it.
+/// Notifies the sandbox's worker. A sandbox without a worker is placed now, unless no worker has capacity or
+/// other sandboxes are waiting. In those cases the scheduler places it later.
 pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     if let Some(worker) = &sandbox.worker_id {
         return notify(db, worker, &sandbox.id).await;
@@ -33,7 +33,7 @@ pub async fn dispatch_if_waiting(db: &mut PgConnection, sandbox: &Sandbox) -> Re
     if jobs::queue(db, &sandbox.id).await?.is_empty() { Ok(()) } else { dispatch(db, sandbox).await }
 }
 
-/// Gives the sandbox to the worker that has room and the lowest score, if any has room. The score is the
+/// Gives the sandbox to the worker that has the lowest score among those with capacity. The score is the
 /// worker's load, plus the share of its spare disk that the sandbox could fill, minus a half if the worker
 /// is likely to have the checkpoint cached. The `reserved` workers are left out.
 pub async fn place(db: &mut PgConnection, sandbox: &Sandbox, reserved: &[WorkerId]) -> Result<()> {
@@ -58,7 +58,7 @@ pub async fn place(db: &mut PgConnection, sandbox: &Sandbox, reserved: &[WorkerI
     notify(db, &worker, &sandbox.id).await
 }
 
-/// Counts a hibernated sandbox against its worker's memory again. Returns false if there is no room.
+/// Counts a hibernated sandbox against its worker's memory again. Returns false if it does not fit.
 pub async fn readmit(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     lock(db).await?;
     let updated = sqlx::query!(
@@ -81,7 +81,8 @@ pub async fn notify(db: &mut PgConnection, worker: &WorkerId, sandbox: &SandboxI
     Ok(())
 }
 
-/// Takes the sandbox from its worker, whose writes are refused from now on. Only its last checkpoint remains.
+/// Takes the sandbox from its worker, and raises the epoch so that the worker's later writes are refused.
+/// Only the last checkpoint remains.
 pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
         "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, moved_at = now(), unsaved = false, memory_image = NULL
@@ -104,7 +105,7 @@ pub(crate) async fn skip_used_epochs(pool: &PgPool) -> Result<Vec<SandboxId>> {
 pub struct Held {
     pub id: SandboxId,
     pub epoch: i64,
-    /// Whether it has an unfinished job or new network rules.
+    /// Whether the sandbox has an unfinished job or new network rules.
     pub needs_attention: bool,
 }
 
@@ -122,7 +123,7 @@ pub async fn held_by(pool: &PgPool, worker: &WorkerId) -> Result<Vec<Held>> {
 /// What a sandbox's worker must act on without waiting for the running job.
 pub struct UrgentRequests {
     pub job_to_kill: Option<JobId>,
-    /// Whether it is the deadline of a drain that kills the job, and not a client.
+    /// Whether the kill comes from a drain's deadline instead of a client.
     pub is_drain_deadline: bool,
     pub has_immediate_job: bool,
     pub rules_changed: bool,

@@ -1,4 +1,4 @@
-//! Figures about the fleet: how many jobs wait and run, now and over the last hour, and its capacity.
+//! Fleet statistics: capacity, and the counts of queued and running jobs, currently and over the last hour.
 
 use anyhow::Result;
 use berm_types::workers::{QueueSample, Waiting, WorkerStatus};

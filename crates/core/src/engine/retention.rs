@@ -7,14 +7,15 @@ use sqlx::PgPool;
 
 const KEPT_FOR: TimeDelta = TimeDelta::days(30);
 
-/// Runs a `DELETE` until it finds nothing more. Each has a `LIMIT`, so that it holds few locks at a time.
+/// Repeats a `DELETE` until it affects no rows. Each statement has a `LIMIT`, so that it holds few locks at a
+/// time.
 macro_rules! delete_in_batches {
     ($pool:expr, $statement:literal, $cutoff:expr) => {
         while sqlx::query!($statement, $cutoff).execute($pool).await?.rows_affected() > 0 {}
     };
 }
 
-/// Forgets old idempotency keys, jobs, events and deleted sandboxes. A sandbox keeps its newest 100 events.
+/// Deletes old idempotency keys, jobs, events and deleted sandboxes. A sandbox keeps its newest 100 events.
 pub async fn forget_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
@@ -66,8 +67,8 @@ pub async fn sandboxes_to_purge(pool: &PgPool, limit: i64) -> Result<Vec<Sandbox
         .await?)
 }
 
-/// A worker that has not heard of the delete yet may still store output, so a sandbox stays on the list for
-/// the first 30 s.
+/// Takes a sandbox off the purge list, unless it was deleted in the last 30 s. Until then, a worker that has
+/// not seen the delete may still store output.
 pub async fn mark_purged(pool: &PgPool, id: &SandboxId) -> Result<()> {
     sqlx::query!(
         "UPDATE sandboxes SET purging = false WHERE id = $1 AND deleted_at < now() - interval '30 s'",
@@ -78,7 +79,7 @@ pub async fn mark_purged(pool: &PgPool, id: &SandboxId) -> Result<()> {
     Ok(())
 }
 
-/// Clears the tables of apalis, which leaves finished tasks and ended processes in them.
+/// Deletes finished tasks and dead workers from apalis's tables, which apalis never does itself.
 pub async fn clear_task_queue(pool: &PgPool) -> Result<()> {
     sqlx::query!("DELETE FROM apalis.jobs WHERE status IN ('Done', 'Killed') OR status = 'Failed' AND attempts >= max_attempts")
         .execute(pool).await?;

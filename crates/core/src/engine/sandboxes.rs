@@ -46,11 +46,11 @@ impl Profile {
     }
 }
 
-/// What a sandbox is made of, and where it belongs. It never changes, and forks inherit it.
+/// A sandbox's configuration and ownership. It never changes, and forks inherit it.
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub project_id: Option<ProjectId>,
-    /// The App that it is a deployment of.
+    /// For a deployment's sandbox, the App that was deployed.
     pub app_id: Option<AppId>,
     pub template_digest: Option<String>,
     pub profile: Profile,
@@ -81,22 +81,22 @@ pub struct Sandbox {
     /// The digest of the memory image that the sandbox may resume from, once.
     pub memory_image: Option<String>,
     pub revision: i64,
-    /// Whether the network's rules have changed since its worker took them.
+    /// Whether the network rules have changed since the worker last loaded them.
     pub rules_changed: bool,
     /// The public name under which this guest's server was started.
     pub server_host: Option<String>,
-    /// Until then, a terminal's use keeps it from pausing.
+    /// Terminal activity keeps the sandbox from pausing until this time.
     pub awake_until: DateTime<Utc>,
 }
 
 impl Sandbox {
-    /// The App or Environment that clients know it by.
+    /// The id of the App or Environment under which clients see this sandbox.
     pub fn client_id(&self) -> &str {
         self.spec.app_id.as_ref().map_or(&self.owner_id, AppId::as_str)
     }
 }
 
-/// A [`Sandbox`] as its columns.
+/// The flat database row of a [`Sandbox`].
 struct Row {
     id: SandboxId,
     account_id: AccountId,
@@ -229,8 +229,8 @@ pub async fn try_lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sa
     Ok(select_sandboxes!("id = $1 FOR NO KEY UPDATE SKIP LOCKED", id.as_str()).fetch_optional(db).await?)
 }
 
-/// The check behind each write of a worker: the sandbox still has this epoch, and the worker's id still
-/// belongs to the process at `home`.
+/// Locks the sandbox for a write by its worker. This is the fencing check: returns `None` unless the sandbox
+/// still has this epoch, and the process at `home` is still a registered worker.
 pub async fn lock_held(
     db: &mut PgConnection,
     id: &SandboxId,
@@ -252,7 +252,7 @@ pub async fn lock_all_of_worker(db: &mut PgConnection, worker: &WorkerId) -> Res
         .await?)
 }
 
-/// Locks the sandboxes whose spec names `parent`'s owner as their App. The parent is always locked first.
+/// Locks the sandboxes of the App's deployments. Always lock `parent`, the App's own sandbox, first.
 pub async fn lock_dependents(db: &mut PgConnection, parent: &Sandbox) -> Result<Vec<Sandbox>> {
     Ok(select_sandboxes!("app_id = $1 ORDER BY id FOR NO KEY UPDATE", parent.owner_id).fetch_all(db).await?)
 }
@@ -296,7 +296,7 @@ pub async fn touch_and_locate(db: &mut PgConnection, id: &SandboxId) -> Result<O
     Ok(query.fetch_optional(db).await?)
 }
 
-/// Keeps a running sandbox from pausing for so long.
+/// Keeps a running sandbox from pausing for the given time.
 pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: Duration) -> Result<()> {
     sqlx::query!(
         "UPDATE sandboxes SET awake_until = now() + interval '1 s' * $2 WHERE id = $1 AND state = 'running'",
@@ -372,7 +372,7 @@ pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: 
     Ok(())
 }
 
-/// For a change of files that no checkpoint records.
+/// Raises the revision, for a change to files that no checkpoint records.
 pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET revision = revision + 1 WHERE id = $1", sandbox.id.as_str())
         .execute(db)
@@ -380,7 +380,8 @@ pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
     Ok(())
 }
 
-/// The guest has ended without a stop. Losing unsaved work changes the files, so it raises the revision.
+/// Records that the guest ended without a stop. Losing unsaved work changes the files, so it raises the
+/// revision.
 pub async fn count_cold_restart(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
         "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1, memory_image = NULL WHERE id = $1",

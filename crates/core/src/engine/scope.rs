@@ -1,4 +1,4 @@
-//! What a token reaches. The SQL function `in_scope` applies it to a sandbox.
+//! The resources that a token may access. The SQL function `in_scope` tests a sandbox against a scope.
 
 use berm_types::id::AccountId;
 
@@ -14,7 +14,7 @@ impl Scope {
         Self { account_id: account.clone(), within: None }
     }
 
-    /// Idempotency keys are unique under this name.
+    /// The namespace of idempotency keys.
     pub fn name(&self) -> &str {
         self.within.as_deref().unwrap_or(self.account_id.as_str())
     }

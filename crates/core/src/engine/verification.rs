@@ -1,4 +1,4 @@
-//! Reads back from the store everything that checkpoints need.
+//! Verifies that checkpoints can be restored, by reading all their data from the store.
 
 use std::collections::HashMap;
 
@@ -8,6 +8,7 @@ use berm_storage::{Store, images};
 use berm_types::id::{AccountId, CheckpointId};
 use sqlx::PgPool;
 
+/// A checkpoint to verify.
 pub struct Listed {
     pub id: CheckpointId,
     /// The App, deployment or Environment.
@@ -16,7 +17,7 @@ pub struct Listed {
     image_digest: String,
 }
 
-/// Tells `report` of each checkpoint that cannot be restored, and why. Returns how many were checked.
+/// Calls `report` with each checkpoint that cannot be restored, and the cause. Returns how many were checked.
 pub async fn verify(
     pool: &PgPool,
     store: &Store,

@@ -15,7 +15,7 @@ use super::sandboxes::Sandbox;
 use crate::db::page::{Page, Window};
 
 pub struct Registration {
-    /// The host, its boot and the folder.
+    /// Identifies where the worker runs: its host, the host's boot and its folder.
     pub home: String,
     pub id: WorkerId,
     pub hostname: String,
@@ -28,7 +28,7 @@ pub struct Registration {
     pub lease: Duration,
 }
 
-/// Returns false while a process with another home has the lease for this id.
+/// Returns false while a process with a different `home` holds the lease for this worker id.
 pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
     let unsaved = sqlx::query_scalar!(
         r#"SELECT count(*) AS "count!" FROM sandboxes WHERE worker_id = $1 AND isolation <> $2 AND unsaved"#,
@@ -83,9 +83,9 @@ pub async fn heartbeat(
     Ok(updated.rows_affected() == 1)
 }
 
-/// Declares the workers lost whose lease had lapsed by `now`, and returns them. Only a lease shorter than
-/// `observed_for` counts, because a worker cannot renew its lease while Postgres is away. A worker that has
-/// exited cleanly is left alone, as long as all it holds are hibernated sandboxes that no job needs.
+/// Marks the workers whose lease had expired by `now` as lost, and returns them. Only a lease shorter than
+/// `observed_for` counts, because a worker cannot renew its lease while Postgres is unreachable. A worker
+/// that exited cleanly is skipped, as long as it holds only hibernated sandboxes that no job needs.
 pub async fn declare_lost(
     pool: &PgPool,
     now: DateTime<Utc>,
@@ -119,7 +119,7 @@ pub async fn is_lost(db: &mut PgConnection, id: &WorkerId) -> Result<bool> {
     Ok(status == Some(WorkerStatus::Lost))
 }
 
-/// The worker gets no more sandboxes, and the scheduler takes away those that it has.
+/// Stops placing sandboxes on the worker. The scheduler then moves its sandboxes away.
 pub async fn drain(db: &mut PgConnection, id: &WorkerId, deadline_seconds: Option<i64>) -> Result<()> {
     placement::lock(db).await?;
     sqlx::query!(
@@ -128,7 +128,9 @@ pub async fn drain(db: &mut PgConnection, id: &WorkerId, deadline_seconds: Optio
         WHERE id = $1",
         id.as_str(), deadline_seconds
     ).execute(&mut *db).await?;
-    get(db, id).await.map(drop)
+    // Fails if there is no such worker.
+    get(db, id).await?;
+    Ok(())
 }
 
 /// A worker that has exited stays `drained` until it is started again.
@@ -139,10 +141,12 @@ pub async fn undrain(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
         WHERE id = $1 AND drain",
         id.as_str()
     ).execute(&mut *db).await?;
-    get(db, id).await.map(drop)
+    // Fails if there is no such worker.
+    get(db, id).await?;
+    Ok(())
 }
 
-/// Returns false unless the worker is drained or lost. It must hold no sandbox.
+/// Deletes the worker if it is drained or lost, and returns whether it did. The worker must hold no sandbox.
 pub(crate) async fn delete_if_out_of_service(db: &mut PgConnection, id: &WorkerId) -> Result<bool> {
     let deleted =
         sqlx::query!("DELETE FROM workers WHERE id = $1 AND status IN ('drained', 'lost')", id.as_str())
@@ -151,8 +155,8 @@ pub(crate) async fn delete_if_out_of_service(db: &mut PgConnection, id: &WorkerI
     Ok(deleted.rows_affected() == 1)
 }
 
-/// Whether some live worker could take the sandbox, now or once it has room. The sandbox's own worker counts
-/// until it is declared lost, because every lease looks lapsed just after an outage of Postgres.
+/// Whether some live worker could take the sandbox, now or once memory frees. The sandbox's own worker counts
+/// until it is declared lost, because every lease looks expired just after an outage of Postgres.
 pub async fn any_live(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     let query = sqlx::query_scalar!(
         r#"SELECT EXISTS (

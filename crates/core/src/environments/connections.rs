@@ -15,16 +15,18 @@ use sqlx::types::Json;
 use crate::db::master_key::{MasterKey, SecretValues};
 use crate::db::page::{Page, Window};
 
-/// Of each kind, per Environment.
-const LIMIT: usize = 32;
-/// An MCP server's shorter values are settings such as `1`. Masking those would garble all output.
+/// The most connections of each kind that an Environment can have.
+const MAX_PER_KIND: usize = 32;
+/// An MCP server's values shorter than this are settings such as `1`. Masking them would garble all output.
 const SHORTEST_MASKED_BYTES: usize = 8;
 
+/// The readable settings of one kind of connection.
 pub trait Settings: Serialize + DeserializeOwned + Send + Sync + Unpin + 'static {
-    /// The prefix of its ids, and its kind in the table.
+    /// The prefix of this kind's ids, and the value of its `kind` column.
     const PREFIX: &str;
+    /// What error messages call this kind.
     const NOUN: &str;
-    /// Whether it is among the network's rules.
+    /// Whether this kind is part of the network rules, which a worker must reload after a change.
     const IS_RULE: bool = false;
 
     fn new_id() -> String {
@@ -104,8 +106,8 @@ pub async fn put<S: Settings>(
         Failure::new(Code::NameTaken, format!("The Environment has an {} named `{name}`.", S::NOUN))
     );
     ensure!(
-        others.len() < LIMIT,
-        Failure::new(Code::LimitReached, format!("An Environment has at most {LIMIT} {}s.", S::NOUN))
+        others.len() < MAX_PER_KIND,
+        Failure::new(Code::LimitReached, format!("An Environment has at most {MAX_PER_KIND} {}s.", S::NOUN))
     );
 
     let secret_names: Vec<_> = secrets.keys().cloned().collect();
@@ -213,7 +215,7 @@ pub(crate) async fn inherit(db: &mut PgConnection, source: &str, child: &Environ
 pub struct McpConfig {
     /// In the form that agent CLIs read.
     pub json: Value,
-    /// The names and values in it that must be masked in output.
+    /// The names and values in `json` that must be masked in output.
     pub secrets: Vec<(String, String)>,
 }
 

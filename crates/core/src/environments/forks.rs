@@ -23,7 +23,7 @@ pub struct Fork {
     pub child: EnvironmentId,
     pub name: String,
     pub labels: Labels,
-    /// Without one, the source's current files.
+    /// The checkpoint to fork. `None` means the source's current files.
     pub snapshot_id: Option<String>,
 }
 
@@ -75,7 +75,8 @@ pub(crate) async fn create_child(
     environments::create(db, &child, &fork.name, &fork.labels, &setup, Some(&origin)).await?;
     connections::inherit(db, &source.owner_id, &fork.child).await?;
 
-    // The source's worker has the files cached. The source's checkpoint becomes the parent of the child's first.
+    // The source's worker has the files cached. The source's checkpoint becomes the parent of the child's first
+    // checkpoint.
     sqlx::query!(
         "UPDATE sandboxes SET last_worker_id = $2, checkpoint_id = coalesce($3, $4) WHERE id = $1",
         child.id.as_str(),

@@ -18,7 +18,7 @@ use sqlx::types::Json;
 pub use self::reading::{Filter, get, list};
 use crate::engine::sandboxes::Sandbox;
 
-/// What an Environment has beside its sandbox. Its forks inherit all of this.
+/// An Environment's own settings, apart from its sandbox's spec. Forks inherit all of them.
 #[derive(Debug, Default)]
 pub struct Setup {
     pub network_policy: NetworkPolicy,

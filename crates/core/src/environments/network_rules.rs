@@ -1,4 +1,5 @@
-//! What a sandbox may reach, and with which credentials; and how a change gets to its worker.
+//! The hosts that a sandbox may reach and the credentials added to its requests, and how a change reaches its
+//! worker.
 
 use anyhow::Result;
 use berm_types::connections::EgressCredential;
@@ -12,13 +13,20 @@ use crate::engine::placement;
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::environments;
 
-/// A host is a name in normal form, or an address.
+/// A sandbox's network rules. A `host` argument is a normalized domain name or an IP address.
 pub struct Rules {
     policy: NetworkPolicy,
-    /// The domains and headers of the enabled credentials, oldest first.
-    credentials: Vec<(Vec<String>, SecretValues)>,
+    /// The enabled credentials, oldest first.
+    credentials: Vec<Credential>,
 }
 
+/// Headers to add to requests for these domains.
+struct Credential {
+    domains: Vec<String>,
+    headers: SecretValues,
+}
+
+/// Whether `name` equals one of the domains, or matches a wildcard such as `*.example.com`.
 fn covers(domains: &[String], name: &str) -> bool {
     domains
         .iter()
@@ -26,6 +34,7 @@ fn covers(domains: &[String], name: &str) -> bool {
 }
 
 impl Rules {
+    /// Rules that block everything.
     pub fn closed() -> Self {
         Self {
             policy: NetworkPolicy { mode: PolicyMode::BlockAll, domain_exceptions: Vec::new() },
@@ -33,8 +42,8 @@ impl Rules {
         }
     }
 
-    /// Whoever reads them must apply them before the transaction ends, because that ends the wait
-    /// of the request that changed them.
+    /// Loads the rules and clears `rules_changed`. The caller must apply them before committing, because the
+    /// commit tells the request that changed them that they are enforced.
     pub async fn take(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
         if sandbox.spec.profile != Profile::Environment {
             return Ok(Self { policy: NetworkPolicy::default(), credentials: Vec::new() });
@@ -46,8 +55,12 @@ impl Rules {
         }
         let stored = connections::definitions::<EgressCredential>(db, key, &sandbox.owner_id).await?;
         let enabled = stored.into_iter().filter(|credential| credential.settings.enabled);
-        let credentials =
-            enabled.map(|credential| (credential.settings.domains, credential.secrets)).collect();
+        let credentials = enabled
+            .map(|credential| Credential {
+                domains: credential.settings.domains,
+                headers: credential.secrets,
+            })
+            .collect();
         Ok(Self { credentials, policy: environments::setup(db, sandbox).await?.network_policy })
     }
 
@@ -59,7 +72,7 @@ impl Rules {
     pub fn allow(&self, host: &str) -> bool {
         let listed = covers(&self.policy.domain_exceptions, host);
         match self.policy.mode {
-            // It could be that of any name.
+            // An IP address could belong to any name, including a denied name.
             _ if host.parse::<std::net::IpAddr>().is_ok() => !self.restrict(),
             PolicyMode::AllowAll => !listed,
             PolicyMode::BlockAll => listed || self.headers_for(host).next().is_some(),
@@ -69,11 +82,11 @@ impl Rules {
     pub fn headers_for(&self, host: &str) -> impl Iterator<Item = (&String, &String)> {
         self.credentials
             .iter()
-            .filter(move |(domains, _)| covers(domains, host))
-            .flat_map(|(_, headers)| headers)
+            .filter(move |credential| covers(&credential.domains, host))
+            .flat_map(|credential| &credential.headers)
     }
 
-    /// Tells the sandbox's worker to take them anew.
+    /// Tells the sandbox's worker to reload the rules.
     pub async fn announce(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         let Some(worker) = &sandbox.worker_id else { return Ok(()) };
         sqlx::query!("UPDATE sandboxes SET rules_changed = true WHERE id = $1", sandbox.id.as_str())
@@ -82,7 +95,8 @@ impl Rules {
         placement::notify(db, worker, &sandbox.id).await
     }
 
-    /// A guest that does not run gets the stored rules before any of its processes does.
+    /// Whether the latest rules are in force. This is true of a guest that is not running, because it gets
+    /// the stored rules before any of its processes runs.
     pub async fn are_enforced(db: &mut PgConnection, sandbox: &SandboxId) -> Result<bool> {
         let query = sqlx::query_scalar!(
             r#"SELECT NOT (rules_changed AND state IN ('running', 'stopping')) AS "enforced!" FROM sandboxes WHERE id = $1"#,
@@ -99,7 +113,10 @@ mod tests {
     use super::*;
 
     fn rules(mode: PolicyMode, listed: &[String], credential: &[String]) -> Rules {
-        let credentials = vec![(credential.into(), SecretValues::from([("A".into(), "b".into())]))];
+        let credentials = vec![Credential {
+            domains: credential.into(),
+            headers: SecretValues::from([("A".into(), "b".into())]),
+        }];
         Rules { policy: NetworkPolicy { mode, domain_exceptions: listed.into() }, credentials }
     }
 

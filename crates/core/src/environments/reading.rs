@@ -125,7 +125,7 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &EnvironmentId) -> Re
 
 pub struct Filter<'a> {
     pub name: Option<&'a str>,
-    /// Each is an object of one label. All must match.
+    /// One JSON object per label, as `{key: value}`. All must match.
     pub labels: Vec<serde_json::Value>,
     pub forked_from: Option<&'a EnvironmentId>,
     pub project: Option<&'a ProjectId>,

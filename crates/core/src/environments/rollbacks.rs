@@ -1,4 +1,4 @@
-//! A rollback saves an Environment's present state as a checkpoint, and makes an earlier one current.
+//! A rollback saves an Environment's present state as a checkpoint, and makes an earlier checkpoint current.
 
 use anyhow::{Context, Result, ensure};
 use berm_storage::manifest::StoredVolume;

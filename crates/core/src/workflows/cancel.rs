@@ -54,7 +54,8 @@ async fn lock_sandbox_of(db: &mut PgConnection, id: &JobId) -> Result<Option<(Sa
     Ok(None)
 }
 
-/// For the last moment before a step that cannot be undone. Returns true if the job has now ended.
+/// Ends the job if a kill was requested, and returns whether it did. Call just before a step that cannot be
+/// undone.
 pub(super) async fn end_if_requested(db: &mut PgConnection, job: &Job) -> Result<bool> {
     let is_requested = jobs::is_kill_requested(db, &job.id).await?;
     if is_requested {

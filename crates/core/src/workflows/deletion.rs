@@ -11,8 +11,8 @@ use crate::engine::placement;
 use crate::engine::sandboxes::{self, Profile, Sandbox};
 use crate::environments;
 
-/// Works in any state, and needs no worker. A worker that holds the sandbox finds its epoch gone, and ends
-/// the guest.
+/// Works in any state, and needs no worker. A worker that holds the sandbox sees that the epoch has changed,
+/// and ends the guest.
 pub async fn delete_sandbox(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     for deployed in sandboxes::lock_dependents(db, sandbox).await? {
         Box::pin(delete_sandbox(db, &deployed)).await?;

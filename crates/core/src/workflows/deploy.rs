@@ -1,5 +1,5 @@
-//! One job makes a deployment. It begins in the App's queue, where it fixes the commit and stores its files.
-//! It then moves to a new sandbox, so that the App does not wait for the build.
+//! A deployment is made by one job. The job begins in the App's queue, where it chooses the commit and stores
+//! the commit's files. It then moves to a new sandbox, so that the App does not wait for the build.
 
 use anyhow::Result;
 use berm_types::apps::Commit;
@@ -30,7 +30,7 @@ pub async fn hand_over(
     placement::dispatch(db, &sandbox).await
 }
 
-/// Gives the traffic to the deployment that was built in `sandbox`, and ends the job.
+/// Routes traffic to the deployment that was built in `sandbox`, and ends the job.
 pub async fn publish(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
     if cancel::end_if_requested(db, job).await? {
         return Ok(());

@@ -1,5 +1,5 @@
 //! Jobs that pull or import an image. They belong to no sandbox, so they are not ordered or placed. Each has a
-//! row in `jobs`, which clients read, and a task in an apalis queue, which gets it run and retried.
+//! row in `jobs`, which clients read, and a task in an apalis queue, which runs and retries the job.
 
 use anyhow::Result;
 use apalis::prelude::TaskBuilder;
@@ -64,7 +64,7 @@ pub async fn submit(db: &mut PgConnection, account: &AccountId, id: &JobId, work
     let task =
         TaskBuilder::new(serde_json::to_vec(&ImageTask { job: id.clone() })?).run_at_timestamp(0).build();
     match apalis_postgres::queries::push_tasks(db, QUEUE, vec![task]).await {
-        // Unwrapped, so that an outage of Postgres is recognized as one.
+        // Return the inner error, so that `db::is_transient` recognizes an outage of Postgres.
         Err(apalis_postgres::Error::Database(error)) => Err(error.into()),
         pushed => Ok(pushed?),
     }

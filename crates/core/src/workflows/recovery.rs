@@ -17,28 +17,30 @@ use crate::engine::{events, placement, workers};
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
 
-/// From this crash on, the sandbox is `failed` and backs off, as after a start that failed.
+/// After this many crashes in ten minutes, the sandbox becomes `failed` and backs off, as after a failed
+/// start.
 const CRASH_LIMIT: i64 = 3;
 
 /// What the sandbox restarts from.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Remains {
-    /// The volume on its worker's disk, so it stays with that worker and keeps its epoch.
+    /// The volume on the worker's disk. The sandbox stays with that worker and keeps its epoch.
     Volume,
     /// Its last checkpoint, on any worker.
     Checkpoint,
 }
 
+/// Settles the sandbox's jobs, records any loss, and queues a restart if the sandbox was running.
 pub async fn recover(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     reason: Reason,
-    remains: Remains,
+    restart_from: Remains,
 ) -> Result<()> {
-    recover_from(db, sandbox, reason, remains, cause_of(reason)).await
+    recover_from(db, sandbox, reason, restart_from, cause_of(reason)).await
 }
 
-/// A sentence for clients.
+/// Describes the reason in a sentence for clients.
 pub fn cause_of(reason: Reason) -> &'static str {
     match reason {
         Reason::WorkerLost => "The sandbox's worker was lost.",
@@ -49,12 +51,12 @@ pub fn cause_of(reason: Reason) -> &'static str {
     }
 }
 
-/// As [`recover`], with a `cause` of the caller's own. That is a sentence for clients.
+/// Like [`recover`], with a custom `cause`: a sentence for clients.
 pub async fn recover_from(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     reason: Reason,
-    remains: Remains,
+    restart_from: Remains,
     cause: &str,
 ) -> Result<()> {
     let had_guest = matches!(sandbox.state, State::Running | State::Stopping);
@@ -85,30 +87,30 @@ pub async fn recover_from(
     } else if sandbox.state != State::Failed {
         sandboxes::transition(db, sandbox, State::Stopped, reason, None).await?;
     }
-    if remains == Remains::Checkpoint {
+    if restart_from == Remains::Checkpoint {
         placement::release(db, sandbox).await?;
     }
 
-    // A sandbox that was running starts again by itself. One that was paused waits for its next job.
+    // A sandbox that was running restarts by itself. A paused sandbox waits for its next job.
     let sandbox = sandboxes::reread(db, &sandbox.id).await?;
     if had_guest && job_ahead.is_none() && !keeps_crashing {
         jobs::insert(db, &sandbox, Work::Start { reason: Reason::Recovery }.as_job(&JobId::random())?)
             .await?;
     }
     placement::dispatch_if_waiting(db, &sandbox).await?;
-    count(reason, 1);
+    count_recoveries(reason, 1);
     Ok(())
 }
 
-/// Ends the jobs that must not run again, and queues the others anew. Returns the first of those that goes
-/// ahead of the queue, if any does.
+/// Ends the jobs that must not run again, and requeues the others. Returns the first requeued job that goes
+/// ahead of the queue, if any.
 async fn settle_jobs(db: &mut PgConnection, sandbox: &Sandbox, cause: &str) -> Result<Option<Job>> {
     let mut job_ahead = None;
     for job in jobs::unfinished(db, &sandbox.id).await? {
         if job.kind.runs_user_code() && job.status == JobStatus::Running {
             finish::abandon(db, &job, JobStatus::Interrupted, &interruption(cause)).await?;
         } else if job.kind.runs_user_code() && sandbox.unsaved {
-            // It was accepted for files that may now be gone.
+            // The job was accepted for files that may have been lost.
             finish::abandon(db, &job, JobStatus::Failed, &state_lost(cause)).await?;
         } else if job.attempts >= MAX_ATTEMPTS {
             finish::abandon(db, &job, JobStatus::Failed, &interruption(cause)).await?;
@@ -132,7 +134,7 @@ async fn record_loss(db: &mut PgConnection, sandbox: &Sandbox, reason: Reason, c
     sandboxes::count_cold_restart(db, sandbox).await
 }
 
-/// Deletes a worker that is drained or lost. Sandboxes that waited for its return go on from their checkpoints.
+/// Deletes a worker that is drained or lost. Sandboxes that waited for its return resume from their checkpoints.
 pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
     let in_use = Failure::new(
         Code::InUse,
@@ -146,8 +148,8 @@ pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
     Ok(())
 }
 
-/// Makes a database safe to use that is back from a backup. Any job that was unfinished in the backup may have
-/// run since. Returns how many sandboxes there are.
+/// Makes a database that was restored from a backup safe to use. Any job that was unfinished in the backup
+/// may have run since. Returns the number of sandboxes.
 pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
@@ -174,7 +176,7 @@ fn state_lost(cause: &str) -> Failure {
     Failure::new(Code::StateLost, format!("{cause} Writes since the last checkpoint may be lost."))
 }
 
-fn count(reason: Reason, recoveries: u64) {
+fn count_recoveries(reason: Reason, recoveries: u64) {
     metrics::counter!("berm_recoveries_total", "reason" => reason.as_str()).increment(recoveries);
 }
 
@@ -183,6 +185,6 @@ pub fn register_metrics() {
     use Reason::*;
     for reason in [WorkerLost, WorkerRestarted, GuestLost, VolumeDamaged, WorkerDiskFull, MemoryImageUnusable]
     {
-        count(reason, 0);
+        count_recoveries(reason, 0);
     }
 }

@@ -21,7 +21,7 @@ use crate::engine::sandboxes::Sandbox;
 use crate::environments::forks;
 
 /// How many jobs may wait on one sandbox.
-const WAITING_LIMIT: usize = 1000;
+const MAX_QUEUED_JOBS: usize = 1000;
 
 #[derive(Debug, PartialEq)]
 pub enum Submitted {
@@ -49,16 +49,17 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
     Ok(Submitted::Queued)
 }
 
-/// For a job that berm itself asks for, and that nobody waits for.
+/// Submits a job that berm itself needs, and that no client waits for.
 pub async fn submit_internal(db: &mut PgConnection, sandbox: &Sandbox, work: &Work) -> Result<()> {
-    submit(db, sandbox, &JobId::random(), work).await.map(drop)
+    submit(db, sandbox, &JobId::random(), work).await?;
+    Ok(())
 }
 
 async fn admit(db: &mut PgConnection, sandbox: &Sandbox, queue: &[QueuedJob], work: &Work) -> Result<()> {
     match work {
         Work::Fork(fork) => forks::admit(db, sandbox, queue, fork).await?,
         Work::Rollback(rollback) if queue.is_empty() => rollback.check(db, sandbox).await?,
-        // The jobs before it may yet lead to the expected revision, so only the checkpoint is checked now.
+        // Earlier jobs may still produce the expected revision, so only the checkpoint is checked here.
         Work::Rollback(rollback) => {
             checkpoints::source(db, &sandbox.id, &rollback.snapshot_id).await?;
         }
@@ -70,14 +71,17 @@ async fn admit(db: &mut PgConnection, sandbox: &Sandbox, queue: &[QueuedJob], wo
     }
     let waiting = queue.iter().filter(|job| !job.running).count();
     ensure!(
-        waiting < WAITING_LIMIT || work.goes_ahead(),
-        Failure::new(Code::TooManyJobs, format!("{WAITING_LIMIT} jobs are already waiting on this sandbox."))
+        waiting < MAX_QUEUED_JOBS || work.goes_ahead(),
+        Failure::new(
+            Code::TooManyJobs,
+            format!("{MAX_QUEUED_JOBS} jobs are already waiting on this sandbox.")
+        )
     );
     Ok(())
 }
 
-/// Ends the job whose turn it is, if the rows and the last checkpoint are enough for it. Returns whether it
-/// did. This is why forking a saved Environment wakes no guest.
+/// Finishes the job at the front of the queue if the database and the last checkpoint suffice, and returns
+/// whether it did. This is why forking a saved Environment wakes no guest.
 pub async fn finish_without_guest(
     db: &mut PgConnection,
     sandbox: &Sandbox,

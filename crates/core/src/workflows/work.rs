@@ -26,7 +26,7 @@ pub enum Work {
     Stop {
         reason: Reason,
     },
-    /// Gives way to any job that comes before it is done.
+    /// Yields to any job that arrives before the pause is complete.
     Pause {
         reason: Reason,
         to_disk: bool,
@@ -58,10 +58,11 @@ pub enum Work {
         created_by: String,
     },
     Serve(Serve),
-    /// Gives a server that runs the Secrets as they are now. It passes commands, as an immediate edit does.
+    /// Restarts a running server with the current Secrets. Like an immediate edit, it overtakes commands.
     Reload,
-    /// A deployment's part in the App's sandbox, and then in its own.
+    /// The first half of a deployment, in the App's sandbox.
     Deploy(Deploy),
+    /// The second half of a deployment, in the deployment's own sandbox.
     Build(Deploy),
     /// Makes a new Environment's initial checkpoint.
     Initialize,
@@ -148,7 +149,7 @@ impl Work {
         }
     }
 
-    /// How long the job may take once its sandbox runs, for a request that waits.
+    /// How much longer a waiting request allows for the job itself, once the sandbox is running.
     pub fn own_time(&self) -> Duration {
         Duration::from_secs(match self {
             Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),

@@ -1,7 +1,7 @@
-//! The `jobs` table: the record of every mutation of a sandbox, and the only truth about what is left to do.
+//! The `jobs` table. It records every mutation of a sandbox, and is the source of truth for pending work.
 //!
-//! The engine keeps jobs in order and tracks their status. To it, a job's work and outcome are JSON that it
-//! does not look into. [`crate::workflows`] gives them their types and their meaning.
+//! The engine orders jobs and tracks their status. It treats a job's work and outcome as opaque JSON, which
+//! [`crate::workflows`] interprets.
 
 pub mod order;
 
@@ -28,10 +28,10 @@ pub struct Job {
     pub owner_id: String,
     pub kind: JobKind,
     pub work: Value,
-    /// Whether it goes before all jobs that wait. See [`order`].
+    /// Whether the job goes ahead of all queued jobs. See [`order`].
     pub ahead: bool,
     pub status: JobStatus,
-    /// How often a worker has begun it.
+    /// How many times a worker has started the job.
     pub attempts: i32,
     pub started_at: Option<DateTime<Utc>>,
 }
@@ -44,9 +44,10 @@ pub struct NewJob<'a> {
     pub immediate: bool,
 }
 
+/// How a job ended.
 pub struct Ending<'a> {
     pub status: JobStatus,
-    /// JSON.
+    /// The outcome, serialized as JSON.
     pub outcome: Option<String>,
     pub error: Option<&'a Failure>,
 }
@@ -69,7 +70,7 @@ pub async fn insert(db: &mut PgConnection, sandbox: &Sandbox, job: NewJob<'_>) -
     Ok(query.fetch_one(db).await?)
 }
 
-/// The sandbox's unfinished jobs, with just enough of each for [`order`].
+/// The sandbox's unfinished jobs, with only the fields that [`order`] needs.
 pub async fn queue(db: &mut PgConnection, sandbox: &SandboxId) -> Result<Vec<QueuedJob>> {
     let query = sqlx::query_as!(
         QueuedJob,
@@ -110,12 +111,14 @@ pub async fn has_finished(db: &mut PgConnection, id: &JobId) -> Result<Option<bo
     Ok(finished_at.map(|at| at.is_some()))
 }
 
-/// Guards a step that must not be repeated when the answer to its commit was lost.
+/// Check this before a step that must not be repeated if its commit succeeded but the acknowledgement was
+/// lost.
 pub async fn is_unfinished(db: &mut PgConnection, id: &JobId) -> Result<bool> {
     Ok(has_finished(db, id).await? == Some(false))
 }
 
-/// Must commit before the guest is touched. The holder of the epoch may repeat it after a lost answer.
+/// Must commit before the guest is touched. The worker that holds the epoch may repeat the call if the
+/// acknowledgement of its commit was lost.
 pub(crate) async fn mark_running(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Job> {
     let job = sqlx::query_as!(
         Job,
@@ -157,7 +160,8 @@ pub(crate) async fn request_kill(db: &mut PgConnection, id: &JobId) -> Result<()
     Ok(())
 }
 
-/// Asks the worker to kill a running job at the deadline of a drain. Returns false if that is not needed.
+/// Asks the worker to kill a running job at a drain's deadline. Returns false if the job has finished, or a
+/// kill was already requested.
 pub async fn request_kill_for_drain(db: &mut PgConnection, id: &JobId) -> Result<bool> {
     let updated = sqlx::query!(
         "UPDATE jobs SET cancel_requested = true, overdue = true
@@ -175,8 +179,8 @@ pub(crate) async fn is_kill_requested(db: &mut PgConnection, id: &JobId) -> Resu
         .await?)
 }
 
-/// Ends a job and wakes whoever waits for it. The parts of its work that can hold a user's text or
-/// credentials are erased. Does nothing to a job that has finished already.
+/// Ends a job and notifies its waiters. Erases the parts of its work that can hold a user's text or
+/// credentials. Does nothing if the job has already finished.
 pub(crate) async fn finish(
     db: &mut PgConnection,
     id: &JobId,

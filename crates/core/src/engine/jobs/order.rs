@@ -1,9 +1,12 @@
 //! Which of a sandbox's jobs may start next.
 //!
-//! Jobs run one at a time, as accepted, with two exceptions. berm's own moves go ahead of all that
-//! waits: a recovery, because those jobs were accepted for a running sandbox, and the stop that
-//! takes a sandbox off its worker. And an immediate job passes a command or Run, and whatever waits
-//! behind that. Cancelling and deleting are not in the queue at all, and so never wait.
+//! Jobs run one at a time, in the order of acceptance, with two exceptions:
+//!
+//! - Some of berm's own jobs go *ahead* of all queued jobs: the stop that takes a sandbox off its worker, and
+//!   a recovery, because the queued jobs were accepted for a running sandbox.
+//! - An *immediate* job overtakes a command or Run, and the jobs queued behind it.
+//!
+//! Cancelling and deleting bypass the queue, and so never wait.
 
 use berm_types::id::JobId;
 use berm_types::jobs::JobKind;
@@ -16,33 +19,35 @@ pub struct QueuedJob {
     /// Rises in the order of acceptance.
     pub seq: i64,
     pub running: bool,
-
     pub ahead: bool,
     pub immediate: bool,
 }
 
-/// A worker has one loop for each.
+/// A worker runs one loop per lane, so an immediate job can run beside an ordinary job.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Lane {
     Ordinary,
     Immediate,
 }
 
+/// The sort key: running jobs first, then jobs that go ahead, then by acceptance.
 fn rank(job: &QueuedJob) -> (bool, bool, i64) {
     (!job.running, !job.ahead, job.seq)
 }
 
-/// The job whose turn it is, in whichever lane.
+/// The job at the front of the queue, in either lane.
 pub fn first(queue: &[QueuedJob]) -> Option<&QueuedJob> {
     queue.iter().min_by_key(|job| rank(job))
 }
 
-/// The job for a lane to be at: the one that it has begun, else one that may start now.
+/// The job that a lane should work on: its running job, or else a job that may start now.
 pub fn current(queue: &[QueuedJob], lane: Lane) -> Option<&QueuedJob> {
     let head = |immediate| queue.iter().filter(|job| job.immediate == immediate).min_by_key(|job| rank(job));
-    let (own, other) = (head(lane == Lane::Immediate)?, head(lane != Lane::Immediate));
-    let may_pass = |other: &QueuedJob| lane == Lane::Immediate && other.kind.runs_user_code();
-    other.is_none_or(|other| own.running || rank(own) < rank(other) || may_pass(other)).then_some(own)
+    let own = head(lane == Lane::Immediate)?;
+    let Some(other) = head(lane != Lane::Immediate) else { return Some(own) };
+    let may_overtake = lane == Lane::Immediate && other.kind.runs_user_code();
+    let may_run = own.running || rank(own) < rank(other) || may_overtake;
+    may_run.then_some(own)
 }
 
 #[cfg(test)]
@@ -54,7 +59,7 @@ mod tests {
     #[derive(Debug, Clone)]
     enum Step {
         Accept { kind: JobKind, ahead: bool, immediate: bool },
-        Look(Lane),
+        Poll(Lane),
         Finish(Lane),
         Cancel(usize),
         Shuffle(usize),
@@ -77,7 +82,7 @@ mod tests {
         });
         let step = prop_oneof![
             3 => accept,
-            4 => lane().prop_map(Step::Look),
+            4 => lane().prop_map(Step::Poll),
             3 => lane().prop_map(Step::Finish),
             1 => (0..9usize).prop_map(Step::Cancel),
             1 => (0..9usize).prop_map(Step::Shuffle),
@@ -85,7 +90,7 @@ mod tests {
         prop::collection::vec(step, 0..80)
     }
 
-    /// Calls `check` with the queue, and the job that starts, each time that a lane looks.
+    /// Calls `check` with the queue, and the job that starts, each time a lane polls.
     fn play(steps: Vec<Step>, mut check: impl FnMut(&[QueuedJob], Option<&QueuedJob>)) {
         let mut queue: Vec<QueuedJob> = Vec::new();
         for (seq, step) in (0..).zip(steps) {
@@ -101,7 +106,7 @@ mod tests {
                         immediate,
                     });
                 }
-                Step::Look(lane) => {
+                Step::Poll(lane) => {
                     let chosen = current(&queue, lane).filter(|job| !job.running).cloned();
                     check(&queue, chosen.as_ref());
                     queue.iter_mut().for_each(|job| job.running |= Some(&*job) == chosen.as_ref());

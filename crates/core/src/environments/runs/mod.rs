@@ -107,7 +107,7 @@ pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> 
     Ok(())
 }
 
-/// What a Run takes beside its job's script.
+/// A Run's inputs, apart from the script in its job.
 pub struct Inputs {
     pub session: Option<SessionId>,
     pub prompt: Option<String>,
@@ -184,7 +184,7 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run
     Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
 }
 
-/// Those of these Runs that still exist, newest first. The caller must have checked the token's scope.
+/// The Runs with these ids that still exist, newest first. The caller must have checked the token's scope.
 pub async fn with_ids(pool: &PgPool, ids: &[String]) -> Result<Vec<Run>> {
     Ok(select_runs!("id = ANY ($1) ORDER BY seq DESC", ids).fetch_all(pool).await?)
 }

@@ -21,10 +21,12 @@ string_enum! {
     RecordKind { Output, Patch }
 }
 
+/// A Run's output or patch.
 #[derive(Debug, Clone, Default)]
 pub struct Record {
+    /// The first bytes, which are kept in the row.
     pub head: Vec<u8>,
-    /// The length of the whole. If the head has that many bytes, it is the whole.
+    /// The total length. If `head` is this long, it holds the whole record.
     pub bytes: i64,
     /// The offset at which each part in the store ends. The first begins at 0.
     pub part_ends: Vec<i64>,
@@ -41,7 +43,7 @@ impl RecordKind {
 }
 
 impl Record {
-    /// A record that is short enough to be its own head.
+    /// A record that fits entirely in the row.
     pub fn in_row(head: Vec<u8>) -> Self {
         Self { bytes: head.len() as i64, head, ..Self::default() }
     }
@@ -60,7 +62,8 @@ impl Record {
         if self.bytes.unsigned_abs() <= self.head.len() as u64 {
             return Ok(rest_of(self.head, offset).boxed());
         }
-        let (mut parts, mut start) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut start = 0;
         for end in self.part_ends.iter().map(|end| end.unsigned_abs()) {
             if offset < end {
                 parts.push((part(start), offset.saturating_sub(start)));
@@ -72,7 +75,8 @@ impl Record {
             let store = store.clone();
             async move { store.read(&object, skipped).await }
         }));
-        // The first is opened now, so that a store that is away fails the request and not its body.
+        // Open the first part here, so that an unreachable store fails the request instead of truncating its
+        // body.
         let first = opened.try_next().await?;
         let stored = stream::iter(first.map(Ok)).chain(opened).try_flatten();
         Ok(stored.chain(rest_of(self.tail, offset.saturating_sub(start))).boxed())
