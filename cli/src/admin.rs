@@ -1,4 +1,4 @@
-//! `berm account` and `berm token`. They go straight to the database, and print a line for each row.
+//! `berm account` and `berm token`. They use the database directly, not the API, and print a line for each row.
 
 use std::io::{Write, stdout};
 
@@ -14,31 +14,32 @@ use sqlx::PgPool;
 use crate::installation::Installation;
 
 #[derive(Args)]
-pub struct Scoped<C: Subcommand> {
+pub struct WithInstallation<C: Subcommand> {
     #[command(subcommand)]
     pub command: C,
     #[command(flatten)]
     pub installation: Installation,
 }
 
-fn name(text: &str) -> Result<String, &'static str> {
-    let fits = (1..=100).contains(&text.trim().chars().count()) && !text.trim().contains(char::is_control);
-    fits.then(|| text.trim().into()).ok_or("a name is one line of 1 to 100 characters")
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    let is_valid = (1..=100).contains(&name.chars().count()) && !name.contains(char::is_control);
+    if is_valid { Ok(name.into()) } else { Err("a name is one line of 1 to 100 characters") }
 }
 
-fn amount(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|amount: &f64| amount.abs() <= 1e12)
-        .ok_or("expected a number such as 12.50, of at most 10^12")
+fn parse_amount(text: &str) -> Result<f64, &'static str> {
+    match text.trim().parse::<f64>() {
+        Ok(amount) if amount.abs() <= 1e12 => Ok(amount),
+        _ => Err("expected a number such as 12.50, of at most 10^12"),
+    }
 }
 
-fn price(text: &str) -> Result<f64, &'static str> {
-    Some(amount(text)?).filter(|price| *price >= 0.0).ok_or("a price is not negative")
+fn parse_price(text: &str) -> Result<f64, &'static str> {
+    let price = parse_amount(text)?;
+    if price >= 0.0 { Ok(price) } else { Err("a price is not negative") }
 }
 
-async fn find(pool: &PgPool, account: &str) -> Result<AccountId> {
+async fn find_account_id(pool: &PgPool, account: &str) -> Result<AccountId> {
     let found = accounts::find(pool, account.trim()).await?;
     Ok(found.with_context(|| format!("there is no account {account}; see `berm account list`"))?.id)
 }
@@ -47,7 +48,7 @@ async fn find(pool: &PgPool, account: &str) -> Result<AccountId> {
 pub enum Account {
     /// Create an account, and print its id
     Create {
-        #[arg(value_parser = name)]
+        #[arg(value_parser = parse_name)]
         name: String,
     },
     /// Print each account's id, name and, if it is metered, balance
@@ -57,17 +58,17 @@ pub enum Account {
         /// The account's name or id
         account: String,
         /// For each hour that an Environment runs
-        #[arg(long, default_value_t = 0.0, value_parser = price)]
+        #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         running_hour: f64,
         /// For each GiB that is stored for 730 hours
-        #[arg(long, default_value_t = 0.0, value_parser = price)]
+        #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         gib_month: f64,
     },
     /// Add to an account's credit, and print its balance
     Credit {
         /// The account's name or id
         account: String,
-        #[arg(allow_negative_numbers = true, value_parser = amount)]
+        #[arg(allow_negative_numbers = true, value_parser = parse_amount)]
         amount: f64,
     },
 }
@@ -78,11 +79,8 @@ impl Account {
         match self {
             Self::Create { name } => {
                 let account = accounts::create(&pool, &name).await?;
-                writeln!(
-                    stdout(),
-                    "{}",
-                    account.with_context(|| format!("an account named {name} exists"))?.id
-                )?;
+                let account = account.with_context(|| format!("an account named {name} exists"))?;
+                writeln!(stdout(), "{}", account.id)?;
             }
             Self::List => {
                 for account in accounts::list(&pool).await? {
@@ -93,18 +91,16 @@ impl Account {
                 }
             }
             Self::Prices { account, running_hour, gib_month } => {
-                let prices = Some(Prices { per_running_hour: running_hour, per_gib_month: gib_month })
-                    .filter(|_| running_hour + gib_month > 0.0);
-                usage::set_prices(&pool, &find(&pool, &account).await?, prices).await?;
+                let is_metered = running_hour + gib_month > 0.0;
+                let prices =
+                    is_metered.then_some(Prices { per_running_hour: running_hour, per_gib_month: gib_month });
+                usage::set_prices(&pool, &find_account_id(&pool, &account).await?, prices).await?;
             }
             Self::Credit { account, amount } => {
-                let account = find(&pool, &account).await?;
+                let account = find_account_id(&pool, &account).await?;
                 usage::grant(&pool, &account, amount).await?;
-                writeln!(
-                    stdout(),
-                    "{}",
-                    usage::balance(&mut *pool.acquire().await?, &account).await?.balance
-                )?;
+                let credit = usage::balance(&mut *pool.acquire().await?, &account).await?;
+                writeln!(stdout(), "{}", credit.balance)?;
             }
         }
         Ok(())
@@ -116,9 +112,9 @@ pub enum Token {
     /// Create a token, and print it. It cannot be shown again
     Create {
         /// The account's name or id
-        #[arg(long, value_parser = name)]
+        #[arg(long, value_parser = parse_name)]
         account: String,
-        #[arg(long, default_value = "token", value_parser = name)]
+        #[arg(long, default_value = "token", value_parser = parse_name)]
         name: String,
         /// Let the token also see workers and change images
         #[arg(long)]
@@ -135,20 +131,18 @@ impl Token {
         let pool = installation.database().await?;
         match self {
             Self::Create { account, name, operator } => {
-                let (scope, db) = (Scope::of(&find(&pool, &account).await?), &mut *pool.acquire().await?);
-                writeln!(
-                    stdout(),
-                    "{}",
-                    tokens::create(db, &TokenId::random(), &scope, &name, operator).await?
-                )?;
+                let scope = Scope::of(&find_account_id(&pool, &account).await?);
+                let db = &mut *pool.acquire().await?;
+                let secret = tokens::create(db, &TokenId::random(), &scope, &name, operator).await?;
+                writeln!(stdout(), "{secret}")?;
             }
             Self::List => {
                 for token in tokens::list(&pool, None, Window::ALL).await?.items {
-                    let role = token.scope.within.as_deref().unwrap_or(if token.operator {
-                        "operator"
-                    } else {
-                        "account"
-                    });
+                    let role = match token.scope.within.as_deref() {
+                        Some(project_or_app) => project_or_app,
+                        None if token.operator => "operator",
+                        None => "account",
+                    };
                     writeln!(stdout(), "{}\t{}\t{role}\t{}", token.id, token.account_name, token.name)?;
                 }
             }

@@ -11,8 +11,9 @@ use clap::Args;
 use crate::installation::Installation;
 
 pub async fn verify(installation: &Installation) -> Result<()> {
-    let (pool, mut damaged) = (installation.database().await?, 0);
+    let pool = installation.database().await?;
     let store = installation.store(&pool).await?;
+    let mut damaged = 0;
     let checked = verification::verify(&pool, &store, |checkpoint, fault| {
         damaged += 1;
         Ok(writeln!(stdout(), "{}\t{}\t{fault}", checkpoint.owner_id, checkpoint.id)?)
@@ -23,17 +24,19 @@ pub async fn verify(installation: &Installation) -> Result<()> {
 }
 
 #[derive(Args)]
-pub struct Copy {
+pub struct CopyStore {
     /// The new store: s3://bucket/prefix or file:///folder
     target: String,
     #[command(flatten)]
     installation: Installation,
 }
 
-impl Copy {
+impl CopyStore {
     pub async fn run(self) -> Result<()> {
-        let store = self.installation.store(&self.installation.database().await?).await?;
-        Ok(writeln!(stdout(), "Copied {} objects.", store.copy_to(&self.target).await?)?)
+        let pool = self.installation.database().await?;
+        let store = self.installation.store(&pool).await?;
+        let copied = store.copy_to(&self.target).await?;
+        Ok(writeln!(stdout(), "Copied {copied} objects.")?)
     }
 }
 

@@ -69,9 +69,8 @@ impl Image {
                 (ImageName::default(), digest)
             }
             Self::Pull { name, reference, username, password, plain_http, limit } => {
-                let file =
-                    berm_images::pull(Source { reference, login: username.zip(password), plain_http }, limit)
-                        .await?;
+                let source = Source { reference, login: username.zip(password), plain_http };
+                let file = berm_images::pull(source, limit).await?;
                 (name, images::upload(&pool, &store, file.path()).await?)
             }
             Self::Import { name, file, limit } => {
@@ -80,11 +79,10 @@ impl Image {
                     "{} is a folder; pack it with `tar -C FOLDER -c .` first",
                     file.display()
                 );
-                let imported = match file.as_os_str() == "-" {
-                    true => berm_images::import(stdin(), limit),
-                    false => File::open(&file)
-                        .map_err(Into::into)
-                        .and_then(|file| berm_images::import(file, limit)),
+                let imported = if file.as_os_str() == "-" {
+                    berm_images::import(stdin(), limit)
+                } else {
+                    File::open(&file).map_err(Into::into).and_then(|file| berm_images::import(file, limit))
                 };
                 let imported = imported.with_context(|| format!("cannot import {}", file.display()))?;
                 (name, images::upload(&pool, &store, imported.path()).await?)

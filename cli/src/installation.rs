@@ -1,4 +1,4 @@
-//! Where an installation's state is: one database, one store and one key.
+//! Locates and opens an installation's state: its database, its object store and its master key.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -42,11 +42,12 @@ pub fn default_data_dir() -> PathBuf {
 }
 
 impl Installation {
-    /// Where `berm dev` leaves the URL of its private Postgres.
+    /// The file in which `berm dev` writes the URL of its private Postgres.
     pub fn database_url_file(&self) -> PathBuf {
         self.data_dir.join("database-url")
     }
 
+    /// Connects to the database without checking its schema version.
     pub async fn connect(&self) -> Result<PgPool> {
         let url =
             self.database_url.clone().or_else(|| std::fs::read_to_string(self.database_url_file()).ok());
@@ -55,7 +56,7 @@ impl Installation {
         db::connect(url.trim(), Duration::from_secs(self.database_timeout_seconds)).await
     }
 
-    /// Connects to a database that is set up for this version.
+    /// Connects to the database, and fails unless it is migrated to this version.
     pub async fn database(&self) -> Result<PgPool> {
         let pool = self.connect().await?;
         db::require_migrated(&pool).await?;
@@ -67,12 +68,13 @@ impl Installation {
         db::migrate(pool).await?;
         self.master_key(pool).await?;
         let store = self.store(pool).await?;
-        crate::templates::publish_built_in(pool, &store).await.map(|()| store)
+        crate::templates::publish_built_in(pool, &store).await?;
+        Ok(store)
     }
 
     pub async fn master_key(&self, pool: &PgPool) -> Result<MasterKey> {
-        MasterKey::open(self.master_key_file.as_ref().unwrap_or(&self.data_dir.join("master.key")), pool)
-            .await
+        let default_file = self.data_dir.join("master.key");
+        MasterKey::open(self.master_key_file.as_ref().unwrap_or(&default_file), pool).await
     }
 
     pub async fn store(&self, pool: &PgPool) -> Result<Store> {
@@ -80,8 +82,8 @@ impl Installation {
     }
 
     pub fn store_url(&self) -> Result<String> {
-        let own = Url::from_file_path(std::path::absolute(self.data_dir.join("store"))?);
-        let own = own.map_err(|()| anyhow!("the data folder has no file URL"))?;
-        Ok(self.store_url.clone().unwrap_or(own.into()))
+        let default_url = Url::from_file_path(std::path::absolute(self.data_dir.join("store"))?);
+        let default_url = default_url.map_err(|()| anyhow!("the data folder has no file URL"))?;
+        Ok(self.store_url.clone().unwrap_or(default_url.into()))
     }
 }

@@ -22,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::installation::Installation;
 
-/// As if SIGPIPE had ended it.
-const BROKEN_PIPE: u8 = 141;
+/// The exit code that a shell reports for a process killed by SIGPIPE.
+const EXIT_BROKEN_PIPE: u8 = 141;
 
 /// Self-hosted sandboxes that can be checkpointed and forked.
 #[derive(Parser)]
@@ -46,19 +46,19 @@ enum Command {
     /// Read back every listed checkpoint, and print each that cannot be restored
     Verify(Installation),
     /// Copy the store to another place, from which this database can then use it
-    CopyStore(backups::Copy),
+    CopyStore(backups::CopyStore),
     /// Make the database use this copy of its store from now on. No API or worker may be running
     AdoptStore(Installation),
     /// Make a database that was restored from a backup safe to use. No API or worker may be running
     AfterRestore(Installation),
     /// Create and list accounts, set their prices and grant them credit
-    Account(admin::Scoped<admin::Account>),
+    Account(admin::WithInstallation<admin::Account>),
     /// Create, list and revoke tokens
-    Token(admin::Scoped<admin::Token>),
+    Token(admin::WithInstallation<admin::Token>),
     /// Build, pull, import, list and delete images
-    Image(admin::Scoped<images::Image>),
+    Image(admin::WithInstallation<images::Image>),
     /// Add, list and delete the templates of Apps
-    Template(admin::Scoped<templates::Template>),
+    Template(admin::WithInstallation<templates::Template>),
     /// Print the script that gives a shell completions for berm
     Completions { shell: clap_complete::Shell },
 }
@@ -66,33 +66,37 @@ enum Command {
 pub fn run() -> ExitCode {
     let matches = Command::command().get_matches();
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let (is_client, failure) = match &command {
-        Command::Client(client) => (true, client.failure()),
-        _ => (false, ExitCode::FAILURE),
+    let is_client = matches!(command, Command::Client(_));
+    let failure_code = match &command {
+        Command::Client(client) => client.failure_code(),
+        _ => ExitCode::FAILURE,
     };
-    start(command, &matches).unwrap_or_else(|error| {
-        // Whoever read the output has seen enough.
-        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-            && is_client
-        {
-            return BROKEN_PIPE.into();
+    match start(command, &matches) {
+        Ok(code) => code,
+        // The reader of the output, such as `head`, has exited, which is not worth a message.
+        Err(error) if is_client && is_broken_pipe(&error) => EXIT_BROKEN_PIPE.into(),
+        Err(error) => {
+            client::note(&format!("berm: {error:#}"));
+            failure_code
         }
-        client::note(&format!("berm: {error:#}"));
-        failure
-    })
+    }
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
 }
 
 fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     if let Command::Worker(_) | Command::Dev(_) | Command::Doctor(_) = command {
         berm_worker::sys::mounts::make_private()?;
     }
-    // Unoptimized, a sandbox's task comes close to the usual 2 MiB. Only what is touched takes memory.
+    // In a debug build, a sandbox's task nearly fills the default stack of 2 MiB. Unused stack costs no memory.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(8 << 20).build()?;
     let result = runtime.block_on(async {
         let done = match command {
             Command::Dev(options) => {
-                dev::run(*options, dev::as_variables(&Command::command(), matches)).await
+                dev::run(*options, dev::settings_as_env_vars(&Command::command(), matches)).await
             }
             Command::Client(client) => return client.run().await,
             Command::Completions { shell } => {
@@ -104,17 +108,19 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
             Command::Worker(role) => role.run().await,
             Command::Scheduler(role) => role.run().await,
             Command::Migrate(installation) => {
-                installation.migrate(&installation.connect().await?).await.map(drop)
+                let pool = installation.connect().await?;
+                installation.migrate(&pool).await?;
+                Ok(())
             }
             Command::Doctor(options) => doctor::run(options).await,
             Command::Verify(installation) => backups::verify(&installation).await,
             Command::CopyStore(copy) => copy.run().await,
             Command::AdoptStore(installation) => backups::adopt_store(&installation).await,
             Command::AfterRestore(installation) => backups::after_restore(&installation).await,
-            Command::Account(scoped) => scoped.command.run(&scoped.installation).await,
-            Command::Token(scoped) => scoped.command.run(&scoped.installation).await,
-            Command::Template(scoped) => scoped.command.run(&scoped.installation).await,
-            Command::Image(scoped) => scoped.command.run(&scoped.installation).await,
+            Command::Account(args) => args.command.run(&args.installation).await,
+            Command::Token(args) => args.command.run(&args.installation).await,
+            Command::Template(args) => args.command.run(&args.installation).await,
+            Command::Image(args) => args.command.run(&args.installation).await,
         };
         done.map(|()| ExitCode::SUCCESS)
     });
@@ -122,11 +128,12 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     result
 }
 
-/// A token that is cancelled when the process is next asked to end.
+/// Returns a token that the next SIGINT, SIGTERM or SIGHUP cancels.
 fn on_signal() -> Result<CancellationToken> {
     let token = CancellationToken::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut signals, token) = (signal(kind)?, token.clone());
+        let mut signals = signal(kind)?;
+        let token = token.clone();
         tokio::spawn(async move {
             signals.recv().await;
             token.cancel();

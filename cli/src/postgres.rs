@@ -1,4 +1,4 @@
-//! A private Postgres: the system's own programs on a folder of ours, listening on loopback.
+//! A private Postgres server: the system's Postgres programs, run on a folder that berm owns, on loopback.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -17,15 +17,15 @@ use clap::Args;
 use command_fds::{CommandFdExt, FdMapping};
 use rustix::process::Signal;
 
-/// Postgres is handed its folder as a descriptor, because its user may be unable to reach it.
+/// Postgres gets its folder as this file descriptor, because its user may lack access to the parent folders.
 const FOLDER_FD: i32 = 9;
-const NOBODY: u32 = 65_534;
-/// Long enough to recover from a crash.
-const START_LIMIT: Duration = Duration::from_secs(120);
-/// Below the ports that Linux gives to outgoing connections, so it stays free during a restart.
+const NOBODY_ID: u32 = 65_534;
+/// Long enough for Postgres to do crash recovery.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+/// Below Linux's ephemeral ports, so that no outgoing connection takes the port while Postgres restarts.
 const PORTS: std::ops::Range<u16> = 20_000..32_000;
 
-/// What makes Postgres shut down cleanly, without waiting for its clients.
+/// The signal for a fast shutdown: Postgres stops cleanly, without waiting for its clients.
 pub const STOP_SIGNAL: Signal = Signal::INT;
 
 #[derive(Debug, Clone, Args)]
@@ -36,16 +36,14 @@ pub struct Programs {
 }
 
 impl Programs {
-    /// Of the programs that would serve `folder`.
+    /// The version of the Postgres that would be used for the cluster in `folder`.
     pub async fn version(&self, folder: &Path) -> Result<String> {
         let mut postgres = tokio::process::Command::new(self.find(&folder.join("cluster"))?.join("postgres"));
-        Ok(programs::output(postgres.arg("--version"))
-            .await?
-            .trim()
-            .replace("postgres (PostgreSQL)", "version"))
+        let output = programs::output(postgres.arg("--version")).await?;
+        Ok(output.trim().replace("postgres (PostgreSQL)", "version"))
     }
 
-    /// A cluster opens only with the major version that made it.
+    /// Finds the folder of the programs. An existing cluster needs the major version that created it.
     fn find(&self, cluster: &Path) -> Result<PathBuf> {
         let version =
             fs::read_to_string(cluster.join("PG_VERSION")).ok().and_then(|text| text.trim().parse().ok());
@@ -61,8 +59,8 @@ impl Programs {
             Some(bin) => bin,
             None => programs::find("initdb", "postgresql").context("Postgres is missing")?.with_file_name(""),
         };
-        let cure = "install the package postgresql, or run ops/up";
-        ensure!(bin.join("initdb").exists(), "Postgres is missing: {} has no initdb; {cure}", bin.display());
+        let hint = "install the package postgresql, or run ops/up";
+        ensure!(bin.join("initdb").exists(), "Postgres is missing: {} has no initdb; {hint}", bin.display());
         Ok(bin)
     }
 }
@@ -75,7 +73,7 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// Finds the programs, and changes nothing yet.
+    /// Finds the programs and a free port. Creates and starts nothing.
     pub fn locate(programs: &Programs, folder: &Path) -> Result<Self> {
         let mut candidates = std::iter::repeat_with(|| rand::random_range(PORTS)).take(1000);
         let port = candidates.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
@@ -97,14 +95,15 @@ impl Postgres {
         if !cluster.exists() {
             self.create(&cluster).await.context("cannot create the private database")?;
         }
-        let (mut server, began) = (self.spawn()?, Instant::now());
+        let mut server = self.spawn()?;
+        let began = Instant::now();
         let options = self.url().parse()?;
         while db::connect_once(&options).await.is_err() {
             let ended = server.try_wait()?.is_some();
             // The server of a `berm dev` that was killed may still be shutting down.
-            if ended && cluster.join("postmaster.pid").exists() && began.elapsed() < START_LIMIT / 8 {
+            if ended && cluster.join("postmaster.pid").exists() && began.elapsed() < START_TIMEOUT / 8 {
                 server = self.spawn()?;
-            } else if ended || began.elapsed() > START_LIMIT {
+            } else if ended || began.elapsed() > START_TIMEOUT {
                 server.kill()?;
                 let log = self.folder.join("log");
                 let text = String::from_utf8_lossy(&fs::read(&log)?).into_owned();
@@ -126,7 +125,7 @@ impl Postgres {
         programs::spawn_tied(postgres, STOP_SIGNAL).context("cannot run postgres")
     }
 
-    /// The cluster gets its name once it is whole.
+    /// Runs `initdb` in a temporary folder and then renames the folder, so a crash leaves no partial cluster.
     async fn create(&self, cluster: &Path) -> Result<()> {
         let partial = cluster.with_extension("partial");
         fs::remove_dir_all(&partial).ok();
@@ -137,8 +136,8 @@ impl Postgres {
         drop(writer);
         if mounts::is_root() {
             let user = programs::output(tokio::process::Command::new("id").args(["-u", "postgres"])).await;
-            let user = user.map_or(Ok(NOBODY), |id| id.trim().parse())?;
-            chown(&partial, Some(user), Some(NOBODY))?;
+            let user = user.map_or(Ok(NOBODY_ID), |id| id.trim().parse())?;
+            chown(&partial, Some(user), Some(NOBODY_ID))?;
             std::os::unix::fs::fchown(&password, Some(user), None)?;
         }
         let mut initdb = self.command("initdb", &partial)?;
@@ -158,9 +157,10 @@ impl Postgres {
 
     /// Postgres refuses to run as root, so it runs as the owner of its folder.
     fn command(&self, program: &str, cluster: &Path) -> Result<Command> {
-        let (mut command, folder) = (Command::new(self.bin.join(program)), File::open(cluster)?);
+        let mut command = Command::new(self.bin.join(program));
+        let folder = File::open(cluster)?;
         if mounts::is_root() {
-            command.uid(folder.metadata()?.uid()).gid(NOBODY);
+            command.uid(folder.metadata()?.uid()).gid(NOBODY_ID);
         }
         command.env_clear().current_dir("/").arg("-D").arg(format!("/proc/self/fd/{FOLDER_FD}"));
         command.fd_mappings(vec![FdMapping { parent_fd: folder.into(), child_fd: FOLDER_FD }])?;

@@ -1,4 +1,4 @@
-//! One role in one process, as in a fleet.
+//! `berm api`, `berm worker` and `berm scheduler`, which each run one server role in the current process.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -15,11 +15,11 @@ use crate::telemetry::{self, Telemetry};
 #[derive(Args)]
 pub struct Listen {
     /// Where the API listens
-    #[arg(long, env = "BERM_LISTEN", default_value = "127.0.0.1:7070", value_parser = socket_address)]
+    #[arg(long, env = "BERM_LISTEN", default_value = "127.0.0.1:7070", value_parser = parse_socket_address)]
     pub listen: SocketAddr,
 }
 
-fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
+fn parse_socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     let mut addresses = std::net::ToSocketAddrs::to_socket_addrs(text.trim()).into_iter().flatten();
     addresses.next().ok_or("expected a host and a port, such as 127.0.0.1:7070")
 }
@@ -42,9 +42,10 @@ pub struct Api {
 impl Api {
     pub async fn run(self) -> Result<()> {
         self.telemetry.start().await?;
-        let listener = match self.listen_on_stdin {
-            true => std::io::stdin().as_fd().try_clone_to_owned()?.into(),
-            false => telemetry::listen(self.address.listen, "--listen")?,
+        let listener = if self.listen_on_stdin {
+            std::io::stdin().as_fd().try_clone_to_owned()?.into()
+        } else {
+            telemetry::listen(self.address.listen, "--listen")?
         };
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;

@@ -15,7 +15,7 @@ use tracing_subscriber::EnvFilter;
 const SECONDS_BUCKETS: [f64; 13] =
     [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 600.0];
 
-/// The libraries that are turned off report outages of Postgres, which berm reports itself.
+/// The default for the server roles. The silenced libraries log Postgres outages, which berm logs itself.
 const ROLE_FILTER: &str = "error,berm=info,apalis=off,sqlx_core::pool=off";
 /// A person reads the output of `berm dev`, so only what needs attention is logged.
 pub const DEV_FILTER: &str = "error,berm=warn,apalis=off,sqlx_core::pool=off";
@@ -53,7 +53,7 @@ impl Telemetry {
         let filter = EnvFilter::try_new(self.log.as_deref().unwrap_or(ROLE_FILTER))
             .map_err(|error| anyhow::anyhow!("--log is not valid: {error}"))?;
         let terminal = std::io::stderr().is_terminal();
-        // Reporting that standard error has closed would panic, in the middle of saving work.
+        // Internal errors are not logged: if standard error is closed, that would panic while work is being saved.
         let logs = tracing_subscriber::fmt()
             .with_env_filter(filter)
             .with_writer(std::io::stderr)
@@ -65,6 +65,7 @@ impl Telemetry {
         Ok(())
     }
 
+    /// Starts logging, and the metrics server if it has an address.
     pub async fn start(&self) -> Result<()> {
         self.start_logging()?;
         let Some(address) = self.metrics_listen else { return Ok(()) };
@@ -84,6 +85,7 @@ impl Telemetry {
     }
 }
 
+/// Binds a non-blocking listener. `flag` is the option that the error suggests changing.
 pub fn listen(address: SocketAddr, flag: &str) -> Result<std::net::TcpListener> {
     let listener = std::net::TcpListener::bind(address);
     let listener =

@@ -18,7 +18,7 @@ pub enum Template {
     /// Add or replace a template. Apps keep the content that they were made with
     Add {
         /// What new Apps are to give as their `template_id`
-        #[arg(value_parser = own_id)]
+        #[arg(value_parser = parse_custom_id)]
         id: String,
         /// A folder, or a tar archive: plain, gzip, zstd or xz
         source: PathBuf,
@@ -29,12 +29,12 @@ pub enum Template {
     List,
     /// Delete one of your own templates
     Delete {
-        #[arg(value_parser = own_id)]
+        #[arg(value_parser = parse_custom_id)]
         id: String,
     },
 }
 
-fn own_id(id: &str) -> Result<String> {
+fn parse_custom_id(id: &str) -> Result<String> {
     ensure!(apps::is_slug(id), "an id is 1 to 63 of `a-z 0-9 -`, with no hyphen at either end");
     ensure!(BUILT_IN.iter().all(|built_in| built_in.id != id), "that template is built in");
     Ok(id.into())
@@ -50,10 +50,10 @@ impl Template {
                 templates::publish(&pool, &installation.store(&pool).await?, &id, &description, archive).await
             }
             Self::List => {
-                let all = templates::list(&pool, Window::ALL).await?.items;
-                Ok(all.iter().try_for_each(|template| {
-                    writeln!(stdout(), "{}\t{}", template.id, template.description)
-                })?)
+                for template in templates::list(&pool, Window::ALL).await?.items {
+                    writeln!(stdout(), "{}\t{}", template.id, template.description)?;
+                }
+                Ok(())
             }
             Self::Delete { id } => templates::delete(&pool, &id).await,
         }

@@ -1,20 +1,30 @@
 //! `berm app`.
 
-use std::io::{Write, stdin, stdout};
+use std::io::{Read, Write, stdin, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use berm_types::apps::{
+    self, App, Commit, GitOutput, LogLine, NewApp, NewCommand, NewCommit, NewDeployment, NewPreview, Preview,
+    Restore, SecretValue,
+};
 use berm_types::id::CommitId;
 use clap::{Subcommand, value_parser};
-use reqwest::Method;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use super::api::{Api, encode, with_query};
-use super::printing::{Columns, harmless, note, working};
-use super::runs::{Script, exit_code, remark_on_input};
+use super::api::{Api, EmptyBody, url_encode, with_query};
+use super::jobs::run_as_job;
+use super::packing::{self, FileFilter};
+use super::printing::{Columns, escape_controls, note, with_spinner};
+use super::reply::{Untyped, WithJson};
+use super::runs::{self, Script};
 use super::sandboxes::{self, APP, Limit, Target};
-use super::{Client, copying, jobs, packing, text};
+use super::{Client, copying};
+
+const MIN_SHA_PREFIX: usize = 4;
+/// More than the API accepts, so that the API rejects a value that is too long.
+const MAX_SECRET_INPUT_BYTES: u64 = 1 << 20;
 
 const COLUMNS: Columns = &[
     ("NAME", "/name"),
@@ -23,9 +33,9 @@ const COLUMNS: Columns = &[
     ("CREATED", "/created_at"),
     ("URL", "/url"),
 ];
-const COMMITS: Columns =
+const COMMIT_COLUMNS: Columns =
     &[("ID", "/id"), ("SHA", "/commit_sha"), ("CREATED", "/created_at"), ("MESSAGE", "/message")];
-const SECRETS: Columns = &[("NAME", "/name"), ("UPDATED", "/updated_at")];
+const SECRET_COLUMNS: Columns = &[("NAME", "/name"), ("UPDATED", "/updated_at")];
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -42,7 +52,7 @@ pub enum Command {
         #[arg(long, value_name = "FOLDER")]
         from: Option<PathBuf>,
         #[command(flatten)]
-        choice: packing::Choice,
+        filter: FileFilter,
     },
     /// List Apps
     #[command(visible_alias = "ls")]
@@ -122,140 +132,165 @@ pub enum Command {
     },
 }
 
-async fn commit_id(api: &Api, app: &str, given: &str) -> Result<String> {
-    if given.parse::<CommitId>().is_ok() {
-        return Ok(given.into());
-    }
-    let (all, start) = (api.list(&format!("{app}/commits"), usize::MAX).await?, given.to_ascii_lowercase());
-    let found: Vec<_> = all
-        .iter()
-        .filter(|commit| start.len() >= 4 && text(&commit["commit_sha"]).starts_with(&start))
-        .collect();
-    ensure!(
-        found.len() == 1,
-        "{given:?} is not the start, in 4 digits or more, of exactly one commit; see `berm app commits`"
-    );
-    Ok(text(&found[0]["id"]).into())
-}
-
-fn secret_value() -> Result<Value> {
-    let given =
-        std::io::read_to_string(std::io::Read::take(stdin(), 1 << 20)).context("cannot read the value")?;
-    Ok(json!({ "value": given.strip_suffix("\r\n").or(given.strip_suffix('\n')).unwrap_or(&given) }))
+/// What `berm app deploy --json` prints.
+#[derive(Serialize)]
+struct DeploymentWithUrl {
+    #[serde(flatten)]
+    deployment: Untyped,
+    url: String,
 }
 
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
-        let below = async |target: &Target, rest: &str| anyhow::Ok(APP.path(api, &target.name).await? + rest);
+        let path_of = async |target: &Target| APP.resolve_path(api, &target.name).await;
         match self {
-            Self::Create { name, slug, template, from, choice } => {
-                APP.require_free(api, &name).await?;
-                let template = template.or(from.as_ref().map(|_| "blank".into()));
-                let files = from.map(|from| packing::project(&APP, &from, &choice)).transpose()?;
-                let app = api
-                    .post(APP.root, json!({ "name": name, "slug": slug, "template_id": template }))
-                    .await?;
-                if let Some(files) = files {
-                    let path = format!("{}/{}", APP.root, text(&app["id"]));
-                    let fill = async {
-                        copying::upload(api, &format!("{path}/archive"), files).await?;
-                        working(
-                            "Committing",
-                            api.post(&format!("{path}/commits"), json!({ "message": "Add the first files" })),
-                        )
-                        .await
-                    };
-                    sandboxes::delete_unless(api, &path, fill).await?;
-                }
-                printer.field(&app, "/id")?;
+            Self::Create { name, slug, template, from, filter } => {
+                let template_id = template.or(from.as_ref().map(|_| "blank".into()));
+                let app = create(api, NewApp { name, slug, template_id }, from, &filter).await?;
+                printer.summary(&app, app.id.as_str())?;
             }
-            Self::List(limit) => limit.table(client, APP.root, COLUMNS).await?,
+            Self::List(limit) => limit.print_table(client, APP.root, COLUMNS).await?,
             Self::Shared(command) => command.run(client, &APP).await?,
             Self::Run { target, script, timeout } => {
-                let body = json!({ "command": script.text()?, "timeout_seconds": timeout });
-                let command =
-                    jobs::perform(api, "Running", &below(&target, "/commands").await?, body).await?;
-                print_output(client, &command)?;
-                remark_on_input();
-                return exit_code(&command, &command["exit_code"]);
+                let request = NewCommand { command: script.text()?, timeout_seconds: Some(timeout.into()) };
+                let path = path_of(&target).await? + "/commands";
+                let command: WithJson<apps::Command> = run_as_job(api, "Running", &path, &request).await?;
+                printer.json_or(&command, || print_output(&command.output, command.truncated))?;
+                runs::warn_if_input_is_unread();
+                return runs::exit_code(command.status, command.exit_code, command.error.as_ref());
             }
-            Self::Diff(target) => print_output(
-                client,
-                &working("Comparing", api.get(&below(&target, "/git?mode=diff").await?)).await?,
-            )?,
+            Self::Diff(target) => {
+                let path = path_of(&target).await? + "/git?mode=diff";
+                let diff: WithJson<GitOutput> = with_spinner("Comparing", api.get(&path)).await?;
+                printer.json_or(&diff, || print_output(&diff.output, diff.truncated))?;
+            }
             Self::Commit { target, message } => {
-                let path = below(&target, "/commits").await?;
-                printer.field(
-                    &working("Committing", api.post(&path, json!({ "message": message }))).await?,
-                    "/id",
-                )?;
+                let commit = commit(api, &path_of(&target).await?, message).await?;
+                printer.summary(&commit, commit.id.as_str())?;
             }
             Self::Commits { target, limit } => {
-                limit.table(client, &below(&target, "/commits").await?, COMMITS).await?
+                let path = path_of(&target).await? + "/commits";
+                limit.print_table(client, &path, COMMIT_COLUMNS).await?;
             }
             Self::Restore { target, commit } => {
-                let path = below(&target, "").await?;
-                let body = json!({ "commit_id": commit_id(api, &path, &commit).await? });
-                printer
-                    .done(&working("Restoring", api.post(&(path + "/restore"), body)).await?, "Restored.")?;
+                let app_path = path_of(&target).await?;
+                let request = Restore { commit_id: resolve_commit(api, &app_path, &commit).await?.into() };
+                let path = app_path + "/restore";
+                let app: Untyped = with_spinner("Restoring", api.post(&path, &request)).await?;
+                printer.confirm(&app, "Restored.")?;
             }
             Self::Preview { target, restart } => {
-                let path = below(&target, "/preview").await?;
-                printer.field(
-                    &jobs::perform(api, "Starting the server", &path, json!({ "restart": restart })).await?,
-                    "/url",
-                )?;
+                let path = path_of(&target).await? + "/preview";
+                let request = NewPreview { restart: Some(restart) };
+                let preview: WithJson<Preview> =
+                    run_as_job(api, "Starting the server", &path, &request).await?;
+                printer.summary(&preview, &preview.url)?;
             }
-            Self::Deploy { target, mut commit } => {
-                let path = below(&target, "").await?;
-                if let Some(given) = &mut commit {
-                    *given = commit_id(api, &path, given).await?;
-                }
-                let mut deployment = jobs::perform(
-                    api,
-                    "Deploying",
-                    &format!("{path}/deployments"),
-                    json!({ "commit_id": commit }),
-                )
-                .await?;
-                deployment["url"] = api.get(&path).await?["url"].clone();
-                printer.field(&deployment, "/url")?;
+            Self::Deploy { target, commit } => {
+                let deployed = deploy(api, &path_of(&target).await?, commit).await?;
+                printer.summary(&deployed, &deployed.url)?;
             }
-            Self::Unpublish(target) => printer
-                .done(&api.post(&below(&target, "/unpublish").await?, json!({})).await?, "Unpublished.")?,
+            Self::Unpublish(target) => {
+                let path = path_of(&target).await? + "/unpublish";
+                let app: Untyped = api.post(&path, &EmptyBody {}).await?;
+                printer.confirm(&app, "Unpublished.")?;
+            }
             Self::Logs { target, source, limit } => {
-                let lines = limit
-                    .list(
-                        client,
-                        &with_query(&below(&target, "/logs").await?, [("source", source.as_deref())]),
-                    )
-                    .await?;
-                let print = |line: &Value| writeln!(stdout(), "{}", harmless(text(&line["text"])));
-                printer.either(&lines.clone().into(), || Ok(lines.iter().rev().try_for_each(print)?))?;
+                let path = with_query(&(path_of(&target).await? + "/logs"), [("source", source.as_deref())]);
+                let newest_first: Vec<WithJson<LogLine>> = limit.list(api, &path).await?;
+                printer.json_or(&newest_first, || {
+                    for line in newest_first.iter().rev() {
+                        writeln!(stdout(), "{}", escape_controls(&line.text))?;
+                    }
+                    Ok(())
+                })?;
             }
             Self::Secrets(target) => {
-                printer.table(api.list(&below(&target, "/secrets").await?, usize::MAX).await?, SECRETS)?
+                let path = path_of(&target).await? + "/secrets";
+                let secrets: Vec<Untyped> = api.list(&path, usize::MAX).await?;
+                printer.table(&secrets, SECRET_COLUMNS)?;
             }
             Self::Secret { target, secret, delete } => {
-                let path = below(&target, "/secrets/").await? + &encode(&secret);
-                let (method, body, remark) = if delete {
-                    (Method::DELETE, json!({}), "Deleted.")
+                let path = format!("{}/secrets/{}", path_of(&target).await?, url_encode(&secret));
+                if delete {
+                    let reply: Untyped = api.delete(&path).await?;
+                    printer.confirm(&reply, "Deleted.")?;
                 } else {
-                    (Method::PUT, secret_value()?, "Set.")
-                };
-                printer.done(&api.change(method, &path, body).await?, remark)?;
+                    let reply: Untyped = api.put(&path, &read_secret_value()?).await?;
+                    printer.confirm(&reply, "Set.")?;
+                }
             }
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn print_output(Client { printer, .. }: &Client, result: &Value) -> Result<()> {
-    printer.either(result, || {
-        stdout().write_all(text(&result["output"]).as_bytes()).and_then(|()| stdout().flush())?;
-        if result["truncated"] == true {
-            note("berm: the rest of the output was not kept");
-        }
-        Ok(())
-    })
+/// Creates an App. With `from`, also uploads that folder and commits its files.
+async fn create(
+    api: &Api,
+    request: NewApp,
+    from: Option<PathBuf>,
+    filter: &FileFilter,
+) -> Result<WithJson<App>> {
+    APP.require_unused_name(api, &request.name).await?;
+    let archive = from.map(|folder| packing::pack_project(&APP, &folder, filter)).transpose()?;
+    let app: WithJson<App> = api.post(APP.root, &request).await?;
+    if let Some(archive) = archive {
+        let app_path = format!("{}/{}", APP.root, app.id);
+        let setup = async {
+            copying::upload(api, &format!("{app_path}/archive"), archive).await?;
+            commit(api, &app_path, "Add the first files".into()).await?;
+            Ok(())
+        };
+        sandboxes::delete_on_failure(api, &app_path, setup).await?;
+    }
+    Ok(app)
+}
+
+async fn commit(api: &Api, app_path: &str, message: String) -> Result<WithJson<Commit>> {
+    with_spinner("Committing", api.post(&format!("{app_path}/commits"), &NewCommit { message })).await
+}
+
+async fn deploy(api: &Api, app_path: &str, commit: Option<String>) -> Result<DeploymentWithUrl> {
+    let commit_id = match commit {
+        Some(given) => Some(resolve_commit(api, app_path, &given).await?.into()),
+        None => None,
+    };
+    let path = format!("{app_path}/deployments");
+    let deployment = run_as_job(api, "Deploying", &path, &NewDeployment { commit_id }).await?;
+    let app: App = api.get(app_path).await?;
+    Ok(DeploymentWithUrl { deployment, url: app.url })
+}
+
+/// Turns a commit's id, or a prefix of its SHA, into the id.
+async fn resolve_commit(api: &Api, app_path: &str, given: &str) -> Result<CommitId> {
+    if let Ok(id) = given.parse() {
+        return Ok(id);
+    }
+    let prefix = given.to_ascii_lowercase();
+    let mut commits: Vec<Commit> = api.list(&format!("{app_path}/commits"), usize::MAX).await?;
+    commits.retain(|commit| commit.commit_sha.starts_with(&prefix));
+    match commits.as_slice() {
+        [commit] if prefix.len() >= MIN_SHA_PREFIX => Ok(commit.id.clone()),
+        _ => bail!(
+            "{given:?} is not the start, in 4 digits or more, of exactly one commit; see `berm app commits`"
+        ),
+    }
+}
+
+/// Reads standard input, without one trailing line break.
+fn read_secret_value() -> Result<SecretValue> {
+    let input =
+        std::io::read_to_string(stdin().take(MAX_SECRET_INPUT_BYTES)).context("cannot read the value")?;
+    let value = input.strip_suffix("\r\n").or(input.strip_suffix('\n')).unwrap_or(&input);
+    Ok(SecretValue { value: value.into() })
+}
+
+fn print_output(output: &str, is_truncated: bool) -> Result<()> {
+    stdout().write_all(output.as_bytes())?;
+    stdout().flush()?;
+    if is_truncated {
+        note("berm: the rest of the output was not kept");
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! Where the API is, and with which token.
+//! Finds the API's address and a token, from flags or from `client.json`.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +9,9 @@ use url::Url;
 
 use crate::installation::default_data_dir;
 
-pub const FILE: &str = "client.json";
+pub const LOGIN_FILE: &str = "client.json";
 
-/// What `berm dev` leaves in [`FILE`].
+/// The content of [`LOGIN_FILE`], which `berm dev` writes.
 #[derive(Serialize, Deserialize)]
 pub struct Login {
     pub url: String,
@@ -39,7 +39,7 @@ pub struct Connection {
     data_dir: PathBuf,
 
     /// Given again with the same key, within 30 days, the command has no second effect
-    #[arg(long, global = true, value_parser = key)]
+    #[arg(long, global = true, value_parser = parse_key)]
     pub key: Option<String>,
 
     /// How long to keep trying an API that has stopped answering
@@ -47,34 +47,39 @@ pub struct Connection {
     pub retry_seconds: u32,
 }
 
-fn key(text: &str) -> Result<String, &'static str> {
-    let fits = (1..=100).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
-    fits.then(|| text.into()).ok_or("expected 1 to 100 ASCII characters, with no space")
+fn parse_key(text: &str) -> Result<String, &'static str> {
+    let is_valid = (1..=100).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic());
+    if is_valid { Ok(text.into()) } else { Err("expected 1 to 100 ASCII characters, with no space") }
+}
+
+/// Trims a setting, and treats a blank setting as unset.
+fn non_blank(setting: &Option<String>) -> Option<String> {
+    setting.as_deref().map(str::trim).filter(|text| !text.is_empty()).map(String::from)
 }
 
 impl Connection {
-    /// The file's token is never sent to another address than the file's.
-    pub fn login(&self) -> Result<(Url, String)> {
-        let given = |value: &Option<String>| {
-            value.as_deref().map(str::trim).filter(|it| !it.is_empty()).map(String::from)
-        };
-        let file = self.data_dir.join(FILE);
-        let saved = || {
-            let cure = || {
-                format!("start `berm dev`, or set BERM_URL and BERM_TOKEN; cannot read {}", file.display())
-            };
-            Login::read(&file).with_context(cure)
-        };
-        let (url, token) = match (given(&self.url), given(&self.token)) {
+    /// The token in [`LOGIN_FILE`] is only ever sent to the address in that file.
+    pub fn url_and_token(&self) -> Result<(Url, String)> {
+        let (url, token) = match (non_blank(&self.url), non_blank(&self.token)) {
             (Some(url), Some(token)) => (url, token),
             (Some(_), None) => bail!("BERM_URL is set, so BERM_TOKEN must be too"),
-            (None, token) => saved().map(|saved| (saved.url, token.unwrap_or(saved.token)))?,
+            (None, token) => {
+                let file = self.data_dir.join(LOGIN_FILE);
+                let saved = Login::read(&file).with_context(|| {
+                    format!(
+                        "start `berm dev`, or set BERM_URL and BERM_TOKEN; cannot read {}",
+                        file.display()
+                    )
+                })?;
+                (saved.url, token.unwrap_or(saved.token))
+            }
         };
         ensure!(
             token.bytes().all(|byte| byte.is_ascii_graphic()),
             "the token has a space or a character that no token has"
         );
         let parsed = Url::parse(&url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        Ok((parsed.with_context(|| format!("{url:?} is no address like http://127.0.0.1:7070"))?, token))
+        let parsed = parsed.with_context(|| format!("{url:?} is no address like http://127.0.0.1:7070"))?;
+        Ok((parsed, token))
     }
 }

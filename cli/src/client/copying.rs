@@ -1,97 +1,115 @@
-//! Copying files in and out. Both go by archive, which keeps modes and links. A file that is new or
-//! changed gets the present time, so that a build sees it as newer than what was built before.
+//! Copies files into and out of a sandbox. Both directions use an archive, which keeps modes and links. A
+//! new or changed file gets the current time, so that build tools see it as newer than their earlier output.
 
 use std::fs::File;
 use std::io::{Seek, Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use berm_types::files::{Imported, ListedAppFile};
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
 use reqwest::{Body, Method};
-use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
-use super::api::{Api, encode, unwrapped, with_query};
-use super::packing::{self, Choice};
-use super::printing::progress;
+use super::api::{Api, url_encode, with_query};
+use super::packing::{self, FileFilter};
+use super::printing::progress_bar;
+use super::reply::WithJson;
 use super::sandboxes::Kind;
-use super::{Client, text, unpacking};
+use super::unpacking::EntryKind;
+use super::{Client, unpacking};
 
-const PIECE_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 
-/// A path below the working folder, which is itself empty.
-pub struct Remote {
+/// A path in a sandbox.
+pub struct RemotePath {
+    /// Relative to the working folder, and empty for the working folder itself.
     path: PathBuf,
+    /// Whether the user's spelling can only mean a folder.
     is_folder: bool,
 }
 
-pub fn relative(kind: &Kind, given: &str) -> Result<Remote> {
-    let path = Path::new(given).strip_prefix(kind.folder).unwrap_or(given.as_ref());
-    ensure!(
-        path.is_relative() && path.iter().all(|name| name != ".."),
-        "{given:?} is not inside {}; only a command reaches other files",
-        kind.folder
-    );
-    let path: PathBuf = path.iter().filter(|name| *name != ".").collect();
-    Ok(Remote { is_folder: given.ends_with('/') || path.as_os_str().is_empty(), path })
+impl RemotePath {
+    pub fn parse(kind: &Kind, given: &str) -> Result<Self> {
+        let path = Path::new(given).strip_prefix(kind.working_folder).unwrap_or(given.as_ref());
+        ensure!(
+            path.is_relative() && path.iter().all(|name| name != ".."),
+            "{given:?} is not inside {}; only a command reaches other files",
+            kind.working_folder
+        );
+        let path: PathBuf = path.iter().filter(|name| *name != ".").collect();
+        let is_folder = given.ends_with('/') || path.as_os_str().is_empty();
+        Ok(Self { path, is_folder })
+    }
+
+    /// Whether the sandbox has files below this path. A failed request counts as no.
+    async fn contains_files(&self, api: &Api, sandbox_path: &str) -> bool {
+        let listing = with_query(&format!("{sandbox_path}/files"), [("path", self.path.to_str())]);
+        // An Environment's files differ from an App's only in the spelling of a field that is not read here.
+        let files = api.list::<ListedAppFile>(&listing, 1).await;
+        files.is_ok_and(|files| files.iter().any(|file| Path::new(&file.path) != self.path))
+    }
 }
 
-/// As `cp` does, it puts a file into a folder that is there.
+/// Like `cp`, puts a file inside `remote` if `remote` is an existing folder.
 pub async fn push(
     Client { api, printer }: &Client,
     kind: &Kind,
-    sandbox: &str,
+    sandbox_path: &str,
     local: &Path,
-    remote: Remote,
-    choice: &Choice,
+    remote: RemotePath,
+    filter: &FileFilter,
 ) -> Result<()> {
-    let holds_files = async || {
-        let below =
-            api.list(&with_query(&format!("{sandbox}/files"), [("path", remote.path.to_str())]), 1).await;
-        below.is_ok_and(|files| files.iter().any(|file| Path::new(text(&file["path"])) != remote.path))
-    };
-    let name = match local.file_name() {
-        Some(name) if !local.is_dir() && (remote.is_folder || holds_files().await) => remote.path.join(name),
+    let destination = match local.file_name() {
+        Some(name)
+            if !local.is_dir() && (remote.is_folder || remote.contains_files(api, sandbox_path).await) =>
+        {
+            remote.path.join(name)
+        }
         _ => remote.path,
     };
-    let imported =
-        upload(api, &format!("{sandbox}/archive?touch=true"), packing::files(kind, local, &name, choice)?)
-            .await?;
-    printer.done(&imported, &format!("Files copied: {}.", imported["files"]))
+    let archive = packing::pack_files(kind, local, &destination, filter)?;
+    let imported = upload(api, &format!("{sandbox_path}/archive?touch=true"), archive).await?;
+    printer.confirm(&imported, &format!("Files copied: {}.", imported.files))
 }
 
-/// `path` is that of the archive route, with any query.
-pub async fn upload(api: &Api, path: &str, mut archive: File) -> Result<Value> {
-    let (key, bytes) = (api.next_key(), archive.metadata()?.len());
-    let bar = progress("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", bytes);
-    let send = async || {
+/// `path` is the archive route of a sandbox, with any query.
+pub async fn upload(api: &Api, path: &str, mut archive: File) -> Result<WithJson<Imported>> {
+    let key = api.next_key();
+    let length = archive.metadata()?.len();
+    let bar = progress_bar("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", length);
+    let attempt = async || {
         archive.rewind()?;
         bar.reset();
-        let (bar, pieces) = (
-            bar.downgrade(),
-            ReaderStream::with_capacity(tokio::fs::File::from(archive.try_clone()?), PIECE_BYTES),
-        );
-        let body = Body::wrap_stream(
-            pieces.inspect_ok(move |piece| bar.upgrade().iter().for_each(|bar| bar.inc(piece.len() as u64))),
-        );
-        let request = api.mutation(Method::PUT, path, &key).header(CONTENT_TYPE, "application/zstd");
-        Ok(api.send(request.header(CONTENT_LENGTH, bytes).body(body)).await?.json().await?)
+        let weak_bar = bar.downgrade();
+        let file = tokio::fs::File::from(archive.try_clone()?);
+        let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES).inspect_ok(move |chunk| {
+            if let Some(bar) = weak_bar.upgrade() {
+                bar.inc(chunk.len() as u64);
+            }
+        });
+        let request = api
+            .request_with_key(Method::PUT, path, &key)
+            .header(CONTENT_TYPE, "application/zstd")
+            .header(CONTENT_LENGTH, length)
+            .body(Body::wrap_stream(chunks));
+        Ok(api.send_once(request).await?.json().await?)
     };
-    api.retrying(send).await.map(unwrapped)
+    api.decode_reply(api.with_retries(attempt).await?)
 }
 
-/// Into a file of its own, so that a retry starts afresh.
+/// Downloads into a temporary file. Each attempt gets a new file, so a retry leaves no partial data.
 pub async fn download(api: &Api, path: &str, bar: &ProgressBar) -> Result<File> {
-    api.retrying(async || {
-        let mut response =
-            api.send(api.request(Method::GET, path).header(ACCEPT, "application/octet-stream")).await?;
+    api.with_retries(async || {
+        let request = api.request(Method::GET, path).header(ACCEPT, "application/octet-stream");
+        let mut response = api.send_once(request).await?;
         let mut file = tempfile::tempfile()?;
         bar.reset();
-        while let Some(piece) = response.chunk().await? {
-            file.write_all(&piece)?;
-            bar.inc(piece.len() as u64);
+        while let Some(chunk) = response.chunk().await? {
+            file.write_all(&chunk)?;
+            bar.inc(chunk.len() as u64);
         }
         file.rewind()?;
         Ok(file)
@@ -101,27 +119,28 @@ pub async fn download(api: &Api, path: &str, bar: &ProgressBar) -> Result<File> 
 
 pub async fn pull(
     Client { api, printer }: &Client,
-    sandbox: &str,
-    remote: &Remote,
+    sandbox_path: &str,
+    remote: &RemotePath,
     local: Option<PathBuf>,
 ) -> Result<()> {
-    let bar = progress("{spinner} {msg}: {bytes}", "Copying", 0);
-    let (name, path) =
-        (remote.path.file_name().unwrap_or(".".as_ref()), encode(&remote.path.to_string_lossy()));
+    let bar = progress_bar("{spinner} {msg}: {bytes}", "Copying", 0);
+    let encoded_path = url_encode(&remote.path.to_string_lossy());
     if local.as_deref() == Some("-".as_ref()) {
         ensure!(!remote.is_folder, "only a file can be printed");
-        let mut file = download(api, &format!("{sandbox}/files/{path}"), &bar).await?;
+        let mut file = download(api, &format!("{sandbox_path}/files/{encoded_path}"), &bar).await?;
         bar.finish_and_clear();
-        return Ok(std::io::copy(&mut file, &mut stdout()).map(drop)?);
+        std::io::copy(&mut file, &mut stdout())?;
+        return Ok(());
     }
-    let archive = download(api, &format!("{sandbox}/archive?path={path}"), &bar).await?;
-    let files = unpacking::unpack(archive, &remote.path, |is_folder| match local.clone() {
-        Some(local) if !is_folder && (local.is_dir() || local.to_string_lossy().ends_with('/')) => {
-            local.join(name)
-        }
-        Some(local) => local,
+    let archive = download(api, &format!("{sandbox_path}/archive?path={encoded_path}"), &bar).await?;
+    let name = remote.path.file_name().unwrap_or(".".as_ref());
+    let means_folder = |path: &Path| path.is_dir() || path.to_string_lossy().ends_with('/');
+    let destination = |kind| match &local {
+        Some(local) if kind == EntryKind::File && means_folder(local) => local.join(name),
+        Some(local) => local.clone(),
         None => name.into(),
-    })?;
+    };
+    let files = unpacking::unpack(archive, &remote.path, destination)?;
     bar.finish_and_clear();
-    printer.done(&json!({ "files": files }), &format!("Files copied: {files}."))
+    printer.confirm(&Imported { files }, &format!("Files copied: {files}."))
 }

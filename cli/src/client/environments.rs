@@ -5,14 +5,23 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
+use berm_types::checkpoints::{Checkpoint, NewRollback};
+use berm_types::envelopes::OptionalName;
+use berm_types::environments::{
+    Harness, NetworkPolicy, NewEnvironment, NewFork, PolicyMode, Repository, WantedResources,
+};
 use berm_types::id::{CheckpointId, RunId};
+use berm_types::jobs::JobStatus;
+use berm_types::runs::Run;
 use clap::{Args, Subcommand};
-use serde_json::{Value, json};
 
-use super::api::{Api, described, with_query};
-use super::printing::{Columns, note, spinner, working};
+use super::api::{Api, EmptyBody, with_explicit_null, with_query};
+use super::errors::describe;
+use super::packing::{self, FileFilter};
+use super::printing::{Columns, note, spinner, with_spinner};
+use super::reply::{Identified, Untyped, WithJson};
 use super::sandboxes::{self, ENVIRONMENT, Limit, Target};
-use super::{Client, copying, object, packing, pair, runs, text};
+use super::{Client, copying, parse_key_value, runs};
 
 const COLUMNS: Columns = &[
     ("NAME", "/name"),
@@ -22,7 +31,7 @@ const COLUMNS: Columns = &[
     ("CREATED", "/createdAt"),
     ("LABELS", "/labels"),
 ];
-const RUNS: Columns = &[
+const RUN_COLUMNS: Columns = &[
     ("ID", "/id"),
     ("STATUS", "/status"),
     ("EXIT", "/exitCode"),
@@ -30,13 +39,13 @@ const RUNS: Columns = &[
     ("CHECKPOINT", "/checkpoint/snapshotId"),
     ("COMMAND OR PROMPT", "/command /prompt"),
 ];
-const CHECKPOINTS: Columns =
+const CHECKPOINT_COLUMNS: Columns =
     &[("ID", "/id"), ("KIND", "/kind"), ("NAME", "/name"), ("CREATED", "/createdAt"), ("RUN", "/runId")];
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make one, empty or from a folder or a repository, and print its id
-    Create(Box<New>),
+    Create(Box<CreateOptions>),
     /// List Environments
     #[command(visible_alias = "ls")]
     List {
@@ -56,9 +65,9 @@ pub enum Command {
         limit: Limit,
     },
     /// Print a Run's output, follow it to its end, and exit with its code. Ctrl-C leaves it running
-    Output(OfRun),
+    Output(RunTarget),
     /// Print what a Run changed in /workspace, as a patch for `git apply`
-    Diff(OfRun),
+    Diff(RunTarget),
     /// Save its files now, and print the checkpoint's id
     Checkpoint {
         #[command(flatten)]
@@ -82,7 +91,7 @@ pub enum Command {
         /// A checkpoint's name or id [default: the present files]
         #[arg(long)]
         checkpoint: Option<String>,
-        #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+        #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         label: Vec<(String, String)>,
     },
     /// Save its files, end its processes, and go back to a checkpoint
@@ -95,13 +104,13 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct New {
+pub struct CreateOptions {
     name: String,
     /// A local folder to copy into /workspace, with its history, less what Git ignores
     #[arg(long, value_name = "FOLDER", conflicts_with = "repository")]
     from: Option<PathBuf>,
     #[command(flatten)]
-    choice: packing::Choice,
+    filter: FileFilter,
     /// A public HTTPS repository to clone into /workspace
     #[arg(long, value_name = "URL")]
     repository: Option<String>,
@@ -120,7 +129,7 @@ pub struct New {
     /// [default: 10240]
     #[arg(long)]
     disk_mib: Option<u32>,
-    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     label: Vec<(String, String)>,
     /// The agent's command line, which gets each prompt on its standard input
     #[arg(long, value_name = "COMMAND")]
@@ -134,126 +143,154 @@ pub struct New {
 }
 
 #[derive(Args)]
-pub struct OfRun {
+pub struct RunTarget {
     #[command(flatten)]
     target: Target,
     /// [default: its newest]
     run: Option<RunId>,
 }
 
-impl OfRun {
-    async fn id(self, api: &Api) -> Result<String> {
-        let environment = ENVIRONMENT.id(api, &self.target.name).await?;
-        let run = match self.run {
+impl RunTarget {
+    async fn resolve_id(self, api: &Api) -> Result<RunId> {
+        let environment_id = ENVIRONMENT.resolve_id(api, &self.target.name).await?;
+        let run: Run = match self.run {
             Some(id) => api.get(&format!("/v1/runs/{id}")).await?,
-            None => api
-                .list(&format!("{}/{environment}/runs", ENVIRONMENT.root), 1)
-                .await?
-                .pop()
-                .context("it has had no Run yet")?,
-        };
-        ensure!(run["environmentId"] == environment, "that Run is of {}", text(&run["environmentId"]));
-        Ok(text(&run["id"]).into())
-    }
-}
-
-async fn checkpoint_id(api: &Api, environment: &str, name: &str) -> Result<String> {
-    if name.parse::<CheckpointId>().is_ok() {
-        return Ok(name.into());
-    }
-    let all = api.list(&format!("{environment}/checkpoints"), usize::MAX).await?;
-    let found = all.iter().find(|checkpoint| checkpoint["name"] == name);
-    Ok(
-        text(
-            &found.with_context(|| {
-                format!("it has no checkpoint named {name:?}; see `berm env checkpoints`")
-            })?["id"],
-        )
-        .into(),
-    )
-}
-
-impl New {
-    async fn create(self, api: &Api) -> Result<Value> {
-        ENVIRONMENT.require_free(api, &self.name).await?;
-        let files = self.from.map(|from| packing::project(&ENVIRONMENT, &from, &self.choice)).transpose()?;
-        let body = json!({
-            "name": self.name,
-            "image": self.image,
-            "resources": { "cpus": self.cpus, "memoryMiB": self.memory_mib, "diskMiB": self.disk_mib },
-            "labels": object(&self.label),
-            "repository": self.repository.map(|url| json!({ "url": url, "ref": self.reference })),
-            "harness": self.harness.map(|command| json!({ "command": command })),
-            "networkPolicy": self.block_all.then(|| json!({ "mode": "block-all", "domainExceptions": self.allow })),
-        });
-        let job = api.queue(ENVIRONMENT.root, body).await?;
-        let path = format!("{}/{}", ENVIRONMENT.root, text(&job["environmentId"]));
-        let filled = async {
-            let job = working("Creating", api.ended(&format!("/v1/jobs/{}", text(&job["id"])))).await?;
-            ensure!(job["status"] == "succeeded", "{}", described(&job["error"]));
-            if let Some(files) = files {
-                copying::upload(api, &format!("{path}/archive"), files).await?;
-                working("Saving", api.post(&format!("{path}/checkpoints"), json!({}))).await?;
+            None => {
+                let mut newest = api.list(&format!("{}/{environment_id}/runs", ENVIRONMENT.root), 1).await?;
+                newest.pop().context("it has had no Run yet")?
             }
-            anyhow::Ok(())
         };
-        sandboxes::delete_unless(api, &path, filled).await?;
+        ensure!(run.environment_id.as_str() == environment_id, "that Run is of {}", run.environment_id);
+        Ok(run.id)
+    }
+}
+
+/// Turns a checkpoint's id or name into the id. The newest checkpoint with the name is chosen.
+async fn resolve_checkpoint(api: &Api, environment_path: &str, name: &str) -> Result<CheckpointId> {
+    if let Ok(id) = name.parse() {
+        return Ok(id);
+    }
+    let checkpoints: Vec<Checkpoint> =
+        api.list(&format!("{environment_path}/checkpoints"), usize::MAX).await?;
+    let found = checkpoints.into_iter().find(|checkpoint| checkpoint.name.as_deref() == Some(name));
+    let found =
+        found.with_context(|| format!("it has no checkpoint named {name:?}; see `berm env checkpoints`"))?;
+    Ok(found.id)
+}
+
+impl CreateOptions {
+    fn into_request(self) -> NewEnvironment {
+        // A number that does not fit stays too large, and the API reports the allowed range.
+        let saturate = |number: u32| i32::try_from(number).unwrap_or(i32::MAX);
+        NewEnvironment {
+            name: self.name,
+            image: self.image,
+            resources: Some(WantedResources {
+                cpus: self.cpus.map(saturate),
+                memory_mib: self.memory_mib.map(saturate),
+                disk_mib: self.disk_mib.map(saturate),
+            }),
+            labels: Some(self.label.into_iter().collect()),
+            project_id: None,
+            repository: self.repository.map(|url| Repository { url, reference: self.reference }),
+            network_policy: self
+                .block_all
+                .then_some(NetworkPolicy { mode: PolicyMode::BlockAll, domain_exceptions: self.allow }),
+            harness: self.harness.map(|command| Harness { command }),
+        }
+    }
+
+    async fn create(self, api: &Api) -> Result<WithJson<Identified>> {
+        ENVIRONMENT.require_unused_name(api, &self.name).await?;
+        let pack = |folder| packing::pack_project(&ENVIRONMENT, folder, &self.filter);
+        let archive = self.from.as_deref().map(pack).transpose()?;
+        let request = with_explicit_null(&self.into_request(), "/repository", "ref")?;
+        let queued = api.submit_job(ENVIRONMENT.root, &request).await?;
+        let environment_id = queued.environment_id.context("the job names no Environment")?;
+        let path = format!("{}/{environment_id}", ENVIRONMENT.root);
+        let setup = async {
+            let job = with_spinner("Creating", api.wait_for_job(&queued.id)).await?;
+            ensure!(job.status == JobStatus::Succeeded, "{}", describe(job.raw_field("error")));
+            if let Some(archive) = archive {
+                copying::upload(api, &format!("{path}/archive"), archive).await?;
+                let checkpoints = format!("{path}/checkpoints");
+                with_spinner("Saving", api.post::<Untyped>(&checkpoints, &EmptyBody {})).await?;
+            }
+            Ok(())
+        };
+        sandboxes::delete_on_failure(api, &path, setup).await?;
         api.get(&path).await
     }
 }
 
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
-        let path = async |target: &Target| ENVIRONMENT.path(api, &target.name).await;
+        let path_of = async |target: &Target| ENVIRONMENT.resolve_path(api, &target.name).await;
         match self {
-            Self::Create(new) => printer.field(&new.create(api).await?, "/id")?,
+            Self::Create(options) => {
+                let environment = options.create(api).await?;
+                printer.summary(&environment, &environment.id)?;
+            }
             Self::List { label, limit } => {
-                let labels = label.iter().map(|label| ("label", Some(&**label)));
-                limit.table(client, &with_query(ENVIRONMENT.root, labels), COLUMNS).await?;
+                let filters = label.iter().map(|label| ("label", Some(label.as_str())));
+                limit.print_table(client, &with_query(ENVIRONMENT.root, filters), COLUMNS).await?;
             }
             Self::Shared(command) => command.run(client, &ENVIRONMENT).await?,
             Self::Runs { target, limit } => {
-                limit.table(client, &(path(&target).await? + "/runs"), RUNS).await?
+                let path = path_of(&target).await? + "/runs";
+                limit.print_table(client, &path, RUN_COLUMNS).await?;
             }
-            Self::Output(run) => {
-                let run = runs::watch(client, &run.id(api).await?).await?;
-                return runs::exit_code(&run, &run["exitCode"]);
+            Self::Output(target) => {
+                let run = runs::watch(client, &target.resolve_id(api).await?).await?;
+                return runs::exit_code_of_run(&run);
             }
-            Self::Diff(run) => {
-                let path = format!("/v1/runs/{}", run.id(api).await?);
-                let run = working("Waiting for the Run", api.ended(&path)).await?;
-                let mut patch = copying::download(api, &format!("{path}/diff"), &spinner("Reading")).await?;
-                printer.either(&run["diff"], || Ok(std::io::copy(&mut patch, &mut stdout()).map(drop)?))?;
-                if printer.json && run["diff"]["truncated"] == true {
-                    note("berm: more files changed than --json lists; the patch has them all");
-                }
-            }
+            Self::Diff(target) => print_diff(client, &target.resolve_id(api).await?).await?,
             Self::Checkpoint { target, checkpoint } => {
-                let path = path(&target).await? + "/checkpoints";
-                printer.field(
-                    &working("Saving", api.post(&path, json!({ "name": checkpoint }))).await?,
-                    "/id",
-                )?;
+                let path = path_of(&target).await? + "/checkpoints";
+                let request = OptionalName { name: checkpoint };
+                let saved: WithJson<Checkpoint> = with_spinner("Saving", api.post(&path, &request)).await?;
+                printer.summary(&saved, saved.id.as_str())?;
             }
             Self::Checkpoints { target, limit } => {
-                limit.table(client, &(path(&target).await? + "/checkpoints"), CHECKPOINTS).await?
+                let path = path_of(&target).await? + "/checkpoints";
+                limit.print_table(client, &path, CHECKPOINT_COLUMNS).await?;
             }
-            Self::Fork { target, child, mut checkpoint, label } => {
-                let path = path(&target).await?;
-                ENVIRONMENT.require_free(api, &child).await?;
-                if let Some(name) = &mut checkpoint {
-                    *name = checkpoint_id(api, &path, name).await?;
-                }
-                let body = json!({ "name": child, "snapshotId": checkpoint, "labels": object(&label) });
-                printer.field(&working("Forking", api.post(&(path + "/forks"), body)).await?, "/id")?;
+            Self::Fork { target, child, checkpoint, label } => {
+                let source_path = path_of(&target).await?;
+                ENVIRONMENT.require_unused_name(api, &child).await?;
+                let snapshot_id = match checkpoint {
+                    Some(name) => Some(resolve_checkpoint(api, &source_path, &name).await?.into()),
+                    None => None,
+                };
+                let request = NewFork { name: child, snapshot_id, labels: Some(label.into_iter().collect()) };
+                let path = source_path + "/forks";
+                let fork: WithJson<Identified> = with_spinner("Forking", api.post(&path, &request)).await?;
+                printer.summary(&fork, &fork.id)?;
             }
             Self::Rollback { target, checkpoint } => {
-                let path = path(&target).await?;
-                let body = json!({ "snapshotId": checkpoint_id(api, &path, &checkpoint).await? });
-                let environment = working("Rolling back", api.post(&(path + "/rollbacks"), body)).await?;
-                printer.done(&environment, "Rolled back. What it held before is its newest checkpoint.")?;
+                let environment_path = path_of(&target).await?;
+                let snapshot_id = resolve_checkpoint(api, &environment_path, &checkpoint).await?.into();
+                let request = NewRollback { snapshot_id, expected_revision: None };
+                let path = environment_path + "/rollbacks";
+                let environment: Untyped = with_spinner("Rolling back", api.post(&path, &request)).await?;
+                printer
+                    .confirm(&environment, "Rolled back. What it held before is its newest checkpoint.")?;
             }
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Waits for the Run, then prints its patch, or with `--json` the list of changed files.
+async fn print_diff(Client { api, printer }: &Client, id: &RunId) -> Result<()> {
+    let run = with_spinner("Waiting for the Run", api.wait_for_run(id)).await?;
+    let mut patch = copying::download(api, &format!("/v1/runs/{id}/diff"), &spinner("Reading")).await?;
+    printer.json_or(run.raw_field("diff"), || {
+        std::io::copy(&mut patch, &mut stdout())?;
+        Ok(())
+    })?;
+    if printer.json && run.diff.as_ref().is_some_and(|diff| diff.truncated) {
+        note("berm: more files changed than --json lists; the patch has them all");
+    }
+    Ok(())
 }

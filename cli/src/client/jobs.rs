@@ -1,19 +1,21 @@
-//! `berm job`, and Ctrl-C while a job is waited for.
+//! `berm job`, and running a request as a job.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use berm_types::id::JobId;
+use berm_types::jobs::{Job, JobStatus};
 use clap::Subcommand;
-use serde_json::{Value, json};
-use tokio_util::sync::CancellationToken;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::api::{Api, with_query};
-use super::printing::{Columns, note, working};
+use super::Client;
+use super::api::{Api, EmptyBody, with_query};
+use super::errors::describe;
+use super::interrupt::InterruptHandler;
+use super::printing::{Columns, with_spinner};
+use super::reply::{Untyped, WithJson};
 use super::sandboxes::{APP, ENVIRONMENT, Limit};
-use super::{Client, text};
-use crate::on_signal;
 
 const COLUMNS: Columns = &[
     ("ID", "/id"),
@@ -55,91 +57,61 @@ pub enum Command {
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
         match self {
-            Self::List { status, kind, mut app, mut env, limit } => {
-                for (name, kind) in [(&mut app, APP), (&mut env, ENVIRONMENT)] {
-                    if let Some(name) = name {
-                        *name = kind.id(api, name).await?;
-                    }
-                }
-                let filters =
-                    [("status", &status), ("kind", &kind), ("appId", &app), ("environmentId", &env)];
-                limit
-                    .table(
-                        client,
-                        &with_query("/v1/jobs", filters.map(|(name, value)| (name, value.as_deref()))),
-                        COLUMNS,
-                    )
-                    .await?;
+            Self::List { status, kind, app, env, limit } => {
+                let app_id = match app {
+                    Some(name) => Some(APP.resolve_id(api, &name).await?),
+                    None => None,
+                };
+                let environment_id = match env {
+                    Some(name) => Some(ENVIRONMENT.resolve_id(api, &name).await?),
+                    None => None,
+                };
+                let filters = [
+                    ("status", status.as_deref()),
+                    ("kind", kind.as_deref()),
+                    ("appId", app_id.as_deref()),
+                    ("environmentId", environment_id.as_deref()),
+                ];
+                limit.print_table(client, &with_query("/v1/jobs", filters), COLUMNS).await?;
             }
-            Self::Show { id } => printer.record(&api.get(&format!("/v1/jobs/{id}")).await?)?,
-            Self::Wait { id } => {
-                let job = working("Waiting", api.ended(&format!("/v1/jobs/{id}"))).await?;
+            Self::Show { id } => {
+                let job: Untyped = api.get(&format!("/v1/jobs/{id}")).await?;
                 printer.record(&job)?;
-                return Ok(u8::from(job["status"] != "succeeded").into());
+            }
+            Self::Wait { id } => {
+                let job = with_spinner("Waiting", api.wait_for_job(&id)).await?;
+                printer.record(&job)?;
+                if job.status != JobStatus::Succeeded {
+                    return Ok(ExitCode::FAILURE);
+                }
             }
             Self::Cancel { id } => {
-                let job = working("Cancelling", cancel(api, id.as_str())).await?;
-                printer.done(&job, &format!("Its status is now {}.", text(&job["status"])))?;
+                let job = with_spinner("Cancelling", cancel(api, &id)).await?;
+                printer.confirm(&job, &format!("Its status is now {}.", job.status))?;
             }
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-async fn cancel(api: &Api, job: &str) -> Result<Value> {
-    api.post(&format!("/v1/jobs/{job}/cancel"), json!({})).await
+pub async fn cancel(api: &Api, job: &JobId) -> Result<WithJson<Job>> {
+    api.post(&format!("/v1/jobs/{job}/cancel"), &EmptyBody {}).await
 }
 
-/// Submits a job, and returns its result. Ctrl-C cancels it.
-pub async fn perform(api: &Api, message: &str, path: &str, body: Value) -> Result<Value> {
-    let interrupt = Interrupt::listen()?;
-    let job = interrupt.outlast(api.queue(path, body)).await?;
-    let path = format!("/v1/jobs/{}", text(&job["id"]));
-    let mut job = interrupt.cancelling(api, text(&job["id"]), working(message, api.ended(&path))).await?;
-    match job["result"].take() {
-        Value::Null => bail!("{}", super::api::described(&job["error"])),
-        result => Ok(result),
-    }
-}
-
-/// Listened for from before a job is submitted, so that none is left running unseen.
-pub struct Interrupt(CancellationToken);
-
-impl Interrupt {
-    pub fn listen() -> Result<Self> {
-        on_signal().map(Self)
-    }
-
-    /// Gives a submission a while to be answered, so that its job can be cancelled.
-    pub async fn outlast(&self, submission: impl Future<Output = Result<Value>>) -> Result<Value> {
-        let given_up = async {
-            self.0.cancelled().await;
-            tokio::time::sleep(Duration::from_secs(5)).await;
-        };
-        tokio::select! {
-            answer = submission => answer,
-            () = given_up => bail!("interrupted before berm answered; `berm job list` shows whether it took the request"),
-        }
-    }
-
-    /// The first signal cancels the job, and `waiting` goes on until that has settled. A second one leaves.
-    pub async fn cancelling<T>(
-        &self,
-        api: &Api,
-        job: &str,
-        waiting: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let leaving = async {
-            self.0.cancelled().await;
-            let again = on_signal()?;
-            note("berm: cancelling; press Ctrl-C again to leave without waiting");
-            again.run_until_cancelled(cancel(api, job)).await.transpose()?;
-            again.cancelled().await;
-            bail!("left before the end of {job}; see `berm job show {job}`")
-        };
-        tokio::select! {
-            result = waiting => result,
-            result = leaving => result,
-        }
+/// Posts `request` as a job, shows `message` while the job runs, and returns the job's result. Ctrl-C
+/// cancels the job.
+pub async fn run_as_job<T: DeserializeOwned>(
+    api: &Api,
+    message: &str,
+    path: &str,
+    request: &impl Serialize,
+) -> Result<T> {
+    let interrupts = InterruptHandler::install()?;
+    let queued = interrupts.submit(api.submit_job(path, request)).await?;
+    let completion = with_spinner(message, api.wait_for_job(&queued.id));
+    let finished = interrupts.wait_or_cancel(api, &queued.id, completion).await?;
+    match &finished.result {
+        Some(result) => api.decode(serde_json::from_str(result.get())?),
+        None => bail!("{}", describe(finished.raw_field("error"))),
     }
 }

@@ -6,10 +6,13 @@ mod batch;
 pub mod connection;
 mod copying;
 mod environments;
-mod history;
+mod errors;
+mod git_dir;
+mod interrupt;
 mod jobs;
 mod packing;
 mod printing;
+mod reply;
 mod runs;
 mod sandboxes;
 mod shell;
@@ -25,44 +28,44 @@ use self::connection::Connection;
 use self::printing::Printer;
 pub use self::printing::note;
 
-/// For a command that passes on another's exit code, when it is berm that failed.
-const OWN_FAILURE: u8 = 125;
+/// The exit code for berm's own failure, in commands that otherwise pass on a guest program's exit code.
+const BERM_FAILED: u8 = 125;
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Work with Apps: Git workspaces with commands, previews and deployments
-    App(Verb<apps::Command>),
+    App(WithSubcommand<apps::Command>),
     /// Work with Environments: root filesystems that take Runs, and can be forked and rolled back
-    Env(Verb<environments::Command>),
+    Env(WithSubcommand<environments::Command>),
     /// Run a command in an Environment, with live output and its own exit code
-    Run(Plain<runs::Command>),
+    Run(WithArgs<runs::Command>),
     /// Open a shell in an Environment
-    Shell(Plain<shell::Command>),
+    Shell(WithArgs<shell::Command>),
     /// Run each line of a file in its own fork of an Environment, and collect the results
-    Batch(Plain<batch::Command>),
+    Batch(WithArgs<batch::Command>),
     /// List, follow and cancel jobs
-    Job(Verb<jobs::Command>),
+    Job(WithSubcommand<jobs::Command>),
 }
 
 #[derive(Args)]
-pub struct Verb<T: Subcommand> {
+pub struct WithSubcommand<T: Subcommand> {
     #[command(subcommand)]
     command: T,
     #[command(flatten)]
-    options: Options,
+    options: ClientOptions,
 }
 
 #[derive(Args)]
-pub struct Plain<T: Args> {
+pub struct WithArgs<T: Args> {
     #[command(flatten)]
     command: T,
     #[command(flatten)]
-    options: Options,
+    options: ClientOptions,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Client")]
-struct Options {
+struct ClientOptions {
     /// Print JSON, in the API's spelling, in place of tables and text
     #[arg(long, env = "BERM_JSON", global = true, value_parser = clap::builder::FalseyValueParser::new())]
     json: bool,
@@ -75,43 +78,37 @@ pub struct Client {
     printer: Printer,
 }
 
-impl Options {
-    fn open(self) -> Result<Client> {
+impl ClientOptions {
+    fn into_client(self) -> Result<Client> {
         Ok(Client { api: Api::new(self.connection)?, printer: Printer { json: self.json } })
     }
 }
 
 impl Command {
-    pub fn failure(&self) -> ExitCode {
+    /// The exit code to use if this command returns an error.
+    pub fn failure_code(&self) -> ExitCode {
         match self {
             Self::Run(_)
             | Self::Shell(_)
             | Self::Batch(_)
-            | Self::App(Verb { command: apps::Command::Run { .. }, .. }) => OWN_FAILURE.into(),
+            | Self::App(WithSubcommand { command: apps::Command::Run { .. }, .. }) => BERM_FAILED.into(),
             _ => ExitCode::FAILURE,
         }
     }
 
     pub async fn run(self) -> Result<ExitCode> {
         match self {
-            Self::App(Verb { command, options }) => command.run(&options.open()?).await,
-            Self::Env(Verb { command, options }) => command.run(&options.open()?).await,
-            Self::Job(Verb { command, options }) => command.run(&options.open()?).await,
-            Self::Run(Plain { command, options }) => command.run(&options.open()?).await,
-            Self::Shell(Plain { command, options }) => command.run(&options.open()?).await,
-            Self::Batch(Plain { command, options }) => command.run(&options.open()?).await,
+            Self::App(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Env(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Job(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Run(WithArgs { command, options }) => command.run(&options.into_client()?).await,
+            Self::Shell(WithArgs { command, options }) => command.run(&options.into_client()?).await,
+            Self::Batch(WithArgs { command, options }) => command.run(&options.into_client()?).await,
         }
     }
 }
 
-fn text(value: &serde_json::Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn pair(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("expected KEY=VALUE")
-}
-
-fn object(pairs: &[(String, String)]) -> serde_json::Value {
-    pairs.iter().cloned().collect()
+fn parse_key_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+    Ok((key.into(), value.into()))
 }

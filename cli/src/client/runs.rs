@@ -1,22 +1,30 @@
-//! `berm run`, and following a Run.
+//! `berm run`, following a Run's output, and turning its outcome into an exit code.
 
+use std::collections::BTreeMap;
 use std::io::{IsTerminal, Write, stdin, stdout};
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use berm_types::checkpoints::CheckpointStatus;
+use berm_types::failure::Failure;
+use berm_types::id::RunId;
+use berm_types::runs::{ExecStatus, NewRun, OUTPUT_LIMIT_BYTES, Run};
 use clap::{Args, value_parser};
 use reqwest::Method;
-use serde_json::{Value, json};
 
-use super::api::Api;
+use super::api::{Api, with_explicit_null};
+use super::interrupt::InterruptHandler;
 use super::printing::{note, spinner};
+use super::reply::WithJson;
 use super::sandboxes::{ENVIRONMENT, Target};
-use super::{Client, jobs, object, pair, text};
+use super::{Client, parse_key_value};
 
-/// As `timeout` and the shell have them.
-const TIMED_OUT: u8 = 124;
-pub const CANCELLED: u8 = 130;
-const OUTPUT_LIMIT: usize = berm_types::runs::OUTPUT_LIMIT_BYTES;
+/// The exit code that `timeout` uses.
+const EXIT_TIMED_OUT: u8 = 124;
+/// The exit code that a shell uses for Ctrl-C.
+pub const EXIT_CANCELLED: u8 = 130;
+const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 pub struct Command {
@@ -43,11 +51,12 @@ pub struct Script {
 
 impl Script {
     pub fn text(&self) -> Result<String> {
-        joined(&self.command)
+        to_script(&self.command)
     }
 }
 
-pub fn joined(words: &[String]) -> Result<String> {
+/// A single word is already a script. Several words are quoted, so that Bash passes each on unchanged.
+pub fn to_script(words: &[String]) -> Result<String> {
     match words {
         [script] => Ok(script.clone()),
         [script, flag, ..] if script.contains(' ') && !script.starts_with(['/', '.']) => {
@@ -64,7 +73,7 @@ pub struct Options {
     #[arg(long)]
     pub prompt: bool,
     /// A variable for it
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = pair)]
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = parse_key_value)]
     pub env: Vec<(String, String)>,
     /// Pass on a variable of this shell, encrypted, and masked in all that it prints
     #[arg(long, value_name = "NAME")]
@@ -78,124 +87,157 @@ pub struct Options {
 }
 
 impl Options {
-    /// The request for a Run.
-    pub fn body(&self, text: &str) -> Result<Value> {
-        let secret = |name: &String| match std::env::var(name) {
-            Ok(value) => Ok((name.clone(), value)),
-            Err(_) => bail!("--secret-env takes the name of a variable that is exported, and in UTF-8"),
+    /// Reads the variables that `--secret-env` names from this process's environment.
+    pub fn read_secrets(&self) -> Result<BTreeMap<String, String>> {
+        let mut secrets = BTreeMap::new();
+        for name in &self.secret_env {
+            // The error names no variable, in case the user passed the secret itself.
+            let Ok(value) = std::env::var(name) else {
+                bail!("--secret-env takes the name of a variable that is exported, and in UTF-8");
+            };
+            secrets.insert(name.clone(), value);
+        }
+        Ok(secrets)
+    }
+
+    /// `text` is the command, or with `--prompt` the prompt.
+    pub fn request(&self, text: &str) -> Result<NewRun> {
+        let mut request = NewRun {
+            env: Some(self.env.iter().cloned().collect()),
+            secret_env: Some(self.read_secrets()?),
+            cwd: self.cwd.clone(),
+            timeout_seconds: Some(self.timeout.into()),
+            ..NewRun::default()
         };
-        Ok(json!({
-            if self.prompt { "prompt" } else { "command" }: text,
-            "env": object(&self.env),
-            "secretEnv": object(&self.secret_env.iter().map(secret).collect::<Result<Vec<_>>>()?),
-            "cwd": self.cwd,
-            "timeoutSeconds": self.timeout,
-        }))
+        if self.prompt {
+            request.prompt = Some(text.into());
+        } else {
+            request.command = Some(text.into());
+        }
+        Ok(request)
     }
 }
 
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
-        let script = if self.options.prompt { self.script.command.join(" ") } else { self.script.text()? };
-        let mut body = self.options.body(&script)?;
-        body["sessionId"] = self.session.into();
-        let path = ENVIRONMENT.path(api, &self.target.name).await? + "/runs";
-        let interrupt = jobs::Interrupt::listen()?;
-        let run = interrupt.outlast(api.post(&path, body)).await?;
+        let text = if self.options.prompt { self.script.command.join(" ") } else { self.script.text()? };
+        let request = NewRun { session_id: self.session, ..self.options.request(&text)? };
+        let request = with_explicit_null(&request, "", "sessionId")?;
+        let path = ENVIRONMENT.resolve_path(api, &self.target.name).await? + "/runs";
+        let interrupts = InterruptHandler::install()?;
+        let queued: WithJson<Run> = interrupts.submit(api.post(&path, &request)).await?;
         if self.detach {
-            return printer.field(&run, "/id").map(|()| ExitCode::SUCCESS);
+            printer.summary(&queued, queued.id.as_str())?;
+            return Ok(ExitCode::SUCCESS);
         }
-        let run = interrupt.cancelling(api, text(&run["jobId"]), watch(client, text(&run["id"]))).await?;
-        if let (true, Some(session)) = (self.options.prompt && !printer.json, run["sessionId"].as_str()) {
+        let run = interrupts.wait_or_cancel(api, &queued.job_id, watch(client, &queued.id)).await?;
+        if self.options.prompt
+            && !printer.json
+            && let Some(session) = &run.session_id
+        {
             note(&format!("To go on with this Session: --session {session}"));
         }
-        remark_on_input();
-        exit_code(&run, &run["exitCode"])
+        warn_if_input_is_unread();
+        exit_code_of_run(&run)
     }
 }
 
-/// Asked at the end, when a pipe has had time to fill.
-pub fn remark_on_input() {
-    if !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|waiting| waiting > 0) {
+/// Call this after the command has ended, so that a program that pipes into berm has had time to write.
+pub fn warn_if_input_is_unread() {
+    if !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|unread| unread > 0) {
         note("berm: standard input is not passed on; `push` it as a file first");
     }
 }
 
-/// Passes on the Run's output from its start until it has settled, across any break in the connection.
-pub async fn follow(
+/// Passes all of a Run's output to `on_chunk`, reconnecting as needed, and returns the finished Run.
+async fn follow_output(
     api: &Api,
-    id: &str,
-    mut each: impl FnMut(&[u8]) -> std::io::Result<()>,
-) -> Result<Value> {
-    let (mut offset, mut ended) = (0, None);
+    id: &RunId,
+    mut on_chunk: impl FnMut(&[u8]) -> std::io::Result<()>,
+) -> Result<WithJson<Run>> {
+    let mut offset = 0;
+    let mut finished_run = None;
     loop {
         let path = format!("/v1/runs/{id}/output?follow=true&offset={offset}");
-        let mut response = api.retrying(async || api.send(api.request(Method::GET, &path)).await).await?;
-        loop {
+        let mut response =
+            api.with_retries(async || api.send_once(api.request(Method::GET, &path)).await).await?;
+        let ended_cleanly = loop {
             match response.chunk().await {
-                Ok(Some(piece)) => each(&piece).map(|()| offset += piece.len())?,
-                // Some proxies end a stream that broke off as if it were whole. So only one that began
-                // after the Run's end is sure to have had everything.
-                Ok(None) => match ended {
-                    Some(run) => return Ok(run),
-                    None => {
-                        let run = api.get(&format!("/v1/runs/{id}")).await?;
-                        ended = Some(run).filter(|run| !run["finishedAt"].is_null());
-                        break;
-                    }
-                },
-                Err(_) => break tokio::time::sleep(std::time::Duration::from_millis(250)).await,
+                Ok(Some(chunk)) => {
+                    on_chunk(&chunk)?;
+                    offset += chunk.len();
+                }
+                Ok(None) => break true,
+                Err(_) => break false,
             }
+        };
+        if !ended_cleanly {
+            tokio::time::sleep(RECONNECT_DELAY).await;
+            continue;
+        }
+        // Some proxies end a broken stream as if it were complete. So the output is only known to be
+        // complete after a stream that was opened when the Run had already finished.
+        if let Some(run) = finished_run {
+            return Ok(run);
+        }
+        let run: WithJson<Run> = api.get(&format!("/v1/runs/{id}")).await?;
+        if run.finished_at.is_some() {
+            finished_run = Some(run);
         }
     }
 }
 
-/// Prints the output as it comes, or else the settled Run as JSON.
-pub async fn watch(Client { api, printer }: &Client, id: &str) -> Result<Value> {
-    let (waiting, mut bytes) = (spinner("Running"), 0);
-    let print = |piece: &[u8]| {
-        if !waiting.is_finished() {
-            waiting.finish_and_clear();
+/// Prints a Run's output as it arrives, or with `--json` the finished Run.
+pub async fn watch(Client { api, printer }: &Client, id: &RunId) -> Result<WithJson<Run>> {
+    let spinner = spinner("Running");
+    let mut printed_bytes = 0;
+    let print_chunk = |chunk: &[u8]| {
+        if !spinner.is_finished() {
+            spinner.finish_and_clear();
         }
-        bytes += piece.len();
-        stdout().write_all(piece).and_then(|()| stdout().flush())
+        printed_bytes += chunk.len();
+        stdout().write_all(chunk)?;
+        stdout().flush()
     };
-    let run = if printer.json {
-        api.ended(&format!("/v1/runs/{id}")).await?
-    } else {
-        follow(api, id, print).await?
-    };
-    waiting.finish_and_clear();
-    if bytes >= OUTPUT_LIMIT {
+    let run =
+        if printer.json { api.wait_for_run(id).await? } else { follow_output(api, id, print_chunk).await? };
+    spinner.finish_and_clear();
+    if printed_bytes >= OUTPUT_LIMIT_BYTES {
         note("berm: only the first 64 MiB of output are kept");
-    } else if run["outputIncomplete"] == true {
+    } else if run.output_incomplete {
         note("berm: the end of the Run's output may be lost");
     }
-    printer.either(&run, || Ok(())).map(|()| run)
+    printer.json_or(&run, || Ok(()))?;
+    Ok(run)
 }
 
-/// Of a Run or an App's command that has ended.
-pub fn exit_code(ended: &Value, code: &Value) -> Result<ExitCode> {
-    let (status, cause) = (text(&ended["status"]), ended["error"]["message"].as_str());
-    let code = match status {
-        "completed" => {
-            code.as_u64().and_then(|code| u8::try_from(code).ok()).context("it has no exit code")?
-        }
-        "timed_out" => TIMED_OUT,
-        "cancelled" => CANCELLED,
+/// Like [`exit_code`], but a completed Run whose files were not saved is an error.
+pub fn exit_code_of_run(run: &Run) -> Result<ExitCode> {
+    if run.status == ExecStatus::Completed && run.checkpoint.status == CheckpointStatus::Failed {
+        let code = require_exit_code(run.exit_code)?;
+        let cause = run.error.as_ref().map_or("", |error| &error.message);
+        bail!("it exited with {code}, but its files were not saved: {cause}");
+    }
+    exit_code(run.status, run.exit_code, run.error.as_ref())
+}
+
+/// Chooses berm's exit code for a finished Run or App command, and notes anything unusual about its end.
+pub fn exit_code(status: ExecStatus, guest_code: Option<i32>, error: Option<&Failure>) -> Result<ExitCode> {
+    let cause = error.map(|error| error.message.as_str());
+    let (code, remark) = match status {
+        ExecStatus::Completed => (require_exit_code(guest_code)?, cause),
+        ExecStatus::TimedOut => (EXIT_TIMED_OUT, Some("timed out")),
+        ExecStatus::Cancelled => (EXIT_CANCELLED, Some("cancelled")),
         _ => bail!("{status}: {}", cause.unwrap_or("it may have had any effect, and is not run again")),
     };
-    ensure!(
-        status != "completed" || ended["checkpoint"]["status"] != "failed",
-        "it exited with {code}, but its files were not saved: {}",
-        cause.unwrap_or_default()
-    );
-    match (status, cause) {
-        ("completed", None) => {}
-        ("completed", Some(cause)) => note(&format!("berm: {cause}")),
-        _ => note(&format!("berm: {}", status.replace('_', " "))),
+    if let Some(remark) = remark {
+        note(&format!("berm: {remark}"));
     }
     Ok(code.into())
+}
+
+fn require_exit_code(guest_code: Option<i32>) -> Result<u8> {
+    guest_code.and_then(|code| u8::try_from(code).ok()).context("it has no exit code")
 }
 
 #[cfg(test)]
@@ -207,7 +249,7 @@ mod tests {
 
         #[test]
         fn bash_gets_each_word_as_it_was_given(words in prop::collection::vec(r#"[a-b '"$`\\*{},;#~!=\n\té-]{0,6}"#, 1..5)) {
-            let script = super::joined(&[vec!["printf".into(), r"%s\0".into()], words.clone()].concat()).unwrap();
+            let script = super::to_script(&[vec!["printf".into(), r"%s\0".into()], words.clone()].concat()).unwrap();
             let output = std::process::Command::new("bash").args(["-c", &script]).output().unwrap();
             prop_assert_eq!(String::from_utf8(output.stdout).unwrap(), words.join("\0") + "\0");
         }

@@ -1,90 +1,112 @@
-//! What Apps and Environments share: being found by name, and the commands that both have.
+//! What Apps and Environments share: lookup by name, and the subcommands that both have.
 
+use std::collections::BTreeSet;
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use berm_types::files::ListedAppFile;
 use berm_types::id::{AppId, EnvironmentId};
 use clap::{Args, Subcommand, value_parser};
-use reqwest::Method;
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
 
-use super::api::{Api, Unanswered, with_query};
-use super::packing::Choice;
-use super::printing::{Columns, harmless, note, working};
-use super::{Client, copying, text};
+use super::Client;
+use super::api::{Api, EmptyBody, with_query};
+use super::copying::{self, RemotePath};
+use super::errors::NoResponse;
+use super::packing::FileFilter;
+use super::printing::{Columns, escape_controls, note, with_spinner};
+use super::reply::{Identified, Untyped, WithJson};
 
+/// The differences between an App and an Environment that the shared subcommands must know.
 pub struct Kind {
+    /// The route of the collection.
     pub root: &'static str,
+    /// The name in messages.
     noun: &'static str,
+    /// The word after `berm`.
     command: &'static str,
-    /// The working folder.
-    pub folder: &'static str,
+    pub working_folder: &'static str,
+    /// Whether the API rejects certain file names, such as `.git`.
     pub reserves_names: bool,
     is_id: fn(&str) -> bool,
-    events: Columns,
+    event_columns: Columns,
 }
 
 pub const APP: Kind = Kind {
     root: "/api/apps",
     noun: "App",
     command: "app",
-    folder: "/app",
+    working_folder: "/app",
     reserves_names: true,
     is_id: |text| text.parse::<AppId>().is_ok(),
-    events: &[("TIME", "/created_at"), ("EVENT", "/kind"), ("REASON", "/reason"), ("MESSAGE", "/message")],
+    event_columns: &[
+        ("TIME", "/created_at"),
+        ("EVENT", "/kind"),
+        ("REASON", "/reason"),
+        ("MESSAGE", "/message"),
+    ],
 };
 
 pub const ENVIRONMENT: Kind = Kind {
     root: "/v1/environments",
     noun: "Environment",
     command: "env",
-    folder: "/workspace",
+    working_folder: "/workspace",
     reserves_names: false,
     is_id: |text| text.parse::<EnvironmentId>().is_ok(),
-    events: &[("TIME", "/createdAt"), ("EVENT", "/kind"), ("REASON", "/reason"), ("MESSAGE", "/message")],
+    event_columns: &[
+        ("TIME", "/createdAt"),
+        ("EVENT", "/kind"),
+        ("REASON", "/reason"),
+        ("MESSAGE", "/message"),
+    ],
 };
 
 impl Kind {
-    async fn named(&self, api: &Api, name: &str) -> Result<Vec<Value>> {
+    async fn ids_with_name(&self, api: &Api, name: &str) -> Result<Vec<String>> {
         ensure!(!name.is_empty(), "the {}'s name is empty", self.noun);
-        api.list(&with_query(self.root, [("name", Some(name))]), 10).await
+        let found: Vec<Identified> = api.list(&with_query(self.root, [("name", Some(name))]), 10).await?;
+        Ok(found.into_iter().map(|sandbox| sandbox.id).collect())
     }
 
-    /// The id of what `name` is the id or the name of. An App's slug will do too.
-    pub async fn id(&self, api: &Api, name: &str) -> Result<String> {
+    /// Turns an id, a name or an App's slug into an id.
+    pub async fn resolve_id(&self, api: &Api, name: &str) -> Result<String> {
         if (self.is_id)(name) {
             return Ok(name.into());
         }
-        let found = self.named(api, name).await?;
-        match &*found.iter().map(|it| text(&it["id"])).collect::<Vec<_>>() {
-            [id] => Ok(id.to_string()),
+        match self.ids_with_name(api, name).await?.as_slice() {
+            [id] => Ok(id.clone()),
             [] => bail!("no {} is named {name:?}; see `berm {} list`", self.noun, self.command),
             ids => bail!("several {}s are named {name:?}, so give an id: {}", self.noun, ids.join(", ")),
         }
     }
 
-    pub async fn path(&self, api: &Api, name: &str) -> Result<String> {
-        Ok(format!("{}/{}", self.root, self.id(api, name).await?))
+    /// Like [`Self::resolve_id`], but returns the route of the App or Environment.
+    pub async fn resolve_path(&self, api: &Api, name: &str) -> Result<String> {
+        Ok(format!("{}/{}", self.root, self.resolve_id(api, name).await?))
     }
 
-    /// The API takes a name twice, but neither could then be found by it. With a key, it may be the
-    /// command's own earlier try that has it.
-    pub async fn require_free(&self, api: &Api, name: &str) -> Result<()> {
-        let Some(other) = self.named(api, name).await?.pop() else { return Ok(()) };
-        let taken = format!("the {} {} already goes by {name:?}", self.noun, text(&other["id"]));
+    /// The API allows duplicate names, but a duplicate makes lookup by name ambiguous. With `--key` this
+    /// only warns, because an earlier try of the same command may have taken the name.
+    pub async fn require_unused_name(&self, api: &Api, name: &str) -> Result<()> {
+        let Some(other_id) = self.ids_with_name(api, name).await?.pop() else { return Ok(()) };
+        let taken = format!("the {} {other_id} already goes by {name:?}", self.noun);
         ensure!(api.is_key_given, taken);
         note(&format!("berm: {taken}; unless this key made it, there will be two"));
         Ok(())
     }
 }
 
-/// Deletes a new sandbox that could not be filled, as it would only keep its name from the next try. If
-/// berm is out of reach, a try with `--key` goes on with it. Such a try may find it in use, and deletes nothing.
-pub async fn delete_unless<T>(api: &Api, path: &str, filling: impl Future<Output = Result<T>>) -> Result<T> {
-    let result = filling.await;
-    if !api.is_key_given && result.as_ref().is_err_and(|error| !error.is::<Unanswered>()) {
-        api.change(Method::DELETE, path, json!({})).await.ok();
+/// Awaits the `setup` of a new sandbox, and deletes the sandbox if that fails, to free its name for the
+/// next try. Nothing is deleted in two cases:
+///
+/// - The API is unreachable. The user can resume the setup with `--key`.
+/// - `--key` was given. The sandbox may come from an earlier try, and be in use.
+pub async fn delete_on_failure(api: &Api, path: &str, setup: impl Future<Output = Result<()>>) -> Result<()> {
+    let result = setup.await;
+    if !api.is_key_given && result.as_ref().is_err_and(|error| !error.is::<NoResponse>()) {
+        api.delete::<Untyped>(path).await.ok();
     }
     result
 }
@@ -103,12 +125,13 @@ pub struct Limit {
 }
 
 impl Limit {
-    pub async fn list(&self, client: &Client, path: &str) -> Result<Vec<Value>> {
-        client.api.list(path, self.limit as usize).await
+    pub async fn list<T: DeserializeOwned>(&self, api: &Api, path: &str) -> Result<Vec<T>> {
+        api.list(path, self.limit as usize).await
     }
 
-    pub async fn table(&self, client: &Client, path: &str, columns: Columns) -> Result<()> {
-        client.printer.table(self.list(client, path).await?, columns)
+    pub async fn print_table(&self, client: &Client, path: &str, columns: Columns) -> Result<()> {
+        let rows: Vec<Untyped> = self.list(&client.api, path).await?;
+        client.printer.table(&rows, columns)
     }
 }
 
@@ -147,7 +170,7 @@ pub enum Command {
         #[arg(default_value = ".")]
         remote: String,
         #[command(flatten)]
-        choice: Choice,
+        filter: FileFilter,
     },
     /// Copy a file out, or merge out what a folder holds, less .git
     Pull {
@@ -169,71 +192,69 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client, kind: &Kind) -> Result<()> {
-        let below =
-            async |target: &Target, rest: &str| anyhow::Ok(kind.path(api, &target.name).await? + rest);
+        let path_of = async |target: &Target| kind.resolve_path(api, &target.name).await;
         match self {
-            Self::Show(target) => printer.record(&api.get(&below(&target, "").await?).await?),
-            Self::Start(target) => printer.done(
-                &working("Starting", api.post(&below(&target, "/start").await?, json!({}))).await?,
-                "Started.",
-            ),
-            Self::Stop(target) => printer.done(
-                &working("Saving", api.post(&below(&target, "/stop").await?, json!({}))).await?,
-                "Saved and stopped.",
-            ),
+            Self::Show(target) => {
+                let sandbox: Untyped = api.get(&path_of(&target).await?).await?;
+                printer.record(&sandbox)
+            }
+            Self::Start(target) => {
+                let path = path_of(&target).await? + "/start";
+                let sandbox: Untyped = with_spinner("Starting", api.post(&path, &EmptyBody {})).await?;
+                printer.confirm(&sandbox, "Started.")
+            }
+            Self::Stop(target) => {
+                let path = path_of(&target).await? + "/stop";
+                let sandbox: Untyped = with_spinner("Saving", api.post(&path, &EmptyBody {})).await?;
+                printer.confirm(&sandbox, "Saved and stopped.")
+            }
             Self::Delete { names } => {
-                // All are found first, so that a mistyped one deletes nothing.
-                let (mut paths, mut deleted) = (std::collections::BTreeSet::new(), Vec::new());
+                // Resolve every name first, so that one mistyped name prevents all deletions.
+                let mut paths = BTreeSet::new();
                 for name in &names {
-                    paths.insert(kind.path(api, name).await?);
+                    paths.insert(kind.resolve_path(api, name).await?);
                 }
+                let mut replies: Vec<Untyped> = Vec::new();
                 for path in &paths {
-                    deleted.push(working("Deleting", api.change(Method::DELETE, path, json!({}))).await?);
+                    replies.push(with_spinner("Deleting", api.delete(path)).await?);
                 }
-                printer.done(&deleted.into(), &format!("Deleted {}.", names.join(", ")))
+                printer.confirm(&replies, &format!("Deleted {}.", names.join(", ")))
             }
             Self::Files { target, glob, search } => {
-                let path = with_query(
-                    &below(&target, "/files").await?,
-                    [("glob", glob.as_deref()), ("pattern", search.as_deref())],
-                );
-                let files = working("Listing", api.list(&path, usize::MAX)).await?;
-                printer.either(&files.clone().into(), || files.iter().try_for_each(print_file))
+                let filters = [("glob", glob.as_deref()), ("pattern", search.as_deref())];
+                let path = with_query(&(path_of(&target).await? + "/files"), filters);
+                // An Environment's files differ from an App's only in the spelling of `match_count`.
+                let files: Vec<WithJson<ListedAppFile>> =
+                    with_spinner("Listing", api.list(&path, usize::MAX)).await?;
+                printer.json_or(&files, || files.iter().try_for_each(|file| print_listed_file(file)))
             }
-            Self::Push { target, local, remote, choice } => {
-                copying::push(
-                    client,
-                    kind,
-                    &below(&target, "").await?,
-                    &local,
-                    copying::relative(kind, &remote)?,
-                    &choice,
-                )
-                .await
+            Self::Push { target, local, remote, filter } => {
+                let path = path_of(&target).await?;
+                let remote = RemotePath::parse(kind, &remote)?;
+                copying::push(client, kind, &path, &local, remote, &filter).await
             }
             Self::Pull { target, remote, local } => {
-                copying::pull(client, &below(&target, "").await?, &copying::relative(kind, &remote)?, local)
-                    .await
+                let path = path_of(&target).await?;
+                let remote = RemotePath::parse(kind, &remote)?;
+                copying::pull(client, &path, &remote, local).await
             }
             Self::Events { target, limit } => {
-                limit.table(client, &below(&target, "/events").await?, kind.events).await
+                let path = path_of(&target).await? + "/events";
+                limit.print_table(client, &path, kind.event_columns).await
             }
         }
     }
 }
 
-fn print_file(file: &Value) -> Result<()> {
-    let path = harmless(text(&file["path"]));
-    let line = |found: &Value| {
-        writeln!(
-            stdout(),
-            "{path}:{}:{}",
-            found["line"],
-            harmless(&text(&found["text"]).replace('\t', "    "))
-        )
-    };
-    Ok(match file["matches"].as_array() {
-        Some(matches) => matches.iter().try_for_each(line),
-        None => writeln!(stdout(), "{path}"),
-    }?)
+/// Prints the file's path, or in a search each matching line, as `grep -n` does.
+fn print_listed_file(file: &ListedAppFile) -> Result<()> {
+    let path = escape_controls(&file.path);
+    if file.matches.is_empty() {
+        writeln!(stdout(), "{path}")?;
+    }
+    for found in &file.matches {
+        let text = escape_controls(&found.text.replace('\t', "    "));
+        writeln!(stdout(), "{path}:{}:{text}", found.line)?;
+    }
+    Ok(())
 }

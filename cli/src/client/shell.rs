@@ -9,7 +9,7 @@ use futures::{SinkExt, StreamExt};
 use reqwest::Method;
 use reqwest::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
@@ -17,14 +17,14 @@ use tokio_tungstenite::tungstenite::protocol::{Message, Role};
 use tokio_util::io::ReaderStream;
 
 use super::api::{Api, with_query};
-use super::printing::working;
+use super::printing::with_spinner;
 use super::sandboxes::{ENVIRONMENT, Target};
 use super::{Client, runs};
 use crate::on_signal;
 
 type Socket = WebSocketStream<reqwest::Upgraded>;
 
-/// The first ends an unfinished line, and the second the input.
+/// Ctrl-D twice: the first flushes an unfinished line, and the second signals the end of input.
 const END_OF_INPUT: &[u8] = b"\x04\x04";
 
 #[derive(Args)]
@@ -36,62 +36,100 @@ pub struct Command {
     command: Vec<String>,
 }
 
-/// Every key goes to the guest, Ctrl-C too, until this is dropped.
-struct RawMode(Termios);
+/// A text message to the terminal. Keystrokes go as binary messages.
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Control {
+    Resize(WindowSize),
+}
+
+/// The terminal's only text message, which it sends last.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Exit {
+    exit_code: Option<u64>,
+}
+
+/// While this guard lives, every key goes to the guest, including Ctrl-C.
+struct RawMode {
+    original: Termios,
+}
 
 impl RawMode {
     fn enter() -> Result<Self> {
-        let (before, mut raw) = tcgetattr(stdin()).map(|mode| (mode.clone(), mode))?;
+        let original = tcgetattr(stdin())?;
+        let mut raw = original.clone();
         raw.make_raw();
         tcsetattr(stdin(), OptionalActions::Drain, &raw)?;
-        Ok(Self(before))
+        Ok(Self { original })
     }
 }
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        tcsetattr(stdin(), OptionalActions::Drain, &self.0).ok();
+        tcsetattr(stdin(), OptionalActions::Drain, &self.original).ok();
     }
 }
 
-/// Columns and rows.
-fn size() -> [u16; 2] {
-    let size = tcgetwinsize(stdin()).ok().filter(|size| size.ws_col > 0 && size.ws_row > 0);
-    size.map_or([80, 24], |size| [size.ws_col.min(1000), size.ws_row.min(1000)])
+#[derive(Serialize)]
+struct WindowSize {
+    cols: u16,
+    rows: u16,
 }
 
-/// It is not retried, because that could run its command twice.
+impl WindowSize {
+    fn current() -> Self {
+        match tcgetwinsize(stdin()) {
+            Ok(size) if size.ws_col > 0 && size.ws_row > 0 => {
+                Self { cols: size.ws_col.min(1000), rows: size.ws_row.min(1000) }
+            }
+            _ => Self { cols: 80, rows: 24 },
+        }
+    }
+}
+
+/// Never retries, because a retry could run the terminal's command twice.
 async fn connect(api: &Api, path: &str) -> Result<Socket> {
-    let request = api.request(Method::GET, path).header(CONNECTION, "upgrade").header(UPGRADE, "websocket");
-    let response =
-        api.send(request.header(SEC_WEBSOCKET_VERSION, 13).header(SEC_WEBSOCKET_KEY, generate_key())).await?;
-    Ok(WebSocketStream::from_raw_socket(response.upgrade().await?, Role::Client, None).await)
+    let request = api
+        .request(Method::GET, path)
+        .header(CONNECTION, "upgrade")
+        .header(UPGRADE, "websocket")
+        .header(SEC_WEBSOCKET_VERSION, 13)
+        .header(SEC_WEBSOCKET_KEY, generate_key());
+    let connection = api.send_once(request).await?.upgrade().await?;
+    Ok(WebSocketStream::from_raw_socket(connection, Role::Client, None).await)
 }
 
-async fn converse(socket: Socket) -> Result<ExitCode> {
-    let ((mut keyboard, mut screen), mut resizes) = (socket.split(), signal(SignalKind::window_change())?);
-    let end = futures::stream::once(async { Ok(END_OF_INPUT.into()) });
-    let mut keys = std::pin::pin!(ReaderStream::new(tokio::io::stdin()).chain(end).fuse());
-    let typing = async {
+/// Connects standard input and output to the remote terminal, until its program exits.
+async fn relay(socket: Socket) -> Result<ExitCode> {
+    let (mut sender, mut receiver) = socket.split();
+    let mut resizes = signal(SignalKind::window_change())?;
+    let end_of_input = futures::stream::once(async { Ok(END_OF_INPUT.into()) });
+    let mut input = std::pin::pin!(ReaderStream::new(tokio::io::stdin()).chain(end_of_input).fuse());
+    let send_input = async {
         loop {
             let message = tokio::select! {
-                Some(Ok(bytes)) = keys.next() => Message::Binary(bytes),
+                Some(Ok(bytes)) = input.next() => Message::Binary(bytes),
                 _ = resizes.recv() => {
-                    let [cols, rows] = size();
-                    Message::text(json!({ "type": "resize", "cols": cols, "rows": rows }).to_string())
+                    Message::text(serde_json::to_string(&Control::Resize(WindowSize::current()))?)
                 }
             };
-            // The other half tells why.
-            keyboard.send(message).await.ok();
+            // If sending fails, `print_output` reports why the connection ended.
+            sender.send(message).await.ok();
         }
     };
-    let printing = async {
+    let print_output = async {
         loop {
-            match screen.next().await.transpose().ok().flatten().context("the connection was lost")? {
-                Message::Binary(bytes) => stdout().write_all(&bytes).and_then(|()| stdout().flush())?,
-                Message::Text(exit) => {
-                    let code = serde_json::from_str::<Value>(&exit)?["exitCode"].as_u64();
-                    return Ok(u8::try_from(code.context("it has no exit code")?)?.into());
+            let Some(Ok(message)) = receiver.next().await else { bail!("the connection was lost") };
+            match message {
+                Message::Binary(bytes) => {
+                    stdout().write_all(&bytes)?;
+                    stdout().flush()?;
+                }
+                Message::Text(text) => {
+                    let exit: Exit = serde_json::from_str(&text)?;
+                    let code = exit.exit_code.context("it has no exit code")?;
+                    return Ok(u8::try_from(code)?.into());
                 }
                 Message::Close(frame) => {
                     bail!("the terminal was closed: {}", frame.map(|frame| frame.reason).unwrap_or_default())
@@ -101,22 +139,22 @@ async fn converse(socket: Socket) -> Result<ExitCode> {
         }
     };
     tokio::select! {
-        () = typing => bail!("the input ended"),
-        code = printing => code,
+        result = send_input => result,
+        result = print_output => result,
     }
 }
 
 impl Command {
     pub async fn run(self, Client { api, .. }: &Client) -> Result<ExitCode> {
-        let ([cols, rows], command) = (size().map(|count| count.to_string()), runs::joined(&self.command)?);
-        let path = ENVIRONMENT.path(api, &self.target.name).await? + "/terminal";
-        let path = with_query(
-            &path,
-            [("cols", &cols), ("rows", &rows), ("command", &command)]
-                .map(|(name, value)| (name, Some(&**value))),
-        );
-        let socket = working("Starting", connect(api, &path)).await?;
-        let (signalled, _raw) = (on_signal()?, stdin().is_terminal().then(RawMode::enter).transpose()?);
-        signalled.run_until_cancelled(converse(socket)).await.unwrap_or(Ok(runs::CANCELLED.into()))
+        let size = WindowSize::current();
+        let cols = size.cols.to_string();
+        let rows = size.rows.to_string();
+        let command = runs::to_script(&self.command)?;
+        let query = [("cols", Some(&*cols)), ("rows", Some(&*rows)), ("command", Some(&*command))];
+        let path = ENVIRONMENT.resolve_path(api, &self.target.name).await? + "/terminal";
+        let socket = with_spinner("Starting", connect(api, &with_query(&path, query))).await?;
+        let signalled = on_signal()?;
+        let _raw_mode = if stdin().is_terminal() { Some(RawMode::enter()?) } else { None };
+        signalled.run_until_cancelled(relay(socket)).await.unwrap_or(Ok(runs::EXIT_CANCELLED.into()))
     }
 }

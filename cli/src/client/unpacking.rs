@@ -1,4 +1,4 @@
-//! A guest's archive as local files.
+//! Unpacks an untrusted archive from a sandbox into local files.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
@@ -13,58 +13,82 @@ use berm_protocol::files::have_same_content;
 use berm_protocol::tarballs;
 use tar::EntryType;
 
-/// Copies what is at `name` in an archive from a guest to the place that `target` gives for a folder
-/// (true) or a file. All is unpacked aside first, so a bad archive changes nothing. Returns how many
-/// files and links there are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum EntryKind {
+    Folder,
+    /// A regular file or a symbolic link.
+    File,
+}
+
+/// Copies the archive's entry `name` to the path that `destination` returns for that kind of entry.
+/// Everything is unpacked into a staging folder first, so a bad archive changes nothing. Returns the
+/// number of files and links.
 ///
-/// A `.git` below `name` is left out: it would overwrite local commits, and could bring hooks.
-pub fn unpack(archive: impl Read, name: &Path, target: impl Fn(bool) -> PathBuf) -> Result<u64> {
-    let real = |path: PathBuf| fs::canonicalize(&path).or_else(|_| std::path::absolute(path));
-    let folder = real(target(true))?;
-    let near = folder.ancestors().find(|folder| folder.is_dir()).context("it has no folder")?;
-    let aside = tempfile::Builder::new().prefix(".berm-").tempdir_in(near);
-    let aside = aside.with_context(|| format!("cannot write in {}", near.display()))?;
-    let root = aside.path().join("files");
-    let (files, unpacked) = (unpack_into(archive, name, &root)?, root.join(name));
-    // No link of the guest's may be on the way to it.
-    ensure!(
-        !name.ancestors().skip(1).any(|above| root.join(above).is_symlink()),
-        "the archive has a link above {}",
-        name.display()
-    );
-    let target =
-        real(target(unpacked.symlink_metadata().context("the archive lacks what was asked for")?.is_dir()))?;
-    merge(&unpacked, &target, &|_, _| Ok(()))?;
-    target.parent().map(fs::create_dir_all).transpose()?;
+/// A `.git` below `name` is left out: it would overwrite local commits, and could install hooks.
+pub fn unpack(archive: impl Read, name: &Path, destination: impl Fn(EntryKind) -> PathBuf) -> Result<u64> {
+    let resolve = |path: PathBuf| fs::canonicalize(&path).or_else(|_| std::path::absolute(path));
+    // Stage close to the destination, because a rename cannot cross filesystems.
+    let folder = resolve(destination(EntryKind::Folder))?;
+    let nearest = folder.ancestors().find(|folder| folder.is_dir()).context("it has no folder")?;
+    let staging = tempfile::Builder::new()
+        .prefix(".berm-")
+        .tempdir_in(nearest)
+        .with_context(|| format!("cannot write in {}", nearest.display()))?;
+    let root = staging.path().join("files");
+    let file_count = unpack_into(archive, name, &root)?;
+
+    // A link from the archive among the parents of `name` could lead out of the staging folder.
+    let has_linked_parent = name.ancestors().skip(1).any(|parent| root.join(parent).is_symlink());
+    ensure!(!has_linked_parent, "the archive has a link above {}", name.display());
+    let staged = root.join(name);
+    let metadata = staged.symlink_metadata().context("the archive lacks what was asked for")?;
+    let kind = if metadata.is_dir() { EntryKind::Folder } else { EntryKind::File };
+    let target = resolve(destination(kind))?;
+
+    // A dry run finds conflicts before anything is moved.
+    merge(&staged, &target, &|_, _| Ok(()))?;
+    if let Some(parent) = target.parent() {
+        fs::create_dir_all(parent)?;
+    }
     let now = SystemTime::now();
-    merge(&unpacked, &target, &|from, to| set_times(from, to, now).and_then(|()| fs::rename(from, to)))
-        .map(|()| files)
+    merge(&staged, &target, &|from, to| {
+        set_times(from, to, now)?;
+        fs::rename(from, to)
+    })?;
+    Ok(file_count)
 }
 
-/// Gives a file that is about to replace `present` the time of that if nothing changes, and else `now`.
-fn set_times(unpacked: &Path, present: &Path, now: SystemTime) -> io::Result<()> {
-    let kind = unpacked.symlink_metadata()?.file_type();
-    if kind.is_dir() {
-        return fs::read_dir(unpacked)?.try_for_each(|entry| {
+/// Sets the modification time of each file in `staged`: to the time of the file that it replaces in
+/// `existing` if their content is the same, and otherwise to `now`.
+fn set_times(staged: &Path, existing: &Path, now: SystemTime) -> io::Result<()> {
+    let file_type = staged.symlink_metadata()?.file_type();
+    if file_type.is_dir() {
+        for entry in fs::read_dir(staged)? {
             let name = entry?.file_name();
-            set_times(&unpacked.join(&name), &present.join(&name), now)
-        });
+            set_times(&staged.join(&name), &existing.join(&name), now)?;
+        }
+        return Ok(());
     }
-    // A file whose mode lets nobody read it keeps the archive's time.
-    let Some(file) = kind.is_file().then(|| File::open(unpacked).ok()).flatten() else { return Ok(()) };
-    let old =
-        present.symlink_metadata().is_ok_and(|old| old.is_file()).then(|| File::open(present).ok()).flatten();
-    match old {
-        Some(old) if have_same_content(&old, &file)? => file.set_modified(old.metadata()?.modified()?),
-        _ => file.set_modified(now),
+    if !file_type.is_file() {
+        return Ok(());
     }
+    // A file that its mode makes unreadable keeps the time from the archive.
+    let Ok(file) = File::open(staged) else { return Ok(()) };
+    if existing.symlink_metadata().is_ok_and(|old| old.is_file())
+        && let Ok(old) = File::open(existing)
+        && have_same_content(&old, &file)?
+    {
+        return file.set_modified(old.metadata()?.modified()?);
+    }
+    file.set_modified(now)
 }
 
-/// Links are made last, and only in real folders, so that nothing is written through one.
+/// Creates links last, and only in real folders, so that nothing is written through a link.
 fn unpack_into(archive: impl Read, name: &Path, root: &Path) -> Result<u64> {
-    let (mut files, mut links) = (0, Vec::new());
+    let mut files = 0;
+    let mut links = Vec::new();
     fs::create_dir(root)?;
-    let is_whole = tarballs::each_entry(tarballs::decompress(archive)?, |path, entry| {
+    let is_complete = tarballs::each_entry(tarballs::decompress(archive)?, |path, entry| {
         let path = Path::new(OsStr::from_bytes(path));
         ensure!(
             path.components().all(|part| matches!(part, Component::Normal(_))),
@@ -74,52 +98,54 @@ fn unpack_into(archive: impl Read, name: &Path, root: &Path) -> Result<u64> {
             return Ok(());
         }
         let path = root.join(path);
-        path.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         match entry.header().entry_type() {
             EntryType::Directory => {
-                return Ok(DirBuilder::new()
-                    .recursive(true)
-                    .mode(entry.header().mode()? & 0o777 | 0o700)
-                    .create(path)?);
+                let mode = (entry.header().mode()? & 0o777) | 0o700;
+                DirBuilder::new().recursive(true).mode(mode).create(path)?;
+                return Ok(());
             }
-            EntryType::Regular => drop(entry.unpack(path)?),
+            EntryType::Regular => {
+                entry.unpack(path)?;
+            }
             EntryType::Symlink => {
-                links.push((entry.link_name()?.context("it leads nowhere")?.into_owned(), path))
+                let link_target = entry.link_name()?.context("it leads nowhere")?.into_owned();
+                links.push((link_target, path));
             }
             _ => bail!("it is no file, folder or link"),
         }
         files += 1;
         Ok(())
     })?;
-    ensure!(is_whole, "the archive ends too soon");
-    links
-        .iter()
-        .try_for_each(|(to, path)| symlink(to, path))
-        .context("the archive has two things at one path")?;
+    ensure!(is_complete, "the archive ends too soon");
+    for (link_target, path) in links {
+        symlink(link_target, path).context("the archive has two things at one path")?;
+    }
     Ok(files)
 }
 
-/// Follows no link on either side, and never puts a file in the place of a folder, or the reverse.
-fn merge(from: &Path, to: &Path, place: &impl Fn(&Path, &Path) -> io::Result<()>) -> Result<()> {
-    match (from.symlink_metadata()?.is_dir(), to.symlink_metadata().ok().map(|found| found.is_dir())) {
-        (true, Some(true)) => fs::read_dir(from)?
-            .collect::<io::Result<Vec<_>>>()?
-            .iter()
-            .try_for_each(|entry| merge(&entry.path(), &to.join(entry.file_name()), place)),
-        (is_folder, found) => {
-            ensure!(
-                found.is_none_or(|found| found == is_folder),
-                "{} is a folder on one side only",
-                to.display()
-            );
-            place(from, to).with_context(|| format!("cannot write {}", to.display()))
+/// Descends into the folders that exist on both sides, and calls `move_entry` for everything else. Follows
+/// no link on either side, and never replaces a folder with a file or a file with a folder.
+fn merge(from: &Path, to: &Path, move_entry: &impl Fn(&Path, &Path) -> io::Result<()>) -> Result<()> {
+    let is_folder = from.symlink_metadata()?.is_dir();
+    if let Ok(existing) = to.symlink_metadata() {
+        ensure!(existing.is_dir() == is_folder, "{} is a folder on one side only", to.display());
+        if is_folder {
+            // List the folder first, because moving entries changes it.
+            let entries = fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()?;
+            for entry in entries {
+                merge(&entry.path(), &to.join(entry.file_name()), move_entry)?;
+            }
+            return Ok(());
         }
     }
+    move_entry(from, to).with_context(|| format!("cannot write {}", to.display()))
 }
 
 #[cfg(test)]
 mod tests {
-
     use super::*;
 
     fn archive(entries: &[(&str, EntryType, &Path)]) -> io::Cursor<Vec<u8>> {

@@ -46,35 +46,40 @@ pub struct Options {
     telemetry: Telemetry,
 }
 
-pub type Variables = Vec<(OsString, OsString)>;
+pub type EnvVars = Vec<(OsString, OsString)>;
 
-/// Every setting of `berm dev` as its `BERM_*` variable, which is how the roles get them.
-pub fn as_variables(berm: &clap::Command, matches: &ArgMatches) -> Variables {
-    let settings = berm.find_subcommand("dev").into_iter().flat_map(clap::Command::get_arguments);
-    let variable = |setting: &clap::Arg| {
-        let name = setting.get_env()?;
-        Some((
-            name.into(),
-            matches.subcommand_matches("dev")?.get_raw(setting.get_id().as_str())?.next()?.into(),
-        ))
-    };
-    // The drain is short, because whoever presses Ctrl-C is waiting. Settings that were given come later, and win.
+/// Turns every setting of `berm dev` into its `BERM_*` variable, which is how the child processes get it.
+pub fn settings_as_env_vars(berm: &clap::Command, matches: &ArgMatches) -> EnvVars {
+    // The drain is short, because the user who presses Ctrl-C is waiting. The user's own settings are
+    // appended to these defaults, and so override them.
     let defaults =
         [("BERM_DRAIN_SECONDS", "10"), ("BERM_LOG", telemetry::DEV_FILTER), ("BERM_LOG_FORMAT", "text")];
-    let defaults = defaults.into_iter().map(|(name, value)| (name.into(), value.into()));
-    defaults.chain(settings.filter_map(variable)).collect()
+    let mut env_vars: EnvVars =
+        defaults.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    let Some(dev_matches) = matches.subcommand_matches("dev") else { return env_vars };
+    for setting in berm.find_subcommand("dev").into_iter().flat_map(clap::Command::get_arguments) {
+        if let Some(name) = setting.get_env()
+            && let Some(mut values) = dev_matches.get_raw(setting.get_id().as_str())
+            && let Some(value) = values.next()
+        {
+            env_vars.push((name.into(), value.into()));
+        }
+    }
+    env_vars
 }
 
-pub async fn run(options: Options, variables: Variables) -> Result<()> {
+pub async fn run(options: Options, env_vars: EnvVars) -> Result<()> {
     options.telemetry.start_dev_logging()?;
     let installation = &options.installation;
     let _lock = files::claim_folder(&installation.data_dir, "dev")?;
     let listener = telemetry::listen(options.address.listen, "--listen")?;
-    let private = || Postgres::locate(&options.postgres, &installation.data_dir.join("postgres"));
-    let postgres = installation.database_url.is_none().then(private).transpose()?;
+    let postgres = match installation.database_url {
+        Some(_) => None,
+        None => Some(Postgres::locate(&options.postgres, &installation.data_dir.join("postgres"))?),
+    };
 
     let shutdown = on_signal()?;
-    let mut processes = Processes::new(variables, postgres);
+    let mut processes = Processes::new(env_vars, postgres);
     let result = shutdown.run_until_cancelled(serve(&options, listener, &mut processes)).await;
     let stopped = processes.stop(on_signal()?).await;
     fs::remove_file(installation.database_url_file()).ok();
@@ -90,40 +95,44 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
         files::write_private(&installation.database_url_file(), &url)?;
     }
     let pool = installation.connect().await?;
-    provide_image(options, &pool, &installation.migrate(&pool).await?).await?;
+    let store = installation.migrate(&pool).await?;
+    ensure_default_image(options, &pool, &store).await?;
 
     note("Starting the API, the scheduler and the workers.");
     let address = listener.local_addr()?;
-    let workers =
-        (1..=options.workers).map(|n| Role::Worker(installation.data_dir.join(format!("worker-{n}"))));
-    for (position, role) in (0..).zip([Role::Api(listener), Role::Scheduler].into_iter().chain(workers)) {
-        let metrics = options.telemetry.metrics_listen;
-        processes.start(
-            role,
-            metrics.map(|first| SocketAddr::new(first.ip(), first.port().saturating_add(position))),
-        )?;
+    let mut roles = vec![Role::Api(listener), Role::Scheduler];
+    for number in 1..=options.workers {
+        roles.push(Role::Worker(installation.data_dir.join(format!("worker-{number}"))));
+    }
+    for (port_offset, role) in (0..).zip(roles) {
+        let metrics = options
+            .telemetry
+            .metrics_listen
+            .map(|first| SocketAddr::new(first.ip(), first.port().saturating_add(port_offset)));
+        processes.start(role, metrics)?;
     }
     while !processes.are_ready(&pool).await? {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     let login =
-        welcome::publish(&pool, &installation.data_dir, address).await.context("write client.json")?;
+        welcome::write_login(&pool, &installation.data_dir, address).await.context("write client.json")?;
     pool.close().await;
     welcome::announce(&login, &installation.data_dir, &choice)?;
     processes.supervise().await
 }
 
-/// Keeps the default image that the installation has, if that can still be read.
-async fn provide_image(options: &Options, pool: &PgPool, store: &Store) -> Result<()> {
-    let (cache, mut kept) = (&options.worker.cache, None);
+/// Keeps the installation's default image if it can still be read, and otherwise provides a new one.
+async fn ensure_default_image(options: &Options, pool: &PgPool, store: &Store) -> Result<()> {
+    let cache = &options.worker.cache;
+    let mut existing = None;
     if let Some(digest) = images::resolve(&mut *pool.acquire().await?, ImageName::DEFAULT).await? {
         match cache.image(store, &digest).await {
-            Ok(file) => kept = Some((digest, file)),
+            Ok(file) => existing = Some((digest, file)),
             Err(error) => tracing::warn!("new sandboxes get a new default image, because {error}"),
         }
     }
-    let (digest, file) = match kept {
-        Some(kept) => kept,
+    let (digest, file) = match existing {
+        Some(existing) => existing,
         None => cache.default_image(false).await?,
     };
     images::upload_as(pool, store, &digest, &file).await?;

@@ -16,12 +16,12 @@ use sqlx::PgPool;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::Variables;
+use super::EnvVars;
 use crate::postgres::{self, Postgres};
 
-const CHECK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A process that keeps dying is restarted no more often than this.
-const RESTART_EVERY: Duration = Duration::from_secs(2);
+const MIN_RESTART_INTERVAL: Duration = Duration::from_secs(2);
 
 pub enum Role {
     /// `berm dev` keeps the socket, so requests wait while the API restarts.
@@ -38,9 +38,9 @@ struct Process {
 }
 
 pub struct Processes {
-    variables: Variables,
+    env_vars: EnvVars,
     postgres: Option<Postgres>,
-    server: Option<Child>,
+    postgres_child: Option<Child>,
     roles: Vec<Process>,
 }
 
@@ -53,10 +53,10 @@ impl Role {
         }
     }
 
-    fn spawn(&self, variables: &Variables, metrics: Option<SocketAddr>) -> Result<Child> {
-        // This very program, even if a build has replaced its file since.
+    fn spawn(&self, env_vars: &EnvVars, metrics: Option<SocketAddr>) -> Result<Child> {
+        // Runs this same binary, even if a build has since replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("berm").arg(self.name()).envs(variables.iter().cloned()).stdin(Stdio::null());
+        command.arg0("berm").arg(self.name()).envs(env_vars.iter().cloned()).stdin(Stdio::null());
         command.envs(metrics.map(|address| ("BERM_METRICS_LISTEN", address.to_string())));
         match self {
             Self::Api(listener) => {
@@ -65,80 +65,92 @@ impl Role {
             Self::Scheduler => &mut command,
             Self::Worker(folder) => command.arg("--worker-dir").arg(folder),
         };
-        // Without Postgres a worker could not save anyway. Its volumes wait on disk for the next.
+        // The child is killed if `berm dev` dies. Postgres stops then too, so a worker could not save its
+        // sandboxes anyway. Its volumes stay on disk, and the next start recovers them.
         Ok(programs::spawn_tied(command, Signal::KILL)?)
     }
 }
 
 impl Processes {
-    pub fn new(variables: Variables, postgres: Option<Postgres>) -> Self {
-        Self { variables, postgres, server: None, roles: Vec::new() }
+    pub fn new(env_vars: EnvVars, postgres: Option<Postgres>) -> Self {
+        Self { env_vars, postgres, postgres_child: None, roles: Vec::new() }
     }
 
-    /// Returns the URL of the private Postgres, if there is to be one.
+    /// Starts the private Postgres and returns its URL, or returns `None` if an external database is used.
     pub async fn start_postgres(&mut self) -> Result<Option<String>> {
         let Some(postgres) = &self.postgres else { return Ok(None) };
-        self.server = Some(postgres.start().await?);
+        self.postgres_child = Some(postgres.start().await?);
         Ok(Some(postgres.url()))
     }
 
     pub fn start(&mut self, role: Role, metrics: Option<SocketAddr>) -> Result<()> {
-        let child = role.spawn(&self.variables, metrics)?;
+        let child = role.spawn(&self.env_vars, metrics)?;
         self.roles.push(Process { role, metrics, child, started: Instant::now() });
         Ok(())
     }
 
-    /// Whether each worker has registered. A role that dies this early would only die again.
+    /// Whether every worker has registered. A process that exits during startup is an error, because a
+    /// restart would fail in the same way.
     pub async fn are_ready(&mut self, pool: &PgPool) -> Result<bool> {
         let registered = workers::registered_pids(pool).await?;
         let mut ready = true;
         for Process { role, child, .. } in &mut self.roles {
             ensure!(child.try_wait()?.is_none(), "the {} did not start; the cause is above", role.name());
-            ready &= !matches!(role, Role::Worker(_)) || registered.contains(&child.id().cast_signed());
+            if matches!(role, Role::Worker(_)) && !registered.contains(&child.id().cast_signed()) {
+                ready = false;
+            }
         }
         Ok(ready)
     }
 
+    /// Restarts any process that exits. Returns only on an error.
     pub async fn supervise(&mut self) -> Result<()> {
         loop {
-            sleep(CHECK_EVERY).await;
-            if let Err(error) = self.keep_postgres().await {
+            sleep(POLL_INTERVAL).await;
+            if let Err(error) = self.restart_postgres_if_dead().await {
                 tracing::error!("{error:#}");
-                sleep(RESTART_EVERY).await;
+                sleep(MIN_RESTART_INTERVAL).await;
             }
-            for process in self.roles.iter_mut().filter(|process| process.started.elapsed() > RESTART_EVERY) {
+            for process in
+                self.roles.iter_mut().filter(|process| process.started.elapsed() > MIN_RESTART_INTERVAL)
+            {
                 if let Some(status) = process.child.try_wait()? {
                     tracing::warn!("the {} ended ({status}), and is restarted", process.role.name());
-                    process.child = process.role.spawn(&self.variables, process.metrics)?;
+                    process.child = process.role.spawn(&self.env_vars, process.metrics)?;
                     process.started = Instant::now();
                 }
             }
         }
     }
 
-    async fn keep_postgres(&mut self) -> Result<()> {
-        if let Some(status) = self.server.as_mut().map(Child::try_wait).transpose()?.flatten() {
+    async fn restart_postgres_if_dead(&mut self) -> Result<()> {
+        if let Some(status) = self.postgres_child.as_mut().map(Child::try_wait).transpose()?.flatten() {
             tracing::warn!("Postgres ended ({status}), and is restarted");
             self.start_postgres().await?;
         }
         Ok(())
     }
 
-    /// Workers go first, so that they can save and waiting clients get their answers. Once
-    /// `hurry` is cancelled they are killed instead.
-    pub async fn stop(&mut self, hurry: CancellationToken) -> Result<()> {
+    /// Stops the workers first, so that they can save their sandboxes and waiting clients get their replies.
+    /// Once `force` is cancelled, every process but Postgres is killed instead.
+    pub async fn stop(&mut self, force: CancellationToken) -> Result<()> {
         let (workers, others): (Vec<_>, Vec<_>) = std::mem::take(&mut self.roles)
             .into_iter()
             .partition(|process| matches!(process.role, Role::Worker(_)));
         if !workers.is_empty() {
             tracing::info!("saving all work; a second Ctrl-C gives that up");
-            self.keep_postgres().await.ok();
+            self.restart_postgres_if_dead().await.ok();
         }
         let saved =
-            end(workers.into_iter().map(|process| process.child).collect(), Signal::TERM, &hurry).await?;
-        end(others.into_iter().map(|process| process.child).collect(), Signal::TERM, &hurry).await?;
-        end(self.server.take().into_iter().collect(), postgres::STOP_SIGNAL, &CancellationToken::new())
-            .await?;
+            terminate(workers.into_iter().map(|process| process.child).collect(), Signal::TERM, &force)
+                .await?;
+        terminate(others.into_iter().map(|process| process.child).collect(), Signal::TERM, &force).await?;
+        terminate(
+            self.postgres_child.take().into_iter().collect(),
+            postgres::STOP_SIGNAL,
+            &CancellationToken::new(),
+        )
+        .await?;
         if !saved {
             bail!("a worker ended without saving; the next `berm dev` recovers from its volumes");
         }
@@ -146,19 +158,21 @@ impl Processes {
     }
 }
 
-/// Returns whether all that were still running ended well.
-async fn end(mut children: Vec<Child>, signal: Signal, hurry: &CancellationToken) -> Result<bool> {
+/// Sends `signal` to the children that still run, waits for them, and returns whether all exited with 0.
+async fn terminate(mut children: Vec<Child>, signal: Signal, force: &CancellationToken) -> Result<bool> {
     children.retain_mut(|child| matches!(child.try_wait(), Ok(None)));
-    children.iter().try_for_each(|child| kill_process(Pid::from_child(child), signal))?;
-    let mut all_well = true;
+    for child in &children {
+        kill_process(Pid::from_child(child), signal)?;
+    }
+    let mut all_succeeded = true;
     for child in &mut children {
         while child.try_wait()?.is_none() {
-            if hurry.is_cancelled() {
+            if force.is_cancelled() {
                 child.kill()?;
             }
-            sleep(CHECK_EVERY / 5).await;
+            sleep(POLL_INTERVAL / 5).await;
         }
-        all_well &= child.wait()?.success();
+        all_succeeded &= child.wait()?.success();
     }
-    Ok(all_well)
+    Ok(all_succeeded)
 }

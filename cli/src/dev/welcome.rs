@@ -1,4 +1,4 @@
-//! How a user reaches `berm dev`: `client.json`, a link to the console, and a first command to try.
+//! Tells the user and the client how to reach `berm dev`: `client.json`, a link to the console, and a first command to try.
 
 use std::io::{Write, stdout};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -24,22 +24,17 @@ fn url(mut address: SocketAddr) -> String {
     format!("http://{address}")
 }
 
-/// Keeps the token of the last start, unless it was revoked.
-pub async fn publish(pool: &PgPool, data_dir: &Path, address: SocketAddr) -> Result<Login> {
-    let file = data_dir.join(connection::FILE);
+/// Writes `client.json`. The token of the previous start is reused, unless it was revoked.
+pub async fn write_login(pool: &PgPool, data_dir: &Path, address: SocketAddr) -> Result<Login> {
+    let file = data_dir.join(connection::LOGIN_FILE);
     let token = match Login::read(&file) {
         Ok(Login { token, .. }) if tokens::authenticate(pool, &token).await?.is_some() => token,
         _ => {
             accounts::create(pool, ACCOUNT).await?;
             let account = accounts::find(pool, ACCOUNT).await?.context("the account is gone")?;
-            tokens::create(
-                &mut *pool.acquire().await?,
-                &TokenId::random(),
-                &Scope::of(&account.id),
-                "berm dev",
-                true,
-            )
-            .await?
+            let db = &mut *pool.acquire().await?;
+            let is_operator = true;
+            tokens::create(db, &TokenId::random(), &Scope::of(&account.id), "berm dev", is_operator).await?
         }
     };
     let login = Login { url: url(address), token };
@@ -57,7 +52,8 @@ pub fn announce(
     };
     let program = std::env::current_exe()?;
     let mut setup = Vec::new();
-    if programs::locate("berm").and_then(|found| found.canonicalize().ok()).as_ref() != Some(&program) {
+    let berm_on_path = programs::locate("berm").and_then(|found| found.canonicalize().ok());
+    if berm_on_path.as_ref() != Some(&program) {
         setup.push(format!("PATH={}:\"$PATH\"", quoted(program.parent().unwrap_or(&program))?));
     }
     if data_dir != default_data_dir() {

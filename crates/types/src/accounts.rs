@@ -46,7 +46,7 @@ pub struct Token {
 #[serde(rename_all = "camelCase")]
 pub struct Project {
     pub id: ProjectId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub name: String,
@@ -63,7 +63,7 @@ pub struct ProjectName {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Usage {
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     /// The start of the hour in which it was entered.

@@ -17,7 +17,7 @@ string_enum! {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct App {
     pub id: AppId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub name: String,
@@ -56,7 +56,7 @@ pub struct AppChanges {
 pub struct Template {
     /// What a new App takes as its `template_id`.
     pub id: String,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub description: String,
@@ -91,7 +91,7 @@ pub struct Command {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Commit {
     pub id: CommitId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub app_id: AppId,
@@ -130,7 +130,7 @@ pub struct GitOutput {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Secret {
     pub name: String,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub created_at: DateTime<Utc>,
@@ -149,7 +149,7 @@ string_enum! { Stage { Preview, Production } }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct LogLine {
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub source: Stage,
@@ -177,7 +177,7 @@ string_enum! { DeploymentStatus { Building, Live, Failed, Superseded, Unpublishe
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Deployment {
     pub id: DeploymentId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub app_id: AppId,

@@ -19,7 +19,7 @@ string_enum! {
 pub struct Checkpoint {
     /// What other requests take as a `snapshotId`.
     pub id: CheckpointId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub kind: CheckpointKind,
@@ -37,11 +37,12 @@ pub struct NewRollback {
     #[schema(min_length = 1, max_length = 200)]
     pub snapshot_id: String,
     /// The `workspaceRevision` that must hold when the rollback's turn comes.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub expected_revision: Option<i64>,
 }
 
 impl CheckpointStatus {
-    /// `is_settled` says that no checkpoint will come if there is none by now.
+    /// `is_settled` means that the work has ended, so a checkpoint that is still missing will never exist.
     pub fn of(checkpoint: Option<&CheckpointId>, is_settled: bool) -> Self {
         match checkpoint {
             Some(_) => Self::Ready,

@@ -24,7 +24,7 @@ pub struct McpServer {
 #[serde(rename_all = "camelCase")]
 pub struct Connection<S> {
     pub id: String,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub name: String,

@@ -145,6 +145,7 @@ pub struct NewEnvironment {
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub labels: Option<Labels>,
     /// A Project's token need not give it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub project_id: Option<ProjectId>,
     pub repository: Option<Repository>,
     pub network_policy: Option<NetworkPolicy>,
@@ -170,13 +171,15 @@ pub struct EnvironmentChanges {
     #[schema(min_length = 1, max_length = 100)]
     pub name: Option<String>,
     /// Null removes it.
-    #[serde(default, deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Harness>)]
     pub harness: Option<Option<Harness>>,
 }
 
-/// Tells a field that is null from one that is left out.
-fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(field: D) -> Result<Option<T>, D::Error> {
+/// Deserializes a null to `Some(None)`, so that it differs from an absent field, which is `None`.
+fn deserialize_present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
     T::deserialize(field).map(Some)
 }
 

@@ -1,4 +1,4 @@
-//! What happened to a sandbox, and why.
+//! Sandbox events: what happened, and the reason.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,9 @@ string_enum! {
         Stopping,
         Stopped,
         Failed,
-        /// The guest ended without a stop, and with it its processes. No file was lost.
+        /// The guest ended unexpectedly. Its processes were lost, but no file was.
         ColdRestart,
-        /// The guest ended without a stop, and writes since the last checkpoint may be gone.
+        /// The guest ended unexpectedly, and writes since the last checkpoint may be gone.
         StateLost,
         CommitFailed,
         /// The message is the id of the commit or checkpoint.
@@ -39,7 +39,7 @@ string_enum! {
         RunEnded,
         /// Another sandbox needed the memory.
         Capacity,
-        /// Another account had waited too long for a worker.
+        /// Preempted, because another account had waited too long for a worker.
         Turn,
         Drain,
         Shutdown,
@@ -56,7 +56,7 @@ string_enum! {
         MemoryImageUnusable,
         Policy,
         PrivateAddress,
-        /// TLS or HTTP named another host than the one that was connected to.
+        /// TLS or HTTP named a different host from the one that the guest connected to.
         NameMismatch,
         ConnectionLimit,
     }

@@ -1,11 +1,11 @@
-//! Why something did not work, in the form that clients see.
+//! Error codes and failures, as clients see them.
 
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-const MESSAGE_CHARS: usize = 2000;
+const MAX_MESSAGE_CHARS: usize = 2000;
 
 string_enum! {
     /// The stable part of an error.
@@ -60,7 +60,7 @@ string_enum! {
         DiffFailed,
         OutOfMemory,
         ProcessLimit,
-        // A client also reads the codes of a newer berm as this one.
+        // Unknown codes, such as those of a newer server, deserialize to this variant.
         #[serde(other)]
         InternalError,
     }
@@ -106,12 +106,13 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// The message may quote a guest or a client, so it is bounded and made fit for Postgres.
+    /// The message may quote a guest or a client, so it is truncated, and NUL characters, which Postgres
+    /// cannot store, are removed.
     pub fn new(code: Code, message: impl Display) -> Self {
         let message = format!("{message:#}");
         Self {
             code,
-            message: message.chars().filter(|c| *c != '\0').take(MESSAGE_CHARS).collect(),
+            message: message.chars().filter(|c| *c != '\0').take(MAX_MESSAGE_CHARS).collect(),
             detail: None,
         }
     }

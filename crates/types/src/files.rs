@@ -35,11 +35,12 @@ pub struct Match {
     pub text: String,
 }
 
-/// Defines a file and a listed file in one surface's spelling.
-macro_rules! files_spelled_in {
-    ($spelling:tt, $file:ident, $listed:ident) => {
+/// Defines the types for a file and for a list entry in one case style: snake_case for `/api`, or camelCase
+/// for `/v1`.
+macro_rules! file_types {
+    ($case:tt, $file:ident, $listed:ident) => {
         #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-        #[serde(rename_all = $spelling)]
+        #[serde(rename_all = $case)]
         pub struct $file {
             pub path: String,
             pub size: u64,
@@ -55,7 +56,7 @@ macro_rules! files_spelled_in {
         }
 
         #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-        #[serde(rename_all = $spelling)]
+        #[serde(rename_all = $case)]
         pub struct $listed {
             pub path: String,
             pub size: u64,
@@ -69,8 +70,8 @@ macro_rules! files_spelled_in {
     };
 }
 
-files_spelled_in!("snake_case", AppFile, ListedAppFile);
-files_spelled_in!("camelCase", EnvironmentFile, ListedEnvironmentFile);
+file_types!("snake_case", AppFile, ListedAppFile);
+file_types!("camelCase", EnvironmentFile, ListedEnvironmentFile);
 
 impl From<AppFile> for EnvironmentFile {
     fn from(AppFile { path, size, binary, content, line_count, lines }: AppFile) -> Self {

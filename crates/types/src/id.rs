@@ -1,4 +1,4 @@
-//! Ids: a prefix and 24 letters and digits.
+//! Typed ids. Each is a prefix, an underscore and 24 random letters and digits.
 
 use std::fmt;
 
@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 
 const LENGTH: usize = 24;
 
+/// Random ASCII letters and digits.
 pub fn random_text(length: usize) -> String {
     Alphanumeric.sample_string(&mut rand::rng(), length)
 }
 
+/// Defines an id type for each name and prefix.
 macro_rules! ids {
     ($($name:ident $prefix:literal),+ $(,)?) => {$(
         #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, sqlx::Type, utoipa::ToSchema)]

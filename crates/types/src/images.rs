@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 #[serde(rename_all = "camelCase")]
 pub struct Image {
     pub name: ImageName,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     /// Of what the name means now.
@@ -50,12 +50,16 @@ impl FromStr for ImageName {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-        let fits = text.len() <= 128
-            && text.starts_with(plain)
-            && text.chars().all(|c| plain(c) || "._:-".contains(c));
-        fits.then(|| Self(text.into()))
-            .ok_or("an image's name is 1 to 128 of `a-z 0-9 . _ : -`, and begins with a letter or digit")
+        let is_alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+        let is_valid = text.len() <= 128
+            && text.starts_with(is_alphanumeric)
+            && text.chars().all(|c| is_alphanumeric(c) || "._:-".contains(c));
+        if !is_valid {
+            return Err(
+                "an image's name is 1 to 128 of `a-z 0-9 . _ : -`, and begins with a letter or digit",
+            );
+        }
+        Ok(Self(text.into()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Jobs: the record of every mutation that is not done at once.
+//! Jobs: the records of mutations that are queued and run asynchronously.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -40,17 +40,17 @@ pub struct Job {
 }
 
 impl JobKind {
-    /// Such a job starts at most once. All others can be repeated.
+    /// A job that runs the user's code starts at most once. All other jobs are safe to retry.
     pub fn runs_user_code(self) -> bool {
         matches!(self, Self::Command | Self::Run)
     }
 
-    /// Whether it can be cancelled once it has started.
+    /// Whether the job can still be cancelled after it has started.
     pub fn can_be_killed(self) -> bool {
         self.runs_user_code() || matches!(self, Self::Serve | Self::Deploy)
     }
 
-    /// Whether it may leave the volume with changes that no checkpoint has.
+    /// Whether the job may leave changes on the volume that are not in any checkpoint.
     pub fn writes(self) -> bool {
         self.runs_user_code()
             || matches!(

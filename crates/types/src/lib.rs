@@ -1,6 +1,6 @@
 //! The API's requests and replies, shared by the API, the client and the tests. This crate does no I/O.
 //!
-//! The doc comments here become the descriptions in the OpenAPI document.
+//! Doc comments on the types and their fields become the descriptions in the OpenAPI document.
 
 #[macro_use]
 mod macros;

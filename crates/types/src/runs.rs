@@ -10,7 +10,7 @@ use crate::checkpoints::CheckpointStatus;
 use crate::failure::Failure;
 use crate::id::{CheckpointId, EnvironmentId, JobId, RunId, SessionId};
 
-/// How much of a Run's output is kept.
+/// Output of a Run beyond this size is discarded.
 pub const OUTPUT_LIMIT_BYTES: usize = 64 << 20;
 
 string_enum! {
@@ -29,16 +29,21 @@ string_enum! {
     }
 }
 
+// `berm batch` replays this request under a stored idempotency key, and the API tells a null from an absent
+// field. So a new field must be skipped when it is `None`, and the existing fields must serialize as they do.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewRun {
     /// Run by Bash, as root. Give this or `prompt`.
     #[schema(min_length = 1, max_length = 32_000)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
     /// The standard input of the Environment's harness.
     #[schema(min_length = 1, max_length = 1_000_000)]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
     /// Without one, a prompt gets a new Session.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub session_id: Option<String>,
     pub env: Option<BTreeMap<String, String>>,
     /// As `env`, but encrypted until the Run ends, then erased, and masked in all that it prints.
@@ -67,6 +72,9 @@ pub struct Run {
     /// Whether the Run printed more than `output` has, or may have.
     pub truncated: bool,
     /// Whether `/output` lacks the end too: it was over 64 MiB, could not be stored, or the worker died.
+    // The default lets the client read the Runs of an older server, which lacks this field.
+    #[serde(default)]
+    #[schema(required = true)]
     pub output_incomplete: bool,
     /// Null until the Run has ended, and if there is none to be had.
     pub diff: Option<Diff>,
@@ -108,7 +116,7 @@ string_enum! {
 #[serde(rename_all = "camelCase")]
 pub struct Session {
     pub id: SessionId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub environment_id: EnvironmentId,

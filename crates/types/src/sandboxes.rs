@@ -1,4 +1,4 @@
-//! What Apps and Environments both show of their sandbox.
+//! The sandbox fields that Apps and Environments share.
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};

@@ -15,7 +15,7 @@ string_enum! {
 #[serde(rename_all = "camelCase")]
 pub struct Worker {
     pub id: WorkerId,
-    /// Its place in a list, from which a cursor is made. It is not sent.
+    /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
     pub hostname: String,

@@ -1,8 +1,9 @@
-//! The folder of a batch's results, which is also all that it remembers.
+//! A batch's output folder, which is also the only state that a resumed batch reads.
 //!
-//! `batch.json` is a [`Plan`]. Task N has the folder N: `environment.json` names its fork from before its
-//! Run is asked for, and `status.json` is written last, after `output` and `patch`.
+//! `batch.json` holds the [`Plan`]. Task N has the subfolder `N`. There, `environment.json` is written
+//! before the task's Run is requested, and `status.json` is written last, after `output` and `patch`.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
@@ -14,95 +15,115 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
-const PLAN: &str = "batch.json";
+const PLAN_FILE: &str = "batch.json";
+/// Holds the id of a task's fork, or null if the fork was deleted unused.
+pub const FORK_FILE: &str = "environment.json";
+/// Exists once a task is done.
+pub const STATUS_FILE: &str = "status.json";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Plan {
     pub version: u32,
-    /// The value of the label `batch` on its forks.
+    /// The value of the label `batch` on the batch's forks.
     pub id: String,
-    /// As it was typed.
+    /// The base Environment's name or id, as the user typed it.
     pub base: String,
     pub environment_id: String,
-    /// What every task starts from.
+    /// The checkpoint of the base that every task starts from.
     pub snapshot_id: String,
-    pub recipe: Recipe,
-    /// Each that it has ever had. Numbers count from 1.
+    #[serde(rename = "recipe")]
+    pub settings: RunSettings,
+    /// Every task that the batch has ever had. A task's number is its index plus 1.
     pub tasks: Vec<String>,
 }
 
-/// What is done with a task. Under another, the results would mean something else.
+/// The flags that must not change when a batch is resumed, because old and new results would not compare.
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Recipe {
+pub struct RunSettings {
     pub command: Option<String>,
     pub prompt: bool,
-    pub env: serde_json::Value,
+    pub env: BTreeMap<String, String>,
     pub cwd: Option<String>,
 }
 
-pub struct Folder(PathBuf);
+/// The folder of a batch, or of one of its tasks.
+pub struct Folder {
+    path: PathBuf,
+}
 
 impl Folder {
-    /// Keeps other batches out for as long as the file is open.
-    pub fn claim(path: &Path) -> Result<(Self, File)> {
-        let is_foreign = |entry: fs::DirEntry| {
+    /// Opens a batch's folder. Other batches are locked out until the returned file is closed.
+    pub fn lock(path: &Path) -> Result<(Self, File)> {
+        let is_unrelated = |entry: fs::DirEntry| {
             entry.file_name() != "lock" && !entry.file_name().to_string_lossy().starts_with(".tmp")
         };
-        let is_own =
-            path.join(PLAN).exists() || !fs::read_dir(path).into_iter().flatten().flatten().any(is_foreign);
-        ensure!(is_own, "{} has other files, and is no batch's folder", path.display());
-        Ok((Self(path.into()), files::claim_folder(path, "batch")?))
-    }
-
-    pub fn plan(&self) -> Result<Option<Plan>> {
-        let version = self.read::<serde_json::Value>(PLAN)?.and_then(|plan| plan.get("version").cloned());
+        let has_unrelated_files =
+            || fs::read_dir(path).is_ok_and(|entries| entries.flatten().any(is_unrelated));
         ensure!(
-            version.is_none_or(|version| version == VERSION),
-            "{} is from a later version of berm",
-            self.0.display()
+            path.join(PLAN_FILE).exists() || !has_unrelated_files(),
+            "{} has other files, and is no batch's folder",
+            path.display()
         );
-        self.read(PLAN)
+        let lock = files::claim_folder(path, "batch")?;
+        Ok((Self { path: path.into() }, lock))
     }
 
-    pub fn save(&self, plan: &Plan) -> Result<()> {
-        self.write(PLAN, plan)
+    pub fn read_plan(&self) -> Result<Option<Plan>> {
+        // Check the version first, because a later version's plan may not parse.
+        let untyped = self.read_json::<serde_json::Value>(PLAN_FILE)?;
+        let version = untyped.as_ref().and_then(|plan| plan.get("version"));
+        ensure!(
+            version.is_none_or(|version| *version == VERSION),
+            "{} is from a later version of berm",
+            self.path.display()
+        );
+        self.read_json(PLAN_FILE)
     }
 
-    pub fn of_task(&self, number: usize) -> Self {
-        Self(self.0.join(number.to_string()))
+    pub fn write_plan(&self, plan: &Plan) -> Result<()> {
+        self.write_json(PLAN_FILE, plan)
+    }
+
+    pub fn task_folder(&self, number: usize) -> Self {
+        Self { path: self.path.join(number.to_string()) }
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.join(name).exists()
+        self.path.join(name).exists()
     }
 
-    pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let path = self.0.join(name);
+    /// Returns `None` if the file is missing or holds null.
+    pub fn read_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let path = self.path.join(name);
+        let context = || format!("cannot read {}", path.display());
         match fs::read(&path) {
+            Ok(bytes) => serde_json::from_slice(&bytes).with_context(context),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            bytes => (|| anyhow::Ok(serde_json::from_slice(&bytes?)?))()
-                .with_context(|| format!("cannot read {}", path.display())),
+            Err(error) => Err(error).with_context(context),
         }
     }
 
-    pub fn write(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.keep(name, &mut (serde_json::to_string_pretty(value)? + "\n").as_bytes())
+    pub fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        let text = serde_json::to_string_pretty(value)? + "\n";
+        self.write_file(name, &mut text.as_bytes())
     }
 
-    /// The file appears whole, and is still there after a crash.
-    pub fn keep(&self, name: &str, content: &mut impl std::io::Read) -> Result<()> {
-        let mut keeping = || {
-            fs::create_dir_all(&self.0)?;
+    /// Writes a file atomically and durably.
+    pub fn write_file(&self, name: &str, content: &mut impl std::io::Read) -> Result<()> {
+        let path = self.path.join(name);
+        let mut write = || {
+            fs::create_dir_all(&self.path)?;
             let mut file = tempfile::Builder::new()
                 .permissions(PermissionsExt::from_mode(0o666))
-                .tempfile_in(&self.0)?;
+                .tempfile_in(&self.path)?;
             std::io::copy(content, &mut file)?;
-            files::publish(file, &self.0.join(name))?;
-            anyhow::Ok(
-                [&self.0, &self.0.join("..")].iter().try_for_each(|folder| File::open(folder)?.sync_all())?,
-            )
+            files::publish(file, &path)?;
+            File::open(&self.path)?.sync_all()?;
+            // The folder itself may be new.
+            File::open(self.path.join(".."))?.sync_all()?;
+            anyhow::Ok(())
         };
-        keeping().with_context(|| format!("cannot write {}", self.0.join(name).display()))
+        write().with_context(|| format!("cannot write {}", path.display()))
     }
 }

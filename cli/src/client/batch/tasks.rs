@@ -1,52 +1,56 @@
-//! The task file.
+//! Reads a batch's task file, and gives each task a stable number.
 
+use std::collections::HashMap;
 use std::io::Read;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
-const TASK_FILE_BYTES: u64 = 64 << 20;
-const TASK_LIMIT: usize = 100_000;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_TASKS: usize = 100_000;
 
-/// Each line that is not blank or a comment, less the space around it.
+/// Returns the trimmed lines, without blank lines and, if `has_comments`, lines that start with `#`.
 pub fn read(source: impl Read, has_comments: bool) -> Result<Vec<String>> {
     let mut bytes = Vec::new();
-    source.take(TASK_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= TASK_FILE_BYTES, "it is over 64 MiB");
+    source.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over 64 MiB");
     let line_at = |offset: usize| 1 + bytes[..offset].iter().filter(|byte| **byte == b'\n').count();
     let text = str::from_utf8(&bytes).map_err(|error| {
         anyhow!("line {} is not UTF-8; save the file as that", line_at(error.valid_up_to()))
     })?;
-    text.find('\0').map_or(Ok(()), |at| {
-        Err(anyhow!("line {} has a NUL character; save the file as UTF-8", line_at(at)))
-    })?;
-    // Files that were joined have a byte-order mark inside.
+    if let Some(offset) = text.find('\0') {
+        bail!("line {} has a NUL character; save the file as UTF-8", line_at(offset));
+    }
+    // Concatenated files can have a byte-order mark at the start of any line.
     let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
     let tasks: Vec<_> = lines
         .filter(|line| !(line.is_empty() || has_comments && line.starts_with('#')))
-        .take(TASK_LIMIT + 1)
+        .take(MAX_TASKS + 1)
         .map(String::from)
         .collect();
     ensure!(!tasks.is_empty(), "it has no task");
-    ensure!(tasks.len() <= TASK_LIMIT, "it has over 100,000 tasks");
+    ensure!(tasks.len() <= MAX_TASKS, "it has over 100,000 tasks");
     Ok(tasks)
 }
 
-/// Adds to `known` the tasks that it lacks, and returns the position there of each of `tasks`. So a
-/// task keeps its number when lines are added, moved or removed. A line that is there twice is two tasks.
-pub fn number(known: &mut Vec<String>, tasks: &[String]) -> Vec<usize> {
-    let mut free = std::collections::HashMap::<_, Vec<_>>::new();
-    known
-        .iter()
-        .enumerate()
-        .rev()
-        .for_each(|(position, task)| free.entry(task.clone()).or_default().push(position));
-    let place = |task: &String| {
-        free.get_mut(task).and_then(Vec::pop).unwrap_or_else(|| {
-            known.push(task.clone());
-            known.len() - 1
-        })
-    };
-    tasks.iter().map(place).collect()
+/// Appends to `known` the tasks that are new, and returns each task's index in `known`. So a task keeps
+/// its number when lines are added, moved or removed. A line that appears twice is two tasks.
+pub fn register(known: &mut Vec<String>, tasks: &[String]) -> Vec<usize> {
+    // For each line, the indexes that no task has claimed yet, with the lowest last.
+    let mut unclaimed = HashMap::<String, Vec<usize>>::new();
+    for (index, task) in known.iter().enumerate().rev() {
+        unclaimed.entry(task.clone()).or_default().push(index);
+    }
+    let mut indexes = Vec::new();
+    for task in tasks {
+        match unclaimed.get_mut(task).and_then(Vec::pop) {
+            Some(index) => indexes.push(index),
+            None => {
+                indexes.push(known.len());
+                known.push(task.clone());
+            }
+        }
+    }
+    indexes
 }
 
 #[cfg(test)]
@@ -81,9 +85,9 @@ mod tests {
         #[test]
         fn a_task_keeps_its_number_through_any_edit(files in prop::collection::vec(prop::collection::vec("[a-d]", 0..8), 1..5)) {
             let mut known = Vec::new();
-            let first: Vec<_> = files.iter().map(|tasks| number(&mut known, tasks)).collect();
+            let first: Vec<_> = files.iter().map(|tasks| register(&mut known, tasks)).collect();
             for (tasks, numbers) in files.iter().zip(first) {
-                prop_assert_eq!(&number(&mut known, tasks), &numbers);
+                prop_assert_eq!(&register(&mut known, tasks), &numbers);
                 prop_assert_eq!(&numbers.iter().map(|at| known[*at].clone()).collect::<Vec<_>>(), tasks);
                 prop_assert_eq!(numbers.iter().collect::<std::collections::HashSet<_>>().len(), tasks.len());
             }
