@@ -1,4 +1,4 @@
-//! Tells the errors that end a guest from those that only fail a job.
+//! Distinguishes errors that end a guest from errors that only fail a job.
 
 use anyhow::Result;
 use berm_types::failure::{Code, Failure};

@@ -28,7 +28,7 @@ pub struct FencedDb {
 }
 
 /// `fenced!(fenced_db, |db, sandbox| body)` evaluates `body` in a transaction that has locked the sandbox's
-/// row and checked the epoch. It retries while Postgres is away. The answer to a commit can be lost, so
+/// row and checked the epoch. It retries while Postgres is down. The answer to a commit can be lost, so
 /// `body` must be safe to repeat.
 ///
 /// This is a macro because the compiler cannot yet prove that the future of an async closure is `Send`.

@@ -15,28 +15,28 @@ const RETRY_EVERY: Duration = Duration::from_millis(200);
 /// Runs for as long as the worker does. Guests are suspended while the lease has lapsed.
 pub async fn renew_lease(host: &Host) {
     let mut connection = None;
-    let length = host.settings.lease();
-    let mut renewed = Instant::now();
+    let lease_duration = host.settings.lease();
+    let mut renewed_at = Instant::now();
     loop {
         let mut heartbeat = std::pin::pin!(async {
-            sleep(length / 5).await;
+            sleep(lease_duration / 5).await;
             loop {
-                let sent = Instant::now();
-                if let Ok(Ok(())) = timeout(length / 2, send_heartbeat(host, &mut connection)).await {
-                    return sent;
+                let sent_at = Instant::now();
+                if let Ok(Ok(())) = timeout(lease_duration / 2, send_heartbeat(host, &mut connection)).await {
+                    return sent_at;
                 }
                 sleep(RETRY_EVERY).await;
             }
         });
-        renewed = tokio::select! {
-            sent = &mut heartbeat => sent,
-            () = sleep_until(renewed + length) => {
+        renewed_at = tokio::select! {
+            sent_at = &mut heartbeat => sent_at,
+            () = sleep_until(renewed_at + lease_duration) => {
                 tracing::warn!("the lease has lapsed; guests are suspended until Postgres answers");
                 metrics::counter!("berm_lease_lapses_total").increment(1);
                 host.lease.set_held(false);
-                let sent = heartbeat.await;
+                let sent_at = heartbeat.await;
                 host.lease.set_held(true);
-                sent
+                sent_at
             }
         };
     }
@@ -44,13 +44,13 @@ pub async fn renew_lease(host: &Host) {
 
 /// Uses a connection of its own, so that busy sandboxes cannot make the heartbeat wait. The connection
 /// is kept for the next heartbeat only if this one is answered.
-async fn send_heartbeat(host: &Host, kept: &mut Option<PgConnection>) -> Result<()> {
-    let mut connection = match kept.take() {
+async fn send_heartbeat(host: &Host, kept_connection: &mut Option<PgConnection>) -> Result<()> {
+    let mut connection = match kept_connection.take() {
         Some(connection) => connection,
         None => db::connect_once(&host.pool.connect_options()).await?,
     };
     let status = if host.shutdown.is_cancelled() { WorkerStatus::Draining } else { WorkerStatus::Ready };
     host.heartbeat(&mut connection, status).await?;
-    *kept = Some(connection);
+    *kept_connection = Some(connection);
     Ok(())
 }

@@ -24,18 +24,19 @@ use crate::rpc::Endpoints;
 use crate::settings::Settings;
 use crate::sys::files;
 
-const TEND_EVERY: Duration = Duration::from_secs(2);
+const DISK_MAINTENANCE_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Host {
     pub id: WorkerId,
-    /// Tells this process from one on a copy of its folder.
+    /// The hostname, boot id and folder. Distinguishes this worker from a worker that runs on a copy of its
+    /// folder, and so has the same id.
     pub home: String,
     pub pool: PgPool,
     pub store: Store,
     pub key: MasterKey,
     pub rpc: Arc<Endpoints>,
     pub settings: Settings,
-    pub choice: Choice,
+    pub driver_choice: Choice,
     pub driver: Box<dyn Driver>,
     pub volumes: Volumes,
     pub spares: Spares,
@@ -55,14 +56,14 @@ impl Host {
     ) -> Result<Self> {
         let _folder_lock = files::claim_folder(folder, "worker")?;
         let folder = &folder.canonicalize()?;
-        let id = identity(folder)?;
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let home = format!("{} {} {}", hostname(), boot.trim(), folder.display());
-        let choice = Choice::make(&settings).await?;
+        let id = read_or_create_id(folder)?;
+        let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let home = format!("{} {} {}", hostname(), boot_id.trim(), folder.display());
+        let driver_choice = Choice::make(&settings).await?;
         let volumes = Volumes::open(folder, settings.disk_reserve_mib)
             .await
             .context("prepare the folder for volumes")?;
-        let driver = choice.driver(folder, &volumes.live_folder()).await?;
+        let driver = driver_choice.start_driver(folder, &volumes.live_folder()).await?;
         Ok(Self {
             id,
             home,
@@ -71,7 +72,7 @@ impl Host {
             key,
             rpc: Arc::default(),
             settings,
-            choice,
+            driver_choice,
             driver,
             volumes,
             spares: Spares::default(),
@@ -82,29 +83,29 @@ impl Host {
     }
 
     pub async fn register(&self, listening: SocketAddr) -> Result<()> {
-        let own = (!listening.ip().is_unspecified()).then(|| listening.to_string());
+        let listen_address = (!listening.ip().is_unspecified()).then(|| listening.to_string());
         let address = self
             .settings
             .advertise_addr
             .clone()
-            .or(own)
+            .or(listen_address)
             .context("a worker that listens on all addresses needs --advertise-addr")?;
-        let machine = rustix::system::sysinfo();
-        let host_mib = (machine.totalram * u64::from(machine.mem_unit)) >> 20;
+        let system = rustix::system::sysinfo();
+        let host_mib = (system.totalram * u64::from(system.mem_unit)) >> 20;
         let registration = Registration {
             id: self.id.clone(),
             home: self.home.clone(),
             hostname: hostname(),
             address,
-            driver: self.choice.name.into(),
-            isolation: self.choice.isolation(),
+            driver: self.driver_choice.name.into(),
+            isolation: self.driver_choice.isolation(),
             cpus: std::thread::available_parallelism()?.get().try_into()?,
             memory_mib: self.settings.capacity_mib.unwrap_or((2 * host_mib).try_into()?),
             spare_disk_mib: self.volumes.spare_mib(),
             lease: self.settings.lease(),
         };
-        // After a reboot, the lease that is in the way is this worker's own.
-        let deadline = Instant::now() + self.settings.lease() + TEND_EVERY;
+        // After a reboot, this worker's own earlier lease blocks the registration until it expires.
+        let deadline = Instant::now() + self.settings.lease() + DISK_MAINTENANCE_EVERY;
         while !workers::register(&self.pool, &registration).await? {
             ensure!(
                 Instant::now() < deadline,
@@ -113,36 +114,36 @@ impl Host {
             );
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
-        tracing::info!(worker = %self.id, driver = registration.driver, why = self.choice.why, "ready");
+        tracing::info!(worker = %self.id, driver = registration.driver, why = self.driver_choice.why, "ready");
         Ok(())
     }
 
-    /// A worker that was deleted or replaced ends.
+    /// Renews the lease. Starts a shutdown if this worker was deleted or replaced.
     pub async fn heartbeat(&self, db: &mut PgConnection, status: WorkerStatus) -> Result<()> {
-        if !workers::heartbeat(db, &self.id, &self.home, status, self.volumes.spare_mib()).await?
-            && !self.shutdown.is_cancelled()
-        {
+        let is_registered =
+            workers::heartbeat(db, &self.id, &self.home, status, self.volumes.spare_mib()).await?;
+        if !is_registered && !self.shutdown.is_cancelled() {
             tracing::info!("this worker was deleted, or another has taken its id");
             self.shutdown.cancel();
         }
         Ok(())
     }
 
-    /// Tells the fleet at once, and not with the next heartbeat.
+    /// Records the status at once, without waiting for the next heartbeat.
     pub async fn announce(&self, status: WorkerStatus) -> Result<()> {
         self.heartbeat(&mut db::connect_once(&self.pool.connect_options()).await?, status).await
     }
 
-    /// Keeps the caches within their limit, for as long as the volumes can be used.
-    pub async fn tend_disk(&self) -> anyhow::Error {
+    /// Keeps the caches within their limit. Returns only when the volumes' filesystem has failed.
+    pub async fn maintain_disk(&self) -> anyhow::Error {
         let limit = self.settings.cache_mib << 20;
         loop {
-            tokio::time::sleep(TEND_EVERY).await;
-            let tending = || {
+            tokio::time::sleep(DISK_MAINTENANCE_EVERY).await;
+            let maintain = || {
                 self.settings.cache.trim_images(limit).ok();
-                self.volumes.tend(limit)
+                self.volumes.maintain(limit)
             };
-            if let Err(error) = tokio::task::block_in_place(tending) {
+            if let Err(error) = tokio::task::block_in_place(maintain) {
                 return error;
             }
         }
@@ -153,8 +154,8 @@ fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The id stays with the folder, so that a restarted worker finds its volumes again.
-fn identity(folder: &Path) -> Result<WorkerId> {
+/// The id is kept in the folder, so that a restarted worker finds its volumes again.
+fn read_or_create_id(folder: &Path) -> Result<WorkerId> {
     let path = folder.join("id");
     if !path.exists() {
         files::write_private(&path, &format!("{}\n", WorkerId::random()))?;

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::agent::{Agent, GuestLost, profile};
 use crate::disk::{MemoryImage, Volume, VolumeDamaged};
 use crate::drivers::spares::Spare;
-use crate::drivers::{Machine, Plan, Shape, greet, memory_limit};
+use crate::drivers::{GuestSpec, LaunchConfig, Machine, greet, memory_image_timeout};
 use crate::egress::Egress;
 use crate::guest::Guest;
 use crate::host::Host;
@@ -23,7 +23,7 @@ use crate::host::Host;
 const ATTEMPTS: u32 = 3;
 const FIRST_RETRY_AFTER: Duration = Duration::from_millis(250);
 const FIRST_RELOAD_AFTER: Duration = Duration::from_secs(1);
-/// For fetching an image or a volume from the store.
+/// The time limit for fetching an image or a volume from the store.
 const FETCH_LIMIT: Duration = Duration::from_secs(1800);
 
 /// What the guests of one sandbox are started with.
@@ -36,7 +36,7 @@ pub struct Launcher<'a> {
 
 /// A sandbox's image and volume, on this worker's disk.
 pub struct Disks {
-    shape: Shape,
+    guest_spec: GuestSpec,
     volume: Volume,
 }
 
@@ -47,7 +47,7 @@ pub struct Loaded {
 }
 
 impl Launcher<'_> {
-    /// Tries a few times, because a start can fail for a passing reason.
+    /// Tries a few times, because a start can fail for a transient reason.
     pub async fn start(&self, sandbox: &Sandbox) -> Result<Guest> {
         let began = Instant::now();
         let mut attempt = 1;
@@ -66,9 +66,9 @@ impl Launcher<'_> {
     /// Uses the volume that an earlier guest of this epoch left on disk, or else the last checkpoint.
     pub async fn start_once(&self, sandbox: &Sandbox) -> Result<Guest> {
         let host = self.host;
-        let shape = self.shape(sandbox).await?;
+        let guest_spec = self.guest_spec(sandbox).await?;
         let is_checkpoint = !host.volumes.has(&sandbox.id, sandbox.epoch);
-        let spare = if is_checkpoint { host.spares.take(&shape) } else { None };
+        let spare = if is_checkpoint { host.spares.take(&guest_spec) } else { None };
         let is_spare = spare.is_some();
 
         let (machine, agent, volume) = match spare {
@@ -77,8 +77,12 @@ impl Launcher<'_> {
             }
             None => {
                 let volume = self.volume(sandbox, None).await?;
-                let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare(sandbox) };
-                let (machine, stream) = host.driver.launch(&plan).await?;
+                let config = LaunchConfig {
+                    guest_spec: &guest_spec,
+                    volume: &volume.path,
+                    sandbox: &self.prepare(sandbox),
+                };
+                let (machine, stream) = host.driver.launch(&config).await?;
                 (machine, Agent::new(stream, host.lease.clone()), volume)
             }
         };
@@ -90,9 +94,9 @@ impl Launcher<'_> {
             Ok(Err(error)) if !error.is::<GuestLost>() => return Err(error.context(VolumeDamaged)),
             _ => {
                 if !is_spare {
-                    host.driver.cool_down(&shape);
+                    host.driver.discard_warm_up(&guest_spec);
                 }
-                bail!("the guest ended or did not answer ({})", machine.console().last_words().await)
+                bail!("the guest ended or did not answer ({})", machine.console().failure_summary().await)
             }
         }
         if let (None, Some(digest)) = (&sandbox.manifest, &sandbox.spec.template_digest) {
@@ -103,17 +107,18 @@ impl Launcher<'_> {
     }
 
     pub async fn fetch_disks(&self, sandbox: &Sandbox) -> Result<Disks> {
-        Ok(Disks { shape: self.shape(sandbox).await?, volume: self.volume(sandbox, None).await? })
+        Ok(Disks { guest_spec: self.guest_spec(sandbox).await?, volume: self.volume(sandbox, None).await? })
     }
 
     /// A load that fails has run no vCPU, and its VMM is killed and waited for. So the image is still
     /// good for another try, and there is never a second guest.
     pub async fn load(&self, sandbox: &Sandbox, disks: Disks, image: &MemoryImage) -> Result<Loaded> {
-        let Disks { shape, volume } = disks;
-        let plan = Plan { shape: &shape, volume: &volume.path, sandbox: &self.prepare(sandbox) };
+        let Disks { guest_spec, volume } = disks;
+        let config =
+            LaunchConfig { guest_spec: &guest_spec, volume: &volume.path, sandbox: &self.prepare(sandbox) };
         let mut attempt = 1;
         let machine = loop {
-            match self.host.driver.load(&plan, &image.folder).await {
+            match self.host.driver.load(&config, &image.folder).await {
                 Err(error) if attempt < ATTEMPTS => {
                     tracing::info!("the memory image is loaded again: {error:#}");
                     sleep(FIRST_RELOAD_AFTER * attempt * attempt).await;
@@ -134,9 +139,9 @@ impl Launcher<'_> {
         Ok(Guest::new(loaded.machine, agent, loaded.volume, &self.egress).with_frozen_processes())
     }
 
-    async fn shape(&self, sandbox: &Sandbox) -> Result<Shape> {
+    async fn guest_spec(&self, sandbox: &Sandbox) -> Result<GuestSpec> {
         let image = self.host.settings.cache.image(&self.host.store, &sandbox.spec.image_digest);
-        Ok(Shape { image: within_fetch_limit(image).await?, resources: sandbox.spec.resources })
+        Ok(GuestSpec { image: within_fetch_limit(image).await?, resources: sandbox.spec.resources })
     }
 
     /// `target` is the file that a spare guest already has open as its volume.
@@ -159,7 +164,7 @@ pub async fn save_memory_and_end(
 ) -> Result<()> {
     let mut reservation = None;
     let saving = async {
-        reservation = Some(host.volumes.room_for_memory_image(resources).await?);
+        reservation = Some(host.volumes.reserve_for_memory_image(resources).await?);
         guest.set_suspended(false).await?;
         guest.agent.detach().await?;
         guest.set_suspended(true).await?;
@@ -168,7 +173,7 @@ pub async fn save_memory_and_end(
         guest.machine.shut_down().await;
         Ok(())
     };
-    let saved = timeout(memory_limit(host.settings.boot(), resources), saving).await;
+    let saved = timeout(memory_image_timeout(host.settings.boot(), resources), saving).await;
     drop(guest);
     drop(reservation);
     saved.context("it took too long")?

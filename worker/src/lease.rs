@@ -22,7 +22,7 @@ impl Lease {
     }
 
     pub async fn until_held_is(&self, held: bool) {
-        self.0.subscribe().wait_for(|now| *now == held).await.ok();
+        self.0.subscribe().wait_for(|current| *current == held).await.ok();
     }
 
     /// A timeout that counts neither time with guests suspended, nor time with this process frozen.

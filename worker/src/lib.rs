@@ -1,7 +1,7 @@
 //! The worker: it holds sandboxes, and runs their jobs.
 //!
-//! A message from Postgres reaches the [`registry`], which wakes the sandbox's [`supervisor`]. That starts a
-//! [`guest`] through one of the [`drivers`], and gives each job to its handler in [`jobs`].
+//! A message from Postgres reaches the [`registry`], which wakes the sandbox's [`supervisor`]. The supervisor
+//! starts a [`guest`] through one of the [`drivers`], and gives each job to its handler in [`jobs`].
 
 // First, so that the other modules have its `fenced!` macro.
 #[macro_use]
@@ -48,7 +48,7 @@ use self::host::Host;
 use self::registry::Registry;
 pub use self::settings::{DriverName, Settings};
 
-/// How long a worker that is asked to end may spend on saving, once its commands have ended.
+/// How long a worker that is shutting down may spend saving sandboxes, once their commands have ended.
 pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
 
 /// Works until `shutdown`, then stops or hibernates every sandbox. As root, the process must have
@@ -62,9 +62,9 @@ pub async fn run(
     shutdown: CancellationToken,
 ) -> Result<()> {
     // Each connection of a guest takes descriptors.
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    // A counter that began at 1 would show no increase.
+    let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })?;
+    // Export each counter at 0: a counter that first appears at 1 shows no increase.
     for fault in ["start_failures", "checkpoint_failures", "lease_lapses"] {
         metrics::counter!(format!("berm_{fault}_total")).increment(0);
     }
@@ -76,34 +76,38 @@ pub async fn run(
         .with_context(|| format!("cannot listen on {address} (choose another with --worker-listen)"))?;
     let host = Arc::new(Host::open(pool, store, key, folder, settings, shutdown).await?);
     let registry = Registry::new(host.clone());
-    registry.drop_stale_volumes().await?;
+    registry.remove_stale_volumes().await?;
     host.register(listener.local_addr()?).await?;
 
     let draining = async {
         host.shutdown.cancelled().await;
         tracing::info!("saving sandboxes");
         host.announce(WorkerStatus::Draining).await.ok();
-        tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, registry.drained()).await.is_ok()
+        tokio::time::timeout(host.settings.drain() + SAVE_LIMIT, registry.drain()).await.is_ok()
     };
     let background = async {
-        let calls = rpc::serve(listener, acceptor, host.rpc.clone(), host.key.clone());
-        tokio::join!(calls, heartbeat::renew_lease(&host), registry.listen(), registry.poll())
+        let rpc_server = rpc::serve(listener, acceptor, host.rpc.clone(), host.key.clone());
+        tokio::join!(rpc_server, heartbeat::renew_lease(&host), registry.listen(), registry.poll())
     };
-    // In tasks of their own, because they block.
-    let tending = host.clone();
-    let tending = AbortOnDropHandle::new(tokio::spawn(async move { tending.tend_disk().await }));
-    let sparing = host.clone();
-    let sparing = tokio::spawn(async move { warm_up::keep_warm(&sparing).await });
+    // Disk maintenance and warm-up block, so each gets its own task.
+    let disk_maintenance = AbortOnDropHandle::new(tokio::spawn({
+        let host = host.clone();
+        async move { host.maintain_disk().await }
+    }));
+    let warm_up = tokio::spawn({
+        let host = host.clone();
+        async move { warm_up::keep_warm(&host).await }
+    });
     let saved = tokio::select! {
         saved = draining => Ok(saved),
         _ = background => Ok(false),
-        error = tending => Err(error?),
+        error = disk_maintenance => Err(error?),
     };
     registry.abort().await;
-    sparing.abort();
-    sparing.await.ok();
+    warm_up.abort();
+    warm_up.await.ok();
     host.spares.end_all();
-    registry.drop_stale_volumes().await.ok();
+    registry.remove_stale_volumes().await.ok();
     if !saved? || host.volumes.any_in_use()? {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",

@@ -1,5 +1,5 @@
-//! Takes a Run's output or patch: masks it, spools it on the worker's disk, and copies it from there to
-//! the store.
+//! Records a Run's output or patch: masks its Secrets, writes it to a spool file on the worker's disk, and
+//! uploads the spool to the store.
 
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -18,13 +18,14 @@ use tokio::sync::watch;
 
 use crate::agent::content_of;
 
-/// What a Run's row holds of a record's start, and at most of its end.
+/// A Run's row holds this much of the start of a record, and at most this much of its end.
 const ROW_BYTES: u64 = OUTPUT_LIMIT as u64;
 
 pub struct Recorder {
     masker: Masker,
-    taken: usize,
-    /// Kept in memory, so that short output survives a full disk.
+    /// Bytes received, before masking.
+    input_bytes: usize,
+    /// The start of the record. Kept in memory, so that short output survives a full disk.
     head: Output,
     spool: File,
     progress: watch::Sender<Progress>,
@@ -32,49 +33,50 @@ pub struct Recorder {
 
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
-    /// How much the spool has.
+    /// The length of the spool.
     pub bytes: u64,
-    /// Whether more came than the limit or the disk allows. Nothing is added after that.
-    pub is_cut: bool,
+    /// Whether input was dropped, at the size limit or on a full disk. The spool then stops growing.
+    pub is_truncated: bool,
 }
 
-/// The spool, for those who follow it. It stops changing once the recorder is gone.
-pub struct Tail {
+/// Reads the spool while it grows. The spool stops changing once the recorder is dropped.
+pub struct SpoolReader {
     spool: File,
     pub progress: watch::Receiver<Progress>,
 }
 
 impl Recorder {
-    /// Masking may shorten what it is given, so a little more is taken than is kept.
+    /// The most input to accept. Masking may shorten the input, so this is a little above the size limit.
     pub const INPUT_LIMIT: usize = RECORD_LIMIT + (1 << 20);
 
     pub fn new(masker: Masker, spool: File) -> Self {
-        Self { masker, taken: 0, head: Output::default(), spool, progress: watch::Sender::default() }
+        Self { masker, input_bytes: 0, head: Output::default(), spool, progress: watch::Sender::default() }
     }
 
-    pub fn tail(&self) -> Result<Tail> {
-        Ok(Tail { spool: self.spool.try_clone()?, progress: self.progress.subscribe() })
+    pub fn reader(&self) -> Result<SpoolReader> {
+        Ok(SpoolReader { spool: self.spool.try_clone()?, progress: self.progress.subscribe() })
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.progress.borrow().is_cut || self.taken >= Self::INPUT_LIMIT
+    pub fn is_truncated(&self) -> bool {
+        self.progress.borrow().is_truncated || self.input_bytes >= Self::INPUT_LIMIT
     }
 
     pub fn is_past_limit(&self) -> bool {
-        self.progress.borrow().bytes == RECORD_LIMIT as u64 || self.taken >= Self::INPUT_LIMIT
+        self.progress.borrow().bytes == RECORD_LIMIT as u64 || self.input_bytes >= Self::INPUT_LIMIT
     }
 
     pub fn push(&mut self, piece: &[u8]) {
-        self.taken += piece.len();
-        if !(self.progress.borrow().is_cut && self.head.truncated) {
+        self.input_bytes += piece.len();
+        let is_full = self.progress.borrow().is_truncated && self.head.truncated;
+        if !is_full {
             let masked = self.masker.push(piece);
             self.write(&masked);
         }
     }
 
-    /// Call it when the input has ended. Returns the head.
+    /// Call when the input has ended. Returns the start of the record.
     pub fn finish(&mut self) -> Output {
-        if self.taken < Self::INPUT_LIMIT {
+        if self.input_bytes < Self::INPUT_LIMIT {
             let rest = self.masker.finish();
             self.write(&rest);
         }
@@ -83,20 +85,21 @@ impl Recorder {
 
     fn write(&mut self, masked: &[u8]) {
         self.head.push(masked);
-        let Progress { bytes, is_cut } = *self.progress.borrow();
-        if is_cut || masked.is_empty() {
+        let Progress { bytes, is_truncated } = *self.progress.borrow();
+        if is_truncated || masked.is_empty() {
             return;
         }
         let kept = &masked[..masked.len().min(RECORD_LIMIT - bytes as usize)];
-        self.progress.send_replace(match self.spool.write_all(kept) {
-            Ok(()) => Progress { bytes: bytes + kept.len() as u64, is_cut: kept.len() < masked.len() },
-            Err(_) => Progress { bytes, is_cut: true },
-        });
+        let progress = match self.spool.write_all(kept) {
+            Ok(()) => Progress { bytes: bytes + kept.len() as u64, is_truncated: kept.len() < masked.len() },
+            Err(_) => Progress { bytes, is_truncated: true },
+        };
+        self.progress.send_replace(progress);
     }
 }
 
-impl Tail {
-    /// The range must be within what the spool has.
+impl SpoolReader {
+    /// `range` must lie within the bytes written so far.
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         self.spool.read_exact_at(&mut bytes, range.start)?;
@@ -109,45 +112,49 @@ pub struct Uploader {
     pub run: RunId,
     sandbox: SandboxId,
     kind: RecordKind,
-    tail: Tail,
-    /// Describes all that has been copied. Its caller puts it in the Run's row.
+    reader: SpoolReader,
+    /// Describes everything copied so far. The caller saves it in the Run's row.
     pub record: Record,
-    /// The end of a part whose upload has not succeeded. It is tried again with the same bytes, because
-    /// the first try may yet arrive.
+    /// The end of a part whose upload has not succeeded. The retry sends the same bytes, because the first
+    /// attempt may still reach the store.
     unconfirmed_end: Option<u64>,
 }
 
 impl Uploader {
-    pub fn new(sandbox: &SandboxId, run: &RunId, kind: RecordKind, tail: Tail) -> Self {
+    pub fn new(sandbox: &SandboxId, run: &RunId, kind: RecordKind, reader: SpoolReader) -> Self {
         Self {
             run: run.clone(),
             sandbox: sandbox.clone(),
             kind,
-            tail,
+            reader,
             record: Record::default(),
             unconfirmed_end: None,
         }
     }
 
-    /// Whether the record has all that the spool has.
+    /// Whether the record covers the whole spool.
     pub fn has_caught_up(&self) -> bool {
-        self.record.bytes.unsigned_abs() == self.tail.progress.borrow().bytes
+        self.record.bytes.unsigned_abs() == self.reader.progress.borrow().bytes
     }
 
-    /// Whether the record has all that the recorder was given.
+    /// Whether the record covers all of the recorder's input.
     pub fn is_complete(&self) -> bool {
-        self.has_caught_up() && !self.tail.progress.borrow().is_cut
+        self.has_caught_up() && !self.reader.progress.borrow().is_truncated
     }
 
-    /// After a failure, the record is still right, but shorter than the spool.
+    /// Brings the record up to date with the spool. After a failure, the record is still valid but shorter
+    /// than the spool.
     pub async fn catch_up(&mut self, store: &Store) -> Result<()> {
-        let bytes = self.tail.progress.borrow().bytes;
-        self.record.head = self.tail.read(0..bytes.min(ROW_BYTES))?;
+        let bytes = self.reader.progress.borrow().bytes;
+        self.record.head = self.reader.read(0..bytes.min(ROW_BYTES))?;
         self.record.bytes = self.record.bytes.max(self.record.head.len() as i64);
         loop {
             let start = self.record.part_ends.last().map_or(0, |end| end.unsigned_abs());
-            let Some(end) = self.unconfirmed_end.or((bytes - start > ROW_BYTES).then_some(bytes)) else {
-                self.record.tail = if bytes > ROW_BYTES { self.tail.read(start..bytes)? } else { Vec::new() };
+            let rest_fits_in_row = bytes - start <= ROW_BYTES;
+            let new_part_end = if rest_fits_in_row { None } else { Some(bytes) };
+            let Some(end) = self.unconfirmed_end.or(new_part_end) else {
+                self.record.tail =
+                    if bytes > ROW_BYTES { self.reader.read(start..bytes)? } else { Vec::new() };
                 self.record.bytes = bytes as i64;
                 return Ok(());
             };
@@ -155,14 +162,16 @@ impl Uploader {
             self.upload(store, start..end).await?;
             self.unconfirmed_end = None;
             self.record.part_ends.push(end as i64);
-            (self.record.bytes, self.record.tail) = (end as i64, Vec::new());
+            self.record.bytes = end as i64;
+            self.record.tail = Vec::new();
         }
     }
 
     async fn upload(&self, store: &Store, part: Range<u64>) -> Result<()> {
         let mut writer = store.writer(&self.kind.part(&self.sandbox, &self.run, part.start));
         for start in part.clone().step_by(PIECE_BYTES) {
-            writer.write(self.tail.read(start..part.end.min(start + PIECE_BYTES as u64))?.into()).await?;
+            let end = part.end.min(start + PIECE_BYTES as u64);
+            writer.write(self.reader.read(start..end)?.into()).await?;
         }
         writer.finish().await
     }
@@ -170,7 +179,8 @@ impl Uploader {
 
 pub async fn store_file(store: &Store, object: &Object, mut file: File) -> Result<()> {
     file.rewind()?;
-    let (mut pieces, mut writer) = (content_of(file), store.writer(object));
+    let mut pieces = content_of(file);
+    let mut writer = store.writer(object);
     while let Some(piece) = pieces.try_next().await? {
         writer.write(piece).await?;
     }

@@ -1,4 +1,5 @@
-//! Keeps one supervisor task for each sandbox that this worker holds, and wakes it when there may be news.
+//! Keeps one supervisor task for each sandbox that this worker holds, and wakes the task when the sandbox may
+//! have changed.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,7 +16,7 @@ use tracing::Instrument;
 use crate::host::Host;
 use crate::supervisor;
 
-/// A notification can be lost, as during an outage of Postgres. This poll makes up for that.
+/// The poll makes up for lost notifications, as during an outage of Postgres.
 const POLL_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -42,11 +43,12 @@ impl Registry {
         let (waker, woken) = watch::channel(());
         wakers.insert(id.clone(), waker);
         metrics::gauge!("berm_sandboxes").set(wakers.len() as f64);
-        let task = self.clone().tend(id.clone(), woken).instrument(tracing::info_span!("sandbox", %id));
+        let task = self.clone().run_task(id.clone(), woken).instrument(tracing::info_span!("sandbox", %id));
         self.tasks.spawn(self.aborted.clone().run_until_cancelled_owned(task));
     }
 
-    async fn tend(self, id: SandboxId, mut woken: watch::Receiver<()>) {
+    /// Runs the supervisor, and runs it again if a wake-up arrived in the meantime.
+    async fn run_task(self, id: SandboxId, mut woken: watch::Receiver<()>) {
         loop {
             woken.mark_unchanged();
             if let Err(error) = supervisor::supervise(&self.host, &id, &woken).await {
@@ -77,24 +79,26 @@ impl Registry {
     /// Wakes each task whose sandbox needs attention or was taken away, and starts the tasks that are missing.
     pub async fn poll(&self) {
         loop {
-            self.drop_stale_volumes().await.ok();
+            self.remove_stale_volumes().await.ok();
             if let Ok(held) = self.held().await {
-                let mut without_sandbox: HashSet<SandboxId> = self.wakers().keys().cloned().collect();
+                let mut orphaned_tasks: HashSet<SandboxId> = self.wakers().keys().cloned().collect();
                 for sandbox in held {
-                    let has_task = without_sandbox.remove(&sandbox.id);
+                    let has_task = orphaned_tasks.remove(&sandbox.id);
                     if sandbox.needs_attention || !has_task {
                         self.wake(&sandbox.id);
                     }
                 }
-                without_sandbox.iter().for_each(|id| self.wake(id));
+                for id in &orphaned_tasks {
+                    self.wake(id);
+                }
             }
             tokio::time::sleep(POLL_EVERY).await;
         }
     }
 
-    /// Removes the volumes of sandboxes that were deleted or moved while no task watched them. They are
-    /// listed before Postgres is asked, so that the volume of a sandbox placed meanwhile is not among them.
-    pub async fn drop_stale_volumes(&self) -> Result<()> {
+    /// Removes the volumes of sandboxes that were deleted or moved while no task watched them. The volumes
+    /// are listed before Postgres is asked, so that a sandbox placed in between keeps its volume.
+    pub async fn remove_stale_volumes(&self) -> Result<()> {
         let found = self.host.volumes.list()?;
         if found.is_empty() {
             return Ok(());
@@ -104,7 +108,8 @@ impl Registry {
         Ok(())
     }
 
-    pub async fn drained(&self) {
+    /// Wakes every sandbox so that it sees the shutdown, and waits for all tasks to end.
+    pub async fn drain(&self) {
         for sandbox in self.held().await.unwrap_or_default() {
             self.wake(&sandbox.id);
         }
@@ -112,7 +117,7 @@ impl Registry {
         self.tasks.wait().await;
     }
 
-    /// Ends what is left of guests, without saving.
+    /// Ends the remaining guests, without saving.
     pub async fn abort(&self) {
         self.aborted.cancel();
         self.tasks.close();

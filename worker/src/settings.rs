@@ -67,11 +67,11 @@ pub struct Settings {
     pub advertise_addr: Option<String>,
 
     /// Private address ranges that sandboxes and clones may reach, such as `10.0.0.0/8,127.0.0.1`
-    #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = ranges, hide_default_value = true)]
-    pub egress_allow_private: Ranges,
+    #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = parse_ranges, hide_default_value = true)]
+    pub egress_allow_private: IpRanges,
 
     /// An HTTP proxy for all their other traffic, such as `http://user:password@proxy:3128`
-    #[arg(long, env = "BERM_EGRESS_PROXY", value_parser = proxy, hide_env_values = true)]
+    #[arg(long, env = "BERM_EGRESS_PROXY", value_parser = parse_proxy, hide_env_values = true)]
     pub egress_proxy: Option<Url>,
 
     /// How long an App's server may take to become ready
@@ -102,20 +102,24 @@ pub enum DriverName {
 }
 
 #[derive(Debug, Clone)]
-pub struct Ranges(pub Vec<IpNet>);
+pub struct IpRanges(pub Vec<IpNet>);
 
-fn ranges(list: &str) -> Result<Ranges, String> {
-    let range = |text: &str| {
-        text.parse()
-            .or(text.parse::<IpAddr>().map(IpNet::from))
-            .map_err(|_| format!("`{text}` is no address or range"))
-    };
-    list.split([',', ' ']).filter(|text| !text.is_empty()).map(range).collect::<Result<_, _>>().map(Ranges)
+fn parse_ranges(list: &str) -> Result<IpRanges, String> {
+    let items = list.split([',', ' ']).filter(|text| !text.is_empty());
+    let ranges = items.map(parse_range).collect::<Result<_, _>>()?;
+    Ok(IpRanges(ranges))
 }
 
-fn proxy(text: &str) -> Result<Url, &'static str> {
-    let url = Url::parse(&if text.contains("://") { text.into() } else { format!("http://{}", text.trim()) });
-    url.ok()
+/// A bare address is a range of one.
+fn parse_range(text: &str) -> Result<IpNet, String> {
+    let single_address = text.parse::<IpAddr>().map(IpNet::from);
+    text.parse().or(single_address).map_err(|_| format!("`{text}` is no address or range"))
+}
+
+fn parse_proxy(text: &str) -> Result<Url, &'static str> {
+    let with_scheme = if text.contains("://") { text.into() } else { format!("http://{}", text.trim()) };
+    Url::parse(&with_scheme)
+        .ok()
         .filter(|url| url.scheme() == "http")
         .ok_or("expected http://host:port, with user:password@ if need be")
 }

@@ -11,10 +11,11 @@ use tokio::time::sleep;
 
 use crate::agent::{Agent, profile};
 use crate::drivers::spares::Spare;
-use crate::drivers::{Plan, Shape};
+use crate::drivers::{GuestSpec, LaunchConfig};
 use crate::host::Host;
 
-/// Keeps the making of a new spare from competing with the start that took the last spare.
+/// The delay before a spare is replaced, so that the new guest does not compete with the start that took the
+/// spare.
 const REFILL_AFTER: Duration = Duration::from_millis(500);
 
 /// Runs for as long as the worker does, unless it keeps no spare guests.
@@ -41,25 +42,26 @@ async fn warm_up(host: &Host) -> Result<()> {
     let digest = images::resolve(&mut *host.pool.acquire().await?, ImageName::DEFAULT).await?;
     let Some(digest) = digest else { return Ok(()) };
     let image = host.settings.cache.image(&host.store, &digest).await?;
-    host.spares.end_those_without_image(&image);
+    host.spares.end_with_other_image(&image);
 
     for profile in [Profile::App, Profile::Environment] {
-        let shape = Shape { image: image.clone(), resources: profile.default_resources() };
-        host.driver.warm_up(&shape).await?;
-        while host.spares.count(&shape) < spares_wanted(host) {
-            host.spares.add(start_spare(host, profile, &shape).await?);
+        let guest_spec = GuestSpec { image: image.clone(), resources: profile.default_resources() };
+        host.driver.warm_up(&guest_spec).await?;
+        while host.spares.count(&guest_spec) < spares_wanted(host) {
+            host.spares.add(start_spare(host, profile, &guest_spec).await?);
             tracing::info!(%profile, "a spare guest is ready");
         }
     }
     Ok(())
 }
 
-async fn start_spare(host: &Host, profile: Profile, shape: &Shape) -> Result<Spare> {
-    let volume = host.volumes.stand_in(shape.resources).await?;
-    let sandbox = profile::prepare(profile, shape.resources, "spare");
-    let plan = Plan { shape, volume: volume.path(), sandbox: &sandbox };
-    let (machine, stream) = host.driver.launch(&plan).await?;
+async fn start_spare(host: &Host, profile: Profile, guest_spec: &GuestSpec) -> Result<Spare> {
+    let volume = host.volumes.placeholder_volume(guest_spec.resources).await?;
+    let sandbox = profile::prepare(profile, guest_spec.resources, "spare");
+    let config = LaunchConfig { guest_spec, volume: volume.path(), sandbox: &sandbox };
+    let (machine, stream) = host.driver.launch(&config).await?;
     let agent = Agent::new(stream, host.lease.clone());
-    agent.rehearse(sandbox, berm_repositories::template::BUILT_IN[0].pack()?).await?;
-    Ok(Spare { shape: shape.clone(), machine, agent, volume })
+    let template = berm_repositories::template::BUILT_IN[0].pack()?;
+    agent.warm_up(sandbox, template).await?;
+    Ok(Spare { guest_spec: guest_spec.clone(), machine, agent, volume })
 }

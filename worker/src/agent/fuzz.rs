@@ -17,49 +17,53 @@ use super::*;
 const REQUESTS: u8 = 11;
 const OUTPUT_LIMIT: usize = 100;
 
-/// Makes one request of a guest that answers with `bytes` and then hangs up. Returns whether that
-/// passed for an answer.
-async fn guest_says(request: u8, bytes: Vec<u8>) -> bool {
+/// Makes one request of a guest that answers with `bytes` and then hangs up. Returns whether the bytes were
+/// accepted as an answer.
+async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
     let (worker, mut guest) = UnixStream::pair().unwrap();
     tokio::spawn(async move {
-        let (mut heard, mut said) = guest.split();
+        let (mut reader, mut writer) = guest.split();
         // The first frame is a ping, and the second opens the channel.
-        heard.read_exact(&mut [0; 24]).await.ok();
-        let saying = async {
-            said.write_all(&bytes).await.ok();
+        reader.read_exact(&mut [0; 24]).await.ok();
+        let answering = async {
+            writer.write_all(&bytes).await.ok();
             for _ in 0..20 {
                 tokio::task::yield_now().await;
             }
-            said.shutdown().await
+            writer.shutdown().await
         };
-        let mut nowhere = tokio::io::sink();
-        drop(tokio::join!(saying, tokio::io::copy(&mut heard, &mut nowhere)));
+        let mut sink = tokio::io::sink();
+        drop(tokio::join!(answering, tokio::io::copy(&mut reader, &mut sink)));
     });
-    let (agent, mut taken) = (Agent::new(worker, Lease::default()), 0);
+    let agent = Agent::new(worker, Lease::default());
+    let mut output_bytes = 0;
     let exec = Exec { output_limit: OUTPUT_LIMIT, ..Exec::default() };
     let outcome = match request {
-        0 => agent.exec(exec, None, std::future::pending(), |piece| taken += piece.len()).await.map(drop),
+        0 => agent
+            .exec(exec, None, std::future::pending(), |piece| output_bytes += piece.len())
+            .await
+            .map(drop),
         1 => agent
             .diff(None, Vec::new(), |_| {})
             .await
             .map(|report| assert!(report.diff.files.iter().all(|file| !file.path.contains('\0')))),
         2 => agent.edit(Edit::Seed, Some(futures::stream::iter([Ok("x".into())]).boxed())).await.map(drop),
         3 => agent
-            .read("file")
+            .read_file("file")
             .await
             .map(|content| assert!(content.unwrap_or_default().len() as u64 <= FILE_LIMIT)),
-        4 => agent.frozen(async { Ok(()) }).await,
+        4 => agent.while_frozen(async { Ok(()) }).await,
         5 => agent.flush(None).await.map(drop),
         6 => agent.has_running_processes().await.map(drop),
         7 => agent.server_output().await.map(drop),
-        8 => agent.knock().await.map(drop),
+        8 => agent.probe_server().await.map(drop),
         9 => agent.refresh().await,
         _ => {
             async { Ok(agent.next_network_request().await?.1.read_to_end(&mut Vec::new()).await.map(drop)?) }
                 .await
         }
     };
-    assert!(taken <= OUTPUT_LIMIT);
+    assert!(output_bytes <= OUTPUT_LIMIT);
     assert!(outcome.as_ref().err().is_none_or(|error| error.to_string().chars().count() <= 2000));
     agent.closed().await;
     outcome.is_ok()
@@ -104,7 +108,7 @@ fn inputs() -> impl Strategy<Value = Vec<u8>> {
     let noise = || prop::collection::vec(prop_oneof![0..14u8, any::<u8>()], 0..40);
     let length = || prop_oneof![0..50u32, Just(MESSAGE_LIMIT as u32 + 1), Just(u32::MAX), any::<u32>()];
     let piece = prop_oneof![
-            12 => replies().prop_map(|reply| encoded(&reply)),
+        12 => replies().prop_map(|reply| encoded(&reply)),
         4 => Just(encoded(&Reply::Done)),
         // An empty message ends a stream.
         3 => replies().prop_map(|reply| [encoded(&reply), message(0, &[])].concat()),
@@ -134,8 +138,9 @@ fn no_bytes_from_a_guest_cause_a_panic_or_a_hang_or_pass_a_limit() {
         PANICKED.set(true);
         report(panic);
     }));
-    let (runtime, answered) =
-        (tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), Cell::new(0u16));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    // One bit for each request that some input has answered.
+    let answered = Cell::new(0u16);
     let config = ProptestConfig {
         cases: setting("BERM_FUZZ_CASES", 5000),
         rng_seed: RngSeed::Fixed(setting("BERM_FUZZ_SEED", 1)),
@@ -143,7 +148,7 @@ fn no_bytes_from_a_guest_cause_a_panic_or_a_hang_or_pass_a_limit() {
     };
     proptest!(config, |(request in 0..REQUESTS, bytes in inputs())| {
         PANICKED.set(false);
-        let is_answered = runtime.block_on(async { tokio::time::timeout(PROMPT / 2, guest_says(request, bytes)).await })?;
+        let is_answered = runtime.block_on(async { tokio::time::timeout(FAST_TIMEOUT / 2, request_from_fake_guest(request, bytes)).await })?;
         answered.update(|requests| requests | u16::from(is_answered) << request);
         prop_assert!(!PANICKED.get());
     });

@@ -23,13 +23,14 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
 use tokio_util::io::ReaderStream;
 
+pub use self::network::NotListening;
 use crate::lease::Lease;
 
-/// For requests that take no time in a guest that works.
-const PROMPT: Duration = Duration::from_secs(60);
-/// For requests that read or write much of a volume.
-const SLOW: Duration = FREEZE_LIMIT;
-/// The paths that a diff lists take at most this much.
+/// The deadline for requests that a healthy guest answers at once.
+const FAST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The deadline for requests that read or write much of a volume.
+const SLOW_TIMEOUT: Duration = FREEZE_LIMIT;
+/// The most bytes that the paths listed in a diff may total.
 const DIFF_BYTES_LIMIT: usize = 4 << 20;
 
 /// Bytes on their way to a guest or the store.
@@ -43,26 +44,28 @@ pub fn content_from(bytes: impl Into<Bytes>) -> Content {
     futures::stream::iter([Ok(bytes.into())]).boxed()
 }
 
-/// The guest has ended, hangs or breaks the protocol. Any other error leaves it usable.
+/// The guest has ended, hangs or broke the protocol. After any other error the guest is still usable.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct GuestLost(pub String);
 
+/// Marks an error as [`GuestLost`].
 pub fn lost(error: anyhow::Error) -> anyhow::Error {
     GuestLost(format!("{error:#}")).into()
 }
 
-fn unexpected() -> anyhow::Error {
+fn protocol_error() -> anyhow::Error {
     lost(anyhow!("the guest broke the protocol"))
 }
 
-/// What a Run has changed, as its guest tells it.
-pub struct Report {
+/// What a Run has changed, as reported by its guest.
+pub struct DiffReport {
     pub diff: Diff,
-    /// Why the patch is not whole.
+    /// Why the patch is incomplete, if it is.
     pub patch_error: Option<String>,
 }
 
+/// A client for the agent in one guest.
 pub struct Agent {
     link: Client,
     lease: Lease,
@@ -73,24 +76,26 @@ impl Agent {
         Self { link: Client::new(stream), lease }
     }
 
+    /// Resolves with a [`GuestLost`] error once the stream to the guest has closed.
     pub async fn closed(&self) -> anyhow::Error {
         self.link.closed().await;
         lost(anyhow!("the guest ended"))
     }
 
     pub async fn prepare(&self, prepare: Prepare) -> Result<()> {
-        done(self.call(Request::Prepare(prepare), SLOW).await?)
+        expect_done(self.call(Request::Prepare(prepare), SLOW_TIMEOUT).await?)
     }
 
+    /// Sets the guest's clock and reseeds its random number generator, after a suspension.
     pub async fn refresh(&self) -> Result<()> {
         let now = SystemTime::now();
-        done(self.call(Request::Refresh { now, entropy: rand::random() }, PROMPT).await?)
+        expect_done(self.call(Request::Refresh { now, entropy: rand::random() }, FAST_TIMEOUT).await?)
     }
 
-    /// Leaves the agent waiting for a greeting, with nothing more to say on its stream.
+    /// Ends the session. The agent then sends nothing more, and waits for a new greeting.
     pub async fn detach(&self) -> Result<()> {
-        self.within(PROMPT, async {
-            let _channel = self.ask(Request::Detach).await?;
+        self.with_timeout(FAST_TIMEOUT, async {
+            let _channel = self.send_request(Request::Detach).await?;
             self.link.closed().await;
             Ok(())
         })
@@ -98,109 +103,112 @@ impl Agent {
     }
 
     pub async fn set_processes_frozen(&self, frozen: bool) -> Result<()> {
-        done(self.call(Request::SetProcessesFrozen(frozen), SLOW).await?)
+        expect_done(self.call(Request::SetProcessesFrozen(frozen), SLOW_TIMEOUT).await?)
     }
 
     pub async fn has_running_processes(&self) -> Result<bool> {
-        match self.call(Request::HasRunningProcesses, PROMPT).await? {
+        match self.call(Request::HasRunningProcesses, FAST_TIMEOUT).await? {
             Reply::Count(count) => Ok(count > 0),
-            _ => Err(unexpected()),
+            _ => Err(protocol_error()),
         }
     }
 
     pub async fn end_processes(&self) -> Result<()> {
-        done(self.call(Request::EndProcesses, PROMPT).await?)
+        expect_done(self.call(Request::EndProcesses, FAST_TIMEOUT).await?)
     }
 
-    /// `filesystem` is that of the volume, if the host has it mounted.
+    /// Flushes the volume. `filesystem` is the volume's filesystem, if the host has it mounted.
     pub async fn flush(&self, filesystem: Option<&Filesystem>) -> Result<Written> {
-        match (self.call(Request::Flush, SLOW).await?, filesystem) {
+        match (self.call(Request::Flush, SLOW_TIMEOUT).await?, filesystem) {
             (Reply::Written(written), None) => Ok(written),
             (Reply::Done, Some(filesystem)) => tokio::task::block_in_place(|| filesystem.flush()),
-            _ => Err(unexpected()),
+            _ => Err(protocol_error()),
         }
     }
 
     /// Does `work` while the volume is frozen.
-    pub async fn frozen<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.within(SLOW + PROMPT, async {
-            let mut channel = self.ask(Request::Freeze).await?;
-            done(reply(&mut channel).await?)?;
+    pub async fn while_frozen<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.with_timeout(SLOW_TIMEOUT + FAST_TIMEOUT, async {
+            let mut channel = self.send_request(Request::Freeze).await?;
+            expect_done(receive_reply(&mut channel).await?)?;
             let result = work.await;
             channel.send(&Input::Thaw).await.map_err(lost)?;
-            done(reply(&mut channel).await?)?;
+            expect_done(receive_reply(&mut channel).await?)?;
             result
         })
         .await
     }
 
-    /// Runs a process to its end, or kills it once `kill` resolves. Its output goes to `take`.
+    /// Runs a process to its end, or kills it once `kill` resolves. Its output goes to `on_output`.
     pub async fn exec(
         &self,
         exec: Exec,
         input: Option<Content>,
         kill: impl Future<Output = ()>,
-        mut take: impl FnMut(&[u8]),
+        mut on_output: impl FnMut(&[u8]),
     ) -> Result<Exit> {
-        let (limit, mut room) = (exec.timeout + PROMPT, exec.output_limit);
-        let mut channel = self
-            .within(PROMPT, self.ask(Request::Exec(Exec { takes_input: input.is_some(), ..exec })))
-            .await?;
+        let limit = exec.timeout + FAST_TIMEOUT;
+        let mut bytes_left = exec.output_limit;
+        let request = Request::Exec(Exec { takes_input: input.is_some(), ..exec });
+        let mut channel = self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await?;
         if let Some(input) = input {
-            self.feed(&mut channel, input).await?;
+            self.send_content(&mut channel, input).await?;
         }
-        self.within(limit, async {
+        self.with_timeout(limit, async {
             tokio::select! {
-                exit = collect(&mut channel, &mut room, &mut take) => return exit,
+                exit = collect_output(&mut channel, &mut bytes_left, &mut on_output) => return exit,
                 () = kill => {}
             }
             let killing = async {
                 channel.send(&Input::Kill).await.ok();
-                collect(&mut channel, &mut room, &mut take).await
+                collect_output(&mut channel, &mut bytes_left, &mut on_output).await
             };
-            self.within(PROMPT, killing).await
+            self.with_timeout(FAST_TIMEOUT, killing).await
         })
         .await
     }
 
     /// Returns the count that the agent answers with.
     pub async fn edit(&self, edit: Edit, content: Option<Content>) -> Result<u64> {
-        self.offer(Request::Edit(edit), content).await
+        self.call_with_content(Request::Edit(edit), content).await
     }
 
-    pub async fn rehearse(&self, sandbox: Prepare, template: Vec<u8>) -> Result<()> {
-        self.offer(Request::WarmUp(sandbox), Some(content_from(template))).await.map(drop)
+    /// Has a spare guest prepare a scratch volume and unpack `template` there, so that a real start is
+    /// faster.
+    pub async fn warm_up(&self, sandbox: Prepare, template: Vec<u8>) -> Result<()> {
+        self.call_with_content(Request::WarmUp(sandbox), Some(content_from(template))).await?;
+        Ok(())
     }
 
-    async fn offer(&self, request: Request, content: Option<Content>) -> Result<u64> {
-        let mut channel = self.within(PROMPT, self.ask(request)).await?;
-        let mut answer = self.within(SLOW, reply(&mut channel)).await?;
-        if let (Reply::Ready, Some(content)) = (&answer, content) {
-            self.feed(&mut channel, content).await?;
-            answer = self.within(SLOW, reply(&mut channel)).await?;
+    /// Sends a request, and then `content` if the agent asks for it. Returns the count in the reply.
+    async fn call_with_content(&self, request: Request, content: Option<Content>) -> Result<u64> {
+        let mut channel = self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await?;
+        let mut reply = self.with_timeout(SLOW_TIMEOUT, receive_reply(&mut channel)).await?;
+        if let (Reply::Ready, Some(content)) = (&reply, content) {
+            self.send_content(&mut channel, content).await?;
+            reply = self.with_timeout(SLOW_TIMEOUT, receive_reply(&mut channel)).await?;
         }
-        if let Reply::Count(count) = answer { Ok(count) } else { Err(unexpected()) }
+        if let Reply::Count(count) = reply { Ok(count) } else { Err(protocol_error()) }
     }
 
-    /// The answers are to be read with [`Self::next`], and are for the caller to check.
+    /// The caller reads the replies with [`Self::next_reply`], and must check them.
     pub async fn query(&self, query: Query) -> Result<Channel> {
-        self.within(PROMPT, self.ask(Request::Query(query))).await
+        self.with_timeout(FAST_TIMEOUT, self.send_request(Request::Query(query))).await
     }
 
-    pub async fn next(&self, answers: &mut Channel) -> Result<Reply> {
-        self.within(SLOW, answers.receive()).await
+    pub async fn next_reply(&self, replies: &mut Channel) -> Result<Reply> {
+        self.with_timeout(SLOW_TIMEOUT, replies.receive()).await
     }
 
-    /// A small file in the working folder, if it exists.
-    pub async fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let (mut answers, mut content) = (
-            self.query(Query::Read { path: path.into(), part: Part::Bytes, unless: Vec::new() }).await?,
-            Vec::new(),
-        );
-        let mut described = false;
+    /// Reads a small file in the working folder. `None` if the file does not exist.
+    pub async fn read_file(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let query = Query::Read { path: path.into(), part: Part::Bytes, unless: Vec::new() };
+        let mut replies = self.query(query).await?;
+        let mut content = Vec::new();
+        let mut has_file_info = false;
         loop {
-            match self.next(&mut answers).await? {
-                Reply::File(_) if !described => described = true,
+            match self.next_reply(&mut replies).await? {
+                Reply::File(_) if !has_file_info => has_file_info = true,
                 Reply::Output(piece)
                     if !piece.is_empty() && content.len() + piece.len() <= FILE_LIMIT as usize =>
                 {
@@ -213,60 +221,66 @@ impl Agent {
         }
     }
 
-    async fn feed(&self, channel: &mut Channel, mut content: Content) -> Result<()> {
-        while let Some(mut bytes) = tokio::time::timeout(SLOW, content.try_next()).await?? {
+    async fn send_content(&self, channel: &mut Channel, mut content: Content) -> Result<()> {
+        while let Some(mut bytes) = tokio::time::timeout(SLOW_TIMEOUT, content.try_next()).await?? {
             while !bytes.is_empty() {
                 let piece = Input::Data(bytes.split_to(bytes.len().min(PIECE_BYTES)));
-                self.within(SLOW, async { channel.send(&piece).await.map_err(lost) }).await?;
+                self.with_timeout(SLOW_TIMEOUT, async { channel.send(&piece).await.map_err(lost) }).await?;
             }
         }
-        self.within(SLOW, async { channel.send(&Input::End).await.map_err(lost) }).await
+        self.with_timeout(SLOW_TIMEOUT, async { channel.send(&Input::End).await.map_err(lost) }).await
     }
 
-    /// `filesystem` is that of the volume, if the host has it mounted.
-    pub async fn rebase(&self, filesystem: Option<&Filesystem>) -> Result<()> {
-        self.within(SLOW, async { done(reply(&mut self.advance(Request::Rebase, filesystem).await?).await?) })
-            .await
+    /// Brings the diff base up to date with the working folder. `filesystem` is as in [`Self::flush`].
+    pub async fn update_diff_base(&self, filesystem: Option<&Filesystem>) -> Result<()> {
+        self.with_timeout(SLOW_TIMEOUT, async {
+            let mut channel = self.send_base_update(Request::Rebase, filesystem).await?;
+            expect_done(receive_reply(&mut channel).await?)
+        })
+        .await
     }
 
-    async fn advance(&self, request: Request, filesystem: Option<&Filesystem>) -> Result<Channel> {
-        let mut channel = self.ask(request).await?;
+    /// Sends a request that updates the diff base. A container's agent first asks for the written paths,
+    /// which the host tracks.
+    async fn send_base_update(&self, request: Request, filesystem: Option<&Filesystem>) -> Result<Channel> {
+        let mut channel = self.send_request(request).await?;
         if let Some(filesystem) = filesystem {
-            if reply(&mut channel).await? != Reply::Ready {
-                return Err(unexpected());
+            if receive_reply(&mut channel).await? != Reply::Ready {
+                return Err(protocol_error());
             }
-            let touches = tokio::task::block_in_place(|| filesystem.take_written_paths());
-            self.feed(&mut channel, content_from(touches)).await?;
+            let written_paths = tokio::task::block_in_place(|| filesystem.take_written_paths());
+            self.send_content(&mut channel, content_from(written_paths)).await?;
         }
         Ok(channel)
     }
 
-    /// The patch goes to `take`.
+    /// Reports what differs from the diff base, and updates the base. The patch goes to `on_output`.
     pub async fn diff(
         &self,
         filesystem: Option<&Filesystem>,
         secrets: Vec<(String, String)>,
-        mut take: impl FnMut(&[u8]),
-    ) -> Result<Report> {
-        self.within(SLOW, async {
-            let mut channel = self.advance(Request::Diff(secrets), filesystem).await?;
-            let (mut diff, mut bytes) = (Diff::default(), 0);
+        mut on_output: impl FnMut(&[u8]),
+    ) -> Result<DiffReport> {
+        self.with_timeout(SLOW_TIMEOUT, async {
+            let mut channel = self.send_base_update(Request::Diff(secrets), filesystem).await?;
+            let mut diff = Diff::default();
+            let mut path_bytes = 0;
             loop {
-                let (files, more) = match reply(&mut channel).await? {
+                let (files, more) = match receive_reply(&mut channel).await? {
                     Reply::Changes { files, more } => (files, more),
                     Reply::Output(piece) => {
-                        take(&piece);
+                        on_output(&piece);
                         continue;
                     }
-                    Reply::NoPatch(cause) => return Ok(Report { diff, patch_error: Some(cause) }),
-                    last => return done(last).map(|()| Report { diff, patch_error: None }),
+                    Reply::NoPatch(cause) => return Ok(DiffReport { diff, patch_error: Some(cause) }),
+                    last => return expect_done(last).map(|()| DiffReport { diff, patch_error: None }),
                 };
                 diff.truncated |= more;
                 for (path, change) in files {
-                    bytes += path.len();
+                    path_bytes += path.len();
                     if path.contains('\0') {
-                        return Err(unexpected());
-                    } else if bytes > DIFF_BYTES_LIMIT || diff.files.len() == DIFF_FILE_LIMIT {
+                        return Err(protocol_error());
+                    } else if path_bytes > DIFF_BYTES_LIMIT || diff.files.len() == DIFF_FILE_LIMIT {
                         diff.truncated = true;
                         break;
                     }
@@ -282,23 +296,27 @@ impl Agent {
         .await
     }
 
+    /// Sends a request, and waits for its only reply.
     async fn call(&self, request: Request, limit: Duration) -> Result<Reply> {
-        self.within(limit, async { reply(&mut self.ask(request).await?).await }).await
+        self.with_timeout(limit, async { receive_reply(&mut self.send_request(request).await?).await }).await
     }
 
-    async fn ask(&self, request: Request) -> Result<Channel> {
+    /// Sends a request on a new channel.
+    async fn send_request(&self, request: Request) -> Result<Channel> {
         let mut channel = self.link.open().await.map_err(lost)?;
         channel.send(&request).await.map_err(lost)?;
         Ok(channel)
     }
 
-    async fn within<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let late = || Err(lost(anyhow!("the guest did not answer within {} s", limit.as_secs())));
-        self.lease.timeout(limit, work).await.unwrap_or_else(late)
+    /// Fails with [`GuestLost`] if `work` takes longer than `limit`.
+    async fn with_timeout<T>(&self, limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let timed_out = || Err(lost(anyhow!("the guest did not answer within {} s", limit.as_secs())));
+        self.lease.timeout(limit, work).await.unwrap_or_else(timed_out)
     }
 }
 
-async fn reply(channel: &mut Channel) -> Result<Reply> {
+/// Receives a reply. A failure or refusal becomes an error.
+async fn receive_reply(channel: &mut Channel) -> Result<Reply> {
     match channel.receive().await.map_err(lost)? {
         Reply::Failed(cause) => bail!(cause.chars().take(1000).collect::<String>()),
         Reply::Refused(refused) => bail!(Failure::from(refused)),
@@ -306,19 +324,24 @@ async fn reply(channel: &mut Channel) -> Result<Reply> {
     }
 }
 
-fn done(reply: Reply) -> Result<()> {
-    if reply == Reply::Done { Ok(()) } else { Err(unexpected()) }
+fn expect_done(reply: Reply) -> Result<()> {
+    if reply == Reply::Done { Ok(()) } else { Err(protocol_error()) }
 }
 
-async fn collect(channel: &mut Channel, room: &mut usize, take: &mut impl FnMut(&[u8])) -> Result<Exit> {
+/// Passes a process's output on until the process exits. More than `bytes_left` breaks the protocol.
+async fn collect_output(
+    channel: &mut Channel,
+    bytes_left: &mut usize,
+    on_output: &mut impl FnMut(&[u8]),
+) -> Result<Exit> {
     loop {
-        match reply(channel).await? {
+        match receive_reply(channel).await? {
             Reply::Output(piece) => {
-                *room = room.checked_sub(piece.len()).ok_or_else(unexpected)?;
-                take(&piece);
+                *bytes_left = bytes_left.checked_sub(piece.len()).ok_or_else(protocol_error)?;
+                on_output(&piece);
             }
             Reply::Exit(exit) => return Ok(exit),
-            _ => return Err(unexpected()),
+            _ => return Err(protocol_error()),
         }
     }
 }

@@ -6,55 +6,74 @@ use berm_protocol::link::{Channel, Duplex};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
 
-use super::{Agent, PROMPT, done, reply, unexpected};
+use super::{Agent, FAST_TIMEOUT, expect_done, protocol_error, receive_reply};
+
+pub struct ServerOutput {
+    pub is_running: bool,
+    /// What the server has printed since the last request.
+    pub output: Bytes,
+}
+
+/// Nothing accepts connections on the server's port.
+pub struct NotListening {
+    pub server_is_running: bool,
+}
 
 impl Agent {
-    /// Waits for as long as it takes, also while the guest is suspended.
+    /// Waits without a deadline, even while the guest is suspended.
     pub async fn next_network_request(&self) -> Result<(NetworkRequest, Box<dyn Duplex>)> {
-        let mut channel = self.ask(Request::NextNetworkRequest).await?;
-        let Reply::NetworkRequest(wish) = reply(&mut channel).await? else { return Err(unexpected()) };
-        Ok((wish, Box::new(channel)))
+        let mut channel = self.send_request(Request::NextNetworkRequest).await?;
+        let Reply::NetworkRequest(request) = receive_reply(&mut channel).await? else {
+            return Err(protocol_error());
+        };
+        Ok((request, Box::new(channel)))
     }
 
     pub async fn start_server(&self, exec: Exec) -> Result<()> {
-        done(self.call(Request::StartServer(exec), PROMPT).await?)
+        expect_done(self.call(Request::StartServer(exec), FAST_TIMEOUT).await?)
     }
 
     pub async fn end_server(&self) -> Result<()> {
-        done(self.call(Request::EndServer, PROMPT).await?)
+        expect_done(self.call(Request::EndServer, FAST_TIMEOUT).await?)
     }
 
-    /// Whether it runs, and what it has printed since the last time.
-    pub async fn server_output(&self) -> Result<(bool, Bytes)> {
-        let Reply::Server { running, output } = self.call(Request::ServerOutput, PROMPT).await? else {
-            return Err(unexpected());
+    pub async fn server_output(&self) -> Result<ServerOutput> {
+        let Reply::Server { running, output } = self.call(Request::ServerOutput, FAST_TIMEOUT).await? else {
+            return Err(protocol_error());
         };
-        Ok((running, output))
+        Ok(ServerOutput { is_running: running, output })
     }
 
-    /// A connection to the server's port, or else whether the server runs.
-    pub async fn connect(&self) -> Result<Result<Channel, bool>> {
-        self.within(PROMPT, async {
-            let mut channel = self.ask(Request::Connect).await?;
-            match reply(&mut channel).await? {
+    /// Connects to the server's port.
+    pub async fn connect(&self) -> Result<Result<Channel, NotListening>> {
+        self.with_timeout(FAST_TIMEOUT, async {
+            let mut channel = self.send_request(Request::Connect).await?;
+            match receive_reply(&mut channel).await? {
                 Reply::Ready => Ok(Ok(channel)),
-                Reply::Server { running, .. } => Ok(Err(running)),
-                _ => Err(unexpected()),
+                Reply::Server { running, .. } => Ok(Err(NotListening { server_is_running: running })),
+                _ => Err(protocol_error()),
             }
         })
         .await
     }
 
-    /// As [`Self::connect`], and ends the connection well, because a reset upsets some servers.
-    pub async fn knock(&self) -> Result<Result<(), bool>> {
+    /// Checks that the server's port accepts a connection. Closes the connection cleanly, because a reset
+    /// upsets some servers.
+    pub async fn probe_server(&self) -> Result<Result<(), NotListening>> {
         match self.connect().await? {
-            Ok(mut channel) => self.within(PROMPT, async { Ok(channel.shutdown().await.or(Ok(()))) }).await,
-            Err(running) => Ok(Err(running)),
+            Ok(mut channel) => {
+                let closing = async {
+                    channel.shutdown().await.ok();
+                    Ok(Ok(()))
+                };
+                self.with_timeout(FAST_TIMEOUT, closing).await
+            }
+            Err(not_listening) => Ok(Err(not_listening)),
         }
     }
 
-    /// The first answer is to be read with [`Self::next`].
+    /// The caller reads the first reply with [`Self::next_reply`].
     pub async fn terminal(&self, exec: Exec, size: Size) -> Result<Channel> {
-        self.within(PROMPT, self.ask(Request::Terminal(exec, size))).await
+        self.with_timeout(FAST_TIMEOUT, self.send_request(Request::Terminal(exec, size))).await
     }
 }

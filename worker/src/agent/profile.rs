@@ -6,7 +6,8 @@ use berm_core::engine::sandboxes::Profile;
 use berm_protocol::agent::{Prepare, TaskLimits, User};
 use berm_types::sandboxes::Resources;
 
-/// The clock and the entropy are of this moment, so make it anew for each guest.
+/// The `Prepare` request for a guest. It holds the current time and fresh entropy, so never reuse it for
+/// another guest.
 pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
     let (id, name, home, workdir) = match profile {
         Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),

@@ -45,7 +45,7 @@ impl<'a> Checkpointer<'a> {
         if self.guest.is_saved().await? { Ok(()) } else { self.save(kind).await }
     }
 
-    /// Bounds how much work a lost worker can take with it.
+    /// Takes checkpoints periodically, which bounds how much work is lost if the worker fails.
     pub async fn save_periodically(self) -> Result<Infallible> {
         let period = Duration::from_secs(self.host.settings.checkpoint_seconds);
         let mut ticks = interval_at(tokio::time::Instant::now() + period, period);
@@ -71,9 +71,9 @@ impl<'a> Checkpointer<'a> {
         let mut volume = guest.volume.lock().await;
         let is_unconfirmed = guest.saves.state().is_unconfirmed();
         if is_unconfirmed {
-            // The last attempt may have committed after all, and then it is the base of this one.
+            // The last attempt may have committed after all, and is then the base of this checkpoint.
             let current = fenced!(self.db, |_db, sandbox| sandbox.manifest.clone())?;
-            volume.rebase(current.as_deref());
+            volume.discard_base_unless(current.as_deref());
         }
 
         let began = Instant::now();

@@ -1,5 +1,5 @@
-//! The cache folder: kernels, images and boot snapshots, shared by all workers of a host. All of
-//! it can be made again.
+//! The cache folder: kernels, images and boot snapshots, shared by all workers of a host. Everything here can
+//! be rebuilt or fetched again.
 
 use std::fs::{self, File};
 use std::io::{self, Cursor, Write};
@@ -12,7 +12,7 @@ use cpio::newc::ModeFileType;
 use tempfile::NamedTempFile;
 use url::Url;
 
-use super::recipes::{DEFAULT_IMAGE, KERNEL};
+use super::build_scripts::{DEFAULT_IMAGE, KERNEL};
 use crate::sys::{files, short_hash};
 
 pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-agent"));
@@ -25,11 +25,11 @@ pub struct Cache {
 
     /// The mirror of Debian 13 that the guests' kernel and default image are built from [default: the
     /// host's own Debian mirror, else Debian's]
-    #[arg(long, env = "BERM_DEBIAN_MIRROR", value_name = "URL", value_parser = mirror, hide_env_values = true)]
+    #[arg(long, env = "BERM_DEBIAN_MIRROR", value_name = "URL", value_parser = parse_mirror, hide_env_values = true)]
     pub debian_mirror: Option<Url>,
 }
 
-fn mirror(text: &str) -> Result<Url, &'static str> {
+fn parse_mirror(text: &str) -> Result<Url, &'static str> {
     let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or("expected the http:// or https:// URL of a Debian mirror, as in sources.list")
 }
@@ -44,8 +44,8 @@ pub struct Kernel {
 }
 
 impl Cache {
-    /// It is built if there is none, or if `rebuild` is set. Each kernel has a folder named by its
-    /// content, so that a worker that is running keeps the one it began with.
+    /// The guests' kernel, which is built if it is missing or `rebuild` is set. Each kernel's folder is named
+    /// by its content, so that a running worker keeps the kernel that it started with.
     pub async fn kernel(&self, rebuild: bool) -> Result<Kernel> {
         let mirror = self.debian_mirror.as_ref();
         let link = self.folder("kernels")?.join(format!("kernel-{}", KERNEL.version(mirror)));
@@ -56,11 +56,13 @@ impl Cache {
             KERNEL.build(mirror, &built).await?;
             let digest =
                 short_hash([KERNEL.version(None).into_bytes(), fs::read(built.join("vmlinux"))?].concat());
-            match link.with_file_name(&digest) {
-                same if same.exists() => fs::remove_dir_all(&built)?,
-                new => fs::rename(&built, new)?,
+            let folder = link.with_file_name(&digest);
+            if folder.exists() {
+                fs::remove_dir_all(&built)?;
+            } else {
+                fs::rename(&built, folder)?;
             }
-            point(&link, &digest)?;
+            replace_symlink(&link, &digest)?;
         }
         let digest = fs::read_link(&link)?;
         let folder = link.with_file_name(&digest);
@@ -83,12 +85,12 @@ impl Cache {
             DEFAULT_IMAGE.build(mirror, &built).await?;
             let image =
                 berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?;
-            let (digest, mut kept) =
-                (images::digest_of(image.path())?, NamedTempFile::new_in(self.folder("images")?)?);
-            io::copy(&mut image.reopen()?, kept.as_file_mut())?;
-            files::publish(kept, &link.with_file_name(&digest))?;
+            let digest = images::digest_of(image.path())?;
+            let mut copy = NamedTempFile::new_in(self.folder("images")?)?;
+            io::copy(&mut image.reopen()?, copy.as_file_mut())?;
+            files::publish(copy, &link.with_file_name(&digest))?;
             fs::remove_file(built)?;
-            point(&link, &digest)?;
+            replace_symlink(&link, &digest)?;
         }
         let digest = fs::read_link(&link)?;
         Ok((digest.display().to_string(), link.with_file_name(digest)))
@@ -109,10 +111,11 @@ impl Cache {
         Ok(path)
     }
 
-    /// Removes the least recently used past `limit` bytes. A guest keeps its image open, and the
-    /// newest and those that were built here stay.
+    /// Removes the least recently used images beyond `limit` bytes, except the newest image and images built
+    /// on this host. Running guests are unaffected, because they hold their image open.
     pub(crate) fn trim_images(&self, limit: u64) -> Result<()> {
-        let (all, mut total) = (files::newest_first(&self.folder("images")?)?, 0);
+        let all = files::newest_first(&self.folder("images")?)?;
+        let mut total = 0;
         let built: Vec<_> = all.iter().filter_map(|link| fs::read_link(link).ok()).collect();
         let is_fetched = |path: &&PathBuf| {
             path.file_name().is_some_and(|name| name.len() == 64 && !built.contains(&name.into()))
@@ -133,12 +136,12 @@ impl Cache {
     }
 }
 
-fn point(link: &Path, target: &str) -> io::Result<()> {
+fn replace_symlink(link: &Path, target: &str) -> io::Result<()> {
     fs::remove_file(link).ok();
     std::os::unix::fs::symlink(target, link)
 }
 
-/// The agent as `/init`, and the modules that it loads.
+/// Packs the agent as `/init`, with the kernel modules that the agent loads.
 fn pack_initramfs(kernel: &Path, target: &Path) -> Result<()> {
     let entry = |name: &str, kind, bytes: Vec<u8>| {
         (cpio::NewcBuilder::new(name).mode(0o755).set_mode_file_type(kind), Cursor::new(bytes))

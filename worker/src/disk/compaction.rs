@@ -1,8 +1,8 @@
-//! Keeps the extents of a volume few, because a clone takes time for each.
+//! Defragments volumes, because cloning takes time for each extent.
 //!
-//! Every write after a clone splits an extent. The regions of a checkpoint that are split most are
-//! copied, and the kernel is asked to share the copy with the checkpoint and the volume. It does so
-//! only where the bytes are equal, so the guest may go on writing.
+//! Every write after a clone splits an extent. The most fragmented regions of a checkpoint are copied, and
+//! the kernel is asked to deduplicate the checkpoint and the volume against the copy. The kernel shares
+//! blocks only where the bytes are equal, so the guest may go on writing.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -24,30 +24,33 @@ use tokio::task::{AbortHandle, spawn_blocking};
 use super::extents;
 
 const REGION_BYTES: u64 = 4 << 20;
-/// A volume may keep this many splits, and one more for each region with data. Fewer would cost more
-/// in copying than they save in cloning.
+/// A volume may keep this many splits, and one more for each region with data. A split is a boundary between
+/// adjacent extents. A lower limit would cost more in copying than it saves in cloning.
 const SPLITS_LIMIT: usize = 256;
-/// A changed range makes at most two splits, and pays for mending this many. So the work follows the
-/// change, and a fork does not copy what it shares with its source.
+/// A changed range makes at most two splits, and earns credit to remove this many. So the work is in
+/// proportion to the change, and a fork does not copy what it shares with its source.
 const SPLITS_PER_CHANGE: usize = 4;
 
 pub struct Compactor {
     scratch: Arc<Path>,
     /// One region is copied at a time, for all of a worker's volumes.
-    turn: Arc<Mutex<()>>,
+    copy_lock: Arc<Mutex<()>>,
 }
 
-/// That of one volume. It goes on after the volume's end, for the sake of the checkpoint's forks.
+/// The compaction of one volume. It continues after the volume is dropped, to benefit forks of the
+/// checkpoint.
 #[derive(Default)]
 pub struct Compaction {
-    /// How many splits may yet be mended.
+    /// How many more splits may be removed.
     credit: Arc<AtomicUsize>,
     task: Option<AbortHandle>,
 }
 
 impl Compaction {
     pub fn pause(&self) {
-        self.task.iter().for_each(AbortHandle::abort);
+        if let Some(task) = &self.task {
+            task.abort();
+        }
     }
 
     pub fn note_changes(&self, ranges: usize) {
@@ -55,30 +58,42 @@ impl Compaction {
     }
 }
 
-/// Its extents, each cut to fit.
+/// The extents within one span of [`REGION_BYTES`], clipped to the span.
 type Region = Vec<Range<u64>>;
 
 impl Compactor {
     pub fn new(scratch: PathBuf) -> Self {
-        Self { scratch: scratch.into(), turn: Arc::default() }
+        Self { scratch: scratch.into(), copy_lock: Arc::default() }
     }
 
-    /// Copies at most `room` bytes.
-    pub fn start(&self, compaction: &mut Compaction, checkpoint: Arc<File>, volume: &Arc<File>, room: u64) {
-        let (scratch, turn, credit, volume) =
-            (self.scratch.clone(), self.turn.clone(), compaction.credit.clone(), Arc::downgrade(volume));
+    /// Starts a background task that copies at most `max_bytes`.
+    pub fn start(
+        &self,
+        compaction: &mut Compaction,
+        checkpoint: Arc<File>,
+        volume: &Arc<File>,
+        max_bytes: u64,
+    ) {
+        let scratch = self.scratch.clone();
+        let copy_lock = self.copy_lock.clone();
+        let credit = compaction.credit.clone();
+        let volume = Arc::downgrade(volume);
         let compacting = async move {
             let mapped = checkpoint.clone();
-            let regions = worst(&spawn_blocking(move || extents::in_file(&mapped)).await??);
-            for region in regions.into_iter().take((room / REGION_BYTES) as usize) {
-                let turn = turn.clone().lock_owned().await;
-                if credit.try_update(Relaxed, Relaxed, |credit| credit.checked_sub(splits(&region))).is_err()
-                {
+            let regions = most_fragmented(&spawn_blocking(move || extents::in_file(&mapped)).await??);
+            for region in regions.into_iter().take((max_bytes / REGION_BYTES) as usize) {
+                let copy_guard = copy_lock.clone().lock_owned().await;
+                let spent = credit.try_update(Relaxed, Relaxed, |credit| credit.checked_sub(splits(&region)));
+                if spent.is_err() {
                     return Ok(());
                 }
-                let (checkpoint, volume, scratch) = (checkpoint.clone(), volume.upgrade(), scratch.clone());
+                let checkpoint = checkpoint.clone();
+                let volume = volume.upgrade();
+                let scratch = scratch.clone();
                 spawn_blocking(move || {
-                    join(&region, &checkpoint, volume.as_deref(), &scratch).inspect(|()| drop(turn))
+                    // Held here, because aborting the task does not stop this thread.
+                    let _copy_guard = copy_guard;
+                    defragment(&region, &checkpoint, volume.as_deref(), &scratch)
                 })
                 .await??;
             }
@@ -96,8 +111,8 @@ fn splits(region: &Region) -> usize {
     region.windows(2).filter(|pair| pair[0].end == pair[1].start).count()
 }
 
-/// The regions to copy.
-fn worst(extents: &[Range<u64>]) -> Vec<Region> {
+/// The regions to copy, worst first, so that the remaining splits are within the limit.
+fn most_fragmented(extents: &[Range<u64>]) -> Vec<Region> {
     let mut regions: BTreeMap<u64, Region> = BTreeMap::new();
     for extent in extents {
         for number in extent.start / REGION_BYTES..extent.end.div_ceil(REGION_BYTES) {
@@ -105,17 +120,25 @@ fn worst(extents: &[Range<u64>]) -> Vec<Region> {
             regions.entry(number).or_default().push(piece);
         }
     }
-    let (limit, mut left) = (SPLITS_LIMIT + regions.len(), regions.values().map(splits).sum::<usize>());
+    let limit = SPLITS_LIMIT + regions.len();
+    let mut splits_left: usize = regions.values().map(splits).sum();
     let mut regions: Vec<_> = regions.into_values().collect();
     regions.sort_by_cached_key(|region| Reverse(splits(region)));
-    let is_needed = |region: &Region| (left > limit).then(|| left -= splits(region)).is_some();
-    regions.into_iter().take_while(is_needed).collect()
+    let mut chosen = Vec::new();
+    for region in regions {
+        if splits_left <= limit {
+            break;
+        }
+        splits_left -= splits(&region);
+        chosen.push(region);
+    }
+    chosen
 }
 
 /// `struct file_dedupe_range`, with one `struct file_dedupe_range_info`.
 #[derive(Default)]
 #[repr(C)]
-struct Sharing {
+struct DedupeRange {
     offset: u64,
     length: u64,
     targets: u16,
@@ -125,25 +148,29 @@ struct Sharing {
     outcome: [u64; 2],
 }
 
-/// Holes stay holes.
-fn join(region: &Region, checkpoint: &File, volume: Option<&File>, scratch: &Path) -> Result<()> {
+/// Replaces a region's extents in the checkpoint and the volume with one fresh copy. Holes stay holes.
+fn defragment(region: &Region, checkpoint: &File, volume: Option<&File>, scratch: &Path) -> Result<()> {
     let (Some(first), Some(last)) = (region.first(), region.last()) else { return Ok(()) };
-    let (copy, mut bytes) = (tempfile::tempfile_in(scratch)?, vec![0; (last.end - first.start) as usize]);
+    let length = last.end - first.start;
+    let copy = tempfile::tempfile_in(scratch)?;
+    let mut bytes = vec![0; length as usize];
     checkpoint.read_exact_at(&mut bytes, first.start)?;
     for run in region.chunk_by(|one, next| one.end == next.start) {
-        let (start, end) = (run[0].start - first.start, run[run.len() - 1].end - first.start);
+        let start = run[0].start - first.start;
+        let end = run[run.len() - 1].end - first.start;
         copy.write_all_at(&bytes[start as usize..end as usize], start)?;
     }
-    // What takes the place of durable blocks must be durable.
+    // The copy replaces durable blocks, so it must be durable too.
     copy.sync_data()?;
     for file in volume.into_iter().chain([checkpoint]) {
-        // The kernel would read what it compares a page at a time, with the guest's writes held up.
+        // Fill the page cache first. Otherwise the kernel reads a page at a time to compare, while it blocks
+        // the guest's writes.
         file.read_exact_at(&mut bytes, first.start)?;
-        let (length, target) = (last.end - first.start, file.as_raw_fd().into());
-        let mut sharing =
-            Sharing { length, targets: 1, target, target_offset: first.start, ..Sharing::default() };
-        // SAFETY: `Sharing` has the layout that the request takes.
-        unsafe { ioctl(&copy, FIDEDUPERANGE, &raw mut sharing) }?;
+        let target = file.as_raw_fd().into();
+        let mut request =
+            DedupeRange { length, targets: 1, target, target_offset: first.start, ..DedupeRange::default() };
+        // SAFETY: `DedupeRange` has the layout that the request takes.
+        unsafe { ioctl(&copy, FIDEDUPERANGE, &raw mut request) }?;
     }
     Ok(())
 }
@@ -168,7 +195,7 @@ mod tests {
                 has_data.then_some(end - (blocks << 12)..end)
             };
             let extents: Region = pieces.iter().filter_map(extent).collect();
-            let (regions, count) = (worst(&extents), end.div_ceil(REGION_BYTES) as usize);
+            let (regions, count) = (most_fragmented(&extents), end.div_ceil(REGION_BYTES) as usize);
             let left = splits(&extents) - regions.iter().map(splits).sum::<usize>();
             prop_assert!(left <= SPLITS_LIMIT + 2 * count);
             prop_assert!(splits(&extents) > SPLITS_LIMIT || regions.is_empty());

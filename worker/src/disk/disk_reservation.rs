@@ -1,36 +1,45 @@
-//! Disk space that is promised to writes under way, so that several cannot count on the same.
+//! Reserves disk space for writes in progress, so that several writes cannot count on the same free space.
 
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 
 #[derive(Default)]
-pub struct Promises(watch::Sender<i64>);
+pub struct Reservations {
+    reserved_mib: watch::Sender<i64>,
+}
 
-/// Dropping it gives the space back.
-pub struct Promise<'a>(&'a Promises, i64);
+/// Dropping a reservation releases its space.
+pub struct Reservation<'a> {
+    reservations: &'a Reservations,
+    mib: i64,
+}
 
-impl Promises {
-    /// Waits only for as long as it is other promises that may be in the way.
-    pub async fn make(&self, mib: i64, spare_mib: impl Fn() -> i64) -> Result<Promise<'_>> {
-        let mut changes = self.0.subscribe();
+impl Reservations {
+    /// If the space is lacking, waits while other reservations exist, and then fails.
+    pub async fn reserve(&self, mib: i64, spare_mib: impl Fn() -> i64) -> Result<Reservation<'_>> {
+        let mut changes = self.reserved_mib.subscribe();
         loop {
-            let mut others = 0;
-            let fits = self.0.send_if_modified(|promised| {
-                others = *promised;
-                (others + mib <= spare_mib()).then(|| *promised += mib).is_some()
+            let mut reserved_by_others = 0;
+            let is_reserved = self.reserved_mib.send_if_modified(|reserved| {
+                reserved_by_others = *reserved;
+                let fits = reserved_by_others + mib <= spare_mib();
+                if fits {
+                    *reserved += mib;
+                }
+                fits
             });
-            if fits {
-                return Ok(Promise(self, mib));
+            if is_reserved {
+                return Ok(Reservation { reservations: self, mib });
             }
-            ensure!(others > 0, "the disk lacks {mib} MiB");
+            ensure!(reserved_by_others > 0, "the disk lacks {mib} MiB");
             changes.changed().await?;
         }
     }
 }
 
-impl Drop for Promise<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.0.0.send_modify(|promised| *promised -= self.1);
+        self.reservations.reserved_mib.send_modify(|reserved| *reserved -= self.mib);
     }
 }
 
@@ -45,10 +54,10 @@ mod tests {
 
     #[test]
     fn space_is_promised_once_and_refused_when_it_is_really_gone() {
-        let (promises, spare) = (Promises::default(), Cell::new(10));
-        let make = |mib| promises.make(mib, || spare.get());
-        let first = [4, 4].map(|mib| make(mib).now_or_never().unwrap().unwrap());
-        let (mut small, mut large) = (pin!(make(4)), pin!(make(7)));
+        let (reservations, spare) = (Reservations::default(), Cell::new(10));
+        let reserve = |mib| reservations.reserve(mib, || spare.get());
+        let first = [4, 4].map(|mib| reserve(mib).now_or_never().unwrap().unwrap());
+        let (mut small, mut large) = (pin!(reserve(4)), pin!(reserve(7)));
         assert!((&mut small).now_or_never().is_none() && (&mut large).now_or_never().is_none());
 
         spare.set(6);

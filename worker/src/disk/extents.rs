@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use berm_sandbox_os::sys::ioctl;
 use linux_raw_sys::ioctl::FS_IOC_FIEMAP;
 
-use crate::sys::sparse::data;
+use crate::sys::sparse::data_ranges;
 
 /// From `linux/fiemap.h`.
 const FLAG_SYNC: u32 = 0x1;
@@ -15,9 +15,11 @@ const EXTENT_LAST: u32 = 0x1;
 const EXTENT_UNWRITTEN: u32 = 0x800;
 const EXTENT_MERGED: u32 = 0x1000;
 const EXTENT_SHARED: u32 = 0x2000;
+/// Flags that say nothing about an extent's content.
 const EXTENT_HARMLESS: u32 = EXTENT_LAST | EXTENT_MERGED | EXTENT_SHARED;
 const BATCH: usize = 256;
 
+/// `struct fiemap_extent`.
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(C)]
 struct Extent {
@@ -26,66 +28,67 @@ struct Extent {
     length: u64,
     reserved: [u64; 2],
     flags: u32,
-    reserved_too: [u32; 3],
+    reserved_2: [u32; 3],
 }
 
+/// `struct fiemap`, with space for a batch of extents.
 #[repr(C)]
-struct Query {
+struct Fiemap {
     start: u64,
     length: u64,
     flags: u32,
-    mapped: u32,
-    room: u32,
+    mapped_extents: u32,
+    extent_count: u32,
     reserved: u32,
     extents: [Extent; BATCH],
 }
 
 /// The byte ranges outside which the files hold the same bytes, in order.
 pub fn unshared(old: &File, new: &File) -> Result<Vec<Range<u64>>> {
-    Ok(difference(&written(old)?, &written(new)?))
+    Ok(difference(&written_extents(old)?, &written_extents(new)?))
 }
 
 /// The byte ranges outside which both files are all zeroes.
 pub fn data_of_both(old: Option<&File>, new: &File) -> Result<Vec<Range<u64>>> {
-    Ok(old.into_iter().chain([new]).map(data).collect::<Result<Vec<_>, _>>()?.concat())
+    Ok(old.into_iter().chain([new]).map(data_ranges).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
-/// Where the file's blocks are.
+/// The byte ranges that the file's extents occupy on the device.
 pub fn on_device(file: &File) -> Result<Vec<Range<u64>>> {
-    Ok(map(file)?.iter().map(|extent| extent.physical..extent.physical + extent.length).collect())
+    Ok(all_extents(file)?.iter().map(|extent| extent.physical..extent.physical + extent.length).collect())
 }
 
 /// The byte ranges of the file's extents, in order.
 pub fn in_file(file: &File) -> Result<Vec<Range<u64>>> {
-    Ok(map(file)?.iter().map(|extent| extent.logical..extent.logical + extent.length).collect())
+    Ok(all_extents(file)?.iter().map(|extent| extent.logical..extent.logical + extent.length).collect())
 }
 
-/// Blocks that are only set aside read as zeroes, and a clone has a hole for them.
-fn written(file: &File) -> Result<Vec<Extent>> {
-    let mut extents = map(file)?;
+/// The extents without preallocated blocks, which read as zeroes and become holes in a clone.
+fn written_extents(file: &File) -> Result<Vec<Extent>> {
+    let mut extents = all_extents(file)?;
     extents.retain(|extent| extent.flags & !EXTENT_HARMLESS != EXTENT_UNWRITTEN);
     Ok(extents)
 }
 
-fn map(file: &File) -> Result<Vec<Extent>> {
+fn all_extents(file: &File) -> Result<Vec<Extent>> {
     let mut extents: Vec<Extent> = Vec::new();
     loop {
         let start = extents.last().map_or(0, |last| last.logical + last.length);
-        let mut query = Query {
+        let mut query = Fiemap {
             start,
             length: u64::MAX - start,
             flags: FLAG_SYNC,
-            mapped: 0,
-            room: BATCH as u32,
+            mapped_extents: 0,
+            extent_count: BATCH as u32,
             reserved: 0,
             extents: [Extent::default(); BATCH],
         };
-        // SAFETY: `Query` is a `struct fiemap`, followed by the `room` extents that it announces.
+        // SAFETY: `Fiemap` is a `struct fiemap`, followed by the `extent_count` extents that it declares.
         unsafe { ioctl(file, FS_IOC_FIEMAP, &raw mut query) }.context("map the volume's extents")?;
-        if query.mapped == 0 {
+        if query.mapped_extents == 0 {
             return Ok(extents);
         }
-        extents.extend(query.extents.iter().take(query.mapped as usize));
+        extents.extend(query.extents.iter().take(query.mapped_extents as usize));
     }
 }
 
@@ -96,18 +99,20 @@ fn difference(old: &[Extent], new: &[Extent]) -> Vec<Range<u64>> {
         let found = extents.get(extents.partition_point(|extent| extent.logical + extent.length <= offset));
         found.filter(|extent| extent.logical <= offset).copied()
     };
-    let plain = |extent: Extent| extent.flags & !EXTENT_HARMLESS == 0;
-    let shift = |extent: Extent| extent.physical.wrapping_sub(extent.logical);
+    let is_plain = |extent: Extent| extent.flags & !EXTENT_HARMLESS == 0;
+    let displacement = |extent: Extent| extent.physical.wrapping_sub(extent.logical);
 
     let mut edges: Vec<_> =
-        old.iter().chain(new).flat_map(|at| [at.logical, at.logical + at.length]).collect();
+        old.iter().chain(new).flat_map(|extent| [extent.logical, extent.logical + extent.length]).collect();
     edges.sort_unstable();
     edges.dedup();
     let pieces = edges.windows(2).map(|pair| pair[0]..pair[1]);
     pieces
         .filter(|piece| match (covering(old, piece.start), covering(new, piece.start)) {
             (None, None) => false,
-            (Some(old), Some(new)) => !(plain(old) && plain(new) && shift(old) == shift(new)),
+            (Some(old), Some(new)) => {
+                !(is_plain(old) && is_plain(new) && displacement(old) == displacement(new))
+            }
             _ => true,
         })
         .collect()

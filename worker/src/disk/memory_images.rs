@@ -1,8 +1,8 @@
-//! Memory images: the guests of hibernating sandboxes, each in a folder named like its volume.
+//! Memory images: the saved guests of hibernating sandboxes, each in a folder named like its volume.
 //!
-//! The driver's files are joined by `seal.json`, which names their platform. A digest covers them
-//! all and the volume's last change, and only the sandbox's row holds it. So an image is of use
-//! once, with the very volume that it left.
+//! Beside the driver's files is `seal.json`, which names the platform that made them. A digest covers all the
+//! files and the volume's modification time, and only the sandbox's row holds the digest. So an image can be
+//! loaded only once, and only with the unchanged volume that it was saved with.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -23,6 +23,7 @@ pub struct MemoryImage {
 }
 
 impl MemoryImage {
+    /// Creates an empty folder for the image, in place of any earlier image.
     pub fn begin(&self) -> Result<()> {
         self.remove();
         files::create_private_folder(&self.folder)
@@ -35,13 +36,16 @@ impl MemoryImage {
                 self.folder.join(SEAL),
                 json!({ "version": VERSION, "platform": platform }).to_string(),
             )?;
-            let others = [self.volume.clone(), self.folder.clone(), self.folder.with_file_name("")];
-            self.files()?.iter().chain(&others).try_for_each(|path| File::open(path)?.sync_all())?;
+            let volume_and_folders =
+                [self.volume.clone(), self.folder.clone(), self.folder.with_file_name("")];
+            for path in self.files()?.iter().chain(&volume_and_folders) {
+                File::open(path)?.sync_all()?;
+            }
             self.digest()
         })
     }
 
-    /// The error is fit for a client.
+    /// Checks that the image can be loaded. The error may be shown to a client.
     pub fn verify(&self, platform: &str, digest: &str) -> Result<()> {
         let seal = fs::read(self.folder.join(SEAL)).ok().context("it is missing")?;
         let seal: Value = serde_json::from_slice(&seal).ok().context("it is damaged")?;
@@ -69,7 +73,8 @@ impl MemoryImage {
     }
 
     fn digest(&self) -> Result<String> {
-        let (mut hasher, volume) = (blake3::Hasher::new(), fs::metadata(&self.volume)?);
+        let mut hasher = blake3::Hasher::new();
+        let volume = fs::metadata(&self.volume)?;
         let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         hasher.update(
             format!("{} {} {}\n", name(&self.volume), volume.mtime(), volume.mtime_nsec()).as_bytes(),
@@ -77,7 +82,7 @@ impl MemoryImage {
         for path in self.files()? {
             let file = File::open(&path)?;
             hasher.update(format!("{} {}\n", name(&path), file.metadata()?.len()).as_bytes());
-            sparse::each_filled_run(&file, |offset, bytes| {
+            sparse::for_each_nonzero_run(&file, |offset, bytes| {
                 hasher.update(&offset.to_le_bytes()).update(bytes);
                 Ok(())
             })?;

@@ -1,9 +1,10 @@
 //! Volumes on the worker's disk: `live/` has those in use, `cached/` clones of checkpoints, and
-//! `partial/` files that are not whole yet.
+//! `partial/` files that are still being written.
 
+mod build_scripts;
 pub mod cache;
-mod cached;
-mod claims;
+mod cache_locks;
+mod checkpoint_cache;
 mod compaction;
 mod disk_reservation;
 mod eviction;
@@ -11,7 +12,6 @@ mod extents;
 mod memory_images;
 mod patches;
 mod pool;
-mod recipes;
 mod volume_snapshot;
 
 use std::collections::HashSet;
@@ -30,9 +30,9 @@ use berm_types::sandboxes::Resources;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
-use self::claims::{Claim, Claims};
+use self::cache_locks::{CacheLock, CacheLocks};
 use self::compaction::{Compaction, Compactor};
-use self::disk_reservation::{Promise, Promises};
+use self::disk_reservation::{Reservation, Reservations};
 pub use self::memory_images::MemoryImage;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
@@ -43,33 +43,33 @@ use crate::sys::{files, programs};
 #[error("the volume is damaged")]
 pub struct VolumeDamaged;
 
+/// All volumes, memory images and cached checkpoints of one worker.
 pub struct Volumes {
     pool: Pool,
     reserve_mib: u64,
     memory_images: PathBuf,
-    promises: Promises,
-
-    claims: Claims,
+    reservations: Reservations,
+    cache_locks: CacheLocks,
     compactor: Compactor,
-    /// When the cached checkpoints are next to be measured.
-    recount_at: Mutex<Instant>,
+    /// The earliest time at which to measure the cached checkpoints again.
+    next_measurement: Mutex<Instant>,
 }
 
 /// A sandbox's volume.
 pub struct Volume {
     pub path: PathBuf,
     file: Arc<File>,
-    /// That of the last committed checkpoint.
+    /// The manifest of the last committed checkpoint.
     manifest: Option<String>,
-    /// The clone behind that manifest. Held open, so that eviction cannot take it.
+    /// The cached file of that checkpoint. Held open, so that it stays readable if evicted.
     base: Option<Base>,
     compaction: Compaction,
 }
 
 struct Base {
     file: Arc<File>,
-    /// Set if this volume's sandbox made the file.
-    claim: Option<Claim>,
+    /// Set if this volume's sandbox made the file, and so may be able to update it in place.
+    lock: Option<CacheLock>,
 }
 
 /// The size of the device that offers `disk_mib` to a sandbox: the journal, the reserve and
@@ -88,11 +88,12 @@ pub async fn format(volume: &NamedTempFile, bytes: u64) -> Result<()> {
     let mut mkfs = tokio::process::Command::new(find_mkfs()?);
     mkfs.args(["-q", "-m0", "-b4096", "-I256", "-i8192", "-Jsize=16", "-O^resize_inode"]);
     mkfs.arg("-Elazy_itable_init=1,lazy_journal_init=1,root_owner=0:0").arg(volume.path());
-    programs::output(&mut mkfs).await.map(drop)
+    programs::output(&mut mkfs).await?;
+    Ok(())
 }
 
-/// A volume belongs to one epoch, so none from an earlier placement is ever taken for current.
-fn name(sandbox: &SandboxId, epoch: i64) -> String {
+/// The name includes the epoch, so that a volume from an earlier placement is never mistaken for current.
+fn volume_name(sandbox: &SandboxId, epoch: i64) -> String {
     format!("{sandbox}-{epoch}")
 }
 
@@ -108,12 +109,12 @@ impl Volumes {
         files::create_private_folder(&memory_images)?;
         Ok(Self {
             compactor: Compactor::new(pool.root.join("partial")),
-            recount_at: Mutex::new(Instant::now()),
+            next_measurement: Mutex::new(Instant::now()),
             pool,
             reserve_mib,
             memory_images,
-            promises: Promises::default(),
-            claims: Claims::default(),
+            reservations: Reservations::default(),
+            cache_locks: CacheLocks::default(),
         })
     }
 
@@ -121,11 +122,11 @@ impl Volumes {
         self.pool.root.join("live")
     }
 
-    fn live(&self, sandbox: &SandboxId, epoch: i64) -> PathBuf {
-        self.live_folder().join(name(sandbox, epoch))
+    fn live_path(&self, sandbox: &SandboxId, epoch: i64) -> PathBuf {
+        self.live_folder().join(volume_name(sandbox, epoch))
     }
 
-    fn partial(&self) -> Result<NamedTempFile> {
+    fn partial_file(&self) -> Result<NamedTempFile> {
         Ok(NamedTempFile::new_in(self.scratch_folder())?)
     }
 
@@ -139,19 +140,20 @@ impl Volumes {
     }
 
     pub fn has(&self, sandbox: &SandboxId, epoch: i64) -> bool {
-        self.live(sandbox, epoch).exists()
+        self.live_path(sandbox, epoch).exists()
     }
 
     pub fn memory_image(&self, sandbox: &SandboxId, epoch: i64) -> MemoryImage {
         MemoryImage {
-            folder: self.memory_images.join(name(sandbox, epoch)),
-            volume: self.live(sandbox, epoch),
+            folder: self.memory_images.join(volume_name(sandbox, epoch)),
+            volume: self.live_path(sandbox, epoch),
         }
     }
 
-    /// Twice the guest's memory, because cloud-hypervisor writes all of it to a file that is then copied.
-    pub async fn room_for_memory_image(&self, resources: Resources) -> Result<Promise<'_>> {
-        self.promises.make(2 * i64::from(resources.memory_mib), || self.spare_mib()).await
+    /// Reserves twice the guest's memory, because cloud-hypervisor writes all of the memory to a file, which
+    /// is then copied.
+    pub async fn reserve_for_memory_image(&self, resources: Resources) -> Result<Reservation<'_>> {
+        self.reservations.reserve(2 * i64::from(resources.memory_mib), || self.spare_mib()).await
     }
 
     /// The free space beyond the reserve.
@@ -168,7 +170,7 @@ impl Volumes {
 
     pub fn remove(&self, sandbox: &SandboxId, epoch: i64) {
         self.memory_image(sandbox, epoch).remove();
-        block_in_place(|| fs::remove_file(self.live(sandbox, epoch)).ok());
+        block_in_place(|| fs::remove_file(self.live_path(sandbox, epoch)).ok());
     }
 
     /// Every live volume and memory image.
@@ -177,41 +179,42 @@ impl Volumes {
         Ok(entries.flatten().map(|entry| entry.path()).collect())
     }
 
-    /// `found` is from [`Self::list`], and `held` has each sandbox with its epoch.
+    /// Removes each path in `found`, from [`Self::list`], unless `held` has its sandbox and epoch.
     pub fn remove_unless_held<'a>(
         &self,
         found: Vec<PathBuf>,
         held: impl Iterator<Item = (&'a SandboxId, i64)>,
     ) {
-        let held: HashSet<_> = held.map(|(sandbox, epoch)| OsString::from(name(sandbox, epoch))).collect();
+        let held: HashSet<_> =
+            held.map(|(sandbox, epoch)| OsString::from(volume_name(sandbox, epoch))).collect();
         for stale in found.iter().filter(|path| path.file_name().is_some_and(|name| !held.contains(name))) {
             // The sandbox's own task may be removing it too.
             block_in_place(|| fs::remove_file(stale).or_else(|_| fs::remove_dir_all(stale)).ok());
         }
     }
 
-    /// The volume that this epoch has left on disk, else one made from the last checkpoint, else
-    /// an empty one. Those two take over a `stand_in`.
+    /// Returns the volume that this epoch has left on disk. Without one, clones the last checkpoint or else
+    /// an empty volume. The clone is made in `placeholder`, if given, which a spare guest already has open.
     pub async fn provide(
         &self,
         store: &Store,
         sandbox: &Sandbox,
-        stand_in: Option<NamedTempFile>,
+        placeholder: Option<NamedTempFile>,
     ) -> Result<Volume> {
         let base = match &sandbox.manifest {
             Some(manifest) => {
                 let file = self.fetch(AccountStore { store, account: &sandbox.account_id }, manifest).await?;
-                Some(Base { file, claim: None })
+                Some(Base { file, lock: None })
             }
             None => None,
         };
-        let path = self.live(&sandbox.id, sandbox.epoch);
+        let path = self.live_path(&sandbox.id, sandbox.epoch);
         if !path.exists() {
             let source = match &base {
                 Some(base) => base.file.clone(),
-                None => self.empty(device_bytes(sandbox.spec.resources.disk_mib)).await?,
+                None => self.empty_volume(device_bytes(sandbox.spec.resources.disk_mib)).await?,
             };
-            let clone = self.clone_of(&source, stand_in)?;
+            let clone = self.clone_of(&source, placeholder)?;
             block_in_place(|| files::publish(clone, &path))?;
         }
         Ok(Volume {
@@ -223,13 +226,14 @@ impl Volumes {
         })
     }
 
-    /// An empty volume that belongs to no sandbox.
-    pub async fn stand_in(&self, resources: Resources) -> Result<NamedTempFile> {
-        self.clone_of(&*self.empty(device_bytes(resources.disk_mib)).await?, None)
+    /// An empty volume for a spare guest, which has no sandbox yet.
+    pub async fn placeholder_volume(&self, resources: Resources) -> Result<NamedTempFile> {
+        let empty = self.empty_volume(device_bytes(resources.disk_mib)).await?;
+        self.clone_of(&empty, None)
     }
 
     fn clone_of(&self, source: &File, target: Option<NamedTempFile>) -> Result<NamedTempFile> {
-        let target = target.map_or_else(|| self.partial(), Ok)?;
+        let target = target.map_or_else(|| self.partial_file(), Ok)?;
         block_in_place(|| {
             target.as_file().set_len(0)?;
             pool::allocate_coarsely(target.as_file(), source.metadata()?.len());
@@ -245,10 +249,11 @@ impl Volume {
         self.manifest.as_deref()
     }
 
-    /// Unless `current` is the manifest that it is compared with, the next checkpoint stores it whole.
-    pub fn rebase(&mut self, current: Option<&str>) {
+    /// Forgets the base unless `current` is its manifest. The next checkpoint then stores the whole volume.
+    pub fn discard_base_unless(&mut self, current: Option<&str>) {
         if self.manifest() != current {
-            (self.manifest, self.base) = (None, None);
+            self.manifest = None;
+            self.base = None;
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Parts of a volume, cloned into a file that has holes elsewhere. They take time for their own
-//! extents only.
+//! Patches: sparse files that hold clones of some ranges of a volume. Making a patch takes time only for the
+//! extents in those ranges.
 
 use std::fs::File;
 use std::ops::Range;
@@ -14,16 +14,17 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use serde::{Deserialize, Serialize};
 
-/// So many fit into an extended attribute, also on btrfs.
-pub const MOST_RANGES: usize = 1000;
-/// Holds an [`Undo`], with postcard. The number is the format's version.
+/// The most ranges that fit into an extended attribute, even on btrfs.
+pub const MAX_RANGES: usize = 1000;
+/// The extended attribute that holds an [`Undo`], encoded with postcard. The number is the format's version.
 const UNDO_ATTRIBUTE: &str = "user.berm.undo.1";
 
-/// The whole chunks that `changed` touches, which must be in order.
-pub fn cover(changed: &[Range<u64>]) -> Vec<Range<u64>> {
+/// Widens the ranges to whole chunks, and merges neighbours. `changed` must be sorted.
+pub fn align_to_chunks(changed: &[Range<u64>]) -> Vec<Range<u64>> {
     let mut ranges: Vec<Range<u64>> = Vec::new();
     for range in changed {
-        let (start, end) = (range.start - range.start % CHUNK_BYTES, range.end.next_multiple_of(CHUNK_BYTES));
+        let start = range.start - range.start % CHUNK_BYTES;
+        let end = range.end.next_multiple_of(CHUNK_BYTES);
         match ranges.last_mut() {
             Some(last) if start <= last.end => last.end = end,
             _ => ranges.push(start..end),
@@ -35,7 +36,7 @@ pub fn cover(changed: &[Range<u64>]) -> Vec<Range<u64>> {
 /// Makes `target` equal to `source` within `ranges`, holes included.
 pub fn clone_ranges(source: &File, target: &File, ranges: &[Range<u64>]) -> Result<()> {
     target.set_len(source.metadata()?.len())?;
-    ranges.iter().try_for_each(|range| {
+    for range in ranges {
         let mut request = file_clone_range {
             src_fd: source.as_raw_fd().into(),
             src_offset: range.start,
@@ -43,14 +44,15 @@ pub fn clone_ranges(source: &File, target: &File, ranges: &[Range<u64>]) -> Resu
             dest_offset: range.start,
         };
         // SAFETY: FICLONERANGE reads a `struct file_clone_range`.
-        unsafe { ioctl(target, FICLONERANGE, &raw mut request) }.map(drop).context("clone part of the volume")
-    })
+        unsafe { ioctl(target, FICLONERANGE, &raw mut request) }.context("clone part of the volume")?;
+    }
+    Ok(())
 }
 
 /// Describes a patch that turns a later checkpoint back into the one before it.
 #[derive(Serialize, Deserialize)]
 pub struct Undo {
-    /// A manifest.
+    /// The manifest of the later checkpoint.
     pub later: String,
     pub ranges: Vec<Range<u64>>,
 }
@@ -60,7 +62,7 @@ impl Undo {
         Ok(fsetxattr(patch, UNDO_ATTRIBUTE, &postcard::to_stdvec(self)?, XattrFlags::empty())?)
     }
 
-    pub fn of(patch: &File) -> Result<Self> {
+    pub fn read_from(patch: &File) -> Result<Self> {
         let mut bytes = Vec::with_capacity(64 << 10);
         fgetxattr(patch, UNDO_ATTRIBUTE, spare_capacity(&mut bytes))?;
         Ok(postcard::from_bytes(&bytes)?)
@@ -91,7 +93,7 @@ mod tests {
             let changed: Vec<_> = pieces.iter().map(range).collect();
             let blocks = changed.iter().flat_map(|range| range.clone().step_by(4096));
             let touched: BTreeSet<_> = blocks.map(|offset| offset / CHUNK_BYTES * CHUNK_BYTES).collect();
-            let ranges = cover(&changed);
+            let ranges = align_to_chunks(&changed);
             prop_assert!(ranges.iter().all(|range| range.end % CHUNK_BYTES == 0));
             prop_assert!(ranges.into_iter().flat_map(|range| range.step_by(CHUNK_BYTES as usize)).eq(touched));
         }

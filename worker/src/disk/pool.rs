@@ -14,45 +14,44 @@ use rustix::mount::MountFlags;
 use tempfile::{NamedTempFile, tempfile_in};
 use tokio::process::Command;
 
-use crate::sys::loops::Loop;
+use crate::sys::loop_devices::LoopDevice;
 use crate::sys::mounts::{self, Mount};
 use crate::sys::{files, programs, sparse};
 
 const XFS_FILE: &str = "volumes.xfs";
-const MOST_PIECES: u64 = 4096;
+/// The number of allocation pieces that [`allocate_coarsely`] aims to stay under.
+const MAX_PIECES: u64 = 4096;
 
 pub struct Pool {
     pub root: PathBuf,
     /// Whether a clone shares its blocks with the original. If not, it is a sparse copy.
-    pub clones: bool,
+    pub can_reflink: bool,
     folder: PathBuf,
     _mount: Option<Mount>,
 }
 
 impl Pool {
-    /// Uses the folder's own filesystem if it can clone, else for root an XFS in a file.
+    /// Uses the folder's own filesystem if it can clone files. Otherwise a root worker mounts an XFS image
+    /// file.
     pub async fn open(folder: &Path) -> Result<Self> {
         let (root, xfs) = (folder.join("volumes"), folder.join(XFS_FILE));
-        // Volumes that are there already stay where they are, so that none is overlooked.
+        // Existing volumes stay where they are, because a mount would hide them.
         let in_place = root.join("live").exists() || can_clone(folder)? || !mounts::is_root();
-        let mount = match xfs.exists() || !in_place {
-            true => Some(mount_xfs(&xfs, &root).await?),
-            false => None,
-        };
+        let mount = if xfs.exists() || !in_place { Some(mount_xfs(&xfs, &root).await?) } else { None };
         files::create_private_folder(&root)?;
-        let clones = can_clone(&root)?;
-        if !clones {
+        let can_reflink = can_clone(&root)?;
+        if !can_reflink {
             tracing::info!("this filesystem cannot clone files, so checkpoints and forks make sparse copies");
         }
-        Ok(Self { root, clones, folder: folder.into(), _mount: mount })
+        Ok(Self { root, can_reflink, folder: folder.into(), _mount: mount })
     }
 
     pub fn clone_file(&self, source: &File, target: &File) -> Result<()> {
-        if self.clones {
+        if self.can_reflink {
             return Ok(ioctl_ficlone(target, source)?);
         }
         target.set_len(source.metadata()?.len())?;
-        sparse::each_filled_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
+        sparse::for_each_nonzero_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
     }
 
     pub fn free_mib(&self) -> u64 {
@@ -63,9 +62,9 @@ impl Pool {
         statvfs(&self.root).map_or(u64::MAX, |space| (space.f_blocks - space.f_bfree) * space.f_frsize)
     }
 
-    /// An XFS in a file shuts down if the disk under it takes no more. It has then lost writes, so
-    /// it is given up, which also makes room for the next.
-    pub fn require_sound(&self) -> Result<()> {
+    /// Fails if the filesystem has shut down, as an XFS image does when the disk under it is full. The image
+    /// has then lost writes, so it is deleted, which also frees space for a new image.
+    pub fn require_healthy(&self) -> Result<()> {
         let Err(error) = std::fs::metadata(&self.root) else { return Ok(()) };
         let free_mib = free_mib(&self.folder);
         std::fs::remove_file(self.folder.join(XFS_FILE)).ok();
@@ -76,12 +75,12 @@ impl Pool {
     }
 }
 
-/// Has XFS place the blocks of an empty file that is to have `bytes` in pieces of 1 to 8 MiB. A guest
-/// writes its files in no order, and each would else be an extent. XFS also sets a piece aside for some
-/// minutes for each write to a shared block, so they are no larger than they need be. Other filesystems
-/// refuse, which does no harm.
+/// Sets the XFS extent size hint of an empty file that will hold `bytes`, so that blocks are allocated in
+/// pieces of 1 to 8 MiB. A guest writes its files in no order, and without the hint each would be an extent.
+/// XFS also reserves a piece for some minutes after each write to a shared block, so pieces are no larger
+/// than necessary. Other filesystems refuse the hint, which does no harm.
 pub fn allocate_coarsely(file: &File, bytes: u64) {
-    let piece = (bytes / MOST_PIECES).next_power_of_two().clamp(1 << 20, 8 << 20) as u32;
+    let piece = (bytes / MAX_PIECES).next_power_of_two().clamp(1 << 20, 8 << 20) as u32;
     let mut attributes = fsxattr {
         fsx_xflags: 0,
         fsx_extsize: 0,
@@ -93,8 +92,8 @@ pub fn allocate_coarsely(file: &File, bytes: u64) {
     // SAFETY: both requests take a `struct fsxattr`.
     unsafe {
         if ioctl(file, FS_IOC_FSGETXATTR, &raw mut attributes).is_ok() {
-            (attributes.fsx_xflags, attributes.fsx_extsize) =
-                (attributes.fsx_xflags | FS_XFLAG_EXTSIZE, piece);
+            attributes.fsx_xflags |= FS_XFLAG_EXTSIZE;
+            attributes.fsx_extsize = piece;
             ioctl(file, FS_IOC_FSSETXATTR, &raw mut attributes).ok();
         }
     }
@@ -106,7 +105,7 @@ pub async fn check_cloning(folder: &Path) -> Result<String> {
     let trial =
         tempfile::tempdir_in(existing).with_context(|| format!("cannot write in {}", existing.display()))?;
     match Pool::open(trial.path()).await? {
-        Pool { clones: false, .. } => bail!("checkpoints and forks copy a volume's data, which is slow"),
+        Pool { can_reflink: false, .. } => bail!("checkpoints and forks copy a volume's data, which is slow"),
         Pool { _mount: None, .. } => Ok("the folder's filesystem clones files".into()),
         _ => Ok("volumes are cloned in a loop-mounted XFS file".into()),
     }
@@ -122,16 +121,18 @@ fn can_clone(folder: &Path) -> Result<bool> {
     Ok(ioctl_ficlone(tempfile_in(folder)?, source).is_ok())
 }
 
-/// The file is sparse and as large as the filesystem under it. Freed blocks go back to that.
+/// Mounts the XFS image, and first creates it if it is missing. The image is sparse and as large as the
+/// filesystem under it, and returns freed blocks to that filesystem.
 async fn mount_xfs(xfs: &Path, root: &Path) -> Result<Mount> {
     if !xfs.exists() {
         let folder = xfs.with_file_name("");
-        let (file, space) = (NamedTempFile::new_in(&folder)?, statvfs(&folder)?);
+        let file = NamedTempFile::new_in(&folder)?;
+        let space = statvfs(&folder)?;
         file.as_file().set_len((space.f_blocks * space.f_frsize).clamp(1 << 30, 8 << 40) & !4095)?;
         let mut mkfs = Command::new(programs::find("mkfs.xfs", "xfsprogs")?);
         programs::output(mkfs.args(["-q", "-mreflink=1", "-ssize=4096", "-lsize=64m"]).arg(file.path()))
             .await?;
         files::publish(file, xfs)?;
     }
-    Mount::device(&Loop::writable(xfs)?.path, root.into(), "xfs", MountFlags::NOATIME, c"discard")
+    Mount::device(&LoopDevice::writable(xfs)?.path, root.into(), "xfs", MountFlags::NOATIME, c"discard")
 }

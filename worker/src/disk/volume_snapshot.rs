@@ -1,7 +1,8 @@
-//! A checkpoint's way from the volume to the store and the cache.
+//! Takes a snapshot of a volume for a checkpoint, stores it and caches it.
 //!
-//! A clone takes time for each extent, so only what changed is cloned. Once that has committed, it
-//! is laid over the last checkpoint's file, and what it replaces is kept as that checkpoint.
+//! Cloning takes time for each extent, so only the changed ranges are cloned, as a patch. Once the checkpoint
+//! has committed, the patch is applied to the previous checkpoint's file. The blocks that the patch replaces
+//! are kept as an undo patch, from which the previous checkpoint can be rebuilt.
 
 use std::fs::{self, File};
 use std::ops::Range;
@@ -15,22 +16,27 @@ use tempfile::NamedTempFile;
 use tokio::sync::OwnedMutexGuard;
 use tokio::task::block_in_place;
 
-use super::cached::undo_path;
-use super::claims::Use;
-use super::patches::{self, MOST_RANGES, Undo};
+use super::cache_locks::Sharing;
+use super::checkpoint_cache::undo_path;
+use super::patches::{self, MAX_RANGES, Undo};
 use super::{Base, Volume, Volumes, extents};
 use crate::sys::files;
 
 /// The volume as it was at one instant.
 pub struct VolumeSnapshot {
     file: NamedTempFile,
+    /// The ranges that may differ from the last committed checkpoint.
     changed: Vec<Range<u64>>,
-    /// The parts that the file has, unless it has all.
+    /// The ranges that `file` holds if it is a patch. `None` if it is a clone of the whole volume.
     patch: Option<Vec<Range<u64>>>,
 }
 
-/// A still that is in the store. Until it is cached or dropped, a fork of it waits here.
-pub struct StoredSnapshot(VolumeSnapshot, OwnedMutexGuard<Use>);
+/// A snapshot that is in the store. It holds the lock on its cache file, so a fork of the checkpoint waits
+/// until the snapshot is cached or dropped.
+pub struct StoredSnapshot {
+    snapshot: VolumeSnapshot,
+    sharing: OwnedMutexGuard<Sharing>,
+}
 
 impl Volumes {
     /// The volume's filesystem must be frozen.
@@ -38,7 +44,7 @@ impl Volumes {
         volume.compaction.pause();
         let base = volume.base.as_ref().map(|base| &*base.file);
         block_in_place(|| {
-            let Some(base) = base.filter(|_| self.pool.clones) else {
+            let Some(base) = base.filter(|_| self.pool.can_reflink) else {
                 let file = self.clone_of(&volume.file, None)?;
                 let changed = match (base, volume.manifest()) {
                     (None, Some(_)) => Vec::from_iter(Some(0..file.as_file().metadata()?.len())),
@@ -47,8 +53,8 @@ impl Volumes {
                 return Ok(VolumeSnapshot { file, changed, patch: None });
             };
             let changed = extents::unshared(base, &volume.file)?;
-            let ranges = patches::cover(&changed);
-            if ranges.len() > MOST_RANGES {
+            let ranges = patches::align_to_chunks(&changed);
+            if ranges.len() > MAX_RANGES {
                 return Ok(VolumeSnapshot { file: self.clone_of(&volume.file, None)?, changed, patch: None });
             }
             Ok(VolumeSnapshot { file: self.patch_of(&volume.file, &ranges)?, changed, patch: Some(ranges) })
@@ -56,69 +62,75 @@ impl Volumes {
     }
 
     fn patch_of(&self, source: &File, ranges: &[Range<u64>]) -> Result<NamedTempFile> {
-        let patch = self.partial()?;
-        patches::clone_ranges(source, patch.as_file(), ranges).map(|()| patch)
+        let patch = self.partial_file()?;
+        patches::clone_ranges(source, patch.as_file(), ranges)?;
+        Ok(patch)
     }
 
-    /// Stores what differs between `still` and the last committed checkpoint.
+    /// Stores what differs between `snapshot` and the last committed checkpoint.
     pub async fn store(
         &self,
         account_store: AccountStore<'_>,
         volume: &Volume,
-        still: VolumeSnapshot,
+        snapshot: VolumeSnapshot,
     ) -> Result<(StoredVolume, StoredSnapshot)> {
-        volume.compaction.note_changes(still.changed.len());
-        let stored =
-            manifest::save(account_store, volume.manifest(), Arc::new(still.file.reopen()?), &still.changed)
-                .await?;
-        let usage = self.claims.on(&self.cached(account_store.account, &stored.manifest)).lock_owned().await;
-        Ok((stored, StoredSnapshot(still, usage)))
+        volume.compaction.note_changes(snapshot.changed.len());
+        let file = Arc::new(snapshot.file.reopen()?);
+        let stored = manifest::save(account_store, volume.manifest(), file, &snapshot.changed).await?;
+        let path = self.cached_path(account_store.account, &stored.manifest);
+        let sharing = self.cache_locks.for_path(&path).lock_owned().await;
+        Ok((stored, StoredSnapshot { snapshot, sharing }))
     }
 
-    /// Makes a still what the next checkpoint is compared with, once its row has committed. If that
-    /// fails, the next hashes the whole volume.
+    /// Makes a snapshot the base that the next checkpoint is compared with. Call once the checkpoint's row
+    /// has committed. After a failure here, the next checkpoint hashes the whole volume.
     pub fn advance(
         &self,
         account: &AccountId,
         volume: &mut Volume,
-        StoredSnapshot(still, usage): StoredSnapshot,
+        StoredSnapshot { snapshot, sharing }: StoredSnapshot,
         manifest: String,
     ) -> Result<()> {
-        let earlier = volume.manifest.replace(manifest.clone()).zip(volume.base.take());
+        let previous = volume.manifest.replace(manifest.clone()).zip(volume.base.take());
         block_in_place(|| {
-            let whole = match still.patch {
-                None => still.file,
+            let whole = match snapshot.patch {
+                None => snapshot.file,
                 Some(ranges) => {
-                    let (name, base) = earlier.context("the patch has no checkpoint under it")?;
+                    let (base_manifest, base) = previous.context("the patch has no checkpoint under it")?;
                     let undo = Undo { later: manifest.clone(), ranges };
-                    let whole = self.take_over(&base, &self.cached(account, &name), &undo)?;
-                    patches::clone_ranges(still.file.as_file(), whole.as_file(), &undo.ranges)?;
+                    let whole =
+                        self.writable_base(&base, &self.cached_path(account, &base_manifest), &undo)?;
+                    patches::clone_ranges(snapshot.file.as_file(), whole.as_file(), &undo.ranges)?;
                     whole
                 }
             };
-            let (path, file) = (self.cached(account, &manifest), Arc::new(whole.reopen()?));
-            if self.pool.clones {
-                let half_of_spare = self.spare_mib().unsigned_abs() << 19;
+            let path = self.cached_path(account, &manifest);
+            let file = Arc::new(whole.reopen()?);
+            if self.pool.can_reflink {
+                let half_of_spare = (self.spare_mib().unsigned_abs() << 20) / 2;
                 self.compactor.start(&mut volume.compaction, file.clone(), &volume.file, half_of_spare);
             }
-            volume.base = Some(Base { file, claim: Some(OwnedMutexGuard::mutex(&usage).clone()) });
+            volume.base = Some(Base { file, lock: Some(OwnedMutexGuard::mutex(&sharing).clone()) });
             files::publish(whole, &path)
         })
     }
 
-    /// A file that equals `base` and may be changed: its own, with `undo` left in its place, or a
-    /// clone if another has it or it was evicted. Only one who was lent it can make the same manifest, so
-    /// until then `path` names no other file.
-    fn take_over(&self, base: &Base, path: &Path, undo: &Undo) -> Result<NamedTempFile> {
-        let usage = base.claim.as_ref().and_then(|claim| claim.try_lock().ok());
-        let taken = self.partial()?.into_temp_path();
-        if usage.as_deref() != Some(&Use::OnlyByMaker) || fs::rename(path, &taken).is_err() {
+    /// Returns a file that equals `base` and may be changed. Normally this is the base's own file, and an
+    /// undo patch takes its place in the cache. If the base is shared or was evicted, this is a clone.
+    ///
+    /// Only a volume that shares the base can produce the same manifest, so while the base is unshared,
+    /// `path` names no other file.
+    fn writable_base(&self, base: &Base, path: &Path, undo: &Undo) -> Result<NamedTempFile> {
+        let sharing = base.lock.as_ref().and_then(|lock| lock.try_lock().ok());
+        let taken = self.partial_file()?.into_temp_path();
+        let is_exclusive = sharing.as_deref() == Some(&Sharing::Exclusive);
+        if !is_exclusive || fs::rename(path, &taken).is_err() {
             return self.clone_of(&base.file, None);
         }
         let patch = self.patch_of(&base.file, &undo.ranges)?;
         undo.attach_to(patch.as_file())?;
         files::publish(patch, &undo_path(path))?;
-        // No power cut may leave changed blocks under the old name.
+        // Make the rename durable first, so that a power cut cannot leave changed blocks under the old name.
         File::open(path.with_file_name("."))?.sync_all()?;
         Ok(NamedTempFile::from_parts(base.file.try_clone()?, taken))
     }

@@ -1,10 +1,10 @@
 //! Drivers: the ways to run a guest. Each gives the same agent an image, a volume and one byte
 //! stream.
 
-mod choice;
 mod console;
 mod container;
 mod microvm;
+mod selection;
 pub(crate) mod spares;
 
 use std::path::{Path, PathBuf};
@@ -20,21 +20,22 @@ use berm_types::sandboxes::Resources;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
-pub use self::choice::Choice;
 use self::console::Console;
 pub use self::container::check_host as check_containers;
 pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock, forget_passed_trials};
+pub use self::selection::Choice;
 
-/// What guests must have in common to share a boot snapshot.
+/// A guest's image and size. Guests with equal specs can share a boot snapshot.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Shape {
-    /// Named by its digest.
+pub(crate) struct GuestSpec {
+    /// The image's file, which is named by its digest.
     pub image: PathBuf,
     pub resources: Resources,
 }
 
-pub(crate) struct Plan<'a> {
-    pub shape: &'a Shape,
+/// Everything that a driver needs to launch one guest.
+pub(crate) struct LaunchConfig<'a> {
+    pub guest_spec: &'a GuestSpec,
     pub volume: &'a Path,
     pub sandbox: &'a Prepare,
 }
@@ -42,31 +43,32 @@ pub(crate) struct Plan<'a> {
 #[async_trait]
 pub(crate) trait Driver: Send + Sync {
     /// Starts a guest. The stream leads to its agent, which has greeted and awaits `Prepare`.
-    async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)>;
+    async fn launch(&self, config: &LaunchConfig<'_>) -> Result<(Box<dyn Machine>, UnixStream)>;
 
-    /// Makes later launches of this shape fast.
-    async fn warm_up(&self, _shape: &Shape) -> Result<()> {
+    /// Makes later launches with this spec fast.
+    async fn warm_up(&self, _guest_spec: &GuestSpec) -> Result<()> {
         Ok(())
     }
 
-    /// Forgets what [`Self::warm_up`] made, because a guest launched from it did not work.
-    fn cool_down(&self, _shape: &Shape) {}
+    /// Discards what [`Self::warm_up`] made, because a guest launched from it did not work.
+    fn discard_warm_up(&self, _guest_spec: &GuestSpec) {}
 
-    /// All that a memory image depends on, beside its sandbox. `None` if this driver makes none.
+    /// Identifies everything that a memory image depends on besides its sandbox, such as the VMM's version.
+    /// `None` if this driver makes no memory images.
     fn platform(&self) -> Option<&str> {
         None
     }
 
     /// Loads what [`Machine::save_memory`] wrote. The guest is suspended, and has not run.
-    async fn load(&self, _plan: &Plan<'_>, _memory: &Path) -> Result<Box<dyn Machine>> {
+    async fn load(&self, _config: &LaunchConfig<'_>, _memory: &Path) -> Result<Box<dyn Machine>> {
         bail!("this driver keeps no memory images")
     }
 }
 
-/// A guest. Dropping it ends the guest, and waits until it has let go of its volume.
+/// A guest's VM or container. Dropping it ends the guest, and waits until the volume is released.
 #[async_trait]
 pub(crate) trait Machine: Send + Sync {
-    /// Halts or resumes everything in the guest. Repeating it does no harm.
+    /// Halts or resumes everything in the guest. Idempotent.
     async fn set_suspended(&self, suspended: bool) -> Result<()>;
 
     /// A stream to the agent, which must be waiting for a worker.
@@ -80,12 +82,12 @@ pub(crate) trait Machine: Send + Sync {
     /// Lets the VMM finish its writes and exit by itself.
     async fn shut_down(&self) {}
 
-    /// The volume's filesystem, if it is the host that has it mounted.
+    /// The volume's filesystem, if the host has it mounted.
     fn filesystem(&self) -> Option<&Filesystem> {
         None
     }
 
-    /// The guest's interceptor, if it is the host that keeps it.
+    /// The guest's interceptor, if the worker runs it and not the agent.
     fn interceptor(&self) -> Option<Arc<Interceptor>> {
         None
     }
@@ -96,13 +98,14 @@ pub(crate) trait Machine: Send + Sync {
 
 /// How long a guest's memory may take to be written or read: 200 s or as long as a boot, and a second
 /// more for each 50 MiB.
-pub(crate) fn memory_limit(boot: Duration, resources: Resources) -> Duration {
+pub(crate) fn memory_image_timeout(boot: Duration, resources: Resources) -> Duration {
     Duration::from_secs(boot.as_secs().max(200) + u64::from(resources.memory_mib.unsigned_abs()) / 50)
 }
 
-/// Waits for the agent of a guest that runs, and exchanges greetings with it.
+/// Waits for the agent of a running guest, and exchanges greetings with it.
 pub(crate) async fn greet(machine: &dyn Machine) -> Result<UnixStream> {
-    let (mut stream, mut answer) = (machine.connect().await?, [0; GREETING.len()]);
+    let mut stream = machine.connect().await?;
+    let mut answer = [0; GREETING.len()];
     let answered = stream.write_all(GREETING).await.is_ok() && stream.read_exact(&mut answer).await.is_ok();
     ensure!(answered, "the guest ended before it had booted");
     ensure!(&answer == GREETING, "the guest speaks another protocol");
@@ -110,11 +113,11 @@ pub(crate) async fn greet(machine: &dyn Machine) -> Result<UnixStream> {
 }
 
 /// The worker's end of a connected pair of sockets.
-struct Line(std::os::unix::net::UnixStream);
+struct ChildSocket(std::os::unix::net::UnixStream);
 
-impl Line {
+impl ChildSocket {
     /// Also returns the end to hand to a child.
-    fn new() -> Result<(Self, std::os::fd::OwnedFd)> {
+    fn pair() -> Result<(Self, std::os::fd::OwnedFd)> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         Ok((Self(ours), theirs.into()))

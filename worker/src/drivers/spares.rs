@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::NamedTempFile;
 use tokio::sync::Notify;
 
-use super::{Machine, Shape};
+use super::{GuestSpec, Machine};
 use crate::agent::Agent;
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Spares {
 
 /// A guest whose agent awaits `Prepare`.
 pub struct Spare {
-    pub shape: Shape,
+    pub guest_spec: GuestSpec,
     pub machine: Box<dyn Machine>,
     pub agent: Agent,
     /// A running VMM cannot open files, so it already has this file open as its volume. The sandbox's
@@ -26,17 +26,17 @@ pub struct Spare {
 }
 
 impl Spares {
-    pub fn take(&self, shape: &Shape) -> Option<Spare> {
+    pub fn take(&self, guest_spec: &GuestSpec) -> Option<Spare> {
         self.requested.notify_one();
-        self.ready().extract_if(.., |spare| spare.shape == *shape).next()
+        self.ready().extract_if(.., |spare| spare.guest_spec == *guest_spec).next()
     }
 
     pub fn add(&self, spare: Spare) {
         self.ready().push(spare);
     }
 
-    pub fn count(&self, shape: &Shape) -> usize {
-        self.ready().iter().filter(|spare| spare.shape == *shape).count()
+    pub fn count(&self, guest_spec: &GuestSpec) -> usize {
+        self.ready().iter().filter(|spare| spare.guest_spec == *guest_spec).count()
     }
 
     /// Resolves once a start has asked for a spare, whether or not it got one.
@@ -44,9 +44,9 @@ impl Spares {
         self.requested.notified().await;
     }
 
-    pub fn end_those_without_image(&self, image: &Path) {
+    pub fn end_with_other_image(&self, image: &Path) {
         // Ending a guest blocks, so the spares are dropped after the lock is released.
-        let outdated: Vec<_> = self.ready().extract_if(.., |spare| spare.shape.image != image).collect();
+        let outdated: Vec<_> = self.ready().extract_if(.., |spare| spare.guest_spec.image != image).collect();
         drop(outdated);
     }
 

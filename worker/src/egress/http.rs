@@ -1,4 +1,4 @@
-//! Passes on a guest's HTTP requests one by one. Each must be for the host that was connected to.
+//! Forwards a guest's HTTP requests one by one. Each must name the host that the guest connected to.
 
 use std::convert::Infallible;
 use std::io;
@@ -28,11 +28,11 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::upstream::{dial, dial_proxy, login};
-use super::{Egress, Refused, Target, plain_name};
+use super::upstream::{dial, dial_proxy, proxy_authorization};
+use super::{Egress, Refused, Target, valid_domain};
 
-/// For the head of an answer. A client that has gone meanwhile is not noticed.
-const ANSWER_LIMIT: Duration = Duration::from_secs(1800);
+/// How long to wait for response headers. A client that leaves during the wait is not noticed.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Trusts the host's certificates, or those in `SSL_CERT_FILE`.
 pub(super) fn client_config() -> Result<ClientConfig> {
@@ -46,14 +46,21 @@ pub(super) fn client_config() -> Result<ClientConfig> {
     Ok(config.with_root_certificates(ROOTS.clone()).with_no_client_auth())
 }
 
+/// The upstream side of one guest connection.
 pub struct Origin {
     route: Route,
-    /// Whether it is spoken to in TLS, and gets the credentials.
+    /// Whether the origin is reached over TLS, and so gets the credentials.
     secure: bool,
     /// A connection that has not been used yet.
     dialled: Option<Box<dyn Duplex>>,
-    open: Option<(SendRequest<Incoming>, AbortOnDropHandle<()>)>,
+    open: Option<HttpConnection>,
+    /// Relays an upgraded connection, such as a WebSocket.
     tunnel: Option<BoxFuture<'static, ()>>,
+}
+
+struct HttpConnection {
+    sender: SendRequest<Incoming>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Origin {
@@ -65,10 +72,10 @@ impl Origin {
         Self { secure: true, dialled: Some(dialled), ..Self::plain(route) }
     }
 
-    async fn connect(&mut self, target: &Target) -> Result<(SendRequest<Incoming>, AbortOnDropHandle<()>)> {
+    async fn connect(&mut self, target: &Target) -> Result<HttpConnection> {
         let mut stream = match (self.dialled.take(), &self.route) {
             (Some(dialled), _) => dialled,
-            // Proxies tend to refuse a tunnel to this port.
+            // Proxies often refuse CONNECT to port 80, so plain requests go to the proxy itself.
             (_, Route::Proxy(proxy)) if !self.secure => dial_proxy(proxy).await?,
             (_, route) => dial(route, target).await?,
         };
@@ -76,16 +83,17 @@ impl Origin {
             let connector = TlsConnector::from(Arc::new(client_config()?));
             let (reader, writer) =
                 tokio::io::split(connector.connect(target.host.clone().try_into()?, stream).await?);
-            // Many servers close without TLS's own goodbye. A body with a length still shows a cut.
-            let goes_on = |read: &io::Result<_>| {
-                !read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
+            // Many servers close without a TLS close_notify. Truncation is still detected in a body with a
+            // length.
+            let is_abrupt_close = |read: &io::Result<_>| {
+                read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
             };
             let pieces = ReaderStream::with_capacity(reader, PIECE_BYTES)
-                .take_while(move |read| std::future::ready(goes_on(read)));
+                .take_while(move |read| std::future::ready(!is_abrupt_close(read)));
             stream = Box::new(tokio::io::join(StreamReader::new(pieces), writer));
         }
         let (sender, connection) = forwarding::connect(stream).await?;
-        Ok((sender, AbortOnDropHandle::new(tokio::spawn(connection))))
+        Ok(HttpConnection { sender, _task: AbortOnDropHandle::new(tokio::spawn(connection)) })
     }
 
     async fn exchange(
@@ -94,14 +102,14 @@ impl Origin {
         target: &Target,
         mut request: Request<Incoming>,
     ) -> Result<Response<Incoming>> {
-        ensure!(is_for(&request, target), Refused(Reason::NameMismatch));
+        ensure!(names_only_target(&request, target), Refused(Reason::NameMismatch));
         // The answer to TRACE would show the credentials.
         ensure!(![Method::CONNECT, Method::TRACE].contains(request.method()), Refused(Reason::Policy));
         if !request.headers().contains_key(HOST) {
             request.headers_mut().insert(HOST, target.to_string().try_into()?);
         }
         let mut open = self.open.take();
-        if let Some((sender, _)) = &mut open
+        if let Some(HttpConnection { sender, .. }) = &mut open
             && sender.ready().await.is_err()
         {
             open = None;
@@ -121,22 +129,23 @@ impl Origin {
                 .authority(&*target.host)
                 .path_and_query(path.clone())
                 .build()?;
-            request.headers_mut().extend(login(proxy));
+            request.headers_mut().extend(proxy_authorization(proxy));
         }
-        let forwarding = forwarding::forward(&mut self.open.insert(open).0, request);
+        let forwarding = forwarding::forward(&mut self.open.insert(open).sender, request);
         let (response, tunnel) =
-            tokio::time::timeout(ANSWER_LIMIT, forwarding).await.context("it did not answer")??;
+            tokio::time::timeout(RESPONSE_TIMEOUT, forwarding).await.context("it did not answer")??;
         self.tunnel = tunnel;
         Ok(response)
     }
 }
 
-fn is_for<B>(request: &Request<B>, target: &Target) -> bool {
+/// Whether every `Host` header, and the URI's authority, name the target.
+fn names_only_target<B>(request: &Request<B>, target: &Target) -> bool {
     let hosts = request.headers().get_all(HOST).iter().map(|host| Authority::try_from(host.as_bytes()).ok());
     hosts.chain(request.uri().authority().cloned().map(Some)).all(|named| {
         named.is_some_and(|named| {
             let is_same =
-                named.host() == target.host || plain_name(named.host()).as_ref() == Some(&target.host);
+                named.host() == target.host || valid_domain(named.host()).as_ref() == Some(&target.host);
             is_same
                 && !named.as_str().contains('@')
                 && named.port_u16().is_none_or(|port| port == target.port)
@@ -154,7 +163,7 @@ pub async fn serve(
     let answer = async |request| {
         let exchanged = origin.lock().await.exchange(egress, target, request).await;
         Ok::<_, Infallible>(exchanged.map_or_else(
-            |error| refusal(egress, target, &error).map(Either::Right),
+            |error| error_response(egress, target, &error).map(Either::Right),
             |response| response.map(Either::Left),
         ))
     };
@@ -167,8 +176,8 @@ pub async fn serve(
     Ok(())
 }
 
-fn refusal(egress: &Egress, target: &Target, error: &anyhow::Error) -> Response<Full<Bytes>> {
-    egress.explain(error, &target.to_string());
+fn error_response(egress: &Egress, target: &Target, error: &anyhow::Error) -> Response<Full<Bytes>> {
+    egress.report_error(error, &target.to_string());
     let mut response =
         Response::new(format!("berm did not pass this request to {target}: {error:#}\n").into());
     *response.status_mut() =
@@ -184,7 +193,7 @@ mod tests {
     fn every_name_in_a_request_must_be_the_targets() {
         let fits = |uri: &str, hosts: &[&str]| {
             let request = hosts.iter().fold(Request::get(uri), |request, host| request.header(HOST, *host));
-            is_for(&request.body(()).unwrap(), &Target { host: "a.example".into(), port: 443 })
+            names_only_target(&request.body(()).unwrap(), &Target { host: "a.example".into(), port: 443 })
         };
         assert!(
             fits("/", &["A.example."]) && fits("https://a.example/", &["a.example:443"]) && fits("/", &[])

@@ -1,5 +1,5 @@
-//! Grants or refuses what a guest wants of the network. Names are resolved here, and only those
-//! that its rules allow.
+//! The egress proxy: allows or refuses a guest's DNS lookups and connections. The worker resolves names
+//! itself, and only names that the sandbox's rules allow.
 
 mod certificate_authority;
 mod connection;
@@ -22,51 +22,54 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 
-pub use self::certificate_authority::Authority;
+pub use self::certificate_authority::CertificateAuthority;
 use crate::agent::Agent;
 
-/// Within this time a refusal is reported once, and at most so many different ones are.
+/// In each period, a refusal is reported once, and at most [`REPORT_LIMIT`] different refusals are reported.
 const REPORT_EVERY: Duration = Duration::from_secs(60);
 const REPORT_LIMIT: usize = 30;
 
-/// What ended a connection on purpose.
+/// The error of a lookup, connection or request that was refused on purpose.
 #[derive(Debug, thiserror::Error)]
 #[error("it was refused: {0}")]
 struct Refused(Reason);
 
-/// One sandbox's way out.
+/// A refusal to record in the sandbox's events.
+pub struct Refusal {
+    pub reason: Reason,
+    pub target: String,
+}
+
+/// The egress proxy of one sandbox.
 pub struct Egress {
     address_guard: Arc<AddressGuard>,
-    authority: Authority,
+    authority: CertificateAuthority,
     pub rules: watch::Sender<Rules>,
     lookups: Arc<Semaphore>,
-    reports: mpsc::Sender<(Reason, String)>,
+    reports: mpsc::Sender<Refusal>,
     reported: Mutex<HashMap<String, Instant>>,
 }
 
 impl Egress {
-    /// Also returns the refusals to record, each with its target.
+    /// Also returns the refusals, for the caller to record.
     pub fn new(
         address_guard: AddressGuard,
-        authority: Authority,
-    ) -> (Arc<Self>, mpsc::Receiver<(Reason, String)>) {
-        let ((reports, refusals), rules) = (mpsc::channel(REPORT_LIMIT), watch::Sender::new(Rules::closed()));
-        let lookups = Arc::new(Semaphore::new(upstream::LOOKUPS_AT_ONCE));
-        (
-            Arc::new(Self {
-                address_guard: address_guard.into(),
-                authority,
-                rules,
-                lookups,
-                reports,
-                reported: Mutex::default(),
-            }),
-            refusals,
-        )
+        authority: CertificateAuthority,
+    ) -> (Arc<Self>, mpsc::Receiver<Refusal>) {
+        let (reports, refusals) = mpsc::channel(REPORT_LIMIT);
+        let egress = Self {
+            address_guard: address_guard.into(),
+            authority,
+            rules: watch::Sender::new(Rules::closed()),
+            lookups: Arc::new(Semaphore::new(upstream::LOOKUPS_AT_ONCE)),
+            reports,
+            reported: Mutex::default(),
+        };
+        (Arc::new(egress), refusals)
     }
 
-    /// Takes wishes from the interceptor if the worker keeps that, and else from the agent, until the guest
-    /// ends. Dropping it ends every connection.
+    /// Serves network requests until the guest ends. They come from `interceptor` if the worker runs it, and
+    /// otherwise from the agent. Dropping the future closes every connection.
     pub async fn serve(
         self: Arc<Self>,
         interceptor: Option<Arc<Interceptor>>,
@@ -74,17 +77,17 @@ impl Egress {
     ) -> Result<()> {
         let mut tasks = JoinSet::new();
         loop {
-            let (wish, stream) = match &interceptor {
+            let (request, stream) = match &interceptor {
                 Some(interceptor) => interceptor.next().await,
                 None => agent.next_network_request().await?,
             };
             while tasks.try_join_next().is_some() {}
-            // An agent that keeps to its own limits never gets this far.
+            // Only an agent that ignores its own limits reaches this limit.
             if tasks.len() >= CONNECTION_LIMIT + LOOKUP_LIMIT {
                 self.report(Reason::ConnectionLimit, "a connection");
                 continue;
             }
-            match wish {
+            match request {
                 NetworkRequest::Lookup(name) => tasks.spawn(self.clone().look_up(name, stream)),
                 NetworkRequest::Connect { host, port } => {
                     tasks.spawn(self.clone().connect(host, port, stream))
@@ -97,37 +100,40 @@ impl Egress {
         }
     }
 
+    /// Writes one byte to `verdict` if the name is allowed and has a route, and nothing otherwise.
     async fn look_up(self: Arc<Self>, name: String, mut verdict: Box<dyn Duplex>) {
-        let Some(name) = plain_name(&name) else { return };
-        let judged = async {
+        let Some(name) = valid_domain(&name) else { return };
+        let routing = async {
             anyhow::ensure!(self.rules.borrow().allow(&name), Refused(Reason::Policy));
             self.route(&name).await
         };
-        match judged.await {
-            Ok(_) => drop(verdict.write_u8(1).await),
-            Err(error) => self.explain(&error, &name),
+        match routing.await {
+            Ok(_) => {
+                verdict.write_u8(1).await.ok();
+            }
+            Err(error) => self.report_error(&error, &name),
         }
         verdict.shutdown().await.ok();
     }
 
     async fn connect(self: Arc<Self>, host: String, port: u16, guest: Box<dyn Duplex>) {
-        let Some(host) = host.parse::<std::net::Ipv4Addr>().map(|_| host.clone()).ok().or(plain_name(&host))
-        else {
-            return;
-        };
+        let is_address = host.parse::<std::net::Ipv4Addr>().is_ok();
+        let host = if is_address { Some(host) } else { valid_domain(&host) };
+        let Some(host) = host else { return };
         metrics::counter!("berm_egress_connections_total").increment(1);
         let target = Target { host, port };
-        if let Err(error) = connection::carry(&self, &target, guest).await {
-            self.explain(&error, &target.to_string());
+        if let Err(error) = connection::proxy(&self, &target, guest).await {
+            self.report_error(&error, &target.to_string());
         }
     }
 
-    /// Resolves once `holds` does, now or after a change.
-    async fn until(&self, holds: impl Fn(&Rules) -> bool) {
-        self.rules.subscribe().wait_for(holds).await.ok();
+    /// Resolves once the rules meet `condition`, at once or after a change.
+    async fn until_rules(&self, condition: impl Fn(&Rules) -> bool) {
+        self.rules.subscribe().wait_for(condition).await.ok();
     }
 
-    fn explain(&self, error: &anyhow::Error, target: &str) {
+    /// Reports an error that is a refusal, and logs any other error.
+    fn report_error(&self, error: &anyhow::Error, target: &str) {
         match (error.downcast_ref(), error.downcast_ref()) {
             (Some(Refused(reason)), _) => self.report(*reason, target),
             (_, Some(NoRoute::Private)) => self.report(Reason::PrivateAddress, target),
@@ -137,12 +143,12 @@ impl Egress {
 
     fn report(&self, reason: Reason, target: &str) {
         metrics::counter!("berm_egress_refusals_total", "reason" => reason.as_str()).increment(1);
-        let (mut reported, refusal) =
-            (self.reported.lock().unwrap_or_else(PoisonError::into_inner), format!("{reason} {target}"));
+        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        let refusal = format!("{reason} {target}");
         reported.retain(|_, at| at.elapsed() < REPORT_EVERY);
         if reported.len() < REPORT_LIMIT && !reported.contains_key(&refusal) {
             reported.insert(refusal, Instant::now());
-            self.reports.try_send((reason, target.into())).ok();
+            self.reports.try_send(Refusal { reason, target: target.into() }).ok();
         }
     }
 }
@@ -159,7 +165,10 @@ impl std::fmt::Display for Target {
     }
 }
 
-/// What a guest calls a name is checked before it gets into a lookup, a request or an event.
-fn plain_name(text: &str) -> Option<String> {
-    Some(text).filter(|text| text.len() <= 255 && !text.contains('*')).and_then(normal_domain)
+/// Validates and normalizes a domain name from a guest, before it is used in a lookup, a request or an event.
+fn valid_domain(text: &str) -> Option<String> {
+    if text.len() > 255 || text.contains('*') {
+        return None;
+    }
+    normal_domain(text)
 }

@@ -1,4 +1,4 @@
-//! Reaching an origin, straight or through the operator's proxy.
+//! Connects to an origin, directly or through the operator's proxy.
 
 use std::io;
 use std::time::Duration;
@@ -22,18 +22,24 @@ use super::{Egress, Target};
 
 pub const LOOKUPS_AT_ONCE: usize = 8;
 /// Shorter than a guest's resolver waits for its answer.
-const LOOKUP_LIMIT: Duration = Duration::from_secs(4);
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ADDRESSES_TRIED: usize = 4;
 
 impl Egress {
+    /// Resolves `host`, and decides how to reach it.
     pub(super) async fn route(&self, host: &str) -> Result<Route> {
-        let place = timeout(CONNECT_LIMIT, self.lookups.clone().acquire_owned()).await??;
-        let (address_guard, host, (sender, route)) =
-            (self.address_guard.clone(), host.to_owned(), tokio::sync::oneshot::channel());
-        // A lookup cannot be cancelled, so slow ones must not take the threads that checkpoints need.
-        std::thread::Builder::new().spawn(move || drop((sender.send(address_guard.route(&host)), place)))?;
-        let limit = if self.address_guard.proxy.is_some() { LOOKUP_LIMIT } else { 3 * CONNECT_LIMIT };
+        let permit = timeout(CONNECT_TIMEOUT, self.lookups.clone().acquire_owned()).await??;
+        let address_guard = self.address_guard.clone();
+        let host = host.to_owned();
+        let (sender, route) = tokio::sync::oneshot::channel();
+        // A lookup cannot be cancelled, so it gets its own thread. Slow lookups must not fill the blocking
+        // pool, which checkpoints need.
+        std::thread::Builder::new().spawn(move || {
+            sender.send(address_guard.route(&host)).ok();
+            drop(permit);
+        })?;
+        let limit = if self.address_guard.proxy.is_some() { LOOKUP_TIMEOUT } else { 3 * CONNECT_TIMEOUT };
         Ok(match timeout(limit, route).await {
             Ok(route) => route??,
             Err(_) => self.address_guard.choose(Vec::new())?,
@@ -45,7 +51,7 @@ impl Egress {
 pub async fn dial(route: &Route, target: &Target) -> Result<Box<dyn Duplex>> {
     let addresses = match route {
         Route::Proxy(proxy) => {
-            return timeout(3 * CONNECT_LIMIT, tunnel(proxy, target))
+            return timeout(3 * CONNECT_TIMEOUT, tunnel(proxy, target))
                 .await
                 .context("the proxy did not answer")?;
         }
@@ -53,20 +59,21 @@ pub async fn dial(route: &Route, target: &Target) -> Result<Box<dyn Duplex>> {
     };
     let mut dialled = Err(anyhow!("it has no address"));
     for address in addresses.iter().take(ADDRESSES_TRIED) {
-        if dialled.is_err() {
-            dialled = open((*address, target.port)).await;
+        dialled = open((*address, target.port)).await;
+        if dialled.is_ok() {
+            break;
         }
     }
     dialled
 }
 
 async fn open(address: impl ToSocketAddrs) -> Result<Box<dyn Duplex>> {
-    let stream = timeout(CONNECT_LIMIT, connect(address)).await.context("it did not answer")??;
+    let stream = timeout(CONNECT_TIMEOUT, connect(address)).await.context("it did not answer")??;
     Ok(Box::new(Socket::new(stream, None)?))
 }
 
-/// Keepalives are on before the socket connects, which tells it from this worker's own connections to
-/// Postgres.
+/// Keepalives are turned on before the socket connects, which distinguishes it from this worker's connections
+/// to Postgres.
 async fn connect(host: impl ToSocketAddrs) -> io::Result<TcpStream> {
     let mut connected = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in lookup_host(host).await? {
@@ -86,14 +93,13 @@ pub async fn dial_proxy(proxy: &Url) -> Result<Box<dyn Duplex>> {
     open(address).await.context("the worker's proxy cannot be reached")
 }
 
-pub fn login(proxy: &Url) -> Option<(HeaderName, HeaderValue)> {
-    let pair = format!(
-        "{}:{}",
-        Some(proxy.username()).filter(|user| !user.is_empty())?,
-        proxy.password().unwrap_or_default()
-    );
+pub fn proxy_authorization(proxy: &Url) -> Option<(HeaderName, HeaderValue)> {
+    if proxy.username().is_empty() {
+        return None;
+    }
+    let credentials = format!("{}:{}", proxy.username(), proxy.password().unwrap_or_default());
     let encoded = base64::prelude::BASE64_STANDARD
-        .encode(percent_encoding::percent_decode_str(&pair).collect::<Vec<_>>());
+        .encode(percent_encoding::percent_decode_str(&credentials).collect::<Vec<_>>());
     Some((PROXY_AUTHORIZATION, format!("Basic {encoded}").try_into().ok()?))
 }
 
@@ -102,7 +108,7 @@ async fn tunnel(proxy: &Url, target: &Target) -> Result<Box<dyn Duplex>> {
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let mut request =
         Request::connect(target.to_string()).header(HOST, target.to_string()).body(Empty::<Bytes>::new())?;
-    request.headers_mut().extend(login(proxy));
+    request.headers_mut().extend(proxy_authorization(proxy));
     let response = sender.send_request(request).await?;
     ensure!(response.status().is_success(), "the worker's proxy answered {}", response.status());
     Ok(Box::new(TokioIo::new(hyper::upgrade::on(response).await?)))

@@ -38,7 +38,8 @@ fn step(name: &str, argument: &str, output_limit: usize) -> Exec {
         timeout: TIME_LIMIT,
         output_limit,
         use_reserve: name.starts_with("commit") || name == "reset",
-        // Landlock would keep a steward from seeing which files the user's processes have open.
+        // As `UserWithServerAccess`, Landlock would keep `unlock` from seeing which files the user's
+        // processes have open.
         role: if name == "unlock" { Role::User } else { Role::UserWithServerAccess },
         ..Exec::default()
     }

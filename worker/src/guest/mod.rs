@@ -93,6 +93,6 @@ impl Guest {
             block_in_place(|| filesystem.thaw())?;
             result
         };
-        self.agent.frozen(working).await
+        self.agent.while_frozen(working).await
     }
 }

@@ -17,10 +17,10 @@ pub struct SaveState {
 
 #[derive(Debug, Default, PartialEq)]
 enum LastCheckpoint {
-    /// It may lack some writes. Every guest starts like this.
+    /// The last checkpoint may lack some writes. Every guest starts like this.
     #[default]
     MayLackWrites,
-    /// It holds everything for as long as the state has this generation.
+    /// The last checkpoint holds everything for as long as the state has this generation.
     Complete { generation: u64 },
     /// The volume was frozen for a checkpoint, and that checkpoint may or may not have committed.
     Unconfirmed,

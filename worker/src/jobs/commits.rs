@@ -120,7 +120,7 @@ pub(super) async fn retry_from_backup<T, F: Future<Output = Result<T>>>(
     if let Ok(done) = catch_failure(code, step().await)? {
         return Ok(done);
     }
-    // An error of the second guest must not end this one, so it becomes a plain failure.
+    // An error of the second guest must not end the App's own guest, so it becomes a plain failure.
     let pack = pack_from_backup(cx, commit).await;
     let pack = pack.map_err(|error| {
         Failure::new(code, format!("The commit cannot be had from its backup: {error:#}"))

@@ -18,7 +18,7 @@ use berm_types::runs::{Diff, ExecStatus};
 
 use super::context::JobContext;
 use super::exec;
-use crate::agent::{Content, Report, content_from};
+use crate::agent::{Content, DiffReport, content_from};
 use crate::errors::catch_failure;
 use crate::guest::save_state::Writer;
 use crate::recorder::{Recorder, Uploader};
@@ -51,10 +51,10 @@ pub async fn run(
     let Inputs { exec, prompt, secrets } = load_inputs(cx, id, script).await?;
     let live = &cx.state.output;
     let mut recorder = new_recorder(cx, &secrets)?;
-    let _published = cx.host.rpc.publish_output(&cx.sandbox.id, id, recorder.tail()?);
-    *live.run.lock().await = Some(Uploader::new(&cx.sandbox.id, id, RecordKind::Output, recorder.tail()?));
+    let _published = cx.host.rpc.publish_output(&cx.sandbox.id, id, recorder.reader()?);
+    *live.run.lock().await = Some(Uploader::new(&cx.sandbox.id, id, RecordKind::Output, recorder.reader()?));
 
-    let diff_base = cx.guest.agent.rebase(cx.guest.machine.filesystem()).await;
+    let diff_base = cx.guest.agent.update_diff_base(cx.guest.machine.filesystem()).await;
     let diff_base = catch_failure(Code::DiffFailed, diff_base)?;
     let execute_and_diff = async {
         let execution = exec::execute(cx, job, exec, prompt, |piece| recorder.push(piece)).await?;
@@ -149,7 +149,7 @@ async fn store_output(cx: &JobContext<'_>, recorder: &Recorder, head: Output) ->
     if let Err(error) = uploader.catch_up(&cx.host.store).await {
         tracing::warn!("a Run's output was not stored: {error:#}");
     }
-    let is_complete = uploader.is_complete() && !recorder.is_cut();
+    let is_complete = uploader.is_complete() && !recorder.is_truncated();
     let is_at_limit = uploader.has_caught_up() && recorder.is_past_limit();
     let failure = Failure::new(Code::DiffFailed, "The whole output could not be stored.");
     let bytes = uploader.record.bytes.max(head.bytes.len() as i64);
@@ -165,7 +165,7 @@ async fn diff(cx: &JobContext<'_>, id: &RunId, secrets: &Secrets) -> Result<Chan
     // The agent masks the patch, because it must do that before it encodes binary files.
     let mut patch = new_recorder(cx, &Secrets::new())?;
     let filesystem = cx.guest.machine.filesystem();
-    let Report { diff, patch_error } =
+    let DiffReport { diff, patch_error } =
         cx.guest.agent.diff(filesystem, secrets.clone(), |piece| patch.push(piece)).await?;
 
     let stored = match patch_error {
@@ -191,8 +191,8 @@ async fn store_patch(cx: &JobContext<'_>, mut patch: Recorder, id: &RunId) -> Re
     if !head.truncated {
         return Ok(Record::in_row(head.bytes));
     }
-    ensure!(!patch.is_cut(), "the worker's disk is full, or the guest sent too much");
-    let mut uploader = Uploader::new(&cx.sandbox.id, id, RecordKind::Patch, patch.tail()?);
+    ensure!(!patch.is_truncated(), "the worker's disk is full, or the guest sent too much");
+    let mut uploader = Uploader::new(&cx.sandbox.id, id, RecordKind::Patch, patch.reader()?);
     uploader.catch_up(&cx.host.store).await?;
     Ok(uploader.record)
 }

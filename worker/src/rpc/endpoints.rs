@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use berm_types::id::{RunId, SandboxId};
 
 use super::guest_handle::GuestHandle;
-use crate::recorder::Tail;
+use crate::recorder::SpoolReader;
 
 #[derive(Default)]
 pub struct Endpoints(Mutex<Tables>);
@@ -15,7 +15,7 @@ pub struct Endpoints(Mutex<Tables>);
 struct Tables {
     /// Each call holds a clone of the `Arc` for as long as it uses the guest.
     guests: HashMap<SandboxId, Arc<GuestHandle>>,
-    outputs: HashMap<SandboxId, (RunId, Arc<Tail>)>,
+    outputs: HashMap<SandboxId, (RunId, Arc<SpoolReader>)>,
 }
 
 /// Removes a sandbox's entry from one table when it is dropped.
@@ -60,14 +60,19 @@ impl Endpoints {
         is_unused
     }
 
-    pub fn publish_output<'a>(&'a self, sandbox: &'a SandboxId, run: &RunId, tail: Tail) -> Registration<'a> {
-        self.tables().outputs.insert(sandbox.clone(), (run.clone(), Arc::new(tail)));
+    pub fn publish_output<'a>(
+        &'a self,
+        sandbox: &'a SandboxId,
+        run: &RunId,
+        spool: SpoolReader,
+    ) -> Registration<'a> {
+        self.tables().outputs.insert(sandbox.clone(), (run.clone(), Arc::new(spool)));
         Registration { endpoints: self, sandbox, remove: Self::withdraw_output }
     }
 
-    pub fn output(&self, sandbox: &SandboxId, run: &RunId) -> Option<Arc<Tail>> {
-        let (running, tail) = self.tables().outputs.get(sandbox).cloned()?;
-        (running == *run).then_some(tail)
+    pub fn output(&self, sandbox: &SandboxId, run: &RunId) -> Option<Arc<SpoolReader>> {
+        let (running, spool) = self.tables().outputs.get(sandbox).cloned()?;
+        (running == *run).then_some(spool)
     }
 
     fn withdraw_output(&self, sandbox: &SandboxId) {

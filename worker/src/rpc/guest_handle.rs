@@ -16,8 +16,8 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Afterwards, send};
-use crate::agent::Agent;
+use super::{ConnectionAction, send};
+use crate::agent::{Agent, NotListening};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::guest::git::Git;
@@ -63,15 +63,15 @@ impl GuestHandle {
         self.connections.available_permits() < INBOUND_LIMIT
     }
 
-    pub(super) async fn query_files(&self, query: Query, caller: &mut Channel) -> Result<Afterwards> {
+    pub(super) async fn query_files(&self, query: Query, caller: &mut Channel) -> Result<ConnectionAction> {
         let _slot = self.readers.acquire().await?;
         let mut replies = self.agent.query(query).await?;
         loop {
-            let reply = self.agent.next(&mut replies).await?;
+            let reply = self.agent.next_reply(&mut replies).await?;
             let is_last = !matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
             send(caller, reply).await?;
             if is_last {
-                return Ok(Afterwards::Reuse);
+                return Ok(ConnectionAction::Reuse);
             }
         }
     }
@@ -94,7 +94,7 @@ impl GuestHandle {
         }
     }
 
-    pub(super) async fn connect_to_server(&self, caller: &mut Channel) -> Result<Afterwards> {
+    pub(super) async fn connect_to_server(&self, caller: &mut Channel) -> Result<ConnectionAction> {
         let deadline = Instant::now() + CONNECT_LIMIT;
         let Ok(slot) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
             return refuse_as_crowded(caller, format!("The App has {INBOUND_LIMIT} connections open.")).await;
@@ -103,10 +103,12 @@ impl GuestHandle {
             match self.agent.connect().await? {
                 Ok(server) => break server,
                 // A dev server that runs without listening may be restarting itself.
-                Err(running) if running && Instant::now() < deadline => sleep(CONNECT_RETRY_EVERY).await,
-                Err(running) => {
+                Err(NotListening { server_is_running: true }) if Instant::now() < deadline => {
+                    sleep(CONNECT_RETRY_EVERY).await
+                }
+                Err(NotListening { server_is_running: running }) => {
                     send(caller, Reply::Server { running, output: Bytes::new() }).await?;
-                    return Ok(Afterwards::Close);
+                    return Ok(ConnectionAction::Close);
                 }
             }
         };
@@ -115,14 +117,14 @@ impl GuestHandle {
         let (mut caller, timed_out) = idle_timeout::watch(caller, IDLE_LIMIT);
         let relayed = tokio::select! {
             relayed = relay(&mut caller, &mut server) => relayed,
-            () = timed_out => return Ok(Afterwards::Close),
+            () = timed_out => return Ok(ConnectionAction::Close),
         };
         if relayed.is_ok() {
-            return Ok(Afterwards::Reuse);
+            return Ok(ConnectionAction::Reuse);
         }
         drop((slot, server));
         sleep(RESET_AFTER).await;
-        Ok(Afterwards::Close)
+        Ok(ConnectionAction::Close)
     }
 
     pub(super) async fn open_terminal(
@@ -130,7 +132,7 @@ impl GuestHandle {
         script: String,
         size: Size,
         caller: &mut Channel,
-    ) -> Result<Afterwards> {
+    ) -> Result<ConnectionAction> {
         let Ok(_slot) = self.terminals.try_acquire() else {
             return refuse_as_crowded(
                 caller,
@@ -146,17 +148,17 @@ impl GuestHandle {
 
         let exec = Exec { script, role: Role::Terminal, ..Exec::default() };
         let mut terminal = self.agent.terminal(exec, size).await?;
-        let first_reply = self.agent.next(&mut terminal).await?;
+        let first_reply = self.agent.next_reply(&mut terminal).await?;
         let is_open = first_reply == Reply::Ready;
         send(caller, first_reply).await?;
         if is_open {
             relay(caller, &mut terminal).await?;
         }
-        Ok(Afterwards::Close)
+        Ok(ConnectionAction::Close)
     }
 }
 
-async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<Afterwards> {
+async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
     send(caller, Reply::Refused(Refusal::TooManyConnections.because(message))).await?;
-    Ok(Afterwards::Close)
+    Ok(ConnectionAction::Close)
 }

@@ -19,9 +19,9 @@ pub use self::server::serve;
 /// A client that reads nothing for this long is dropped, so that it cannot keep a sandbox awake.
 const SEND_LIMIT: Duration = Duration::from_secs(60);
 
-/// What becomes of a call's connection.
+/// What to do with a connection once its call has been answered.
 #[derive(PartialEq)]
-enum Afterwards {
+enum ConnectionAction {
     /// The call has had its last reply, and the connection can carry another call.
     Reuse,
     /// Closing the connection tells the API that the call was cut short.

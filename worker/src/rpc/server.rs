@@ -14,8 +14,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::endpoints::Endpoints;
-use super::{Afterwards, send};
-use crate::recorder::Tail;
+use super::{ConnectionAction, send};
+use crate::recorder::SpoolReader;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY_AFTER: Duration = Duration::from_millis(100);
@@ -47,7 +47,7 @@ async fn serve_connection(
     metrics::counter!("berm_rpc_connections_total").increment(1);
     loop {
         let call = next_call(&mut channel).await?;
-        if answer(&endpoints, &key, call, &mut channel).await? == Afterwards::Close {
+        if answer(&endpoints, &key, call, &mut channel).await? == ConnectionAction::Close {
             return Ok(());
         }
         timeout(super::SEND_LIMIT, channel.finish_exchange()).await??;
@@ -60,7 +60,7 @@ async fn answer(
     key: &MasterKey,
     call: Call,
     channel: &mut Channel,
-) -> Result<Afterwards> {
+) -> Result<ConnectionAction> {
     let guest = || endpoints.guest(&call.sandbox).context("the sandbox is not running here");
     match call.operation {
         Operation::Files(query) => guest()?.query_files(query, channel).await,
@@ -73,26 +73,26 @@ async fn answer(
             for reply in replies? {
                 send(channel, reply).await?;
             }
-            Ok(Afterwards::Reuse)
+            Ok(ConnectionAction::Reuse)
         }
         Operation::Output { run, offset, follow } => {
-            let tail = endpoints.output(&call.sandbox, &run).context("the Run is not running here")?;
-            send_output(&tail, offset, follow, channel).await
+            let spool = endpoints.output(&call.sandbox, &run).context("the Run is not running here")?;
+            send_output(&spool, offset, follow, channel).await
         }
     }
 }
 
 async fn send_output(
-    tail: &Tail,
+    spool: &SpoolReader,
     mut offset: u64,
     follow: bool,
     channel: &mut Channel,
-) -> Result<Afterwards> {
-    let mut progress = tail.progress.clone();
+) -> Result<ConnectionAction> {
+    let mut progress = spool.progress.clone();
     loop {
         let end = progress.borrow_and_update().bytes;
         while offset < end {
-            let piece = tail.read(offset..end.min(offset + PIECE_BYTES as u64))?;
+            let piece = spool.read(offset..end.min(offset + PIECE_BYTES as u64))?;
             offset += piece.len() as u64;
             send(channel, Reply::Output(piece.into())).await?;
         }
@@ -102,9 +102,9 @@ async fn send_output(
         tokio::select! {
             changed = progress.changed() => if changed.is_err() { break },
             // The API sends nothing during this call, so whatever arrives means that it has hung up.
-            _ = channel.receive::<()>() => return Ok(Afterwards::Close),
+            _ = channel.receive::<()>() => return Ok(ConnectionAction::Close),
         }
     }
     send(channel, Reply::Done).await?;
-    Ok(Afterwards::Reuse)
+    Ok(ConnectionAction::Reuse)
 }

@@ -96,7 +96,7 @@ async fn wake(supervisor: &Supervisor<'_>, sandbox: &Sandbox, digest: &str, reas
     }
     let disks = match supervisor.launcher.fetch_disks(sandbox).await {
         Ok(disks) => disks,
-        // A store that is away fails the waiting jobs, and the memory image stays for later ones.
+        // An unreachable store fails the waiting jobs, and the memory image stays for later jobs.
         Err(error) => {
             let failure = stopped::report_start_failure(error);
             fenced!(supervisor.db, |db, sandbox| stopped::fail_waiting_jobs(db, sandbox, &failure).await?)?;

@@ -29,7 +29,7 @@ use tokio::sync::watch;
 
 use self::lanes::Lanes;
 use self::network::Network;
-use crate::egress::{Authority, Egress};
+use crate::egress::{CertificateAuthority, Egress};
 use crate::errors::is_fenced;
 use crate::fenced_db::{FencedDb, wait_if_transient};
 use crate::guest::Guest;
@@ -43,7 +43,7 @@ struct Supervisor<'a> {
     db: FencedDb,
     /// The row as it was when this worker took the sandbox.
     sandbox: Sandbox,
-    /// Changes whenever the sandbox's rows may have news.
+    /// Signals whenever the sandbox's rows may have changed.
     wakeups: watch::Receiver<()>,
     launcher: Launcher<'a>,
     network: Network<'a>,
@@ -88,7 +88,7 @@ pub async fn supervise(host: &Host, id: &SandboxId, wakeups: &watch::Receiver<()
         epoch: sandbox.epoch,
         home: host.home.clone(),
     };
-    let authority = Authority::of(&sandbox.account_id, &host.key)?;
+    let authority = CertificateAuthority::of(&sandbox.account_id, &host.key)?;
     let certificate = (sandbox.spec.profile == Profile::Environment).then(|| authority.certificate());
     let (egress, refusals) = Egress::new(host.settings.address_guard(), authority);
     let supervisor = Supervisor {
@@ -103,7 +103,8 @@ pub async fn supervise(host: &Host, id: &SandboxId, wakeups: &watch::Receiver<()
     };
 
     let result = tokio::select! {
-        // The watcher goes first, so that it sees an idle guest before the same wake-up makes that busy.
+        // The watcher is polled first, so that it sees an idle guest before the same wake-up makes the guest
+        // busy.
         biased;
         error = supervisor.watch_for_urgent_requests() => Err(error),
         Err(error) = network::record_refusals(&supervisor.db, refusals) => Err(error),

@@ -27,8 +27,8 @@ pub(super) async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(San
         let queue = jobs::queue(db, &sandbox.id).await?;
         let Some(next) = order::first(&queue) else { return Ok((sandbox, Need::Nothing)) };
         let guest = Need::Guest(if next.ahead { Reason::Recovery } else { Reason::Request });
-        // A job that writes stays `queued` until there is a guest, so that it survives a failed
-        // worker. One that may have to wait for room does too, so that it can still be ended.
+        // A job that writes stays `queued` until there is a guest, so that it survives a failed worker. So
+        // does a job that may have to wait for capacity, so that it can still be ended.
         let may_need_none = matches!(
             next.kind,
             JobKind::Stop | JobKind::Pause | JobKind::Fork | JobKind::Checkpoint | JobKind::Rollback

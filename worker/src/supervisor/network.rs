@@ -9,11 +9,10 @@ use berm_core::db::master_key::MasterKey;
 use berm_core::engine::events;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::environments::network_rules::Rules;
-use berm_types::events::Reason;
 use sqlx::PgConnection;
 use tokio::sync::mpsc;
 
-use crate::egress::Egress;
+use crate::egress::{Egress, Refusal};
 use crate::fenced_db::FencedDb;
 
 pub struct Network<'a> {
@@ -40,9 +39,9 @@ impl<'a> Network<'a> {
 /// Records each refused connection as an event of the sandbox.
 pub async fn record_refusals(
     fenced_db: &FencedDb,
-    mut refusals: mpsc::Receiver<(Reason, String)>,
+    mut refusals: mpsc::Receiver<Refusal>,
 ) -> Result<Infallible> {
-    while let Some((reason, target)) = refusals.recv().await {
+    while let Some(Refusal { reason, target }) = refusals.recv().await {
         fenced!(fenced_db, |db, sandbox| events::record_refusal(db, &sandbox.id, reason, &target).await?)?;
     }
     std::future::pending().await

@@ -17,7 +17,7 @@ pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
         return Ok(Phase::Hibernated);
     }
     // The worker's driver was changed. A MicroVM's volume must never be mounted on the host.
-    if sandbox.spec.isolation != host.choice.isolation() {
+    if sandbox.spec.isolation != host.driver_choice.isolation() {
         fenced!(supervisor.db, |db, sandbox| {
             recovery::recover(db, sandbox, Reason::WorkerRestarted, Remains::Checkpoint).await?
         })?;
@@ -36,7 +36,7 @@ pub(super) async fn after_lost_guest(
     error: anyhow::Error,
 ) -> Result<Phase> {
     let host = supervisor.host;
-    let last_words = guest.machine.console().last_words().await;
+    let last_words = guest.machine.console().failure_summary().await;
     drop(guest);
     supervisor.job_state.output.save_run_of_lost_guest(&host.store, &supervisor.db).await?;
     if host.shutdown.is_cancelled() {

@@ -1,4 +1,4 @@
-//! Private folders, locks, and files that appear whole.
+//! Private folders, file locks and atomic writes.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
@@ -8,10 +8,15 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail};
 use tempfile::NamedTempFile;
 
-/// berm's folder under `system` for root, else under the user's XDG folder.
+/// berm's folder under `system` for root. For other users, it is under the XDG folder that `variable` names,
+/// or else under `in_home` in the home folder.
 pub fn default_folder(system: &str, variable: &str, in_home: &str) -> PathBuf {
-    let own = || std::env::var_os(variable).map(PathBuf::from).or(Some(std::env::home_dir()?.join(in_home)));
-    own().filter(|_| !super::mounts::is_root()).unwrap_or(system.into()).join("berm")
+    let in_home = || Some(std::env::home_dir()?.join(in_home));
+    let user_folder = std::env::var_os(variable).map(PathBuf::from).or_else(in_home);
+    match user_folder {
+        Some(folder) if !super::mounts::is_root() => folder.join("berm"),
+        _ => Path::new(system).join("berm"),
+    }
 }
 
 pub fn create_private_folder(folder: &Path) -> Result<()> {
@@ -19,7 +24,7 @@ pub fn create_private_folder(folder: &Path) -> Result<()> {
     created.with_context(|| format!("cannot create the folder {}", folder.display()))
 }
 
-/// Creates `folder`, and keeps other processes out of it for as long as the result lives.
+/// Creates `folder`, and locks it against other processes until the returned file is dropped.
 pub fn claim_folder(folder: &Path, claimant: &str) -> Result<File> {
     create_private_folder(folder)?;
     let lock =
@@ -33,7 +38,7 @@ pub fn claim_folder(folder: &Path, claimant: &str) -> Result<File> {
     }
 }
 
-/// Waits for the sole right, among all processes, to make `path`.
+/// Waits for an exclusive lock, across processes, on creating `path`.
 pub async fn lock(path: &Path) -> Result<File> {
     let lock = File::create(path.with_added_extension("lock"))?;
     loop {
@@ -45,7 +50,7 @@ pub async fn lock(path: &Path) -> Result<File> {
     }
 }
 
-/// Gives a file its name once its content is on disk.
+/// Syncs a temporary file, then renames it to `path`.
 pub fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
@@ -57,6 +62,7 @@ pub fn touch(file: &File) {
     file.set_modified(SystemTime::now()).ok();
 }
 
+/// A folder's entries, most recently modified first.
 pub fn newest_first(folder: &Path) -> Result<Vec<PathBuf>> {
     let dated = |entry: fs::DirEntry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()));
     let mut entries: Vec<_> = fs::read_dir(folder)?.flatten().filter_map(dated).collect();

@@ -1,4 +1,4 @@
-//! Mounts. They are made in a namespace of the process's own, so none outlives it.
+//! Mounts. They are made in a private mount namespace, so none outlives the process.
 
 use std::ffi::CStr;
 use std::fs;
@@ -30,13 +30,14 @@ pub fn make_private() -> Result<()> {
     Ok(())
 }
 
-/// VMMs run as users of their own. Only this namespace sees the change.
+/// Each VMM runs as its own user, so a world-writable device node is mounted over `/dev/kvm`. Only this mount
+/// namespace sees the change.
 fn open_kvm_to_all() -> Result<()> {
     if let Ok(kvm) = rustix::fs::stat("/dev/kvm") {
-        let twin = Path::new(PRIVATE_DIR).join("kvm");
-        rustix::fs::mknodat(CWD, &twin, FileType::CharacterDevice, Mode::empty(), kvm.st_rdev)?;
-        rustix::fs::chmod(&twin, Mode::from(0o666))?;
-        rustix::mount::mount_bind(twin, "/dev/kvm")?;
+        let node = Path::new(PRIVATE_DIR).join("kvm");
+        rustix::fs::mknodat(CWD, &node, FileType::CharacterDevice, Mode::empty(), kvm.st_rdev)?;
+        rustix::fs::chmod(&node, Mode::from(0o666))?;
+        rustix::mount::mount_bind(node, "/dev/kvm")?;
     }
     Ok(())
 }

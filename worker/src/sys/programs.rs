@@ -16,6 +16,7 @@ pub fn locate(program: &str) -> Option<PathBuf> {
     folders.map(|folder| folder.join(program)).find(|candidate| candidate.is_file())
 }
 
+/// As [`locate`], with an error that names the package to install.
 pub fn find(program: &str, package: &str) -> Result<PathBuf> {
     locate(program)
         .with_context(|| format!("{program} is not installed; install the package {package}, or run ops/up"))
@@ -32,23 +33,30 @@ pub async fn output(command: &mut tokio::process::Command) -> Result<String> {
 
 /// Starts a child that gets `signal` when this process dies, and no signals from the terminal.
 pub fn spawn_tied(mut command: Command, signal: Signal) -> io::Result<Child> {
-    type Order = (Command, mpsc::Sender<io::Result<Child>>);
-    // The kernel ties the signal to the thread that forked, and tokio's threads come and go.
-    static PARENT_THREAD: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
-        let (orders, incoming) = mpsc::channel::<Order>();
+    struct SpawnRequest {
+        command: Command,
+        reply: mpsc::Sender<io::Result<Child>>,
+    }
+    // The kernel sends the signal when the forking thread ends, and tokio's threads come and go. So one
+    // permanent thread spawns every child.
+    static PARENT_THREAD: LazyLock<mpsc::Sender<SpawnRequest>> = LazyLock::new(|| {
+        let (sender, requests) = mpsc::channel();
         std::thread::spawn(|| {
-            incoming.into_iter().for_each(|(mut command, child)| drop(child.send(command.spawn())))
+            for SpawnRequest { mut command, reply } in requests {
+                reply.send(command.spawn()).ok();
+            }
         });
-        orders
+        sender
     });
     let parent = getpid();
-    let tie = move || {
+    let set_death_signal = move || {
         set_parent_process_death_signal(Some(signal))?;
+        // The parent may have died before the signal was set.
         if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
     };
     // SAFETY: the closure makes only system calls, and allocates nothing.
-    unsafe { command.process_group(0).pre_exec(tie) };
+    unsafe { command.process_group(0).pre_exec(set_death_signal) };
     let (sender, child) = mpsc::channel();
-    PARENT_THREAD.send((command, sender)).ok();
+    PARENT_THREAD.send(SpawnRequest { command, reply: sender }).ok();
     child.recv().map_err(io::Error::other)?
 }

@@ -8,11 +8,11 @@ use anyhow::Result;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-const PAGE: usize = 4096;
-const BUFFER: usize = 1 << 20;
+const PAGE_BYTES: usize = 4096;
+const BUFFER_BYTES: usize = 1 << 20;
 
-/// All of a file but its holes.
-pub fn data(file: &File) -> Result<Vec<Range<u64>>> {
+/// The byte ranges of a file that are not holes.
+pub fn data_ranges(file: &File) -> Result<Vec<Range<u64>>> {
     let mut ranges: Vec<Range<u64>> = Vec::new();
     loop {
         match seek(file, SeekFrom::Data(ranges.last().map_or(0, |range| range.end))) {
@@ -25,21 +25,28 @@ pub fn data(file: &File) -> Result<Vec<Range<u64>>> {
 
 /// Calls `visit` with the offset and bytes of each run of pages that are not all zeroes. The runs
 /// depend on the file's content alone, and not on where its holes are.
-pub fn each_filled_run(file: &File, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-    let (length, mut buffer) = (file.metadata()?.len(), vec![0; BUFFER]);
-    let covering = |range: Range<u64>| range.start / BUFFER as u64..range.end.div_ceil(BUFFER as u64);
-    let mut pieces: Vec<_> = data(file)?.into_iter().flat_map(covering).collect();
+pub fn for_each_nonzero_run(file: &File, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+    let length = file.metadata()?.len();
+    let mut buffer = vec![0; BUFFER_BYTES];
+    let covering =
+        |range: Range<u64>| range.start / BUFFER_BYTES as u64..range.end.div_ceil(BUFFER_BYTES as u64);
+    let mut pieces: Vec<_> = data_ranges(file)?.into_iter().flat_map(covering).collect();
     pieces.dedup();
-    for mut offset in pieces.into_iter().map(|piece| piece * BUFFER as u64) {
-        let mut rest = &mut buffer[..length.saturating_sub(offset).min(BUFFER as u64) as usize];
+    for mut offset in pieces.into_iter().map(|piece| piece * BUFFER_BYTES as u64) {
+        let mut rest = &mut buffer[..length.saturating_sub(offset).min(BUFFER_BYTES as u64) as usize];
         file.read_exact_at(rest, offset)?;
-        let is_filled = |page: &[u8]| ![0; PAGE].starts_with(page);
-        while let Some(filled) = rest.chunks(PAGE).next().map(is_filled) {
-            let bytes = rest.chunks(PAGE).take_while(|page| is_filled(page) == filled).map(<[u8]>::len).sum();
-            if filled {
+        let is_nonzero = |page: &[u8]| ![0; PAGE_BYTES].starts_with(page);
+        while let Some(run_is_nonzero) = rest.chunks(PAGE_BYTES).next().map(is_nonzero) {
+            let bytes = rest
+                .chunks(PAGE_BYTES)
+                .take_while(|page| is_nonzero(page) == run_is_nonzero)
+                .map(<[u8]>::len)
+                .sum();
+            if run_is_nonzero {
                 visit(offset, &rest[..bytes])?;
             }
-            (offset, rest) = (offset + bytes as u64, &mut rest[bytes..]);
+            offset += bytes as u64;
+            rest = &mut rest[bytes..];
         }
     }
     Ok(())
@@ -54,7 +61,7 @@ mod tests {
 
     fn runs(file: &File) -> Vec<(u64, Vec<u8>)> {
         let mut runs = Vec::new();
-        each_filled_run(file, |offset, bytes| {
+        for_each_nonzero_run(file, |offset, bytes| {
             runs.push((offset, bytes.to_vec()));
             Ok(())
         })
@@ -67,7 +74,7 @@ mod tests {
 
         #[test]
         fn the_runs_hold_the_whole_content_wherever_the_holes_are(
-            writes in prop::collection::vec((0..3 * BUFFER, 1..3 * PAGE, 0..3u8), 1..8),
+            writes in prop::collection::vec((0..3 * BUFFER_BYTES, 1..3 * PAGE_BYTES, 0..3u8), 1..8),
         ) {
             let (holey, dense) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
             let mut content = vec![0; writes.iter().map(|(offset, length, _)| offset + length).max().unwrap()];

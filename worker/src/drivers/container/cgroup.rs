@@ -1,5 +1,5 @@
-//! A container's cgroup. runc sets its limits, in either version of cgroups. Freezing, killing
-//! and the agent's subtree use version 2, which a host with version 1 has beside it.
+//! A container's cgroup. runc sets its limits, with cgroup v1 or v2. Freezing, killing and the agent's
+//! subtree use v2, which a v1 host also mounts.
 
 use std::fs;
 use std::os::unix::fs::chown;
@@ -12,6 +12,7 @@ use super::FIRST_ID;
 
 const MEMORY_V1: &str = "/sys/fs/cgroup/memory";
 
+/// Where the cgroup v2 hierarchy is mounted.
 pub fn unified() -> Result<&'static Path> {
     let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
     let found = mounts.into_iter().find(|mount| mount.join("cgroup.controllers").exists());
@@ -30,7 +31,8 @@ impl Cgroup {
         Ok(Self { path: unified()?.join(name), memory_v1 })
     }
 
-    /// Creates what is mounted into the container, and lets its root move processes below.
+    /// Creates the subtree that is mounted into the container, and lets the container's root move processes
+    /// into it.
     pub fn create(&self) -> Result<()> {
         self.memory_v1.iter().try_for_each(fs::create_dir)?;
         fs::create_dir_all(self.commands()).context("create the container's cgroup")?;
@@ -40,6 +42,7 @@ impl Cgroup {
         Ok(())
     }
 
+    /// The subtree in which the agent makes a cgroup for each command.
     pub fn commands(&self) -> PathBuf {
         self.path.join("commands")
     }
@@ -52,16 +55,19 @@ impl Cgroup {
         Ok(fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })?)
     }
 
-    pub fn signal(&self) {
+    /// Sends SIGKILL to every process, without waiting.
+    pub fn send_kill(&self) {
         fs::write(self.path.join("cgroup.kill"), "1").ok();
     }
 
     /// Kills every process, and waits a bounded time for them to go.
     pub fn kill(&self) {
-        self.signal();
+        self.send_kill();
         let deadline = Instant::now() + Duration::from_secs(30);
-        let populated =
-            || fs::read_to_string(self.path.join("cgroup.events")).is_ok_and(|it| it.contains("populated 1"));
+        let populated = || {
+            fs::read_to_string(self.path.join("cgroup.events"))
+                .is_ok_and(|events| events.contains("populated 1"))
+        };
         while populated() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }

@@ -22,17 +22,18 @@ use tokio::task::block_in_place;
 
 use self::cgroup::Cgroup;
 use self::root::{Root, Roots};
-use super::{Console, Driver, Line, Machine, Plan, greet};
+use super::{ChildSocket, Console, Driver, LaunchConfig, Machine, greet};
 use crate::disk::cache::AGENT;
 use crate::sys::mounts::{self, PRIVATE_DIR};
 use crate::sys::programs;
 
-/// The host's id for a container's root. The 65,535 after it are its other users.
+/// The host uid and gid of a container's root. The next 65,535 ids are the container's other users.
 const FIRST_ID: u32 = 0x7000_0000;
 const ID_COUNT: u32 = 65_536;
-/// The agent runs ahead of commands, so that it answers whatever they do.
+/// The agent has a higher priority than commands, so that it stays responsive under load.
 const AGENT_NICENESS: i32 = -15;
-/// Trimming a larger volume would take longer than runc does, and hold up the start.
+/// Volumes up to this size are trimmed while runc starts. A larger volume would take longer than runc, and
+/// delay the start.
 const EARLY_TRIM_MIB: i32 = 64 << 10;
 
 pub fn check_host() -> Result<()> {
@@ -70,7 +71,7 @@ impl Runc {
         command
     }
 
-    /// Ends a container in any state, once its volume is thawed.
+    /// Ends a container in any state. Its volume must be thawed first.
     fn destroy(&self, name: &str, cgroup: &Cgroup) {
         cgroup.kill();
         self.command().args(["delete", "--force", name]).status().ok();
@@ -78,18 +79,25 @@ impl Runc {
     }
 }
 
-/// Ends the containers of a worker that died in `folder`. Most end with their worker, but not
-/// those that were suspended or whose volume was frozen.
-pub async fn sweep(folder: &Path, volumes: &Path) -> Result<()> {
+/// Ends the containers of a worker that died in `folder`. Most end with their worker, but a container that
+/// was suspended, or whose volume was frozen, does not.
+pub async fn clean_up_leftovers(folder: &Path, volumes: &Path) -> Result<()> {
     let Ok(containers) = fs::read_dir(folder.join("runc")) else { return Ok(()) };
     block_in_place(|| {
         let runc = Runc::new(folder)?;
         let names: Vec<_> =
             containers.flatten().map(|entry| entry.file_name().display().to_string()).collect();
-        // First the signal, so that nothing runs on after the thaw.
-        names.iter().try_for_each(|name| Cgroup::named(name).map(|cgroup| cgroup.signal()))?;
-        fs::read_dir(volumes)?.try_for_each(|volume| root::thaw_leftover(&volume?.path()))?;
-        names.iter().try_for_each(|name| Cgroup::named(name).map(|cgroup| runc.destroy(name, &cgroup)))
+        // Kill before thawing, so that no process resumes.
+        for name in &names {
+            Cgroup::named(name)?.send_kill();
+        }
+        for volume in fs::read_dir(volumes)? {
+            root::thaw_leftover(&volume?.path())?;
+        }
+        for name in &names {
+            runc.destroy(name, &Cgroup::named(name)?);
+        }
+        Ok(())
     })
 }
 
@@ -107,17 +115,18 @@ struct Container {
     runc: Runc,
     cgroup: Cgroup,
     root: Root,
-    agent: Line,
+    agent: ChildSocket,
     console: Console,
     interceptor: Option<Arc<Interceptor>>,
 }
 
 #[async_trait]
 impl Driver for Containers {
-    async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
+    async fn launch(&self, config: &LaunchConfig<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
         let name = format!("berm-{}", random_text(16));
-        let ((agent, agent_end), (console, writer)) = (Line::new()?, Console::new()?);
-        let root = block_in_place(|| self.roots.assemble(&name, plan))?;
+        let (agent, agent_end) = ChildSocket::pair()?;
+        let (console, writer) = Console::new()?;
+        let root = block_in_place(|| self.roots.assemble(&name, config))?;
         let mut container = Container {
             cgroup: Cgroup::named(&name)?,
             name,
@@ -130,7 +139,7 @@ impl Driver for Containers {
 
         container.cgroup.create()?;
         let bundle = container.root.folder();
-        fs::write(bundle.join("config.json"), spec::of(&container, plan, &self.agent).to_string())?;
+        fs::write(bundle.join("config.json"), spec::oci_config(&container, config, &self.agent).to_string())?;
         let mut run = self.runc.command();
         run.args(["run", "--detach", "--pid-file"])
             .arg(bundle.join("pid"))
@@ -139,30 +148,33 @@ impl Driver for Containers {
             .arg(&container.name)
             .stdin(agent_end)
             .stderr(writer);
-        let favour = || rustix::process::setpriority_process(None, AGENT_NICENESS).or(Ok(()));
+        let raise_priority = || rustix::process::setpriority_process(None, AGENT_NICENESS).or(Ok(()));
         // SAFETY: the closure makes one system call, and allocates nothing.
-        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, favour) };
-        let trims = plan.sandbox.is_diffed && plan.shape.resources.disk_mib <= EARLY_TRIM_MIB;
+        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, raise_priority) };
+        let should_trim = config.sandbox.is_diffed && config.guest_spec.resources.disk_mib <= EARLY_TRIM_MIB;
         // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
         block_in_place(|| {
             std::thread::scope(|scope| {
-                // A mount's first trim reads every block group, and else the first Run would wait for it.
-                trims.then(|| scope.spawn(|| container.root.filesystem.trim()));
+                // A mount's first trim reads every block group. Do it here, so that the first Run does not
+                // wait.
+                if should_trim {
+                    scope.spawn(|| container.root.filesystem.trim());
+                }
                 run.status()
             })
         })?;
-        // It holds the guest's end of the line.
+        // The command still holds the guest's end of the socket.
         drop(run);
 
         let stream = container.console.explain(greet(&container).await).await?;
         let interceptor = Interceptor::new(block_in_place(|| open_interceptor(&bundle.join("pid")))?)?;
-        interceptor.set_hostname(&plan.sandbox.hostname);
+        interceptor.set_hostname(&config.sandbox.hostname);
         container.interceptor = Some(interceptor.into());
         Ok((Box::new(container), stream))
     }
 }
 
-/// A thread of its own enters the container's network namespace.
+/// Opens the interceptor's sockets from a new thread, which enters the container's network namespace.
 fn open_interceptor(pid_file: &Path) -> Result<Sockets> {
     let namespace = fs::File::open(format!("/proc/{}/ns/net", fs::read_to_string(pid_file)?.trim()))?;
     let opening = std::thread::spawn(move || {

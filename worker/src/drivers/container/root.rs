@@ -1,7 +1,7 @@
-//! A container's root: the image and the volume, joined by the host.
+//! A container's root filesystem: an overlay of the image and the volume, mounted by the host.
 //!
-//! Both are mounted with their owners shifted to the container's ids, so what is stored on a
-//! volume does not depend on the host that ran it.
+//! Both are idmapped mounts, which shift file owners to the container's ids. So the owners stored on a volume
+//! do not depend on the host that ran it.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -22,13 +22,13 @@ use tempfile::TempDir;
 
 use super::{FIRST_ID, ID_COUNT};
 use crate::disk::VolumeDamaged;
-use crate::drivers::Plan;
-use crate::sys::loops::Loop;
+use crate::drivers::LaunchConfig;
+use crate::sys::loop_devices::LoopDevice;
 use crate::sys::mounts::{Mount, PRIVATE_DIR};
 
 pub struct Roots {
-    /// A user namespace whose maps are the shift.
-    shift: File,
+    /// The user namespace whose id maps the idmapped mounts apply.
+    user_namespace: File,
     /// Containers of one image share its mount, and so its page cache.
     images: Mutex<HashMap<PathBuf, Weak<Mount>>>,
 }
@@ -44,6 +44,7 @@ pub struct Root {
 
 impl Roots {
     pub fn new() -> Result<Self> {
+        // `cat` keeps the new namespace alive until `wait` closes its standard input.
         let mut holder = Command::new("cat");
         // SAFETY: the closure makes one system call, which leaves the table of descriptors alone.
         unsafe { holder.pre_exec(|| Ok(unshare_unsafe(UnshareFlags::NEWUSER)?)) };
@@ -53,24 +54,24 @@ impl Roots {
         for map in ["uid_map", "gid_map"] {
             fs::write(process.join(map), format!("0 {FIRST_ID} {ID_COUNT}\n{ID_COUNT} 0 1\n"))?;
         }
-        let shift = File::open(process.join("ns/user"))?;
+        let user_namespace = File::open(process.join("ns/user"))?;
         holder.wait()?;
-        Ok(Self { shift, images: Mutex::default() })
+        Ok(Self { user_namespace, images: Mutex::default() })
     }
 
-    pub fn assemble(&self, name: &str, plan: &Plan) -> Result<Root> {
+    pub fn assemble(&self, name: &str, config: &LaunchConfig) -> Result<Root> {
         let folder = tempfile::Builder::new().prefix(name).tempdir_in(PRIVATE_DIR)?;
         fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o711))?;
-        let image = self.image(&plan.shape.image)?;
+        let image = self.image(&config.guest_spec.image)?;
 
-        let unshifted = mount_volume(&Loop::writable(plan.volume)?).context(VolumeDamaged)?;
-        volume::lay_out(unshifted.path())?;
-        let volume = self.shifted(&unshifted, folder.path().join("volume"))?;
+        let unmapped = mount_volume(&LoopDevice::writable(config.volume)?).context(VolumeDamaged)?;
+        volume::lay_out(unmapped.path())?;
+        let volume = self.idmapped(&unmapped, folder.path().join("volume"))?;
         let overlay = Mount::with(folder.path().join("root"), |root| {
             volume::mount_overlay(image.path(), volume.path(), root)
         })?;
         Ok(Root {
-            filesystem: Filesystem::open(volume.path(), plan.sandbox)?,
+            filesystem: Filesystem::open(volume.path(), config.sandbox)?,
             overlay,
             volume,
             _image: image,
@@ -83,17 +84,22 @@ impl Roots {
         if let Some(mount) = images.get(file).and_then(Weak::upgrade) {
             return Ok(mount);
         }
-        let unshifted =
-            Mount::device(&Loop::read_only(file)?.path, scratch(), "erofs", MountFlags::RDONLY, c"");
-        let mount = Arc::new(self.shifted(&unshifted.context("mount the image")?, scratch())?);
+        let unmapped = Mount::device(
+            &LoopDevice::read_only(file)?.path,
+            new_mount_point(),
+            "erofs",
+            MountFlags::RDONLY,
+            c"",
+        );
+        let mount = Arc::new(self.idmapped(&unmapped.context("mount the image")?, new_mount_point())?);
         images.insert(file.into(), Arc::downgrade(&mount));
         Ok(mount)
     }
 
-    fn shifted(&self, source: &Mount, target: PathBuf) -> Result<Mount> {
+    fn idmapped(&self, source: &Mount, target: PathBuf) -> Result<Mount> {
         let tree =
             open_tree(CWD, source.path(), OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-        let userns_fd = self.shift.as_raw_fd() as u64;
+        let userns_fd = self.user_namespace.as_raw_fd() as u64;
         let attributes =
             mount_attr { attr_set: MOUNT_ATTR_IDMAP.into(), attr_clr: 0, propagation: 0, userns_fd };
         // SAFETY: the arguments are those of mount_setattr(2), and all outlive the call.
@@ -125,7 +131,7 @@ impl Root {
         self.overlay.path()
     }
 
-    /// The sandbox's own `/run`, unless that is a link, which the host must not follow.
+    /// The sandbox's own `/run`. `None` if it is a symbolic link, which the host must not follow.
     pub fn run_folder(&self) -> Option<PathBuf> {
         let run = self.path().join("run");
         if fs::create_dir(&run).is_ok() {
@@ -139,18 +145,20 @@ impl Root {
     }
 }
 
-/// A frozen filesystem outlives its last mount, and holds every process that writes to it.
+/// Thaws a volume that a dead worker left mounted. A frozen filesystem outlives its last mount, and blocks
+/// every process that writes to it.
 pub fn thaw_leftover(volume_file: &Path) -> Result<()> {
-    if let Some(device) = Loop::left_on(volume_file)? {
+    if let Some(device) = LoopDevice::find_attached(volume_file)? {
         volume::thaw(&File::open(mount_volume(&device)?.path())?).ok();
     }
     Ok(())
 }
 
-fn mount_volume(device: &Loop) -> Result<Mount> {
-    Mount::device(&device.path, scratch(), "ext4", MOUNT_FLAGS, MOUNT_OPTIONS).context("mount the volume")
+fn mount_volume(device: &LoopDevice) -> Result<Mount> {
+    Mount::device(&device.path, new_mount_point(), "ext4", MOUNT_FLAGS, MOUNT_OPTIONS)
+        .context("mount the volume")
 }
 
-fn scratch() -> PathBuf {
+fn new_mount_point() -> PathBuf {
     Path::new(PRIVATE_DIR).join(random_text(16))
 }

@@ -6,12 +6,12 @@ use berm_protocol::agent::{CGROUP_DIR, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
 use serde_json::{Value, json};
 
 use super::{Container, FIRST_ID, ID_COUNT};
-use crate::drivers::Plan;
+use crate::drivers::LaunchConfig;
 
 const AGENT_PATH: &str = "/run/berm/agent";
 const CPU_PERIOD_MICROS: i64 = 100_000;
 
-/// What installing packages takes.
+/// The capabilities that installing packages needs.
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SETFCAP NET_BIND_SERVICE \
     SYS_CHROOT AUDIT_WRITE";
 
@@ -25,17 +25,17 @@ const MASKED_PATHS: &str = "/proc/acpi /proc/kcore /proc/keys /proc/latency_stat
     /proc/timer_list /proc/cmdline /proc/partitions /proc/diskstats /proc/swaps /proc/fs";
 const READ_ONLY_PATHS: &str = "/proc/bus /proc/irq /proc/sys /proc/sysrq-trigger";
 
-pub fn of(container: &Container, plan: &Plan, agent: &Path) -> Value {
-    let resources = plan.shape.resources;
+pub fn oci_config(container: &Container, config: &LaunchConfig, agent: &Path) -> Value {
+    let resources = config.guest_spec.resources;
     let memory = i64::from(resources.memory_mib) << 20;
     let ids = json!([{ "containerID": 0, "hostID": FIRST_ID, "size": ID_COUNT }]);
     let capabilities: Vec<_> = words(CAPABILITIES).iter().map(|name| format!("CAP_{name}")).collect();
     let namespaces = words("user mount pid network ipc uts cgroup");
     json!({
         "ociVersion": "1.0.2",
-        "hostname": plan.sandbox.hostname,
+        "hostname": config.sandbox.hostname,
         "root": { "path": container.root.path() },
-        "mounts": mounts(container, plan, agent, memory),
+        "mounts": mounts(container, config, agent, memory),
         "process": {
             "args": [AGENT_PATH, "--container"],
             "cwd": "/",
@@ -50,7 +50,7 @@ pub fn of(container: &Container, plan: &Plan, agent: &Path) -> Value {
             "resources": {
                 "memory": { "limit": memory, "swap": memory },
                 "cpu": { "quota": i64::from(resources.cpus) * CPU_PERIOD_MICROS, "period": CPU_PERIOD_MICROS },
-                "pids": { "limit": plan.sandbox.task_limits.sandbox_threads },
+                "pids": { "limit": config.sandbox.task_limits.sandbox_threads },
                 "devices": [{ "allow": false, "access": "rwm" }],
             },
             "maskedPaths": words(MASKED_PATHS),
@@ -60,25 +60,31 @@ pub fn of(container: &Container, plan: &Plan, agent: &Path) -> Value {
     })
 }
 
-fn mounts(container: &Container, plan: &Plan, agent: &Path, memory: i64) -> Vec<Value> {
-    let fresh = |kind: &str, target: &str, options: &str| json!({ "type": kind, "source": kind, "destination": target, "options": words(options) });
-    let bind = |source: &Path, target: &str, mode: &str| json!({ "type": "bind", "source": source, "destination": target, "options": ["bind", mode] });
-    // Files in memory count against the limit, and must leave the agent room.
-    let in_memory =
-        |target, mode| fresh("tmpfs", target, &format!("nosuid nodev mode={mode} size={}", memory / 4));
+fn mounts(container: &Container, config: &LaunchConfig, agent: &Path, memory: i64) -> Vec<Value> {
+    let filesystem = |kind: &str, target: &str, options: &str| {
+        let options = words(options);
+        json!({ "type": kind, "source": kind, "destination": target, "options": options })
+    };
+    let bind = |source: &Path, target: &str, mode: &str| {
+        let options = ["bind", mode];
+        json!({ "type": "bind", "source": source, "destination": target, "options": options })
+    };
+    // Files in tmpfs count against the memory limit, and must leave enough for the agent.
+    let tmpfs =
+        |target, mode| filesystem("tmpfs", target, &format!("nosuid nodev mode={mode} size={}", memory / 4));
     let mut mounts = vec![
-        fresh("proc", "/proc", "nosuid nodev noexec"),
-        fresh("tmpfs", "/dev", "nosuid mode=755 size=1m"),
-        fresh("devpts", "/dev/pts", "nosuid noexec newinstance mode=620 gid=5 ptmxmode=666"),
-        in_memory("/dev/shm", "1777"),
-        in_memory("/run", "755"),
+        filesystem("proc", "/proc", "nosuid nodev noexec"),
+        filesystem("tmpfs", "/dev", "nosuid mode=755 size=1m"),
+        filesystem("devpts", "/dev/pts", "nosuid noexec newinstance mode=620 gid=5 ptmxmode=666"),
+        tmpfs("/dev/shm", "1777"),
+        tmpfs("/run", "755"),
         bind(agent, AGENT_PATH, "ro"),
         bind(&container.root.state(), STATE_DIR, "rw"),
         bind(&container.cgroup.commands(), CGROUP_DIR, "rw"),
         bind(&container.cgroup.oom_counter(), OOM_COUNTER, "ro"),
     ];
     mounts.extend(container.root.run_folder().map(|folder| bind(&folder, STORED_RUN_DIR, "rw")));
-    mounts.extend(plan.sandbox.volatile_tmp.then(|| in_memory("/tmp", "1777")));
+    mounts.extend(config.sandbox.volatile_tmp.then(|| tmpfs("/tmp", "1777")));
     mounts
 }
 

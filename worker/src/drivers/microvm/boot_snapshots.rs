@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::disk::cache::Cache;
-use crate::drivers::Shape;
+use crate::drivers::GuestSpec;
 use crate::sys::{files, short_hash};
 
-/// The least recently used are removed past this many.
-const KEPT: usize = 16;
+/// Beyond this many snapshots, the least recently used are removed.
+const MAX_SNAPSHOTS: usize = 16;
 
 #[derive(Clone)]
 pub struct BootSnapshots {
     folder: PathBuf,
-    /// All that a snapshot depends on, beside its shape.
+    /// Identifies everything that a snapshot depends on, besides its spec.
     platform: String,
 }
 
@@ -25,17 +25,20 @@ impl BootSnapshots {
         Ok(Self { folder: cache.folder("boot")?, platform: platform.into() })
     }
 
-    fn path(&self, shape: &Shape) -> PathBuf {
-        self.folder.join(short_hash(format!("{} {shape:?}", self.platform)))
+    fn path(&self, guest_spec: &GuestSpec) -> PathBuf {
+        let GuestSpec { image, resources } = guest_spec;
+        // Changing this text renames every cached snapshot.
+        let key = format!("{} Shape {{ image: {image:?}, resources: {resources:?} }}", self.platform);
+        self.folder.join(short_hash(key))
     }
 
     /// The snapshot's folder. If there is none, `take` is given an empty one to fill.
     pub async fn provide(
         &self,
-        shape: &Shape,
+        guest_spec: &GuestSpec,
         take: impl AsyncFnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let path = self.path(shape);
+        let path = self.path(guest_spec);
         if !path.exists() {
             let _lock = files::lock(&path).await?;
             if !path.exists() {
@@ -50,8 +53,8 @@ impl BootSnapshots {
         Ok(path)
     }
 
-    pub fn discard(&self, shape: &Shape) {
-        fs::remove_dir_all(self.path(shape)).ok();
+    pub fn discard(&self, guest_spec: &GuestSpec) {
+        fs::remove_dir_all(self.path(guest_spec)).ok();
     }
 
     fn publish(&self, partial: &Path, path: &Path) -> Result<()> {
@@ -59,7 +62,9 @@ impl BootSnapshots {
             File::open(file?.path())?.sync_all()?;
         }
         fs::rename(partial, path)?;
-        for old in files::newest_first(&self.folder)?.iter().filter(|entry| entry.is_dir()).skip(KEPT) {
+        for old in
+            files::newest_first(&self.folder)?.iter().filter(|entry| entry.is_dir()).skip(MAX_SNAPSHOTS)
+        {
             fs::remove_dir_all(old).ok();
             fs::remove_file(old.with_extension("lock")).ok();
         }

@@ -1,6 +1,5 @@
-//! What a VMM may do, in case its guest takes it over: it has a user of its own, Landlock leaves
-//! it only its own files, and seccomp closes the ways round Landlock. The VMM adds its own,
-//! stricter seccomp filter.
+//! Confines a VMM, in case its guest takes it over. The VMM runs as its own user, Landlock limits it to its
+//! own files, and seccomp blocks the ways around Landlock. The VMM adds its own, stricter seccomp filter.
 
 use std::fs::File;
 use std::io;
@@ -23,10 +22,10 @@ use seccompiler::{
 
 use crate::sys::mounts;
 
-/// A root worker gives each VMM a random one of these as its user and group.
+/// A root worker gives each VMM a random id from this range as its user and group.
 const IDS: std::ops::Range<u32> = 0x7100_0000..0x7200_0000;
 
-/// The VMM's libraries and firmware, and what it asks of the machine.
+/// The VMM's libraries and firmware, and the system files that it reads.
 const READABLE: &str =
     "/usr /lib /lib64 /bin /etc/ld.so.cache /dev/urandom /dev/random /proc/cpuinfo /sys/devices/system/cpu";
 const DEVICES: [&str; 2] = ["/dev/kvm", "/dev/null"];
@@ -35,7 +34,8 @@ const DEVICES: [&str; 2] = ["/dev/kvm", "/dev/null"];
 /// Without `io_setup` a VMM uses plain reads and writes, and takes no share of the host's `fs.aio-max-nr`.
 ///
 /// `tkill` and `tgkill` stay, because a VMM interrupts its vCPUs with them: musl's `pthread_kill` calls the
-/// first, and glibc's the second. Its own user and Landlock keep them from reaching other processes.
+/// first, and glibc's the second. The VMM's own user and Landlock keep both from reaching other
+/// processes.
 const DENIED_CALLS: &[u32] = {
     use linux::*;
     &[
@@ -82,7 +82,7 @@ pub struct Confinement {
     redirect_bare_opens: bool,
 }
 
-fn no_access() -> Result<RulesetCreated> {
+fn deny_all_ruleset() -> Result<RulesetCreated> {
     Ok(Ruleset::default()
         .handle_access(AccessFs::from_all(ABI::V5))?
         .scope(Scope::from_all(ABI::V6))?
@@ -90,21 +90,23 @@ fn no_access() -> Result<RulesetCreated> {
 }
 
 fn descriptor(rules: RulesetCreated) -> Result<OwnedFd> {
-    let cure = "it needs Linux 5.13 or later, with `landlock` in the kernel's `lsm=` list";
-    Option::from(rules).with_context(|| format!("Landlock, which confines every VMM, is off: {cure}"))
+    let hint = "it needs Linux 5.13 or later, with `landlock` in the kernel's `lsm=` list";
+    Option::from(rules).with_context(|| format!("Landlock, which confines every VMM, is off: {hint}"))
 }
 
 pub fn check_landlock() -> Result<()> {
-    descriptor(no_access()?).map(drop)
+    descriptor(deny_all_ruleset()?).map(drop)
 }
 
 impl Confinement {
     pub fn new(program: &Path) -> Result<Self> {
         let readable = READABLE.split(' ').map(Path::new).chain([program]);
-        let rules =
-            no_access()?.add_rules(path_beneath_rules(readable, AccessFs::from_read(ABI::V5)))?.add_rules(
-                path_beneath_rules(DEVICES, make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev})),
-            )?;
+        let rules = deny_all_ruleset()?
+            .add_rules(path_beneath_rules(readable, AccessFs::from_read(ABI::V5)))?
+            .add_rules(path_beneath_rules(
+                DEVICES,
+                make_bitflags!(AccessFs::{ReadFile | WriteFile | IoctlDev}),
+            ))?;
         Ok(Self { id: mounts::is_root().then(|| rand::random_range(IDS)), rules, redirect_bare_opens: false })
     }
 
@@ -132,12 +134,15 @@ impl Confinement {
         self.redirect_bare_opens = true;
     }
 
-    /// What the VMM's process does between fork and exec.
-    pub fn entrance(self) -> Result<impl FnMut() -> io::Result<()> + Send + Sync + 'static> {
-        let (filters, id) = (self.filters()?, self.id);
+    /// The hook that confines the VMM's process between fork and exec.
+    pub fn pre_exec_hook(self) -> Result<impl FnMut() -> io::Result<()> + Send + Sync + 'static> {
+        let filters = self.filters()?;
+        let id = self.id;
         let rules = descriptor(self.rules)?;
         Ok(move || {
-            id.map_or(Ok(()), become_user)?;
+            if let Some(id) = id {
+                become_user(id)?;
+            }
             thread::set_no_new_privs(true)?;
             berm_sandbox_os::sys::restrict_self(&rules)?;
             filters.iter().try_for_each(|filter| {
@@ -147,10 +152,10 @@ impl Confinement {
     }
 
     fn filters(&self) -> Result<Vec<BpfProgram>> {
-        let when = |argument, test, value: i32| {
+        let argument_rule = |argument, test, value: i32| {
             SeccompRule::new(vec![SeccompCondition::new(argument, Dword, test, value as u64)?])
         };
-        let failing = |calls, errno: i32| {
+        let errno_filter = |calls, errno: i32| {
             let filter = SeccompFilter::new(
                 calls,
                 SeccompAction::Allow,
@@ -159,27 +164,32 @@ impl Confinement {
             );
             BpfProgram::try_from(filter?)
         };
-        // With `connect` denied, a Unix stream socket can reach nothing, and others could.
-        let other_sockets =
-            vec![when(0, SeccompCmpOp::Ne, libc::AF_UNIX)?, when(1, SeccompCmpOp::MaskedEq(2), 2)?];
-        // Before Linux 6.2, Landlock lets an open that asks for no writing empty the file.
-        let emptying = |flags| {
+        // With `connect` denied, a Unix stream socket can reach nothing. Other kinds of socket could, so they
+        // are denied.
+        let other_sockets = vec![
+            argument_rule(0, SeccompCmpOp::Ne, libc::AF_UNIX)?,
+            argument_rule(1, SeccompCmpOp::MaskedEq(2), 2)?,
+        ];
+        // Before Linux 6.2, Landlock lets `O_TRUNC` empty a file that is not opened for writing.
+        let truncating_opens = |flags| {
             let mask = SeccompCmpOp::MaskedEq((libc::O_TRUNC | libc::O_ACCMODE) as u64);
             let modes = [libc::O_RDONLY, libc::O_ACCMODE].into_iter();
-            modes.map(|mode| when(flags, mask.clone(), libc::O_TRUNC | mode)).collect::<Result<Vec<_>, _>>()
+            modes
+                .map(|mode| argument_rule(flags, mask.clone(), libc::O_TRUNC | mode))
+                .collect::<Result<Vec<_>, _>>()
         };
-        let in_part = [
+        let denied_by_argument = [
             (libc::SYS_socket, other_sockets.clone()),
             (libc::SYS_socketpair, other_sockets),
-            (libc::SYS_open, emptying(1)?),
-            (libc::SYS_openat, emptying(2)?),
-            (libc::SYS_prlimit64, vec![when(0, SeccompCmpOp::Ne, 0)?]),
+            (libc::SYS_open, truncating_opens(1)?),
+            (libc::SYS_openat, truncating_opens(2)?),
+            (libc::SYS_prlimit64, vec![argument_rule(0, SeccompCmpOp::Ne, 0)?]),
         ];
-        let denied = DENIED_CALLS.iter().map(|call| (i64::from(*call), Vec::new())).chain(in_part);
-        let mut filters = vec![failing(denied.collect(), libc::EPERM)?];
+        let denied = DENIED_CALLS.iter().map(|call| (i64::from(*call), Vec::new())).chain(denied_by_argument);
+        let mut filters = vec![errno_filter(denied.collect(), libc::EPERM)?];
         if self.redirect_bare_opens {
-            filters.push(failing(
-                [(libc::SYS_openat, vec![when(2, SeccompCmpOp::Eq, libc::O_RDWR)?])].into(),
+            filters.push(errno_filter(
+                [(libc::SYS_openat, vec![argument_rule(2, SeccompCmpOp::Eq, libc::O_RDWR)?])].into(),
                 0,
             )?);
         }
@@ -187,7 +197,8 @@ impl Confinement {
     }
 }
 
-/// One capability is kept until the exec, which drops it, so that the program may be anywhere.
+/// Keeps `CAP_DAC_OVERRIDE` until the exec drops it, so that the program may be in a folder that the new user
+/// cannot enter.
 fn become_user(id: u32) -> io::Result<()> {
     thread::set_thread_groups(&[])?;
     thread::set_thread_gid(Gid::from_raw(id))?;
@@ -210,8 +221,8 @@ mod tests {
 
     use super::*;
 
-    /// A shell stands where the VMM would. All files are open to everyone, so that only the
-    /// confinement is in its way.
+    /// A shell takes the VMM's place. All files are open to everyone, so that only the confinement can deny
+    /// access.
     #[test]
     fn a_confined_process_reaches_only_what_it_was_given() {
         let folder = tempfile::tempdir().unwrap();
@@ -230,7 +241,7 @@ mod tests {
             ["own", "room"].iter().for_each(|name| confinement.allow_writing(&open(name)).unwrap());
             let mut shell = Command::new("/bin/bash");
             // SAFETY: the closure makes only system calls, and allocates nothing.
-            unsafe { shell.pre_exec(confinement.entrance().unwrap()) };
+            unsafe { shell.pre_exec(confinement.pre_exec_hook().unwrap()) };
             shell.env("PORT", server.local_addr().unwrap().port().to_string());
             shell.current_dir(&folder).args(["-c", script]).output().unwrap().status.success()
         };
@@ -262,7 +273,7 @@ mod tests {
 
         let mut confined = Command::new(&program);
         // SAFETY: the closure makes only system calls, and allocates nothing.
-        unsafe { confined.pre_exec(Confinement::new(&program).unwrap().entrance().unwrap()) };
+        unsafe { confined.pre_exec(Confinement::new(&program).unwrap().pre_exec_hook().unwrap()) };
         let report = |command: &mut Command| String::from_utf8(command.output().unwrap().stdout).unwrap();
         assert_eq!(report(&mut confined), "own thread: yes\nkill: no\ntkill: no\ntgkill: no\naio: no\n");
         assert_eq!(

@@ -1,5 +1,5 @@
-//! How much of the host's memory and CPU a VMM may take: by cgroups of either version where the
-//! worker can make them, and else by a resource limit and a set of CPUs.
+//! Limits a VMM's memory and CPU: with cgroup v1 or v2 where the worker can create cgroups, and otherwise
+//! with an rlimit and CPU affinity.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,9 +16,9 @@ use crate::sys::mounts;
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PERIOD_MICROS: i32 = 100_000;
-/// For the VMM itself, beside the guest's memory and the page tables for that.
+/// Memory for the VMM itself, on top of the guest's memory and its page tables.
 const OVERHEAD_MIB: u64 = 512;
-/// A resource limit also counts stacks and heaps that are only reserved.
+/// Added to the rlimit, which also counts stacks and heaps that are only reserved.
 const RESERVED_MIB: u64 = 1024;
 
 /// Dropping it ends every process in its cgroups, and removes them.
@@ -35,23 +35,24 @@ fn memory_bytes(resources: Resources) -> u64 {
     (resources.memory_mib as u64 * 65 / 64 + OVERHEAD_MIB) << 20
 }
 
-/// Fails if VMMs would go without cgroups.
+/// Fails if the worker cannot give VMMs cgroups.
 pub fn check_cgroups() -> Result<()> {
     let name = format!("berm-check-{}", std::process::id());
-    Limits::left_by(Path::new(&name)).apply(Resources { cpus: 1, memory_mib: 128, disk_mib: 0 })
+    Limits::for_vmm(Path::new(&name)).apply(Resources { cpus: 1, memory_mib: 128, disk_mib: 0 })
 }
 
 impl Limits {
-    /// The cgroups are named after the VMM's room.
-    pub fn left_by(room: &Path) -> Self {
+    /// Refers to a VMM's cgroups, which are named after its folder, without creating them.
+    pub fn for_vmm(vmm_folder: &Path) -> Self {
         let hierarchies: &[&str] = if is_unified() { &[""] } else { &["memory", "cpu"] };
-        let cgroup =
-            |hierarchy| Path::new(ROOT).join(hierarchy).join(room.file_name().unwrap_or("berm".as_ref()));
+        let cgroup = |hierarchy| {
+            Path::new(ROOT).join(hierarchy).join(vmm_folder.file_name().unwrap_or("berm".as_ref()))
+        };
         Self { cgroups: hierarchies.iter().map(cgroup).collect(), resources: None }
     }
 
-    pub fn create(room: &Path, resources: Resources) -> Self {
-        let mut limits = Self::left_by(room);
+    pub fn create(vmm_folder: &Path, resources: Resources) -> Self {
+        let mut limits = Self::for_vmm(vmm_folder);
         if let Err(error) = limits.apply(resources) {
             if mounts::is_root() {
                 tracing::warn!("a VMM has only a resource limit and a set of CPUs: {error:#}");
@@ -67,11 +68,12 @@ impl Limits {
         let write = |cgroup: &Path, file, value: String| {
             fs::write(cgroup.join(file), value).with_context(|| format!("a cgroup's {file} cannot be set"))
         };
+        let memory = memory_bytes(resources);
         // Half a CPU is for the threads that serve devices.
-        let (memory, quota) = (memory_bytes(resources), resources.cpus * PERIOD_MICROS + PERIOD_MICROS / 2);
+        let quota = resources.cpus * PERIOD_MICROS + PERIOD_MICROS / 2;
         if let [for_memory, for_cpu] = &self.cgroups[..] {
             write(for_memory, "memory.limit_in_bytes", memory.to_string())?;
-            // Only a kernel that counts swap has this file, or its like in version 2.
+            // This file and `memory.swap.max` exist only if the kernel accounts for swap.
             write(for_memory, "memory.memsw.limit_in_bytes", (2 * memory).to_string()).ok();
             return write(for_cpu, "cpu.cfs_quota_us", quota.to_string());
         }
@@ -83,17 +85,17 @@ impl Limits {
         })
     }
 
-    /// What the VMM's process does between fork and exec.
-    pub fn entrance(&self) -> Result<impl FnMut() -> io::Result<()> + Send + Sync + 'static> {
+    /// The hook that applies the limits to the VMM's process between fork and exec.
+    pub fn pre_exec_hook(&self) -> Result<impl FnMut() -> io::Result<()> + Send + Sync + 'static> {
         let resources = self.resources.context("the limits are those of a dead VMM")?;
         let open = |cgroup: &PathBuf| File::options().write(true).open(cgroup.join("cgroup.procs"));
         let cgroups = self.cgroups.iter().map(open).collect::<io::Result<Vec<_>>>()?;
-        let (allowed, mut cpus) = (sched_getaffinity(None)?, CpuSet::new());
+        let allowed = sched_getaffinity(None)?;
+        let mut cpus = CpuSet::new();
         let usable = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu));
-        usable
-            .sample(&mut rand::rng(), resources.cpus as usize + 1)
-            .into_iter()
-            .for_each(|cpu| cpus.set(cpu));
+        for cpu in usable.sample(&mut rand::rng(), resources.cpus as usize + 1) {
+            cpus.set(cpu);
+        }
         let fixed = |limit| Rlimit { current: Some(limit), maximum: Some(limit) };
         Ok(move || {
             cgroups.iter().try_for_each(|cgroup| rustix::io::write(cgroup, b"0").map(drop))?;

@@ -27,8 +27,8 @@ use self::qemu::Qemu;
 use self::trial::Step;
 pub use self::trial::forget_passed_trials;
 use self::vmm::Launcher;
-pub(super) use self::vmm::sweep;
-use super::{Driver, Machine, Plan, Shape, greet, memory_limit};
+pub(super) use self::vmm::clean_up_leftovers;
+use super::{Driver, GuestSpec, LaunchConfig, Machine, greet, memory_image_timeout};
 use crate::agent::Agent;
 use crate::disk::cache::Kernel;
 use crate::disk::device_bytes;
@@ -36,14 +36,14 @@ use crate::lease::Lease;
 use crate::settings::Settings;
 use crate::sys::short_hash;
 
-/// Raised with any change to the virtual hardware, which makes older snapshots and images unfit.
+/// Raise this with any change to the virtual hardware. It invalidates older boot snapshots and memory images.
 const REVISION: u32 = 3;
-const KERNEL_LINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check";
+const KERNEL_CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check";
 
-/// A machine's parts. The files are paths as the VMM sees them, which are the same for all VMMs.
+/// A machine's configuration. The files are given as paths inside the VMM, which are the same for every VMM.
 struct Hardware {
     resources: Resources,
-    memory_limit: Duration,
+    memory_image_timeout: Duration,
     kernel: String,
     initramfs: String,
     image: String,
@@ -57,8 +57,9 @@ enum Memory<'a> {
     Blank,
     /// Empty, for a boot that is to be saved in this folder.
     ForBootSnapshot(&'a Path),
-    /// Shared with other guests, copy-on-write.
+    /// The boot snapshot in this folder, shared with other guests copy-on-write.
     BootSnapshot(&'a Path),
+    /// The memory image of a hibernated guest, in this folder.
     Image(&'a Path),
 }
 
@@ -73,7 +74,7 @@ trait Hypervisor: Send + Sync {
         true
     }
 
-    /// Starts a VMM. A guest that boots is running, and one that was loaded is suspended.
+    /// Starts a VMM. A booted guest is left running, and a restored guest is left suspended.
     async fn start(
         &self,
         launcher: Launcher,
@@ -98,9 +99,9 @@ pub struct MicroVms {
     kernel: Kernel,
     platform: String,
     /// Where each VMM gets a folder of its own.
-    rooms: PathBuf,
-    boot_limit: Duration,
-    /// `None` if every guest boots.
+    vmms_folder: PathBuf,
+    boot_timeout: Duration,
+    /// `None` if every start is a cold boot.
     snapshots: Option<BootSnapshots>,
     /// Why the trial could not save or restore a guest's memory. Guests then boot, and never hibernate.
     snapshot_fault: Option<String>,
@@ -109,19 +110,19 @@ pub struct MicroVms {
 impl MicroVms {
     pub async fn cloud_hypervisor(settings: &Settings) -> Result<Self> {
         let untried = Self::new(CloudHypervisor::find(settings).await?, settings).await?;
-        untried.after_trial().await.map_err(|error| match error.downcast_ref::<Step>() {
+        untried.run_trial().await.map_err(|error| match error.downcast_ref::<Step>() {
             None | Some(Step::Boot) => error.context(NoKvm),
             Some(_) => error.context("cloud-hypervisor cannot be used"),
         })
     }
 
-    /// Also returns why KVM is not used, if it is not.
+    /// Also returns the reason if QEMU cannot use KVM and emulates instead.
     pub async fn qemu(settings: &Settings) -> Result<(Self, Option<anyhow::Error>)> {
         let qemu = Qemu::find().await?;
-        match Self::new(qemu.clone(), settings).await?.after_trial().await {
+        match Self::new(qemu.clone(), settings).await?.run_trial().await {
             Ok(on_kvm) => Ok((on_kvm, None)),
             Err(no_kvm) => {
-                let emulated = Self::new(qemu.emulated(), settings).await?.after_trial().await;
+                let emulated = Self::new(qemu.emulated(), settings).await?.run_trial().await;
                 Ok((emulated.context(NoEmulation)?, Some(no_kvm)))
             }
         }
@@ -132,18 +133,18 @@ impl MicroVms {
         let kernel = settings.cache.kernel(false).await?;
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
         let cpu = cpus.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
-        let rest = short_hash(format!("{REVISION} {} {} {cpu}", hypervisor.uses_kvm(), kernel.version));
-        let platform = format!("{} ({rest})", hypervisor.version());
+        let fingerprint =
+            short_hash(format!("{REVISION} {} {} {cpu}", hypervisor.uses_kvm(), kernel.version));
+        let platform = format!("{} ({fingerprint})", hypervisor.version());
+        let snapshots =
+            if settings.warm_start { Some(BootSnapshots::new(&settings.cache, &platform)?) } else { None };
         Ok(Self {
-            snapshots: settings
-                .warm_start
-                .then(|| BootSnapshots::new(&settings.cache, &platform))
-                .transpose()?,
+            snapshots,
             hypervisor: Arc::new(hypervisor),
             kernel,
             platform,
-            rooms: settings.cache.folder("trials")?.join("vmms"),
-            boot_limit: settings.boot(),
+            vmms_folder: settings.cache.folder("trials")?.join("vmms"),
+            boot_timeout: settings.boot(),
             snapshot_fault: None,
         })
     }
@@ -156,110 +157,135 @@ impl MicroVms {
         self.snapshot_fault.as_deref()
     }
 
-    pub(super) fn with_rooms(&self, rooms: PathBuf) -> Self {
-        Self { rooms, ..self.clone() }
+    pub(super) fn with_vmms_folder(&self, vmms_folder: PathBuf) -> Self {
+        Self { vmms_folder, ..self.clone() }
     }
 
-    async fn start(&self, shape: &Shape, volume: &Path, memory: Memory<'_>) -> Result<Box<dyn Machine>> {
-        let resources = shape.resources;
-        let mut launcher = Launcher::new(self.hypervisor.program(), &self.rooms, resources)?;
+    async fn start(
+        &self,
+        guest_spec: &GuestSpec,
+        volume: &Path,
+        memory: Memory<'_>,
+    ) -> Result<Box<dyn Machine>> {
+        let resources = guest_spec.resources;
+        let mut launcher = Launcher::new(self.hypervisor.program(), &self.vmms_folder, resources)?;
         let hardware = Hardware {
             resources,
-            memory_limit: memory_limit(self.boot_limit, resources),
-            kernel: launcher.share(&self.kernel.vmlinux)?,
-            initramfs: launcher.share(&self.kernel.initramfs)?,
-            image: launcher.share(&shape.image)?,
-            volume: launcher.lend(volume)?,
+            memory_image_timeout: memory_image_timeout(self.boot_timeout, resources),
+            kernel: launcher.share_read_only(&self.kernel.vmlinux)?,
+            initramfs: launcher.share_read_only(&self.kernel.initramfs)?,
+            image: launcher.share_read_only(&guest_spec.image)?,
+            volume: launcher.share_writable(volume)?,
         };
         let limit = match memory {
-            Memory::Image(_) => hardware.memory_limit,
-            _ => self.boot_limit,
+            Memory::Image(_) => hardware.memory_image_timeout,
+            _ => self.boot_timeout,
         };
         let started = timeout(limit, self.hypervisor.start(launcher, &hardware, memory)).await;
         started.ok().with_context(|| format!("the VMM did not start within {} s", limit.as_secs()))?
     }
 
+    /// Starts a VMM, lets its guest run, and waits for the agent's greeting.
     async fn run(
         &self,
-        shape: &Shape,
+        guest_spec: &GuestSpec,
         volume: &Path,
         memory: Memory<'_>,
     ) -> Result<(Box<dyn Machine>, UnixStream)> {
-        let machine = self.start(shape, volume, memory).await?;
+        let machine = self.start(guest_spec, volume, memory).await?;
         machine.set_suspended(false).await?;
-        let late = || format!("the guest did not boot within {} s", self.boot_limit.as_secs());
+        let timeout_message = || format!("the guest did not boot within {} s", self.boot_timeout.as_secs());
         let greeted = tokio::select! {
-            greeted = timeout(self.boot_limit, greet(&*machine)) => greeted.ok().with_context(late).flatten(),
+            greeted = timeout(self.boot_timeout, greet(&*machine)) => {
+                greeted.ok().with_context(timeout_message).flatten()
+            }
             // QEMU does not exit after this.
-            Some(_) = machine.console().shows(&["KVM internal error"]) => Err(anyhow!("the guest died of an internal error in KVM")),
+            Some(_) = machine.console().wait_for_any(&["KVM internal error"]) => {
+                Err(anyhow!("the guest died of an internal error in KVM"))
+            }
         };
         let stream = machine.console().explain(greeted).await?;
         Ok((machine, stream))
     }
 
     /// Boots a guest, and saves it in an empty folder. An error has the [`Step`] that failed.
-    async fn take_boot_snapshot(&self, shape: &Shape, folder: &Path) -> Result<()> {
-        let no_volume = tempfile::NamedTempFile::new_in(folder)?;
-        no_volume.as_file().set_len(device_bytes(shape.resources.disk_mib))?;
-        let booted = self.run(shape, no_volume.path(), Memory::ForBootSnapshot(folder)).await;
+    async fn take_boot_snapshot(&self, guest_spec: &GuestSpec, folder: &Path) -> Result<()> {
+        let placeholder_volume = tempfile::NamedTempFile::new_in(folder)?;
+        placeholder_volume.as_file().set_len(device_bytes(guest_spec.resources.disk_mib))?;
+        let booted = self.run(guest_spec, placeholder_volume.path(), Memory::ForBootSnapshot(folder)).await;
         let (machine, stream) = booted.context(Step::Boot)?;
-        self.save(&*machine, &Agent::new(stream, Lease::default()), shape, folder).await
+        self.save(&*machine, &Agent::new(stream, Lease::default()), guest_spec, folder).await
     }
 
-    /// Leaves the guest suspended. An error has the [`Step`] that failed.
-    async fn save(&self, machine: &dyn Machine, agent: &Agent, shape: &Shape, folder: &Path) -> Result<()> {
+    /// Saves the guest's memory in `folder`, and leaves the guest suspended. An error has the [`Step`] that
+    /// failed.
+    async fn save(
+        &self,
+        machine: &dyn Machine,
+        agent: &Agent,
+        guest_spec: &GuestSpec,
+        folder: &Path,
+    ) -> Result<()> {
         agent.detach().await.context(Step::Pause)?;
         machine.set_suspended(true).await.context(Step::Pause)?;
-        let saved =
-            timeout(memory_limit(self.boot_limit, shape.resources), machine.save_memory(folder)).await;
+        let saved = timeout(
+            memory_image_timeout(self.boot_timeout, guest_spec.resources),
+            machine.save_memory(folder),
+        )
+        .await;
         saved.context("it took too long").flatten().context(Step::Snapshot)
     }
 
-    async fn snapshot(&self, snapshots: &BootSnapshots, shape: &Shape) -> Result<PathBuf> {
-        snapshots.provide(shape, async |folder| self.take_boot_snapshot(shape, folder).await).await
+    async fn boot_snapshot(&self, snapshots: &BootSnapshots, guest_spec: &GuestSpec) -> Result<PathBuf> {
+        snapshots.provide(guest_spec, async |folder| self.take_boot_snapshot(guest_spec, folder).await).await
     }
 
     async fn start_warm(
         &self,
         snapshots: &BootSnapshots,
-        plan: &Plan<'_>,
+        config: &LaunchConfig<'_>,
     ) -> Result<(Box<dyn Machine>, UnixStream)> {
-        let snapshot = self.snapshot(snapshots, plan.shape).await?;
-        let restored = self.run(plan.shape, plan.volume, Memory::BootSnapshot(&snapshot)).await;
-        restored.inspect_err(|_| snapshots.discard(plan.shape)).context(Step::Restore)
+        let snapshot = self.boot_snapshot(snapshots, config.guest_spec).await?;
+        let restored = self.run(config.guest_spec, config.volume, Memory::BootSnapshot(&snapshot)).await;
+        if restored.is_err() {
+            snapshots.discard(config.guest_spec);
+        }
+        restored.context(Step::Restore)
     }
 }
 
 #[async_trait]
 impl Driver for MicroVms {
-    async fn launch(&self, plan: &Plan<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
+    async fn launch(&self, config: &LaunchConfig<'_>) -> Result<(Box<dyn Machine>, UnixStream)> {
         if let Some(snapshots) = &self.snapshots {
-            match self.start_warm(snapshots, plan).await {
+            match self.start_warm(snapshots, config).await {
                 Err(error) if error.downcast_ref() != Some(&Step::Boot) => {
                     tracing::warn!("a guest boots, because its warm start failed: {error:#}");
                 }
                 started => return started,
             }
         }
-        self.run(plan.shape, plan.volume, Memory::Blank).await
+        self.run(config.guest_spec, config.volume, Memory::Blank).await
     }
 
-    async fn warm_up(&self, shape: &Shape) -> Result<()> {
+    async fn warm_up(&self, guest_spec: &GuestSpec) -> Result<()> {
         if let Some(snapshots) = &self.snapshots {
-            self.snapshot(snapshots, shape).await?;
+            self.boot_snapshot(snapshots, guest_spec).await?;
         }
         Ok(())
     }
 
-    fn cool_down(&self, shape: &Shape) {
-        self.snapshots.iter().for_each(|snapshots| snapshots.discard(shape));
+    fn discard_warm_up(&self, guest_spec: &GuestSpec) {
+        if let Some(snapshots) = &self.snapshots {
+            snapshots.discard(guest_spec);
+        }
     }
 
     fn platform(&self) -> Option<&str> {
         self.snapshot_fault.is_none().then_some(&self.platform)
     }
 
-    async fn load(&self, plan: &Plan<'_>, memory: &Path) -> Result<Box<dyn Machine>> {
-        self.start(plan.shape, plan.volume, Memory::Image(memory)).await
+    async fn load(&self, config: &LaunchConfig<'_>, memory: &Path) -> Result<Box<dyn Machine>> {
+        self.start(config.guest_spec, config.volume, Memory::Image(memory)).await
     }
 }

@@ -1,6 +1,6 @@
-//! The trial of a driver. A small guest goes through all that a sandbox needs of its VMM: boot, mount,
-//! pause, snapshot and restore. Some hosts open `/dev/kvm` and yet cannot run a stock kernel, and some
-//! VMMs boot a guest that they cannot pause or save.
+//! A driver's self-test, called the trial. A small guest goes through everything that a sandbox needs of its
+//! VMM: boot, mount, pause, snapshot and restore. Some hosts open `/dev/kvm` and yet cannot run a stock
+//! kernel, and some VMMs boot a guest that they cannot pause or save.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,22 +12,22 @@ use berm_protocol::files::{Conditions, Edit};
 use berm_types::sandboxes::Resources;
 use tempfile::NamedTempFile;
 
-use super::{Memory, MicroVms, sweep};
+use super::{Memory, MicroVms, clean_up_leftovers};
 use crate::agent::{Agent, content_from, profile};
 use crate::disk;
 use crate::disk::cache::Cache;
-use crate::drivers::{Machine, Shape};
+use crate::drivers::{GuestSpec, Machine};
 use crate::lease::Lease;
 use crate::sys::{files, short_hash};
 
 const RESOURCES: Resources = Resources { cpus: 1, memory_mib: 128, disk_mib: 64 };
 /// The name and the content of the file that the guest writes.
-const PROOF: &str = "written-in-the-trial";
+const MARKER: &str = "written-in-the-trial";
 /// The extensions of the files that remember an outcome.
 const PASSED: &str = "passed";
 const NO_BOOT: &str = "no-boot";
 
-/// The context of an error, which says how far the guest got.
+/// Attached to an error as context, to say which step failed.
 #[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
 pub enum Step {
     #[error("the step `boot` failed")]
@@ -42,7 +42,7 @@ pub enum Step {
     Restore,
 }
 
-/// Makes each driver that has passed its trial go through it again.
+/// Forgets the cached passes, so that each driver runs its trial again.
 pub fn forget_passed_trials(cache: &Cache) -> Result<()> {
     for outcome in fs::read_dir(cache.folder("trials")?)?.flatten().map(|entry| entry.path()) {
         if outcome.extension().is_some_and(|extension| extension == PASSED) {
@@ -53,22 +53,23 @@ pub fn forget_passed_trials(cache: &Cache) -> Result<()> {
 }
 
 impl MicroVms {
-    /// Fails if this VMM cannot run sandboxes. One that only cannot save them is returned without
-    /// snapshots.
+    /// Runs the trial, and fails if this VMM cannot run sandboxes. A VMM that can run them but not save them
+    /// is returned with snapshots turned off.
     ///
-    /// Two outcomes hold until the host restarts: a pass, and a KVM that does not boot, because that
-    /// may take long to show. A guest that was late gets another chance under a longer limit.
-    pub(super) async fn after_trial(self) -> Result<Self> {
+    /// Two outcomes are cached until the host restarts: a pass, and a KVM that does not boot, which may take
+    /// long to detect. A failed boot is tried again if the boot timeout has been raised.
+    pub(super) async fn run_trial(self) -> Result<Self> {
         let uses_kvm = self.hypervisor.uses_kvm();
         if uses_kvm {
             File::options().read(true).write(true).open("/dev/kvm").context("/dev/kvm cannot be opened")?;
         }
-        let (passed, no_boot) = (self.outcome_file(PASSED)?, self.outcome_file(NO_BOOT)?);
-        let _lock = files::lock(&self.rooms).await?;
+        let passed = self.outcome_file(PASSED)?;
+        let no_boot = self.outcome_file(NO_BOOT)?;
+        let _lock = files::lock(&self.vmms_folder).await?;
         if passed.exists() {
             return Ok(self);
         }
-        let limit = self.boot_limit.as_secs();
+        let limit = self.boot_timeout.as_secs();
         let no_kvm = |cause: &str| {
             anyhow!("KVM did not boot a trial guest: {cause} (for another try, delete {})", no_boot.display())
         };
@@ -79,7 +80,7 @@ impl MicroVms {
             return Err(no_kvm(cause));
         }
 
-        sweep(&self.rooms)?;
+        clean_up_leftovers(&self.vmms_folder)?;
         let trial = Trial::prepare(&self).await.context("prepare a trial guest")?;
         let Err(error) = trial.with_snapshots().await else {
             fs::write(passed, "")?;
@@ -101,46 +102,48 @@ impl MicroVms {
     fn outcome_file(&self, extension: &str) -> Result<PathBuf> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let name = short_hash(format!("{} {} {boot}", self.platform, self.hypervisor.program().display()));
-        Ok(self.rooms.with_file_name(name).with_extension(extension))
+        Ok(self.vmms_folder.with_file_name(name).with_extension(extension))
     }
 }
 
 struct Trial {
     microvms: MicroVms,
-    shape: Shape,
-    /// Has the image, the volumes and the snapshots. The next trial removes it if this process is killed.
+    guest_spec: GuestSpec,
+    /// Holds the image, the volumes and the snapshots. If this process is killed, the next trial removes the
+    /// folder.
     folder: PathBuf,
 }
 
 impl Trial {
     async fn prepare(microvms: &MicroVms) -> Result<Self> {
-        let folder = microvms.rooms.with_file_name("files");
+        let folder = microvms.vmms_folder.with_file_name("files");
         fs::remove_dir_all(&folder).ok();
         fs::create_dir(&folder)?;
-        let shape = Shape { image: folder.join("image"), resources: RESOURCES };
-        fs::copy(empty_image()?, &shape.image)?;
+        let guest_spec = GuestSpec { image: folder.join("image"), resources: RESOURCES };
+        fs::copy(empty_image()?, &guest_spec.image)?;
         // A working KVM boots in a second, and a broken one may hang.
-        let boot_limit =
-            if microvms.hypervisor.uses_kvm() { microvms.boot_limit / 6 } else { microvms.boot_limit };
-        Ok(Self { microvms: MicroVms { boot_limit, ..microvms.clone() }, shape, folder })
+        let boot_timeout =
+            if microvms.hypervisor.uses_kvm() { microvms.boot_timeout / 6 } else { microvms.boot_timeout };
+        Ok(Self { microvms: MicroVms { boot_timeout, ..microvms.clone() }, guest_spec, folder })
     }
 
     /// Starts a guest from a boot snapshot, hibernates it, and wakes it.
     async fn with_snapshots(&self) -> Result<()> {
-        let (boot_snapshot, memory_image) = (self.new_folder("boot")?, self.new_folder("memory")?);
-        self.microvms.take_boot_snapshot(&self.shape, &boot_snapshot).await?;
+        let boot_snapshot = self.new_folder("boot")?;
+        let memory_image = self.new_folder("memory")?;
+        self.microvms.take_boot_snapshot(&self.guest_spec, &boot_snapshot).await?;
 
         let volume = self.new_volume().await?;
         let (machine, agent) =
             self.start(volume.path(), Memory::BootSnapshot(&boot_snapshot)).await.context(Step::Restore)?;
         mount_and_pause(&*machine, &agent).await?;
-        self.microvms.save(&*machine, &agent, &self.shape, &memory_image).await?;
+        self.microvms.save(&*machine, &agent, &self.guest_spec, &memory_image).await?;
         machine.shut_down().await;
         drop((machine, agent));
 
         let (_machine, agent) =
             self.start(volume.path(), Memory::Image(&memory_image)).await.context(Step::Restore)?;
-        require_proof(&agent).await.context(Step::Restore)
+        require_marker_file(&agent).await.context(Step::Restore)
     }
 
     async fn without_snapshots(&self) -> Result<()> {
@@ -150,7 +153,7 @@ impl Trial {
     }
 
     async fn start(&self, volume: &Path, memory: Memory<'_>) -> Result<(Box<dyn Machine>, Agent)> {
-        let (machine, stream) = self.microvms.run(&self.shape, volume, memory).await?;
+        let (machine, stream) = self.microvms.run(&self.guest_spec, volume, memory).await?;
         Ok((machine, Agent::new(stream, Lease::default())))
     }
 
@@ -175,7 +178,8 @@ impl Drop for Trial {
 
 /// The trial runs no command, so its shell is an empty file.
 fn empty_image() -> Result<NamedTempFile> {
-    let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut header = tar::Header::new_gnu();
     header.set_mode(0o755);
     header.set_uid(0);
     header.set_gid(0);
@@ -188,26 +192,29 @@ async fn mount_and_pause(machine: &dyn Machine, agent: &Agent) -> Result<()> {
     let mounting = async {
         agent.prepare(profile::prepare(Profile::Environment, RESOURCES, "trial")).await?;
         let write = Edit::Write {
-            path: PROOF.into(),
+            path: MARKER.into(),
             conditions: Conditions::default(),
             sha256: String::new(),
             repeated: false,
         };
-        agent.edit(write, Some(content_from(PROOF))).await?;
+        agent.edit(write, Some(content_from(MARKER))).await?;
         agent.flush(None).await?;
-        agent.frozen(async { Ok(()) }).await
+        agent.while_frozen(async { Ok(()) }).await
     };
     machine.console().explain(mounting.await).await.context(Step::Mount)?;
     let pausing = async {
         machine.set_suspended(true).await?;
         machine.set_suspended(false).await?;
-        require_proof(agent).await
+        require_marker_file(agent).await
     };
     pausing.await.context(Step::Pause)
 }
 
-async fn require_proof(agent: &Agent) -> Result<()> {
+async fn require_marker_file(agent: &Agent) -> Result<()> {
     agent.refresh().await?;
-    ensure!(agent.read(PROOF).await?.as_deref() == Some(PROOF.as_bytes()), "the guest has lost its file");
+    ensure!(
+        agent.read_file(MARKER).await?.as_deref() == Some(MARKER.as_bytes()),
+        "the guest has lost its file"
+    );
     Ok(())
 }

@@ -21,66 +21,68 @@ use crate::drivers::Console;
 use crate::sys::{files, programs};
 
 const FIRST_DESCRIPTOR: i32 = 10;
-/// The VMM's own folder as it sees it. That is the only place where it can create files.
-pub const ROOM: &str = "/proc/self/fd/10";
+/// The path at which a VMM sees its [`VmmFolder`].
+pub const VMM_FOLDER: &str = "/proc/self/fd/10";
 
-const ASK_LIMIT: Duration = Duration::from_secs(60);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the program prints for a flag such as `--version`.
-pub async fn ask(program: &Path, flag: &str) -> Result<String> {
+pub async fn query_program(program: &Path, flag: &str) -> Result<String> {
     let mut command = tokio::process::Command::new(program);
-    let printed = tokio::time::timeout(ASK_LIMIT, programs::output(command.arg(flag))).await.ok();
-    printed.with_context(|| format!("`{} {flag}` did not end within {ASK_LIMIT:?}", program.display()))?
+    let output = tokio::time::timeout(QUERY_TIMEOUT, programs::output(command.arg(flag))).await.ok();
+    output.with_context(|| format!("`{} {flag}` did not end within {QUERY_TIMEOUT:?}", program.display()))?
 }
 
-/// A VMM about to start. It is handed its files as descriptors, so every VMM sees the same paths
-/// and a snapshot fits them all.
+/// A VMM about to start. It gets its files as descriptors, so every VMM sees the same paths and can restore
+/// any snapshot.
 pub struct Launcher {
     pub command: Command,
-    pub room: Room,
+    pub vmm_folder: VmmFolder,
     descriptors: Vec<FdMapping>,
     confinement: Confinement,
     limits: Limits,
 }
 
-pub struct Room {
+/// A VMM's private folder: the only place where it can create files.
+pub struct VmmFolder {
     folder: TempDir,
-    open: File,
+    handle: File,
 }
 
-impl Room {
-    /// Short enough for a socket's address, wherever the room is.
+impl VmmFolder {
+    /// The worker's path to a file in the folder. Short enough for a socket address, wherever the folder is.
     pub fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.open.as_raw_fd()).into()
+        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
     }
 }
 
 impl Launcher {
-    pub fn new(program: &Path, rooms: &Path, resources: Resources) -> Result<Self> {
-        files::create_private_folder(rooms)?;
-        let folder = tempfile::Builder::new().prefix("berm-vmm-").rand_bytes(16).tempdir_in(rooms)?;
-        let room = Room { open: File::open(&folder)?, folder };
+    pub fn new(program: &Path, vmms_folder: &Path, resources: Resources) -> Result<Self> {
+        files::create_private_folder(vmms_folder)?;
+        let folder = tempfile::Builder::new().prefix("berm-vmm-").rand_bytes(16).tempdir_in(vmms_folder)?;
+        let vmm_folder = VmmFolder { handle: File::open(&folder)?, folder };
         let mut command = Command::new(program);
         command.env_clear().current_dir("/").stdin(Stdio::null());
         let mut confinement = Confinement::new(program)?;
-        confinement.allow_writing(&room.open)?;
-        let (limits, open) = (Limits::create(room.folder.path(), resources), room.open.try_clone()?);
-        let mut launcher = Self { command, room, descriptors: Vec::new(), confinement, limits };
+        confinement.allow_writing(&vmm_folder.handle)?;
+        let limits = Limits::create(vmm_folder.folder.path(), resources);
+        let open = vmm_folder.handle.try_clone()?;
+        let mut launcher = Self { command, vmm_folder, descriptors: Vec::new(), confinement, limits };
         launcher.pass(open);
         Ok(launcher)
     }
 
-    /// Returns the descriptor's number in the VMM.
+    /// Passes a descriptor to the VMM, and returns its number there.
     pub fn pass(&mut self, descriptor: impl Into<OwnedFd>) -> i32 {
         let child_fd = FIRST_DESCRIPTOR + self.descriptors.len() as i32;
         self.descriptors.push(FdMapping { parent_fd: descriptor.into(), child_fd });
         child_fd
     }
 
-    /// Lets the VMM read a file, and returns the path under which it finds that.
-    pub fn share(&mut self, path: &Path) -> Result<String> {
+    /// Lets the VMM read a file, and returns the file's path inside the VMM.
+    pub fn share_read_only(&mut self, path: &Path) -> Result<String> {
         let file = open(path)?;
-        // It is the folders above that keep other users out.
+        // The VMM's user must be able to read the file. The private parent folders keep other users out.
         if file.metadata()?.permissions().mode() & 0o004 == 0 {
             file.set_permissions(Permissions::from_mode(0o644))?;
         }
@@ -88,14 +90,14 @@ impl Launcher {
         Ok(format!("/proc/self/fd/{}", self.pass(file)))
     }
 
-    /// As [`Self::share`], and lets it write the file too.
-    pub fn lend(&mut self, path: &Path) -> Result<String> {
+    /// Lets the VMM read and write a file, and returns the file's path inside the VMM.
+    pub fn share_writable(&mut self, path: &Path) -> Result<String> {
         let file = open(path)?;
         self.confinement.allow_writing(&file)?;
         Ok(format!("/proc/self/fd/{}", self.pass(file)))
     }
 
-    /// As [`Self::share`], for the one file that a VMM opens with a bare `O_RDWR` although it
+    /// As [`Self::share_read_only`], for the one file that a VMM opens with a bare `O_RDWR` although it
     /// only reads it.
     pub fn share_as_if_writable(&mut self, path: &Path) -> Result<String> {
         self.command.stdin(open(path)?);
@@ -104,16 +106,17 @@ impl Launcher {
     }
 
     pub fn spawn(self) -> Result<Vmm> {
-        let Self { mut command, room, descriptors, confinement, limits } = self;
+        let Self { mut command, vmm_folder, descriptors, confinement, limits } = self;
         let (console, output) = Console::new()?;
-        let (limit, confine) = (limits.entrance()?, confinement.entrance()?);
+        let limit = limits.pre_exec_hook()?;
+        let confine = confinement.pre_exec_hook()?;
         // SAFETY: both closures make only system calls, and allocate nothing.
         unsafe { command.pre_exec(limit).pre_exec(confine) };
-        // After those two, whose own descriptors this may overwrite.
+        // The mappings come after both hooks, because they may overwrite the hooks' descriptors.
         command.stdout(output.try_clone()?).stderr(output).fd_mappings(descriptors)?;
         let process =
             block_in_place(|| programs::spawn_tied(command, Signal::KILL)).context("start the VMM")?;
-        Ok(Vmm { process, console, _limits: limits, room })
+        Ok(Vmm { process, console, _limits: limits, vmm_folder })
     }
 }
 
@@ -127,7 +130,7 @@ pub struct Vmm {
     process: Child,
     pub console: Console,
     _limits: Limits,
-    pub room: Room,
+    pub vmm_folder: VmmFolder,
 }
 
 impl Drop for Vmm {
@@ -137,12 +140,13 @@ impl Drop for Vmm {
     }
 }
 
-/// Removes the rooms and cgroups of a process that died, and ends any VMM that outlived it.
-pub fn sweep(rooms: &Path) -> Result<()> {
-    for room in fs::read_dir(rooms).into_iter().flatten() {
-        let room = room?.path();
-        block_in_place(|| drop(Limits::left_by(&room)));
-        fs::remove_dir_all(room)?;
+/// Removes the VMM folders and cgroups of a worker that died, and ends any VMM that outlived the worker.
+pub fn clean_up_leftovers(vmms_folder: &Path) -> Result<()> {
+    for vmm_folder in fs::read_dir(vmms_folder).into_iter().flatten() {
+        let vmm_folder = vmm_folder?.path();
+        // Dropping the limits kills the processes in their cgroups.
+        block_in_place(|| drop(Limits::for_vmm(&vmm_folder)));
+        fs::remove_dir_all(vmm_folder)?;
     }
     Ok(())
 }

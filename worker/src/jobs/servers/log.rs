@@ -88,11 +88,11 @@ pub async fn fetch_output(cx: &JobContext<'_>) -> Result<bool> {
     if !log.buffer().has_begun() {
         begin_process(cx).await?;
     }
-    let (server_runs, output) = cx.guest.agent.server_output().await?;
-    log.buffer().push(&output);
+    let server = cx.guest.agent.server_output().await?;
+    log.buffer().push(&server.output);
     let lines = log.buffer().take_lines();
     if !lines.is_empty() {
         fenced!(cx.db, |db, sandbox| logs::append(db, sandbox, &lines).await?)?;
     }
-    Ok(server_runs)
+    Ok(server.is_running)
 }

@@ -11,7 +11,7 @@ const TAIL_LINES: usize = 100;
 
 #[derive(Default)]
 pub struct LogBuffer {
-    /// `None` until it knows the Secrets.
+    /// `None` until the buffer has been given the Secrets.
     masker: Option<Masker>,
     line: Vec<u8>,
     waiting: VecDeque<String>,
@@ -24,14 +24,14 @@ impl LogBuffer {
         self.masker.is_some()
     }
 
-    /// For the output of another process.
+    /// Call before the output of a new process.
     pub fn begin(&mut self, secrets: &SecretValues) {
         self.end();
         self.masker = Some(Masker::new(secrets));
         self.tail.clear();
     }
 
-    /// For a process that has ended.
+    /// Call once the process has ended.
     pub fn end(&mut self) {
         let held = self.masker.as_mut().map(Masker::finish).unwrap_or_default();
         self.add(&held);
@@ -62,7 +62,7 @@ impl LogBuffer {
         }
     }
 
-    /// The last lines of a process that has ended or has had its time.
+    /// The last lines of a process that has ended or timed out.
     pub fn tail(&mut self) -> String {
         self.end_line();
         self.tail.iter().map(|line| format!("{line}\n")).collect()

@@ -54,7 +54,7 @@ pub(super) async fn serve(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> Resu
 async fn start_unless_serving(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> Result<()> {
     let host = fenced!(cx.db, |_db, sandbox| sandbox.server_host.clone())?;
     let may_keep_server = !serve.restart && host.as_ref() == Some(&serve.host);
-    if may_keep_server && log::fetch_output(cx).await? && cx.guest.agent.knock().await?.is_ok() {
+    if may_keep_server && log::fetch_output(cx).await? && cx.guest.agent.probe_server().await?.is_ok() {
         return Ok(());
     }
     end_server(cx).await?;
@@ -99,8 +99,8 @@ pub async fn drain_requests(cx: &JobContext<'_>) {
 }
 
 pub(super) async fn read_recipe(cx: &JobContext<'_>) -> Result<Recipe> {
-    let berm_toml = cx.guest.agent.read("berm.toml").await?;
-    let package_json = cx.guest.agent.read("package.json").await?;
+    let berm_toml = cx.guest.agent.read_file("berm.toml").await?;
+    let package_json = cx.guest.agent.read_file("package.json").await?;
     Recipe::of(berm_toml.as_deref(), package_json.as_deref())
 }
 
@@ -131,7 +131,7 @@ pub(super) async fn start(cx: &JobContext<'_>, job: &Job, recipe: &Recipe, host:
     let Some(script) = command.clone() else {
         bail!("There is no `{name}` command in berm.toml, and no such script in package.json.")
     };
-    let port_is_free = cx.guest.agent.knock().await?.is_err();
+    let port_is_free = cx.guest.agent.probe_server().await?.is_err();
     ensure!(port_is_free, "Another process listens on port {SERVER_PORT}. End it first.");
 
     let secrets = fenced!(cx.db, |db, sandbox| {

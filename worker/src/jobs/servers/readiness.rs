@@ -16,6 +16,7 @@ use hyper::StatusCode;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::agent::NotListening;
 use crate::jobs::context::JobContext;
 
 const PROBE_EVERY: Duration = Duration::from_millis(50);
@@ -48,8 +49,10 @@ pub async fn wait(cx: &JobContext<'_>, job: &Job, host: &str) -> Result<()> {
 async fn probe_until_ready(cx: &JobContext<'_>, host: &str, progress: &mut Progress) -> Result<()> {
     let agent = &cx.guest.agent;
     loop {
-        match agent.knock().await? {
-            Err(server_runs) => ensure!(server_runs, "The server exited before it was ready."),
+        match agent.probe_server().await? {
+            Err(NotListening { server_is_running }) => {
+                ensure!(server_is_running, "The server exited before it was ready.")
+            }
             Ok(()) if servers::stage_of(cx.sandbox) == Stage::Preview => return Ok(()),
             Ok(()) => {
                 if let Progress::NotListening = progress {

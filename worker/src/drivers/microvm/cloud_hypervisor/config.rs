@@ -1,21 +1,22 @@
-//! The machine that cloud-hypervisor is asked for.
+//! The VM configuration for cloud-hypervisor.
 
 use cloud_hypervisor_client::models::{
     ConsoleConfig, ConsoleMode, CpusConfig, DiskConfig, ImageType, MemoryConfig, MemoryZoneConfig,
     PayloadConfig, SerialConfig, VmConfig, VsockConfig,
 };
 
-use crate::drivers::microvm::vmm::ROOM;
-use crate::drivers::microvm::{Hardware, KERNEL_LINE};
+use crate::drivers::microvm::vmm::VMM_FOLDER;
+use crate::drivers::microvm::{Hardware, KERNEL_CMDLINE};
 
-/// The socket in the VMM's room that leads to the guest's ports.
+/// The socket in the VMM's folder that connects to the guest's vsock ports.
 pub const VSOCK: &str = "vsock";
-/// The lowest address that a guest can have. No two guests see each other's.
+/// The lowest vsock address that a guest can have. Guests never see each other, so all use the same address.
 const GUEST_CID: i64 = 3;
 
-/// Of `shared` memory, a snapshot writes only the pages that the guest has touched.
-pub fn of(hardware: &Hardware, shared: bool) -> VmConfig {
-    let (cpus, bytes) = (hardware.resources.cpus, i64::from(hardware.resources.memory_mib) << 20);
+/// With `shared` memory, a snapshot writes only the pages that the guest has touched.
+pub fn vm_config(hardware: &Hardware, shared: bool) -> VmConfig {
+    let cpus = hardware.resources.cpus;
+    let bytes = i64::from(hardware.resources.memory_mib) << 20;
     let disk = |path: &String, readonly| DiskConfig {
         path: Some(path.clone()),
         readonly: Some(readonly),
@@ -34,13 +35,13 @@ pub fn of(hardware: &Hardware, shared: bool) -> VmConfig {
             ..MemoryConfig::new(0)
         }),
         disks: Some(vec![disk(&hardware.image, true), disk(&hardware.volume, false)]),
-        vsock: Some(VsockConfig::new(GUEST_CID, format!("{ROOM}/{VSOCK}"))),
+        vsock: Some(VsockConfig::new(GUEST_CID, format!("{VMM_FOLDER}/{VSOCK}"))),
         serial: Some(SerialConfig::new(ConsoleMode::Tty)),
         console: Some(ConsoleConfig::new(ConsoleMode::Off)),
         ..VmConfig::new(PayloadConfig {
             kernel: Some(hardware.kernel.clone()),
             initramfs: Some(hardware.initramfs.clone()),
-            cmdline: Some(format!("{KERNEL_LINE} -- --vsock")),
+            cmdline: Some(format!("{KERNEL_CMDLINE} -- --vsock")),
             ..PayloadConfig::new()
         })
     }

@@ -19,36 +19,37 @@ use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
-use super::vmm::{Launcher, ROOM, Vmm, ask};
+use super::vmm::{Launcher, VMM_FOLDER, Vmm, query_program};
 use super::{Hardware, Hypervisor, Memory};
 use crate::drivers::{Console, Machine};
 use crate::settings::Settings;
 use crate::sys::programs;
 
 const PROGRAM: &str = "cloud-hypervisor";
-/// Earlier ones have a fault in virtio-block.
+/// Earlier releases have a bug in virtio-block.
 const OLDEST_RELEASE: u32 = 52;
-/// The releases whose snapshots [`snapshot::stage`] can turn into a mapping of the memory file.
+/// The last release whose snapshots [`snapshot::stage`] can rewrite to map the memory file.
 const NEWEST_RELEASE_TO_REWRITE: u32 = 53;
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-const SHUTDOWN_LIMIT: Duration = Duration::from_secs(5);
+const API_TIMEOUT: Duration = Duration::from_secs(60);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_EVERY: Duration = Duration::from_millis(5);
 
 /// How a snapshot's memory gets into a guest, from the fastest down. `ondemand` is never used: it
 /// reads all memory in the background, and refuses snapshots until that is done.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Restore {
-    /// The VMM maps it copy-on-write.
+    /// The VMM maps the memory file copy-on-write.
     CopyOnWrite,
-    /// The same, by presenting it to the VMM as the private file of a memory zone.
+    /// Also copy-on-write: the snapshot is rewritten to name the file as the private backing of a memory
+    /// zone.
     AsZone,
-    /// The VMM reads all but its holes.
+    /// The VMM reads the whole file except its holes.
     Copy,
 }
 
 impl Restore {
-    /// Builds between releases carry the number of the last one, so the help has the last word.
+    /// A build between releases carries the previous release's number, so the help text takes precedence.
     fn fastest(version: &str, help: &str) -> Result<Self> {
         let number = version.strip_prefix("cloud-hypervisor ").map(|rest| rest.trim_start_matches('v'));
         let release = number.and_then(|number| number.split('.').next()?.parse::<u32>().ok());
@@ -70,8 +71,8 @@ pub struct CloudHypervisor {
 struct Guest {
     vmm: Vmm,
     api: SocketBasedApiClient,
-    memory_limit: Duration,
-    /// The VMM refuses to pause a paused guest. `None` after a call whose answer never came.
+    memory_image_timeout: Duration,
+    /// Tracked because the VMM refuses to pause a paused guest. `None` after a call that was never answered.
     suspended: Mutex<Option<bool>>,
 }
 
@@ -82,8 +83,13 @@ impl CloudHypervisor {
             None => programs::locate(PROGRAM)
                 .context("cloud-hypervisor is neither on PATH nor named by BERM_CLOUD_HYPERVISOR")?,
         };
-        let version = ask(&program, "--version").await?.lines().next().unwrap_or_default().to_owned();
-        Ok(Self { restore: Restore::fastest(&version, &ask(&program, "--help").await?)?, version, program })
+        let version =
+            query_program(&program, "--version").await?.lines().next().unwrap_or_default().to_owned();
+        Ok(Self {
+            restore: Restore::fastest(&version, &query_program(&program, "--help").await?)?,
+            version,
+            program,
+        })
     }
 }
 
@@ -104,7 +110,8 @@ impl Hypervisor for CloudHypervisor {
         memory: Memory<'_>,
     ) -> Result<Box<dyn Machine>> {
         // The socket listens before the VMM runs, so the first call simply waits for it.
-        let (socket, source) = (launcher.room.path("api"), format!("file://{ROOM}"));
+        let socket = launcher.vmm_folder.path("api");
+        let source = format!("file://{VMM_FOLDER}");
         let listener = launcher.pass(UnixListener::bind(&socket)?);
         launcher.command.args(["--api-socket", &format!("fd={listener}"), "--seccomp", "true"]);
         let restoring = matches!(memory, Memory::BootSnapshot(_) | Memory::Image(_));
@@ -121,14 +128,14 @@ impl Hypervisor for CloudHypervisor {
         let guest = Guest {
             vmm: launcher.spawn()?,
             api: socket_based_api_client(socket),
-            memory_limit: hardware.memory_limit,
+            memory_image_timeout: hardware.memory_image_timeout,
             suspended: Mutex::new(Some(restoring)),
         };
 
         if !restoring {
-            let config = config::of(hardware, matches!(memory, Memory::ForBootSnapshot(_)));
-            guest.call("create the guest", ANSWER_LIMIT, guest.api.create_vm(config)).await?;
-            guest.call("boot", ANSWER_LIMIT, guest.api.boot_vm()).await?;
+            let config = config::vm_config(hardware, matches!(memory, Memory::ForBootSnapshot(_)));
+            guest.call("create the guest", API_TIMEOUT, guest.api.create_vm(config)).await?;
+            guest.call("boot", API_TIMEOUT, guest.api.boot_vm()).await?;
         } else if self.restore == Restore::CopyOnWrite {
             while let Err(apis::Error::Api(_)) = guest.api.vm_info_get().await {
                 sleep(POLL_EVERY).await;
@@ -136,7 +143,11 @@ impl Hypervisor for CloudHypervisor {
             ensure!(guest.is_paused().await?, "{PROGRAM} did not restore");
         } else {
             guest
-                .call("restore", guest.memory_limit, guest.api.vm_restore_put(RestoreConfig::new(source)))
+                .call(
+                    "restore",
+                    guest.memory_image_timeout,
+                    guest.api.vm_restore_put(RestoreConfig::new(source)),
+                )
                 .await?;
         }
         Ok(Box::new(guest))
@@ -163,12 +174,12 @@ impl Guest {
     }
 
     async fn is_paused(&self) -> Result<bool> {
-        Ok(self.call("tell its state", ANSWER_LIMIT, self.api.vm_info_get()).await?.state == VmState::Paused)
+        Ok(self.call("tell its state", API_TIMEOUT, self.api.vm_info_get()).await?.state == VmState::Paused)
     }
 
-    /// `None` while nothing in the guest listens.
-    async fn knock(&self) -> Result<Option<UnixStream>> {
-        let socket = UnixStream::connect(self.vmm.room.path(config::VSOCK)).await;
+    /// Connects to the agent's vsock port. `None` while nothing in the guest listens.
+    async fn try_connect(&self) -> Result<Option<UnixStream>> {
+        let socket = UnixStream::connect(self.vmm.vmm_folder.path(config::VSOCK)).await;
         let mut stream = socket.ok().context("the guest ended before it had booted")?;
         stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
         // `OK`, a port's number and a newline.
@@ -192,8 +203,8 @@ impl Machine for Guest {
             None => self.is_paused().await?,
         };
         match (was_suspended, suspended) {
-            (false, true) => self.call("pause", ANSWER_LIMIT, self.api.pause_vm()).await?,
-            (true, false) => self.call("resume", ANSWER_LIMIT, self.api.resume_vm()).await?,
+            (false, true) => self.call("pause", API_TIMEOUT, self.api.pause_vm()).await?,
+            (true, false) => self.call("resume", API_TIMEOUT, self.api.resume_vm()).await?,
             _ => {}
         }
         *known = Some(suspended);
@@ -202,26 +213,27 @@ impl Machine for Guest {
 
     async fn connect(&self) -> Result<UnixStream> {
         // A restore resets the guest's connections, and may swallow one that is being made.
-        let mut patience = Duration::from_millis(250);
+        let mut attempt_timeout = Duration::from_millis(250);
         loop {
-            match timeout(patience, self.knock()).await {
+            match timeout(attempt_timeout, self.try_connect()).await {
                 Ok(Ok(None)) => sleep(POLL_EVERY).await,
                 Ok(Ok(Some(stream))) => return Ok(stream),
                 Ok(Err(error)) => return Err(error),
-                Err(_) => patience *= 2,
+                Err(_) => attempt_timeout *= 2,
             }
         }
     }
 
     async fn save_memory(&self, folder: &Path) -> Result<()> {
-        let destination = VmSnapshotConfig { destination_url: Some(format!("file://{ROOM}")) };
-        snapshot::unstage(&self.vmm.room);
-        self.call("take a snapshot", self.memory_limit, self.api.vm_snapshot_put(destination)).await?;
-        block_in_place(|| snapshot::collect(&self.vmm.room, folder))
+        let destination = VmSnapshotConfig { destination_url: Some(format!("file://{VMM_FOLDER}")) };
+        snapshot::unstage(&self.vmm.vmm_folder);
+        self.call("take a snapshot", self.memory_image_timeout, self.api.vm_snapshot_put(destination))
+            .await?;
+        block_in_place(|| snapshot::collect(&self.vmm.vmm_folder, folder))
     }
 
     async fn shut_down(&self) {
-        timeout(SHUTDOWN_LIMIT, self.api.shutdown_vmm()).await.ok();
+        timeout(SHUTDOWN_TIMEOUT, self.api.shutdown_vmm()).await.ok();
     }
 
     fn console(&self) -> &Console {

@@ -1,4 +1,4 @@
-//! Moves a snapshot's three files into and out of a VMM's room.
+//! Moves a snapshot's three files into and out of a VMM's folder.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Restore;
-use crate::drivers::microvm::vmm::{Launcher, Room};
+use crate::drivers::microvm::vmm::{Launcher, VmmFolder};
 use crate::sys::sparse;
 
 const CONFIG: &str = "config.json";
@@ -18,10 +18,11 @@ const STATE: &str = "state.json";
 const MEMORY: &str = "memory-ranges";
 const JSON_LIMIT: u64 = 16 << 20;
 
-/// Puts a snapshot in the room, changed so that the guest's memory is its own.
+/// Puts a snapshot in the VMM's folder, rewritten so that the guest's memory is private.
 pub fn stage(folder: &Path, launcher: &mut Launcher, restore: Restore) -> Result<()> {
-    let memory = launcher.share(&folder.join(MEMORY))?;
-    let (mut config, mut state) = (read(&folder.join(CONFIG))?, read(&folder.join(STATE))?);
+    let memory = launcher.share_read_only(&folder.join(MEMORY))?;
+    let mut config = read_json(&folder.join(CONFIG))?;
+    let mut state = read_json(&folder.join(STATE))?;
     let zone = config
         .pointer_mut("/memory/zones/0")
         .and_then(Value::as_object_mut)
@@ -32,13 +33,14 @@ pub fn stage(folder: &Path, launcher: &mut Launcher, restore: Restore) -> Result
         map_from_zone(&mut state).context("the snapshot's memory is not laid out as expected")?;
     }
     for (name, content) in [(CONFIG, config), (STATE, state)] {
-        fs::write(launcher.room.path(name), content.to_string())?;
-        fs::set_permissions(launcher.room.path(name), fs::Permissions::from_mode(0o644))?;
+        fs::write(launcher.vmm_folder.path(name), content.to_string())?;
+        fs::set_permissions(launcher.vmm_folder.path(name), fs::Permissions::from_mode(0o644))?;
     }
-    Ok(symlink(memory, launcher.room.path(MEMORY))?)
+    Ok(symlink(memory, launcher.vmm_folder.path(MEMORY))?)
 }
 
-/// Leaves nothing to be copied, and points each region of memory at its part of the zone's file.
+/// Clears the ranges that the VMM would copy, and points each region of memory at its part of the zone's
+/// file.
 fn map_from_zone(state: &mut Value) -> Option<()> {
     let text = state.pointer_mut("/snapshots/memory-manager/snapshot_data/state")?;
     let mut memory: Value = serde_json::from_str(text.as_str()?).ok()?;
@@ -52,23 +54,26 @@ fn map_from_zone(state: &mut Value) -> Option<()> {
     Some(())
 }
 
-fn read(path: &Path) -> Result<Value> {
+fn read_json(path: &Path) -> Result<Value> {
     let mut bytes = Vec::new();
     File::open(path)?.take(JSON_LIMIT).read_to_end(&mut bytes)?;
     serde_json::from_slice(&bytes).context("the snapshot is damaged")
 }
 
-/// Makes way for a new snapshot.
-pub fn unstage(room: &Room) {
-    [CONFIG, STATE, MEMORY].into_iter().for_each(|name| drop(fs::remove_file(room.path(name))));
+/// Removes the staged files, so that the VMM can write a new snapshot.
+pub fn unstage(vmm_folder: &VmmFolder) {
+    for name in [CONFIG, STATE, MEMORY] {
+        fs::remove_file(vmm_folder.path(name)).ok();
+    }
 }
 
-/// Copies a snapshot out of the VMM's reach, less its pages of zeroes.
-pub fn collect(room: &Room, folder: &Path) -> Result<()> {
+/// Copies a snapshot out of the VMM's reach. Pages of zeroes become holes.
+pub fn collect(vmm_folder: &VmmFolder, folder: &Path) -> Result<()> {
     for name in [CONFIG, STATE, MEMORY] {
-        let (source, target) = (File::open(room.path(name))?, File::create_new(folder.join(name))?);
+        let source = File::open(vmm_folder.path(name))?;
+        let target = File::create_new(folder.join(name))?;
         target.set_len(source.metadata()?.len())?;
-        sparse::each_filled_run(&source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))?;
+        sparse::for_each_nonzero_run(&source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))?;
     }
     Ok(())
 }

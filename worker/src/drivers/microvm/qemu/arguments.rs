@@ -8,41 +8,49 @@ use anyhow::Result;
 
 use super::{MEMORY_FILE, Qemu};
 use crate::drivers::microvm::vmm::Launcher;
-use crate::drivers::microvm::{Hardware, KERNEL_LINE, Memory};
+use crate::drivers::microvm::{Hardware, KERNEL_CMDLINE, Memory};
 
 /// Earlier releases open a memory file for writing even if they map it privately.
 const FIRST_WITH_READ_ONLY_MEMORY: (u32, u32) = (8, 2);
 /// Earlier releases can leave an operand in the flags when they emulate `cmpxchg16b`. The kernel's
 /// allocator uses that instruction, and crashes if it is interrupted just then.
 const FIRST_WITH_SOUND_CX16: (u32, u32) = (8, 0);
-/// Only the kernel does without it: programs built for x86-64-v2 would not start on a CPU that lacks it.
+/// Turns `cmpxchg16b` off for the kernel only: programs built for x86-64-v2 would not start on a CPU without
+/// it.
 const KERNEL_WITHOUT_CX16: &str = " clearcpuid=141";
 
+/// The descriptor numbers, inside QEMU, of its sockets to the worker.
+pub struct SocketFds {
+    pub agent: i32,
+    pub qmp: i32,
+}
+
 impl Qemu {
-    pub(super) fn describe(
+    pub(super) fn add_arguments(
         &self,
         launcher: &mut Launcher,
         hardware: &Hardware,
         memory: Memory,
-        (agent, qmp): (i32, i32),
+        SocketFds { agent, qmp }: SocketFds,
     ) -> Result<()> {
-        let (cpus, mib) = (hardware.resources.cpus, hardware.resources.memory_mib);
-        let backend = self.backend(launcher, memory, mib)?;
-        let mut kernel_line = format!("{KERNEL_LINE} pci=off");
+        let cpus = hardware.resources.cpus;
+        let mib = hardware.resources.memory_mib;
+        let backend = self.memory_backend(launcher, memory, mib)?;
+        let mut kernel_cmdline = format!("{KERNEL_CMDLINE} pci=off");
         let (accelerator, cpu) = match self.kvm {
             true => ("kvm", "host,-vmx,-svm"),
             false => {
                 // On a busy host the kernel's own calibration fails, and its boot hangs.
-                kernel_line += &format!(" tsc=reliable tsc_early_khz={}", *TSC_KHZ);
+                kernel_cmdline += &format!(" tsc=reliable tsc_early_khz={}", *TSC_KHZ);
                 if self.release < FIRST_WITH_SOUND_CX16 {
-                    kernel_line += KERNEL_WITHOUT_CX16;
+                    kernel_cmdline += KERNEL_WITHOUT_CX16;
                 }
                 ("tcg,tb-size=128", "max,-la57,-svm")
             }
         };
-        kernel_line += " -- --serial";
+        kernel_cmdline += " -- --serial";
         let Hardware { kernel, initramfs, image, volume, .. } = hardware;
-        let mut line = format!(
+        let mut arguments = format!(
             "-nodefaults -no-user-config -no-reboot -display none
              -sandbox on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny
              -machine microvm,memory-backend=ram,rtc=on -accel {accelerator} -cpu {cpu} -smp {cpus}
@@ -53,7 +61,7 @@ impl Qemu {
 
         // By default QEMU halts the guest when the host's disk is full, and nothing would notice.
         // To probe for locks it would open another file with a bare `O_RDWR`, beside the memory.
-        line += &format!(
+        arguments += &format!(
                 " -drive id=image,if=none,format=raw,file.locking=off,readonly=on,file={image}
                   -drive id=volume,if=none,format=raw,file.locking=off,discard=unmap,werror=report,rerror=report,file={volume}
                   -device virtio-blk-device,drive=image -device virtio-blk-device,drive=volume
@@ -61,33 +69,33 @@ impl Qemu {
                   -device virtserialport,chardev=agent,name=berm"
 );
         if let Memory::BootSnapshot(_) | Memory::Image(_) = memory {
-            line += " -incoming defer -S";
+            arguments += " -incoming defer -S";
         }
-        launcher.command.args(line.split_whitespace()).args(["-append", &kernel_line]);
+        launcher.command.args(arguments.split_whitespace()).args(["-append", &kernel_cmdline]);
         Ok(())
     }
 
-    fn backend(&self, launcher: &mut Launcher, memory: Memory, mib: i32) -> Result<String> {
+    fn memory_backend(&self, launcher: &mut Launcher, memory: Memory, mib: i32) -> Result<String> {
         let (options, path) = match memory {
             Memory::Blank | Memory::Image(_) => return Ok("memory-backend-ram".into()),
             Memory::ForBootSnapshot(folder) => {
                 File::create(folder.join(MEMORY_FILE))?.set_len((mib as u64) << 20)?;
-                ("share=on", launcher.lend(&folder.join(MEMORY_FILE))?)
+                ("share=on", launcher.share_writable(&folder.join(MEMORY_FILE))?)
             }
             Memory::BootSnapshot(folder) if self.release < FIRST_WITH_READ_ONLY_MEMORY => {
                 ("share=off", launcher.share_as_if_writable(&folder.join(MEMORY_FILE))?)
             }
             Memory::BootSnapshot(folder) => {
-                ("share=off,readonly=on,rom=off", launcher.share(&folder.join(MEMORY_FILE))?)
+                ("share=off,readonly=on,rom=off", launcher.share_read_only(&folder.join(MEMORY_FILE))?)
             }
         };
         Ok(format!("memory-backend-file,{options},mem-path={path}"))
     }
 }
 
-/// An emulated guest reads the host's time stamp counter.
+/// The frequency of the host's time stamp counter, which an emulated guest reads.
 static TSC_KHZ: LazyLock<u64> = LazyLock::new(|| {
-    // Of several readings, the one that was not interrupted.
+    // The fastest of several readings was not interrupted.
     let reading = || {
         let readings = (0..20).map(|_| {
             // SAFETY: every x86-64 processor has the instruction.

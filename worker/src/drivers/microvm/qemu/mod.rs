@@ -13,10 +13,11 @@ use rustix::thread::disable_transparent_huge_pages;
 use serde_json::json;
 use tokio::net::UnixStream;
 
+use self::arguments::SocketFds;
 use self::qmp::Qmp;
-use super::vmm::{Launcher, Vmm, ask};
+use super::vmm::{Launcher, Vmm, query_program};
 use super::{Hardware, Hypervisor, Memory};
-use crate::drivers::{Console, Line, Machine};
+use crate::drivers::{ChildSocket, Console, Machine};
 use crate::sys::programs;
 
 /// A snapshot's devices, and in a memory image also the memory.
@@ -35,7 +36,7 @@ pub struct Qemu {
 struct Guest {
     vmm: Vmm,
     qmp: Qmp,
-    agent: Line,
+    agent: ChildSocket,
     /// Whether the memory is a file that is part of the snapshot already.
     memory_is_saved: bool,
 }
@@ -43,8 +44,8 @@ struct Guest {
 impl Qemu {
     pub async fn find() -> Result<Self> {
         let program = programs::find("qemu-system-x86_64", "qemu-system-x86")?;
-        let printed = ask(&program, "--version").await?;
-        let version = printed.lines().next().unwrap_or_default().replace(" emulator version", "");
+        let output = query_program(&program, "--version").await?;
+        let version = output.lines().next().unwrap_or_default().replace(" emulator version", "");
         let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse().ok());
         let release = numbers
             .next()
@@ -78,9 +79,10 @@ impl Hypervisor for Qemu {
         hardware: &Hardware,
         memory: Memory<'_>,
     ) -> Result<Box<dyn Machine>> {
-        let ((agent, agent_end), (qmp, qmp_end)) = (Line::new()?, Line::new()?);
-        let sockets = (launcher.pass(agent_end), launcher.pass(qmp_end));
-        self.describe(&mut launcher, hardware, memory, sockets)?;
+        let (agent, agent_end) = ChildSocket::pair()?;
+        let (qmp, qmp_end) = ChildSocket::pair()?;
+        let sockets = SocketFds { agent: launcher.pass(agent_end), qmp: launcher.pass(qmp_end) };
+        self.add_arguments(&mut launcher, hardware, memory, sockets)?;
         if !self.kvm {
             // QEMU asks for huge pages. They round each of its buffers up, and emulation is no faster for it.
             // SAFETY: the closure makes one system call, and allocates nothing.
@@ -90,8 +92,9 @@ impl Hypervisor for Qemu {
         let starting = async {
             let qmp = Qmp::connect(qmp.stream()?).await?;
             if let Memory::BootSnapshot(folder) | Memory::Image(folder) = memory {
-                let apart = matches!(memory, Memory::BootSnapshot(_));
-                qmp.migrate("migrate-incoming", File::open(folder.join(STATE_FILE))?, apart).await?;
+                let skip_shared_memory = matches!(memory, Memory::BootSnapshot(_));
+                qmp.migrate("migrate-incoming", File::open(folder.join(STATE_FILE))?, skip_shared_memory)
+                    .await?;
             }
             Ok(qmp)
         };

@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::{Framed, LinesCodec};
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 const LINE_LIMIT: usize = 1 << 20;
 
 pub struct Qmp(Mutex<Framed<UnixStream, LinesCodec>>);
@@ -28,7 +28,7 @@ impl Qmp {
     }
 
     pub async fn call(&self, command: &str, arguments: Value) -> Result<Value> {
-        let answer = timeout(ANSWER_LIMIT, self.exchange(command, arguments)).await;
+        let answer = timeout(CALL_TIMEOUT, self.exchange(command, arguments)).await;
         answer.with_context(|| format!("QEMU did not answer {command}"))?
     }
 
@@ -47,10 +47,11 @@ impl Qmp {
         }
     }
 
-    /// QEMU keeps a descriptor that arrives with any byte for the next `getfd`.
-    async fn hand_over(&self, file: &File, name: &str) -> Result<()> {
-        let (mut space, descriptors) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
+    /// Passes a file to QEMU under `name`. QEMU keeps a descriptor that arrives with any byte for the next
+    /// `getfd`.
+    async fn send_descriptor(&self, file: &File, name: &str) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let descriptors = [file.as_fd()];
         let lines = self.0.lock().await;
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
@@ -59,11 +60,11 @@ impl Qmp {
         self.call("getfd", json!({ "fdname": name })).await.map(drop)
     }
 
-    /// Saves or loads the machine, less its memory if that is `apart` in a shared file. The caller
-    /// sets the time limit, because QEMU answers nothing while it loads from a file.
-    pub async fn migrate(&self, command: &str, file: File, apart: bool) -> Result<()> {
-        self.hand_over(&file, "state").await?;
-        let capabilities = json!([{ "capability": "x-ignore-shared", "state": apart }]);
+    /// Saves or loads the machine. With `skip_shared_memory`, memory that is in a shared file is left out.
+    /// The caller sets the time limit, because QEMU answers nothing while it loads from a file.
+    pub async fn migrate(&self, command: &str, file: File, skip_shared_memory: bool) -> Result<()> {
+        self.send_descriptor(&file, "state").await?;
+        let capabilities = json!([{ "capability": "x-ignore-shared", "state": skip_shared_memory }]);
         self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
         self.call("migrate-set-parameters", json!({ "max-bandwidth": 1u64 << 40 })).await?;
         self.exchange(command, json!({ "uri": "fd:state" })).await?;

@@ -13,6 +13,7 @@ use crate::settings::{DriverName, Settings};
 pub struct Choice {
     /// Never `Auto`.
     pub name: DriverName,
+    /// The reason for the choice, for logs and `berm doctor`.
     pub why: String,
     microvms: Option<MicroVms>,
 }
@@ -31,7 +32,7 @@ impl Choice {
             DriverName::Qemu => Self::qemu(settings, None).await,
             DriverName::Auto => match Self::cloud_hypervisor(settings).await {
                 Ok(choice) => Ok(choice),
-                Err(passed_over) => Self::qemu(settings, Some(passed_over)).await,
+                Err(cloud_hypervisor_error) => Self::qemu(settings, Some(cloud_hypervisor_error)).await,
             },
         }
     }
@@ -42,9 +43,9 @@ impl Choice {
         Ok(Self::of_microvms(DriverName::CloudHypervisor, why, microvms))
     }
 
-    async fn qemu(settings: &Settings, passed_over: Option<anyhow::Error>) -> Result<Self> {
+    async fn qemu(settings: &Settings, cloud_hypervisor_error: Option<anyhow::Error>) -> Result<Self> {
         let (microvms, no_kvm) = MicroVms::qemu(settings).await?;
-        let why = match (no_kvm, passed_over) {
+        let why = match (no_kvm, cloud_hypervisor_error) {
             (Some(cause), _) => format!("MicroVMs are emulated, and so slow, because {cause:#}"),
             (None, Some(cause)) => format!("it ran a trial guest on KVM, and {cause:#}"),
             (None, None) => "it ran a trial guest on KVM".into(),
@@ -63,13 +64,13 @@ impl Choice {
         if self.name == DriverName::Container { Isolation::Container } else { Isolation::Microvm }
     }
 
-    /// Also sweeps up what an earlier worker in `folder` has left running.
-    pub(crate) async fn driver(&self, folder: &Path, volumes: &Path) -> Result<Box<dyn Driver>> {
-        container::sweep(folder, volumes).await?;
-        let rooms = folder.join("vmms");
-        microvm::sweep(&rooms)?;
+    /// Also cleans up the guests that an earlier worker in `folder` left running.
+    pub(crate) async fn start_driver(&self, folder: &Path, volumes: &Path) -> Result<Box<dyn Driver>> {
+        container::clean_up_leftovers(folder, volumes).await?;
+        let vmms_folder = folder.join("vmms");
+        microvm::clean_up_leftovers(&vmms_folder)?;
         Ok(match &self.microvms {
-            Some(microvms) => Box::new(microvms.with_rooms(rooms)),
+            Some(microvms) => Box::new(microvms.with_vmms_folder(vmms_folder)),
             None => Box::new(Containers::new(folder)?),
         })
     }

@@ -1,6 +1,6 @@
 //! Finds a checkpoint or an empty volume in the cache, or puts it there.
 //!
-//! A checkpoint is cached whole, or as a patch that undoes its successor.
+//! A checkpoint is cached either whole, or as an undo patch: the blocks that the next checkpoint replaced.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use berm_types::id::AccountId;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
-use super::claims::Use;
+use super::cache_locks::Sharing;
 use super::patches::{self, Undo};
 use super::{Volumes, eviction};
 use crate::sys::files;
@@ -22,34 +22,38 @@ pub fn undo_path(whole: &Path) -> PathBuf {
 }
 
 impl Volumes {
-    pub(super) fn cached(&self, account: &AccountId, manifest: &str) -> PathBuf {
+    pub(super) fn cached_path(&self, account: &AccountId, manifest: &str) -> PathBuf {
         self.pool.root.join("cached").join(format!("{account}-{manifest}"))
     }
 
+    /// A checkpoint's file: from the cache, else rebuilt from undo patches, else downloaded from the store.
     pub(super) async fn fetch(&self, account_store: AccountStore<'_>, manifest: &str) -> Result<Arc<File>> {
-        self.through_cache(&self.cached(account_store.account, manifest), async {
+        self.open_or_create(&self.cached_path(account_store.account, manifest), async {
             match self.rebuild(account_store.account, manifest).await {
                 Ok(Some(rebuilt)) => return Ok(rebuilt),
                 Ok(None) => {}
                 Err(error) => tracing::info!("a cached checkpoint was not rebuilt: {error:#}"),
             }
             metrics::counter!("berm_checkpoint_fetches_total").increment(1);
-            let target = self.partial()?;
-            manifest::restore(account_store, manifest, Arc::new(target.reopen()?)).await.map(|()| target)
+            let target = self.partial_file()?;
+            manifest::restore(account_store, manifest, Arc::new(target.reopen()?)).await?;
+            Ok(target)
         })
         .await
     }
 
-    /// From the nearest later checkpoint that is whole, if all the patches between are left.
+    /// Applies undo patches to the nearest later checkpoint that is cached whole. `None` if a patch in
+    /// between is missing.
     async fn rebuild(&self, account: &AccountId, manifest: &str) -> Result<Option<NamedTempFile>> {
-        let (mut path, mut steps) = (self.cached(account, manifest), Vec::new());
-        while steps.len() < eviction::KEPT
+        let mut path = self.cached_path(account, manifest);
+        let mut steps = Vec::new();
+        while steps.len() < eviction::MAX_FILES
             && let Ok(patch) = File::open(undo_path(&path))
-            && let Ok(undo) = Undo::of(&patch)
+            && let Ok(undo) = Undo::read_from(&patch)
         {
-            path = self.cached(account, &undo.later);
+            path = self.cached_path(account, &undo.later);
             steps.push((patch, undo.ranges));
-            let whole = lend(&path, &mut *self.claims.on(&path).lock().await);
+            let whole = open_shared(&path, &mut *self.cache_locks.for_path(&path).lock().await);
             if let Some(whole) = whole {
                 let target = self.clone_of(&whole, None)?;
                 for (patch, ranges) in steps.iter().rev() {
@@ -61,22 +65,23 @@ impl Volumes {
         Ok(None)
     }
 
-    pub(super) async fn empty(&self, bytes: u64) -> Result<Arc<File>> {
-        self.through_cache(&self.pool.root.join(format!("cached/empty-{bytes}")), async {
-            let target = self.partial()?;
-            super::format(&target, bytes).await.map(|()| target)
+    pub(super) async fn empty_volume(&self, bytes: u64) -> Result<Arc<File>> {
+        self.open_or_create(&self.pool.root.join(format!("cached/empty-{bytes}")), async {
+            let target = self.partial_file()?;
+            super::format(&target, bytes).await?;
+            Ok(target)
         })
         .await
     }
 
-    /// Of many who want a missing file, one makes it.
-    async fn through_cache(
+    /// Opens a cached file. If the file is missing, one caller makes it while the others wait.
+    async fn open_or_create(
         &self,
         path: &Path,
         make: impl Future<Output = Result<NamedTempFile>>,
     ) -> Result<Arc<File>> {
-        let mut usage = self.claims.on(path).lock_owned().await;
-        if let Some(file) = lend(path, &mut usage) {
+        let mut sharing = self.cache_locks.for_path(path).lock_owned().await;
+        if let Some(file) = open_shared(path, &mut sharing) {
             files::touch(&file);
             return Ok(Arc::new(file));
         }
@@ -87,7 +92,8 @@ impl Volumes {
     }
 }
 
-fn lend(path: &Path, usage: &mut Use) -> Option<File> {
-    *usage = Use::Lent;
+/// Opens a cached file, and marks it so that its creator no longer changes it in place.
+fn open_shared(path: &Path, sharing: &mut Sharing) -> Option<File> {
+    *sharing = Sharing::Shared;
     File::open(path).ok()
 }

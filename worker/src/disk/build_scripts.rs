@@ -12,53 +12,56 @@ use url::Url;
 
 use crate::sys::{programs, short_hash};
 
-/// Finds a mirror. Each recipe's own script follows it.
+/// Finds a Debian mirror. Prepended to each build script.
 const PRELUDE: &str = include_str!("../../../ops/images/debian.sh");
 const KEYS: &str = include_str!("../../../ops/images/debian-13-keys.asc");
-/// Runs the script `$0`, and passes SIGTERM on to all that it has started.
-const END_WITH_PARENT: &str = r#"trap 'trap - TERM; kill 0' TERM; bash -c "$0" "$@" & wait $!"#;
+/// Runs the script `$0`, and forwards SIGTERM to every process that the script has started.
+const FORWARD_SIGTERM: &str = r#"trap 'trap - TERM; kill 0' TERM; bash -c "$0" "$@" & wait $!"#;
 
-pub struct Recipe {
-    what: &'static str,
+pub struct BuildScript {
+    /// What the script builds, for messages.
+    product: &'static str,
     script: &'static str,
     /// Programs that the script calls, each with the package that has it.
-    needs: &'static [(&'static str, &'static str)],
+    required_programs: &'static [(&'static str, &'static str)],
 }
 
-pub const KERNEL: Recipe = Recipe {
-    what: "kernel",
+pub const KERNEL: BuildScript = BuildScript {
+    product: "kernel",
     script: include_str!("../../../ops/images/kernel.sh"),
-    needs: &[("apt-get", "apt"), ("depmod", "kmod"), ("zstd", "zstd")],
+    required_programs: &[("apt-get", "apt"), ("depmod", "kmod"), ("zstd", "zstd")],
 };
-pub const DEFAULT_IMAGE: Recipe = Recipe {
-    what: "default image",
+pub const DEFAULT_IMAGE: BuildScript = BuildScript {
+    product: "default image",
     script: include_str!("../../../ops/images/default.sh"),
-    needs: &[("mmdebstrap", "mmdebstrap")],
+    required_programs: &[("mmdebstrap", "mmdebstrap")],
 };
 
-impl Recipe {
+impl BuildScript {
     /// Changes with the scripts and with the mirror that was asked for.
     pub fn version(&self, mirror: Option<&Url>) -> String {
         short_hash([PRELUDE, self.script, mirror.map_or("", Url::as_str)].concat())
     }
 
-    /// Makes `target` whole or not at all. Progress goes to standard error.
+    /// Creates `target` atomically. Progress goes to standard error.
     pub async fn build(&self, mirror: Option<&Url>, target: &Path) -> Result<()> {
-        for (program, package) in self.needs {
-            programs::find(program, package).with_context(|| format!("cannot build the {}", self.what))?;
+        for (program, package) in self.required_programs {
+            programs::find(program, package).with_context(|| format!("cannot build the {}", self.product))?;
         }
-        eprintln!("Building the {} from Debian 13's packages. This is done once.", self.what);
+        eprintln!("Building the {} from Debian 13's packages. This is done once.", self.product);
         let work = target.with_extension("work");
         fs::remove_dir_all(&work).ok();
         fs::create_dir(&work)?;
         fs::write(work.join("debian-13-keys.asc"), KEYS)?;
         let mut script = Command::new("bash");
-        script.args(["-c", END_WITH_PARENT, &[PRELUDE, self.script].concat(), self.what]).current_dir(&work);
+        script
+            .args(["-c", FORWARD_SIGTERM, &[PRELUDE, self.script].concat(), self.product])
+            .current_dir(&work);
         script.env("BERM_DEBIAN_MIRROR", mirror.map_or("", Url::as_str));
         script.stdin(Stdio::null()).stdout(io::stderr());
         let mut script = programs::spawn_tied(script, Signal::TERM)?;
         let status = tokio::task::spawn_blocking(move || script.wait()).await??;
-        ensure!(status.success(), "the {} could not be built; the cause is above", self.what);
+        ensure!(status.success(), "the {} could not be built; the cause is above", self.product);
         rustix::fs::syncfs(File::open(&work)?)?;
         fs::rename(work.join("out"), target)?;
         Ok(fs::remove_dir_all(work)?)

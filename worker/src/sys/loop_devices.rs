@@ -13,38 +13,41 @@ use linux_raw_sys::loop_device::{
     loop_config, loop_info64,
 };
 
-pub struct Loop {
+pub struct LoopDevice {
     pub path: PathBuf,
     device: File,
 }
 
-impl Loop {
+impl LoopDevice {
     pub fn read_only(file: &Path) -> Result<Self> {
         Self::attach(&File::open(file)?)
     }
 
-    /// Takes over the device that a dead worker left on this file, if there is one: two devices
-    /// would mean two mounts that corrupt each other.
+    /// Reuses the device that a dead worker left on this file, if any: two devices would mean two mounts that
+    /// corrupt each other.
     pub fn writable(file: &Path) -> Result<Self> {
-        match Self::left_on(file)? {
+        match Self::find_attached(file)? {
             Some(device) => Ok(device),
             None => Self::attach(&File::options().read(true).write(true).open(file)?),
         }
     }
 
-    pub fn left_on(file: &Path) -> Result<Option<Self>> {
+    /// The loop device that is already attached to `file`, if any.
+    pub fn find_attached(file: &Path) -> Result<Option<Self>> {
         let file = fs::metadata(file)?;
         let bound =
             fs::read_dir("/sys/block")?.flatten().filter(|device| device.path().join("loop").exists());
-        Ok(bound.filter_map(|device| Self::open(Path::new("/dev").join(device.file_name())).ok()).find(
-            |found| {
-                // SAFETY: `loop_info64` is plain data, for which all zeroes are valid.
-                let mut info: loop_info64 = unsafe { std::mem::zeroed() };
-                // SAFETY: LOOP_GET_STATUS64 fills a `loop_info64`.
-                let status = unsafe { ioctl(&found.device, LOOP_GET_STATUS64, &raw mut info) };
-                status.is_ok() && (info.lo_device, info.lo_inode) == (file.dev(), file.ino())
-            },
-        ))
+        let mut devices =
+            bound.filter_map(|device| Self::open(Path::new("/dev").join(device.file_name())).ok());
+        Ok(devices.find(|device| device.is_backed_by(&file)))
+    }
+
+    fn is_backed_by(&self, file: &fs::Metadata) -> bool {
+        // SAFETY: `loop_info64` is plain data, for which all zeroes are valid.
+        let mut info: loop_info64 = unsafe { std::mem::zeroed() };
+        // SAFETY: LOOP_GET_STATUS64 fills a `loop_info64`.
+        let status = unsafe { ioctl(&self.device, LOOP_GET_STATUS64, &raw mut info) };
+        status.is_ok() && info.lo_device == file.dev() && info.lo_inode == file.ino()
     }
 
     fn open(path: PathBuf) -> Result<Self> {
