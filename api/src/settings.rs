@@ -1,7 +1,7 @@
 //! The flags and environment variables of an API process.
 
 use anyhow::Result;
-use berm_net::domains::normal_domain;
+use berm_net::domains::normalize_domain;
 use berm_types::sandboxes::Isolation;
 use clap::{Args, value_parser};
 use url::Url;
@@ -40,7 +40,7 @@ impl Settings {
 }
 
 fn parse_domain(text: &str) -> Result<String, &'static str> {
-    normal_domain(text)
+    normalize_domain(text)
         .filter(|domain| !domain.starts_with('*'))
         .ok_or("expected a domain, such as apps.example.com")
 }

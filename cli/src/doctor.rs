@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berm_worker::DriverName;
-use berm_worker::drivers::{self, Choice, MicroVms};
+use berm_worker::drivers::{self, DriverChoice, MicroVms};
 use berm_worker::sys::{mounts, programs};
 use clap::Args;
 
@@ -114,7 +114,7 @@ async fn check_drivers(report: &mut Report, settings: &berm_worker::Settings) ->
     let fix = "run as root, with the memory and cpu controllers under a writable /sys/fs/cgroup";
     report.add("cgroups", Warning, found.map(|()| "limit each VMM's memory and CPU".into()), fix)?;
 
-    let found = programs::find("mkfs.ext4", "e2fsprogs").and(Choice::make(settings).await);
+    let found = programs::find("mkfs.ext4", "e2fsprogs").and(DriverChoice::select(settings).await);
     report.add(
         "driver",
         Fault,

@@ -122,7 +122,7 @@ impl Postgres {
         postgres.args(["-c", "log_checkpoints=off", "-c", "jit=off"]);
         let log = File::options().create(true).append(true).open(self.folder.join("log"))?;
         postgres.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        programs::spawn_tied(postgres, STOP_SIGNAL).context("cannot run postgres")
+        programs::spawn_with_death_signal(postgres, STOP_SIGNAL).context("cannot run postgres")
     }
 
     /// Runs `initdb` in a temporary folder and then renames the folder, so a crash leaves no partial cluster.

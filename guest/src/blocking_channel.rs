@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use anyhow::Result;
 use berm_protocol::agent::{Input, Reply};
-use berm_protocol::link::{Channel, PIECE_BYTES};
+use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES};
 use bytes::{Buf, Bytes};
 use tokio::runtime::Handle;
 
@@ -53,7 +53,7 @@ impl Read for BlockingChannel {
 
 impl Write for BlockingChannel {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        let piece = &bytes[..bytes.len().min(MAX_PAYLOAD_BYTES)];
         self.send(&Reply::Output(Bytes::copy_from_slice(piece))).map_err(io::Error::other)?;
         Ok(piece.len())
     }

@@ -207,7 +207,7 @@ impl Agent {
             Request::Flush => {
                 spawn_blocking(run_folders::store).await?;
                 if !self.in_container {
-                    return self.on_filesystem(Filesystem::flush).await.map(Reply::Written);
+                    return self.on_filesystem(Filesystem::flush).await.map(Reply::VolumeChanges);
                 }
             }
             Request::Freeze => {

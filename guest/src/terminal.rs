@@ -7,8 +7,8 @@ use std::ptr::without_provenance_mut;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use berm_protocol::agent::{Exec, Exit, Input, Prepare, Reply, Size};
-use berm_protocol::link::{Channel, PIECE_BYTES, TERMINAL_LIMIT};
+use berm_protocol::agent::{Exec, Exit, Input, Prepare, Reply, TerminalSize};
+use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES, TERMINAL_LIMIT};
 use berm_sandbox_os::sys::ioctl;
 use futures::{SinkExt, StreamExt};
 use rustix::termios::{InputModes, OptionalActions, tcgetattr, tcsetattr};
@@ -34,7 +34,7 @@ const BACKLOG_LIMIT: Duration = Duration::from_secs(30);
 /// Closing the channel hangs up, as closing a terminal's window does.
 pub async fn run(
     exec: Exec,
-    size: Size,
+    size: TerminalSize,
     sandbox: &Prepare,
     reaper: &Reaper,
     mut channel: Channel,
@@ -58,7 +58,7 @@ pub async fn run(
 /// Returns the master side of the pseudo-terminal, and a receiver for the shell's exit code.
 fn start(
     exec: &Exec,
-    size: Size,
+    size: TerminalSize,
     sandbox: &Prepare,
     cgroup: &Cgroup,
     reaper: &Reaper,
@@ -88,7 +88,7 @@ fn start(
     Ok((master, code))
 }
 
-fn resize(master: &File, Size { columns, rows }: Size) -> Result<()> {
+fn resize(master: &File, TerminalSize { columns, rows }: TerminalSize) -> Result<()> {
     let mut size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: TIOCSWINSZ reads a `winsize`.
     unsafe { ioctl(master, libc::TIOCSWINSZ as _, &raw mut size) }?;
@@ -116,7 +116,7 @@ async fn relay(master: File, mut code: oneshot::Receiver<u8>, channel: Channel) 
         Ok(())
     };
     let send_output = async {
-        let mut buffer = vec![0; PIECE_BYTES];
+        let mut buffer = vec![0; MAX_PAYLOAD_BYTES];
         let code = loop {
             tokio::select! {
                 biased;

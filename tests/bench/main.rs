@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod commands;
+mod delivery;
 mod figures;
 mod forking;
 mod recovering;
@@ -25,6 +26,7 @@ fn main() {
         ("starting", starting::run),
         ("idling", starting::idling),
         ("commands", commands::latency),
+        ("delivery", delivery::run),
         ("history", commands::history),
         ("throughput", commands::throughput),
         ("searching", searching::run),

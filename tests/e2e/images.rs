@@ -1,19 +1,17 @@
 //! Images from registries and archives. The layers are made by tar, and all other forms by skopeo.
 
 use std::fs;
-use std::time::Duration;
-
 use std::path::Path;
 use std::process::Command;
 
 use berm_harness::{
-    Client, Cluster, Fate, Process, Setup, Tap, bash, column, free_address, microvm_driver, output_of,
-    refusal_of, text, wait_until,
+    Client, Cluster, Process, Setup, bash, column, free_address, microvm_driver, output_of, refusal_of, text,
+    wait_until,
 };
 use serde_json::{Value, json};
 
 /// Leaves `lower.tar`, a root with only a static BusyBox, and the two-layer image `oci:layout:v1`.
-fn workshop() -> tempfile::TempDir {
+pub fn sample_images() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     bash(folder.path(), include_str!("images.sh"));
     folder
@@ -29,7 +27,7 @@ fn require_merged(berm: &Client, image: &str) {
     assert_eq!(environment.sh(script), expected);
 }
 
-fn start_registry(folder: &Path, config: &Value) -> Process {
+pub fn start_registry(folder: &Path, config: &Value) -> Process {
     fs::write(folder.join("config.yml"), config.to_string()).unwrap();
     let mut serve = Command::new("docker-registry");
     serve.arg("serve").arg(folder.join("config.yml"));
@@ -46,7 +44,7 @@ fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
 
 #[test]
 fn a_pull_honours_layers_whiteouts_owners_and_variables() {
-    let (berm, folder) = (Setup::containers().start(), workshop());
+    let (berm, folder) = (Setup::containers().start(), sample_images());
     let address = free_address();
     // The bcrypt hash of `secret`.
     fs::write(
@@ -103,7 +101,7 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
 
 #[test]
 fn every_form_of_archive_gives_the_same_image() {
-    let (berm, folder) = (Setup::containers().start(), workshop());
+    let (berm, folder) = (Setup::containers().start(), sample_images());
     let script = "skopeo copy -q oci:layout:v1 docker-archive:docker.tar:tool:v1; gzip -k docker.tar
         skopeo copy -q --dest-compress-format zstd --dest-compress docker-archive:docker.tar oci-archive:oci.tar; xz -0k oci.tar
         tar -C layout --zstd -cf layout.tar.zst .";
@@ -121,7 +119,7 @@ fn every_form_of_archive_gives_the_same_image() {
 
 #[test]
 fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
-    let (berm, folder) = (Setup::new(&microvm_driver()).start(), workshop());
+    let (berm, folder) = (Setup::new(&microvm_driver()).start(), sample_images());
     import(&berm, "bare", &folder.path().join("lower.tar")).expect(201);
     let environment = berm.environment_with(json!({ "name": "x", "image": "bare" }));
     let run = environment.run("echo a >a; echo '*.log' >.gitignore; touch b.log; echo c >/data/c");
@@ -135,7 +133,7 @@ fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
 
 #[test]
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
-    let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), workshop());
+    let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), sample_images());
     let script = "touch x; tar -Pcf escape.tar --transform 's|^|../|' x; head -c 9M /dev/zero >zeroes; tar -czf bomb.tar.gz zeroes
         tar -cf large.tar zeroes; tar -cf - lower/bin/busybox | head -c 100000 >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; head -c 512 lower.tar >boundary.tar
         seq 999 >text; : >empty
@@ -191,36 +189,4 @@ fn the_default_image_has_what_runtimes_take_for_granted() {
     ] {
         assert_eq!(environment.sh(script), expected);
     }
-}
-
-#[test]
-fn a_pull_goes_on_when_its_connection_is_cut_and_a_retry_gets_its_result() {
-    let (berm, folder, address) = (Setup::containers().workers(0).start(), workshop(), free_address());
-    let config = json!({
-        "version": "0.1",
-        "storage": { "filesystem": { "rootdirectory": folder.path().join("registry") } },
-        "http": { "addr": address.to_string() },
-    });
-    let _registry = start_registry(folder.path(), &config);
-    bash(
-        &folder,
-        &format!("skopeo copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/tool:v1"),
-    );
-    let (tap, (count, manifests)) = (Tap::before(address), std::sync::mpsc::channel());
-    tap.on_steps(move |request| match request.starts_with("GET /v2/tool/manifests") {
-        true => count.send(()).map_or(Fate::Cut, |()| Fate::Delay(Duration::from_secs(3))),
-        false => Fate::Pass,
-    });
-
-    let pull = || {
-        berm.post("/v1/images", json!({ "name": "tool", "reference": format!("{}/tool:v1", tap.address) }))
-            .key("once")
-    };
-    wait_until("the pull to begin", || {
-        assert!(pull().timeout(Duration::from_secs(1)).try_send().is_err());
-        manifests.try_recv().is_ok()
-    });
-    wait_until("the image", || berm.get("/v1/images/tool").status == 200);
-    pull().send().expect(201);
-    assert_eq!(manifests.try_iter().count(), 0);
 }

@@ -75,3 +75,11 @@ fn no_library_depends_on_a_role_and_no_role_on_another() {
     let search = "grep -lE '^berm(-api|-worker|-scheduler|-agent)?[. ]' {api,guest,scheduler,worker,cli,crates/*}/Cargo.toml";
     assert_eq!(bash(source(""), search), "cli/Cargo.toml");
 }
+
+#[test]
+fn every_file_that_the_contributors_pages_name_exists() {
+    let search = "grep -ohE '`(api|cli|crates|guest|ops|scheduler|tests|worker)/[a-z0-9_./-]+`' CONTRIBUTING.md docs/contributors/*.md";
+    let paths = bash(source(""), search);
+    let missing: Vec<_> = paths.lines().filter(|path| !source(path.trim_matches('`')).exists()).collect();
+    assert!(paths.lines().count() > 40 && missing.is_empty(), "{missing:?}");
+}

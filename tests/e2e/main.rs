@@ -16,6 +16,7 @@ mod dev;
 mod environments;
 mod fleet;
 mod hosts;
+mod image_jobs;
 mod images;
 mod installing;
 mod jobs;

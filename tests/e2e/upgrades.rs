@@ -183,6 +183,6 @@ fn a_migration_that_waits_for_a_table_lets_requests_pass_and_ends_once_it_is_fre
 
 #[test]
 fn no_statement_returns_every_column() {
-    let stars = r"grep -rnE --include='*.rs' '(SELECT|RETURNING|,) (\w+\.)?\*( FROM|,|.$)' api core ops scheduler worker/src || true";
+    let stars = r"grep -rnE --include='*.rs' '(SELECT|RETURNING|,) (\w+\.)?\*( FROM|,|.$)' crates/core/src || [ $? = 1 ]";
     assert_eq!(bash(source(""), stars), "");
 }

@@ -64,7 +64,8 @@ impl FencedDb {
     pub async fn lock(&self) -> Result<(PgTransaction<'static>, Sandbox)> {
         let mut transaction = self.pool.begin().await?;
         let sandbox =
-            sandboxes::lock_held(&mut transaction, &self.sandbox_id, self.epoch, &self.home).await?;
+            sandboxes::lock_if_epoch_matches(&mut transaction, &self.sandbox_id, self.epoch, &self.home)
+                .await?;
         Ok((transaction, sandbox.ok_or(Fenced)?))
     }
 

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::disk::Volumes;
 use crate::drivers::spares::Spares;
-use crate::drivers::{Choice, Driver};
+use crate::drivers::{Driver, DriverChoice};
 use crate::lease::Lease;
 use crate::rpc::Endpoints;
 use crate::settings::Settings;
@@ -36,7 +36,7 @@ pub struct Host {
     pub key: MasterKey,
     pub rpc: Arc<Endpoints>,
     pub settings: Settings,
-    pub driver_choice: Choice,
+    pub driver_choice: DriverChoice,
     pub driver: Box<dyn Driver>,
     pub volumes: Volumes,
     pub spares: Spares,
@@ -54,12 +54,12 @@ impl Host {
         settings: Settings,
         shutdown: CancellationToken,
     ) -> Result<Self> {
-        let _folder_lock = files::claim_folder(folder, "worker")?;
+        let _folder_lock = files::lock_folder(folder, "worker")?;
         let folder = &folder.canonicalize()?;
         let id = read_or_create_id(folder)?;
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         let home = format!("{} {} {}", hostname(), boot_id.trim(), folder.display());
-        let driver_choice = Choice::make(&settings).await?;
+        let driver_choice = DriverChoice::select(&settings).await?;
         let volumes = Volumes::open(folder, settings.disk_reserve_mib)
             .await
             .context("prepare the folder for volumes")?;

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use anyhow::Result;
 use berm_core::engine::executions::{OUTPUT_LIMIT, Output};
 use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordKind};
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_storage::{Object, Store};
 use berm_types::id::{RunId, SandboxId};
@@ -169,8 +169,8 @@ impl Uploader {
 
     async fn upload(&self, store: &Store, part: Range<u64>) -> Result<()> {
         let mut writer = store.writer(&self.kind.part(&self.sandbox, &self.run, part.start));
-        for start in part.clone().step_by(PIECE_BYTES) {
-            let end = part.end.min(start + PIECE_BYTES as u64);
+        for start in part.clone().step_by(MAX_PAYLOAD_BYTES) {
+            let end = part.end.min(start + MAX_PAYLOAD_BYTES as u64);
             writer.write(self.reader.read(start..end)?.into()).await?;
         }
         writer.finish().await

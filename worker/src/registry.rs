@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use berm_core::engine::placement::{self, Held};
+use berm_core::engine::placement::{self, HeldSandbox};
 use berm_types::id::SandboxId;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -124,7 +124,7 @@ impl Registry {
         self.tasks.wait().await;
     }
 
-    async fn held(&self) -> Result<Vec<Held>> {
+    async fn held(&self) -> Result<Vec<HeldSandbox>> {
         placement::held_by(&self.host.pool, &self.host.id).await
     }
 

@@ -2,7 +2,7 @@
 
 use berm_core::db::page::Page;
 use berm_protocol::agent::Reply;
-use berm_protocol::files::{self, Found, Listing, MATCH_CHARS, MATCHES_PER_FILE, Search};
+use berm_protocol::files::{self, ListedFile, Listing, MATCH_CHARS, MATCHES_PER_FILE, Search};
 use berm_protocol::rpc::Operation;
 use berm_types::files::{ListedAppFile, Match};
 use serde::Deserialize;
@@ -22,7 +22,7 @@ pub enum Sort {
     #[serde(rename = "-path")]
     PathReversed,
     #[serde(rename = "size")]
-    Size,
+    TerminalSize,
     #[serde(rename = "-size")]
     SizeReversed,
 }
@@ -70,7 +70,7 @@ impl Check for FileQuery {
 }
 
 /// Applies the limits on matches again, because the guest is untrusted.
-fn to_listed_file(found: Found) -> ListedAppFile {
+fn to_listed_file(found: ListedFile) -> ListedAppFile {
     let truncate =
         |(line, text): (u64, String)| Match { line, text: text.chars().take(MATCH_CHARS).collect() };
     ListedAppFile {
@@ -95,7 +95,7 @@ pub async fn list(
         after: query.after(),
         glob: query.glob,
         search: query.content.map(Search::Content).or(query.pattern.map(Search::Pattern)),
-        by_size: matches!(sort, Sort::Size | Sort::SizeReversed),
+        by_size: matches!(sort, Sort::TerminalSize | Sort::SizeReversed),
         reversed: matches!(sort, Sort::PathReversed | Sort::SizeReversed),
         // One extra file shows whether there is a next page.
         limit: limit + 1,
@@ -104,8 +104,8 @@ pub async fn list(
     let mut items = Vec::new();
     loop {
         match replies.next().await? {
-            Reply::Found(found) if items.len() < limit => items.push(to_listed_file(found)),
-            Reply::Found(_) => {
+            Reply::ListedFile(found) if items.len() < limit => items.push(to_listed_file(found)),
+            Reply::ListedFile(_) => {
                 return Ok(Page {
                     next: items.last().map(|last| hex::encode(format!("{} {}", last.size, last.path))),
                     items,

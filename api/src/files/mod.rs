@@ -62,9 +62,9 @@ pub async fn refuse_empty_path(_: Caller) -> Error {
 }
 
 fn check_path(path: &str, rules: PathRules, access: Access) -> Result<(), Failure> {
-    paths::check_form(path.as_bytes())?;
+    paths::validate(path.as_bytes())?;
     if rules == PathRules::App {
-        paths::check_guards(path.as_bytes(), access)?;
+        paths::check_reserved(path.as_bytes(), access)?;
     }
     Ok(())
 }

@@ -80,14 +80,18 @@ pub async fn read<R: IntoResponse>(
     let raw = wants_bytes(&headers);
     check::require(!(raw && query.lines.is_some()), "lines", "needs a JSON answer, not raw bytes")?;
     let part = query.part().filter(|_| !raw).unwrap_or(Part::Bytes);
-    let unless = super::entity_tags(&headers, IF_NONE_MATCH).unwrap_or_default();
-    let operation = Operation::Files(files::Query::Read { path: path.clone(), part, unless: unless.clone() });
+    let if_none_match = super::entity_tags(&headers, IF_NONE_MATCH).unwrap_or_default();
+    let operation = Operation::Files(files::Query::Read {
+        path: path.clone(),
+        part,
+        if_none_match: if_none_match.clone(),
+    });
     let mut replies = rpc::call_sandbox(caller, owner, operation).await?;
     let Reply::File(info) = replies.next().await? else { return Err(rpc::protocol_violation().into()) };
 
     let sha256 = hex::encode(info.sha256);
     let cache_headers = [(ETAG, super::etag(&sha256)?), (VARY, ACCEPT.into())];
-    if files::lists(&unless, Some(&sha256)) {
+    if files::matches_any_tag(&if_none_match, Some(&sha256)) {
         return Ok((StatusCode::NOT_MODIFIED, cache_headers).into_response());
     } else if raw {
         let content_headers = [(CONTENT_TYPE, OCTET_STREAM.into()), (CONTENT_LENGTH, info.size.to_string())];

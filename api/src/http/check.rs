@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
-use berm_net::domains::normal_domain;
+use berm_net::domains::normalize_domain;
 use berm_types::envelopes::OptionalName;
 use berm_types::environments::Labels;
 use berm_types::failure::Failure;
@@ -59,7 +59,7 @@ pub fn domains(field: &str, domains: &[String]) -> Checked {
         let rule =
             "must be a domain or a wildcard such as `*.example.com`, with no scheme, port, path or address";
         require(
-            domain.chars().count() <= 255 && normal_domain(domain).is_some(),
+            domain.chars().count() <= 255 && normalize_domain(domain).is_some(),
             &format!("{field}[{index}]"),
             rule,
         )

@@ -163,7 +163,7 @@ impl<T> Mutation<T> {
     ) -> Result<Receipt> {
         let record_and_announce = async |db: &mut PgConnection, sandbox: &Sandbox| {
             record(db, sandbox).await?;
-            Rules::announce(db, sandbox).await
+            Rules::notify_worker(db, sandbox).await
         };
         let receipt = self.change(owner, resource, record_and_announce).await?;
         let mut backoff = Backoff::default();

@@ -1,4 +1,4 @@
-//! Turns a job's stored outcome into what the `/v1` and `/api` surfaces answer: a status and a body.
+//! Turns a job's stored outcome into the HTTP status and body that `/v1` and `/api` return.
 
 use anyhow::{Context, Result};
 use axum::http::StatusCode;
@@ -24,7 +24,7 @@ pub async fn jobs(caller: &Caller, reports: Vec<JobReport>) -> Result<Vec<Job>> 
     reports.into_iter().map(|report| render(caller, report, &runs)).collect()
 }
 
-/// A Run is stored only in its own row, so the Runs of all these jobs are read together.
+/// An outcome holds only the id of its Run. This loads the Runs of all the jobs in one query.
 async fn runs_of(caller: &Caller, reports: &[JobReport]) -> Result<Vec<Run>> {
     let mut ids = Vec::new();
     for report in reports {
@@ -75,7 +75,7 @@ fn http_status(report: &JobReport) -> Option<u16> {
 fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<RawValue>>> {
     let Some(outcome) = &report.outcome else { return Ok(None) };
     let body = match outcome {
-        Outcome::App(app) => to_raw_value(&caller.api.with_url(app.clone())),
+        Outcome::App(app) => to_raw_value(&caller.api.with_url(*app.clone())),
         Outcome::Deployment(deployment) => to_raw_value(deployment),
         Outcome::Command(command) => to_raw_value(command),
         Outcome::Commit(commit) => to_raw_value(commit),
@@ -104,7 +104,8 @@ fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<
     Ok(Some(body?))
 }
 
-/// For the outcomes that both surfaces have. `/v1` wraps a body in `data`, and `/api` does not.
+/// Serializes an outcome that both Apps and Environments have. `/v1` wraps the body in `data`, and `/api`
+/// does not.
 fn in_owners_envelope(report: &JobReport, body: &impl Serialize) -> serde_json::Result<Box<RawValue>> {
     let is_environment = report.owner_id.parse::<EnvironmentId>().is_ok();
     if is_environment { to_raw_value(&Data { data: body }) } else { to_raw_value(body) }

@@ -14,7 +14,7 @@ const RESPONSE_LIMIT: usize = 32 << 20;
 const RESULT_LIMIT: usize = 2 << 20;
 /// How much of the start and of the end of a long output or patch is kept.
 const END_BYTES: usize = 32 << 10;
-const TOO_LONG: &str = "The result broke off, or is over 2 MiB. Operation for less, or use the HTTP API.";
+const TOO_LONG: &str = "The result broke off, or is over 2 MiB. Ask for less, or use the HTTP API.";
 
 pub async fn from_response(response: Response) -> Result<CallToolResult> {
     let (head, body) = response.into_parts();

@@ -7,7 +7,7 @@ use berm_core::engine::sandboxes::{self, Profile, Spec};
 use berm_core::environments::{self, Filter, Setup};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
-use berm_net::domains::normal_domains;
+use berm_net::domains::normalize_domains;
 use berm_types::envelopes::{Data, Deleted, List};
 use berm_types::environments::{Environment, NetworkPolicy, NewEnvironment, Repository, WantedResources};
 use berm_types::events::Reason;
@@ -102,7 +102,7 @@ fn with_defaults(wanted: WantedResources) -> Resources {
 }
 
 pub fn normalized(policy: &NetworkPolicy) -> NetworkPolicy {
-    NetworkPolicy { mode: policy.mode, domain_exceptions: normal_domains(&policy.domain_exceptions) }
+    NetworkPolicy { mode: policy.mode, domain_exceptions: normalize_domains(&policy.domain_exceptions) }
 }
 
 pub async fn read(caller: &Caller, id: &EnvironmentId) -> Result<Json<Data<Environment>>> {

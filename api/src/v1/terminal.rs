@@ -7,7 +7,7 @@ use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::response::Response;
 use berm_core::engine::sandboxes;
-use berm_protocol::agent::{Exit, Input, Reply, Size};
+use berm_protocol::agent::{Exit, Input, Reply, TerminalSize};
 use berm_protocol::link::{Channel, MESSAGE_LIMIT};
 use berm_protocol::rpc::Operation;
 use berm_types::failure::Failure;
@@ -51,9 +51,9 @@ struct TerminalQuery {
     command: Option<String>,
 }
 
-fn size(cols: Option<u16>, rows: Option<u16>) -> Result<Size, Failure> {
+fn size(cols: Option<u16>, rows: Option<u16>) -> Result<TerminalSize, Failure> {
     check::within("cols", cols, 1..=1000).and(check::within("rows", rows, 1..=1000))?;
-    Ok(Size { columns: cols.unwrap_or(80), rows: rows.unwrap_or(24) })
+    Ok(TerminalSize { columns: cols.unwrap_or(80), rows: rows.unwrap_or(24) })
 }
 
 impl Check for TerminalQuery {

@@ -5,6 +5,7 @@ mod welcome;
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
@@ -12,13 +13,12 @@ use anyhow::{Context, Result};
 use berm_core::engine::images;
 use berm_storage::Store;
 use berm_types::images::ImageName;
-use berm_worker::drivers::Choice;
+use berm_worker::drivers::DriverChoice;
 use berm_worker::sys::files;
 use clap::{ArgMatches, Args, value_parser};
 use sqlx::PgPool;
 
 use self::processes::{Processes, Role};
-use crate::client::note;
 use crate::installation::Installation;
 use crate::on_signal;
 use crate::postgres::{self, Postgres};
@@ -71,7 +71,7 @@ pub fn settings_as_env_vars(berm: &clap::Command, matches: &ArgMatches) -> EnvVa
 pub async fn run(options: Options, env_vars: EnvVars) -> Result<()> {
     options.telemetry.start_dev_logging()?;
     let installation = &options.installation;
-    let _lock = files::claim_folder(&installation.data_dir, "dev")?;
+    let _lock = files::lock_folder(&installation.data_dir, "dev")?;
     let listener = telemetry::listen(options.address.listen, "--listen")?;
     let postgres = match installation.database_url {
         Some(_) => None,
@@ -88,9 +88,9 @@ pub async fn run(options: Options, env_vars: EnvVars) -> Result<()> {
 
 async fn serve(options: &Options, listener: TcpListener, processes: &mut Processes) -> Result<()> {
     let installation = &options.installation;
-    note("Checking how this host can run sandboxes.");
-    let choice = Choice::make(&options.worker).await?;
-    note("Setting up the database and the default image.");
+    show_progress("Checking how this host can run sandboxes.");
+    let choice = DriverChoice::select(&options.worker).await?;
+    show_progress("Setting up the database and the default image.");
     if let Some(url) = processes.start_postgres().await? {
         files::write_private(&installation.database_url_file(), &url)?;
     }
@@ -98,7 +98,7 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
     let store = installation.migrate(&pool).await?;
     ensure_default_image(options, &pool, &store).await?;
 
-    note("Starting the API, the scheduler and the workers.");
+    show_progress("Starting the API, the scheduler and the workers.");
     let address = listener.local_addr()?;
     let mut roles = vec![Role::Api(listener), Role::Scheduler];
     for number in 1..=options.workers {
@@ -119,6 +119,11 @@ async fn serve(options: &Options, listener: TcpListener, processes: &mut Process
     pool.close().await;
     welcome::announce(&login, &installation.data_dir, &choice)?;
     processes.supervise().await
+}
+
+/// Progress goes to standard output, with the welcome, so that standard error has only problems.
+fn show_progress(step: &str) {
+    writeln!(io::stdout(), "{step}").ok();
 }
 
 /// Keeps the installation's default image if it can still be read, and otherwise provides a new one.

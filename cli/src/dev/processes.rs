@@ -67,7 +67,7 @@ impl Role {
         };
         // The child is killed if `berm dev` dies. Postgres stops then too, so a worker could not save its
         // sandboxes anyway. Its volumes stay on disk, and the next start recovers them.
-        Ok(programs::spawn_tied(command, Signal::KILL)?)
+        Ok(programs::spawn_with_death_signal(command, Signal::KILL)?)
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use berm_core::accounts::{self, tokens};
 use berm_core::engine::scope::Scope;
 use berm_types::id::TokenId;
-use berm_worker::drivers::Choice;
+use berm_worker::drivers::DriverChoice;
 use berm_worker::sys::{files, programs};
 use sqlx::PgPool;
 
@@ -45,7 +45,7 @@ pub async fn write_login(pool: &PgPool, data_dir: &Path, address: SocketAddr) ->
 pub fn announce(
     Login { url, token }: &Login,
     data_dir: &Path,
-    Choice { name, why, .. }: &Choice,
+    DriverChoice { name, why, .. }: &DriverChoice,
 ) -> Result<()> {
     let quoted = |path: &Path| {
         anyhow::Ok(shlex::try_quote(&std::path::absolute(path)?.to_string_lossy())?.into_owned())

@@ -1,7 +1,7 @@
 //! Domain names in their normal form.
 
 /// The domain in lowercase ASCII, without a final dot. `None` unless `text` is a domain or a `*.` wildcard.
-pub fn normal_domain(text: &str) -> Option<String> {
+pub fn normalize_domain(text: &str) -> Option<String> {
     let text = text.trim();
     let (wildcard, name) = text.strip_prefix("*.").map_or(("", text), |name| ("*.", name));
     // The URL parser would decode percent escapes.
@@ -18,11 +18,11 @@ pub fn normal_domain(text: &str) -> Option<String> {
 }
 
 /// Normalizes a list and keeps its order. Duplicates and invalid domains are left out.
-pub fn normal_domains(domains: &[String]) -> Vec<String> {
+pub fn normalize_domains(domains: &[String]) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
     domains
         .iter()
-        .filter_map(|domain| normal_domain(domain))
+        .filter_map(|domain| normalize_domain(domain))
         .filter(|domain| seen.insert(domain.clone()))
         .collect()
 }
@@ -36,7 +36,7 @@ mod tests {
     #[test]
     fn a_domain_is_normalized_and_all_else_refused() {
         let given = [" Example.COM. ", "example.com", "*.Bücher.example"].map(String::from);
-        assert_eq!(normal_domains(&given), ["example.com", "*.xn--bcher-kva.example"]);
+        assert_eq!(normalize_domains(&given), ["example.com", "*.xn--bcher-kva.example"]);
         for other in [
             "",
             "*",
@@ -50,7 +50,7 @@ mod tests {
             "[::1]",
             "a..com",
         ] {
-            assert_eq!(normal_domain(other), None, "{other}");
+            assert_eq!(normalize_domain(other), None, "{other}");
         }
     }
 
@@ -59,7 +59,7 @@ mod tests {
 
         #[test]
         fn normalizing_twice_changes_nothing(text in r"(\*\.)?[aA1é._ -]{0,10}") {
-            prop_assert!(normal_domain(&text).is_none_or(|once| normal_domain(&once) == Some(once)));
+            prop_assert!(normalize_domain(&text).is_none_or(|once| normalize_domain(&once) == Some(once)));
         }
     }
 }

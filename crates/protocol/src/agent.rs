@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::files::{Edit, FileInfo, Found, Query, Refused};
+use crate::files::{Edit, FileInfo, ListedFile, Query, Refused};
 
 /// Names the protocol and its version.
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
@@ -62,7 +62,7 @@ pub enum Request {
     HasRunningProcesses,
     /// Ends every process that commands left behind.
     EndProcesses,
-    /// Flushes the volume. Answered by [`Reply::Written`]. In a container the worker does the flush, so the
+    /// Flushes the volume. Answered by [`Reply::VolumeChanges`]. In a container the worker does the flush, so the
     /// agent only prepares for it, and answers [`Reply::Done`].
     Flush,
     /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
@@ -93,7 +93,7 @@ pub enum Request {
     Connect,
     /// After [`Reply::Ready`], the channel is a byte stream that carries a nested channel: [`Input`] one way,
     /// and [`Reply::Output`] up to a [`Reply::Exit`] the other.
-    Terminal(Exec, Size),
+    Terminal(Exec, TerminalSize),
 }
 
 /// What the agent needs to turn a guest into one particular sandbox.
@@ -110,7 +110,7 @@ pub struct Prepare {
     /// Created for `user` if it is missing.
     pub workdir: String,
     /// Whether `workdir` has reserved names and a read-only folder.
-    pub guarded: bool,
+    pub has_reserved_paths: bool,
     /// Whether `/tmp` lives in memory, and so outside checkpoints.
     pub volatile_tmp: bool,
     /// Whether diffs of `workdir` will be asked for.
@@ -188,7 +188,7 @@ pub enum Role {
 
 /// The size of a terminal.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Size {
+pub struct TerminalSize {
     pub columns: u16,
     pub rows: u16,
 }
@@ -201,7 +201,7 @@ pub enum Input {
     Thaw,
     Data(Bytes),
     End,
-    Resize(Size),
+    Resize(TerminalSize),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -214,8 +214,8 @@ pub enum Reply {
     Exit(Exit),
     Count(u64),
     File(FileInfo),
-    Found(Found),
-    Written(Written),
+    ListedFile(ListedFile),
+    VolumeChanges(VolumeChanges),
     NetworkRequest(NetworkRequest),
     Server {
         running: bool,
@@ -255,7 +255,7 @@ pub enum Limit {
 
 /// What has happened to a volume since it was last frozen.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Written {
+pub enum VolumeChanges {
     Nothing,
     Something,
     /// An I/O or filesystem error. The volume's contents cannot be trusted from here on.

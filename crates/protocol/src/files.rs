@@ -15,10 +15,10 @@ pub const MATCH_CHARS: usize = 300;
 /// A read-only request.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Query {
-    /// Answered by a `Found` for each file.
+    /// Answered by a `ListedFile` for each file.
     List(Listing),
-    /// Answered by `File`, then any content as `Output`. `unless` has the tags of `If-None-Match`.
-    Read { path: String, part: Part, unless: Vec<String> },
+    /// Answered by `File`, then any content as `Output`. `if_none_match` has the tags of `If-None-Match`.
+    Read { path: String, part: Part, if_none_match: Vec<String> },
     /// Answered by a tar.zst as `Output`.
     /// An empty path is the whole working folder.
     Export { path: String },
@@ -31,12 +31,12 @@ pub enum Edit {
         path: String,
         conditions: Conditions,
         sha256: String,
-        repeated: bool,
+        is_retry: bool,
     },
     Delete {
         path: String,
         conditions: Conditions,
-        repeated: bool,
+        is_retry: bool,
     },
     Import {
         replace: bool,
@@ -56,14 +56,14 @@ pub struct Conditions {
 }
 
 /// Whether any of `tags` matches a file's hash. `sha256` is `None` for a missing file, which matches no tag.
-pub fn lists(tags: &[String], sha256: Option<&str>) -> bool {
+pub fn matches_any_tag(tags: &[String], sha256: Option<&str>) -> bool {
     sha256.is_some_and(|sha256| tags.iter().any(|tag| tag == "*" || tag == sha256))
 }
 
 impl Conditions {
-    pub fn hold_for(&self, sha256: Option<&str>) -> bool {
-        self.if_match.as_ref().is_none_or(|tags| lists(tags, sha256))
-            && self.if_none_match.as_ref().is_none_or(|tags| !lists(tags, sha256))
+    pub fn are_met_by(&self, sha256: Option<&str>) -> bool {
+        self.if_match.as_ref().is_none_or(|tags| matches_any_tag(tags, sha256))
+            && self.if_none_match.as_ref().is_none_or(|tags| !matches_any_tag(tags, sha256))
     }
 }
 
@@ -106,7 +106,7 @@ pub enum Search {
 
 /// A file in a listing.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Found {
+pub struct ListedFile {
     pub path: String,
     pub size: u64,
     pub match_count: u64,
@@ -116,7 +116,7 @@ pub struct Found {
 
 /// Why a request was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Refusal {
+pub enum RefusalKind {
     InvalidPath,
     ReservedPath,
     NotFound,
@@ -134,11 +134,11 @@ pub enum Refusal {
 #[derive(Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Refused {
-    pub refusal: Refusal,
+    pub refusal: RefusalKind,
     pub message: String,
 }
 
-impl Refusal {
+impl RefusalKind {
     pub fn because(self, message: impl Into<String>) -> Refused {
         Refused { refusal: self, message: message.into() }
     }

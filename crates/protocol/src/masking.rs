@@ -1,6 +1,6 @@
 //! Replaces the values of Secrets in a stream of output with `[secret:NAME]`.
 
-use crate::link::PIECE_BYTES;
+use crate::link::MAX_PAYLOAD_BYTES;
 
 /// Each line of a multi-line value that is at least this long is also masked by itself, because Git and
 /// other tools put markers and line numbers between the lines.
@@ -110,7 +110,7 @@ impl Masker {
     /// Masks a whole output at once. `cut` says that the output was truncated at its end.
     pub fn mask(&mut self, output: &[u8], cut: bool) -> Vec<u8> {
         let mut masked = Vec::with_capacity(output.len());
-        for piece in output.chunks(PIECE_BYTES) {
+        for piece in output.chunks(MAX_PAYLOAD_BYTES) {
             masked.extend(self.push(piece));
         }
         let held = self.finish();

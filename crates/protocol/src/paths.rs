@@ -1,12 +1,12 @@
 //! Which paths in a working folder the API serves. The API applies these rules to the path that a client
 //! names, and the agent applies them again to the path that it resolves to.
 
-use crate::files::{Refusal, Refused};
+use crate::files::{RefusalKind, Refused};
 
 const MAX_PATH_BYTES: usize = 4000;
 const MAX_NAME_BYTES: usize = 255;
 /// The folder of an App that holds the guide for agents. The API refuses writes to it.
-pub const READ_ONLY: &str = ".agents/skills/judt-apps";
+pub const READ_ONLY_DIR: &str = ".agents/skills/judt-apps";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Access {
@@ -30,7 +30,7 @@ pub fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// A path as text. A byte that is not UTF-8 shows as U+FFFD and its two hex digits, so that different
 /// names stay distinct.
-pub fn text_of(path: &[u8]) -> String {
+pub fn to_display_string(path: &[u8]) -> String {
     let mut text = String::with_capacity(path.len());
     for chunk in path.utf8_chunks() {
         text.push_str(chunk.valid());
@@ -40,7 +40,7 @@ pub fn text_of(path: &[u8]) -> String {
 }
 
 /// Refuses a path that is malformed, too long, or could lead out of the working folder.
-pub fn check_form(path: &[u8]) -> Result<(), Refused> {
+pub fn validate(path: &[u8]) -> Result<(), Refused> {
     let any_segment = |test: fn(&[u8]) -> bool| path.split(|byte| *byte == b'/').any(test);
     let fault = if path.starts_with(b"/") {
         "begins with `/`; paths are relative to the working folder"
@@ -55,19 +55,18 @@ pub fn check_form(path: &[u8]) -> Result<(), Refused> {
     } else {
         return Ok(());
     };
-    Err(Refusal::InvalidPath.because(format!("The path {fault}.")))
+    Err(RefusalKind::InvalidPath.because(format!("The path {fault}.")))
 }
 
-/// Refuses reserved names, and writes to [`READ_ONLY`]. These rules apply only to Apps.
-pub fn check_guards(path: &[u8], access: Access) -> Result<(), Refused> {
+/// Refuses reserved names, and writes to [`READ_ONLY_DIR`]. These rules apply only to Apps.
+pub fn check_reserved(path: &[u8], access: Access) -> Result<(), Refused> {
     if let Some(name) = segments(path).find(|name| is_reserved(name)) {
         let name = String::from_utf8_lossy(name);
-        return Err(
-            Refusal::ReservedPath.because(format!("`{name}` is a reserved name. Use a command to reach it."))
-        );
+        return Err(RefusalKind::ReservedPath
+            .because(format!("`{name}` is a reserved name. Use a command to reach it.")));
     }
-    if access == Access::Write && segments(path).take(3).eq(segments(READ_ONLY.as_bytes())) {
-        return Err(Refusal::ReservedPath.because(format!("`{READ_ONLY}` is read-only.")));
+    if access == Access::Write && segments(path).take(3).eq(segments(READ_ONLY_DIR.as_bytes())) {
+        return Err(RefusalKind::ReservedPath.because(format!("`{READ_ONLY_DIR}` is read-only.")));
     }
     Ok(())
 }
@@ -87,19 +86,19 @@ mod tests {
         #[test]
         fn a_path_of_good_form_stays_below_its_folder(path in "[a./\0]{0,8}") {
             let stays = Path::new(&path).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-            prop_assert!(check_form(path.as_bytes()).is_err() || (stays && !path.contains('\0')));
+            prop_assert!(validate(path.as_bytes()).is_err() || (stays && !path.contains('\0')));
         }
 
         #[test]
         fn two_dots_inside_a_name_are_fine(path in r"([a-z]\.\.[a-z]?/){0,3}\.\.[a-z.]") {
-            prop_assert_eq!(check_form(path.as_bytes()), Ok(()));
+            prop_assert_eq!(validate(path.as_bytes()), Ok(()));
         }
 
         #[test]
         fn a_reserved_name_counts_in_any_segment_and_only_whole(
             before in r"([a-z.]/){0,3}", name in r"\.env(\.[a-z]*)?|\.git|dist|node_modules", after in r"(/[a-z]){0,2}",
         ) {
-            let allowed = |path: String| check_guards(path.as_bytes(), Access::Read).is_ok();
+            let allowed = |path: String| check_reserved(path.as_bytes(), Access::Read).is_ok();
             let (whole, part) = (format!("{before}{name}{after}"), format!("{before}x{name}{after}"));
             prop_assert!(!allowed(whole) && allowed(part));
         }

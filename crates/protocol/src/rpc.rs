@@ -8,8 +8,8 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::{RunId, SandboxId};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Size;
-use crate::files::{Query, Refusal, Refused};
+use crate::agent::TerminalSize;
+use crate::files::{Query, RefusalKind, Refused};
 
 /// What the API sends on a connection that is between calls.
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ pub enum Operation {
     /// After `Ready`, the connection carries the agent's terminal messages.
     Terminal {
         command: String,
-        size: Size,
+        size: TerminalSize,
     },
 }
 
@@ -54,17 +54,17 @@ impl Operation {
 impl From<Refused> for Failure {
     fn from(Refused { refusal, message }: Refused) -> Self {
         let code = match refusal {
-            Refusal::InvalidPath => Code::InvalidPath,
-            Refusal::ReservedPath => Code::ReservedPath,
-            Refusal::NotFound => Code::NotFound,
-            Refusal::InvalidPattern => Code::InvalidPattern,
-            Refusal::LineOutOfRange => Code::LineOutOfRange,
-            Refusal::FileLimit => Code::FileLimit,
-            Refusal::PreconditionFailed => Code::PreconditionFailed,
-            Refusal::StorageFull => Code::StorageFull,
-            Refusal::InvalidArchive => Code::InvalidArchive,
-            Refusal::TooManyConnections => Code::TooManyConnections,
-            Refusal::GitFailed => Code::GitFailed,
+            RefusalKind::InvalidPath => Code::InvalidPath,
+            RefusalKind::ReservedPath => Code::ReservedPath,
+            RefusalKind::NotFound => Code::NotFound,
+            RefusalKind::InvalidPattern => Code::InvalidPattern,
+            RefusalKind::LineOutOfRange => Code::LineOutOfRange,
+            RefusalKind::FileLimit => Code::FileLimit,
+            RefusalKind::PreconditionFailed => Code::PreconditionFailed,
+            RefusalKind::StorageFull => Code::StorageFull,
+            RefusalKind::InvalidArchive => Code::InvalidArchive,
+            RefusalKind::TooManyConnections => Code::TooManyConnections,
+            RefusalKind::GitFailed => Code::GitFailed,
         };
         Self::new(code, message)
     }

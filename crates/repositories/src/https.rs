@@ -179,7 +179,8 @@ impl Exchange {
             return Ok(state.response_headers.read(buffer)?);
         }
         let length = state.response.as_mut().ok_or(anyhow!("the request failed"))?.read(buffer)?;
-        let received_bytes = shared.received_bytes.fetch_add(length as u64, Ordering::Relaxed);
+        let received_bytes =
+            shared.received_bytes.fetch_add(length as u64, Ordering::Relaxed) + length as u64;
         ensure!(
             received_bytes <= shared.limit_mib << 20,
             "its history is over the limit of {} MiB",

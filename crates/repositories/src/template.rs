@@ -124,7 +124,7 @@ fn write_file(path: &Path, content: &str) -> Result<()> {
 }
 
 fn commit_and_pack(folder: &Path, id: &str, time: gix::date::Time) -> Result<Vec<u8>> {
-    let guide = Path::new(paths::READ_ONLY).join("SKILL.md");
+    let guide = Path::new(paths::READ_ONLY_DIR).join("SKILL.md");
     ensure!(
         !guide.ancestors().any(|path| folder.join(path).is_symlink()),
         "{} must not be behind a link",

@@ -13,7 +13,7 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
-use berm_protocol::agent::{Prepare, Written};
+use berm_protocol::agent::{Prepare, VolumeChanges};
 use linux_raw_sys::ioctl::{FIFREEZE, FITHAW, FITRIM};
 use rustix::fs::{FallocateFlags, fallocate, major, minor, syncfs};
 use rustix::mount::{MountFlags, mount};
@@ -104,15 +104,15 @@ impl Filesystem {
     }
 
     /// Writes out everything cached, and reports whether the volume has changed since the last freeze.
-    pub fn flush(&self) -> Result<Written> {
+    pub fn flush(&self) -> Result<VolumeChanges> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.damaged |= syncfs(&self.root).is_err() || read_counter(&self.error_count, 0)? > 0;
         Ok(if state.damaged {
-            Written::Damaged
+            VolumeChanges::Damaged
         } else if state.sectors_when_clean == Some(self.sectors_written()?) {
-            Written::Nothing
+            VolumeChanges::Nothing
         } else {
-            Written::Something
+            VolumeChanges::Something
         })
     }
 

@@ -29,7 +29,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berm_protocol::agent::Change;
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_protocol::paths;
 use berm_sandbox_os::write_tracker;
@@ -113,7 +113,7 @@ impl DiffBase {
         let paths_to_scan = if is_tracked { &writes.written_paths } else { write_tracker::EVERYTHING };
         let scope = Arc::new(Scope::of(dir, paths_to_scan));
         let mut report = Report::default();
-        let mut patch = BufWriter::with_capacity(PIECE_BYTES, channel);
+        let mut patch = BufWriter::with_capacity(MAX_PAYLOAD_BYTES, channel);
         if !scope.is_empty() {
             self.clean_marker.set_clean_at(None);
             for name in ["index", "contents"] {
@@ -145,7 +145,7 @@ impl DiffBase {
 fn write_patch(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
     let mut report = Report::default();
     for (name, change) in compare(writer.dir, before, after) {
-        let display_path = paths::text_of(&writer.masker.mask(name, false));
+        let display_path = paths::to_display_string(&writer.masker.mask(name, false));
         let [old, new] = [before, after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
         if report.patch_error.is_none()
             && let Err(error) = writer.add(name, old, new)

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_protocol::agent::PATCH_LIMIT;
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 
 use super::binary;
@@ -200,8 +200,8 @@ impl<'a, R: Read> MaskingReader<'a, R> {
 impl<R: Read> Read for MaskingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.ready.is_empty() && !self.has_ended {
-            let mut piece = Vec::with_capacity(PIECE_BYTES);
-            self.has_ended = (&mut self.source).take(PIECE_BYTES as u64).read_to_end(&mut piece)? == 0;
+            let mut piece = Vec::with_capacity(MAX_PAYLOAD_BYTES);
+            self.has_ended = (&mut self.source).take(MAX_PAYLOAD_BYTES as u64).read_to_end(&mut piece)? == 0;
             self.ready = if self.has_ended { self.masker.finish() } else { self.masker.push(&piece) }.into();
         }
         self.ready.read(buffer)

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::paths::{self, Access};
 use rustix::fs::OFlags;
 use tar::{Builder, Header};
@@ -22,7 +22,7 @@ impl Workdir {
         let resolved = self.resolve(path, Access::Read)?;
         // Fail before any output if the path does not exist.
         self.root.open_below(&resolved, OFlags::PATH)?;
-        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(PIECE_BYTES, channel), 1)?;
+        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(MAX_PAYLOAD_BYTES, channel), 1)?;
         encoder.include_checksum(true)?;
         let mut archive = Builder::new(encoder);
         match resolved.parent().zip(resolved.file_name()) {
@@ -40,8 +40,10 @@ impl Workdir {
             "{} is over {DEPTH_LIMIT} folders deep",
             prefix.display()
         );
-        for name in
-            folder.names()?.into_iter().filter(|name| !(self.guarded && paths::is_reserved(name.as_bytes())))
+        for name in folder
+            .names()?
+            .into_iter()
+            .filter(|name| !(self.has_reserved_paths && paths::is_reserved(name.as_bytes())))
         {
             self.pack_entry(folder, &name, &prefix.join(&name), archive)?;
         }

@@ -1,7 +1,7 @@
 //! Compiles globs to regular expressions. `?` and `[…]` match one character, however many bytes it has.
 
 use anyhow::{Result, ensure};
-use berm_protocol::files::Refusal;
+use berm_protocol::files::RefusalKind;
 use fancy_regex::Regex;
 
 fn literal(character: char) -> String {
@@ -9,7 +9,7 @@ fn literal(character: char) -> String {
 }
 
 pub fn compile(glob: &str) -> Result<Regex> {
-    let invalid = |cause: &str| Refusal::InvalidPattern.because(format!("`glob` is not valid: {cause}."));
+    let invalid = |cause: &str| RefusalKind::InvalidPattern.because(format!("`glob` is not valid: {cause}."));
     ensure!(
         !glob.starts_with('/'),
         invalid("it begins with `/`, and paths are relative to the working folder")

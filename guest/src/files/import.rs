@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_protocol::agent::STATE_DIR;
-use berm_protocol::files::Refusal;
+use berm_protocol::files::RefusalKind;
 use berm_protocol::paths::{self, Access};
 use berm_protocol::tarballs::{self, Entry};
 use ignore::WalkBuilder;
@@ -33,7 +33,7 @@ pub struct ImportOptions {
     /// Whether new files get the current time.
     pub touch: bool,
     /// Whether reserved names are left alone.
-    pub guarded: bool,
+    pub has_reserved_paths: bool,
 }
 
 /// A folder that the archive names. Its mode and time are applied after the merge.
@@ -71,7 +71,7 @@ impl Workdir {
             unpacked.and_then(|is_complete| is_complete.then_some(()).context("the archive ends too soon"));
         unpacked.map_err(|error| match errno(&error) {
             Some(Errno::NOSPC | Errno::DQUOT) => error,
-            _ => Refusal::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
+            _ => RefusalKind::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
         import.check_conflicts(import.staged, &self.root, Path::new(""))?;
         let attributes = ImportAttributes { now: SystemTime::now(), touches_new_files: options.touch };
@@ -90,7 +90,8 @@ impl Workdir {
         if marker.exists() {
             return Ok(0);
         }
-        let files = self.import(ImportOptions { replace: true, touch: false, guarded: false }, channel)?;
+        let files =
+            self.import(ImportOptions { replace: true, touch: false, has_reserved_paths: false }, channel)?;
         File::create(marker)?;
         Ok(files)
     }
@@ -117,7 +118,8 @@ fn relative_path(path: &[u8]) -> Result<PathBuf> {
 
 impl Import<'_> {
     fn is_guarded(&self, path: &Path) -> bool {
-        self.options.guarded && paths::check_guards(path.as_os_str().as_bytes(), Access::Write).is_err()
+        self.options.has_reserved_paths
+            && paths::check_reserved(path.as_os_str().as_bytes(), Access::Write).is_err()
     }
 
     fn unpack(&mut self, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
@@ -197,9 +199,10 @@ impl Import<'_> {
                 (false, true) => {
                     let within =
                         WalkBuilder::new(target.entry_path(&name)).standard_filters(false).build().flatten();
-                    let mut guarded =
-                        within.take_while(|_| self.options.guarded).map(|found| found.file_name().to_owned());
-                    match guarded.find(|name| paths::is_reserved(name.as_bytes())) {
+                    let mut names_below = within
+                        .take_while(|_| self.options.has_reserved_paths)
+                        .map(|found| found.file_name().to_owned());
+                    match names_below.find(|name| paths::is_reserved(name.as_bytes())) {
                         Some(held) => Some(format!("a folder that holds `{}`", held.display())),
                         None => (!self.options.replace).then(|| "a folder with a file".into()),
                     }
@@ -208,7 +211,7 @@ impl Import<'_> {
             };
             if let Some(lost) = lost {
                 let cause = format!("Nothing was imported: `{}` would replace {lost}.", path.display());
-                bail!(Refusal::InvalidArchive.because(cause));
+                bail!(RefusalKind::InvalidArchive.because(cause));
             }
         }
         Ok(())
@@ -247,7 +250,9 @@ impl Import<'_> {
                     &path,
                     attributes,
                 )?,
-                (false, true) if self.options.guarded && Path::new(paths::READ_ONLY).starts_with(&path) => {}
+                (false, true)
+                    if self.options.has_reserved_paths
+                        && Path::new(paths::READ_ONLY_DIR).starts_with(&path) => {}
                 (staged_is_folder, target_is_folder) => {
                     attributes.apply(staged, target, name)?;
                     // A rename can replace only a file with a file, so other cases need a removal first.

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Result, ensure};
 use berm_protocol::agent::Reply;
-use berm_protocol::files::{Found, Listing, Refusal};
+use berm_protocol::files::{ListedFile, Listing, RefusalKind};
 use berm_protocol::paths::{self, Access};
 use fancy_regex::Regex;
 use ignore::WalkState;
@@ -31,7 +31,7 @@ struct Page<'a> {
     listing: &'a Listing,
     /// The cursor: the key of the previous page's last file.
     after: Option<SortKey>,
-    files: Mutex<BTreeMap<SortKey, Found>>,
+    files: Mutex<BTreeMap<SortKey, ListedFile>>,
 }
 
 impl Page<'_> {
@@ -46,7 +46,7 @@ impl Page<'_> {
             && (files.len() < self.listing.limit || last.is_some_and(|last| self.precedes(key, last)))
     }
 
-    fn add(&self, key: SortKey, found: Found) {
+    fn add(&self, key: SortKey, found: ListedFile) {
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
         files.insert(key, found);
         if files.len() > self.listing.limit {
@@ -64,8 +64,8 @@ impl Workdir {
         let glob = listing.glob.as_deref().map(glob::compile).transpose()?;
         let mut searcher = listing.search.as_ref().map(LineSearcher::new).transpose()?;
         let start = self.path.join(self.resolve(listing.folder.as_ref(), Access::Read)?);
-        ensure!(start.exists(), Refusal::NotFound.because("No such folder."));
-        ensure!(start.is_dir(), Refusal::InvalidPath.because("`path` names a file, not a folder."));
+        ensure!(start.exists(), RefusalKind::NotFound.because("No such folder."));
+        ensure!(start.is_dir(), RefusalKind::InvalidPath.because("`path` names a file, not a folder."));
 
         let after = listing
             .after
@@ -75,7 +75,7 @@ impl Workdir {
         let first_error = OnceLock::new();
 
         let is_skipped: fn(&[u8]) -> bool =
-            if self.guarded { paths::is_reserved } else { |name| name == b".git" };
+            if self.has_reserved_paths { paths::is_reserved } else { |name| name == b".git" };
         let tracked = TrackedFiles::new(&self.path, start.strip_prefix(&self.path)?);
         walk(&start, move |path| is_skipped(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
             // Each thread of the walk has its own searcher, and borrows the rest.
@@ -120,7 +120,7 @@ impl Workdir {
         if listing.reversed {
             files.reverse();
         }
-        files.into_iter().try_for_each(|found| channel.send(&Reply::Found(found)))
+        files.into_iter().try_for_each(|found| channel.send(&Reply::ListedFile(found)))
     }
 
     fn add_if_matching(
@@ -131,7 +131,7 @@ impl Workdir {
         searcher: Option<&mut LineSearcher>,
         page: &Page,
     ) -> Result<()> {
-        let mut key = SortKey { size: 0, path: paths::text_of(path.as_os_str().as_bytes()) };
+        let mut key = SortKey { size: 0, path: paths::to_display_string(path.as_os_str().as_bytes()) };
         if !(kind.is_file() || kind.is_symlink())
             || glob.is_some_and(|glob| !glob.is_match(&key.path).unwrap_or(false))
             || !(page.listing.by_size || page.would_include(&key))
@@ -156,7 +156,7 @@ impl Workdir {
         let size = if page.listing.by_size { key.size } else { file.metadata()?.len() };
         page.add(
             key.clone(),
-            Found { path: key.path, size, match_count: matches.count, matches: matches.lines },
+            ListedFile { path: key.path, size, match_count: matches.count, matches: matches.lines },
         );
         Ok(())
     }

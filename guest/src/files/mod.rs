@@ -27,7 +27,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use berm_protocol::agent::{Prepare, Reply};
-use berm_protocol::files::{Edit, Query, Refusal};
+use berm_protocol::files::{Edit, Query, RefusalKind};
 use berm_protocol::paths::{self, Access};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -46,7 +46,7 @@ pub struct Workdir {
     root: Folder,
     path: PathBuf,
     /// Whether reserved names and the read-only folder are enforced.
-    guarded: bool,
+    has_reserved_paths: bool,
 }
 
 /// Creates the working folder, on the first start and after a command has removed it.
@@ -63,13 +63,13 @@ impl Workdir {
     pub fn open(sandbox: &Prepare) -> Result<Self> {
         ensure_workdir(sandbox)?;
         let path = fs::canonicalize(&sandbox.workdir)?;
-        Ok(Self { root: Folder::open(&path)?, path, guarded: sandbox.guarded })
+        Ok(Self { root: Folder::open(&path)?, path, has_reserved_paths: sandbox.has_reserved_paths })
     }
 
     pub fn query(&self, query: Query, channel: &mut BlockingChannel) -> Result<Reply> {
         let answered = match query {
             Query::List(listing) => self.list(&listing, channel),
-            Query::Read { path, part, unless } => self.read(&path, part, &unless, channel),
+            Query::Read { path, part, if_none_match } => self.read(&path, part, &if_none_match, channel),
             Query::Export { path } => self.export(path.as_ref(), channel),
         };
         answered.map(|()| Reply::Done).map_err(into_refusal)
@@ -77,13 +77,14 @@ impl Workdir {
 
     pub fn edit(&self, edit: Edit, channel: &mut BlockingChannel) -> Result<Reply> {
         let count = match edit {
-            Edit::Write { path, conditions, sha256, repeated } => {
-                self.write(&path, &conditions, repeated.then_some(&sha256), channel)
+            Edit::Write { path, conditions, sha256, is_retry } => {
+                self.write(&path, &conditions, is_retry.then_some(&sha256), channel)
             }
-            Edit::Delete { path, conditions, repeated } => self.delete(&path, &conditions, repeated),
-            Edit::Import { replace, touch } => {
-                self.import(ImportOptions { replace, touch, guarded: self.guarded }, channel)
-            }
+            Edit::Delete { path, conditions, is_retry } => self.delete(&path, &conditions, is_retry),
+            Edit::Import { replace, touch } => self.import(
+                ImportOptions { replace, touch, has_reserved_paths: self.has_reserved_paths },
+                channel,
+            ),
             Edit::Seed => self.seed(channel),
         };
         count.map(Reply::Count).map_err(into_refusal)
@@ -107,7 +108,7 @@ impl Workdir {
                         links += 1;
                         ensure!(
                             links <= LINK_LIMIT,
-                            Refusal::InvalidPath.because("The path's links lead in a circle.")
+                            RefusalKind::InvalidPath.because("The path's links lead in a circle.")
                         );
                         remaining = names(&target).into_iter().chain(remaining).collect();
                     }
@@ -116,10 +117,10 @@ impl Workdir {
             }
         }
         let outside =
-            |_| Refusal::InvalidPath.because("The path leads out of the working folder, through a link.");
+            |_| RefusalKind::InvalidPath.because("The path leads out of the working folder, through a link.");
         let resolved = resolved.strip_prefix(&self.path).map_err(outside)?;
-        if self.guarded {
-            paths::check_guards(resolved.as_os_str().as_bytes(), access)?;
+        if self.has_reserved_paths {
+            paths::check_reserved(resolved.as_os_str().as_bytes(), access)?;
         }
         Ok(resolved.into())
     }
@@ -128,8 +129,8 @@ impl Workdir {
     fn open_file(&self, resolved: &Path) -> Result<File> {
         let handle = self.root.open_below(resolved, OFlags::PATH)?;
         let kind = handle.metadata()?.file_type();
-        ensure!(!kind.is_dir(), Refusal::InvalidPath.because("The path names a folder, not a file."));
-        ensure!(kind.is_file(), Refusal::InvalidPath.because("The path names no regular file."));
+        ensure!(!kind.is_dir(), RefusalKind::InvalidPath.because("The path names a folder, not a file."));
+        ensure!(kind.is_file(), RefusalKind::InvalidPath.because("The path names no regular file."));
         Ok(File::open(folder::proc_path(&handle))?)
     }
 }
@@ -143,13 +144,13 @@ fn errno(error: &anyhow::Error) -> Option<Errno> {
 fn into_refusal(error: anyhow::Error) -> anyhow::Error {
     let refused = match errno(&error) {
         Some(Errno::NOSPC | Errno::DQUOT) => {
-            Refusal::StorageFull.because("The sandbox's storage is full. Delete files to make room.")
+            RefusalKind::StorageFull.because("The sandbox's storage is full. Delete files to make room.")
         }
-        Some(Errno::NOENT | Errno::NOTDIR) => Refusal::NotFound.because("No such file."),
+        Some(Errno::NOENT | Errno::NOTDIR) => RefusalKind::NotFound.because("No such file."),
         Some(Errno::LOOP) => {
-            Refusal::InvalidPath.because("A part of the path became a link during the request.")
+            RefusalKind::InvalidPath.because("A part of the path became a link during the request.")
         }
-        Some(Errno::NAMETOOLONG) => Refusal::InvalidPath.because("The path is too long."),
+        Some(Errno::NAMETOOLONG) => RefusalKind::InvalidPath.because("The path is too long."),
         _ => return error,
     };
     refused.into()

@@ -4,8 +4,8 @@ use std::io::{Read, Seek, Write};
 
 use anyhow::{Result, bail, ensure};
 use berm_protocol::agent::Reply;
-use berm_protocol::files::{self, FILE_LIMIT, Part, Refusal};
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::files::{self, FILE_LIMIT, Part, RefusalKind};
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::paths::Access;
 use sha2::{Digest, Sha256};
 
@@ -14,13 +14,13 @@ use super::summary::FileSummary;
 use crate::blocking_channel::BlockingChannel;
 
 impl Workdir {
-    /// Sends the file's size and hash, then its content. The content is left out if the hash is in `unless`,
+    /// Sends the file's size and hash, then its content. The content is left out if the hash is in `if_none_match`,
     /// or if text was requested and the file is not UTF-8.
     pub(super) fn read(
         &self,
         path: &str,
         part: Part,
-        unless: &[String],
+        if_none_match: &[String],
         channel: &mut BlockingChannel,
     ) -> Result<()> {
         let mut file = self.open_file(&self.resolve(path.as_ref(), Access::Read)?)?;
@@ -34,18 +34,20 @@ impl Workdir {
         let size = info.size;
         let sha256 = info.sha256;
         match (part, info.line_count) {
-            _ if files::lists(unless, Some(&hex::encode(sha256))) => return channel.send(&Reply::File(info)),
+            _ if files::matches_any_tag(if_none_match, Some(&hex::encode(sha256))) => {
+                return channel.send(&Reply::File(info));
+            }
             (Part::Text | Part::Lines(..), None) => return channel.send(&Reply::File(info)),
             (Part::Lines(first, _), Some(count)) if first > count => {
                 bail!(
-                    Refusal::LineOutOfRange
+                    RefusalKind::LineOutOfRange
                         .because(format!("Line {first} is past the end: the file has {count} lines."))
                 )
             }
             (Part::Text | Part::Lines(..), _) if !is_buffered => {
                 let advice =
                     "Ask for fewer `lines`, or for the bytes with `Accept: application/octet-stream`";
-                bail!(Refusal::FileLimit.because(format!("The text is over 1 MiB. {advice}.")))
+                bail!(RefusalKind::FileLimit.because(format!("The text is over 1 MiB. {advice}.")))
             }
             _ => channel.send(&Reply::File(info))?,
         }
@@ -60,7 +62,7 @@ impl Workdir {
         let mut held_back = Vec::new();
         while rest.limit() > 0 {
             channel.write_all(&std::mem::take(&mut held_back))?;
-            let length = rest.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut held_back)?;
+            let length = rest.by_ref().take(MAX_PAYLOAD_BYTES as u64).read_to_end(&mut held_back)?;
             ensure!(length > 0, "the file shrank while it was read");
             hash.update(&held_back);
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use berm_protocol::files::{MATCH_CHARS, MATCHES_PER_FILE, Refusal, Search};
+use berm_protocol::files::{MATCH_CHARS, MATCHES_PER_FILE, RefusalKind, Search};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
 use grep_searcher::{Searcher, SearcherBuilder, sinks};
 
@@ -42,7 +42,7 @@ pub struct LineSearcher {
 impl LineSearcher {
     pub fn new(search: &Search) -> Result<Self> {
         let invalid = |field, error: String| {
-            Refusal::InvalidPattern.because(format!("`{field}` is not valid: {error}."))
+            RefusalKind::InvalidPattern.because(format!("`{field}` is not valid: {error}."))
         };
         let mut builder = RegexMatcherBuilder::new();
         builder
@@ -101,7 +101,9 @@ impl LineSearcher {
         });
         self.searcher.search_file(&self.matcher, file, sink).ok();
         if gave_up {
-            bail!(Refusal::InvalidPattern.because("`pattern` backtracks too much. Make it more specific."));
+            bail!(
+                RefusalKind::InvalidPattern.because("`pattern` backtracks too much. Make it more specific.")
+            );
         }
         if matches.count > 0 && FileSummary::file_info(file)?.line_count.is_some() {
             Ok(matches)

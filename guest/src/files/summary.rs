@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use std::ops::RangeInclusive;
 
 use berm_protocol::files::{FILE_LIMIT, FileInfo};
-use berm_protocol::link::PIECE_BYTES;
+use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use sha2::{Digest, Sha256};
 
 /// Accumulates facts about the bytes that are written to it.
@@ -41,7 +41,7 @@ impl FileSummary {
         let mut summary = Self::new(line_range);
         file.rewind()?;
         io::copy(
-            &mut io::BufReader::with_capacity(PIECE_BYTES, file.take(file.metadata()?.len())),
+            &mut io::BufReader::with_capacity(MAX_PAYLOAD_BYTES, file.take(file.metadata()?.len())),
             &mut summary,
         )?;
         Ok(summary)

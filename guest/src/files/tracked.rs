@@ -69,7 +69,7 @@ impl TrackedFiles {
             let entries =
                 state.entries().iter().zip(visited).filter(|(_, visited)| !visited.load(Ordering::Relaxed));
             let names =
-                entries.map(|(entry, _)| entry.path(&state)).filter(|name| paths::check_form(name).is_ok());
+                entries.map(|(entry, _)| entry.path(&state)).filter(|name| paths::validate(name).is_ok());
             unvisited.extend(names.map(|name| folder.join(OsStr::from_bytes(name))));
         }
         unvisited

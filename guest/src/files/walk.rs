@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use berm_protocol::files::Refusal;
+use berm_protocol::files::RefusalKind;
 use ignore::{WalkBuilder, WalkParallel};
 
 const THREAD_LIMIT: usize = 4;
@@ -19,7 +19,7 @@ pub fn walk(
     };
     ensure!(
         !folder.ancestors().any(has_special_gitignore),
-        Refusal::InvalidPath.because("A .gitignore is not a regular file.")
+        RefusalKind::InvalidPath.because("A .gitignore is not a regular file.")
     );
     let mut walk = WalkBuilder::new(folder);
     walk.standard_filters(false).parents(true).git_ignore(true).git_exclude(true).require_git(false);

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_protocol::files::{Conditions, Refusal};
+use berm_protocol::files::{Conditions, RefusalKind};
 use berm_protocol::paths::Access;
 use rustix::io::Errno;
 
@@ -23,9 +23,9 @@ fn check_conditions(conditions: &Conditions, file: Option<&File>) -> Result<()> 
     if conditions.if_match.is_some() || conditions.if_none_match.is_some() {
         let found = file.map(sha256).transpose()?;
         let state = found.as_ref().map_or("does not exist".into(), |hash| format!("has the ETag \"{hash}\""));
-        let refusal =
-            Refusal::PreconditionFailed.because(format!("The condition does not hold: the file {state}."));
-        ensure!(conditions.hold_for(found.as_deref()), refusal);
+        let refusal = RefusalKind::PreconditionFailed
+            .because(format!("The condition does not hold: the file {state}."));
+        ensure!(conditions.are_met_by(found.as_deref()), refusal);
     }
     Ok(())
 }
@@ -35,7 +35,7 @@ impl Workdir {
         match self.open_file(resolved) {
             Err(error) if errno(&error) == Some(Errno::NOENT) => Ok(None),
             Err(error) if errno(&error) == Some(Errno::NOTDIR) => {
-                bail!(Refusal::InvalidPath.because("A part of the path is a file, not a folder."))
+                bail!(RefusalKind::InvalidPath.because("A part of the path is a file, not a folder."))
             }
             found => found.map(Some),
         }
@@ -64,7 +64,7 @@ impl Workdir {
         let mut file = File::create_new(&staged)?;
         channel.request_content()?;
         let size = io::copy(
-            &mut io::BufReader::with_capacity(berm_protocol::link::PIECE_BYTES, channel),
+            &mut io::BufReader::with_capacity(berm_protocol::link::MAX_PAYLOAD_BYTES, channel),
             &mut file,
         )?;
 
@@ -82,19 +82,20 @@ impl Workdir {
     }
 
     /// Deletes a file, or a symlink rather than its target, and then any parent folders that are left empty.
-    /// If the delete is `repeated`, a missing file counts as success.
-    pub(super) fn delete(&self, path: &str, conditions: &Conditions, repeated: bool) -> Result<u64> {
+    /// If the delete is `is_retry`, a missing file counts as success.
+    pub(super) fn delete(&self, path: &str, conditions: &Conditions, is_retry: bool) -> Result<u64> {
         let path = Path::new(path);
         let (parent, name) = path
             .parent()
             .zip(path.file_name())
-            .ok_or(Refusal::InvalidPath.because("The path names a folder."))?;
+            .ok_or(RefusalKind::InvalidPath.because("The path names a folder."))?;
         let parent = self.resolve(parent, Access::Write)?;
         let folder = self
             .root
             .subfolder(&parent)
             .and_then(|folder| folder.entry_path(name).symlink_metadata().map(|_| folder));
-        if repeated && folder.is_err() {
+        // An earlier attempt of this job may have deleted the file. Any other error is still reported.
+        if is_retry && folder.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
             return Ok(0);
         }
         let link_target = folder

@@ -19,7 +19,7 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
 
     // An error in one step must not keep the other steps from running. The first error is reported.
     let mut results =
-        vec![retention::forget_old_rows(pool).await, images::collect(pool, store, grace_began).await];
+        vec![retention::delete_old_rows(pool).await, images::collect(pool, store, grace_began).await];
     for account in accounts::list(pool).await? {
         results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
     }

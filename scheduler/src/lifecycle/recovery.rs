@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use berm_core::engine::{due, workers};
-use berm_core::workflows::recovery::{self, Remains};
+use berm_core::workflows::recovery::{self, RestartFrom};
 use berm_types::events::Reason;
 use sqlx::PgPool;
 
@@ -20,7 +20,7 @@ pub async fn pass(pool: &PgPool, health: &DatabaseHealth) -> Result<()> {
     for placed in due::sandboxes_on_lost_workers(pool, BATCH_SIZE).await? {
         let Some((mut db, sandbox)) = try_lock_sandbox(pool, &placed.id).await? else { continue };
         if sandbox.epoch == placed.epoch && workers::is_lost(&mut db, &placed.worker_id).await? {
-            recovery::recover(&mut db, &sandbox, Reason::WorkerLost, Remains::Checkpoint).await?;
+            recovery::recover(&mut db, &sandbox, Reason::WorkerLost, RestartFrom::Checkpoint).await?;
             db.commit().await?;
         }
     }

@@ -106,7 +106,7 @@ impl Process {
     pub fn start(mut command: Command, log: &Path) -> Self {
         let file = File::options().create_new(true).append(true).open(log).unwrap();
         command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
-        let child = programs::spawn_tied(command, Signal::KILL).unwrap();
+        let child = programs::spawn_with_death_signal(command, Signal::KILL).unwrap();
         let pid = Pid { id: child.id(), started: stat(child.id()).unwrap()[19].clone() };
         Self { pid, child, log: log.into() }
     }

@@ -71,18 +71,19 @@ async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
 
 fn replies() -> impl Strategy<Value = Reply> {
     let text = || prop_oneof![9 => "[a/\0é]{0,9}", 1 => Just("é".repeat(3000))];
-    let bytes =
-        || prop_oneof![9 => 0..80usize, 1 => Just(PIECE_BYTES)].prop_map(|size| Bytes::from(vec![7; size]));
+    let bytes = || {
+        prop_oneof![9 => 0..80usize, 1 => Just(MAX_PAYLOAD_BYTES)].prop_map(|size| Bytes::from(vec![7; size]))
+    };
     prop_oneof![
         prop::strategy::LazyJust::new(|| Reply::Ready),
         text().prop_map(Reply::Failed),
         text().prop_map(Reply::NoPatch),
-        text().prop_map(|text| Reply::Refused(Refusal::NotFound.because(text))),
+        text().prop_map(|text| Reply::Refused(RefusalKind::NotFound.because(text))),
         bytes().prop_map(Reply::Output),
         any::<u8>().prop_map(|code| Reply::Exit(Exit::Code(code, None))),
         any::<u64>().prop_map(Reply::Count),
         any::<u64>().prop_map(|size| Reply::File(FileInfo { size, sha256: [0; 32], line_count: None })),
-        prop::strategy::LazyJust::new(|| Reply::Written(Written::Something)),
+        prop::strategy::LazyJust::new(|| Reply::VolumeChanges(VolumeChanges::Something)),
         text().prop_map(|name| Reply::NetworkRequest(NetworkRequest::Lookup(name))),
         bytes().prop_map(|output| Reply::Server { running: true, output }),
         text().prop_map(|path| Reply::Changes { files: vec![(path, agent::Change::Added)], more: false }),

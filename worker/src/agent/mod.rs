@@ -10,10 +10,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use berm_protocol::agent::{
-    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Written,
+    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, VolumeChanges,
 };
-use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, Refusal, Refused};
-use berm_protocol::link::{Channel, Client, PIECE_BYTES};
+use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, RefusalKind, Refused};
+use berm_protocol::link::{Channel, Client, MAX_PAYLOAD_BYTES};
 use berm_sandbox_os::volume::Filesystem;
 use berm_types::failure::Failure;
 use berm_types::runs::{Change, ChangedFile, Diff};
@@ -37,7 +37,7 @@ const DIFF_BYTES_LIMIT: usize = 4 << 20;
 pub type Content = BoxStream<'static, Result<Bytes>>;
 
 pub fn content_of(file: std::fs::File) -> Content {
-    ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE_BYTES).err_into().boxed()
+    ReaderStream::with_capacity(tokio::fs::File::from_std(file), MAX_PAYLOAD_BYTES).err_into().boxed()
 }
 
 pub fn content_from(bytes: impl Into<Bytes>) -> Content {
@@ -118,9 +118,9 @@ impl Agent {
     }
 
     /// Flushes the volume. `filesystem` is the volume's filesystem, if the host has it mounted.
-    pub async fn flush(&self, filesystem: Option<&Filesystem>) -> Result<Written> {
+    pub async fn flush(&self, filesystem: Option<&Filesystem>) -> Result<VolumeChanges> {
         match (self.call(Request::Flush, SLOW_TIMEOUT).await?, filesystem) {
-            (Reply::Written(written), None) => Ok(written),
+            (Reply::VolumeChanges(written), None) => Ok(written),
             (Reply::Done, Some(filesystem)) => tokio::task::block_in_place(|| filesystem.flush()),
             _ => Err(protocol_error()),
         }
@@ -202,7 +202,7 @@ impl Agent {
 
     /// Reads a small file in the working folder. `None` if the file does not exist.
     pub async fn read_file(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        let query = Query::Read { path: path.into(), part: Part::Bytes, unless: Vec::new() };
+        let query = Query::Read { path: path.into(), part: Part::Bytes, if_none_match: Vec::new() };
         let mut replies = self.query(query).await?;
         let mut content = Vec::new();
         let mut has_file_info = false;
@@ -215,7 +215,7 @@ impl Agent {
                     content.extend(piece)
                 }
                 Reply::Done => return Ok(Some(content)),
-                Reply::Refused(Refused { refusal: Refusal::NotFound, .. }) => return Ok(None),
+                Reply::Refused(Refused { refusal: RefusalKind::NotFound, .. }) => return Ok(None),
                 _ => bail!("{path} is not a file of at most 1 MiB"),
             }
         }
@@ -224,7 +224,7 @@ impl Agent {
     async fn send_content(&self, channel: &mut Channel, mut content: Content) -> Result<()> {
         while let Some(mut bytes) = tokio::time::timeout(SLOW_TIMEOUT, content.try_next()).await?? {
             while !bytes.is_empty() {
-                let piece = Input::Data(bytes.split_to(bytes.len().min(PIECE_BYTES)));
+                let piece = Input::Data(bytes.split_to(bytes.len().min(MAX_PAYLOAD_BYTES)));
                 self.with_timeout(SLOW_TIMEOUT, async { channel.send(&piece).await.map_err(lost) }).await?;
             }
         }

@@ -1,7 +1,7 @@
 //! The requests that carry traffic, and those about an App's server.
 
 use anyhow::Result;
-use berm_protocol::agent::{Exec, NetworkRequest, Reply, Request, Size};
+use berm_protocol::agent::{Exec, NetworkRequest, Reply, Request, TerminalSize};
 use berm_protocol::link::{Channel, Duplex};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
@@ -73,7 +73,7 @@ impl Agent {
     }
 
     /// The caller reads the first reply with [`Self::next_reply`].
-    pub async fn terminal(&self, exec: Exec, size: Size) -> Result<Channel> {
+    pub async fn terminal(&self, exec: Exec, size: TerminalSize) -> Result<Channel> {
         self.with_timeout(FAST_TIMEOUT, self.send_request(Request::Terminal(exec, size))).await
     }
 }

@@ -22,7 +22,7 @@ pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
         task_limits: TaskLimits::for_memory(resources.memory_mib as usize),
         owner: owner.into(),
         workdir: workdir.into(),
-        guarded: profile == Profile::App,
+        has_reserved_paths: profile == Profile::App,
         volatile_tmp: profile != Profile::Environment,
         is_diffed: profile == Profile::Environment,
         is_checkpoint: false,

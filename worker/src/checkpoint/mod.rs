@@ -6,8 +6,8 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berm_core::engine::checkpoints::Label;
-use berm_protocol::agent::Written;
+use berm_core::engine::checkpoints::NewCheckpoint;
+use berm_protocol::agent::VolumeChanges;
 use berm_storage::manifest::{AccountStore, StoredVolume};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::failure::{Code, Failure};
@@ -35,7 +35,7 @@ impl<'a> Checkpointer<'a> {
     /// Takes a checkpoint and records it, unless the last one has the same content.
     pub async fn save(self, kind: CheckpointKind) -> Result<()> {
         let pending = self.store_volume().await?;
-        let label = Label::new(kind);
+        let label = NewCheckpoint::new(kind);
         fenced!(self.db, |db, sandbox| pending.record_if_new(db, sandbox, &label).await?)?;
         pending.committed();
         Ok(())
@@ -82,8 +82,8 @@ impl<'a> Checkpointer<'a> {
             attempt.found_running_processes();
         }
         let (stored, snapshot) = match (guest.flush().await?, volume.manifest()) {
-            (Written::Damaged, _) => bail!(VolumeDamaged),
-            (Written::Nothing, Some(manifest)) if !is_unconfirmed => {
+            (VolumeChanges::Damaged, _) => bail!(VolumeDamaged),
+            (VolumeChanges::Nothing, Some(manifest)) if !is_unconfirmed => {
                 (StoredVolume::existing(manifest.into()), None)
             }
             _ => {

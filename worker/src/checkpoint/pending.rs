@@ -1,7 +1,7 @@
 //! A checkpoint whose data is in the store, and whose row is yet to be committed.
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::{self, Label};
+use berm_core::engine::checkpoints::{self, NewCheckpoint};
 use berm_core::engine::sandboxes::Sandbox;
 use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::Checkpoint;
@@ -30,7 +30,7 @@ impl PendingCheckpoint<'_> {
         &self,
         db: &mut PgConnection,
         sandbox: &Sandbox,
-        label: &Label,
+        label: &NewCheckpoint,
     ) -> Result<Checkpoint> {
         checkpoints::record(db, sandbox, label, &self.stored, self.holds_everything()).await
     }
@@ -40,12 +40,12 @@ impl PendingCheckpoint<'_> {
         &self,
         db: &mut PgConnection,
         sandbox: &Sandbox,
-        label: &Label,
+        label: &NewCheckpoint,
     ) -> Result<CheckpointId> {
         match &sandbox.checkpoint_id {
             Some(current) if sandbox.manifest.as_ref() == Some(&self.stored.manifest) => {
                 if self.holds_everything() {
-                    checkpoints::confirm(db, sandbox).await?;
+                    checkpoints::mark_saved(db, sandbox).await?;
                 }
                 Ok(current.clone())
             }

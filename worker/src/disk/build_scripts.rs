@@ -59,7 +59,7 @@ impl BuildScript {
             .current_dir(&work);
         script.env("BERM_DEBIAN_MIRROR", mirror.map_or("", Url::as_str));
         script.stdin(Stdio::null()).stdout(io::stderr());
-        let mut script = programs::spawn_tied(script, Signal::TERM)?;
+        let mut script = programs::spawn_with_death_signal(script, Signal::TERM)?;
         let status = tokio::task::spawn_blocking(move || script.wait()).await??;
         ensure!(status.success(), "the {} could not be built; the cause is above", self.product);
         rustix::fs::syncfs(File::open(&work)?)?;

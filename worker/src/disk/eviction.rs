@@ -16,7 +16,7 @@ pub const MAX_FILES: usize = 256;
 /// Files unused for this long are evicted, which bounds how long a deleted sandbox's data stays on a worker.
 const UNUSED_LIMIT: Duration = Duration::from_secs(86_400);
 /// Blocks that clones share are counted once. They are tracked in pieces of this size.
-const PIECE_BYTES: u64 = 256 << 10;
+const MAX_PAYLOAD_BYTES: u64 = 256 << 10;
 
 impl Volumes {
     /// Evicts cached files until the rest fit in `limit` bytes. Blocks the thread. Fails only if the volumes'
@@ -63,12 +63,12 @@ impl Volumes {
             match file.and_then(|file| extents::on_device(&file).ok()) {
                 Some(ranges) => {
                     for range in ranges {
-                        pieces.extend(range.start / PIECE_BYTES..range.end.div_ceil(PIECE_BYTES));
+                        pieces.extend(range.start / MAX_PAYLOAD_BYTES..range.end.div_ceil(MAX_PAYLOAD_BYTES));
                     }
                 }
                 None => unmapped_bytes += bytes,
             }
-            if unmapped_bytes + pieces.len() as u64 * PIECE_BYTES > limit {
+            if unmapped_bytes + pieces.len() as u64 * MAX_PAYLOAD_BYTES > limit {
                 return count;
             }
         }

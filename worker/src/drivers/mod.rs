@@ -23,7 +23,7 @@ use tokio::net::UnixStream;
 use self::console::Console;
 pub use self::container::check_host as check_containers;
 pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock, forget_passed_trials};
-pub use self::selection::Choice;
+pub use self::selection::DriverChoice;
 
 /// A guest's image and size. Guests with equal specs can share a boot snapshot.
 #[derive(Debug, Clone, PartialEq)]

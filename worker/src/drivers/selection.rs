@@ -10,7 +10,7 @@ use super::container::{self, Containers};
 use super::microvm::{self, MicroVms};
 use crate::settings::{DriverName, Settings};
 
-pub struct Choice {
+pub struct DriverChoice {
     /// Never `Auto`.
     pub name: DriverName,
     /// The reason for the choice, for logs and `berm doctor`.
@@ -18,9 +18,9 @@ pub struct Choice {
     microvms: Option<MicroVms>,
 }
 
-impl Choice {
+impl DriverChoice {
     /// Checks that the driver can work here. For a MicroVM this builds the kernel if need be.
-    pub async fn make(settings: &Settings) -> Result<Self> {
+    pub async fn select(settings: &Settings) -> Result<Self> {
         match settings.driver {
             DriverName::Container => {
                 container::check_host()?;

@@ -45,7 +45,7 @@ pub async fn proxy(egress: &Arc<Egress>, target: &Target, guest: Box<dyn Duplex>
 
 async fn forward(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 'static) -> Result<()> {
     let route = egress.route(&target.host).await?;
-    let restricted = egress.rules.borrow().restrict();
+    let restricted = egress.rules.borrow().is_restrictive();
     if target.port == HTTP_PORT && (restricted || matches!(route, Route::Proxy(_))) {
         return http::serve(egress, target, guest, http::Origin::plain(route)).await;
     }
@@ -87,7 +87,7 @@ async fn forward(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex +
     };
     tokio::select! {
         biased;
-        () = egress.until_rules(|rules| is_unchecked && rules.restrict()) => bail!(Refused(reason)),
+        () = egress.until_rules(|rules| is_unchecked && rules.is_restrictive()) => bail!(Refused(reason)),
         // Credentials were added for this host. Close, so that the client reconnects and gets them.
         () = egress.until_rules(has_credentials) => Ok(()),
         relayed = relay => Ok(relayed?),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use berm_net::address_guard::Route;
 use berm_net::forwarding;
-use berm_protocol::link::{Duplex, PIECE_BYTES};
+use berm_protocol::link::{Duplex, MAX_PAYLOAD_BYTES};
 use berm_types::events::Reason;
 use bytes::Bytes;
 use futures::StreamExt;
@@ -88,7 +88,7 @@ impl Origin {
             let is_abrupt_close = |read: &io::Result<_>| {
                 read.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
             };
-            let pieces = ReaderStream::with_capacity(reader, PIECE_BYTES)
+            let pieces = ReaderStream::with_capacity(reader, MAX_PAYLOAD_BYTES)
                 .take_while(move |read| std::future::ready(!is_abrupt_close(read)));
             stream = Box::new(tokio::io::join(StreamReader::new(pieces), writer));
         }

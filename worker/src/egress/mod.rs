@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use berm_core::environments::network_rules::Rules;
 use berm_net::address_guard::{AddressGuard, NoRoute};
-use berm_net::domains::normal_domain;
+use berm_net::domains::normalize_domain;
 use berm_protocol::agent::NetworkRequest;
 use berm_protocol::link::Duplex;
 use berm_sandbox_os::interceptor::{CONNECTION_LIMIT, Interceptor, LOOKUP_LIMIT};
@@ -170,5 +170,5 @@ fn valid_domain(text: &str) -> Option<String> {
     if text.len() > 255 || text.contains('*') {
         return None;
     }
-    normal_domain(text)
+    normalize_domain(text)
 }

@@ -5,7 +5,7 @@ use std::io::{Seek, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use berm_core::apps::commits::{Head, Heads};
+use berm_core::apps::commits::{CommitsToRecord, GitCommit};
 use berm_protocol::agent::{Exec, Exit, Role};
 use berm_protocol::masking::Masker;
 use berm_types::failure::{Code, Failure};
@@ -93,7 +93,7 @@ impl Git<'_> {
     }
 
     /// Commits all changes. HEAD is the current commit if there were none.
-    pub async fn commit(&self, step: &str, argument: &str) -> Result<Heads> {
+    pub async fn commit(&self, step: &str, argument: &str) -> Result<CommitsToRecord> {
         let committing = || self.run(step, argument, None, Code::CommitFailed);
         let printed = match committing().await {
             Err(error) if error.to_string().contains(".lock ") => {
@@ -106,15 +106,15 @@ impl Git<'_> {
         let mut heads = printed.lines().rev().map(|line| self.parse_head(line));
         let current =
             heads.next().flatten().ok_or(Failure::new(Code::CommitFailed, "Git did not name the commit."))?;
-        Ok(Heads { current, template: heads.next().flatten() })
+        Ok(CommitsToRecord { current, template: heads.next().flatten() })
     }
 
-    fn parse_head(&self, line: &str) -> Option<Head> {
+    fn parse_head(&self, line: &str) -> Option<GitCommit> {
         let (sha, subject) = line.split_once(' ')?;
         let masked = Masker::new(&self.secrets).mask(subject.trim_end().as_bytes(), false);
         let subject =
             String::from_utf8_lossy(&masked).chars().filter(|c| *c != '\0').take(SUBJECT_CHARS).collect();
         let is_sha = matches!(sha.len(), 40 | 64) && sha.bytes().all(|byte| byte.is_ascii_hexdigit());
-        is_sha.then(|| Head { sha: sha.into(), subject })
+        is_sha.then(|| GitCommit { sha: sha.into(), subject })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use berm_protocol::agent::Written;
+use berm_protocol::agent::VolumeChanges;
 use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
@@ -73,14 +73,14 @@ impl Guest {
     pub async fn is_saved(&self) -> Result<bool> {
         let _no_checkpoint_meanwhile = self.volume.lock().await;
         let seems_saved = self.saves.state().is_saved();
-        if seems_saved && self.flush().await? != Written::Nothing {
+        if seems_saved && self.flush().await? != VolumeChanges::Nothing {
             self.saves.state().volume_was_written();
         }
         Ok(self.saves.state().is_saved())
     }
 
     /// Syncs the volume, and tells whether anything was written since it was last frozen.
-    pub async fn flush(&self) -> Result<Written> {
+    pub async fn flush(&self) -> Result<VolumeChanges> {
         self.agent.flush(self.machine.filesystem()).await
     }
 

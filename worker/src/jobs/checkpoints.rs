@@ -1,7 +1,7 @@
 //! An Environment's explicit checkpoints, and its forks.
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::Label;
+use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::jobs::{self, Job};
 use berm_core::environments::forks::Fork;
 use berm_core::workflows::finish;
@@ -12,7 +12,7 @@ use super::context::JobContext;
 
 pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> Result<()> {
     let pending = cx.checkpointer().store_volume().await?;
-    let label = Label { name: name.map(String::from), ..Label::new(CheckpointKind::Manual) };
+    let label = NewCheckpoint { name: name.map(String::from), ..NewCheckpoint::new(CheckpointKind::Manual) };
     fenced!(cx.db, |db, sandbox| {
         let checkpoint = pending.record(db, sandbox, &label).await?;
         finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?

@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::Result;
 use berm_core::apps::commits;
 use berm_core::db::master_key::SecretValues;
-use berm_core::engine::checkpoints::Label;
+use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::events;
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
@@ -39,7 +39,7 @@ pub(super) async fn commit_and_back_up(
     drop(writer);
 
     let pending = cx.checkpointer().store_volume().await?;
-    let label = Label::new(CheckpointKind::Auto);
+    let label = NewCheckpoint::new(CheckpointKind::Auto);
     let commit = fenced!(cx.db, |db, sandbox| {
         let backup = pending.record_if_new(db, sandbox, &label).await?;
         commits::record(db, &sandbox.owner_id.parse()?, &heads, created_by, &backup).await?
@@ -56,7 +56,7 @@ pub async fn back_up_before_stop(cx: &JobContext<'_>, reason: Reason) -> Result<
     drop(writer);
 
     let pending = cx.checkpointer().store_volume().await?;
-    let label = Label::new(CheckpointKind::Auto);
+    let label = NewCheckpoint::new(CheckpointKind::Auto);
     fenced!(cx.db, |db, sandbox| {
         let backup = pending.record_if_new(db, sandbox, &label).await?;
         match &heads {
@@ -91,7 +91,7 @@ pub(super) async fn restore(
     drop(writer);
 
     let pending = cx.checkpointer().store_volume().await?;
-    let label = Label::new(CheckpointKind::Auto);
+    let label = NewCheckpoint::new(CheckpointKind::Auto);
     fenced!(cx.db, |db, sandbox| {
         let backup = pending.record_if_new(db, sandbox, &label).await?;
         commits::record(db, &target.app_id, &heads, commits::SYSTEM, &backup).await?;

@@ -19,7 +19,7 @@ pub async fn write(cx: &JobContext<'_>, job: &Job, file: &FileEdit, sha256: &str
         path: file.path.clone(),
         conditions: file.conditions.clone(),
         sha256: sha256.into(),
-        repeated: job.attempts > 1,
+        is_retry: job.attempts > 1,
     };
     let size = apply_upload(cx, job, edit).await?;
     record_edit(cx, job, Outcome::File(Edited { path: file.path.clone(), size })).await
@@ -29,7 +29,7 @@ pub async fn delete(cx: &JobContext<'_>, job: &Job, file: &FileEdit) -> Result<(
     let edit = Edit::Delete {
         path: file.path.clone(),
         conditions: file.conditions.clone(),
-        repeated: job.attempts > 1,
+        is_retry: job.attempts > 1,
     };
     let size = cx.guest.agent.edit(edit, None).await?;
     record_edit(cx, job, Outcome::File(Edited { path: file.path.clone(), size })).await

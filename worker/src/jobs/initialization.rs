@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use berm_core::engine::checkpoints::Label;
+use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::jobs::Job;
 use berm_core::environments;
 use berm_core::workflows::finish;
@@ -35,7 +35,7 @@ pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
     }
 
     let pending = cx.checkpointer().store_volume().await?;
-    let label = Label::new(CheckpointKind::Initial);
+    let label = NewCheckpoint::new(CheckpointKind::Initial);
     fenced!(cx.db, |db, sandbox| {
         pending.record(db, sandbox, &label).await?;
         environments::finish_initialization(db, sandbox, &label.id).await?;

@@ -1,7 +1,7 @@
 //! A Run: its command, then its diff, then a checkpoint. Each step happens however the earlier ones went.
 
 use anyhow::{Context, Result, ensure};
-use berm_core::engine::checkpoints::Label;
+use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::executions::{Execution, Output};
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes;
@@ -95,7 +95,7 @@ async fn checkpoint_and_finish(
         execution.exit_code = None;
         execution.error = Some(failure.clone());
     }
-    let label = Label { run_id: Some(id.clone()), ..Label::new(CheckpointKind::Run) };
+    let label = NewCheckpoint { run_id: Some(id.clone()), ..NewCheckpoint::new(CheckpointKind::Run) };
     fenced!(cx.db, |db, sandbox| {
         let checkpoint = match &pending {
             Ok(pending) => Some(pending.record(db, sandbox, &label).await?),

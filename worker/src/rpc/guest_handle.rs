@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use berm_core::apps::secrets;
 use berm_core::db::master_key::MasterKey;
 use berm_core::engine::sandboxes::{self, State};
-use berm_protocol::agent::{Exec, Reply, Role, Size};
-use berm_protocol::files::{Query, Refusal};
-use berm_protocol::link::{Channel, INBOUND_LIMIT, PIECE_BYTES, TERMINAL_LIMIT, relay};
+use berm_protocol::agent::{Exec, Reply, Role, TerminalSize};
+use berm_protocol::files::{Query, RefusalKind};
+use berm_protocol::link::{Channel, INBOUND_LIMIT, MAX_PAYLOAD_BYTES, TERMINAL_LIMIT, relay};
 use berm_types::apps::GitMode;
 use berm_types::failure::{Code, Failure};
 use bytes::Bytes;
@@ -68,7 +68,7 @@ impl GuestHandle {
         let mut replies = self.agent.query(query).await?;
         loop {
             let reply = self.agent.next_reply(&mut replies).await?;
-            let is_last = !matches!(reply, Reply::File(_) | Reply::Found(_) | Reply::Output(_));
+            let is_last = !matches!(reply, Reply::File(_) | Reply::ListedFile(_) | Reply::Output(_));
             send(caller, reply).await?;
             if is_last {
                 return Ok(ConnectionAction::Reuse);
@@ -83,13 +83,13 @@ impl GuestHandle {
         let git = Git { agent: &self.agent, secrets };
         match git.run(mode.into(), "", None, Code::GitFailed).await {
             Ok(printed) => {
-                let pieces = printed.text.as_bytes().chunks(PIECE_BYTES);
+                let pieces = printed.text.as_bytes().chunks(MAX_PAYLOAD_BYTES);
                 let output = pieces.map(|piece| Reply::Output(Bytes::copy_from_slice(piece)));
                 Ok(output.chain([Reply::Count(printed.cut.into())]).collect())
             }
             Err(error) => {
                 let message = error.downcast::<Failure>()?.message;
-                Ok(vec![Reply::Refused(Refusal::GitFailed.because(message))])
+                Ok(vec![Reply::Refused(RefusalKind::GitFailed.because(message))])
             }
         }
     }
@@ -130,7 +130,7 @@ impl GuestHandle {
     pub(super) async fn open_terminal(
         &self,
         script: String,
-        size: Size,
+        size: TerminalSize,
         caller: &mut Channel,
     ) -> Result<ConnectionAction> {
         let Ok(_slot) = self.terminals.try_acquire() else {
@@ -159,6 +159,6 @@ impl GuestHandle {
 }
 
 async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
-    send(caller, Reply::Refused(Refusal::TooManyConnections.because(message))).await?;
+    send(caller, Reply::Refused(RefusalKind::TooManyConnections.because(message))).await?;
     Ok(ConnectionAction::Close)
 }

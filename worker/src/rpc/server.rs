@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use berm_core::db::master_key::MasterKey;
 use berm_net::rpc::{Acceptor, next_call};
 use berm_protocol::agent::Reply;
-use berm_protocol::link::{Channel, PIECE_BYTES};
+use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES};
 use berm_protocol::rpc::{Call, Operation};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -92,7 +92,7 @@ async fn send_output(
     loop {
         let end = progress.borrow_and_update().bytes;
         while offset < end {
-            let piece = spool.read(offset..end.min(offset + PIECE_BYTES as u64))?;
+            let piece = spool.read(offset..end.min(offset + MAX_PAYLOAD_BYTES as u64))?;
             offset += piece.len() as u64;
             send(channel, Reply::Output(piece.into())).await?;
         }

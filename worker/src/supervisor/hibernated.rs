@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use berm_core::engine::sandboxes::{self, Sandbox, State};
 use berm_core::engine::{jobs, placement, workers};
 use berm_core::workflows::finish;
-use berm_core::workflows::recovery::{self, Remains};
+use berm_core::workflows::recovery::{self, RestartFrom};
 use berm_types::events::Reason;
 use tokio::time::sleep;
 
@@ -130,7 +130,8 @@ async fn restart_cold(supervisor: &Supervisor<'_>, cause: anyhow::Error) -> Resu
     tracing::warn!("the memory image cannot be used: {cause:#}");
     let cause = format!("The memory image cannot be used: {cause:#}.");
     fenced!(supervisor.db, |db, sandbox| {
-        recovery::recover_from(db, sandbox, Reason::MemoryImageUnusable, Remains::Checkpoint, &cause).await?
+        recovery::recover_from(db, sandbox, Reason::MemoryImageUnusable, RestartFrom::Checkpoint, &cause)
+            .await?
     })?;
     Ok(Phase::Released)
 }

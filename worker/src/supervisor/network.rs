@@ -29,7 +29,7 @@ impl<'a> Network<'a> {
     /// Call before a guest's processes run, and after each change of the rules.
     pub async fn load_rules(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         if sandbox.rules_changed || !self.has_rules.load(Ordering::SeqCst) {
-            self.egress.rules.send_replace(Rules::take(db, self.key, sandbox).await?);
+            self.egress.rules.send_replace(Rules::load(db, self.key, sandbox).await?);
             self.has_rules.store(true, Ordering::SeqCst);
         }
         Ok(())

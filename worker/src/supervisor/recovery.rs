@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use berm_core::engine::sandboxes::State;
-use berm_core::workflows::recovery::{self, Remains};
+use berm_core::workflows::recovery::{self, RestartFrom};
 use berm_types::events::Reason;
 
 use super::{Phase, Supervisor};
@@ -19,7 +19,7 @@ pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
     // The worker's driver was changed. A MicroVM's volume must never be mounted on the host.
     if sandbox.spec.isolation != host.driver_choice.isolation() {
         fenced!(supervisor.db, |db, sandbox| {
-            recovery::recover(db, sandbox, Reason::WorkerRestarted, Remains::Checkpoint).await?
+            recovery::recover(db, sandbox, Reason::WorkerRestarted, RestartFrom::Checkpoint).await?
         })?;
         return Ok(Phase::Released);
     }
@@ -56,8 +56,9 @@ pub(super) async fn after_lost_guest(
 /// its last checkpoint.
 pub(super) async fn recover(supervisor: &Supervisor<'_>, reason: Reason) -> Result<()> {
     let is_damaged = matches!(reason, Reason::VolumeDamaged | Reason::WorkerDiskFull);
-    let remains = if supervisor.has_volume() && !is_damaged { Remains::Volume } else { Remains::Checkpoint };
-    if remains == Remains::Checkpoint {
+    let remains =
+        if supervisor.has_volume() && !is_damaged { RestartFrom::Volume } else { RestartFrom::Checkpoint };
+    if remains == RestartFrom::Checkpoint {
         supervisor.remove_volume();
     }
     let command_output = supervisor.job_state.output.command().take();

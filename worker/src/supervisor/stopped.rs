@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Sandbox, State};
 use berm_core::workflows::finish;
-use berm_core::workflows::recovery::{self, Remains};
+use berm_core::workflows::recovery::{self, RestartFrom};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::jobs::JobStatus;
@@ -85,7 +85,7 @@ async fn release_for_shutdown(supervisor: &Supervisor<'_>) -> Result<Phase> {
         if sandbox.unsaved && supervisor.has_volume() {
             bail!("the sandbox was not saved, because it is not running");
         }
-        recovery::recover(db, sandbox, Reason::Shutdown, Remains::Checkpoint).await?
+        recovery::recover(db, sandbox, Reason::Shutdown, RestartFrom::Checkpoint).await?
     })?;
     Ok(Phase::Released)
 }

@@ -25,7 +25,7 @@ pub fn create_private_folder(folder: &Path) -> Result<()> {
 }
 
 /// Creates `folder`, and locks it against other processes until the returned file is dropped.
-pub fn claim_folder(folder: &Path, claimant: &str) -> Result<File> {
+pub fn lock_folder(folder: &Path, claimant: &str) -> Result<File> {
     create_private_folder(folder)?;
     let lock =
         File::create(folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))?;

@@ -32,7 +32,7 @@ pub async fn output(command: &mut tokio::process::Command) -> Result<String> {
 }
 
 /// Starts a child that gets `signal` when this process dies, and no signals from the terminal.
-pub fn spawn_tied(mut command: Command, signal: Signal) -> io::Result<Child> {
+pub fn spawn_with_death_signal(mut command: Command, signal: Signal) -> io::Result<Child> {
     struct SpawnRequest {
         command: Command,
         reply: mpsc::Sender<io::Result<Child>>,

@@ -1,4 +1,4 @@
-use berm_net::domains::normal_domains;
+use berm_net::domains::normalize_domains;
 use berm_types::connections::{EgressCredential, EgressCredentialForm};
 use berm_types::failure::Failure;
 
@@ -26,7 +26,7 @@ impl Form for EgressCredentialForm {
         super::check_headers("headers", &headers)?;
         Ok(Definition {
             name: required("name", &self.name, name)?,
-            settings: EgressCredential { domains: normal_domains(&domains), enabled },
+            settings: EgressCredential { domains: normalize_domains(&domains), enabled },
             secrets: headers,
         })
     }

@@ -65,7 +65,7 @@ impl Folder {
             "{} has other files, and is no batch's folder",
             path.display()
         );
-        let lock = files::claim_folder(path, "batch")?;
+        let lock = files::lock_folder(path, "batch")?;
         Ok((Self { path: path.into() }, lock))
     }
 

@@ -13,23 +13,23 @@ pub const SYSTEM: &str = "system";
 
 /// What Git reports of a commit.
 #[derive(Debug, Clone)]
-pub struct Head {
+pub struct GitCommit {
     pub sha: String,
     pub subject: String,
 }
 
 /// The commits to record with one backup.
-pub struct Heads {
-    pub current: Head,
+pub struct CommitsToRecord {
+    pub current: GitCommit,
     /// The App's first commit, which is listed with the first backup.
-    pub template: Option<Head>,
+    pub template: Option<GitCommit>,
 }
 
 /// Returns the existing row if the current commit is already listed.
 pub async fn record(
     db: &mut PgConnection,
     app: &AppId,
-    heads: &Heads,
+    heads: &CommitsToRecord,
     created_by: &str,
     backup: &CheckpointId,
 ) -> Result<Commit> {
@@ -42,7 +42,7 @@ pub async fn record(
 async fn insert(
     db: &mut PgConnection,
     app: &AppId,
-    head: &Head,
+    head: &GitCommit,
     created_by: &str,
     backup: &CheckpointId,
 ) -> Result<Commit> {

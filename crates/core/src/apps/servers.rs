@@ -119,7 +119,7 @@ pub async fn require_startable(db: &mut PgConnection, sandbox: &Sandbox) -> Resu
 
 /// Records that the server starts under `host`. Call in the transaction that reads the Secrets, so that a
 /// later change to them restarts the server.
-pub async fn note_start(db: &mut PgConnection, sandbox: &Sandbox, host: &str) -> Result<()> {
+pub async fn record_start(db: &mut PgConnection, sandbox: &Sandbox, host: &str) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET server_host = $2 WHERE id = $1", sandbox.id.as_str(), host)
         .execute(db)
         .await?;

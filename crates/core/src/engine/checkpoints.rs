@@ -16,14 +16,14 @@ const MAX_UNNAMED: i32 = 100;
 
 /// The identity and purpose of a new checkpoint.
 #[derive(Debug, Clone)]
-pub struct Label {
+pub struct NewCheckpoint {
     pub id: CheckpointId,
     pub kind: CheckpointKind,
     pub name: Option<String>,
     pub run_id: Option<RunId>,
 }
 
-impl Label {
+impl NewCheckpoint {
     pub fn new(kind: CheckpointKind) -> Self {
         Self { id: CheckpointId::random(), kind, name: None, run_id: None }
     }
@@ -41,7 +41,7 @@ pub struct Source {
 pub async fn record(
     db: &mut PgConnection,
     sandbox: &Sandbox,
-    label: &Label,
+    label: &NewCheckpoint,
     stored: &StoredVolume,
     holds_everything: bool,
 ) -> Result<Checkpoint> {
@@ -115,7 +115,7 @@ pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, id: &str) -> Resul
 }
 
 /// Marks the sandbox as saved: nothing was written since its current checkpoint.
-pub async fn confirm(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+pub async fn mark_saved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET unsaved = false WHERE id = $1", sandbox.id.as_str())
         .execute(db)
         .await?;

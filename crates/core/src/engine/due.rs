@@ -63,16 +63,16 @@ pub async fn jobs_queued_for(pool: &PgPool, time: Duration, limit: i64) -> Resul
 }
 
 /// A sandbox, and the worker that holds it.
-pub struct Placed {
+pub struct PlacedSandbox {
     pub id: SandboxId,
     pub worker_id: WorkerId,
     pub epoch: i64,
 }
 
 /// A hibernated sandbox waits for its worker to return, so it is listed only once a job needs it.
-pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<Placed>> {
+pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<PlacedSandbox>> {
     let query = sqlx::query_as!(
-        Placed,
+        PlacedSandbox,
         "SELECT s.id, w.id AS worker_id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
         WHERE w.status = 'lost'
             AND (memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))
@@ -84,9 +84,9 @@ pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<
 
 /// The sandboxes on draining workers that have no stop queued. After a failed stop, for example when the
 /// store is unreachable, a sandbox is skipped for 5 s.
-pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<Placed>> {
+pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<PlacedSandbox>> {
     let query = sqlx::query_as!(
-        Placed,
+        PlacedSandbox,
         "SELECT s.id, w.id AS worker_id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
         WHERE drain AND status <> 'lost' AND NOT EXISTS (
             SELECT FROM jobs WHERE sandbox_id = s.id AND ahead AND kind = 'stop'

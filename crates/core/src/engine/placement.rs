@@ -102,16 +102,16 @@ pub(crate) async fn skip_used_epochs(pool: &PgPool) -> Result<Vec<SandboxId>> {
 }
 
 /// A sandbox that a worker holds.
-pub struct Held {
+pub struct HeldSandbox {
     pub id: SandboxId,
     pub epoch: i64,
     /// Whether the sandbox has an unfinished job or new network rules.
     pub needs_attention: bool,
 }
 
-pub async fn held_by(pool: &PgPool, worker: &WorkerId) -> Result<Vec<Held>> {
+pub async fn held_by(pool: &PgPool, worker: &WorkerId) -> Result<Vec<HeldSandbox>> {
     let query = sqlx::query_as!(
-        Held,
+        HeldSandbox,
         r#"SELECT id, epoch,
             rules_changed OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL) AS "needs_attention!"
         FROM sandboxes s WHERE worker_id = $1"#,

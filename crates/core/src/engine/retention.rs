@@ -16,7 +16,7 @@ macro_rules! delete_in_batches {
 }
 
 /// Deletes old idempotency keys, jobs, events and deleted sandboxes. A sandbox keeps its newest 100 events.
-pub async fn forget_old_rows(pool: &PgPool) -> Result<()> {
+pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
     delete_in_batches!(

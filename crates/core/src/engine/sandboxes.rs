@@ -231,7 +231,7 @@ pub async fn try_lock(db: &mut PgConnection, id: &SandboxId) -> Result<Option<Sa
 
 /// Locks the sandbox for a write by its worker. This is the fencing check: returns `None` unless the sandbox
 /// still has this epoch, and the process at `home` is still a registered worker.
-pub async fn lock_held(
+pub async fn lock_if_epoch_matches(
     db: &mut PgConnection,
     id: &SandboxId,
     epoch: i64,

@@ -9,7 +9,7 @@ use berm_types::id::{AccountId, CheckpointId};
 use sqlx::PgPool;
 
 /// A checkpoint to verify.
-pub struct Listed {
+pub struct CheckpointToVerify {
     pub id: CheckpointId,
     /// The App, deployment or Environment.
     pub owner_id: String,
@@ -21,7 +21,7 @@ pub struct Listed {
 pub async fn verify(
     pool: &PgPool,
     store: &Store,
-    mut report: impl FnMut(&Listed, &str) -> Result<()>,
+    mut report: impl FnMut(&CheckpointToVerify, &str) -> Result<()>,
 ) -> Result<usize> {
     let describe = |error: anyhow::Error| format!("{error:#}");
     let mut image_faults = HashMap::new();
@@ -47,9 +47,9 @@ pub async fn verify(
     Ok(checked)
 }
 
-async fn checkpoints_of(pool: &PgPool, account: &AccountId) -> Result<Vec<Listed>> {
+async fn checkpoints_of(pool: &PgPool, account: &AccountId) -> Result<Vec<CheckpointToVerify>> {
     let query = sqlx::query_as!(
-        Listed,
+        CheckpointToVerify,
         r#"SELECT c.id, owner_id, c.manifest, image_digest AS "image_digest!"
         FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE account_id = $1 ORDER BY seq"#,
         account.as_str()

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
 use super::connections;
-use crate::engine::checkpoints::{self, Label};
+use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::sandboxes::{self, Sandbox};
 use crate::engine::scope::Scope;
@@ -86,7 +86,7 @@ pub(crate) async fn create_child(
     )
     .execute(&mut *db)
     .await?;
-    let label = Label::new(CheckpointKind::Initial);
+    let label = NewCheckpoint::new(CheckpointKind::Initial);
     checkpoints::record(db, &child, &label, &StoredVolume::existing(manifest), true).await?;
     environments::finish_initialization(db, &child, &label.id).await?;
     environments::get(db, &Scope::of(&source.account_id), &fork.child).await

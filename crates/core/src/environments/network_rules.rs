@@ -44,7 +44,7 @@ impl Rules {
 
     /// Loads the rules and clears `rules_changed`. The caller must apply them before committing, because the
     /// commit tells the request that changed them that they are enforced.
-    pub async fn take(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
+    pub async fn load(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
         if sandbox.spec.profile != Profile::Environment {
             return Ok(Self { policy: NetworkPolicy::default(), credentials: Vec::new() });
         }
@@ -65,7 +65,7 @@ impl Rules {
     }
 
     /// Whether anything at all is denied.
-    pub fn restrict(&self) -> bool {
+    pub fn is_restrictive(&self) -> bool {
         matches!(self.policy.mode, PolicyMode::BlockAll) || !self.policy.domain_exceptions.is_empty()
     }
 
@@ -73,7 +73,7 @@ impl Rules {
         let listed = covers(&self.policy.domain_exceptions, host);
         match self.policy.mode {
             // An IP address could belong to any name, including a denied name.
-            _ if host.parse::<std::net::IpAddr>().is_ok() => !self.restrict(),
+            _ if host.parse::<std::net::IpAddr>().is_ok() => !self.is_restrictive(),
             PolicyMode::AllowAll => !listed,
             PolicyMode::BlockAll => listed || self.headers_for(host).next().is_some(),
         }
@@ -87,7 +87,7 @@ impl Rules {
     }
 
     /// Tells the sandbox's worker to reload the rules.
-    pub async fn announce(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    pub async fn notify_worker(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         let Some(worker) = &sandbox.worker_id else { return Ok(()) };
         sqlx::query!("UPDATE sandboxes SET rules_changed = true WHERE id = $1", sandbox.id.as_str())
             .execute(&mut *db)

@@ -8,7 +8,7 @@ use berm_types::failure::{Code, Failure};
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
-use crate::engine::checkpoints::{self, Label};
+use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::events;
 use crate::engine::sandboxes::Sandbox;
 
@@ -33,7 +33,8 @@ impl Rollback {
         let target = checkpoints::source(db, &sandbox.id, &self.snapshot_id).await?;
         let present =
             StoredVolume::existing(sandbox.manifest.clone().context("the sandbox has no checkpoint")?);
-        checkpoints::record(db, sandbox, &Label::new(CheckpointKind::Rollback), &present, true).await?;
+        checkpoints::record(db, sandbox, &NewCheckpoint::new(CheckpointKind::Rollback), &present, true)
+            .await?;
         sqlx::query!(
             "UPDATE sandboxes SET checkpoint_id = $2, manifest = $3, revision = revision + 1 WHERE id = $1",
             sandbox.id.as_str(),

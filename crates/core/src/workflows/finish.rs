@@ -39,7 +39,7 @@ pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &
     let scope = Scope::of(&sandbox.account_id);
     let owner = &sandbox.owner_id;
     let outcome = match sandbox.spec.profile {
-        Profile::App => Outcome::App(apps::get(db, &scope, &owner.parse()?).await?),
+        Profile::App => Outcome::App(apps::get(db, &scope, &owner.parse()?).await?.into()),
         Profile::Production => Outcome::Deployment(deployments::get(db, owner).await?),
         Profile::Environment => {
             Outcome::Environment(environments::get(db, &scope, &owner.parse()?).await?.into())

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// The App, deployment or Environment as it was when the job ended.
-    App(App),
+    App(Box<App>),
     Deployment(Deployment),
     Environment(Box<Environment>),
     Command(Command),

@@ -23,7 +23,7 @@ const CRASH_LIMIT: i64 = 3;
 
 /// What the sandbox restarts from.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Remains {
+pub enum RestartFrom {
     /// The volume on the worker's disk. The sandbox stays with that worker and keeps its epoch.
     Volume,
     /// Its last checkpoint, on any worker.
@@ -35,7 +35,7 @@ pub async fn recover(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     reason: Reason,
-    restart_from: Remains,
+    restart_from: RestartFrom,
 ) -> Result<()> {
     recover_from(db, sandbox, reason, restart_from, cause_of(reason)).await
 }
@@ -56,7 +56,7 @@ pub async fn recover_from(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     reason: Reason,
-    restart_from: Remains,
+    restart_from: RestartFrom,
     cause: &str,
 ) -> Result<()> {
     let had_guest = matches!(sandbox.state, State::Running | State::Stopping);
@@ -87,7 +87,7 @@ pub async fn recover_from(
     } else if sandbox.state != State::Failed {
         sandboxes::transition(db, sandbox, State::Stopped, reason, None).await?;
     }
-    if restart_from == Remains::Checkpoint {
+    if restart_from == RestartFrom::Checkpoint {
         placement::release(db, sandbox).await?;
     }
 
@@ -142,7 +142,7 @@ pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
     );
     ensure!(matches!(workers::get(db, id).await?.status, WorkerStatus::Drained | WorkerStatus::Lost), in_use);
     for sandbox in sandboxes::lock_all_of_worker(db, id).await? {
-        recover(db, &sandbox, Reason::WorkerLost, Remains::Checkpoint).await?;
+        recover(db, &sandbox, Reason::WorkerLost, RestartFrom::Checkpoint).await?;
     }
     ensure!(workers::delete_if_out_of_service(db, id).await?, in_use);
     Ok(())
@@ -162,7 +162,7 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
             finish::abandon(&mut db, job, JobStatus::Interrupted, &interruption(cause)).await?;
         }
         let sandbox = Sandbox { unsaved: true, ..sandbox };
-        recover_from(&mut db, &sandbox, Reason::DatabaseRestored, Remains::Checkpoint, cause).await?;
+        recover_from(&mut db, &sandbox, Reason::DatabaseRestored, RestartFrom::Checkpoint, cause).await?;
         db.commit().await?;
     }
     Ok(all.len())

@@ -13,7 +13,7 @@ use super::outcome::Outcome;
 use super::work::Work;
 use super::{deletion, finish};
 use crate::apps::{commits, deployments};
-use crate::engine::checkpoints::{self, Label};
+use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::jobs::{self, Job};
 use crate::engine::placement;
@@ -99,7 +99,7 @@ pub async fn finish_without_guest(
             finish::fork(db, sandbox, job, fork).await?
         }
         (Work::Checkpoint { name }, Some(manifest)) => {
-            let label = Label { name: name.clone(), ..Label::new(CheckpointKind::Manual) };
+            let label = NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
             let checkpoint =
                 checkpoints::record(db, sandbox, &label, &StoredVolume::existing(manifest), true).await?;
             finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
-use super::{Duplex, MESSAGE_LIMIT, PIECE_BYTES};
+use super::{Duplex, MAX_PAYLOAD_BYTES, MESSAGE_LIMIT};
 
 /// How many frames [`Channel::finish_exchange`] reads while it looks for the other side's empty frame.
 const SKIPPED_FRAMES_LIMIT: usize = 4;
@@ -103,7 +103,7 @@ impl AsyncRead for Channel {
 
 impl AsyncWrite for Channel {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        let piece = &bytes[..bytes.len().min(MAX_PAYLOAD_BYTES)];
         if !piece.is_empty() {
             ready!(self.sink().poll_ready(cx))?;
             self.sink().start_send(Bytes::copy_from_slice(piece))?;

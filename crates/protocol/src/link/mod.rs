@@ -21,7 +21,7 @@ pub use self::socket::Socket;
 /// The largest message, in bytes. With the limits below, this bounds what a guest can make the worker buffer.
 pub const MESSAGE_LIMIT: usize = 1 << 20;
 /// How much content goes in one message.
-pub const PIECE_BYTES: usize = 128 << 10;
+pub const MAX_PAYLOAD_BYTES: usize = 128 << 10;
 /// Concurrent connections to an App's server, and terminals.
 pub const INBOUND_LIMIT: usize = 128;
 pub const TERMINAL_LIMIT: usize = 16;
@@ -37,7 +37,7 @@ where
 {
     let mut config = yamux::Config::default();
     config.set_max_num_streams(CHANNEL_LIMIT).set_max_connection_receive_window(Some(WINDOW_LIMIT));
-    config.set_split_send_size(2 * PIECE_BYTES);
+    config.set_split_send_size(2 * MAX_PAYLOAD_BYTES);
     yamux::Connection::new(stream.compat(), config, mode)
 }
 

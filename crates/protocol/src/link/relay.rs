@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
-use super::{Duplex, PIECE_BYTES};
+use super::{Duplex, MAX_PAYLOAD_BYTES};
 
 /// A peer that stops accepting data may have sent a reason, as a server does when it refuses an upload.
 /// After a failed write, the other direction gets this long to deliver that reason.
@@ -27,7 +27,7 @@ async fn copy(
     mut to: impl AsyncWrite + Unpin,
     write_failed: &AtomicBool,
 ) -> io::Result<()> {
-    let mut piece = Vec::with_capacity(PIECE_BYTES);
+    let mut piece = Vec::with_capacity(MAX_PAYLOAD_BYTES);
     loop {
         piece.clear();
         if from.read_buf(&mut piece).await? == 0 {

@@ -195,7 +195,7 @@ async fn mount_and_pause(machine: &dyn Machine, agent: &Agent) -> Result<()> {
             path: MARKER.into(),
             conditions: Conditions::default(),
             sha256: String::new(),
-            repeated: false,
+            is_retry: false,
         };
         agent.edit(write, Some(content_from(MARKER))).await?;
         agent.flush(None).await?;

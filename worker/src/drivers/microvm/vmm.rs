@@ -114,8 +114,8 @@ impl Launcher {
         unsafe { command.pre_exec(limit).pre_exec(confine) };
         // The mappings come after both hooks, because they may overwrite the hooks' descriptors.
         command.stdout(output.try_clone()?).stderr(output).fd_mappings(descriptors)?;
-        let process =
-            block_in_place(|| programs::spawn_tied(command, Signal::KILL)).context("start the VMM")?;
+        let process = block_in_place(|| programs::spawn_with_death_signal(command, Signal::KILL))
+            .context("start the VMM")?;
         Ok(Vmm { process, console, _limits: limits, vmm_folder })
     }
 }

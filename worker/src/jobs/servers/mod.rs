@@ -135,7 +135,7 @@ pub(super) async fn start(cx: &JobContext<'_>, job: &Job, recipe: &Recipe, host:
     ensure!(port_is_free, "Another process listens on port {SERVER_PORT}. End it first.");
 
     let secrets = fenced!(cx.db, |db, sandbox| {
-        servers::note_start(db, sandbox, host).await?;
+        servers::record_start(db, sandbox, host).await?;
         secrets::values(db, &cx.host.key, sandbox.client_id()).await?
     })?;
     let secrets_bytes: usize = secrets.values().map(String::len).sum();
