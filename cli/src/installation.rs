@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use berm_core::apps::templates;
 use berm_core::db::master_key::MasterKey;
 use berm_core::db::{self, store_pairing};
+use berm_repositories::template::BUILT_IN;
 use berm_storage::Store;
 use berm_worker::sys::files;
 use clap::{Args, value_parser};
@@ -68,7 +70,9 @@ impl Installation {
         db::migrate(pool).await?;
         self.master_key(pool).await?;
         let store = self.store(pool).await?;
-        crate::templates::publish_built_in(pool, &store).await?;
+        for template in &BUILT_IN {
+            templates::publish(pool, &store, template.id, template.description, template.pack()?).await?;
+        }
         Ok(store)
     }
 

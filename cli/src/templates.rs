@@ -7,9 +7,7 @@ use anyhow::{Context, Result, ensure};
 use berm_core::apps::{self, templates};
 use berm_core::db::page::Window;
 use berm_repositories::template::{self, BUILT_IN};
-use berm_storage::Store;
 use clap::Subcommand;
-use sqlx::PgPool;
 
 use crate::installation::Installation;
 
@@ -58,11 +56,4 @@ impl Template {
             Self::Delete { id } => templates::delete(&pool, &id).await,
         }
     }
-}
-
-pub async fn publish_built_in(pool: &PgPool, store: &Store) -> Result<()> {
-    for template in &BUILT_IN {
-        templates::publish(pool, store, template.id, template.description, template.pack()?).await?;
-    }
-    Ok(())
 }
