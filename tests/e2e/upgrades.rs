@@ -60,7 +60,10 @@ fn all_that_release_438060e_stored_opens_whole() {
     let berm = Setup::containers().upgraded_from(release.clone()).start();
     require_same_answers(&berm, &release);
     for job in berm.get("/v1/jobs?status=succeeded&limit=100").data(200).as_array().unwrap() {
-        assert!(job["result"].is_object() && job["httpStatus"].is_u64(), "{job}");
+        // A Run is deleted with its Environment, as it was in the release.
+        let is_deleted_run = job["kind"] == "run"
+            && berm.get(&format!("/v1/environments/{}", text(&job["environmentId"]))).status == 404;
+        assert!(job["result"].is_object() != is_deleted_run && job["httpStatus"].is_u64(), "{job}");
     }
     assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
     assert_eq!(environment_named(&berm, "tiny").get("/files/hello").data(200)["content"], "from the image\n");

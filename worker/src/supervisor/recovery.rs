@@ -10,6 +10,10 @@ use crate::disk::VolumeDamaged;
 use crate::guest::Guest;
 use crate::jobs::commands;
 
+/// An I/O error is blamed on a full disk if less than this is spare. It is above zero because a full XFS
+/// takes back the space that it had set aside for growing files.
+const FULL_DISK_MIB: i64 = 128;
+
 /// Takes over from whatever an earlier process of this worker has left.
 pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
     let Supervisor { host, sandbox, .. } = supervisor;
@@ -36,6 +40,8 @@ pub(super) async fn after_lost_guest(
     error: anyhow::Error,
 ) -> Result<Phase> {
     let host = supervisor.host;
+    // Read before the guest is dropped, which frees some of the disk.
+    let disk_was_full = host.volumes.spare_mib() < FULL_DISK_MIB;
     let last_words = guest.machine.console().failure_summary().await;
     drop(guest);
     supervisor.job_state.output.save_run_of_lost_guest(&host.store, &supervisor.db).await?;
@@ -44,7 +50,7 @@ pub(super) async fn after_lost_guest(
     }
     tracing::warn!(last_words, "restarting the sandbox: {error:#}");
     let reason = match error.is::<VolumeDamaged>() {
-        true if host.volumes.spare_mib() == 0 => Reason::WorkerDiskFull,
+        true if disk_was_full => Reason::WorkerDiskFull,
         true => Reason::VolumeDamaged,
         false => Reason::GuestLost,
     };
@@ -56,9 +62,9 @@ pub(super) async fn after_lost_guest(
 /// its last checkpoint.
 pub(super) async fn recover(supervisor: &Supervisor<'_>, reason: Reason) -> Result<()> {
     let is_damaged = matches!(reason, Reason::VolumeDamaged | Reason::WorkerDiskFull);
-    let remains =
+    let restart_from =
         if supervisor.has_volume() && !is_damaged { RestartFrom::Volume } else { RestartFrom::Checkpoint };
-    if remains == RestartFrom::Checkpoint {
+    if restart_from == RestartFrom::Checkpoint {
         supervisor.remove_volume();
     }
     let command_output = supervisor.job_state.output.command().take();
@@ -66,6 +72,6 @@ pub(super) async fn recover(supervisor: &Supervisor<'_>, reason: Reason) -> Resu
         if let Some(raw) = &command_output {
             commands::interrupt(db, &supervisor.host.key, sandbox, raw, reason).await?;
         }
-        recovery::recover(db, sandbox, reason, remains).await?
+        recovery::recover(db, sandbox, reason, restart_from).await?
     })
 }
