@@ -59,6 +59,7 @@ pub async fn run(exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &mut C
             cgroup.kill().await;
         }
         output.finish(channel).await?;
+        // A command that failed during an OOM kill is reported as out of memory.
         if let Ok(Exit::Code(1.., limit @ None)) = &mut exit
             && cgroup::oom_kills() > oom_kills_before
         {

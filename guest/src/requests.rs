@@ -78,7 +78,7 @@ impl Agent {
             Ok(Request::Diff(secrets)) => BlockingChannel::answer(channel, move |channel| {
                 self.advance_diff_base(Some(&secrets), channel)
             }),
-            Ok(Request::Rebase) => {
+            Ok(Request::UpdateDiffBase) => {
                 BlockingChannel::answer(channel, move |channel| self.advance_diff_base(None, channel))
             }
             Ok(Request::WarmUp(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {

@@ -37,7 +37,7 @@ async fn runs_of(caller: &Caller, reports: &[JobReport]) -> Result<Vec<Run>> {
 
 fn render(caller: &Caller, report: JobReport, runs: &[Run]) -> Result<Job> {
     // An image's name can look like an id.
-    let is_of_sandbox = !matches!(report.kind, JobKind::PullImage | JobKind::ImportImage);
+    let is_of_sandbox = report.kind.has_sandbox();
     Ok(Job {
         http_status: http_status(&report).map(i32::from),
         result: body(caller, &report, runs)?,

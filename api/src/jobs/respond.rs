@@ -27,7 +27,7 @@ impl<T> Mutation<T> {
         let id = JobId::random();
         let mut waiter = self.caller.api.waiters.subscribe(id.as_str());
         let receipt = self.record_job(&id, owner, &work).await?;
-        // A new job cannot be expected to have ended, so wait for a notification before the first read.
+        // Every job sends a notification when it ends, so a new job is first read after that.
         if !self.respond_async && receipt.job_id.as_ref() == Some(&id) {
             waiter.wait(Duration::MAX).await;
         }
@@ -64,7 +64,7 @@ impl<T> Mutation<T> {
     }
 
     async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
-        self.respond_with_outcome(receipt, self.caller.api.settings.wait() + work.own_time()).await
+        self.respond_with_outcome(receipt, self.caller.api.settings.wait() + work.allowed_time()).await
     }
 
     /// Responds with the outcome of the receipt's job, after waiting up to `limit` for it.

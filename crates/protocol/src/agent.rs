@@ -71,8 +71,8 @@ pub enum Request {
     Freeze,
     /// Brings the diff base up to date with the working folder. In a container the agent first asks, with
     /// [`Reply::Ready`], for the written paths that the worker's `WriteTracker` has recorded.
-    Rebase,
-    /// As `Rebase`, and reports what differed: a patch as [`Reply::Output`], then
+    UpdateDiffBase,
+    /// As `UpdateDiffBase`, and reports what differed: a patch as [`Reply::Output`], then
     /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. The argument has the name and
     /// value of each Secret to mask in paths and content. They cannot be masked once they are in a patch.
     Diff(Vec<(String, String)>),

@@ -40,6 +40,11 @@ pub struct Job {
 }
 
 impl JobKind {
+    /// Whether the job waits in a sandbox's queue and is run by a worker. Any other job is an apalis task.
+    pub fn has_sandbox(self) -> bool {
+        !matches!(self, Self::PullImage | Self::ImportImage)
+    }
+
     /// A job that runs the user's code starts at most once. All other jobs are safe to retry.
     pub fn runs_user_code(self) -> bool {
         matches!(self, Self::Command | Self::Run)

@@ -234,7 +234,7 @@ impl Agent {
     /// Brings the diff base up to date with the working folder. `filesystem` is as in [`Self::flush`].
     pub async fn update_diff_base(&self, filesystem: Option<&Filesystem>) -> Result<()> {
         self.with_timeout(SLOW_TIMEOUT, async {
-            let mut channel = self.send_base_update(Request::Rebase, filesystem).await?;
+            let mut channel = self.send_base_update(Request::UpdateDiffBase, filesystem).await?;
             expect_done(receive_reply(&mut channel).await?)
         })
         .await

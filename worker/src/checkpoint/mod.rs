@@ -21,7 +21,7 @@ use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::host::Host;
 
-const STORE_LIMIT: Duration = Duration::from_secs(1800);
+const STORE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 #[derive(Clone, Copy)]
 pub struct Checkpointer<'a> {
@@ -35,8 +35,8 @@ impl<'a> Checkpointer<'a> {
     /// Takes a checkpoint and records it, unless the last one has the same content.
     pub async fn save(self, kind: CheckpointKind) -> Result<()> {
         let pending = self.store_volume().await?;
-        let label = NewCheckpoint::new(kind);
-        fenced!(self.db, |db, sandbox| pending.record_if_new(db, sandbox, &label).await?)?;
+        let new_checkpoint = NewCheckpoint::new(kind);
+        fenced!(self.db, |db, sandbox| pending.record_if_new(db, sandbox, &new_checkpoint).await?)?;
         pending.committed();
         Ok(())
     }
@@ -109,7 +109,7 @@ impl<'a> Checkpointer<'a> {
         let snapshot = self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?;
 
         let account_store = AccountStore { store: &host.store, account: self.account };
-        let storing = host.lease.timeout(STORE_LIMIT, host.volumes.store(account_store, volume, snapshot));
+        let storing = host.lease.timeout(STORE_TIMEOUT, host.volumes.store(account_store, volume, snapshot));
         let (stored, snapshot) = storing.await.context("write to the store in time")??;
 
         let bytes = stored.packs.iter().map(|(_, bytes)| bytes.unsigned_abs()).sum();

@@ -30,9 +30,9 @@ impl PendingCheckpoint<'_> {
         &self,
         db: &mut PgConnection,
         sandbox: &Sandbox,
-        label: &NewCheckpoint,
+        new_checkpoint: &NewCheckpoint,
     ) -> Result<Checkpoint> {
-        checkpoints::record(db, sandbox, label, &self.stored, self.holds_everything()).await
+        checkpoints::record(db, sandbox, new_checkpoint, &self.stored, self.holds_everything()).await
     }
 
     /// Records nothing if the current checkpoint has the same content, and returns that one's id.
@@ -40,7 +40,7 @@ impl PendingCheckpoint<'_> {
         &self,
         db: &mut PgConnection,
         sandbox: &Sandbox,
-        label: &NewCheckpoint,
+        new_checkpoint: &NewCheckpoint,
     ) -> Result<CheckpointId> {
         match &sandbox.checkpoint_id {
             Some(current) if sandbox.manifest.as_ref() == Some(&self.stored.manifest) => {
@@ -49,7 +49,7 @@ impl PendingCheckpoint<'_> {
                 }
                 Ok(current.clone())
             }
-            _ => Ok(self.record(db, sandbox, label).await?.id),
+            _ => Ok(self.record(db, sandbox, new_checkpoint).await?.id),
         }
     }
 

@@ -12,9 +12,10 @@ use super::context::JobContext;
 
 pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> Result<()> {
     let pending = cx.checkpointer().store_volume().await?;
-    let label = NewCheckpoint { name: name.map(String::from), ..NewCheckpoint::new(CheckpointKind::Manual) };
+    let new_checkpoint =
+        NewCheckpoint { name: name.map(String::from), ..NewCheckpoint::new(CheckpointKind::Manual) };
     fenced!(cx.db, |db, sandbox| {
-        let checkpoint = pending.record(db, sandbox, &label).await?;
+        let checkpoint = pending.record(db, sandbox, &new_checkpoint).await?;
         finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?
     })?;
     pending.committed();

@@ -67,6 +67,7 @@ pub async fn run(
     };
     let (mut execution, head, changes) =
         live.save_run_during(&cx.host.store, cx.db, execute_and_diff).await?;
+    // The Run has stopped writing, so the checkpoint below can count as complete.
     drop(writer);
 
     let output = store_output(cx, &recorder, head).await?;
@@ -95,10 +96,11 @@ async fn checkpoint_and_finish(
         execution.exit_code = None;
         execution.error = Some(failure.clone());
     }
-    let label = NewCheckpoint { run_id: Some(id.clone()), ..NewCheckpoint::new(CheckpointKind::Run) };
+    let new_checkpoint =
+        NewCheckpoint { run_id: Some(id.clone()), ..NewCheckpoint::new(CheckpointKind::Run) };
     fenced!(cx.db, |db, sandbox| {
         let checkpoint = match &pending {
-            Ok(pending) => Some(pending.record(db, sandbox, &label).await?),
+            Ok(pending) => Some(pending.record(db, sandbox, &new_checkpoint).await?),
             Err(_) => {
                 sandboxes::raise_revision(db, sandbox).await?;
                 None
@@ -151,6 +153,7 @@ async fn store_output(cx: &JobContext<'_>, recorder: &Recorder, head: Output) ->
     }
     let is_complete = uploader.is_complete() && !recorder.is_truncated();
     let is_at_limit = uploader.has_caught_up() && recorder.is_past_limit();
+    // `diff_failed` is the documented code for a Run whose output or patch was not stored.
     let failure = Failure::new(Code::DiffFailed, "The whole output could not be stored.");
     let bytes = uploader.record.bytes.max(head.bytes.len() as i64);
     Ok(FinalOutput {

@@ -87,6 +87,7 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
             Next::Blocked => {}
         }
 
+        // While this lock is held, the watcher of urgent requests skips its query.
         let _idle = if is_blocked { None } else { lanes.idle.try_lock().ok() };
         tokio::select! {
             _ = wakeups.changed() => {}

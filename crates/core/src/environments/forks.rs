@@ -86,8 +86,8 @@ pub(crate) async fn create_child(
     )
     .execute(&mut *db)
     .await?;
-    let label = NewCheckpoint::new(CheckpointKind::Initial);
-    checkpoints::record(db, &child, &label, &StoredVolume::existing(manifest), true).await?;
-    environments::finish_initialization(db, &child, &label.id).await?;
+    let new_checkpoint = NewCheckpoint::new(CheckpointKind::Initial);
+    checkpoints::record(db, &child, &new_checkpoint, &StoredVolume::existing(manifest), true).await?;
+    environments::finish_initialization(db, &child, &new_checkpoint.id).await?;
     environments::get(db, &Scope::of(&source.account_id), &fork.child).await
 }

@@ -15,7 +15,7 @@ use crate::engine::scope::Scope;
 /// A queued job ends at once. A running job ends once its worker has killed it.
 pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<()> {
     let kind = reports::get(db, scope, id).await?.kind;
-    if let JobKind::PullImage | JobKind::ImportImage = kind {
+    if !kind.has_sandbox() {
         return image_jobs::fail(db, id, kind, &cancelled()).await;
     }
     let Some((sandbox, job)) = lock_sandbox_of(db, id).await? else { return Ok(()) };

@@ -99,9 +99,11 @@ pub async fn finish_without_guest(
             finish::fork(db, sandbox, job, fork).await?
         }
         (Work::Checkpoint { name }, Some(manifest)) => {
-            let label = NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
+            let new_checkpoint =
+                NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
             let checkpoint =
-                checkpoints::record(db, sandbox, &label, &StoredVolume::existing(manifest), true).await?;
+                checkpoints::record(db, sandbox, &new_checkpoint, &StoredVolume::existing(manifest), true)
+                    .await?;
             finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;
         }
         (Work::Rollback(rollback), Some(_)) if !has_worker => {

@@ -150,7 +150,7 @@ impl Work {
     }
 
     /// How much longer a waiting request allows for the job itself, once the sandbox is running.
-    pub fn own_time(&self) -> Duration {
+    pub fn allowed_time(&self) -> Duration {
         Duration::from_secs(match self {
             Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),
             Self::Start { .. } | Self::Delete => 0,

@@ -1,7 +1,7 @@
 //! The `jobs` table. It records every mutation of a sandbox, and is the source of truth for pending work.
 //!
-//! The engine orders jobs and tracks their status. It treats a job's work and outcome as opaque JSON, which
-//! [`crate::workflows`] interprets.
+//! The engine orders jobs and tracks their status. A job's work and outcome are JSON that
+//! [`crate::workflows`] interprets. The engine only erases the sensitive fields when the job ends.
 
 pub mod order;
 
