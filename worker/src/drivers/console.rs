@@ -19,6 +19,9 @@ const CONSOLE_PAUSE: Duration = Duration::from_millis(20);
 /// Marks the lines of a crash report that say what went wrong, and where.
 const CRASH_LINES: [&str; 4] = ["] BUG:", "] Oops:", "] RIP:", "] Kernel panic"];
 
+/// Begins each line that cloud-hypervisor logs. It logs warnings even when all is well.
+const VMM_LOG: &str = "cloud-hypervisor: ";
+
 pub struct Console(watch::Receiver<VecDeque<u8>>);
 
 impl Console {
@@ -66,8 +69,8 @@ fn text(tail: &VecDeque<u8>) -> String {
     String::from_utf8_lossy(&Vec::from(tail.clone())).into_owned()
 }
 
-/// The last five lines from the agent or runtime, else from a crash report, else from the kernel. The kernel
-/// comes last, because its panic may only say that the agent has exited.
+/// The last five lines from the agent or runtime, else from a crash report, else from the VMM's log, else from
+/// the kernel. The agent comes before a crash, because a panic may only say that the agent has exited.
 fn failure_summary(tail: &VecDeque<u8>) -> String {
     let text = text(tail);
     let first_line_is_cut = tail.len() == KEPT_BYTES;
@@ -79,7 +82,9 @@ fn failure_summary(tail: &VecDeque<u8>) -> String {
         .copied()
         .filter(|line| CRASH_LINES.iter().any(|marker| line.contains(marker)))
         .collect();
-    let lines = [others, crash, kernel].into_iter().find(|lines| !lines.is_empty()).unwrap_or_default();
+    let (vmm_log, others): (Vec<_>, Vec<_>) = others.into_iter().partition(|line| line.starts_with(VMM_LOG));
+    let by_preference = [others, crash, vmm_log, kernel];
+    let lines = by_preference.into_iter().find(|lines| !lines.is_empty()).unwrap_or_default();
     lines[lines.len().saturating_sub(5)..].join(" ")
 }
 
@@ -98,6 +103,7 @@ mod tests {
         let report = crash.map(|line| format!("{line}\r\n{}", noise.repeat(40))).concat();
         assert_eq!(summary_of(&format!("no image\r\n{report}")), "no image");
         assert_eq!(summary_of(&(noise.repeat(1000) + &report)), crash.join(" "));
+        assert_eq!(summary_of(&format!("{report}{VMM_LOG}WARN: no SMT isolation\n")), crash.join(" "));
         assert_eq!(summary_of(noise), noise.trim());
         assert_eq!(summary_of(""), "");
     }

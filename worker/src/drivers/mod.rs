@@ -74,6 +74,11 @@ pub(crate) trait Machine: Send + Sync {
     /// A stream to the agent, which must be waiting for a worker.
     async fn connect(&self) -> Result<UnixStream>;
 
+    /// How many streams to try, if each ends before the agent has greeted.
+    fn connection_attempts(&self) -> usize {
+        1
+    }
+
     /// Writes the memory and devices of a suspended guest into an empty folder.
     async fn save_memory(&self, _folder: &Path) -> Result<()> {
         bail!("this driver keeps no memory images")
@@ -104,12 +109,15 @@ pub(crate) fn memory_image_timeout(boot: Duration, resources: Resources) -> Dura
 
 /// Waits for the agent of a running guest, and exchanges greetings with it.
 pub(crate) async fn greet(machine: &dyn Machine) -> Result<UnixStream> {
-    let mut stream = machine.connect().await?;
-    let mut answer = [0; GREETING.len()];
-    let answered = stream.write_all(GREETING).await.is_ok() && stream.read_exact(&mut answer).await.is_ok();
-    ensure!(answered, "the guest ended before it had booted");
-    ensure!(&answer == GREETING, "the guest speaks another protocol");
-    Ok(stream)
+    for _ in 0..machine.connection_attempts() {
+        let mut stream = machine.connect().await?;
+        let mut answer = [0; GREETING.len()];
+        if stream.write_all(GREETING).await.is_ok() && stream.read_exact(&mut answer).await.is_ok() {
+            ensure!(&answer == GREETING, "the guest speaks another protocol");
+            return Ok(stream);
+        }
+    }
+    bail!("the guest ended before it had booted")
 }
 
 /// The worker's end of a connected pair of sockets.

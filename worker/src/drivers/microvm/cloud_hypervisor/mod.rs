@@ -180,7 +180,7 @@ impl Guest {
     /// Connects to the agent's vsock port. `None` while nothing in the guest listens.
     async fn try_connect(&self) -> Result<Option<UnixStream>> {
         let socket = UnixStream::connect(self.vmm.vmm_folder.path(config::VSOCK)).await;
-        let mut stream = socket.ok().context("the guest ended before it had booted")?;
+        let mut stream = socket.context("the guest ended or restarted before it had booted")?;
         stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes()).await?;
         // `OK`, a port's number and a newline.
         for _ in 0..16 {
@@ -222,6 +222,11 @@ impl Machine for Guest {
                 Err(_) => attempt_timeout *= 2,
             }
         }
+    }
+
+    /// Just after a restore, a connection can be reset even though the VMM has acknowledged it.
+    fn connection_attempts(&self) -> usize {
+        5
     }
 
     async fn save_memory(&self, folder: &Path) -> Result<()> {
