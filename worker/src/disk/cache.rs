@@ -15,6 +15,9 @@ use url::Url;
 use super::build_scripts::{DEFAULT_IMAGE, KERNEL};
 use crate::sys::{files, short_hash};
 
+/// The size of a page of guest memory.
+const PAGE_BYTES: usize = 4096;
+
 pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-agent"));
 
 #[derive(Debug, Clone, Args)]
@@ -156,6 +159,27 @@ fn pack_initramfs(kernel: &Path, target: &Path) -> Result<()> {
         entries.push(entry(&name, ModeFileType::Regular, fs::read(module.path())?));
     }
     let mut file = NamedTempFile::new_in(kernel)?;
-    file.write_all(&cpio::write_cpio(entries.into_iter(), Vec::new())?)?;
+    let mut archive = cpio::write_cpio(entries.into_iter(), Vec::new())?;
+    // QEMU loads the archive at the top of memory, where newer firmware (SeaBIOS in Debian 13) has already put
+    // the ACPI tables. Given a whole number of pages, QEMU leaves the last page, with those tables, alone.
+    archive.resize(archive.len().next_multiple_of(PAGE_BYTES), 0);
+    file.write_all(&archive)?;
     files::publish(file, target)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_initramfs_is_a_whole_number_of_pages() {
+        let kernel = tempfile::tempdir().unwrap();
+        let target = kernel.path().join("initramfs");
+        fs::create_dir(kernel.path().join("modules")).unwrap();
+        for module_bytes in [1, 1000, 3500] {
+            fs::write(kernel.path().join("modules/a.ko"), vec![1; module_bytes]).unwrap();
+            pack_initramfs(kernel.path(), &target).unwrap();
+            assert_eq!(fs::read(&target).unwrap().len() % PAGE_BYTES, 0);
+        }
+    }
 }
