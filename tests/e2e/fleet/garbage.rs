@@ -36,8 +36,17 @@ fn delete(environment: &Environment) {
 fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     let mut berm = Setup::containers().set("GRACE_SECONDS", 0).start();
     ["second", "third"].iter().for_each(|name| berm.start_scheduler(name));
+    // With no grace period, a collection can refuse any checkpoint, including an Environment's first.
+    let initialized_environment = || {
+        let environment = berm.environment();
+        if environment.run("true")["error"]["code"] == "environment_failed" {
+            delete(&environment);
+            return None;
+        }
+        Some(environment)
+    };
     let lineage = || {
-        let mut environment = berm.environment();
+        let mut environment = berm_harness::wait_for("an Environment", initialized_environment);
         for round in 0..12 {
             let script = format!(
                 "[ ! -e sums ] || sha1sum --quiet -c sums; head -c 1M /dev/urandom >f{}; sha1sum f* >sums",
