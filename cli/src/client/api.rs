@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use berm_types::envelopes::{List, Results};
 use berm_types::id::{JobId, RunId, random_text};
-use berm_types::jobs::Job;
 use berm_types::runs::Run;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, Response};
@@ -19,7 +18,7 @@ use url::Host;
 
 use super::connection::Connection;
 use super::errors::{ErrorResponse, NoResponse};
-use super::reply::WithJson;
+use super::reply::{JobProgress, WithJson};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
@@ -227,7 +226,7 @@ impl Api {
     }
 
     /// Posts a request and returns its job, without waiting for the job to run.
-    pub async fn submit_job(&self, path: &str, body: &impl Serialize) -> Result<Job> {
+    pub async fn submit_job(&self, path: &str, body: &impl Serialize) -> Result<JobProgress> {
         let key = self.next_key();
         let request =
             || self.request_with_key(Method::POST, path, &key).header("Prefer", "respond-async").json(body);
@@ -262,8 +261,8 @@ impl Api {
         }
     }
 
-    pub async fn wait_for_job(&self, id: &JobId) -> Result<WithJson<Job>> {
-        self.long_poll(&format!("/v1/jobs/{id}"), |job: &Job| job.finished_at.is_some()).await
+    pub async fn wait_for_job(&self, id: &JobId) -> Result<WithJson<JobProgress>> {
+        self.long_poll(&format!("/v1/jobs/{id}"), |job: &JobProgress| job.finished_at.is_some()).await
     }
 
     pub async fn wait_for_run(&self, id: &RunId) -> Result<WithJson<Run>> {

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use berm_types::id::JobId;
-use berm_types::jobs::{Job, JobStatus};
+use berm_types::jobs::JobStatus;
 use clap::Subcommand;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +14,7 @@ use super::api::{Api, EmptyBody, with_query};
 use super::errors::describe;
 use super::interrupt::InterruptHandler;
 use super::printing::{Columns, with_spinner};
-use super::reply::{Untyped, WithJson};
+use super::reply::{JobProgress, Untyped, WithJson};
 use super::sandboxes::{APP, ENVIRONMENT, Limit};
 
 const COLUMNS: Columns = &[
@@ -94,7 +94,7 @@ impl Command {
     }
 }
 
-pub async fn cancel(api: &Api, job: &JobId) -> Result<WithJson<Job>> {
+pub async fn cancel(api: &Api, job: &JobId) -> Result<WithJson<JobProgress>> {
     api.post(&format!("/v1/jobs/{job}/cancel"), &EmptyBody {}).await
 }
 
@@ -110,8 +110,9 @@ pub async fn run_as_job<T: DeserializeOwned>(
     let queued = interrupts.submit(api.submit_job(path, request)).await?;
     let completion = with_spinner(message, api.wait_for_job(&queued.id));
     let finished = interrupts.wait_or_cancel(api, &queued.id, completion).await?;
-    match &finished.result {
-        Some(result) => api.decode(serde_json::from_str(result.get())?),
-        None => bail!("{}", describe(finished.raw_field("error"))),
+    let result = finished.raw_field("result");
+    if result.is_null() {
+        bail!("{}", describe(finished.raw_field("error")));
     }
+    api.decode(result.clone())
 }

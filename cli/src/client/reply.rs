@@ -2,6 +2,9 @@
 
 use std::ops::Deref;
 
+use berm_types::id::JobId;
+use berm_types::jobs::JobStatus;
+use chrono::{DateTime, Utc};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -61,6 +64,15 @@ pub struct Identified {
     pub id: String,
 }
 
+/// The fields of a job that the client acts on. `kind` is left out, because a newer server adds kinds.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct JobProgress {
+    pub id: JobId,
+    pub status: JobStatus,
+    pub finished_at: Option<DateTime<Utc>>,
+}
+
 #[cfg(test)]
 mod tests {
     use berm_types::files::Imported;
@@ -73,5 +85,12 @@ mod tests {
         let reply: WithJson<Imported> = serde_json::from_str(sent).unwrap();
         assert_eq!(reply.files, 2);
         assert_eq!(serde_json::to_string(&reply).unwrap(), sent);
+    }
+
+    #[test]
+    fn a_job_of_an_unknown_kind_can_be_waited_for() {
+        let sent = serde_json::json!({ "id": JobId::random(), "kind": "newer", "status": "running" });
+        let job: JobProgress = serde_json::from_value(sent).unwrap();
+        assert_eq!((job.status, job.finished_at), (JobStatus::Running, None));
     }
 }
