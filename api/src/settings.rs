@@ -9,23 +9,26 @@ use url::Url;
 #[derive(Debug, Clone, Args)]
 #[group(id = "api")]
 pub struct Settings {
-    /// The API's address as clients see it. An App's URL takes its scheme and port [default: the listener's]
+    /// The URL at which clients reach the API. App URLs use the same scheme and port [default: the address
+    /// that the API listens on]
     #[arg(long, env = "BERM_PUBLIC_URL")]
     pub public_url: Option<Url>,
 
-    /// An App's production is at `<slug>.<domain>`, and its preview at `<slug>.preview.<domain>`
+    /// The domain for Apps. Production is served at `<slug>.<domain>`, and the preview at
+    /// `<slug>.preview.<domain>`
     #[arg(long, env = "BERM_DOMAIN", default_value = "localhost", value_parser = parse_domain)]
     pub domain: String,
 
-    /// `microvm` or `container`, for new sandboxes [default: `microvm`, unless all workers run containers]
+    /// The isolation of new sandboxes: `microvm` or `container` [default: `microvm`, unless all workers run
+    /// containers]
     #[arg(long, env = "BERM_ISOLATION")]
     pub isolation: Option<Isolation>,
 
-    /// How long a request waits for its job to start, before it is answered with 504
+    /// How long a request waits for its job to start before the API responds with 504
     #[arg(long, env = "BERM_WAIT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=3600))]
     pub wait_seconds: u64,
 
-    /// A terminal with no input or output for this long is closed, and its Environment may pause
+    /// Close a terminal that has had no input or output for this long. The Environment can then pause
     #[arg(long, env = "BERM_TERMINAL_IDLE_SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..=604_800))]
     pub terminal_idle_seconds: u64,
 

@@ -51,20 +51,20 @@ pub enum Account {
         #[arg(value_parser = parse_name)]
         name: String,
     },
-    /// Print each account's id, name and, if it is metered, balance
+    /// Print each account's id and name, and the balance of each metered account
     List,
-    /// Meter an account's Environments, in a currency of your choice. With no price, metering ends
+    /// Set the prices of an account's Environments, in any currency. Give no price to stop metering
     Prices {
         /// The account's name or id
         account: String,
-        /// For each hour that an Environment runs
+        /// The price of each hour that an Environment runs
         #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         running_hour: f64,
-        /// For each GiB that is stored for 730 hours
+        /// The price of storing 1 GiB for a month (730 hours)
         #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         gib_month: f64,
     },
-    /// Add to an account's credit, and print its balance
+    /// Add credit to an account, and print the new balance
     Credit {
         /// The account's name or id
         account: String,
@@ -109,7 +109,7 @@ impl Account {
 
 #[derive(Subcommand)]
 pub enum Token {
-    /// Create a token, and print it. It cannot be shown again
+    /// Create a token and print its value. The value cannot be shown again
     Create {
         /// The account's name or id
         #[arg(long, value_parser = parse_name)]
@@ -122,7 +122,7 @@ pub enum Token {
     },
     /// Print each token's id, account, role and name
     List,
-    /// Make a token useless at once
+    /// Revoke a token, with immediate effect
     Revoke { id: TokenId },
 }
 

@@ -18,7 +18,7 @@ use crate::installation::Installation;
 pub enum Image {
     /// Build the default image from Debian 13's packages, and use it for new sandboxes
     Build {
-        /// Build it and this host's guest kernel again, with today's packages, even if the cache has them
+        /// Rebuild the image and this host's guest kernel with the latest packages, even if both are cached
         #[arg(long)]
         fresh: bool,
         #[command(flatten)]
@@ -26,15 +26,15 @@ pub enum Image {
     },
     /// Pull an image from a registry, and print its digest
     Pull {
-        /// What new Environments are to call it
+        /// The name that new Environments use to select the image
         name: ImageName,
-        /// As `docker pull` takes it
+        /// The image to pull, written as for `docker pull`, such as `python:3.13-slim`
         reference: String,
         #[arg(long, env = "BERM_REGISTRY_USERNAME", requires = "password")]
         username: Option<String>,
         #[arg(long, env = "BERM_REGISTRY_PASSWORD", requires = "username", hide_env_values = true)]
         password: Option<String>,
-        /// Use HTTP without TLS, which a registry on loopback always gets
+        /// Use HTTP without TLS. A registry on a loopback address is always reached without TLS
         #[arg(long)]
         plain_http: bool,
         #[command(flatten)]
@@ -42,16 +42,16 @@ pub enum Image {
     },
     /// Import an OCI archive, the output of `docker save` or a root tarball, and print its digest
     Import {
-        /// What new Environments are to call it
+        /// The name that new Environments use to select the image
         name: ImageName,
-        /// Plain, or compressed with gzip, zstd or xz. `-` is standard input
+        /// The archive, or `-` for standard input. May be uncompressed, or compressed with gzip, zstd or xz
         file: PathBuf,
         #[command(flatten)]
         limit: Limit,
     },
     /// Print each image's name, digest and size in bytes
     List,
-    /// Delete an image's name. Sandboxes that were made from it keep it
+    /// Delete an image's name. Existing sandboxes keep the image
     Delete { name: ImageName },
 }
 

@@ -16,25 +16,27 @@ use url::Url;
 
 #[derive(Debug, Clone, Args)]
 pub struct Installation {
-    /// The folder of `berm dev`. Other commands use its database and store, unless they are given others
+    /// The data folder of `berm dev`. Other commands use the database and the store in this folder, unless
+    /// you pass --database-url and --store-url
     #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
     pub data_dir: PathBuf,
 
-    /// postgres://user:password@host/database
+    /// The Postgres database, as postgres://user:password@host/database
     #[arg(long, env = "BERM_DATABASE_URL", global = true, hide_env_values = true)]
     pub database_url: Option<String>,
 
-    /// A connection to Postgres that stays silent for this long is replaced. Shorter recovers sooner from
-    /// a failover, and fails statements that are slower
+    /// Replace a Postgres connection that has been silent for this long. A shorter timeout recovers from a
+    /// failover sooner, but any statement that takes longer than the timeout fails
     #[arg(long, env = "BERM_DATABASE_TIMEOUT_SECONDS", global = true, default_value_t = 15, value_parser = value_parser!(u64).range(3..=3600))]
     pub database_timeout_seconds: u64,
 
-    /// s3://bucket/prefix or file:///folder, for images and checkpoints. All processes must see the same one
+    /// The store for images and checkpoints: s3://bucket/prefix or file:///folder. All processes must use the
+    /// same store
     #[arg(long, env = "BERM_STORE_URL", global = true)]
     pub store_url: Option<String>,
 
-    /// The key that encrypts Secrets and calls to workers. The API and all workers need the same
-    /// one [default: `master.key` in the data folder]
+    /// The file with the master key, which encrypts Secrets and calls to workers. The API and all workers
+    /// need the same key [default: `master.key` in the data folder]
     #[arg(long, env = "BERM_MASTER_KEY_FILE", global = true)]
     pub master_key_file: Option<PathBuf>,
 }

@@ -39,17 +39,17 @@ enum Command {
     Worker(roles::Worker),
     /// Pause and stop idle sandboxes, place waiting jobs and recover from lost workers
     Scheduler(roles::Scheduler),
-    /// Set up the database, the store and the master key, or bring them up to this version
+    /// Set up the database, the store and the master key, or upgrade them to this version of berm
     Migrate(Installation),
-    /// Report what this host offers, and the cure for each fault
+    /// Check what this host supports, and explain how to fix each problem
     Doctor(doctor::Options),
-    /// Read back every listed checkpoint, and print each that cannot be restored
+    /// Read every listed checkpoint from the store, and print the checkpoints that cannot be restored
     Verify(Installation),
-    /// Copy the store to another place, from which this database can then use it
+    /// Copy the store to a new location, which this database can then use as its store
     CopyStore(backups::CopyStore),
-    /// Make the database use this copy of its store from now on. No API or worker may be running
+    /// Make the database use the given copy of its store from now on. Stop every API and worker first
     AdoptStore(Installation),
-    /// Make a database that was restored from a backup safe to use. No API or worker may be running
+    /// Make a database safe to use after restoring it from a backup. Stop every API and worker first
     AfterRestore(Installation),
     /// Create and list accounts, set their prices and grant them credit
     Account(admin::WithInstallation<admin::Account>),
@@ -57,9 +57,9 @@ enum Command {
     Token(admin::WithInstallation<admin::Token>),
     /// Build, pull, import, list and delete images
     Image(admin::WithInstallation<images::Image>),
-    /// Add, list and delete the templates of Apps
+    /// Add, list and delete App templates
     Template(admin::WithInstallation<templates::Template>),
-    /// Print the script that gives a shell completions for berm
+    /// Print a shell's completion script for berm
     Completions { shell: clap_complete::Shell },
 }
 

@@ -30,7 +30,8 @@ pub const STOP_SIGNAL: Signal = Signal::INT;
 
 #[derive(Debug, Clone, Args)]
 pub struct Programs {
-    /// The folder with `initdb` and `postgres` [default: the newest in /usr/lib/postgresql, else PATH]
+    /// The folder that contains `initdb` and `postgres` [default: the newest version in /usr/lib/postgresql,
+    /// otherwise PATH]
     #[arg(long, env = "BERM_POSTGRES_BIN")]
     pub postgres_bin: Option<PathBuf>,
 }

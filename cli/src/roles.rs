@@ -14,7 +14,7 @@ use crate::telemetry::{self, Telemetry};
 
 #[derive(Args)]
 pub struct Listen {
-    /// Where the API listens
+    /// The address and port that the API listens on
     #[arg(long, env = "BERM_LISTEN", default_value = "127.0.0.1:7070", value_parser = parse_socket_address)]
     pub listen: SocketAddr,
 }
@@ -28,7 +28,7 @@ fn parse_socket_address(text: &str) -> Result<SocketAddr, &'static str> {
 pub struct Api {
     #[command(flatten)]
     address: Listen,
-    /// Serve the listening socket that is standard input
+    /// Serve on the listening socket that is passed as standard input
     #[arg(long, hide = true)]
     listen_on_stdin: bool,
     #[command(flatten)]
@@ -56,7 +56,7 @@ impl Api {
 
 #[derive(Args)]
 pub struct Worker {
-    /// This worker's own folder, for its id and its volumes [default: `worker` in the data folder]
+    /// The folder where this worker keeps its id and its volumes [default: `worker` in the data folder]
     #[arg(long, env = "BERM_WORKER_DIR")]
     worker_dir: Option<PathBuf>,
     #[command(flatten)]

@@ -28,16 +28,18 @@ pub enum LogFormat {
 
 #[derive(Debug, Clone, Args)]
 pub struct Telemetry {
-    /// What is logged: a level, or levels by module such as `warn,berm_worker=debug` [default: berm's own
-    /// `info`, or `warn` in `berm dev`]
+    /// The log level, or a level per module such as `warn,berm_worker=debug` [default: `info` for berm's own
+    /// modules, or `warn` in `berm dev`]
     #[arg(long, env = "BERM_LOG")]
     log: Option<String>,
 
-    /// How logs are written to standard error [default: `text` on a terminal and in `berm dev`, else `json`]
+    /// The format of the logs on standard error [default: `text` on a terminal and in `berm dev`, otherwise
+    /// `json`]
     #[arg(long, env = "BERM_LOG_FORMAT", value_enum)]
     log_format: Option<LogFormat>,
 
-    /// Where to serve /metrics. In `berm dev` the API has this port, and the scheduler and each worker the next
+    /// The address and port to serve /metrics on. In `berm dev`, the API uses this port, and the scheduler
+    /// and the workers use the ports that follow
     #[arg(long, env = "BERM_METRICS_LISTEN")]
     pub metrics_listen: Option<SocketAddr>,
 }

@@ -13,19 +13,19 @@ use crate::installation::Installation;
 
 #[derive(Subcommand)]
 pub enum Template {
-    /// Add or replace a template. Apps keep the content that they were made with
+    /// Add or replace a template. Existing Apps keep the content that they were created with
     Add {
-        /// What new Apps are to give as their `template_id`
+        /// The template's id, which new Apps pass as their `template_id`
         #[arg(value_parser = parse_custom_id)]
         id: String,
-        /// A folder, or a tar archive: plain, gzip, zstd or xz
+        /// A folder or a tar archive. The archive may be uncompressed, or compressed with gzip, zstd or xz
         source: PathBuf,
         #[arg(long, default_value = "")]
         description: String,
     },
     /// Print each template's id and description
     List,
-    /// Delete one of your own templates
+    /// Delete a template that you added
     Delete {
         #[arg(value_parser = parse_custom_id)]
         id: String,

@@ -14,7 +14,8 @@ use crate::disk::cache::Cache;
 #[derive(Debug, Clone, Args)]
 #[group(id = "worker")]
 pub struct Settings {
-    /// What runs sandboxes. `auto` takes the best MicroVM that boots here, never the container
+    /// The driver that runs sandboxes. `auto` chooses the best MicroVM driver that boots on this host, and
+    /// never chooses `container`
     #[arg(long, env = "BERM_DRIVER", value_enum, default_value_t = DriverName::Auto)]
     pub driver: DriverName,
 
@@ -25,18 +26,18 @@ pub struct Settings {
     #[command(flatten)]
     pub cache: Cache,
 
-    /// Total memory of the sandboxes that a worker holds at once. Guests take memory only as they
-    /// use it [default: twice the host's]
+    /// The maximum total memory of the sandboxes on a worker. A guest takes host memory only as the guest
+    /// uses it [default: twice the host's memory]
     #[arg(long, env = "BERM_CAPACITY_MIB", value_parser = value_parser!(i32).range(128..))]
     pub capacity_mib: Option<i32>,
 
-    /// A worker silent for this long loses its sandboxes. Shorter recovers sooner, and suspends
-    /// guests after shorter database outages
+    /// A worker that sends no heartbeat for this long loses its sandboxes. A shorter lease recovers from a
+    /// failed worker sooner, but also suspends guests sooner during a database outage
     #[arg(long, env = "BERM_LEASE_SECONDS", default_value_t = 15, value_parser = value_parser!(u64).range(1..=3600))]
     pub lease_seconds: u64,
 
-    /// Time between automatic checkpoints of a sandbox that has written. The default leaves 15 s
-    /// to store one within a minute of the write
+    /// The time between automatic checkpoints of a sandbox whose files have changed. The default leaves 15 s
+    /// to store the checkpoint, so that a write is saved within a minute
     #[arg(long, env = "BERM_CHECKPOINT_SECONDS", default_value_t = 45, value_parser = value_parser!(u64).range(1..=86_400))]
     pub checkpoint_seconds: u64,
 
@@ -44,33 +45,36 @@ pub struct Settings {
     #[arg(long, env = "BERM_BOOT_SECONDS", default_value_t = 90, value_parser = value_parser!(u64).range(1..=3600))]
     pub boot_seconds: u64,
 
-    /// How long a worker that is asked to end lets running commands finish before it interrupts them
-    /// [default: 600, and 10 in `berm dev`]
+    /// How long running commands may continue after their worker is asked to shut down. The worker then
+    /// interrupts the commands [default: 600, or 10 in `berm dev`]
     #[arg(long, env = "BERM_DRAIN_SECONDS", value_parser = value_parser!(u64).range(..=86_400))]
     pub drain_seconds: Option<u64>,
 
-    /// The most disk that cached checkpoints take, and the most that cached images do. Less means
-    /// more fetching from the store
+    /// The maximum disk space for cached checkpoints. The same limit applies separately to cached images. A
+    /// smaller cache means more downloads from the store
     #[arg(long, env = "BERM_CACHE_MIB", default_value_t = 20_480, value_parser = value_parser!(u64).range(..=1 << 40))]
     pub cache_mib: u64,
 
-    /// With less free disk than this, a worker takes no sandbox, so that those it has can still be saved
+    /// A worker with less free disk space than this accepts no new sandbox, so that its current sandboxes can
+    /// still be saved
     #[arg(long, env = "BERM_DISK_RESERVE_MIB", default_value_t = 1024, value_parser = value_parser!(u64).range(..=1 << 40))]
     pub disk_reserve_mib: u64,
 
-    /// Where the worker takes the API's calls. Port 0 is any that is free
+    /// The address and port on which the worker listens for calls from the API. Port 0 picks a free port
     #[arg(long, env = "BERM_WORKER_LISTEN", default_value = "127.0.0.1:0")]
     pub worker_listen: SocketAddr,
 
-    /// The host and port at which the API reaches this worker [default: where it listens]
+    /// The host and port at which the API reaches this worker [default: the address that the worker listens
+    /// on]
     #[arg(long, env = "BERM_ADVERTISE_ADDR")]
     pub advertise_addr: Option<String>,
 
-    /// Private address ranges that sandboxes and clones may reach, such as `10.0.0.0/8,127.0.0.1`
+    /// Private address ranges that sandboxes and Git clones may reach, such as `10.0.0.0/8,127.0.0.1`
     #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = parse_ranges, hide_default_value = true)]
     pub egress_allow_private: IpRanges,
 
-    /// An HTTP proxy for all their other traffic, such as `http://user:password@proxy:3128`
+    /// An HTTP proxy for the outbound traffic of sandboxes and Git clones, such as
+    /// `http://user:password@proxy:3128`. Ranges in --egress-allow-private are reached directly
     #[arg(long, env = "BERM_EGRESS_PROXY", value_parser = parse_proxy, hide_env_values = true)]
     pub egress_proxy: Option<Url>,
 
@@ -78,16 +82,17 @@ pub struct Settings {
     #[arg(long, env = "BERM_SERVER_SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=3600))]
     pub server_seconds: u64,
 
-    /// The most that a repository's history, or its files, may take
+    /// The maximum size of a cloned repository. Applies separately to the history and to the files
     #[arg(long, env = "BERM_CLONE_LIMIT_MIB", default_value_t = 1024, value_parser = value_parser!(u64).range(1..=1 << 20))]
     pub clone_limit_mib: u64,
 
-    /// Whether MicroVMs start from a boot snapshot. `false` boots each one, which is much slower
+    /// Whether MicroVMs start from a boot snapshot. With `false`, every MicroVM boots from scratch, which is
+    /// much slower
     #[arg(long, env = "BERM_WARM_START", default_value_t = true, action = ArgAction::Set)]
     pub warm_start: bool,
 
-    /// How many MicroVMs wait for a default App, and as many for a default Environment. Each makes one
-    /// start faster, and takes the memory of an idle guest
+    /// How many spare MicroVMs a worker keeps ready for Apps, and how many for Environments, with the default
+    /// image and size. Each spare speeds up one start, and uses the memory of an idle guest
     #[arg(long, env = "BERM_SPARE_GUESTS", default_value_t = 1, value_parser = value_parser!(u8).range(..=64))]
     pub spare_guests: u8,
 }

@@ -25,7 +25,7 @@ impl Check for NewDeployment {
     }
 }
 
-/// Build and start a commit in its own sandbox, and send it traffic once it responds
+/// Build and start a commit in its own sandbox, and send traffic to the new server once it responds
 #[utoipa::path(post, path = "/api/apps/{id}/deployments", tag = "Apps", request_body = NewDeployment, responses((status = 200, body = Deployment)))]
 async fn create_deployment(Id(id): Id<AppId>, request: Mutation<NewDeployment>) -> Result<Response> {
     let deploy = Deploy {

@@ -118,7 +118,7 @@ pub async fn read<R: IntoResponse>(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ExportQuery {
-    /// Export only this file or folder. It keeps its path in the archive.
+    /// Export only this file or folder. Paths in the archive stay relative to the working folder.
     path: Option<String>,
 }
 

@@ -27,7 +27,7 @@ const JSON_LIMIT: u64 = 7 * FILE_LIMIT;
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct EditQuery {
-    /// Do not wait for a command or Run ahead in the queue, or for the jobs queued behind it.
+    /// Do not wait for an earlier command or Run, or for the jobs queued behind that command or Run.
     immediate: Option<bool>,
 }
 

@@ -19,25 +19,27 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "list_files",
         operation_id: "list_app_files",
         id_description: SANDBOX,
-        description: "List files, less those that Git ignores.",
+        description: "List a sandbox's files, except those that Git ignores.",
     },
     ToolSpec {
         name: "search_files",
         operation_id: "list_app_files",
         id_description: SANDBOX,
-        description: "Find the lines that have the text `content` or match the expression `pattern`.",
+        description: "Search a sandbox's files for lines that contain the text `content` or match the \
+            regular expression `pattern`.",
     },
     ToolSpec {
         name: "read_file",
         operation_id: "read_app_file",
         id_description: SANDBOX,
-        description: "Read a text file of up to 1 MiB, or some lines of any.",
+        description: "Read a text file of up to 1 MiB. To read part of a text file of any size, pass \
+            `lines`.",
     },
     ToolSpec {
         name: "write_file",
         operation_id: "write_app_file",
         id_description: SANDBOX,
-        description: "Create or replace a file, and make its folders.",
+        description: "Create or replace a file. Missing parent folders are created.",
     },
     ToolSpec {
         name: "delete_file",
@@ -86,7 +88,7 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "restore_commit",
         operation_id: "restore_commit",
         id_description: APP,
-        description: "Commit any unsaved work, then make an App's files those of a commit.",
+        description: "Commit any unsaved work, then restore an App's files to a commit.",
     },
     ToolSpec {
         name: "list_environments",
@@ -98,19 +100,21 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "create_environment",
         operation_id: "create_environment",
         id_description: "",
-        description: "Create an Environment. It takes Runs at once.",
+        description: "Create an Environment. You can start Runs in the new Environment immediately.",
     },
     ToolSpec {
         name: "delete_environment",
         operation_id: "delete_environment",
         id_description: ENVIRONMENT,
-        description: "Delete an Environment with its Runs and checkpoints. Its forks stay.",
+        description: "Delete an Environment with its Runs and checkpoints. Its forks are not affected.",
     },
     ToolSpec {
         name: "create_run",
         operation_id: "create_run",
         id_description: ENVIRONMENT,
-        description: "Run a Bash command as root in an Environment, and return its exit code, output, changed files and checkpoint. If it is still `queued` or `running` after 50 s, it goes on: follow it with get_run.",
+        description: "Run a Bash command as root in an Environment, and return the Run's exit code, output, \
+            changed files and checkpoint. If the Run is still `queued` or `running` after 50 s, the call \
+            returns and the Run continues: use get_run to wait for the result.",
     },
     ToolSpec {
         name: "list_runs",
@@ -128,7 +132,8 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "get_run_output",
         operation_id: "get_run_output",
         id_description: RUN,
-        description: "Read a Run's output past the 64 KiB that the Run itself has: 32 KiB from `offset`, and the last 32 KiB.",
+        description: "Read a Run's output, including what follows the first 64 KiB that get_run returns. For \
+            long output, returns the 32 KiB that start at `offset`, and the last 32 KiB.",
     },
     ToolSpec {
         name: "get_run_diff",
@@ -146,31 +151,35 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "create_checkpoint",
         operation_id: "create_checkpoint",
         id_description: ENVIRONMENT,
-        description: "Save an Environment's files as a checkpoint. One with a name never expires.",
+        description: "Save an Environment's files as a checkpoint. A named checkpoint never expires.",
     },
     ToolSpec {
         name: "list_checkpoints",
         operation_id: "list_checkpoints",
         id_description: ENVIRONMENT,
-        description: "List an Environment's checkpoints, newest first. The id of each is a snapshotId.",
+        description: "List an Environment's checkpoints, newest first. Other tools take a checkpoint's id as \
+            `snapshotId`.",
     },
     ToolSpec {
         name: "roll_back",
         operation_id: "roll_back",
         id_description: ENVIRONMENT,
-        description: "Checkpoint an Environment, end its processes, and go back to an earlier checkpoint.",
+        description: "Save an Environment's current files as a checkpoint, end its processes, and restore an \
+            earlier checkpoint.",
     },
     ToolSpec {
         name: "fork_environment",
         operation_id: "fork_environment",
         id_description: ENVIRONMENT,
-        description: "Make a new Environment from the current files of another, or from one of its checkpoints.",
+        description: "Create a new Environment from another Environment's current files, or from one of its \
+            checkpoints.",
     },
     ToolSpec {
         name: "get_job",
         operation_id: "get_job",
         id_description: "A job's id.",
-        description: "Read a job, or wait for it to end. An error names the job of a call that took too long.",
+        description: "Read a job, or wait for the job to end. If another tool call takes too long, its error \
+            gives the id of the job to pass here.",
     },
 ];
 

@@ -32,10 +32,12 @@ const REQUEST_LIMIT: usize = 8 << 20;
 /// How long `create_run` waits for its Run. MCP clients time out after a minute.
 const RUN_WAIT_SECONDS: u32 = 50;
 
-const INSTRUCTIONS: &str = "berm runs Linux sandboxes. An App (app_…) is a Git workspace in /app that takes \
-    commands and commits. An Environment (env_…) is a root filesystem, worked on in /workspace, that takes Runs, \
-    is checkpointed after each, and can be forked and rolled back. File paths are relative to those folders. \
-    To repeat a call safely after a lost answer, give it the same idempotency_key.";
+const INSTRUCTIONS: &str = "berm runs Linux sandboxes of two kinds. An App (app_…) is a Git workspace in \
+    /app, where you run commands and make commits. An Environment (env_…) is a whole root filesystem, with \
+    the project in /workspace. A command in an Environment is called a Run. berm checkpoints an Environment \
+    after each Run, and you can fork the Environment or roll it back. File paths are relative to /app or \
+    /workspace. If a call's response is lost, repeat the call with the same idempotency_key: the work is not \
+    done twice.";
 
 #[derive(Clone)]
 struct Server {

@@ -46,7 +46,7 @@ async fn list_checkpoints(
     Ok(reply::list(checkpoints::list(&caller.api.pool, &sandbox, paging.window()).await?))
 }
 
-/// Delete a checkpoint that is neither the initial nor the current one
+/// Delete a checkpoint, other than the initial checkpoint or the current checkpoint
 #[utoipa::path(
     delete, path = "/v1/environments/{id}/checkpoints/{snapshotId}", tag = "Environments",
     responses((status = 200, body = Data<Deleted>))

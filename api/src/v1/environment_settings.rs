@@ -61,7 +61,7 @@ async fn change_environment(
     Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }
 
-/// Replace an Environment's network policy, and respond once it is enforced
+/// Replace an Environment's network policy, and respond once the new policy is enforced
 #[utoipa::path(
     put, path = "/v1/environments/{id}/network-policy", tag = "Environments", request_body = NetworkPolicy,
     responses((status = 200, body = Data<Environment>))

@@ -67,7 +67,7 @@ impl Check for Repository {
 struct EnvironmentQuery {
     /// An exact name. Several Environments can share a name.
     name: Option<String>,
-    /// A label as `key=value`. If given several times, all must match.
+    /// A label, as `key=value`. If you repeat the parameter, an Environment must have all the labels.
     #[serde(default)]
     #[param(required = false)]
     label: Vec<String>,

@@ -177,10 +177,12 @@ impl EventReader {
     }
 }
 
-/// Follow a Run: `output` events with `text`, then `end` with the finished Run
+/// Follow a Run as server-sent events
+///
+/// Each `output` event has a piece of the output in `text`. A final `end` event has the finished Run.
 #[utoipa::path(
     get, path = "/v1/runs/{id}/events", tag = "Runs",
-    params(("Last-Event-ID" = Option<u64>, Header, description = "An event's id is the offset in the output at which it ends.")),
+    params(("Last-Event-ID" = Option<u64>, Header, description = "Resume after the event with this id.")),
     responses((status = 200, body = RunEvent, content_type = "text/event-stream"))
 )]
 async fn follow_run(

@@ -74,7 +74,10 @@ impl Check for Control {
     const ALLOWS_NUL: bool = true;
 }
 
-/// Open a terminal. Binary messages carry its input and output. Text messages are JSON: `resize` and `input` from the client, `exit` from the server
+/// Open a terminal over a WebSocket
+///
+/// Binary messages carry the terminal's input and output. Text messages are JSON: the client sends `resize`
+/// and `input`, and the server sends `exit`.
 #[utoipa::path(get, path = "/v1/environments/{id}/terminal", tag = "Environments", params(TerminalQuery), responses((status = 101, description = "A WebSocket.")))]
 async fn open_terminal(
     caller: Caller,

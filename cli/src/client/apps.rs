@@ -39,16 +39,16 @@ const SECRET_COLUMNS: Columns = &[("NAME", "/name"), ("UPDATED", "/updated_at")]
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make one, and print its id
+    /// Create an App, and print its id
     Create {
         name: String,
-        /// The label of its host name [default: made from the name]
+        /// The App's part of its host name [default: derived from the name]
         #[arg(long)]
         slug: Option<String>,
-        /// [default: `web`, or `blank` with --from]
+        /// The template that the App starts from [default: `web`, or `blank` with --from]
         #[arg(long)]
         template: Option<String>,
-        /// A local folder to copy into /app, less what Git ignores
+        /// A local folder to copy into /app, except for the files that Git ignores
         #[arg(long, value_name = "FOLDER")]
         from: Option<PathBuf>,
         #[command(flatten)]
@@ -59,17 +59,17 @@ pub enum Command {
     List(Limit),
     #[command(flatten)]
     Shared(sandboxes::Command),
-    /// Run a command, print its output when it ends, and exit with its code
+    /// Run a command in an App, print the output when the command ends, and exit with its exit code
     Run {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
         script: Script,
-        /// When it is killed
+        /// Kill the command after this many seconds
         #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..=120))]
         timeout: u32,
     },
-    /// Print its uncommitted changes
+    /// Print an App's uncommitted changes
     Diff(Target),
     /// Commit all changes, back them up, and print the commit's id
     Commit {
@@ -78,38 +78,38 @@ pub enum Command {
         #[arg(long, short)]
         message: String,
     },
-    /// List its commits
+    /// List an App's commits
     Commits {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
         limit: Limit,
     },
-    /// Commit any unsaved work, then go back to a commit
+    /// Commit any unsaved work, then restore the App's files to a commit
     Restore {
         #[command(flatten)]
         target: Target,
-        /// Its id, or the start of its SHA
+        /// The commit's id, or the start of its SHA
         commit: String,
     },
-    /// Start its dev server, and print a link to it
+    /// Start an App's dev server, and print a link to the preview
     Preview {
         #[command(flatten)]
         target: Target,
-        /// Start it again if it runs
+        /// Restart the dev server if it is already running
         #[arg(long)]
         restart: bool,
     },
-    /// Build a commit, put it in production, and print its address
+    /// Build a commit, deploy it to production, and print the production URL
     Deploy {
         #[command(flatten)]
         target: Target,
-        /// Its id, or the start of its SHA [default: a new one, of all changes]
+        /// The commit's id, or the start of its SHA [default: a new commit of all changes]
         commit: Option<String>,
     },
-    /// Take it out of production
+    /// Take an App out of production
     Unpublish(Target),
-    /// Print the last lines of its installs, builds and servers
+    /// Print the latest output of an App's installs, builds and servers
     Logs {
         #[command(flatten)]
         target: Target,
@@ -118,15 +118,15 @@ pub enum Command {
         #[command(flatten)]
         limit: Limit,
     },
-    /// List the names of its Secrets
+    /// List the names of an App's Secrets
     Secrets(Target),
-    /// Set a Secret to what standard input holds, less a last line break
+    /// Set a Secret to the value read from standard input. One trailing line break is removed
     Secret {
         #[command(flatten)]
         target: Target,
-        /// Such as `API_KEY`
+        /// The Secret's name, such as `API_KEY`
         secret: String,
-        /// Delete it instead
+        /// Delete the Secret instead of setting it
         #[arg(long)]
         delete: bool,
     },

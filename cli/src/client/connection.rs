@@ -26,23 +26,23 @@ impl Login {
 
 #[derive(Args)]
 pub struct Connection {
-    /// The API's address [default: that in `client.json`]
+    /// The API's URL [default: the URL in `client.json`]
     #[arg(long, env = "BERM_URL", global = true)]
     url: Option<String>,
 
-    /// A token for it [default: that in `client.json`]
+    /// The token for the API [default: the token in `client.json`]
     #[arg(long, env = "BERM_TOKEN", global = true, hide_env_values = true)]
     token: Option<String>,
 
-    /// The folder of `berm dev`, which has `client.json`
+    /// The data folder of `berm dev`, which contains `client.json`
     #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
     data_dir: PathBuf,
 
-    /// Given again with the same key, within 30 days, the command has no second effect
+    /// An idempotency key. Repeating the command with the same key within 30 days does nothing twice
     #[arg(long, global = true, value_parser = parse_key)]
     pub key: Option<String>,
 
-    /// How long to keep trying an API that has stopped answering
+    /// How long to keep retrying when the API stops answering
     #[arg(long, env = "BERM_RETRY_SECONDS", global = true, default_value_t = 120)]
     pub retry_seconds: u32,
 }

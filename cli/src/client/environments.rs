@@ -44,12 +44,12 @@ const CHECKPOINT_COLUMNS: Columns =
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make one, empty or from a folder or a repository, and print its id
+    /// Create an Environment, either empty or from a folder or a repository, and print its id
     Create(Box<CreateOptions>),
     /// List Environments
     #[command(visible_alias = "ls")]
     List {
-        /// Only those with this label
+        /// List only the Environments that have this label
         #[arg(long, value_name = "KEY=VALUE")]
         label: Vec<String>,
         #[command(flatten)]
@@ -57,48 +57,48 @@ pub enum Command {
     },
     #[command(flatten)]
     Shared(sandboxes::Command),
-    /// List its Runs
+    /// List an Environment's Runs
     Runs {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
         limit: Limit,
     },
-    /// Print a Run's output, follow it to its end, and exit with its code. Ctrl-C leaves it running
+    /// Print a Run's output until the Run ends, and exit with its exit code. Ctrl-C does not cancel the Run
     Output(RunTarget),
     /// Print what a Run changed in /workspace, as a patch for `git apply`
     Diff(RunTarget),
-    /// Save its files now, and print the checkpoint's id
+    /// Save an Environment's files as a checkpoint, and print the checkpoint's id
     Checkpoint {
         #[command(flatten)]
         target: Target,
-        /// A checkpoint with a name never expires
+        /// A name for the checkpoint. A named checkpoint never expires
         checkpoint: Option<String>,
     },
-    /// List its checkpoints
+    /// List an Environment's checkpoints
     Checkpoints {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
         limit: Limit,
     },
-    /// Make a new Environment with its files, and print the id of that
+    /// Create a new Environment from an Environment's files, and print the new Environment's id
     Fork {
         #[command(flatten)]
         target: Target,
-        /// The new one's name
+        /// The name of the new Environment
         child: String,
-        /// A checkpoint's name or id [default: the present files]
+        /// The name or id of the checkpoint to fork from [default: the current files]
         #[arg(long)]
         checkpoint: Option<String>,
         #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         label: Vec<(String, String)>,
     },
-    /// Save its files, end its processes, and go back to a checkpoint
+    /// Save an Environment's current files, end its processes, and roll back to a checkpoint
     Rollback {
         #[command(flatten)]
         target: Target,
-        /// Its name or id. Of several with one name, the newest
+        /// The checkpoint's name or id. If several checkpoints share the name, the newest is used
         checkpoint: String,
     },
 }
@@ -106,7 +106,7 @@ pub enum Command {
 #[derive(Args)]
 pub struct CreateOptions {
     name: String,
-    /// A local folder to copy into /workspace, with its history, less what Git ignores
+    /// A local folder to copy into /workspace, with its Git history. Files that Git ignores are skipped
     #[arg(long, value_name = "FOLDER", conflicts_with = "repository")]
     from: Option<PathBuf>,
     #[command(flatten)]
@@ -114,30 +114,30 @@ pub struct CreateOptions {
     /// A public HTTPS repository to clone into /workspace
     #[arg(long, value_name = "URL")]
     repository: Option<String>,
-    /// Its branch or tag
+    /// The branch or tag of the repository to clone
     #[arg(long = "ref", requires = "repository")]
     reference: Option<String>,
-    /// One that `berm image list` shows
+    /// The name of the image to start from. `berm image list` shows the names
     #[arg(long)]
     image: Option<String>,
-    /// [default: 1]
+    /// The number of CPUs [default: 1]
     #[arg(long)]
     cpus: Option<u32>,
-    /// [default: 2048]
+    /// The memory, in MiB [default: 2048]
     #[arg(long)]
     memory_mib: Option<u32>,
-    /// [default: 10240]
+    /// The writable disk space, in MiB [default: 10240]
     #[arg(long)]
     disk_mib: Option<u32>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     label: Vec<(String, String)>,
-    /// The agent's command line, which gets each prompt on its standard input
+    /// The command line of a coding agent. The agent receives each prompt on its standard input
     #[arg(long, value_name = "COMMAND")]
     harness: Option<String>,
-    /// Let no connection out, but to the names given with --allow
+    /// Block all outbound connections, except to the domains given with --allow
     #[arg(long)]
     block_all: bool,
-    /// Such as `example.com` or `*.example.com`
+    /// A domain that the Environment may reach, such as `example.com` or `*.example.com`
     #[arg(long, value_name = "DOMAIN", requires = "block_all")]
     allow: Vec<String>,
 }
@@ -146,7 +146,7 @@ pub struct CreateOptions {
 pub struct RunTarget {
     #[command(flatten)]
     target: Target,
-    /// [default: its newest]
+    /// The Run's id [default: the Environment's newest Run]
     run: Option<RunId>,
 }
 

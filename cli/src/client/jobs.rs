@@ -34,13 +34,13 @@ pub enum Command {
     List {
         #[arg(long, value_parser = ["queued", "running", "succeeded", "failed", "cancelled", "interrupted"])]
         status: Option<String>,
-        /// Such as `run`, `command` or `fork`
+        /// List only the jobs of this kind, such as `run`, `command` or `fork`
         #[arg(long)]
         kind: Option<String>,
-        /// An App's name or id
+        /// List only the jobs of the App with this name or id
         #[arg(long, conflicts_with = "env")]
         app: Option<String>,
-        /// An Environment's name or id
+        /// List only the jobs of the Environment with this name or id
         #[arg(long)]
         env: Option<String>,
         #[command(flatten)]
@@ -48,9 +48,9 @@ pub enum Command {
     },
     /// Show a job, with its result or error
     Show { id: JobId },
-    /// Wait for a job to end, show it, and fail unless it succeeded
+    /// Wait for a job to end, and show the job. Exits with an error unless the job succeeded
     Wait { id: JobId },
-    /// Cancel a job that waits, or a command, Run, preview or deployment that has started
+    /// Cancel a queued job, or a running command, Run, preview, deployment, image pull or image import
     Cancel { id: JobId },
 }
 

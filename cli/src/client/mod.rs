@@ -35,9 +35,9 @@ const BERM_FAILED: u8 = 125;
 pub enum Command {
     /// Work with Apps: Git workspaces with commands, previews and deployments
     App(WithSubcommand<apps::Command>),
-    /// Work with Environments: root filesystems that take Runs, and can be forked and rolled back
+    /// Work with Environments: root filesystems that you can run commands in, fork and roll back
     Env(WithSubcommand<environments::Command>),
-    /// Run a command in an Environment, with live output and its own exit code
+    /// Run a command in an Environment, stream the output, and exit with the command's exit code
     Run(WithArgs<runs::Command>),
     /// Open a shell in an Environment
     Shell(WithArgs<shell::Command>),
@@ -66,7 +66,7 @@ pub struct WithArgs<T: Args> {
 #[derive(Args)]
 #[command(next_help_heading = "Client")]
 struct ClientOptions {
-    /// Print JSON, in the API's spelling, in place of tables and text
+    /// Print JSON with the API's field names, instead of tables and text
     #[arg(long, env = "BERM_JSON", global = true, value_parser = clap::builder::FalseyValueParser::new())]
     json: bool,
     #[command(flatten)]

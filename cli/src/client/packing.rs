@@ -19,7 +19,7 @@ const MAX_PATHS_IN_WARNING: usize = 10;
 
 #[derive(Args)]
 pub struct FileFilter {
-    /// Also take what Git ignores
+    /// Also copy the files that Git ignores
     #[arg(long)]
     all: bool,
 }

@@ -34,17 +34,18 @@ pub struct Command {
     script: Script,
     #[command(flatten)]
     options: Options,
-    /// The Session to go on with
+    /// The id of the Session to continue
     #[arg(long)]
     session: Option<String>,
-    /// Print the Run's id, and leave it to go on
+    /// Print the Run's id and exit, without waiting for the Run to end
     #[arg(long, short)]
     detach: bool,
 }
 
 #[derive(Args)]
 pub struct Script {
-    /// One word is a script for Bash. Several are a program and its arguments, each taken as it is. It gets no input
+    /// The command. A single argument is run as a Bash script. Several arguments are run as a program and its
+    /// arguments, with no shell expansion. The command receives no standard input
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -69,19 +70,20 @@ pub fn to_script(words: &[String]) -> Result<String> {
 #[derive(Args)]
 #[group(id = "run")]
 pub struct Options {
-    /// Give the text to the Environment's harness as a prompt
+    /// Send the text to the Environment's harness as a prompt, instead of running it as a command
     #[arg(long)]
     pub prompt: bool,
-    /// A variable for it
+    /// Set an environment variable for the Run
     #[arg(long, short, value_name = "NAME=VALUE", value_parser = parse_key_value)]
     pub env: Vec<(String, String)>,
-    /// Pass on a variable of this shell, encrypted, and masked in all that it prints
+    /// Pass a variable from your shell to the Run as a secret. The value is stored encrypted, and is masked
+    /// in the Run's output
     #[arg(long, value_name = "NAME")]
     secret_env: Vec<String>,
-    /// Where it starts [default: /workspace]
+    /// The folder that the Run starts in [default: /workspace]
     #[arg(long)]
     pub cwd: Option<String>,
-    /// When it is killed
+    /// Kill the Run after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..=86_400))]
     timeout: u32,
 }

@@ -113,13 +113,13 @@ pub async fn delete_on_failure(api: &Api, path: &str, setup: impl Future<Output 
 
 #[derive(Args)]
 pub struct Target {
-    /// Its name or id
+    /// The name or id of the sandbox
     pub name: String,
 }
 
 #[derive(Args)]
 pub struct Limit {
-    /// How many to list, newest first
+    /// The maximum number of items to list. The newest items are chosen
     #[arg(long, short = 'n', default_value_t = 50, value_parser = value_parser!(u32).range(1..=1_000_000))]
     limit: u32,
 }
@@ -137,51 +137,54 @@ impl Limit {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show all its fields
+    /// Show all the fields of a sandbox
     Show(Target),
-    /// Start its sandbox, as any use of it does
+    /// Start a sandbox. A sandbox also starts automatically when you use it
     Start(Target),
-    /// End its processes, save it and stop its sandbox
+    /// End a sandbox's processes, save its files, and stop the sandbox
     Stop(Target),
-    /// Delete some, with all their files and history
+    /// Delete sandboxes, with all their files and history
     #[command(visible_alias = "rm")]
     Delete {
-        /// Their names or ids
+        /// The names or ids of the sandboxes
         #[arg(required = true)]
         names: Vec<String>,
     },
-    /// List or search its files, less those that Git ignores
+    /// List or search a sandbox's files, except those that Git ignores
     Files {
         #[command(flatten)]
         target: Target,
-        /// Only paths like this, with `*`, `**`, `?`, `[…]` and `{a,b}`
+        /// Include only the paths that match this glob. Supports `*`, `**`, `?`, `[…]` and `{a,b}`
         #[arg(long)]
         glob: Option<String>,
-        /// Print the lines that match this expression, up to 20 of each file
+        /// Print the lines that match this regular expression, up to 20 lines per file
         #[arg(long, allow_hyphen_values = true)]
         search: Option<String>,
     },
-    /// Copy a file in, or merge in what a folder holds, less .git and what Git ignores
+    /// Copy a file into a sandbox, or merge a folder's contents into the destination. A folder is copied
+    /// without .git and the files that Git ignores
     Push {
         #[command(flatten)]
         target: Target,
         local: PathBuf,
-        /// Relative to the working folder. With a `/` at its end, a file goes into it under its own name
+        /// The destination, relative to the working folder. If the destination ends in `/`, a file is copied
+        /// into that folder and keeps its name
         #[arg(default_value = ".")]
         remote: String,
         #[command(flatten)]
         filter: FileFilter,
     },
-    /// Copy a file out, or merge out what a folder holds, less .git
+    /// Copy a file out of a sandbox, or merge a folder's contents into a local folder. A folder is copied
+    /// without .git
     Pull {
         #[command(flatten)]
         target: Target,
-        /// Relative to the working folder, which is `.`
+        /// The file or folder to copy, relative to the working folder. `.` is the whole working folder
         remote: String,
-        /// `-` prints a file [default: the same name, here]
+        /// The local destination, or `-` to print a file [default: the same name, in the current folder]
         local: Option<PathBuf>,
     },
-    /// List what happened to its sandbox, and why
+    /// List what happened to a sandbox, and why
     Events {
         #[command(flatten)]
         target: Target,

@@ -31,7 +31,7 @@ const END_OF_INPUT: &[u8] = b"\x04\x04";
 pub struct Command {
     #[command(flatten)]
     target: Target,
-    /// What to run in place of an interactive shell
+    /// A command to run instead of an interactive shell
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }

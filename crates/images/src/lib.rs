@@ -23,7 +23,7 @@ const JSON_LIMIT: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, Args)]
 pub struct Limit {
-    /// The most that an image's archive or layers may take, packed or unpacked
+    /// The maximum size of an image's archive or layers. Applies to both the packed and the unpacked size
     #[arg(long, env = "BERM_IMAGE_LIMIT_MIB", default_value_t = 16_384, value_parser = value_parser!(u64).range(1..=1 << 22))]
     pub image_limit_mib: u64,
 }

@@ -13,12 +13,12 @@ pub struct Me {
     pub token_id: TokenId,
     pub token_name: String,
     pub operator: bool,
-    /// What the token is confined to, if anything.
+    /// The Project that the token is limited to, if any.
     pub project_id: Option<ProjectId>,
     pub app_id: Option<AppId>,
 }
 
-/// With neither id, the token is for the whole account.
+/// A token to create. Without `projectId` or `appId`, the token covers the whole account.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewToken {
@@ -37,7 +37,7 @@ pub struct Token {
     pub app_id: Option<AppId>,
     pub operator: bool,
     pub created_at: DateTime<Utc>,
-    /// Only in the answer to the request that made it, and not to a retry of that.
+    /// The token's value. Returned only by the request that created the token, and not by a retry.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
 }
@@ -66,11 +66,11 @@ pub struct Usage {
     /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
-    /// The start of the hour in which it was entered.
+    /// The start of the hour in which this usage was recorded.
     pub hour: DateTime<Utc>,
-    /// Time with a guest that was not paused.
+    /// The seconds that the Environment was running. Paused time does not count.
     pub running_seconds: f64,
-    /// At the last entry of the hour.
+    /// The bytes that the Environment had in the store when usage was last recorded in this hour.
     pub stored_bytes: i64,
     pub stored_byte_hours: f64,
     pub cost: f64,
@@ -79,9 +79,10 @@ pub struct Usage {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Balance {
-    /// Whether the operator has set prices. If not, nothing is charged or refused.
+    /// Whether the operator has set prices. Without prices, nothing is charged, and no request is refused for
+    /// lack of credit.
     pub metered: bool,
-    /// The credit granted, less all costs.
+    /// The credit granted, minus all costs.
     pub balance: f64,
     pub price_per_running_hour: Option<f64>,
     #[serde(rename = "pricePerGiBMonth")]

@@ -10,7 +10,7 @@ use crate::runs::ExecStatus;
 use crate::sandboxes::SandboxError;
 
 string_enum! {
-    /// The states that an App's sandbox has. It never pauses.
+    /// The state of an App's sandbox. An App's sandbox never pauses.
     SandboxStatus { Stopped, Starting, Running, Stopping, Failed }
 }
 
@@ -22,7 +22,7 @@ pub struct App {
     pub seq: i64,
     pub name: String,
     pub slug: String,
-    /// Where its production is.
+    /// The App's production URL.
     pub url: String,
     pub template: String,
     pub sandbox_status: SandboxStatus,
@@ -38,7 +38,7 @@ pub struct App {
 pub struct NewApp {
     #[schema(min_length = 1, max_length = 100)]
     pub name: String,
-    /// A label of a host name. Without one, a free slug is made from the name.
+    /// The App's part of its host name. By default, berm derives an unused slug from the name.
     pub slug: Option<String>,
     #[schema(default = "web")]
     pub template_id: Option<String>,
@@ -54,7 +54,7 @@ pub struct AppChanges {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Template {
-    /// What a new App takes as its `template_id`.
+    /// Pass this id as `template_id` when you create an App.
     pub id: String,
     /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
@@ -65,7 +65,7 @@ pub struct Template {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewCommand {
-    /// Run by Bash, as `editor`, in `/app`.
+    /// A Bash script, which runs in `/app` as the user `editor`.
     #[schema(min_length = 1, max_length = 8192)]
     pub command: String,
     #[schema(minimum = 1, maximum = 120, default = 60)]
@@ -77,7 +77,7 @@ pub struct Command {
     pub id: CommandId,
     pub app_id: AppId,
     pub status: ExecStatus,
-    /// Null unless `completed`. 128 + N after signal N.
+    /// Null unless the status is `completed`. If signal N ended the command, the exit code is 128 + N.
     pub exit_code: Option<i32>,
     /// The first 64 KiB of standard output and error.
     pub output: String,
@@ -97,7 +97,7 @@ pub struct Commit {
     pub app_id: AppId,
     pub commit_sha: String,
     pub message: String,
-    /// The id of the token that asked for it, or `system`.
+    /// The id of the token that requested the commit, or `system` for berm's own commits.
     pub created_by: String,
     pub created_at: DateTime<Utc>,
 }
@@ -105,7 +105,7 @@ pub struct Commit {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewCommit {
-    /// A single line.
+    /// The commit message, which must be a single line.
     #[schema(min_length = 1, max_length = 240)]
     pub message: String,
 }
@@ -140,7 +140,7 @@ pub struct Secret {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretValue {
-    /// 1 byte to 64 KiB.
+    /// The Secret's value, from 1 byte to 64 KiB.
     #[schema(write_only, min_length = 1)]
     pub value: String,
 }
@@ -161,13 +161,13 @@ pub struct LogLine {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewPreview {
-    /// Starts the dev server again, even if it runs.
+    /// Restart the dev server if it is already running.
     pub restart: Option<bool>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Preview {
-    /// Opening it before it expires admits that browser for a day.
+    /// A link to the preview. A browser that opens the link before it expires has access for a day.
     pub url: String,
     pub expires_at: DateTime<Utc>,
 }
@@ -181,7 +181,7 @@ pub struct Deployment {
     #[serde(skip)]
     pub seq: i64,
     pub app_id: AppId,
-    /// Null until the App's turn has come to commit.
+    /// The deployed commit. Null while the deployment is waiting to commit the App's changes.
     pub commit_id: Option<CommitId>,
     pub commit_sha: Option<String>,
     pub status: DeploymentStatus,
@@ -193,7 +193,7 @@ pub struct Deployment {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewDeployment {
-    /// Without one, all changes are committed first.
+    /// The commit to deploy. By default, berm commits all changes and deploys the new commit.
     pub commit_id: Option<String>,
 }
 

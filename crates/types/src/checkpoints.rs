@@ -17,7 +17,7 @@ string_enum! {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Checkpoint {
-    /// What other requests take as a `snapshotId`.
+    /// The checkpoint's id, which other requests take as `snapshotId`.
     pub id: CheckpointId,
     /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
@@ -25,7 +25,8 @@ pub struct Checkpoint {
     pub kind: CheckpointKind,
     pub name: Option<String>,
     pub run_id: Option<RunId>,
-    /// The checkpoint that was current before it, which may be gone by now. For a fork's first, its source's.
+    /// The checkpoint that was current before this checkpoint was made. For a fork's first checkpoint, the
+    /// parent is a checkpoint of the source Environment. The parent may have been deleted since.
     pub parent_id: Option<CheckpointId>,
     pub revision: i64,
     pub created_at: DateTime<Utc>,
@@ -36,7 +37,8 @@ pub struct Checkpoint {
 pub struct NewRollback {
     #[schema(min_length = 1, max_length = 200)]
     pub snapshot_id: String,
-    /// The `workspaceRevision` that must hold when the rollback's turn comes.
+    /// Roll back only if the Environment's `workspaceRevision` has this value when the rollback reaches the
+    /// front of the queue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expected_revision: Option<i64>,
 }

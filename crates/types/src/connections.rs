@@ -12,7 +12,7 @@ pub struct EgressCredential {
     pub enabled: bool,
 }
 
-/// Has a `command` with `args`, or a `url`.
+/// An MCP server, which has either a `command` with `args`, or a `url`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct McpServer {
     pub command: Option<String>,
@@ -30,17 +30,17 @@ pub struct Connection<S> {
     pub name: String,
     #[serde(flatten)]
     pub settings: S,
-    /// The names of its headers or credentials, whose values are never shown.
+    /// The names of the connection's headers or credentials. Their values are never returned.
     pub secret_names: Vec<String>,
     pub created_at: DateTime<Utc>,
 }
 
-/// A new one needs all but `enabled`.
+/// The fields of an egress credential. To create a credential, give every field; only `enabled` is optional.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EgressCredentialForm {
     pub name: Option<String>,
-    /// Exact names, or wildcards such as `*.example.com`.
+    /// Exact domain names, or wildcards such as `*.example.com`.
     pub domains: Option<Vec<String>>,
     #[schema(write_only)]
     pub headers: Option<BTreeMap<String, String>>,
@@ -48,7 +48,7 @@ pub struct EgressCredentialForm {
     pub enabled: Option<bool>,
 }
 
-/// A new one needs a `name`, and a `command` or a `url`.
+/// The fields of an MCP server. To create a server, give a `name`, and either a `command` or a `url`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct McpServerForm {
@@ -56,7 +56,7 @@ pub struct McpServerForm {
     pub command: Option<String>,
     pub args: Option<Vec<String>>,
     pub url: Option<String>,
-    /// Variables for a `command`, or headers for a `url`.
+    /// Environment variables for a `command`, or HTTP headers for a `url`.
     #[schema(write_only)]
     pub credentials: Option<BTreeMap<String, String>>,
 }

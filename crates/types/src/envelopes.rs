@@ -6,13 +6,13 @@ use utoipa::ToSchema;
 use crate::failure::Code;
 use crate::id::RequestId;
 
-/// The `/v1` envelope.
+/// The wrapper around a `/v1` response.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Data<T> {
     pub data: T,
 }
 
-/// A list on `/v1`.
+/// A page of a list from a `/v1` route.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct List<T> {
@@ -20,7 +20,7 @@ pub struct List<T> {
     pub next_cursor: Option<String>,
 }
 
-/// A list on `/api`.
+/// A page of a list from an `/api` route.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Results<T> {
     pub results: Vec<T>,
@@ -28,7 +28,7 @@ pub struct Results<T> {
     pub next_cursor: Option<String>,
 }
 
-/// An error on `/api`.
+/// An error from an `/api` route.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct ApiError {
     #[schema(inline)]
@@ -40,12 +40,12 @@ pub struct ApiErrorBody {
     pub code: Code,
     pub message: String,
     pub request_id: RequestId,
-    /// The end of what a server or a build printed.
+    /// The last lines of output from the server or build that failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
 }
 
-/// An error anywhere else.
+/// An error from any route outside `/api`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct V1Error {
     #[schema(inline)]

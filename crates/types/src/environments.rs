@@ -38,9 +38,10 @@ pub struct Environment {
     pub isolation: Isolation,
     pub resources: Resources,
     pub runtime: Runtime,
-    /// The checkpoint that its files were last saved as, or rolled back to.
+    /// The checkpoint that the Environment's files were last saved as, or rolled back to.
     pub current_snapshot_id: Option<CheckpointId>,
-    /// For a fork, the checkpoint of its source that it began from, which may be gone by now.
+    /// For a fork, the source's checkpoint that the fork started from. The checkpoint may have been deleted
+    /// since.
     pub parent_snapshot_id: Option<CheckpointId>,
     pub created_at: DateTime<Utc>,
 }
@@ -53,7 +54,8 @@ pub struct Platform {
     pub initial_checkpoint_snapshot_id: Option<CheckpointId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub initial_checkpoint_error: Option<String>,
-    /// Rises with each Run, rollback and file change through the API, and each recovery that may have lost work.
+    /// Increases with each Run, each rollback, each file change through the API, and each recovery that may
+    /// have lost work.
     pub workspace_revision: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forked_from: Option<ForkedFrom>,
@@ -61,7 +63,7 @@ pub struct Platform {
     pub repository: Option<RepositoryState>,
 }
 
-/// The agent CLI that takes a Run's `prompt` on its standard input.
+/// The command line of a coding agent. The agent receives a Run's `prompt` on its standard input.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Harness {
@@ -69,7 +71,7 @@ pub struct Harness {
     pub command: String,
 }
 
-/// A public Git repository that `/workspace` starts as.
+/// A public Git repository to clone into `/workspace`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Repository {
@@ -94,9 +96,9 @@ pub struct RepositoryState {
 pub struct Runtime {
     pub state: RuntimeState,
     pub worker_id: Option<WorkerId>,
-    /// How often the guest ended without a stop.
+    /// How many times the guest has ended without being stopped.
     pub cold_restarts: i32,
-    /// Why it did not start the last time, or keeps crashing.
+    /// Why the sandbox's last start failed, or why the sandbox keeps crashing.
     pub error: Option<Failure>,
 }
 
@@ -104,7 +106,8 @@ pub struct Runtime {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NetworkPolicy {
     pub mode: PolicyMode,
-    /// Allowed under `block-all`, and denied under `allow-all`. `*.example.com` is every subdomain.
+    /// The domains that are allowed under `block-all`, or denied under `allow-all`. `*.example.com` matches
+    /// every subdomain.
     #[serde(default)]
     #[schema(max_items = 500, required = true)]
     pub domain_exceptions: Vec<String>,
@@ -138,13 +141,14 @@ pub struct ForkedFrom {
 pub struct NewEnvironment {
     #[schema(min_length = 1, max_length = 100)]
     pub name: String,
-    /// The name of an image. The Environment keeps the image that the name means now.
+    /// The name of the image to start from. The Environment keeps this image, even if the name is later given
+    /// to another image.
     #[schema(default = "default")]
     pub image: Option<String>,
     pub resources: Option<WantedResources>,
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub labels: Option<Labels>,
-    /// A Project's token need not give it.
+    /// The Project that the Environment belongs to. With a Project's token, the default is that Project.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub project_id: Option<ProjectId>,
     pub repository: Option<Repository>,
@@ -170,7 +174,7 @@ pub struct WantedResources {
 pub struct EnvironmentChanges {
     #[schema(min_length = 1, max_length = 100)]
     pub name: Option<String>,
-    /// Null removes it.
+    /// The new harness, or null to remove the harness.
     #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Harness>)]
     pub harness: Option<Option<Harness>>,
@@ -188,7 +192,8 @@ fn deserialize_present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 pub struct NewLabels {
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
-    /// The one that was last read.
+    /// The `labelsRevision` that you last read. If the revision has changed since, the response is 409
+    /// `revision_conflict`.
     #[schema(minimum = 0, maximum = 2_147_483_647)]
     pub labels_revision: i64,
 }
@@ -198,7 +203,7 @@ pub struct NewLabels {
 pub struct NewFork {
     #[schema(min_length = 1, max_length = 100)]
     pub name: String,
-    /// A checkpoint of the source. Without one, the fork has the source's current files.
+    /// The source's checkpoint to fork from. By default, the fork gets the source's current files.
     #[schema(min_length = 1, max_length = 200)]
     pub snapshot_id: Option<String>,
     #[schema(value_type = Option<BTreeMap<String, String>>)]

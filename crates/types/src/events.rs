@@ -12,20 +12,20 @@ string_enum! {
         Starting,
         Running,
         Paused,
-        /// The paused guest's memory went to disk.
+        /// The paused guest's memory was written to disk.
         Hibernated,
         Stopping,
         Stopped,
         Failed,
-        /// The guest ended unexpectedly. Its processes were lost, but no file was.
+        /// The guest ended unexpectedly. Its processes were lost, but no files were lost.
         ColdRestart,
         /// The guest ended unexpectedly, and writes since the last checkpoint may be gone.
         StateLost,
         CommitFailed,
-        /// The message is the id of the commit or checkpoint.
+        /// The event's message is the id of the commit or checkpoint.
         Restored,
         RolledBack,
-        /// The message is the name or address, with any port.
+        /// The event's message is the refused host name or address, with the port if there is one.
         EgressRefused,
     }
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 const MAX_MESSAGE_CHARS: usize = 2000;
 
 string_enum! {
-    /// The stable part of an error.
+    /// A stable code that identifies the kind of error.
     Code {
         InvalidRequest,
         InvalidPath,
@@ -100,7 +100,7 @@ impl Code {
 pub struct Failure {
     pub code: Code,
     pub message: String,
-    /// The end of what a server or a build printed.
+    /// The last lines of output from the server or build that failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
 }

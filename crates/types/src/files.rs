@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewContent {
-    /// At most 1 MiB in UTF-8.
+    /// The file's new content: at most 1 MiB when encoded as UTF-8.
     pub content: String,
 }
 
@@ -18,7 +18,7 @@ pub struct Edited {
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Imported {
-    /// How many files and links were taken.
+    /// How many files and links were imported.
     pub files: u64,
 }
 
@@ -44,11 +44,11 @@ macro_rules! file_types {
         pub struct $file {
             pub path: String,
             pub size: u64,
-            /// Whether it is not UTF-8. Such a file has none of the fields below.
+            /// True if the file is not UTF-8. A binary file has no content, line count or line range.
             pub binary: bool,
             #[serde(skip_serializing_if = "Option::is_none")]
             pub content: Option<String>,
-            /// Of the whole file.
+            /// The number of lines in the whole file.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub line_count: Option<u64>,
             #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,10 +60,10 @@ macro_rules! file_types {
         pub struct $listed {
             pub path: String,
             pub size: u64,
-            /// In a search: how many lines match.
+            /// The number of matching lines. Present only in a search.
             #[serde(skip_serializing_if = "Option::is_none")]
             pub match_count: Option<u64>,
-            /// In a search: the first 20 of them.
+            /// The first 20 matching lines. Present only in a search.
             #[serde(default, skip_serializing_if = "Vec::is_empty")]
             pub matches: Vec<Match>,
         }

@@ -13,13 +13,13 @@ pub struct Image {
     /// The sort key that pagination cursors are made from. Not serialized.
     #[serde(skip)]
     pub seq: i64,
-    /// Of what the name means now.
+    /// The digest of the image that the name currently refers to.
     pub digest: String,
     pub bytes: i64,
     pub created_at: DateTime<Utc>,
 }
 
-/// 1 to 128 of `a-z 0-9 . _ : -`, beginning with a letter or digit.
+/// An image's name: 1 to 128 characters from `a-z 0-9 . _ : -`, beginning with a letter or digit.
 #[derive(Debug, Clone, Serialize, Deserialize, sqlx::Type, ToSchema)]
 #[serde(try_from = "String")]
 #[sqlx(transparent)]
@@ -29,14 +29,14 @@ pub struct ImageName(String);
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Pull {
     pub name: ImageName,
-    /// As `docker pull` takes it.
+    /// The image to pull, written as for `docker pull`, such as `python:3.13-slim`.
     #[schema(min_length = 1, max_length = 512)]
     pub reference: String,
     pub username: Option<String>,
-    /// Used for this pull, and not kept.
+    /// The registry's password. berm stores the password encrypted, and erases it when the pull ends.
     #[schema(write_only)]
     pub password: Option<String>,
-    /// HTTP without TLS, which a registry on loopback always gets.
+    /// Use HTTP without TLS. A registry on a loopback address is always reached without TLS.
     pub plain_http: Option<bool>,
 }
 

@@ -27,10 +27,10 @@ pub struct Job {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub environment_id: Option<EnvironmentId>,
     pub worker_id: Option<WorkerId>,
-    /// How often a worker has begun it. Never more than 1 for a command or a Run.
+    /// How many times the job has been started. Never more than 1 for a command or a Run.
     pub attempts: i32,
     pub http_status: Option<i32>,
-    /// The body that waiting would have given, or the settled Run.
+    /// The response body that a waiting request would have received. For a Run's job, the finished Run.
     #[schema(value_type = Option<Object>)]
     pub result: Option<Box<RawValue>>,
     pub error: Option<Failure>,

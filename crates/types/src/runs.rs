@@ -19,7 +19,7 @@ string_enum! {
         #[default]
         Queued,
         Running,
-        /// The shell exited, with any code.
+        /// The shell exited, with any exit code.
         Completed,
         TimedOut,
         Cancelled,
@@ -34,22 +34,23 @@ string_enum! {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewRun {
-    /// Run by Bash, as root. Give this or `prompt`.
+    /// A Bash script, which runs as root. Give either `command` or `prompt`.
     #[schema(min_length = 1, max_length = 32_000)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
-    /// The standard input of the Environment's harness.
+    /// Text for the Environment's harness, which receives the text on its standard input.
     #[schema(min_length = 1, max_length = 1_000_000)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt: Option<String>,
-    /// Without one, a prompt gets a new Session.
+    /// The Session to continue. By default, a prompt starts a new Session.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session_id: Option<String>,
     pub env: Option<BTreeMap<String, String>>,
-    /// As `env`, but encrypted until the Run ends, then erased, and masked in all that it prints.
+    /// Environment variables with secret values. The values are encrypted until the Run ends, and then
+    /// erased. They are masked in the Run's output.
     #[schema(write_only)]
     pub secret_env: Option<BTreeMap<String, String>>,
-    /// Absolute, or relative to `/workspace`.
+    /// The folder that the Run starts in: an absolute path, or a path relative to `/workspace`.
     pub cwd: Option<String>,
     #[schema(minimum = 1, maximum = 86_400, default = 600)]
     pub timeout_seconds: Option<i64>,
@@ -65,21 +66,22 @@ pub struct Run {
     pub command: Option<String>,
     pub prompt: Option<String>,
     pub status: ExecStatus,
-    /// Null unless `completed`. 128 + N after signal N.
+    /// Null unless the status is `completed`. If signal N ended the command, the exit code is 128 + N.
     pub exit_code: Option<i32>,
     /// The first 64 KiB of standard output and error, once the Run has ended.
     pub output: String,
-    /// Whether the Run printed more than `output` has, or may have.
+    /// True if the Run printed, or may have printed, more than `output` contains.
     pub truncated: bool,
-    /// Whether `/output` lacks the end too: it was over 64 MiB, could not be stored, or the worker died.
+    /// True if `GET /v1/runs/{id}/output` is also missing the end of the output. This happens when the output
+    /// is over 64 MiB, the output could not be stored, or the worker died.
     // The default lets the client read the Runs of an older server, which lacks this field.
     #[serde(default)]
     #[schema(required = true)]
     pub output_incomplete: bool,
-    /// Null until the Run has ended, and if there is none to be had.
+    /// The Run's changes. Null until the Run has ended, and also if no diff could be made.
     pub diff: Option<Diff>,
     pub checkpoint: RunCheckpoint,
-    /// The workspace revision that the Run led to.
+    /// The workspace revision after the Run.
     pub revision: Option<i64>,
     pub error: Option<Failure>,
     pub created_at: DateTime<Utc>,
@@ -94,11 +96,11 @@ pub struct RunCheckpoint {
     pub snapshot_id: Option<CheckpointId>,
 }
 
-/// What a Run changed in `/workspace`, less ignored files.
+/// What a Run changed in `/workspace`, except for the files that Git ignores.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct Diff {
     pub files: Vec<ChangedFile>,
-    /// Whether more files changed than are listed, or the patch was too long to keep.
+    /// True if more files changed than are listed, or if the patch was too long to keep.
     pub truncated: bool,
 }
 

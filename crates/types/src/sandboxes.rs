@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 use crate::failure::Code;
 
 string_enum! {
-    /// Fixed at creation, inherited by forks and respected by placement.
+    /// Whether a sandbox is a MicroVM or a container. The isolation is fixed when the sandbox is created, and
+    /// forks inherit it. A sandbox runs only on workers with the same isolation.
     Isolation { Microvm, Container }
 }
 
@@ -16,18 +17,18 @@ pub struct Resources {
     pub cpus: i32,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: i32,
-    /// What the sandbox can write, beside its image.
+    /// The disk space that the sandbox can write, not counting its image.
     #[serde(rename = "diskMiB")]
     pub disk_mib: i32,
 }
 
-/// Why the last start failed.
+/// Why the sandbox's last start failed.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct SandboxError {
     pub code: Code,
     pub message: String,
     pub at: DateTime<Utc>,
-    /// Until then, only an explicit start or an async request tries again.
+    /// Before this time, only an explicit start or an async request tries to start the sandbox again.
     pub retry_at: DateTime<Utc>,
 }
 

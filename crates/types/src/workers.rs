@@ -34,7 +34,7 @@ pub struct Capacity {
     pub cpus: i32,
     #[serde(rename = "memoryMiB")]
     pub memory_mib: i32,
-    /// What is free beyond its reserve. At 0 it takes no sandbox.
+    /// The worker's free disk space, minus its reserve. At 0, the worker accepts no new sandbox.
     #[serde(rename = "spareDiskMiB")]
     pub spare_disk_mib: i64,
 }
@@ -42,7 +42,7 @@ pub struct Capacity {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Used {
     pub sandboxes: i64,
-    /// Of the guests that are not paused.
+    /// The total CPUs of the worker's guests that are not paused.
     #[serde(rename = "cpus")]
     pub used_cpus: i64,
     #[serde(rename = "memoryMiB")]
@@ -52,7 +52,8 @@ pub struct Used {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Drain {
-    /// Past it, commands and Runs are killed, checkpointed and `interrupted`. Without one they finish.
+    /// After this many seconds, running commands and Runs are killed, checkpointed and marked `interrupted`.
+    /// Without a deadline, they run to their end.
     #[schema(minimum = 0, maximum = 86_400)]
     pub deadline_seconds: Option<i64>,
 }
@@ -60,19 +61,19 @@ pub struct Drain {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct QueueSample {
-    /// The start of the 10 seconds in which it was taken.
+    /// The start of the 10-second interval in which the sample was taken.
     pub at: DateTime<Utc>,
     pub running: i32,
-    /// The jobs that wait for a worker to have room.
+    /// The jobs that are waiting for a worker to have room.
     pub for_worker: Waiting,
-    /// The jobs that wait for those before them in their own sandbox.
+    /// The jobs that are waiting behind earlier jobs in their own sandbox.
     pub for_sandbox: Waiting,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Waiting {
     pub jobs: i32,
-    /// The longest wait so far.
+    /// The longest time that any of these jobs has waited so far.
     pub seconds: f64,
 }
 

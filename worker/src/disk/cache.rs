@@ -22,12 +22,12 @@ pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/berm-a
 
 #[derive(Debug, Clone, Args)]
 pub struct Cache {
-    /// Where built kernels, images and boot snapshots are kept
+    /// The folder for built kernels, images and boot snapshots
     #[arg(long, env = "BERM_CACHE_DIR", default_value_os_t = files::default_folder("/var/cache", "XDG_CACHE_HOME", ".cache"))]
     pub cache_dir: PathBuf,
 
-    /// The mirror of Debian 13 that the guests' kernel and default image are built from [default: the
-    /// host's own Debian mirror, else Debian's]
+    /// The Debian 13 mirror used to build the guest kernel and the default image [default: the host's Debian
+    /// mirror, otherwise Debian's own]
     #[arg(long, env = "BERM_DEBIAN_MIRROR", value_name = "URL", value_parser = parse_mirror, hide_env_values = true)]
     pub debian_mirror: Option<Url>,
 }

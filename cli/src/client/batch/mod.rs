@@ -40,18 +40,19 @@ const HOW_TO_RESUME: &str = "The same command goes on with the batch, and repeat
 pub struct Command {
     /// The name or id of the Environment to fork
     base: String,
-    /// A task on each line, which is a script for Bash unless --command or --prompt is given. `-` is standard input
+    /// A file with one task per line, or `-` for standard input. Each line is a Bash script, unless you pass
+    /// --command or --prompt
     tasks: PathBuf,
-    /// The folder for each task's status, output and patch. With the same one, a batch goes on where it was
+    /// The folder for each task's status, output and patch. Pass the same folder again to resume a batch
     #[arg(long, short, value_name = "FOLDER")]
     out: PathBuf,
     /// How many tasks run at once
     #[arg(long, short = 'j', default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
     parallel: u16,
-    /// Run this for each task, with its line in $TASK
+    /// Run this script for each task, with the task's line in $TASK
     #[arg(long, conflicts_with = "prompt")]
     command: Option<String>,
-    /// Keep each fork once its results are written
+    /// Keep each task's fork, instead of deleting the fork after its results are written
     #[arg(long)]
     keep: bool,
     #[command(flatten)]
