@@ -13,10 +13,11 @@ fn import(app: &App, query: &str, archive: &Path) -> Reply {
 
 #[test]
 fn a_real_project_is_imported_searched_edited_restored_and_exported_intact() {
-    let ((mut berm, app), folder) = (start(), tempfile::tempdir().unwrap());
+    let (mut berm, app) = start();
+    let folder = tempfile::tempdir().unwrap();
     real_project(&folder.path().join("in"));
-    let files: u64 =
-        bash(&folder, "tar -C in --zstd -cf in.tar.zst .; find in ! -type d | wc -l").parse().unwrap();
+    let pack_and_count = "tar -C in --zstd -cf in.tar.zst .; find in ! -type d | wc -l";
+    let files: u64 = bash(&folder, pack_and_count).parse().unwrap();
     assert!(files >= 5000, "{files}");
     assert_eq!(import(&app, "", &folder.path().join("in.tar.zst")).expect(200)["files"], files);
 
@@ -33,6 +34,7 @@ fn a_real_project_is_imported_searched_edited_restored_and_exported_intact() {
     app.restore(&imported);
 
     fs::write(folder.path().join("out.tar.zst"), app.get("/archive").bytes).unwrap();
+    // Compares the export with the original: first contents, then each entry's type and mode.
     let compare = "mkdir out; tar -C out -xpf out.tar.zst --exclude=.agents; diff -r --no-dereference in out
         list() { (cd $1; find . -mindepth 1 -printf '%p %y %m\\n' | sort); }; diff <(list in) <(list out)";
     assert_eq!(bash(&folder, compare), "");
@@ -40,10 +42,13 @@ fn a_real_project_is_imported_searched_edited_restored_and_exported_intact() {
 
 #[test]
 fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
-    let ((_berm, app), folder) = (start(), tempfile::tempdir().unwrap());
+    let (_berm, app) = start();
+    let folder = tempfile::tempdir().unwrap();
+    // Packs the same tree with gzip and with zstd. The tree has reserved names, links and an empty folder.
     bash(&folder, "mkdir -p in/{a,empty,dist,was-file,.git,.agents/skills/judt-apps}; cd in; echo new >a/both; ln a/both twin; ln -s /etc link
         touch .env dist/x .git/config .agents/skills/judt-apps/SKILL.md was-folder; chmod 600 twin; chmod 700 empty; touch -d @1000000000 twin was-folder
         tar -czf ../in.tgz . ./twin; zcat ../in.tgz | pzstd -q >../in.zst");
+    // In the App, `was-file` is a file and `was-folder` a folder. In the archive they are the reverse.
     app.sh("mkdir -p a old/node_modules gone/deep was-folder; echo old >a/both; touch a/mine old/{x,node_modules/y} gone/deep/z was-file was-folder/w; echo hush >.env");
     let list = "find . -path ./.git -prune -o -path ./.agents -prune -o ! -type d -print | sort | xargs";
     for (name, lost) in [("was-file", "a file"), ("was-folder", "a folder")] {
@@ -60,7 +65,7 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
         app.sh("cat a/both .env; stat -c '%U %a %h' twin; stat -c %a empty"),
         "new\nhush\neditor 600 2\n700"
     );
-    // A new file keeps the archive's time. One whose content has changed is newer than what was built before.
+    // A new file keeps the archive's time. A changed file is newer than anything built before the import.
     assert_eq!(app.sh("stat -c %Y was-folder; find a/both -newer old/x"), "1000000000\na/both");
 
     app.sh("rm -r was-*; mkdir was-folder; touch was-file was-folder/w");
@@ -76,7 +81,9 @@ fn an_import_merges_or_replaces_and_both_ways_leave_out_reserved_names() {
 
 #[test]
 fn a_bad_archive_is_refused_with_its_cause_and_changes_nothing() {
-    let ((_berm, app), folder) = (start(), tempfile::tempdir().unwrap());
+    let (_berm, app) = start();
+    let folder = tempfile::tempdir().unwrap();
+    // Each tar archive starts with a valid `f`, so a partial import would overwrite the App's `f`.
     bash(&folder, "echo new >f; touch x; ln -s /tmp link; mkfifo fifo; seq 9999 >text; : >empty; truncate -s 900M huge
         tar -Pcf up.tar f --transform 's|^x|../x|' x; tar -Pcf root.tar f --transform 's|^x|/x|' x; tar -cf below.tar f link --transform 's|^x|link/x|' x
         tar -cf fifo.tar f fifo; tar -cf - f text | head -c 1024 >cut.tar; tar --zstd -cf - f text | head -c -9 >cut.zst; tar --zstd -cf huge.zst f huge");

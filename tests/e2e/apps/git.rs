@@ -10,19 +10,20 @@ fn the_four_modes_show_changes_and_new_files_and_change_nothing() {
     let (_berm, app) = start();
     app.sh("echo one >old");
     let first = app.commit("First");
-    assert_eq!(["status", "diff", "stat"].map(|mode| app.git(mode)), ["", "", ""]);
+    let clean_outputs = ["status", "diff", "stat"].map(|mode| app.git(mode));
+    assert_eq!(clean_outputs, ["", "", ""]);
 
-    let state = "find .git -type f | sort | xargs sha1sum | sha1sum";
-    let before = app.sh(&format!("echo two >>old; mkdir d; echo fresh >d/new; {state}"));
+    let hash_repository = "find .git -type f | sort | xargs sha1sum | sha1sum";
+    let before = app.sh(&format!("echo two >>old; mkdir d; echo fresh >d/new; {hash_repository}"));
     assert_eq!(app.get("/git").expect(200)["output"], " M old\n?? d/new\n");
-    assert!(["+++ b/d/new", "+fresh", " one\n+two"].iter().all(|part| app.git("diff").contains(part)));
+    for part in ["+++ b/d/new", "+fresh", " one\n+two"] {
+        assert!(app.git("diff").contains(part));
+    }
     assert!(app.git("stat").contains("2 files changed, 2 insertions(+)"));
     let history = app.git("history");
-    assert!(
-        history.starts_with(text(&first["commit_sha"]))
-            && history.lines().next().unwrap().ends_with(" First")
-    );
-    assert_eq!(app.sh(state), before);
+    assert!(history.starts_with(text(&first["commit_sha"])));
+    assert!(history.lines().next().unwrap().ends_with(" First"));
+    assert_eq!(app.sh(hash_repository), before);
     app.get("/git?mode=log").error(400, "invalid_request");
 
     app.sh("seq 500000 >large");
@@ -33,23 +34,21 @@ fn the_four_modes_show_changes_and_new_files_and_change_nothing() {
 fn a_commit_takes_one_line_and_with_no_change_is_the_current_one() {
     let (berm, app) = start();
     for message in ["", " ", "a\nb", &"é".repeat(241)] {
-        assert!(
-            app.post("/commits", json!({ "message": message }))
-                .send()
-                .error(400, "invalid_request")
-                .contains("`message`")
-        );
+        let reply = app.post("/commits", json!({ "message": message })).send();
+        assert!(reply.error(400, "invalid_request").contains("`message`"));
     }
     let messages = ["#1 $(touch x) 'q' --amend".to_owned(), "é".repeat(240)];
-    let commits = messages.clone().map(|message| {
+    let mut commits = Vec::new();
+    for message in &messages {
         app.sh("echo x >>f");
-        app.commit(&message)
-    });
+        commits.push(app.commit(message));
+    }
     assert_eq!(commits[1]["created_by"], berm.get("/api/me").expect(200)["token_id"]);
     assert_eq!(text(&commits[1]["commit_sha"]), app.sh("git rev-parse HEAD; git status --short"));
     assert_eq!(app.commit("Nothing"), commits[1]);
+    let listed = app.get("/commits").expect(200);
     assert_eq!(
-        column(&app.get("/commits").expect(200)["results"], "message"),
+        column(&listed["results"], "message"),
         [&*messages[1], &*messages[0], "Start from the template blank"]
     );
 }
@@ -73,7 +72,9 @@ fn a_restore_first_commits_unsaved_work_and_leaves_ignored_files() {
     berm.app().post("/restore", json!({ "commit_id": first["id"] })).send().error(404, "not_found");
 
     app.sh("rm kept.log; mkdir node_modules; touch .env node_modules/a");
-    app.restore(app.get("/commits").expect(200)["results"].as_array().unwrap().last().unwrap());
+    let listed = app.get("/commits").expect(200);
+    let oldest = listed["results"].as_array().unwrap().last().unwrap();
+    app.restore(oldest);
     assert_eq!(app.sh("ls -A | xargs; git status --short"), ".agents .env .git node_modules");
 }
 
@@ -84,6 +85,7 @@ fn a_restore_overwrites_nothing_that_no_commit_has() {
     let first = app.commit("Tracked");
     app.sh("git rm -qr settings lib d out; printf '%s\\n' settings d out >.gitignore");
     app.commit("Ignored");
+    // Every path of the first commit now holds work that is ignored or in a nested repository.
     app.sh("mkdir out; git init -q lib; echo mine | tee settings lib/a d out/deep");
     let refusal =
         app.post("/restore", json!({ "commit_id": first["id"] })).send().error(422, "commit_failed");
@@ -92,17 +94,21 @@ fn a_restore_overwrites_nothing_that_no_commit_has() {
 
     app.restore(&first);
     assert_eq!(app.sh("cat settings lib/a d/f out | uniq"), "old");
-    app.restore(&app.get("/commits").expect(200)["results"][0]);
+    let saved = app.get("/commits").expect(200)["results"][0].take();
+    app.restore(&saved);
     assert_eq!(app.sh("cat settings d out/deep moved/a | uniq"), "mine");
 }
 
 #[test]
 fn every_listed_commit_stays_restorable_whatever_becomes_of_the_repository() {
     let (_berm, app) = start();
-    let [a, b] = ["a", "b"].map(|content| {
+    let commit_content = |content: &str| {
         app.sh(&format!("echo {content} >f"));
         app.commit(content)
-    });
+    };
+    let commit_a = commit_content("a");
+    let commit_b = commit_content("b");
+    // Deletes every object that no ref reaches.
     let collect = "git reflog expire --expire=now --all; git gc --quiet --prune=now";
     for harm in [
         collect,
@@ -112,9 +118,9 @@ fn every_listed_commit_stays_restorable_whatever_becomes_of_the_repository() {
         "rm -rf .git/objects/*",
         "rm -rf .git/*",
     ] {
-        app.restore(&a);
+        app.restore(&commit_a);
         app.sh(harm);
-        app.restore(&b);
+        app.restore(&commit_b);
         assert_eq!(app.sh("cat f; git log --format=%s -2; git fsck --no-dangling"), "b\nb\na", "{harm}");
     }
 }
@@ -124,7 +130,9 @@ fn nested_repositories_break_nothing_and_survive_a_stop() {
     let (_berm, app) = start();
     app.sh("git init -q 'em pty'; git init -q full; echo 1 >'em pty/f'; echo 2 >full/f; echo 3 >top
         git -C full add f; git -C full -c user.name=a -c user.email=a@localhost commit -qm x");
-    assert!(["status", "diff", "stat"].iter().all(|mode| app.git(mode).contains("top")));
+    for mode in ["status", "diff", "stat"] {
+        assert!(app.git(mode).contains("top"));
+    }
     app.commit("Nested");
     app.stop();
     assert_eq!(app.sh("cat 'em pty/f' full/f; git show HEAD:top; git -C full log --format=%s"), "1\n2\n3\nx");
@@ -133,6 +141,7 @@ fn nested_repositories_break_nothing_and_survive_a_stop() {
 #[test]
 fn a_stale_lock_a_failing_hook_and_a_detached_head_do_not_stop_a_commit() {
     let (_berm, app) = start();
+    // Each hook fails, and leaves the file `ran` if Git calls the hook.
     let hook = "for hook in pre-commit post-commit reference-transaction; do printf '#!/bin/sh\\ntouch ran; exit 1' >.git/hooks/$hook; done; chmod +x .git/hooks/*";
     for state in [
         "git checkout -q --detach",
@@ -149,14 +158,11 @@ fn a_stale_lock_a_failing_hook_and_a_detached_head_do_not_stop_a_commit() {
 #[test]
 fn a_live_lock_is_left_alone_and_a_stop_still_backs_up() {
     let (_berm, app) = start();
+    // The lock looks an hour old, but a running process holds the file open.
     app.sh("echo kept >f; sleep 900 3>.git/index.lock &
         until [ -e .git/index.lock ]; do :; done; touch -d '1 hour ago' .git/index.lock");
-    assert!(
-        app.post("/commits", json!({ "message": "x" }))
-            .send()
-            .error(422, "commit_failed")
-            .contains("index.lock")
-    );
+    let reply = app.post("/commits", json!({ "message": "x" })).send();
+    assert!(reply.error(422, "commit_failed").contains("index.lock"));
     app.sh("test -e .git/index.lock");
     app.stop();
     assert_eq!(app.sh("git show HEAD:f"), "kept");
@@ -165,20 +171,19 @@ fn a_live_lock_is_left_alone_and_a_stop_still_backs_up() {
 #[test]
 fn a_merge_in_progress_is_named_kept_through_a_stop_and_concluded_once_resolved() {
     let (_berm, app) = start();
+    // Two branches each add `f`, so the merge stops at a conflict.
     app.sh("git config user.name a; git config user.email a@localhost
         for branch in other main; do git checkout -qB $branch main; echo $branch >f; git add f; git commit -qm $branch; done; ! git merge other");
-    assert!(
-        app.post("/commits", json!({ "message": "x" }))
-            .send()
-            .error(422, "commit_failed")
-            .contains("f still has conflicts")
-    );
+    let reply = app.post("/commits", json!({ "message": "x" })).send();
+    assert!(reply.error(422, "commit_failed").contains("f still has conflicts"));
     app.stop();
     assert!(app.events().contains(&"commit_failed:request".into()));
     assert_eq!(app.git("status"), "AA f\n");
+    // Staging `f` with its conflict markers does not resolve the conflict.
     app.sh("git add f");
     app.post("/commits", json!({ "message": "x" })).send().error(422, "commit_failed");
     app.write("f", b"both").send().expect(200);
     app.commit("Merge");
+    // A merge commit has two parents.
     assert_eq!(app.sh("git log -1 --format=%P | wc -w"), "2");
 }

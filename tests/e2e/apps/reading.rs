@@ -21,16 +21,14 @@ fn a_text_file_is_read_whole_or_by_lines() {
         ("200-999", "200\n", 200, 200),
     ] {
         let part = app.get(&format!("/files/a?lines={lines}")).expect(200);
-        assert_eq!(
-            (text(&part["content"]), &part["lines"], &part["line_count"]),
-            (content, &json!({ "start": start, "end": end }), &json!(200))
-        );
+        assert_eq!(text(&part["content"]), content);
+        assert_eq!(part["lines"], json!({ "start": start, "end": end }));
+        assert_eq!(part["line_count"], 200);
     }
     app.get("/files/a?lines=201").error(400, "line_out_of_range");
     for lines in ["0", "5-4", "x", "-3", "1-2-3"] {
-        assert!(
-            app.get(&format!("/files/a?lines={lines}")).error(400, "invalid_request").contains("`lines`")
-        );
+        let message = app.get(&format!("/files/a?lines={lines}")).error(400, "invalid_request");
+        assert!(message.contains("`lines`"));
     }
     app.get("/files/absent").error(404, "not_found");
     app.get("/files/a/below").error(404, "not_found");
@@ -39,6 +37,7 @@ fn a_text_file_is_read_whole_or_by_lines() {
 #[test]
 fn bytes_come_back_as_they_were_written() {
     let (_berm, app) = start();
+    // Each content with its line count. Content that is not UTF-8 is binary, and has no line count.
     let cases: [(&[u8], _); 7] = [
         (b"a\r\nb\r\n", Some(2)),
         (b"\xef\xbb\xbfa\nb\n", Some(2)),
@@ -51,8 +50,12 @@ fn bytes_come_back_as_they_were_written() {
     for (bytes, lines) in cases {
         assert_eq!(app.write("f", bytes).send().expect(200), json!({ "path": "f", "size": bytes.len() }));
         let read = app.get("/files/f").expect(200);
-        assert_eq!((read["binary"] == true, read["line_count"].as_u64()), (lines.is_none(), lines));
-        assert_eq!(read.get("content").map(|content| text(content).as_bytes()), lines.map(|_| bytes));
+        let is_binary = read["binary"] == true;
+        assert_eq!(is_binary, lines.is_none());
+        assert_eq!(read["line_count"].as_u64(), lines);
+        let returned_text = read.get("content").map(|content| text(content).as_bytes());
+        let expected_text = lines.map(|_| bytes);
+        assert_eq!(returned_text, expected_text);
         assert_eq!(app.bytes("f"), bytes);
         if let Some(content) = read.get("content") {
             app.request("PUT", "/files/g").json(&json!({ "content": content })).send().expect(200);
@@ -72,7 +75,9 @@ fn the_etag_is_the_quoted_sha256_of_the_whole_file() {
     }
     for known in [etag.clone(), format!("\"other\", W/{etag}"), "*".into()] {
         let reply = raw().header("If-None-Match", &known).send();
-        assert_eq!((reply.status, reply.header("etag"), reply.bytes.len()), (304, &*etag, 0));
+        assert_eq!(reply.status, 304);
+        assert_eq!(reply.header("etag"), etag);
+        assert_eq!(reply.bytes.len(), 0);
     }
     app.sh("echo three >>a");
     app.request("GET", "/files/a").header("If-None-Match", &etag).send().expect(200);
@@ -89,7 +94,8 @@ fn a_large_file_is_read_raw_or_by_lines_and_not_as_json() {
         json!({ "path": "binary", "size": 2 << 20, "binary": true })
     );
     let expected: String = (1..=3_000_000).map(|number| format!("{number}\n")).collect();
-    assert!(in_parallel(20, |_| app.bytes("text") == expected.as_bytes()).iter().all(|same| *same));
+    let downloads_match = in_parallel(20, |_| app.bytes("text") == expected.as_bytes());
+    assert!(downloads_match.iter().all(|same| *same));
 }
 
 #[test]
@@ -98,15 +104,19 @@ fn a_malformed_or_reserved_path_is_refused_for_every_method() {
     let malformed =
         ["", "/etc/passwd", "%2Fa", "a//b", "a/", "..%2Fa", "a%2F..%2Fb", "a%00", "%ff", &"n".repeat(256)];
     let reserved = ".celld/a .dev.vars .dev.vars.x .env .env.local node_modules/a .git/config .GIT/a dist/a .cache/a a/b/.env a/dist/b";
-    let refusals = malformed
-        .map(|path| (path, "invalid_path"))
-        .into_iter()
-        .chain(reserved.split(' ').map(|path| (path, "reserved_path")));
-    for (path, code) in refusals {
+    let require_refusal = |path: &str, code: &str| {
         for method in ["GET", "PUT", "DELETE"] {
             app.request(method, &format!("/files/{path}")).send().error(400, code);
         }
+    };
+    for path in malformed {
+        require_refusal(path, "invalid_path");
     }
+    for path in reserved.split(' ') {
+        require_refusal(path, "reserved_path");
+    }
+
+    // These paths only resemble refused paths.
     for (path, name) in [
         ("a..b", "a..b"),
         ("..a", "..a"),
@@ -158,18 +168,20 @@ fn a_link_is_judged_by_where_it_leads_and_a_fifo_is_refused() {
 #[test]
 fn a_link_that_is_swapped_in_during_a_request_leaks_nothing() {
     let (_berm, app) = start();
+    // Swaps the folder `dir` and the link `other` without end. -100 is AT_FDCWD and 2 is RENAME_EXCHANGE.
     let swap = "import ctypes\nwhile True: ctypes.CDLL(None).renameat2(-100, b'dir', -100, b'other', 2)";
     app.sh(&format!(
         "mkdir dir dist; echo open >dir/f; echo hush >dist/f; ln -s dist other; python3 -c \"{swap}\" &"
     ));
     let mut statuses = std::collections::BTreeSet::new();
     for round in 0..100 {
-        let (read, found) = (app.get("/files/dir/f"), app.get("/files?content=hush"));
-        assert!(![&read, &found].iter().any(|reply| String::from_utf8_lossy(&reply.bytes).contains("hush")));
-        statuses.extend([
-            read.status,
-            if round % 4 == 0 { app.write("dir/f", b"open").send().status } else { 200 },
-        ]);
+        let read = app.get("/files/dir/f");
+        let found = app.get("/files?content=hush");
+        for reply in [&read, &found] {
+            assert!(!String::from_utf8_lossy(&reply.bytes).contains("hush"));
+        }
+        let write_status = if round % 4 == 0 { app.write("dir/f", b"open").send().status } else { 200 };
+        statuses.extend([read.status, write_status]);
     }
     assert_eq!(statuses, [200, 400].into());
     assert_eq!(app.sh("pkill python3; cat dist/f"), "hush");
@@ -192,22 +204,25 @@ fn any_name_is_the_same_in_read_list_git_commit_and_restore() {
         "back\\slash",
     ];
     names.sort();
-    names.iter().for_each(|name| drop(app.write(name, name.as_bytes()).send().expect(200)));
-    assert_eq!(
-        app.list("").into_iter().filter(|name| !name.starts_with(".agents")).collect::<Vec<_>>(),
-        names
-    );
-    assert_eq!(app.git("status").lines().collect::<Vec<_>>(), names.map(|name| format!("?? {name}")));
-    assert!(
-        ["😀.txt", "a b", "é/ü", "-rf"]
-            .iter()
-            .all(|name| app.git("diff").contains(&format!("+++ b/{name}")) && app.git("stat").contains(name))
-    );
+    for name in names {
+        app.write(name, name.as_bytes()).send().expect(200);
+    }
+    let mut listed = app.list("");
+    listed.retain(|name| !name.starts_with(".agents"));
+    assert_eq!(listed, names);
+    let status = app.git("status");
+    assert_eq!(status.lines().collect::<Vec<_>>(), names.map(|name| format!("?? {name}")));
+    for name in ["😀.txt", "a b", "é/ü", "-rf"] {
+        assert!(app.git("diff").contains(&format!("+++ b/{name}")));
+        assert!(app.git("stat").contains(name));
+    }
 
     let commit = app.commit("Names");
-    names
-        .iter()
-        .for_each(|name| drop(app.request("DELETE", &format!("/files/{}", encode(name))).send().expect(200)));
+    for name in names {
+        app.request("DELETE", &format!("/files/{}", encode(name))).send().expect(200);
+    }
     app.restore(&commit);
-    names.iter().for_each(|name| assert_eq!(app.bytes(name), name.as_bytes()));
+    for name in names {
+        assert_eq!(app.bytes(name), name.as_bytes());
+    }
 }

@@ -11,7 +11,8 @@ fn a_new_app_is_stopped_and_its_first_start_applies_the_default_template_once() 
     let berm = Setup::containers().start();
     let app = berm.app_with(json!({ "name": "Shop" }));
     let created = app.get("").expect(200);
-    assert_eq!((text(&created["template"]), text(&created["sandbox_status"])), ("web", "stopped"));
+    assert_eq!(text(&created["template"]), "web");
+    assert_eq!(text(&created["sandbox_status"]), "stopped");
     assert!(text(&created["url"]).starts_with("http://shop.localhost:"));
     assert_eq!(
         app.list(""),
@@ -22,6 +23,7 @@ fn a_new_app_is_stopped_and_its_first_start_applies_the_default_template_once() 
         "Start from the template web"
     );
 
+    // Waits for the template's home page, then asks for a file outside `public`.
     let serve = "npm start >/dev/null & until curl -s localhost:3000 | grep -o Hello; do sleep 0.1; done; curl -s --path-as-is localhost:3000/..%2fserver.js";
     assert_eq!(app.sh(serve), "Hello\nNot found");
     app.sh("rm -r ./* .git");
@@ -31,7 +33,9 @@ fn a_new_app_is_stopped_and_its_first_start_applies_the_default_template_once() 
 
 #[test]
 fn the_operator_adds_templates_from_a_folder_or_an_archive() {
-    let (berm, folder) = (Setup::containers().start(), tempfile::tempdir().unwrap());
+    let berm = Setup::containers().start();
+    let folder = tempfile::tempdir().unwrap();
+    // Makes the template `t`, an archive of `t`, and an archive whose path leaves its folder.
     let script = "mkdir -p t/{.git,node_modules}; cd t; touch .git/junk node_modules/a; echo node_modules >.gitignore
         echo 'echo hi' >run; chmod +x run; ln -s run link; tar -czf ../t.tgz .; tar -Pcf ../bad.tar --transform 's|^|../|' run";
     output_of(Command::new("bash").args(["-ec", script]).current_dir(&folder));
@@ -43,15 +47,12 @@ fn the_operator_adds_templates_from_a_folder_or_an_archive() {
     for (id, source) in [("folder", "t"), ("archive", "t.tgz")] {
         output_of(&mut add(id, source));
         let app = berm.app_with(json!({ "name": "x", "template_id": id }));
-        // The App keeps the content that it was made with.
+        // The App keeps the template's content after the template is deleted.
         output_of(&mut berm.berm(&["template", "delete", id]));
         let expected = "hi\nnode_modules/a\n.agents/skills/judt-apps/SKILL.md .gitignore link run";
-        assert_eq!(
-            app.sh(
-                "./link; ls node_modules/a .git/junk 2>/dev/null; git status --short; git ls-files | xargs"
-            ),
-            expected
-        );
+        let describe =
+            "./link; ls node_modules/a .git/junk 2>/dev/null; git status --short; git ls-files | xargs";
+        assert_eq!(app.sh(describe), expected);
     }
     assert!(refusal_of(&mut add("bad", "bad.tar")).contains("would leave the folder"));
     assert_eq!(column(&berm.get("/api/templates").expect(200)["results"], "id"), ["web", "blank"]);
@@ -65,7 +66,8 @@ fn an_app_is_renamed_and_deleted() {
     let (berm, app) = super::start();
     let change = |body| app.request("PATCH", "").json(&body).send();
     let changed = change(json!({ "name": "Néw", "slug": "new" })).expect(200);
-    assert_eq!((text(&changed["name"]), text(&changed["slug"])), ("Néw", "new"));
+    assert_eq!(text(&changed["name"]), "Néw");
+    assert_eq!(text(&changed["slug"]), "new");
     assert!(text(&changed["updated_at"]) > text(&changed["created_at"]));
     berm.app_with(json!({ "name": "x", "slug": "other" }));
     change(json!({ "slug": "other" })).error(409, "slug_unavailable");
@@ -79,7 +81,9 @@ fn only_requests_about_the_sandbox_start_it() {
     app.request("PUT", "/secrets/A").json(&json!({ "value": "hush" })).send().expect(200);
     app.request("PATCH", "").json(&json!({ "name": "y" })).send().expect(200);
     app.get("/files/.env").error(400, "reserved_path");
-    ["", "/commits", "/events", "/secrets"].iter().for_each(|path| drop(app.get(path).expect(200)));
+    for path in ["", "/commits", "/events", "/secrets"] {
+        app.get(path).expect(200);
+    }
     assert_eq!(app.events(), ["created:request"]);
 
     let commit = app.commit("First");
@@ -130,16 +134,19 @@ fn a_read_and_a_write_during_a_stop_are_served() {
 #[test]
 fn a_failed_start_shows_its_error_and_is_tried_again_ever_later() {
     let berm = Setup::containers().expecting(&["cannot be read from the store"]).start();
-    let (app, templates, away) =
-        (berm.app(), berm.folder().join("store/templates"), berm.folder().join("away"));
+    let app = berm.app();
+    // A start fails while the templates are missing from the store.
+    let templates = berm.folder().join("store/templates");
+    let away = berm.folder().join("away");
     fs::rename(&templates, &away).unwrap();
-    let wait_after_start = || {
+    let fail_to_start = || {
         app.post("/start", json!({})).send().error(503, "start_failed");
         let error = app.get("").expect(200)["sandbox_error"].take();
-        let at = |field| text(&error[field]).parse::<chrono::DateTime<chrono::Utc>>().unwrap();
-        (at("retry_at") - at("at")).num_seconds()
+        let time = |field: &str| text(&error[field]).parse::<chrono::DateTime<chrono::Utc>>().unwrap();
+        (time("retry_at") - time("at")).num_seconds()
     };
-    assert_eq!([(); 3].map(|()| wait_after_start()), [1, 2, 4]);
+    let retry_delays = [fail_to_start(), fail_to_start(), fail_to_start()];
+    assert_eq!(retry_delays, [1, 2, 4]);
     assert_eq!(app.status(), "failed");
 
     fs::rename(away, templates).unwrap();
@@ -153,14 +160,16 @@ fn a_command_has_the_documented_defaults_and_shape() {
     let (_berm, app) = super::start();
     let command =
         app.post("/commands", json!({ "command": "echo ${BASH_VERSION:+bash}; exit 3" })).send().expect(200);
-    assert!(
-        text(&command["id"]).starts_with("act_")
-            && text(&command["started_at"]) <= text(&command["finished_at"])
-    );
-    let fields = ["app_id", "status", "exit_code", "output", "truncated"].map(|field| command[field].clone());
-    assert_eq!(fields, [json!(app.id), json!("completed"), json!(3), json!("bash\n"), json!(false)]);
+    assert!(text(&command["id"]).starts_with("act_"));
+    assert!(text(&command["started_at"]) <= text(&command["finished_at"]));
+    assert_eq!(command["app_id"], app.id);
+    assert_eq!(command["status"], "completed");
+    assert_eq!(command["exit_code"], 3);
+    assert_eq!(command["output"], "bash\n");
+    assert_eq!(command["truncated"], false);
     for (bytes, truncated) in [(65_536, false), (65_537, true)] {
-        assert_eq!(app.command(&format!("yes | head -c {bytes}")).send().expect(200)["truncated"], truncated);
+        let result = app.command(&format!("yes | head -c {bytes}")).send().expect(200);
+        assert_eq!(result["truncated"], truncated);
     }
     app.post("/commands", json!({ "command": "x", "timeout_seconds": 0 }))
         .send()

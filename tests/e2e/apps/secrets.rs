@@ -23,7 +23,9 @@ fn secrets_are_put_listed_and_deleted_within_their_limits() {
     ] {
         put(&app, name, value).error(400, "invalid_request");
     }
-    (1..100).for_each(|number| drop(put(&app, &format!("S{number}"), "x").expect(200)));
+    for number in 1..100 {
+        put(&app, &format!("S{number}"), "x").expect(200);
+    }
     put(&app, "MORE", "x").error(409, "limit_reached");
     put(&app, "S1", "y").expect(200);
     assert_eq!(
@@ -44,17 +46,21 @@ fn a_value_is_masked_in_pieces_at_the_cut_and_in_gits_output() {
         app.sh(&format!("printf {head}; sleep 0.3; echo {tail} {head}")),
         format!("[secret:KEY] {head}")
     );
+    // The secret starts ten bytes before the 64 KiB limit on output.
     let cut = app.command(&format!("head -c 65526 /dev/zero; echo {VALUE}")).send().expect(200);
-    assert!(text(&cut["output"]).ends_with("\0[secret:KE") && cut["truncated"] == true);
+    assert!(text(&cut["output"]).ends_with("\0[secret:KE"));
+    assert_eq!(cut["truncated"], true);
 
     app.write("f", format!("{VALUE}\nfirst-secret-line\nsecond-secret-line\n").as_bytes()).send().expect(200);
     assert!(app.git("diff").ends_with("+[secret:KEY]\n+[secret:PEM]\n+[secret:PEM]\n"));
     assert!(app.bytes("f").starts_with(VALUE.as_bytes()), "a file's bytes were altered");
 
+    // Puts the secret where text gets cut short: in a diff's hunk header, and in a commit's message.
     app.sh(&format!("printf 'f%068d%s\\n' 0 {VALUE} >f; seq 9 >>f"));
     let commit = app.commit(&format!("{:230}{}", "x", &VALUE[..10]));
     app.sh(&format!("echo 10 >>f; git commit -qam \"$(printf %0230d 0){VALUE}\"; echo 11 >>f"));
-    assert!(!app.git("diff").contains(head) && text(&commit["message"]).contains(head));
+    assert!(!app.git("diff").contains(head));
+    assert!(text(&commit["message"]).contains(head));
     app.sh("git checkout -q f");
     assert!(text(&app.commit("Nothing")["message"]).ends_with("0[secret:KE"));
 }
@@ -63,17 +69,14 @@ fn a_value_is_masked_in_pieces_at_the_cut_and_in_gits_output() {
 fn a_value_is_in_no_command_row_log_backup_or_reply() {
     let (berm, app) = start();
     let replies = [put(&app, "KEY", VALUE), app.get("/secrets"), app.get("")];
-    assert!(
-        replies
-            .iter()
-            .all(|reply| reply.status == 200 && !String::from_utf8_lossy(&reply.bytes).contains(VALUE))
-    );
-    assert_eq!(
-        app.sh(
-            "env | grep -c KEY; grep -rs 'sk-liv[e]-4' /app /home /tmp /run /etc /proc/[0-9]*/environ; true"
-        ),
-        "0"
-    );
+    for reply in &replies {
+        assert_eq!(reply.status, 200);
+        assert!(!String::from_utf8_lossy(&reply.bytes).contains(VALUE));
+    }
+    // The brackets keep the search from finding its own text.
+    let search =
+        "env | grep -c KEY; grep -rs 'sk-liv[e]-4' /app /home /tmp /run /etc /proc/[0-9]*/environ; true";
+    assert_eq!(app.sh(search), "0");
     assert_eq!(app.sh(&format!("echo {VALUE}")), "[secret:KEY]");
     app.commit(VALUE);
     app.stop();
@@ -91,5 +94,6 @@ fn a_process_with_another_master_key_or_none_refuses_to_start() {
         std::fs::write(&other, "ab".repeat(32)).unwrap();
         assert!(refusal_of(&mut start).contains("another master key"));
     }
-    berm.require_nowhere_in_rows(std::fs::read_to_string(berm.folder().join("master.key")).unwrap().trim());
+    let master_key = std::fs::read_to_string(berm.folder().join("master.key")).unwrap();
+    berm.require_nowhere_in_rows(master_key.trim());
 }

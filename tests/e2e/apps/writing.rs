@@ -25,7 +25,11 @@ fn a_reader_never_sees_half_a_write() {
     let (_berm, app) = start();
     app.write("f", &[b'a'; 1 << 20]).send().expect(200);
     app.sh("while :; do sha256sum <f; done >sums 2>&1 &");
-    (0..10).for_each(|round| drop(app.write("f", &vec![b'a' + round % 2; 1 << 20]).send().expect(200)));
+    for round in 0..10 {
+        let letter = b'a' + round % 2;
+        app.write("f", &vec![letter; 1 << 20]).send().expect(200);
+    }
+    // Counts distinct checksums and error messages. Only the two whole contents may have been seen.
     assert_eq!(app.sh("grep -E '^.{67}$|:' sums | sort -u | wc -l"), "2");
 }
 
@@ -54,7 +58,9 @@ fn conditions_guard_writes_and_deletes() {
         app.write("f", format!("w{writer}").as_bytes()).header("If-Match", first.header("etag")).send()
     });
     let winners: Vec<_> = (0..20).filter(|writer| replies[*writer].status == 200).collect();
-    assert_eq!((winners.len(), replies.iter().filter(|reply| reply.status == 412).count()), (1, 19));
+    let losers = replies.iter().filter(|reply| reply.status == 412).count();
+    assert_eq!(winners.len(), 1);
+    assert_eq!(losers, 19);
     assert_eq!(app.sh("cat f"), format!("w{}", winners[0]));
 
     let delete = |etag| app.request("DELETE", "/files/f").header("If-Match", etag).send();
@@ -69,15 +75,18 @@ fn a_retried_write_is_replayed_and_its_upload_is_not_kept() {
     let first = write(b"1");
     app.sh("echo 2 >f");
     let again = write(b"1");
-    assert_eq!((again.expect(200), again.header("etag")), (first.body.clone(), first.header("etag")));
+    assert_eq!(again.expect(200), first.body);
+    assert_eq!(again.header("etag"), first.header("etag"));
     write(b"3").error(409, "idempotency_conflict");
     assert_eq!(app.sh("cat f"), "2");
-    wait_until("the uploads to go", || berm.folder().join("store/uploads").read_dir().unwrap().count() == 0);
+    let uploads = berm.folder().join("store/uploads");
+    wait_until("the uploads to go", || uploads.read_dir().unwrap().count() == 0);
 }
 
 #[test]
 fn the_limit_is_one_mebibyte_of_content_however_it_is_escaped() {
     let (_berm, app) = start();
+    // JSON escapes U+0001 as six bytes, so the request is far larger than the content.
     let write =
         |bytes| app.request("PUT", "/files/f").json(&json!({ "content": "\u{1}".repeat(bytes) })).send();
     assert_eq!(write(1 << 20).expect(200)["size"], 1 << 20);
@@ -90,8 +99,10 @@ fn the_limit_is_one_mebibyte_of_content_however_it_is_escaped() {
 fn a_full_disk_refuses_a_write_and_all_else_works() {
     let (_berm, app) = start();
     app.write("f", b"old").send().expect(200);
+    // Fills the disk with an ignored file, again after a sync, and prints the file's size in MiB.
     let filled = app.sh("echo filler >.gitignore; cat /dev/zero 2>/dev/null >filler; sync; cat /dev/zero 2>/dev/null >>filler; du -m filler | cut -f1");
-    assert!((768..800).contains(&filled.parse().unwrap()), "{filled}");
+    let filled_mib: i32 = filled.parse().unwrap();
+    assert!((768..800).contains(&filled_mib), "{filled}");
     app.write("f", &[1; 1 << 20]).send().error(507, "storage_full");
     assert!(app.git("diff").contains("+old"));
     app.stop();
@@ -106,6 +117,7 @@ fn only_an_immediate_edit_passes_a_command_and_a_read_waits_for_none() {
     let mut berm = Setup::containers().workers(0).start();
     let app = berm.app();
     let early = app.write("gone", b"").queue();
+    // Only the two immediate edits below can end this command.
     let command = app.command("until [ -e sign ] && [ ! -e gone ]; do sleep 0.05; done; ls").queue();
     let ordinary = app.write("late", b"").queue();
     berm.start_worker(1);

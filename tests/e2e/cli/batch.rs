@@ -10,6 +10,7 @@ use super::interruptions::tapped;
 fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
     let berm = Setup::containers().start();
     let user = User::new(&berm);
+    // Three tasks, which succeed, fail and time out. The file has a byte order mark, CRLF and a blank line.
     user.sh(r"berm env create base --harness 'tr a-z A-Z'; berm run base 'echo 0 >answer'; echo 0 >answer
         printf '\xef\xbb\xbfecho 1 >>answer; xargs <answer\r\n\r\necho 2 >>answer; exit 3\r\nsleep 600' >tasks");
     user.fails("berm batch base tasks --out results --timeout 3", 1, "1 of 3");
@@ -18,9 +19,10 @@ fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
     assert_eq!(user.sh("cat results/1/output; git apply results/2/patch; xargs <answer"), "0 1\n0 2");
     assert_eq!(user.sh("berm env list --json | jq length"), "1");
 
-    // The base has moved on, and so has the file. Only the new line is run, on the base as it was.
+    // The base and the task file both change. Only the new task runs, on the base's original files.
     user.sh("berm run base 'echo later >answer'; cp -a results before; echo 'cat answer' >tasks; echo 'echo 1 >>answer; xargs <answer' >>tasks");
-    assert_eq!(user.sh("berm batch base tasks --out results --json | jq -c 'map(.number)'; diff -r {before,results}/1; cat results/4/output"), "[1,4]\n0");
+    let rerun = "berm batch base tasks --out results --json | jq -c 'map(.number)'; diff -r {before,results}/1; cat results/4/output";
+    assert_eq!(user.sh(rerun), "[1,4]\n0");
 
     let input = r#"echo '$(no) "script"' | berm batch base - --out input --command 'echo "$TASK"' --keep >/dev/null; cat input/1/output"#;
     assert_eq!(user.sh(input), r#"$(no) "script""#);
@@ -42,7 +44,7 @@ fn killed_at_any_request_and_started_again_it_repeats_nothing() {
     const TASKS: usize = 6;
     let berm = Setup::containers().start();
     let (tap, user) = tapped(&berm);
-    // Each Run that was ever accepted, also of forks that are deleted.
+    // The table `seen` records every accepted Run, including the Runs of deleted forks.
     berm.database.sql(
         "CREATE TABLE seen (run text);
          CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN INSERT INTO seen VALUES (NEW.id); RETURN NEW; END $$;
@@ -51,8 +53,10 @@ fn killed_at_any_request_and_started_again_it_repeats_nothing() {
     user.sh(&format!("berm env create base; seq {TASKS} >tasks"));
     let batch = "berm batch base tasks --out results -j 2 --command 'echo $TASK | tee -a log'";
     let mut kills = 0;
+    // Each attempt is interrupted one request later than the last, until an attempt finishes.
     for allowed in 3.. {
-        let (mut process, mut count) = (user.start(batch), 0);
+        let mut process = user.start(batch);
+        let mut count = 0;
         let pid = process.pid.clone();
         tap.on_steps(move |_| {
             count += 1;
@@ -80,8 +84,8 @@ fn no_more_run_at_once_than_were_asked_for_and_a_folder_has_one_batch() {
     let user = User::new(&berm);
     user.sh("berm env create base; seq 5 >tasks");
     let batch = "berm batch base tasks --out results -j 3 --command 'until [ -e go ]; do sleep 0.1; done'";
-    let (mut process, running) =
-        (user.start(batch), || berm.get("/v1/jobs?kind=run&status=running").data(200));
+    let mut process = user.start(batch);
+    let running = || berm.get("/v1/jobs?kind=run&status=running").data(200);
     wait_until("three Runs", || running().as_array().unwrap().len() == 3);
     user.fails(batch, 125, "already using");
     assert_eq!(process.end(Signal::INT).code(), Some(130));

@@ -4,6 +4,7 @@ use berm_harness::Setup;
 
 use super::User;
 
+/// Defines the shell function `repository NAME`. The new repository tracks `t.log` but ignores `*.log`.
 const REPOSITORY: &str = r#"
     export GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@localhost GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@localhost
     repository() {
@@ -15,13 +16,14 @@ const REPOSITORY: &str = r#"
 fn a_copied_file_that_has_changed_is_newer_than_what_was_built_before() {
     let berm = Setup::containers().start();
     let user = User::new(&berm);
+    // Like make: rebuilds `out` only when `in` is newer.
     let build = "[ in -nt out ] && cp in out; cat out";
     let rounds = format!(
         "berm env create a >/dev/null; for v in 1 2 3; do echo $v >in; berm env push a in; berm run a '{build}'; done"
     );
     assert_eq!(user.sh(&rounds), "1\n2\n3");
 
-    // Its own time does not count, and nothing is built again for a file that is the same.
+    // The local file's time does not count, and pushing an unchanged file causes no rebuild.
     user.sh("touch -d 2001-01-01 in new; berm env push a in; berm env push a new");
     assert_eq!(user.sh("berm run a '[ in -nt out ] || echo same; [ new -nt out ] && echo new'"), "same\nnew");
 
@@ -34,6 +36,7 @@ fn a_copied_file_that_has_changed_is_newer_than_what_was_built_before() {
 fn a_repository_arrives_working_wherever_its_parts_are_kept() {
     let berm = Setup::containers().start();
     let user = User::new(&berm);
+    // Makes a submodule, worktrees, a clone with borrowed objects and a clone with a separate Git folder.
     user.sh(&format!(
         "{REPOSITORY}; repository library; repository main
         git -C main -c protocol.file.allow=always submodule -q add ../library; git -C main commit -qm Library
@@ -62,11 +65,8 @@ fn a_repository_arrives_working_wherever_its_parts_are_kept() {
         );
 
         user.sh(&format!("berm run {id} 'echo new | tee {tracked} u.log'"));
-        assert_eq!(
-            user.sh(&format!("berm env diff {id} --json | jq -r '.files[].path' | xargs")),
-            tracked,
-            "{folder}"
-        );
+        let changed = user.sh(&format!("berm env diff {id} --json | jq -r '.files[].path' | xargs"));
+        assert_eq!(changed, tracked, "{folder}");
         user.sh(&format!("berm run {id} git commit -qam Change"));
     }
 }

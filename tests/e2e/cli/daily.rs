@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::User;
 
+/// Makes `project`, with an ignored folder, an empty folder, an executable, a link and an odd name.
 const PROJECT: &str = r#"mkdir -p project/{src,target,empty}; cd project; echo target >.gitignore; echo built >target/out
     echo one >src/a; printf '#!/bin/sh\necho ran "$@"\n' >run; chmod +x run; ln -s src/a link; echo x >'é "odd" name'"#;
 
@@ -97,6 +98,7 @@ fn a_git_project_arrives_whole_and_copying_costs_neither_side_a_commit() {
     );
     user.fails("berm app create app --from p --all", 0, "names: .env.example\n");
 
+    // Each side makes a commit. Copying in both directions must keep both commits.
     user.sh(&format!(
         "berm run box '{commit} theirs'; cd p; {commit} ours; berm env pull box .; berm env push box ."
     ));
@@ -118,23 +120,17 @@ fn an_app_is_changed_committed_restored_previewed_and_deployed() {
         user.sh(&format!("berm app restore my-shop {first}; berm app run my-shop cat public/index.html")),
         "First"
     );
-    assert_eq!(
-        user.sh(
-            "echo value | berm app secret my-shop KEY; berm app secrets my-shop --json | jq -r '.[].name'"
-        ),
-        "KEY"
-    );
+    let secret_names = user
+        .sh("echo value | berm app secret my-shop KEY; berm app secrets my-shop --json | jq -r '.[].name'");
+    assert_eq!(secret_names, "KEY");
     assert_ne!(user.sh("berm app logs my-shop"), "");
     user.fails("berm app run my-shop 'exit 3'", 3, "");
     user.sh("berm app secret my-shop KEY --delete; berm app unpublish my-shop; berm app delete my-shop");
 
     user.sh(PROJECT);
-    assert_eq!(
-        user.sh(
-            "berm app create own --from project >/dev/null; berm app run own 'git status --short; ./run'"
-        ),
-        "ran"
-    );
+    let output = user
+        .sh("berm app create own --from project >/dev/null; berm app run own 'git status --short; ./run'");
+    assert_eq!(output, "ran");
 }
 
 #[test]
@@ -151,8 +147,11 @@ fn a_repository_is_cloned_and_a_failed_clone_leaves_the_name_free() {
 fn bad_input_names_its_cause_and_no_name_steers_the_terminal() {
     let berm = Setup::containers().start();
     let user = User::new(&berm);
-    let [one, _] = [(); 2].map(|()| berm.environment_with(json!({ "name": "twin" })));
-    user.fails("berm run twin true", 125, &one.id);
+    // Two Environments share a name, so the name is ambiguous.
+    let create_twin = || berm.environment_with(json!({ "name": "twin" }));
+    let twin = create_twin();
+    create_twin();
+    user.fails("berm run twin true", 125, &twin.id);
     user.fails("berm env create twin", 1, "already goes by");
     user.fails("berm env create x --cpus 99", 1, "cpus");
     user.fails("berm env create x --from absent", 1, "absent is not a folder");
@@ -161,10 +160,15 @@ fn bad_input_names_its_cause_and_no_name_steers_the_terminal() {
     user.fails("BERM_URL= BERM_DATA_DIR=. berm env list", 1, "start `berm dev`");
     user.sh("BERM_URL=$BERM_URL/ BERM_TOKEN=$BERM_TOKEN$'\\r\\n' berm env list");
 
-    one.sh("touch $'\\e]0;title\\a'");
+    // A file's name and a command each hold a terminal escape sequence.
+    twin.sh("touch $'\\e]0;title\\a'");
     let printed =
-        user.sh(&format!("berm env files {0}; berm run {0} true $'\\e[2J'; berm env runs {0}", one.id));
-    assert!(printed.contains("title") && printed.contains("[2J") && !printed.contains('\x1b'), "{printed}");
+        user.sh(&format!("berm env files {0}; berm run {0} true $'\\e[2J'; berm env runs {0}", twin.id));
+    assert!(printed.contains("title"), "{printed}");
+    assert!(printed.contains("[2J"), "{printed}");
+    assert!(!printed.contains('\x1b'), "{printed}");
+
+    // Asks bash's completion function to complete `berm env ro`.
     let completed = "source <(berm completions bash); COMP_WORDS=(berm env ro) COMP_CWORD=2; _berm berm ro env; echo $COMPREPLY";
     assert_eq!(user.sh(completed), "rollback");
 }
@@ -175,10 +179,16 @@ fn a_shell_has_the_terminals_size_and_keys_and_leaves_it_as_it_was() {
     let user = User::new(&berm);
     user.sh("berm env create box");
     user.fails("echo 'echo piped >file; exit 4' | berm shell box", 4, "");
+    // `script` gives `berm shell` a terminal and records the screen. The block before the pipe types a
+    // command, Ctrl-C and `exit 9`. `stty -g` prints the terminal's settings before and after.
     let printed = user.sh(r#"await() { for _ in {1..1800}; do grep -qs "$1" screen && return; sleep 0.1; done; false; }
         { await '# '; echo 'stty size; cat file; (echo be""gun; exec sleep 600)'; await begun; printf '\3'; echo 'exit 9'; await status; } |
           script -qfc 'stty rows 31 cols 97; stty -g; berm shell box; code=$?; stty -g; echo status $code' screen"#);
     let lines: Vec<_> = printed.lines().map(str::trim).collect();
-    assert!(["31 97", "piped", "status 9"].iter().all(|part| printed.contains(part)), "{printed}");
-    assert_eq!(lines[0], lines[lines.len() - 2]);
+    for part in ["31 97", "piped", "status 9"] {
+        assert!(printed.contains(part), "{printed}");
+    }
+    let settings_before = lines[0];
+    let settings_after = lines[lines.len() - 2];
+    assert_eq!(settings_before, settings_after);
 }

@@ -7,7 +7,8 @@ use super::User;
 
 /// A user whose requests pass through the tap.
 pub fn tapped(berm: &Cluster) -> (Tap, User) {
-    let tap = Tap::before(berm.url.trim_start_matches("http://").parse().unwrap());
+    let api_address = berm.url.trim_start_matches("http://");
+    let tap = Tap::before(api_address.parse().unwrap());
     let user = User::new(&Client::new(&format!("http://{}", tap.address), &berm.token));
     (tap, user)
 }
@@ -19,7 +20,8 @@ fn await_start(process: &Process) {
 #[test]
 fn output_is_live_and_ctrl_c_cancels_the_run_but_only_leaves_one_that_is_watched() {
     let berm = Setup::containers().start();
-    let (user, environment) = (User::new(&berm), berm.environment());
+    let user = User::new(&berm);
+    let environment = berm.environment();
     let status = || environment.get("/runs").data(200)[0]["status"].clone();
     let mut run = user.start("berm run test 'echo kept >file; echo begun; sleep 600'");
     await_start(&run);
@@ -27,7 +29,8 @@ fn output_is_live_and_ctrl_c_cancels_the_run_but_only_leaves_one_that_is_watched
     await_start(&watcher);
     watcher.end(Signal::INT);
     assert_eq!(status(), "running");
-    assert_eq!((run.end(Signal::INT).code(), status()), (Some(130), "cancelled".into()));
+    assert_eq!(run.end(Signal::INT).code(), Some(130));
+    assert_eq!(status(), "cancelled");
     assert_eq!(environment.sh("pgrep sleep || cat file"), "kept");
 
     let app = berm.app();
@@ -40,14 +43,14 @@ fn output_is_live_and_ctrl_c_cancels_the_run_but_only_leaves_one_that_is_watched
 fn a_lost_answer_is_asked_for_again_and_nothing_is_done_twice() {
     let berm = Setup::containers().start();
     let (tap, user) = tapped(&berm);
+    // Requests other than GET take turns: the answer is lost, the request is refused, the request passes.
     let mut count = 0;
     tap.on_steps(move |line| {
-        count += usize::from(!line.starts_with("GET"));
         if line.starts_with("GET") {
-            Fate::Pass
-        } else {
-            [Fate::Pass, Fate::LoseAnswer, Fate::Refuse(502)][count % 3]
+            return Fate::Pass;
         }
+        count += 1;
+        [Fate::Pass, Fate::LoseAnswer, Fate::Refuse(502)][count % 3]
     });
     let script = "mkdir from; echo 0 >from/log; berm env create base --from from; berm run base 'echo 1 >>log'; berm env fork base child";
     user.sh(script);
@@ -73,10 +76,12 @@ fn a_lost_answer_is_asked_for_again_and_nothing_is_done_twice() {
 #[test]
 fn output_goes_on_from_where_it_was_when_the_api_comes_back() {
     let mut berm = Setup::containers().start();
-    let (user, environment) = (User::new(&berm), berm.environment());
+    let user = User::new(&berm);
+    let environment = berm.environment();
     let run = user.start("berm run test 'echo begun; until [ -e go ]; do sleep 0.1; done; echo ended'");
     await_start(&run);
     berm.end("api", Signal::KILL);
+    // The new API listens on the old API's address.
     berm.set("LISTEN", berm.url.replace("http://", ""));
     berm.start_api("api");
     environment.request("PUT", "/files/go?immediate=true").body("text/plain", "").send().expect(200);

@@ -25,8 +25,13 @@ impl User {
         for (name, _) in berm().get_envs() {
             bash.env_remove(name);
         }
-        let [own, tools] = [binary().with_file_name(""), binary().with_file_name("../tools/python/bin")];
-        bash.env("PATH", format!("{}:{}:{}", own.display(), tools.display(), std::env::var("PATH").unwrap()));
+        let binary_folder = binary().with_file_name("");
+        let python_tools = binary().with_file_name("../tools/python/bin");
+        let inherited_path = std::env::var("PATH").unwrap();
+        bash.env(
+            "PATH",
+            format!("{}:{}:{}", binary_folder.display(), python_tools.display(), inherited_path),
+        );
         bash.env("BERM_URL", &self.client.url).env("BERM_TOKEN", &self.client.token);
         bash.args(["-o", "pipefail"]).current_dir(&self.home);
         bash
@@ -44,7 +49,7 @@ impl User {
         output_of(&mut self.command(script))
     }
 
-    /// Requires this exit code, and this among what it prints on standard error.
+    /// Requires the script to exit with `code`, and to print `cause` on standard error.
     #[track_caller]
     pub fn fails(&self, script: &str, code: i32, cause: &str) {
         let output = self.command(script).output().unwrap();
@@ -56,10 +61,10 @@ impl User {
         );
     }
 
+    /// Starts a command in the background. No signal is ignored, so SIGINT acts as Ctrl-C does.
     fn start(&self, command: &str) -> Process {
-        Process::start(
-            self.command(&format!("exec env --default-signal {command}")),
-            &self.home.path().join(format!(".log-{}", rand::random::<u32>())),
-        )
+        let bash = self.command(&format!("exec env --default-signal {command}"));
+        let log = self.home.path().join(format!(".log-{}", rand::random::<u32>()));
+        Process::start(bash, &log)
     }
 }

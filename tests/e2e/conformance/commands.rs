@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::setup;
 
+/// A place to run scripts: an App or an Environment.
 enum Shell {
     App(App),
     Environment(Environment),
@@ -30,8 +31,8 @@ impl Shell {
                 app.post("/commands", json!({ "command": script, "timeout_seconds": seconds })).queue()
             }
             Self::Environment(environment) => {
-                text(&environment.submit(json!({ "command": script, "timeoutSeconds": seconds }))["jobId"])
-                    .into()
+                let run = environment.submit(json!({ "command": script, "timeoutSeconds": seconds }));
+                text(&run["jobId"]).into()
             }
         }
     }
@@ -57,13 +58,15 @@ impl Shell {
 
 fn each_shell(test: impl Fn(&Shell)) {
     let berm = setup().start();
-    Shell::both(&berm).iter().for_each(test);
+    for shell in &Shell::both(&berm) {
+        test(shell);
+    }
 }
 
 #[test]
 fn a_command_ends_with_its_shell_and_its_background_children_live_on() {
     each_shell(|shell| {
-        // The child cannot end before the next command, so an answer shows that nothing waited for it.
+        // The child cannot end before the next command, so an answer shows that nothing waited for the child.
         let script = "(until [ -e go ]; do sleep 0.2; done; echo late; touch alive) & echo ok";
         assert_eq!(shell.sh(script), "ok\n");
         assert_eq!(shell.sh("ls; touch go; until [ -e alive ]; do sleep 0.1; done; ls"), "alive\ngo\n");
@@ -76,22 +79,25 @@ fn a_timeout_keeps_the_output_so_far() {
         shell.sh("true");
         let job = shell.start("echo a; sleep 30; echo b", 2 * slowness().min(5));
         let result = shell.outcome(&job);
-        assert_eq!(
-            (&result["status"], &result["output"], &result["code"]),
-            (&json!("timed_out"), &json!("a\n"), &json!(null))
-        );
+        assert_eq!(result["status"], "timed_out");
+        assert_eq!(result["output"], "a\n");
+        assert_eq!(result["code"], json!(null));
         assert_eq!(shell.client().job(&job)["status"], "succeeded");
     });
 }
 
+/// Starts two children that are hard to end: the first has its own session, the second ignores SIGTERM.
+/// Prints `both` once both run.
 const STUBBORN: &str = "setsid sleep 901 & (trap '' TERM; exec sleep 902) & \
     until [ \"$(pgrep -cx sleep)\" = 2 ]; do :; done; echo both; wait";
 
 #[test]
 fn a_timeout_leaves_no_descendant() {
     each_shell(|shell| {
-        let result = shell.outcome(&shell.start(STUBBORN, 5 * slowness()));
-        assert_eq!((text(&result["status"]), text(&result["output"])), ("timed_out", "both\n"));
+        let job = shell.start(STUBBORN, 5 * slowness());
+        let result = shell.outcome(&job);
+        assert_eq!(text(&result["status"]), "timed_out");
+        assert_eq!(text(&result["output"]), "both\n");
         assert_eq!(shell.sh("pgrep -cx sleep || true"), "0\n");
     });
 }
@@ -99,7 +105,7 @@ fn a_timeout_leaves_no_descendant() {
 #[test]
 fn a_cancel_leaves_no_descendant() {
     each_shell(|shell| {
-        // Nothing outside a guest can see how far its command has come, so give it ever longer.
+        // Nothing outside a guest can see how far its command has come, so each try waits twice as long.
         let mut head_starts = (0..6).map(|power| std::time::Duration::from_millis(500 << power));
         wait_until("a cancel to find both children", || {
             let job = shell.start(STUBBORN, 120);
@@ -107,7 +113,8 @@ fn a_cancel_leaves_no_descendant() {
             std::thread::sleep(head_starts.next().unwrap() * slowness());
             shell.client().post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().expect(200);
             let result = shell.outcome(&job);
-            assert_eq!((&result["status"], &result["code"]), (&json!("cancelled"), &json!(null)));
+            assert_eq!(result["status"], "cancelled");
+            assert_eq!(result["code"], json!(null));
             result["output"] == "both\n"
         });
         assert_eq!(shell.sh("pgrep -cx sleep || true"), "0\n");
@@ -141,21 +148,18 @@ fn endless_output_is_cut_in_bounded_memory() {
     for shell in Shell::both(&berm) {
         shell.sh("true");
         let before = peaks();
-        // 247 MiB.
+        // Prints 247 MiB.
         let result = shell.run("seq 1 30000000; exit 3");
-        assert_eq!(
-            (&result["code"], &result["truncated"]),
-            (&json!(3), &json!(true)),
-            "{}",
-            result["status"]
-        );
+        assert_eq!(result["code"], 3, "{}", result["status"]);
+        assert_eq!(result["truncated"], true, "{}", result["status"]);
         assert_eq!(text(&result["output"]).len(), 64 << 10);
-        assert!(
-            peaks().iter().zip(before).all(|(after, before)| *after < before + 48),
-            "{before:?} {:?}",
-            peaks()
-        );
-        let agent_kib: u32 = shell.sh("awk '/VmHWM/ { print $2 }' /proc/1/status").trim().parse().unwrap();
+        let after = peaks();
+        for (after_mib, before_mib) in after.into_iter().zip(before) {
+            assert!(after_mib < before_mib + 48, "{before:?} {after:?}");
+        }
+        // The guest's agent is process 1.
+        let agent_peak = shell.sh("awk '/VmHWM/ { print $2 }' /proc/1/status");
+        let agent_kib: u32 = agent_peak.trim().parse().unwrap();
         assert!(agent_kib < 32 << 10, "{agent_kib}");
     }
 }
@@ -166,14 +170,17 @@ fn running_out_of_memory_fails_only_that_command() {
         let fill = || {
             shell.run("dd if=/dev/zero of=/dev/null bs=1G count=1 & dd if=/dev/zero of=/dev/null bs=1G count=1 & tail /dev/zero")
         };
-        // On emulated KVM a page's first use is so slow that it takes several commands to reach them all.
-        let ended = (2..2 * slowness()).map(|_| fill()).find(|result| result["status"] != "timed_out");
-        let result = ended.unwrap_or_else(fill);
-        assert_eq!(
-            (&result["code"], &result["error"]["code"]),
-            (&json!(137), &json!("out_of_memory")),
-            "{result}"
-        );
+        // On emulated KVM a page's first use is so slow that several commands may time out before
+        // memory is full.
+        let mut result = fill();
+        for _ in 2..2 * slowness() {
+            if result["status"] != "timed_out" {
+                break;
+            }
+            result = fill();
+        }
+        assert_eq!(result["code"], 137, "{result}");
+        assert_eq!(result["error"]["code"], "out_of_memory", "{result}");
         assert_eq!(shell.sh("echo next"), "next\n");
     });
 }

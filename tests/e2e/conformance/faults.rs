@@ -20,13 +20,14 @@ fn a_command_is_not_repeated_after_its_worker_is_killed() {
 
     let retry = request().send();
     assert_eq!(retry.header("job-id"), job);
-    assert_eq!(
-        (&retry.expect(200)["status"], &retry.body["exit_code"]),
-        (&json!("interrupted"), &json!(null))
-    );
-    assert_eq!((&berm.job(&job)["status"], &berm.job(&job)["attempts"]), (&json!("interrupted"), &json!(1)));
+    let command = retry.expect(200);
+    assert_eq!(command["status"], "interrupted");
+    assert_eq!(command["exit_code"], json!(null));
+    assert_eq!(berm.job(&job)["status"], "interrupted");
+    assert_eq!(berm.job(&job)["attempts"], 1);
     assert_eq!(app.sh("cat n; pgrep -x sleep; true"), "x");
-    assert!(guests.len() == 1 && !guests[0].is_alive());
+    assert_eq!(guests.len(), 1);
+    assert!(!guests[0].is_alive());
 }
 
 #[test]
@@ -42,10 +43,8 @@ fn a_guest_that_dies_is_restarted_and_says_so() {
     assert_eq!(environment.settled(&doomed)["status"], "interrupted");
     assert_eq!(environment.settled(&behind)["error"]["code"], "state_lost");
     let after = environment.read();
-    assert_eq!(
-        (&after["runtime"]["coldRestarts"], &after["platform"]["workspaceRevision"]),
-        (&json!(1), &json!(2))
-    );
+    assert_eq!(after["runtime"]["coldRestarts"], 1);
+    assert_eq!(after["platform"]["workspaceRevision"], 2);
     assert!(environment.events().contains(&"state_lost:guest_lost".into()));
     assert_eq!(environment.sh("cat *"), "saved");
 }
@@ -79,15 +78,12 @@ fn all_output_is_kept_when_the_guest_dies() {
     berm.guests(1)[0].signal(Signal::KILL);
 
     let ended = berm.ended(&format!("/v1/runs/{}", text(&run["id"])));
-    assert_eq!(
-        [&ended["status"], &ended["truncated"], &ended["outputIncomplete"]],
-        [&json!("interrupted"), &json!(true), &json!(false)]
-    );
-    assert!(
-        streamed.len() == 108_904
-            && output() == streamed
-            && text(&ended["output"]).as_bytes() == &streamed[..64 << 10]
-    );
+    assert_eq!(ended["status"], "interrupted");
+    assert_eq!(ended["truncated"], true);
+    assert_eq!(ended["outputIncomplete"], false);
+    assert_eq!(streamed.len(), 108_904);
+    assert!(output() == streamed);
+    assert!(text(&ended["output"]).as_bytes() == &streamed[..64 << 10]);
 }
 
 #[test]
@@ -98,15 +94,15 @@ fn a_patch_holds_only_its_own_runs_changes_after_the_worker_has_crashed() {
     let doomed = environment.submit(
         json!({ "command": "echo 4 | tee -a edited later new; rm other; sync; echo synced; sleep 600" }),
     );
-    wait_until("the writes", || {
-        berm.get(&format!("/v1/runs/{}/output", text(&doomed["id"]))).bytes.ends_with(b"synced\n")
-    });
+    let output_path = format!("/v1/runs/{}/output", text(&doomed["id"]));
+    wait_until("the writes", || berm.get(&output_path).bytes.ends_with(b"synced\n"));
     berm.kill_worker(1);
     berm.start_worker(1);
     environment.settled(&doomed);
 
     let next = environment.run("echo 5 >>later");
-    let patch = String::from_utf8(berm.get(&format!("/v1/runs/{}/diff", text(&next["id"]))).bytes).unwrap();
+    let reply = berm.get(&format!("/v1/runs/{}/diff", text(&next["id"])));
+    let patch = String::from_utf8(reply.bytes).unwrap();
     assert_eq!(next["diff"]["files"], json!([{ "path": "later", "change": "modified" }]));
     assert!(patch.ends_with("@@ -2,3 +2,4 @@\n 2\n 3\n 4\n+5\n"), "{patch}");
 }

@@ -7,12 +7,15 @@ use super::setup;
 #[test]
 fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
     let berm = setup().start();
-    let (app, environment) = (berm.app(), berm.environment());
+    let app = berm.app();
+    let environment = berm.environment();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (port, folder) = (listener.local_addr().unwrap().port(), berm.folder().display());
+    let port = listener.local_addr().unwrap().port();
+    let folder = berm.folder().display();
     app.sh("touch /app/mine /tmp/mine /dev/shm/mine; sleep 777 &");
 
-    // As root of the guest.
+    // Runs as the guest's root. Each line but `hostname` prints only if something leaks: files,
+    // processes, the host's port, variables or network devices.
     let look = format!(
         "ls -d {folder} /app/mine /tmp/mine /dev/shm/mine /dev/loop* /dev/kvm 2>/dev/null
          ps -eo comm | grep -Ex 'sleep|postgres|berm'
@@ -21,7 +24,8 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
          awk -F: 'NR > 2 {{ print $1 }}' /proc/net/dev | grep -Ev 'lo|tunl0|sit0'
          hostname"
     );
-    assert_eq!(environment.sh(&look), environment.id.replace('_', "-").to_lowercase());
+    let hostname = environment.id.replace('_', "-").to_lowercase();
+    assert_eq!(environment.sh(&look), hostname);
     assert_eq!(app.sh("pgrep -cx sleep"), "1");
 }
 

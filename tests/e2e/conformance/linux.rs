@@ -35,13 +35,11 @@ fn what_exists_keeps_its_owner_and_what_is_new_takes_its_folders() {
         &folder,
         "umask 027; mkdir -p in/theirs/more; cd in; echo new | tee imported theirs/more/imported; chmod 755 theirs; tar -cf ../in.tar *",
     );
-    environment
-        .request("PUT", "/archive")
-        .body("application/x-tar", std::fs::read(folder.path().join("in.tar")).unwrap())
-        .send()
-        .expect(200);
+    let archive = std::fs::read(folder.path().join("in.tar")).unwrap();
+    environment.request("PUT", "/archive").body("application/x-tar", archive).send().expect(200);
+    let listing = environment.sh("find * -printf '%p %u:%g %m\\n' | sort");
     assert_eq!(
-        Vec::from_iter(environment.sh("find * -printf '%p %u:%g %m\\n' | sort").lines()),
+        listing.lines().collect::<Vec<_>>(),
         [
             "imported editor:staff 640",
             "own root:root 644",
@@ -63,11 +61,13 @@ fn programs_find_their_name_their_cpus_and_their_streams() {
     let name = environment.id.replace('_', "-").to_lowercase();
     let look = "grep -c myhostname /etc/nsswitch.conf; hostname -f; hostname -i; nproc; su editor -c 'echo x >/dev/stderr'";
     assert_eq!(environment.sh(look), format!("0\n{name}\n127.0.0.1\n1\nx"));
-    assert_eq!(environment.settled(&environment.submit(json!({ "prompt": "read" })))["output"], "read");
+    let run = environment.submit(json!({ "prompt": "read" }));
+    assert_eq!(environment.settled(&run)["output"], "read");
 
     let command = "su editor -c 'echo ready >/dev/stderr'; head -1 | od -An -tx1";
     let mut terminal = environment.terminal(&format!("command={}", encode(command))).unwrap();
     terminal.await_output("ready\r\n");
+    // Backspace must erase both bytes of `é`, which leaves `a` (61) and the newline (0a).
     terminal.type_in("aé\x7f\r");
     terminal.finish();
     assert!(terminal.output.ends_with(b"\n 61 0a\r\n"), "{:?}", String::from_utf8_lossy(&terminal.output));

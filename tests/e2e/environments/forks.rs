@@ -6,25 +6,37 @@ use serde_json::json;
 #[test]
 fn a_checkpoint_stores_what_changed_and_a_fork_stores_nothing() {
     let berm = Setup::containers().start();
-    let stored =
-        || berm.database.sql("SELECT coalesce(sum(bytes), 0) FROM objects")[0].parse::<u64>().unwrap();
+    let stored_bytes = || {
+        let rows = berm.database.sql("SELECT coalesce(sum(bytes), 0) FROM objects");
+        rows[0].parse::<u64>().unwrap()
+    };
     let added_by = |step: &dyn Fn()| {
-        let before = stored();
+        let before = stored_bytes();
         step();
-        stored() - before
+        stored_bytes() - before
     };
     let environment = berm.environment();
-    assert!(added_by(&|| drop(environment.sh("head -c 64M /dev/urandom >large"))) > 64 << 20);
-    let small =
-        added_by(&|| drop(environment.sh("dd if=/dev/urandom of=large bs=1M count=1 seek=9 conv=notrunc")));
+    let added_by_script = |script: &str| {
+        added_by(&|| {
+            environment.sh(script);
+        })
+    };
+    let new_file = added_by_script("head -c 64M /dev/urandom >large");
+    assert!(new_file > 64 << 20);
+    let small = added_by_script("dd if=/dev/urandom of=large bs=1M count=1 seek=9 conv=notrunc");
     assert!((1 << 20..2 << 20).contains(&small), "{small}");
-    assert!(
-        added_by(&|| drop(environment.sh("head -c 32M /dev/urandom >passing; sync; rm passing"))) < 1 << 20
-    );
+    let deleted_file = added_by_script("head -c 32M /dev/urandom >passing; sync; rm passing");
+    assert!(deleted_file < 1 << 20);
 
     environment.sh("true");
-    assert_eq!(added_by(&|| drop(environment.post("/checkpoints", json!({})).send().data(201))), 0);
-    assert_eq!(added_by(&|| drop(environment.fork())), 0);
+    let added_by_checkpoint = added_by(&|| {
+        environment.post("/checkpoints", json!({})).send().data(201);
+    });
+    assert_eq!(added_by_checkpoint, 0);
+    let added_by_fork = added_by(&|| {
+        environment.fork();
+    });
+    assert_eq!(added_by_fork, 0);
 }
 
 #[test]
@@ -36,7 +48,8 @@ fn a_fork_of_a_checkpoint_has_the_files_of_that_time() {
     source.stop();
     let events = source.events();
 
-    let (old, new) = (source.fork_with(json!({ "name": "old", "snapshotId": snapshot })), source.fork());
+    let old = source.fork_with(json!({ "name": "old", "snapshotId": snapshot }));
+    let new = source.fork();
     assert_eq!(source.events(), events, "a fork woke its source");
     let origin =
         json!({ "environmentId": source.id, "mode": "checkpoint", "snapshotId": snapshot, "revision": 2 });
@@ -47,7 +60,8 @@ fn a_fork_of_a_checkpoint_has_the_files_of_that_time() {
         .error(404, "not_found");
 
     source.request("DELETE", "").send().data(200);
-    assert_eq!([old.sh("cat file"), new.sh("cat file")], ["old", "new"]);
+    assert_eq!(old.sh("cat file"), "old");
+    assert_eq!(new.sh("cat file"), "new");
 }
 
 #[test]
@@ -84,14 +98,10 @@ fn a_fork_has_its_sources_files_and_setup_and_none_of_its_history_or_credentials
         "networkPolicy": { "mode": "block-all", "domainExceptions": ["a.example"] },
         "harness": { "command": "tee $BERM_SESSION_DIR/history" },
     }));
-    source.settled(&source.submit(json!({ "prompt": "private" })));
-    source
-        .post(
-            "/egress-credentials",
-            json!({ "name": "c", "domains": ["a.example"], "headers": { "A": "b" } }),
-        )
-        .send()
-        .expect(201);
+    let prompt_run = source.submit(json!({ "prompt": "private" }));
+    source.settled(&prompt_run);
+    let credential = json!({ "name": "c", "domains": ["a.example"], "headers": { "A": "b" } });
+    source.post("/egress-credentials", credential).send().expect(201);
     let server = source
         .post("/mcp-servers", json!({ "name": "m", "command": "tool", "credentials": { "KEY": "hush" } }))
         .send()
@@ -100,45 +110,44 @@ fn a_fork_has_its_sources_files_and_setup_and_none_of_its_history_or_credentials
     source.request("PUT", "/files/agents.md").json(&json!({ "content": "Be brief." })).send().expect(200);
 
     let child = source.fork_with(json!({ "name": "child", "labels": { "b": "2" } }));
-    let (ours, theirs) = (child.read(), source.read());
-    super::resource::require_shape(&ours);
-    ["projectId", "image", "isolation", "resources", "networkPolicy", "harness"]
-        .iter()
-        .for_each(|field| assert_eq!(ours[field], theirs[field]));
-    assert_eq!((text(&ours["status"]), &ours["labels"]), ("ready", &json!({ "b": "2" })));
+    let child_object = child.read();
+    let source_object = source.read();
+    super::resource::require_shape(&child_object);
+    for field in ["projectId", "image", "isolation", "resources", "networkPolicy", "harness"] {
+        assert_eq!(child_object[field], source_object[field]);
+    }
+    assert_eq!(text(&child_object["status"]), "ready");
+    assert_eq!(child_object["labels"], json!({ "b": "2" }));
     assert_eq!(
-        ours["platform"]["forkedFrom"],
+        child_object["platform"]["forkedFrom"],
         json!({ "environmentId": source.id, "mode": "current", "revision": 2 })
     );
-    assert!(
-        !column(&source.get("/checkpoints").data(200), "id")
-            .contains(&text(&ours["platform"]["initialCheckpointSnapshotId"]).into())
-    );
-    ["/runs", "/sessions", "/egress-credentials"]
-        .iter()
-        .for_each(|path| assert_eq!(child.get(path).data(200), json!([]), "{path}"));
-    assert!(
-        child
-            .get("/usage")
-            .data(200)
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|hour| hour["runningSeconds"] == 0.0 && hour["storedBytes"] == 0)
-    );
-    let copy = child.get("/mcp-servers").data(200)[0].take();
-    assert!(copy["id"] != server["id"] && copy["command"] == "tool" && copy["secretNames"] == json!([]));
+
+    // The child has no history and no credentials.
+    let source_checkpoints = column(&source.get("/checkpoints").data(200), "id");
+    let child_checkpoint = text(&child_object["platform"]["initialCheckpointSnapshotId"]).to_owned();
+    assert!(!source_checkpoints.contains(&child_checkpoint));
+    for path in ["/runs", "/sessions", "/egress-credentials"] {
+        assert_eq!(child.get(path).data(200), json!([]), "{path}");
+    }
+    let usage = child.get("/usage").data(200);
+    for hour in usage.as_array().unwrap() {
+        assert_eq!(hour["runningSeconds"], 0.0);
+        assert_eq!(hour["storedBytes"], 0);
+    }
+    let copied_server = child.get("/mcp-servers").data(200)[0].take();
+    assert_ne!(copied_server["id"], server["id"]);
+    assert_eq!(copied_server["command"], "tool");
+    assert_eq!(copied_server["secretNames"], json!([]));
     assert_eq!(
         child.sh("cat agents.md; find /run/berm/state -name history; grep hush $BERM_MCP_CONFIG; true"),
         "Be brief."
     );
-    assert_eq!(
-        column(&berm.get(&format!("/v1/environments?forkedFrom={}", source.id)).data(200), "name"),
-        ["child"]
-    );
+    let forks = berm.get(&format!("/v1/environments?forkedFrom={}", source.id)).data(200);
+    assert_eq!(column(&forks, "name"), ["child"]);
 
-    let initial = source
-        .fork_with(json!({ "name": "x", "snapshotId": theirs["platform"]["initialCheckpointSnapshotId"] }));
+    let initial_snapshot = &source_object["platform"]["initialCheckpointSnapshotId"];
+    let initial = source.fork_with(json!({ "name": "x", "snapshotId": initial_snapshot }));
     assert_eq!(initial.sh("ls"), "");
 }
 
@@ -147,7 +156,8 @@ fn a_fork_is_refused_with_each_documented_status_and_a_retry_gets_the_same_child
     let mut berm = Setup::containers().start();
     let source = berm.environment();
     source.sh("true");
-    let (path, body) = (format!("{}/forks", source.path), json!({ "name": "x" }));
+    let path = format!("{}/forks", source.path);
+    let body = json!({ "name": "x" });
     for bad in [
         json!({}),
         json!({ "name": " " }),
@@ -199,22 +209,23 @@ fn a_volume_that_scattered_writes_have_split_is_compacted_and_loses_nothing() {
     let berm = Setup::containers().start();
     let environment = berm.environment();
     environment.sh("head -c 64M /dev/urandom >/data");
+    // A script that writes nine bytes at each of 2,000 random offsets, and prints the file's checksum.
     let scatter = |seed| {
         let places = format!("import os, random; random.seed({seed}); f = os.open('/data', os.O_WRONLY)");
         format!(
             "python3 -c \"{places}; [os.pwrite(f, os.urandom(9), random.randrange(1 << 26)) for _ in range(2000)]\"; sha256sum /data"
         )
     };
-    // The second writes while the first one's checkpoint is compacted.
-    let sums = [1, 2].map(|seed| environment.run(&scatter(seed)));
+    // The second Run writes while the first Run's checkpoint is compacted.
+    let runs = [environment.run(&scatter(1)), environment.run(&scatter(2))];
     let extents = || {
-        bash("/", &format!("filefrag -v {} | wc -l", berm.volumes(1, "live")[0].display()))
-            .parse::<u32>()
-            .unwrap()
+        let volumes = berm.volumes(1, "live");
+        let count_extents = format!("filefrag -v {} | wc -l", volumes[0].display());
+        bash("/", &count_extents).parse::<u32>().unwrap()
     };
     wait_until("the compaction", || extents() < 800);
     environment.stop();
-    for run in sums {
+    for run in runs {
         let child =
             environment.fork_with(json!({ "name": "x", "snapshotId": run["checkpoint"]["snapshotId"] }));
         assert_eq!(child.run("sha256sum /data")["output"], run["output"]);

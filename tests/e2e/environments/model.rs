@@ -10,9 +10,11 @@ use serde_json::json;
 
 type Files = BTreeMap<String, String>;
 
+/// A real Environment, with the state that the model expects of the Environment.
 struct Modelled {
     real: Environment,
     files: Files,
+    /// Each checkpoint's snapshot id and files.
     checkpoints: Vec<(String, Files)>,
     revision: i64,
 }
@@ -24,23 +26,19 @@ impl Modelled {
 
     fn check(&self, story: &[String]) {
         let names = column(&self.real.get("/files?limit=100").data(200), "path");
-        let read = |name: String| {
-            (text(&self.real.get(&format!("/files/{name}")).data(200)["content"]).to_owned(), name)
-        };
-        assert_eq!(
-            names.into_iter().map(read).map(|(content, name)| (name, content)).collect::<Files>(),
-            self.files,
-            "{story:#?}"
-        );
+        let mut real_files = Files::new();
+        for name in names {
+            let file = self.real.get(&format!("/files/{name}")).data(200);
+            real_files.insert(name, text(&file["content"]).to_owned());
+        }
+        assert_eq!(real_files, self.files, "{story:#?}");
         assert_eq!(self.real.read()["platform"]["workspaceRevision"], self.revision, "{story:#?}");
     }
 
-    /// Returns the child, after a fork.
+    /// Applies the operation that `choice` selects to the Environment and the model. A fork returns the child.
     fn step(&mut self, random: &mut StdRng, choice: u32) -> Option<Self> {
-        let (name, content) = (
-            format!("d{}/f{}", random.random_range(0..2), random.random_range(0..4)),
-            random.random::<u32>().to_string(),
-        );
+        let name = format!("d{}/f{}", random.random_range(0..2), random.random_range(0..4));
+        let content = random.random::<u32>().to_string();
         let earlier = self.checkpoints.iter().choose(random).cloned();
         match (choice, earlier) {
             (0..3, _) => {
@@ -53,11 +51,9 @@ impl Modelled {
             }
             (3, _) => {
                 let existed = self.files.remove(&name).is_some();
-                self.real.request("DELETE", &format!("/files/{name}")).send().expect(if existed {
-                    200
-                } else {
-                    404
-                });
+                let status = if existed { 200 } else { 404 };
+                self.real.request("DELETE", &format!("/files/{name}")).send().expect(status);
+                // A failed delete makes no revision, so cancel the increment below.
                 self.revision -= i64::from(!existed);
             }
             (4..7, _) => {
@@ -75,10 +71,8 @@ impl Modelled {
                 self.files = files;
             }
             (9, Some((snapshot, files))) => {
-                return Some(Self::new(
-                    self.real.fork_with(json!({ "name": "x", "snapshotId": snapshot })),
-                    files,
-                ));
+                let child = self.real.fork_with(json!({ "name": "x", "snapshotId": snapshot }));
+                return Some(Self::new(child, files));
             }
             (10, _) => return Some(Self::new(self.real.fork(), self.files.clone())),
             (11, _) => {
@@ -100,21 +94,28 @@ impl Modelled {
 fn every_environment_holds_exactly_the_files_of_its_model() {
     let berm = Setup::containers().workers(2).start();
     in_parallel(2, |seed| {
-        let (mut random, mut story) = (StdRng::seed_from_u64(seed as u64), Vec::new());
+        let mut random = StdRng::seed_from_u64(seed as u64);
+        let mut story = Vec::new();
         let mut all = vec![Modelled::new(berm.environment(), Files::new())];
         all[0].check(&story);
         for _ in 0..100 {
-            let (index, choice) = (random.random_range(0..all.len()), random.random_range(0..15));
+            let index = random.random_range(0..all.len());
+            let choice = random.random_range(0..15);
             story.push(format!("step {choice} on {index}"));
             match choice {
                 13 => all[index].check(&story),
-                14 if all.len() > 2 => drop(all.remove(index).real.request("DELETE", "").send().expect(200)),
+                14 if all.len() > 2 => {
+                    let removed = all.remove(index);
+                    removed.real.request("DELETE", "").send().expect(200);
+                }
                 _ => {
                     let child = all[index].step(&mut random, choice);
                     all.extend(child);
                 }
             }
         }
-        all.iter().for_each(|environment| environment.check(&story));
+        for environment in &all {
+            environment.check(&story);
+        }
     });
 }

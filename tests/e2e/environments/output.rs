@@ -6,31 +6,42 @@ use berm_harness::{Client, Setup, text, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-/// Each event's name, id and data.
-fn follow(
-    client: &Client,
-    run: &Value,
-    after: &str,
-) -> impl Iterator<Item = (String, String, Value)> + use<> {
+/// A server-sent event of a Run.
+#[derive(Debug, PartialEq)]
+struct Event {
+    name: String,
+    id: String,
+    data: Value,
+}
+
+/// Streams a Run's events, starting after the event whose id is `after`.
+fn follow(client: &Client, run: &Value, after: &str) -> impl Iterator<Item = Event> + use<> {
     let request = client
         .request("GET", &format!("/v1/runs/{}/events", text(&run["id"])))
         .header("Last-Event-ID", after);
-    let mut lines =
-        BufReader::new(request.stream()).lines().map_while(Result::ok).filter(|line| line.contains(": "));
+    let reader = BufReader::new(request.stream());
+    let mut lines = reader.lines().map_while(Result::ok).filter(|line| line.contains(": "));
     std::iter::from_fn(move || {
         let mut field = |name| Some(lines.next()?.strip_prefix(name).unwrap().to_owned());
-        let (id, name) = (field("id: ")?, field("event: ")?);
-        Some((name, id, field("data: ")?.parse().unwrap()))
+        let id = field("id: ")?;
+        let name = field("event: ")?;
+        let data: Value = field("data: ")?.parse().unwrap();
+        Some(Event { name, id, data })
     })
 }
 
 #[test]
 fn output_is_live_and_resumes_through_another_api() {
     let mut berm = Setup::containers().start();
-    let (doomed, environment) = (berm.start_api("doomed"), berm.environment());
-    let run = environment.submit(json!({ "command": r"printf 'one\r\n\xe2\x82'; until [ -e go ]; do sleep 0.05; done; printf '\xac\xff'; exit 4" }));
+    let doomed = berm.start_api("doomed");
+    let environment = berm.environment();
+    // The command pauses in the middle of the three bytes of `€`, until the file `go` exists.
+    let command =
+        r"printf 'one\r\n\xe2\x82'; until [ -e go ]; do sleep 0.05; done; printf '\xac\xff'; exit 4";
+    let run = environment.submit(json!({ "command": command }));
     let mut events = follow(&doomed, &run, "");
-    assert_eq!(events.next().unwrap(), ("output".into(), "5".into(), json!({ "text": "one\r\n" })));
+    let first = Event { name: "output".into(), id: "5".into(), data: json!({ "text": "one\r\n" }) };
+    assert_eq!(events.next().unwrap(), first);
     let output = format!("/v1/runs/{}/output", text(&run["id"]));
     assert_eq!(berm.get(&output).bytes, b"one\r\n\xe2\x82");
     berm.end("doomed", Signal::KILL);
@@ -39,13 +50,9 @@ fn output_is_live_and_resumes_through_another_api() {
     let resumed = follow(&berm, &run, "5");
     environment.request("PUT", "/files/go?immediate=true").send().expect(200);
     let rest: Vec<_> = resumed.collect();
-    assert_eq!(
-        rest,
-        [
-            ("output".into(), "9".into(), json!({ "text": "€\u{fffd}" })),
-            ("end".into(), "9".into(), environment.settled(&run))
-        ]
-    );
+    let last_output = Event { name: "output".into(), id: "9".into(), data: json!({ "text": "€\u{fffd}" }) };
+    let end = Event { name: "end".into(), id: "9".into(), data: environment.settled(&run) };
+    assert_eq!(rest, [last_output, end]);
     assert_eq!(follow(&berm, &run, "5").collect::<Vec<_>>(), rest);
     assert_eq!(berm.get(&output).bytes, b"one\r\n\xe2\x82\xac\xff");
 }
@@ -56,11 +63,14 @@ fn the_first_64_mebibytes_are_kept_exactly_and_need_no_worker() {
     let run = berm.environment().run("seq 10000000");
     berm.stop_worker(1);
     let expected: String = (1..=10_000_000).map(|number| format!("{number}\n")).collect();
-    assert!(
-        berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes == expected.as_bytes()[..64 << 20]
-    );
-    let tail: Vec<_> = follow(&berm, &run, &((64 << 20) - 10).to_string()).collect();
-    assert_eq!((text(&tail[0].2["text"]), &*tail[1].0), (&expected[(64 << 20) - 10..64 << 20], "end"));
+    let limit: usize = 64 << 20;
+    let stored = berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes;
+    assert!(stored == expected.as_bytes()[..limit]);
+
+    let tail_start = limit - 10;
+    let tail: Vec<_> = follow(&berm, &run, &tail_start.to_string()).collect();
+    assert_eq!(text(&tail[0].data["text"]), &expected[tail_start..limit]);
+    assert_eq!(tail[1].name, "end");
 }
 
 #[test]
@@ -71,7 +81,7 @@ fn a_stream_ends_with_its_run_when_the_worker_dies() {
     events.next().unwrap();
     berm.kill_worker(1);
     berm.start_worker(1);
-    assert_eq!(events.last().unwrap().2["status"], "interrupted");
+    assert_eq!(events.last().unwrap().data["status"], "interrupted");
 }
 
 #[test]
@@ -96,10 +106,9 @@ fn output_outlives_its_worker_and_the_run_says_that_its_end_may_be_missing() {
     berm.start_worker(1);
 
     let ended = environment.settled(&run);
-    assert_eq!(
-        [&ended["status"], &ended["truncated"], &ended["outputIncomplete"]],
-        [&json!("interrupted"), &json!(true), &json!(true)]
-    );
+    assert_eq!(ended["status"], "interrupted");
+    assert_eq!(ended["truncated"], true);
+    assert_eq!(ended["outputIncomplete"], true);
     for offset in
         [0, 1, numbers.len(), 2 * numbers.len() + 7, expected.len() - 3, expected.len(), expected.len() + 1]
     {
@@ -116,8 +125,7 @@ fn a_command_keeps_what_it_had_printed_when_its_guest_dies() {
     wait_until("the command to print", || app.get("/files/printed").status == 200);
     berm.guests(1)[0].signal(Signal::KILL);
     let command = berm.job_ended(&job)["result"].take();
-    assert_eq!(
-        [&command["status"], &command["output"], &command["truncated"]],
-        [&json!("interrupted"), &json!("important\n"), &json!(false)]
-    );
+    assert_eq!(command["status"], "interrupted");
+    assert_eq!(command["output"], "important\n");
+    assert_eq!(command["truncated"], false);
 }

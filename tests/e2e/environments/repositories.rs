@@ -3,7 +3,7 @@
 use berm_harness::{Client, Environment, Internet, Setup, text, wait_until};
 use serde_json::{Value, json};
 
-/// Also returns why it failed, if it did.
+/// Creates an Environment from a repository. Also returns the clone's error, which is null on success.
 fn clone_into(berm: &Client, host: &str, path: &str, reference: Option<&str>) -> (Environment, Value) {
     let repository = json!({ "url": format!("https://{host}/{path}"), "ref": reference });
     let environment = berm.environment_with(json!({ "name": "x", "repository": repository }));
@@ -28,7 +28,8 @@ fn a_repository_is_cloned_at_its_default_branch_a_branch_or_a_tag() {
         assert_eq!(error, json!(null));
         assert_eq!(environment.fork().sh(describe), expected);
     }
-    assert_eq!(clone_into(&berm, "git.test", "empty.git", None).0.sh("ls -A; git remote"), ".git\norigin");
+    let (empty, _) = clone_into(&berm, "git.test", "empty.git", None);
+    assert_eq!(empty.sh("ls -A; git remote"), ".git\norigin");
 
     for (path, reference, cause) in [
         ("absent.git", None, "404"),
@@ -54,7 +55,8 @@ fn a_private_address_an_unknown_certificate_and_other_schemes_are_refused() {
     let berm =
         internet.behind(Setup::containers()).set("EGRESS_ALLOW_PRIVATE", "10.0.0.0/8, 127.0.0.3").start();
     for host in ["git.test", &internet.address.to_string(), &format!("[::ffff:{}]", internet.address)] {
-        assert!(text(&clone_into(&berm, host, "project.git", None).1).contains("not public"), "{host}");
+        let (_, error) = clone_into(&berm, host, "project.git", None);
+        assert!(text(&error).contains("not public"), "{host}");
     }
     assert_eq!(std::fs::read_to_string(internet.file("access.log")).unwrap(), "");
     for url in
@@ -66,5 +68,6 @@ fn a_private_address_an_unknown_certificate_and_other_schemes_are_refused() {
     }
 
     let distrusting = internet.behind(Setup::containers()).expecting(&["certificate"]).start();
-    assert!(text(&clone_into(&distrusting, "forged.test", "project.git", None).1).contains("certificate"));
+    let (_, error) = clone_into(&distrusting, "forged.test", "project.git", None);
+    assert!(text(&error).contains("certificate"));
 }

@@ -9,43 +9,59 @@ fn keys(object: &Value) -> Vec<&str> {
     object.as_object().unwrap().keys().map(String::as_str).collect()
 }
 
-/// The fields that clients of the documented object rely on. Three objects take no others.
+/// Whether `object` is null, or has only keys from the space-separated list `allowed`.
+fn has_only(object: &Value, allowed: &str) -> bool {
+    object.is_null() || keys(object).iter().all(|key| allowed.split(' ').any(|name| name == *key))
+}
+
+/// Whether `value` is a word of the space-separated list `choices`.
+fn is_one_of(value: &Value, choices: &str) -> bool {
+    choices.split(' ').any(|choice| value == choice)
+}
+
+fn is_text_or_absent(object: &Value, field: &str) -> bool {
+    object.get(field).is_none_or(Value::is_string)
+}
+
+/// Requires the fields that clients of the documented object rely on. `platform`, `forkedFrom`,
+/// `repository` and `networkPolicy` may have no other fields.
 #[track_caller]
 pub fn require_shape(environment: &Value) {
-    let (platform, policy) = (&environment["platform"], &environment["networkPolicy"]);
-    let only = |object: &Value, allowed: &str| {
-        object.is_null() || keys(object).iter().all(|key| allowed.split(' ').any(|it| it == *key))
-    };
-    let one_of = |value: &Value, values: &str| values.split(' ').any(|it| value == it);
-    let text_or_absent = |object: &Value, field| object.get(field).is_none_or(Value::is_string);
-    let (origin, repository) = (&platform["forkedFrom"], &platform["repository"]);
-    let checks = [
-        environment["id"].is_string()
-            && environment["name"].is_string()
-            && one_of(&environment["status"], "ready updating error"),
-        only(
-            platform,
-            "initialCheckpointStatus initialCheckpointSnapshotId initialCheckpointError workspaceRevision forkedFrom repository",
-        ),
-        one_of(&platform["initialCheckpointStatus"], "pending ready failed")
-            && platform["workspaceRevision"].is_i64(),
-        text_or_absent(platform, "initialCheckpointSnapshotId")
-            && text_or_absent(platform, "initialCheckpointError"),
-        only(origin, "environmentId mode snapshotId revision") && text_or_absent(origin, "snapshotId"),
-        platform.get("forkedFrom").is_none()
-            || (origin["environmentId"].is_string()
-                && one_of(&origin["mode"], "current checkpoint")
-                && origin["revision"].is_i64()),
-        only(repository, "url ref initialized") && text_or_absent(repository, "ref"),
-        platform.get("repository").is_none()
-            || (repository["url"].is_string() && repository["initialized"].is_boolean()),
-        environment["labels"].as_object().unwrap().values().all(Value::is_string)
-            && environment["labelsRevision"].is_u64(),
-        keys(policy) == ["mode", "domainExceptions"]
-            && one_of(&policy["mode"], "allow-all block-all")
-            && policy["domainExceptions"].is_array(),
-    ];
-    assert_eq!(checks, [true; 10], "{environment}");
+    assert!(environment["id"].is_string(), "{environment}");
+    assert!(environment["name"].is_string(), "{environment}");
+    assert!(is_one_of(&environment["status"], "ready updating error"), "{environment}");
+
+    let platform = &environment["platform"];
+    let platform_fields = "initialCheckpointStatus initialCheckpointSnapshotId initialCheckpointError workspaceRevision forkedFrom repository";
+    assert!(has_only(platform, platform_fields), "{environment}");
+    assert!(is_one_of(&platform["initialCheckpointStatus"], "pending ready failed"), "{environment}");
+    assert!(platform["workspaceRevision"].is_i64(), "{environment}");
+    assert!(is_text_or_absent(platform, "initialCheckpointSnapshotId"), "{environment}");
+    assert!(is_text_or_absent(platform, "initialCheckpointError"), "{environment}");
+
+    if let Some(origin) = platform.get("forkedFrom") {
+        assert!(has_only(origin, "environmentId mode snapshotId revision"), "{environment}");
+        assert!(is_text_or_absent(origin, "snapshotId"), "{environment}");
+        assert!(origin["environmentId"].is_string(), "{environment}");
+        assert!(is_one_of(&origin["mode"], "current checkpoint"), "{environment}");
+        assert!(origin["revision"].is_i64(), "{environment}");
+    }
+
+    if let Some(repository) = platform.get("repository") {
+        assert!(has_only(repository, "url ref initialized"), "{environment}");
+        assert!(is_text_or_absent(repository, "ref"), "{environment}");
+        assert!(repository["url"].is_string(), "{environment}");
+        assert!(repository["initialized"].is_boolean(), "{environment}");
+    }
+
+    let labels = environment["labels"].as_object().unwrap();
+    assert!(labels.values().all(Value::is_string), "{environment}");
+    assert!(environment["labelsRevision"].is_u64(), "{environment}");
+
+    let policy = &environment["networkPolicy"];
+    assert_eq!(keys(policy), ["mode", "domainExceptions"], "{environment}");
+    assert!(is_one_of(&policy["mode"], "allow-all block-all"), "{environment}");
+    assert!(policy["domainExceptions"].is_array(), "{environment}");
 }
 
 #[test]
@@ -56,10 +72,8 @@ fn a_new_environment_is_updating_until_its_initial_checkpoint_is_ready() {
     require_shape(&new);
     assert_eq!(new["platform"], json!({ "initialCheckpointStatus": "pending", "workspaceRevision": 0 }));
     assert_eq!(new["networkPolicy"], json!({ "mode": "allow-all", "domainExceptions": [] }));
-    assert_eq!(
-        (text(&new["status"]), &new["resources"]),
-        ("updating", &json!({ "cpus": 1, "memoryMiB": 2048, "diskMiB": 10_240 }))
-    );
+    assert_eq!(text(&new["status"]), "updating");
+    assert_eq!(new["resources"], json!({ "cpus": 1, "memoryMiB": 2048, "diskMiB": 10_240 }));
     environment.post("/forks", json!({ "name": "x" })).fresh_key().send().error(409, "environment_busy");
 
     berm.start_worker(1);
@@ -81,11 +95,9 @@ fn labels_have_limits_a_revision_of_their_own_and_a_filter() {
             .json(&json!({ "labels": labels, "labelsRevision": revision }))
             .send()
     };
-    let many = |count| {
-        (0..count)
-            .map(|number: i32| (format!("k{number}"), json!("")))
-            .collect::<serde_json::Map<_, _>>()
-            .into()
+    let many = |count: i32| {
+        let labels = (0..count).map(|number| (format!("k{number}"), json!("")));
+        Value::Object(labels.collect())
     };
     let bad = [
         many(33),
@@ -95,21 +107,22 @@ fn labels_have_limits_a_revision_of_their_own_and_a_filter() {
         json!({ "a": "é".repeat(257) }),
         json!({ "a": 1 }),
     ];
-    bad.into_iter().for_each(|labels| drop(put(labels, 0).error(400, "invalid_request")));
+    for labels in bad {
+        put(labels, 0).error(400, "invalid_request");
+    }
     put(json!({}), -1).error(400, "invalid_request");
     put(many(32), 0).expect(200);
     put(json!({}), 0).error(409, "revision_conflict");
     let labelled = put(json!({ "team/a.b_c-d": "X=1", "empty": "" }), 1).data(200);
-    assert_eq!(
-        (&labelled["labelsRevision"], &labelled["platform"]["workspaceRevision"]),
-        (&json!(2), &json!(0))
-    );
+    assert_eq!(labelled["labelsRevision"], 2);
+    assert_eq!(labelled["platform"]["workspaceRevision"], 0);
 
     berm.environment_with(json!({ "name": "other", "labels": { "empty": "" } }));
     let names = |query: &str| column(&berm.get(&format!("/v1/environments?{query}")).data(200), "name");
     assert_eq!(names("label=empty="), ["other", "test"]);
     assert_eq!(names("label=empty=&label=team/a.b_c-d=X=1"), ["test"]);
-    assert!(names("label=team/a.b_c-d=x=1").is_empty() && names("label=empty=&label=empty=a").is_empty());
+    assert!(names("label=team/a.b_c-d=x=1").is_empty());
+    assert!(names("label=empty=&label=empty=a").is_empty());
     berm.get("/v1/environments?label=empty").error(400, "invalid_request");
 }
 
@@ -118,8 +131,8 @@ fn a_policy_is_validated_and_normalized_and_never_waits_for_a_run() {
     let (berm, environment) = start();
     let run = environment.submit(json!({ "command": "sleep 100" }));
     let put = |policy: Value| environment.request("PUT", "/network-policy").json(&policy).send();
-    let with = |domains: Value| put(json!({ "mode": "block-all", "domainExceptions": domains }));
-    let stored = with(json!(["Example.COM", "example.com", "*.example.org"])).data(200);
+    let put_exceptions = |domains: Value| put(json!({ "mode": "block-all", "domainExceptions": domains }));
+    let stored = put_exceptions(json!(["Example.COM", "example.com", "*.example.org"])).data(200);
     assert_eq!(
         stored["networkPolicy"],
         json!({ "mode": "block-all", "domainExceptions": ["example.com", "*.example.org"] })
@@ -134,13 +147,12 @@ fn a_policy_is_validated_and_normalized_and_never_waits_for_a_run() {
         "*",
         &"a.".repeat(128),
     ] {
-        assert!(
-            with(json!(["ok.example", domain])).error(400, "invalid_request").contains("domainExceptions[1]")
-        );
+        let message = put_exceptions(json!(["ok.example", domain])).error(400, "invalid_request");
+        assert!(message.contains("domainExceptions[1]"));
     }
-    let numbered = |count| (0..count).map(|number: i32| format!("h{number}.example")).collect();
-    with(numbered(500)).expect(200);
-    with(numbered(501)).error(400, "invalid_request");
+    let numbered = |count: i32| -> Value { (0..count).map(|number| format!("h{number}.example")).collect() };
+    put_exceptions(numbered(500)).expect(200);
+    put_exceptions(numbered(501)).error(400, "invalid_request");
     put(json!({ "mode": "some", "domainExceptions": [] })).error(400, "invalid_request");
     put(json!({ "mode": "block-all", "domainExceptions": [], "ports": [] })).error(400, "invalid_request");
     berm.post(&format!("/v1/runs/{}/cancel", text(&run["id"])), json!({})).send().expect(200);
@@ -166,11 +178,10 @@ fn files_are_served_as_for_apps_with_no_reserved_names_and_up_to_the_quota() {
     );
     environment.get("/files/..%2Fetc").error(400, "invalid_path");
 
-    let (archive, other) = (environment.get("/archive").bytes, berm.environment());
-    assert_eq!(
-        other.request("PUT", "/archive").body("application/zstd", archive).send().data(200),
-        json!({ "files": 2 })
-    );
+    let archive = environment.get("/archive").bytes;
+    let other = berm.environment();
+    let imported = other.request("PUT", "/archive").body("application/zstd", archive).send().data(200);
+    assert_eq!(imported, json!({ "files": 2 }));
     assert_eq!(other.sh("stat -c '%U %s' .env dist/large"), "root 4\nroot 41943040");
     environment.request("DELETE", "/files/.env").send().data(200);
     assert_eq!(environment.read()["platform"]["workspaceRevision"], 3);

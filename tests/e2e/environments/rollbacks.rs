@@ -12,6 +12,7 @@ fn roll_back(environment: &Environment, snapshot: &Value) -> Request {
 #[test]
 fn every_kind_of_file_is_as_it_was_in_a_fork_and_after_a_rollback() {
     let (_berm, environment) = start();
+    // Hashes every entry's metadata, shows whether curl exists, and tries the virtual environment.
     let describe = "find . /etc/tool -printf '%p %y %m %U:%G %n %T@ %l\\n' | sort | sha1sum; ls /usr/bin/curl 2>&1; venv/bin/python -c 'import pip; print(1)'";
     let setup = "export PYTHONDONTWRITEBYTECODE=1; python3 -m venv venv; mkdir empty /etc/tool; echo a >f; ln f twin; ln -s nowhere link
         chown 12:34 f; chmod 2751 f; touch -d @1234567890.5 f; rm /usr/bin/curl";
@@ -26,20 +27,26 @@ fn every_kind_of_file_is_as_it_was_in_a_fork_and_after_a_rollback() {
 #[test]
 fn a_rollback_saves_the_present_ends_processes_and_keeps_later_checkpoints() {
     let (berm, environment) = start();
-    let [one, two] = ["1", "2"].map(|number| {
-        environment.run(&format!("echo {number} >f; sleep 900 &"))["checkpoint"]["snapshotId"].take()
-    });
+    let checkpoint_with = |number: &str| {
+        let run = environment.run(&format!("echo {number} >f; sleep 900 &"));
+        run["checkpoint"]["snapshotId"].clone()
+    };
+    let first = checkpoint_with("1");
+    let second = checkpoint_with("2");
     let child = environment.fork();
     environment.request("PUT", "/files/f").json(&json!({ "content": "present" })).send().expect(200);
 
-    let fenced =
-        |revision| environment.post("/rollbacks", json!({ "snapshotId": one, "expectedRevision": revision }));
+    let fenced = |revision| {
+        environment.post("/rollbacks", json!({ "snapshotId": first, "expectedRevision": revision }))
+    };
     fenced(2).send().error(409, "revision_conflict");
     assert_eq!(fenced(3).send().data(200)["platform"]["workspaceRevision"], 4);
     let present = environment.get("/checkpoints?limit=1").data(200)[0].take();
-    assert_eq!((text(&present["kind"]), &present["revision"]), ("rollback", &json!(3)));
-    assert_eq!((environment.sh("cat f; pgrep sleep; true"), child.sh("cat f")), ("1".into(), "2".into()));
-    for (snapshot, content) in [(&two, "2"), (&present["id"], "present")] {
+    assert_eq!(text(&present["kind"]), "rollback");
+    assert_eq!(present["revision"], 3);
+    assert_eq!(environment.sh("cat f; pgrep sleep; true"), "1");
+    assert_eq!(child.sh("cat f"), "2");
+    for (snapshot, content) in [(&second, "2"), (&present["id"], "present")] {
         roll_back(&environment, snapshot).send().expect(200);
         assert_eq!(environment.sh("cat f"), content);
     }
@@ -50,7 +57,7 @@ fn a_rollback_saves_the_present_ends_processes_and_keeps_later_checkpoints() {
     let late = fenced(revision).queue();
     environment.post("/forks", json!({ "name": "x" })).fresh_key().send().error(409, "environment_busy");
     assert_eq!(berm.job_ended(&late)["error"]["code"], "revision_conflict");
-    roll_back(&child, &one).send().error(404, "not_found");
+    roll_back(&child, &first).send().error(404, "not_found");
 }
 
 #[test]
@@ -80,7 +87,10 @@ fn the_initial_the_named_the_current_and_the_newest_hundred_are_kept() {
         environment.request("PUT", "/files/g").send().expect(200);
         environment.stop();
     }
-    let unnamed: Vec<_> = (0..101).map(|_| checkpoint(json!({}))).collect();
+    let mut unnamed = Vec::new();
+    for _ in 0..101 {
+        unnamed.push(checkpoint(json!({})));
+    }
     let kinds = berm.database.sql("SELECT kind || count(*) FROM checkpoints GROUP BY kind ORDER BY kind");
     assert_eq!(kinds, ["auto1", "initial1", "manual101"]);
     roll_back(&environment, &old).send().error(404, "not_found");
@@ -88,11 +98,10 @@ fn the_initial_the_named_the_current_and_the_newest_hundred_are_kept() {
     let delete = |id: &Value| environment.request("DELETE", &format!("/checkpoints/{}", text(id))).send();
     delete(&unnamed[0]).error(404, "not_found");
     delete(&unnamed[100]).error(409, "in_use");
-    delete(&environment.read()["platform"]["initialCheckpointSnapshotId"]).error(409, "in_use");
+    let initial = environment.read()["platform"]["initialCheckpointSnapshotId"].take();
+    delete(&initial).error(409, "in_use");
     let child = environment.fork_with(json!({ "name": "x", "snapshotId": named }));
     assert_eq!(delete(&named).data(200), json!({ "id": named, "deleted": true }));
-    assert_eq!(
-        (child.sh("cat *"), column(&child.get("/checkpoints").data(200), "kind")),
-        ("old".into(), vec!["run".into(), "initial".into()])
-    );
+    assert_eq!(child.sh("cat *"), "old");
+    assert_eq!(column(&child.get("/checkpoints").data(200), "kind"), ["run", "initial"]);
 }
