@@ -16,7 +16,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Few enough that no checkpoint expires.
 const OPERATIONS_PER_SANDBOX: usize = 40;
 
-/// Added to the token of a Run, it names the file that its background writes once the Run has ended.
+/// A Run's token with this suffix names the file that a background process writes after the Run has ended.
 pub const LATE: &str = "-late";
 
 /// A token is the name and the content of a file.
@@ -31,6 +31,7 @@ pub enum Deed {
     SaveThenSee(String),
     /// A restore or rollback to this commit or checkpoint.
     Return(String),
+    /// A fork from this checkpoint, or else from the current state.
     Fork(Option<String>),
     /// A creation or deletion.
     Other,
@@ -38,19 +39,33 @@ pub enum Deed {
 
 pub struct Entry {
     pub deed: Deed,
-    /// As the API showed it once it had ended.
+    /// The ended job, as the API showed it.
     pub job: Value,
 }
 
 impl Entry {
-    /// The id of the commit, checkpoint or child that it made.
+    /// The id of the commit, checkpoint or child that the job made.
     pub fn made(&self) -> Option<&str> {
         let result = &self.job["result"];
-        let id = [&result["checkpoint"]["snapshotId"], &result["data"]["id"], &result["id"]]
-            .into_iter()
-            .find_map(Value::as_str)?;
-        Some(id).filter(|id| self.job["kind"] == "fork" || id.starts_with("snap_") || id.starts_with("cmt_"))
+        let places = [&result["checkpoint"]["snapshotId"], &result["data"]["id"], &result["id"]];
+        let id = places.into_iter().find_map(Value::as_str)?;
+        let holds_files = self.job["kind"] == "fork" || id.starts_with("snap_") || id.starts_with("cmt_");
+        holds_files.then_some(id)
     }
+}
+
+/// How a job ended.
+struct Outcome {
+    succeeded: bool,
+    /// See [`Entry::made`].
+    made: Option<String>,
+}
+
+/// Whether a request waits for its job to end.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    AtRandom,
+    Never,
 }
 
 pub struct Shared {
@@ -60,7 +75,7 @@ pub struct Shared {
     dismissed: AtomicBool,
 }
 
-/// Sends the customers home when it is dropped.
+/// Dropping a `Dismissal` makes the customers stop working.
 pub struct Dismissal<'a>(&'a Shared);
 
 impl Drop for Dismissal<'_> {
@@ -91,7 +106,7 @@ impl Shared {
         self.history.into_inner().unwrap()
     }
 
-    /// Asks any API until one gives an answer that counts. Until then only 503 may come.
+    /// Sends the request to random APIs until a reply `counts`. Every earlier reply must be a 503.
     fn insist(
         &self,
         what: &str,
@@ -111,6 +126,7 @@ impl Shared {
     }
 }
 
+/// An App or Environment that a customer owns.
 struct Own {
     path: String,
     /// The commits or checkpoints that were acknowledged.
@@ -124,9 +140,13 @@ impl Own {
         Self { path: format!("{root}/{id}"), saved: Vec::new(), operations: 0 }
     }
 
-    /// The first for an App, and the second for an Environment.
+    fn is_app(&self) -> bool {
+        self.path.starts_with("/api")
+    }
+
+    /// Picks the value for this kind of sandbox.
     fn either<T>(&self, app: T, environment: T) -> T {
-        if self.path.starts_with("/api") { app } else { environment }
+        if self.is_app() { app } else { environment }
     }
 }
 
@@ -148,20 +168,22 @@ impl<'a> Customer<'a> {
         format!("t{}-{}", self.number, self.sent)
     }
 
-    /// Returns the job. A retry that was not needed must get the same.
-    fn submit(&mut self, method: &str, path: &str, body: &Value, may_wait: bool) -> String {
-        let (key, prefer) =
-            (self.token(), if may_wait && self.random.random() { "wait" } else { "respond-async" });
+    /// Returns the job's id. One request in ten is sent again, and must get the same job.
+    fn submit(&mut self, method: &str, path: &str, body: &Value, wait: Wait) -> String {
+        let key = self.token();
+        let waits = wait == Wait::AtRandom && self.random.random();
+        let prefer = if waits { "wait" } else { "respond-async" };
         let send = || {
             let request =
                 |api: &Client| api.request(method, path).key(&key).header("Prefer", prefer).json(body);
-            self.shared
-                .insist(path, request, |reply| reply.headers.contains_key("job-id"))
-                .header("job-id")
-                .to_owned()
+            let reply = self.shared.insist(path, request, |reply| reply.headers.contains_key("job-id"));
+            reply.header("job-id").to_owned()
         };
         let job = send();
-        assert!(self.random.random_ratio(9, 10) || send() == job, "{key} has two jobs");
+        let is_sent_again = !self.random.random_ratio(9, 10);
+        if is_sent_again {
+            assert!(send() == job, "{key} has two jobs");
+        }
         job
     }
 
@@ -170,19 +192,21 @@ impl<'a> Customer<'a> {
         wait_for(job, || poll().filter(|job| !job["finishedAt"].is_null()))
     }
 
-    /// Returns whether it succeeded, and what it made.
-    fn settle(&mut self, job: &str, deed: Deed) -> (bool, Option<String>) {
+    /// Waits for the job to end, and adds the job to the history.
+    fn settle(&mut self, job: &str, deed: Deed) -> Outcome {
         let entry = Entry { deed, job: self.await_end(job) };
-        let outcome = (entry.job["status"] == "succeeded", entry.made().map(String::from));
+        let outcome =
+            Outcome { succeeded: entry.job["status"] == "succeeded", made: entry.made().map(String::from) };
         self.shared.history.lock().unwrap().push(entry);
         outcome
     }
 
-    fn perform(&mut self, method: &str, path: &str, body: Value, deed: Deed) -> (bool, Option<String>) {
-        let job = self.submit(method, path, &body, true);
+    fn perform(&mut self, method: &str, path: &str, body: Value, deed: Deed) -> Outcome {
+        let job = self.submit(method, path, &body, Wait::AtRandom);
         self.settle(&job, deed)
     }
 
+    /// A script that sends the token to the witness, writes the token's file and prints all files.
     fn script(&mut self, token: &str) -> String {
         let pause = ["0", "0", "0", "0.1", "0.5"].choose(&mut self.random).unwrap();
         format!(
@@ -191,130 +215,149 @@ impl<'a> Customer<'a> {
         )
     }
 
-    /// Leaves a writer in a cgroup of its own, and takes a checkpoint before that writes. What a read then
-    /// finds must be in the next checkpoint, which the Environment goes back to.
+    /// Leaves a writer in its own cgroup, and takes a checkpoint before the writer writes. A file that a
+    /// read then finds must be in the next checkpoint, which the Environment goes back to.
     fn outlive_a_run(&mut self, own: &mut Own) {
-        let (token, base) = (self.token(), own.path.clone());
+        let token = self.token();
+        let base = own.path.clone();
+        // The subshell moves to a new cgroup, and a second later renames the finished file into place.
         let writer = format!(
             "cgroup=/run/berm/cgroup/$(basename $(grep ^0:: /proc/self/cgroup))/own; mkdir $cgroup
             (echo $BASHPID >$cgroup/cgroup.procs; sleep 1; echo {token}{LATE} >.new; sync .new; mv .new {token}{LATE}) &"
         );
         let command = format!("{writer}\n{}", self.script(&token));
-        let ran = self.perform(
-            "POST",
-            &format!("{base}/runs"),
-            json!({ "command": command }),
-            Deed::Execute(token.clone()),
-        );
-        own.saved.extend(ran.1);
+        let body = json!({ "command": command });
+        let run = self.perform("POST", &format!("{base}/runs"), body, Deed::Execute(token.clone()));
+        own.saved.extend(run.made);
         self.perform("POST", &format!("{base}/start"), json!({}), Deed::Other);
 
-        let job = self.submit("POST", &format!("{base}/checkpoints"), &json!({}), true);
+        let job = self.submit("POST", &format!("{base}/checkpoints"), &json!({}), Wait::AtRandom);
         self.await_end(&job);
-        let is_seen = (0..10).any(|_| {
-            std::thread::sleep(Duration::from_millis(200));
-            let api = self.shared.apis.read().unwrap()[0].clone();
-            let read = api.request("GET", &format!("{base}/files/{token}{LATE}")).timeout(TIMEOUT).try_send();
-            read.is_ok_and(|reply| reply.status == 200)
-        });
-        own.saved
-            .extend(self.settle(&job, if is_seen { Deed::SaveThenSee(token + LATE) } else { Deed::Save }).1);
-        if let (_, Some(next)) = self.perform("POST", &format!("{base}/checkpoints"), json!({}), Deed::Save) {
-            self.go_back(own, &next);
-            own.saved.push(next);
+        let is_seen = self.file_appears(&format!("{base}/files/{token}{LATE}"));
+        let deed = if is_seen { Deed::SaveThenSee(token + LATE) } else { Deed::Save };
+        let first_checkpoint = self.settle(&job, deed);
+        own.saved.extend(first_checkpoint.made);
+
+        let next_checkpoint = self.perform("POST", &format!("{base}/checkpoints"), json!({}), Deed::Save);
+        if let Some(id) = next_checkpoint.made {
+            self.go_back(own, &id);
+            own.saved.push(id);
         }
     }
 
-    /// A restore that failed may have changed the files, so it is made again.
+    /// Whether any of ten reads, 200 ms apart, finds the file.
+    fn file_appears(&self, path: &str) -> bool {
+        for _ in 0..10 {
+            std::thread::sleep(Duration::from_millis(200));
+            let api = self.shared.apis.read().unwrap()[0].clone();
+            let read = api.request("GET", path).timeout(TIMEOUT).try_send();
+            if read.is_ok_and(|reply| reply.status == 200) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// Restores or rolls back until a try succeeds, because a failed try may have changed the files.
     fn go_back(&mut self, own: &Own, id: &str) {
         berm_harness::wait_until("a return", || {
             let (rest, body) = own
                 .either(("restore", json!({ "commit_id": id })), ("rollbacks", json!({ "snapshotId": id })));
-            self.perform("POST", &format!("{}/{rest}", own.path), body, Deed::Return(id.into())).0
+            self.perform("POST", &format!("{}/{rest}", own.path), body, Deed::Return(id.into())).succeeded
         });
     }
 
-    /// Queues them all before it waits for any. Returns whether the last succeeded.
+    /// Queues `count` commands before waiting for any. Returns whether the last command succeeded.
     fn execute(&mut self, own: &mut Own, count: usize) -> bool {
-        let mut submit = |_| {
+        let path = format!("{}/{}", own.path, own.either("commands", "runs"));
+        let wait = if count == 1 { Wait::AtRandom } else { Wait::Never };
+        let mut queued = Vec::new();
+        for _ in 0..count {
             let token = self.token();
             let script = self.script(&token);
-            let path = format!("{}/{}", own.path, own.either("commands", "runs"));
-            (self.submit("POST", &path, &json!({ "command": script }), count == 1), token)
-        };
+            let job = self.submit("POST", &path, &json!({ "command": script }), wait);
+            queued.push((job, token));
+        }
         let mut succeeded = false;
-        for (job, token) in (0..count).map(&mut submit).collect::<Vec<_>>() {
-            let made;
-            (succeeded, made) = self.settle(&job, Deed::Execute(token));
-            own.saved.extend(made);
+        for (job, token) in queued {
+            let outcome = self.settle(&job, Deed::Execute(token));
+            succeeded = outcome.succeeded;
+            own.saved.extend(outcome.made);
         }
         succeeded
     }
 
+    /// Customers with even numbers make Apps, and the others make Environments.
     fn create(&mut self) -> Own {
         if self.number.is_multiple_of(2) {
             let key = self.token();
             let request = |api: &Client| {
                 api.post("/api/apps", json!({ "name": key, "template_id": "blank" })).key(&key)
             };
-            return Own::new(text(
-                &self.shared.insist("an App", request, |reply| reply.status == 200).body["id"],
-            ));
+            let reply = self.shared.insist("an App", request, |reply| reply.status == 200);
+            return Own::new(text(&reply.body["id"]));
         }
         wait_for("an Environment", || {
-            let job = self.submit("POST", "/v1/environments", &json!({ "name": "x" }), false);
-            let own = Own::new(text(&self.shared.get(&format!("/v1/jobs/{job}"))["data"]["environmentId"]));
-            let (is_ready, _) = self.settle(&job, Deed::Other);
+            let job = self.submit("POST", "/v1/environments", &json!({ "name": "x" }), Wait::Never);
+            let creation = self.shared.get(&format!("/v1/jobs/{job}"));
+            let own = Own::new(text(&creation["data"]["environmentId"]));
+            let is_ready = self.settle(&job, Deed::Other).succeeded;
             if !is_ready {
                 self.perform("DELETE", &own.path, json!({}), Deed::Other);
             }
-            Some(own).filter(|_| is_ready)
+            is_ready.then_some(own)
         })
     }
 
+    /// Does one random operation on the sandbox.
     fn step(&mut self, own: &mut Own) {
-        let (base, earlier) = (own.path.clone(), own.saved.choose(&mut self.random).cloned());
+        let base = own.path.clone();
+        let earlier = own.saved.choose(&mut self.random).cloned();
+        let may_fork = !own.is_app() && self.sandboxes.len() < 2;
         let at = |rest: &str| format!("{base}/{rest}");
         match (self.random.random_range(0..20), earlier) {
             (0..3, _) => {
                 let token = self.token();
-                self.perform(
-                    "PUT",
-                    &at(&format!("files/{token}")),
-                    json!({ "content": format!("{token}\n") }),
-                    Deed::Write(token),
-                );
+                let path = at(&format!("files/{token}"));
+                let body = json!({ "content": format!("{token}\n") });
+                self.perform("PUT", &path, body, Deed::Write(token));
             }
             (3..5, _) => {
                 let (rest, body) =
                     own.either(("commits", json!({ "message": "Save" })), ("checkpoints", json!({})));
-                own.saved.extend(self.perform("POST", &at(rest), body, Deed::Save).1);
+                let save = self.perform("POST", &at(rest), body, Deed::Save);
+                own.saved.extend(save.made);
             }
-            (5, _) => drop(self.perform("POST", &at("stop"), json!({}), Deed::Save)),
+            (5, _) => {
+                self.perform("POST", &at("stop"), json!({}), Deed::Save);
+            }
             (6..8, Some(id)) => self.go_back(own, &id),
-            (8, from) if own.either(false, self.sandboxes.len() < 2) => {
-                let from = from.filter(|_| self.random.random());
-                let (_, child) = self.perform(
-                    "POST",
-                    &at("forks"),
-                    json!({ "name": "x", "snapshotId": from }),
-                    Deed::Fork(from),
-                );
-                self.sandboxes.extend(child.as_deref().map(Own::new));
+            (8, earlier) if may_fork => {
+                let from = if earlier.is_some() && self.random.random() { earlier } else { None };
+                let body = json!({ "name": "x", "snapshotId": from });
+                let fork = self.perform("POST", &at("forks"), body, Deed::Fork(from));
+                if let Some(child) = fork.made {
+                    self.sandboxes.push(Own::new(&child));
+                }
             }
-            (9..11, _) => drop(self.execute(own, 3)),
-            (11..13, _) if own.either(false, true) => self.outlive_a_run(own),
-            _ => drop(self.execute(own, 1)),
+            (9..11, _) => {
+                self.execute(own, 3);
+            }
+            (11..13, _) if !own.is_app() => self.outlive_a_run(own),
+            _ => {
+                self.execute(own, 1);
+            }
         }
     }
 
-    /// Has its files printed, and requires that all it has saved is still listed.
+    /// Has the sandbox print its files, and requires that every acknowledged commit or checkpoint is listed.
     fn look_over(&mut self, own: &mut Own) {
         berm_harness::wait_until("a command", || self.execute(own, 1));
-        let list =
-            self.shared.get(&format!("{}/{}?limit=100", own.path, own.either("commits", "checkpoints")));
+        let path = format!("{}/{}?limit=100", own.path, own.either("commits", "checkpoints"));
+        let list = self.shared.get(&path);
         let listed = column(&list[own.either("results", "data")], "id");
-        assert_eq!(own.saved.iter().find(|id| !listed.contains(id)), None, "{} has lost this", own.path);
+        let lost = own.saved.iter().find(|id| !listed.contains(id));
+        assert_eq!(lost, None, "{} has lost this", own.path);
     }
 
     pub fn work(&mut self) {
@@ -336,7 +379,9 @@ impl<'a> Customer<'a> {
 
     pub fn inspect(&mut self) {
         let mut sandboxes = std::mem::take(&mut self.sandboxes);
-        sandboxes.iter_mut().for_each(|own| self.look_over(own));
+        for own in &mut sandboxes {
+            self.look_over(own);
+        }
         self.sandboxes = sandboxes;
     }
 

@@ -85,18 +85,36 @@ impl Fault {
     }
 }
 
+/// One occurrence of a fault.
 #[derive(Clone, Copy)]
 struct Blow {
     fault: Fault,
-    /// Which of its role's processes it hits.
+    /// Which process of the fault's role is hit, counting from 1.
     number: usize,
     lasts: Duration,
 }
 
+impl Blow {
+    /// Postgres and the store count as one target.
+    fn shares_target_with(&self, other: &Self) -> bool {
+        self.fault.role() == other.fault.role() && self.number == other.number
+    }
+}
+
+/// What a [`Nemesis`] has done.
+pub struct Aftermath {
+    /// How often each fault has struck.
+    pub struck: BTreeMap<String, usize>,
+    /// For each id that a worker has had, the name of its process.
+    pub worker_names: HashMap<String, String>,
+}
+
+/// Strikes the cluster with faults, and heals them.
 pub struct Nemesis<'a> {
     berm: &'a mut Cluster,
     bucket: &'a Bucket,
     shared: &'a Shared,
+    /// The blows that are not healed yet, and when each struck.
     ongoing: Vec<(Blow, Instant)>,
     struck: BTreeMap<String, usize>,
     /// For each id that a worker has had, the name of its process.
@@ -113,14 +131,19 @@ impl<'a> Nemesis<'a> {
             struck: BTreeMap::new(),
             worker_names: HashMap::new(),
         };
-        [Role::Api, Role::Scheduler].into_iter().for_each(|role| nemesis.start(role, 2));
-        (1..=Role::Worker.count()).for_each(|number| nemesis.start(Role::Worker, number));
+        nemesis.start(Role::Api, 2);
+        nemesis.start(Role::Scheduler, 2);
+        for number in 1..=Role::Worker.count() {
+            nemesis.start(Role::Worker, number);
+        }
         nemesis
     }
 
     /// Spreads the faults evenly over the operations.
     pub fn rage(&mut self, plan: &Plan, all_is_well: impl Fn() -> bool) {
-        let (mut random, mut deck) = (StdRng::seed_from_u64(plan.seed), Vec::new());
+        let mut random = StdRng::seed_from_u64(plan.seed);
+        // Faults are drawn from a shuffled deck, so the whole of `plan.kinds` strikes before any repeat.
+        let mut deck = Vec::new();
         for count in 1..=plan.faults {
             if deck.is_empty() {
                 deck.extend(plan.kinds);
@@ -128,38 +151,36 @@ impl<'a> Nemesis<'a> {
             }
             let fault: Fault = deck.remove(0);
             let number = random.random_range(1..=fault.role().map_or(1, Role::count));
-            // Some end within the lease, and most after it. With one kind, all do.
+            // Some faults end within the lease, and most outlast it. In a plan with one kind, all outlast it.
             let shortest = if plan.kinds.len() == 1 { 4000 } else { 200 };
-            let blow =
-                Blow { fault, number, lasts: Duration::from_millis(random.random_range(shortest..6000)) };
+            let lasts = Duration::from_millis(random.random_range(shortest..6000));
+            let blow = Blow { fault, number, lasts };
+            let due_after = plan.operations * count / (plan.faults + 1);
             let is_free = |ongoing: &[(Blow, Instant)]| {
-                ongoing.len() < 2
-                    && ongoing
-                        .iter()
-                        .all(|(other, _)| (other.fault.role(), other.number) != (fault.role(), number))
+                ongoing.len() < 2 && !ongoing.iter().any(|(other, _)| other.shares_target_with(&blow))
             };
-            self.wait(&all_is_well, |this| {
-                this.shared.operations() >= plan.operations * count / (plan.faults + 1)
-                    && is_free(&this.ongoing)
+            self.wait(&all_is_well, |nemesis| {
+                nemesis.shared.operations() >= due_after && is_free(&nemesis.ongoing)
             });
             if all_is_well() {
                 self.strike(blow);
             }
         }
-        self.wait(&all_is_well, |this| {
-            this.shared.operations() >= plan.operations && this.ongoing.is_empty()
+        self.wait(&all_is_well, |nemesis| {
+            nemesis.shared.operations() >= plan.operations && nemesis.ongoing.is_empty()
         });
     }
 
-    /// The customers' own deadlines bound this.
+    /// Heals blows as they fall due, until `is_ready`. The customers' own deadlines bound the wait.
     fn wait(&mut self, all_is_well: impl Fn() -> bool, is_ready: impl Fn(&Self) -> bool) {
         while !is_ready(self) && (all_is_well() || !self.ongoing.is_empty()) {
             std::thread::sleep(Duration::from_millis(20));
             // No process starts without Postgres and the store.
             let is_shaky = self.ongoing.iter().any(|(blow, _)| blow.fault.role().is_none());
             let is_due = |(blow, since): &(Blow, Instant)| {
-                since.elapsed() > blow.lasts
-                    && (!is_shaky || blow.fault.role().is_none() || matches!(blow.fault, Fault::Freeze(_)))
+                let heals_without_start =
+                    blow.fault.role().is_none() || matches!(blow.fault, Fault::Freeze(_));
+                since.elapsed() > blow.lasts && (!is_shaky || heals_without_start)
             };
             if let Some(index) = self.ongoing.iter().position(is_due) {
                 let (blow, _) = self.ongoing.remove(index);
@@ -169,10 +190,13 @@ impl<'a> Nemesis<'a> {
     }
 
     fn strike(&mut self, blow: Blow) {
+        // Makes a rule for the tap that gives each request one of these fates at random.
         let sometimes = |fates: &'static [Fate]| move |_: &str| fates[rand::random_range(0..fates.len())];
         const LATE: Fate = Fate::Delay(Duration::from_secs(3));
         match blow.fault {
-            Fault::Kill(role) => drop(self.berm.end(&role.name(blow.number), Signal::KILL)),
+            Fault::Kill(role) => {
+                self.berm.end(&role.name(blow.number), Signal::KILL);
+            }
             Fault::Freeze(role) => self.berm.process(&role.name(blow.number)).pid.signal(Signal::STOP),
             Fault::TerminateWorker => self.berm.worker(blow.number).pid.signal(Signal::TERM),
             Fault::WipeWorker { keep_id } => self.berm.wipe_worker(blow.number, keep_id),
@@ -222,10 +246,15 @@ impl<'a> Nemesis<'a> {
         }
     }
 
-    /// Returns how often each fault has struck before, and the workers' names.
-    pub fn wipe_all(mut self) -> (BTreeMap<String, usize>, HashMap<String, String>) {
-        (1..=Role::Worker.count()).for_each(|number| self.berm.wipe_worker(number, false));
-        (1..=Role::Worker.count()).for_each(|number| self.start(Role::Worker, number));
-        (self.struck, self.worker_names)
+    /// Replaces every worker with a new worker that has an empty folder.
+    pub fn wipe_all(mut self) -> Aftermath {
+        let keep_id = false;
+        for number in 1..=Role::Worker.count() {
+            self.berm.wipe_worker(number, keep_id);
+        }
+        for number in 1..=Role::Worker.count() {
+            self.start(Role::Worker, number);
+        }
+        Aftermath { struck: self.struck, worker_names: self.worker_names }
     }
 }

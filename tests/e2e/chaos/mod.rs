@@ -14,7 +14,7 @@ use rand::rngs::StdRng;
 use rustix::process::Signal;
 
 use self::clients::{Customer, Shared};
-use self::faults::{Fault, Nemesis, Role};
+use self::faults::{Aftermath, Fault, Nemesis, Role};
 use self::witness::Witness;
 
 const CUSTOMERS: u64 = 6;
@@ -24,13 +24,15 @@ struct Plan {
     faults: usize,
     seed: u64,
     kinds: &'static [Fault],
-    /// Run on the database first.
+    /// SQL that runs on the database before the clients start.
     sabotage: &'static str,
 }
 
 /// Returns what the checker has found.
 fn run(plan: &Plan) -> Vec<String> {
-    let (internet, bucket, began) = (Internet::start(), Bucket::start(), Instant::now());
+    let internet = Internet::start();
+    let bucket = Bucket::start();
+    let began = Instant::now();
     let complaints =
         [r#""level":"WARN""#, r#""duty":"garbage""#, r#""duty":"leftovers""#, "not saved", "not be saved"];
     let setup = Setup::containers()
@@ -45,29 +47,45 @@ fn run(plan: &Plan) -> Vec<String> {
         .set("HIBERNATE_SECONDS", 5)
         .set("GARBAGE_SECONDS", 2)
         .set("GRACE_SECONDS", 10);
-    let mut berm = bucket.behind(internet.behind(setup.workers(0))).start();
+    // `Nemesis::new` starts the workers.
+    let setup = internet.behind(setup.workers(0));
+    let mut berm = bucket.behind(setup).start();
     berm.database.sql(include_str!("journal.sql"));
     berm.database.sql(plan.sabotage);
     let witness = Witness::start(internet.address);
     let shared = Shared::new(&berm, witness.port);
     let mut nemesis = Nemesis::new(&mut berm, &bucket, &shared);
 
-    let mut customers: Vec<_> = (0..CUSTOMERS)
-        .map(|number| Customer::new(&shared, number, StdRng::seed_from_u64(plan.seed * 100 + number)))
-        .collect();
+    let mut customers = Vec::new();
+    for number in 0..CUSTOMERS {
+        let random = StdRng::seed_from_u64(plan.seed * 100 + number);
+        customers.push(Customer::new(&shared, number, random));
+    }
     std::thread::scope(|scope| {
-        let working: Vec<_> = customers.iter_mut().map(|customer| scope.spawn(|| customer.work())).collect();
+        let mut working = Vec::new();
+        for customer in customers.iter_mut() {
+            working.push(scope.spawn(move || customer.work()));
+        }
         let _dismissal = shared.dismissal();
-        nemesis.rage(plan, || working.iter().all(|thread| !thread.is_finished()));
+        // Before the dismissal, only a panic ends a customer's thread.
+        let all_is_well = || working.iter().all(|thread| !thread.is_finished());
+        nemesis.rage(plan, all_is_well);
     });
+
     // What was saved must not need any worker's disk.
-    let (struck, worker_names) = nemesis.wipe_all();
+    let Aftermath { struck, worker_names } = nemesis.wipe_all();
     std::thread::scope(|scope| {
-        customers.iter_mut().for_each(|customer| drop(scope.spawn(|| customer.inspect())))
+        for customer in customers.iter_mut() {
+            scope.spawn(move || customer.inspect());
+        }
     });
     output_of(&mut berm.berm(&["verify"]));
+
+    // Once the customers have deleted their sandboxes, no guest, volume or stored object may remain.
     std::thread::scope(|scope| {
-        customers.into_iter().for_each(|customer| drop(scope.spawn(|| customer.leave())))
+        for customer in customers {
+            scope.spawn(move || customer.leave());
+        }
     });
 
     wait_until("every job to end", || {
@@ -98,22 +116,24 @@ fn run(plan: &Plan) -> Vec<String> {
 fn the_guarantees_hold_while_processes_disks_postgres_and_the_store_fail() {
     let given = std::env::var("BERM_CHAOS").unwrap_or(format!("400 {} 1", Fault::ALL.len()));
     let numbers: Vec<usize> = given.split_whitespace().map(|number| number.parse().unwrap()).collect();
-    let findings = run(&Plan {
+    let plan = Plan {
         operations: numbers[0],
         faults: numbers[1],
         seed: numbers[2] as u64,
         kinds: &Fault::ALL,
         sabotage: "",
-    });
+    };
+    let findings = run(&plan);
     assert!(findings.is_empty(), "{findings:#?}");
 }
 
-/// The check compares a worker's epoch with the sandbox's. If that never changes, all workers pass.
+/// The epoch check compares a worker's epoch with the sandbox's. If the sandbox's epoch never changes,
+/// every worker passes, even a stale worker.
 #[test]
 fn the_checker_fails_when_the_epoch_check_has_no_effect() {
     let sabotage = "CREATE FUNCTION keep_epoch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.epoch = OLD.epoch; RETURN NEW; END';
         CREATE TRIGGER keep_epoch BEFORE UPDATE ON sandboxes FOR EACH ROW EXECUTE FUNCTION keep_epoch()";
-    let findings =
-        run(&Plan { operations: 60, faults: 3, seed: 1, kinds: &[Fault::Freeze(Role::Worker)], sabotage });
+    let plan = Plan { operations: 60, faults: 3, seed: 1, kinds: &[Fault::Freeze(Role::Worker)], sabotage };
+    let findings = run(&plan);
     assert!(findings.iter().any(|finding| finding.contains("a stale worker's write")), "{findings:#?}");
 }

@@ -12,16 +12,20 @@ pub struct Witness {
 
 impl Witness {
     pub fn start(address: Ipv4Addr) -> Self {
-        let (listener, heard) = (TcpListener::bind((address, 0)).unwrap(), Arc::<Mutex<Vec<_>>>::default());
-        let (port, shared) = (listener.local_addr().unwrap().port(), Arc::downgrade(&heard));
+        let listener = TcpListener::bind((address, 0)).unwrap();
+        let heard = Arc::<Mutex<Vec<String>>>::default();
+        let port = listener.local_addr().unwrap().port();
+        let weak_heard = Arc::downgrade(&heard);
         std::thread::spawn(move || {
-            for (mut caller, heard) in
-                listener.incoming().flatten().map_while(|caller| Some((caller, shared.upgrade()?)))
-            {
+            for mut caller in listener.incoming().flatten() {
+                // The server ends at the first call after the `Witness` is gone.
+                let Some(heard) = weak_heard.upgrade() else { break };
                 std::thread::spawn(move || {
                     let mut line = String::new();
                     BufReader::new(&caller).read_line(&mut line)?;
-                    heard.lock().unwrap().extend(line.strip_suffix('\n').map(String::from));
+                    if let Some(token) = line.strip_suffix('\n') {
+                        heard.lock().unwrap().push(token.to_owned());
+                    }
                     caller.write_all(b"\n")
                 });
             }
@@ -34,6 +38,7 @@ impl Witness {
         let Self { port, address, heard } = self;
         let tokens = heard.lock().unwrap().clone();
         drop(heard);
+        // A last call wakes the server's thread, which then ends.
         TcpStream::connect((address, port)).ok();
         tokens
     }

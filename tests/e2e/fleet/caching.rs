@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::clear_cache;
 
+/// Prints one checksum over all the files that `edit` makes.
 const SUM: &str = "cat f* | sha1sum";
 
 fn setup() -> Setup {
@@ -15,10 +16,10 @@ fn setup() -> Setup {
 }
 
 fn is_patch(file: &Path) -> bool {
-    file.extension().is_some_and(|it| it == "undo")
+    file.extension().is_some_and(|extension| extension == "undo")
 }
 
-/// From the store, since the worker started.
+/// How many checkpoints worker 1 has fetched from the store since the worker started.
 fn fetches(berm: &Cluster) -> u32 {
     let address = berm.worker(1).await_entry("serving metrics")["address"].take();
     let metrics = Client::new(&format!("http://{}", text(&address)), "").get("/metrics").bytes;
@@ -34,6 +35,7 @@ fn edit(environment: &Environment, round: usize) -> Value {
     ))
 }
 
+/// Forks at the Run's checkpoint, and requires the checksum that the Run printed.
 fn fork_at(environment: &Environment, run: &Value) -> Environment {
     let child = environment.fork_with(json!({ "name": "x", "snapshotId": run["checkpoint"]["snapshotId"] }));
     assert_eq!(child.run(SUM)["output"], run["output"]);
@@ -44,8 +46,12 @@ fn fork_at(environment: &Environment, run: &Value) -> Environment {
 fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_one() {
     let mut berm = setup().start();
     let environment = berm.environment();
-    let runs: Vec<_> = (0..12).map(|round| edit(&environment, round)).collect();
-    assert!(berm.volumes(1, "cached").iter().filter(|file| is_patch(file)).count() >= 10);
+    let mut runs = Vec::new();
+    for round in 0..12 {
+        runs.push(edit(&environment, round));
+    }
+    let patches = berm.volumes(1, "cached").iter().filter(|file| is_patch(file)).count();
+    assert!(patches >= 10);
 
     berm.stop_worker(1);
     berm.start_worker(1);
@@ -57,9 +63,12 @@ fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_o
     assert_eq!(environment.run(SUM)["output"], runs[2]["output"]);
     assert_eq!(fetches(&berm), 0);
 
-    // Without the whole ones, the patches are of no use.
-    let cached = berm.volumes(1, "cached");
-    cached.iter().filter(|file| !is_patch(file)).for_each(|file| drop(fs::remove_file(file)));
+    // Without the whole volumes, the patches are of no use.
+    for file in berm.volumes(1, "cached") {
+        if !is_patch(&file) {
+            fs::remove_file(file).ok();
+        }
+    }
     for round in [1, 6, 11] {
         fork_at(&environment, &runs[round]).stop();
     }
@@ -70,7 +79,9 @@ fn every_earlier_checkpoint_is_rebuilt_without_the_store_and_equals_the_stored_o
 fn a_patch_that_is_cut_short_gives_way_to_the_store() {
     let berm = setup().start();
     let environment = berm.environment();
-    let [_, earlier, _] = [0, 1, 2].map(|round| edit(&environment, round));
+    edit(&environment, 0);
+    let earlier = edit(&environment, 1);
+    edit(&environment, 2);
     environment.stop();
     for patch in berm.volumes(1, "cached").iter().filter(|file| is_patch(file)) {
         fs::File::options().write(true).open(patch).unwrap().set_len(4096).unwrap();
@@ -86,11 +97,13 @@ fn checkpoints_are_whole_while_the_cache_refuses_them_and_after() {
     let environment = berm.environment();
     environment.run("touch f");
     let cache = berm.volumes(1, "cached")[0].parent().unwrap().to_owned();
-    fs::rename(&cache, cache.with_extension("away")).unwrap();
-    let refused = [0, 1].map(|round| edit(&environment, round));
+    // While the cache's folder is away, nothing can be cached.
+    let away = cache.with_extension("away");
+    fs::rename(&cache, &away).unwrap();
+    let refused = [edit(&environment, 0), edit(&environment, 1)];
     berm.worker(1).await_entry("a checkpoint is stored, but not cached");
-    fs::rename(cache.with_extension("away"), &cache).unwrap();
-    let cached = [2, 3].map(|round| edit(&environment, round));
+    fs::rename(&away, &cache).unwrap();
+    let cached = [edit(&environment, 2), edit(&environment, 3)];
     for run in cached.iter().chain(&refused) {
         fork_at(&environment, run).stop();
     }
@@ -102,22 +115,26 @@ fn checkpoints_are_whole_while_the_cache_refuses_them_and_after() {
 fn a_source_that_goes_on_changes_nothing_under_a_running_fork() {
     let berm = setup().start();
     let environment = berm.environment();
-    let [.., shared] = [0, 1, 2].map(|round| edit(&environment, round));
+    edit(&environment, 0);
+    edit(&environment, 1);
+    let shared = edit(&environment, 2);
     let child = environment.fork();
-    // This starts it, and takes no checkpoint.
+    // A read starts the child, and takes no checkpoint.
     child.request("GET", "/files/f").send().expect(200);
-    let later = [3, 4].map(|round| edit(&environment, round));
+    edit(&environment, 3);
+    let later = edit(&environment, 4);
     let own = edit(&child, 5);
     for is_cached in [true, false] {
-        for (source, run) in [(&environment, &shared), (&environment, &later[1]), (&child, &own)] {
+        for (source, run) in [(&environment, &shared), (&environment, &later), (&child, &own)] {
             if !is_cached {
                 clear_cache(&berm, 1);
             }
             fork_at(source, run).stop();
         }
     }
-    // Its last checkpoint has been evicted under it.
-    fork_at(&environment, &edit(&environment, 6));
+    // The source goes on, although its last checkpoint has been evicted from the cache.
+    let after_eviction = edit(&environment, 6);
+    fork_at(&environment, &after_eviction);
     assert_eq!(fetches(&berm), 3);
 }
 

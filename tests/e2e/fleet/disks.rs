@@ -10,26 +10,31 @@ fn on_small_disk(mkfs: &str, setup: Setup) -> Option<Cluster> {
     let mount = format!(
         "disk=$(mktemp); truncate -s 512M $disk; {mkfs} -q $disk; mount -o loop $disk /mnt; rm $disk"
     );
-    is_alone("--mount", &mount).then(|| {
-        let mut berm = setup.set("DISK_RESERVE_MIB", 32).workers(0).start();
-        std::os::unix::fs::symlink("/mnt", berm.worker_folder(1)).unwrap();
-        berm.start_worker(1);
-        berm
-    })
+    if !is_alone("--mount", &mount) {
+        return None;
+    }
+    let mut berm = setup.set("DISK_RESERVE_MIB", 32).workers(0).start();
+    std::os::unix::fs::symlink("/mnt", berm.worker_folder(1)).unwrap();
+    berm.start_worker(1);
+    Some(berm)
 }
 
 fn fill_the_disk(mkfs: &str) {
     let complaints = ["restarting the sandbox", "a checkpoint failed", "filesystem has failed"];
     let Some(berm) = on_small_disk(mkfs, Setup::containers().expecting(&complaints)) else { return };
-    let (environment, bystander) = (berm.environment(), berm.environment());
-    let sums = [&environment, &bystander].map(|it| it.sh("head -c 4M /dev/urandom >data; sha1sum data"));
+    let environment = berm.environment();
+    let bystander = berm.environment();
+    let write_data = "head -c 4M /dev/urandom >data; sha1sum data";
+    let sums_before = [environment.sh(write_data), bystander.sh(write_data)];
 
     let run = environment.run("yes | head -c 700M >data; sync");
     assert_eq!(run["checkpoint"]["status"], "failed", "{run}");
     assert!(text(&run["error"]["message"]).contains("disk of the sandbox's worker is full"), "{run}");
     verify(&berm);
-    assert_eq!([&environment, &bystander].map(|it| it.sh("sha1sum data")), sums);
-    assert!(bash("/mnt", "df --output=avail -m . | tail -1").trim().parse::<u32>().unwrap() > 200);
+    let sums_after = [environment.sh("sha1sum data"), bystander.sh("sha1sum data")];
+    assert_eq!(sums_after, sums_before);
+    let free_mib: u32 = bash("/mnt", "df --output=avail -m . | tail -1").trim().parse().unwrap();
+    assert!(free_mib > 200);
 }
 
 #[test]

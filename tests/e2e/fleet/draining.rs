@@ -1,28 +1,34 @@
 //! Taking a worker out of the fleet.
 
-use berm_harness::{App, Cluster, Reply, Setup, column, text, wait_until};
+use berm_harness::{App, Cluster, Pid, Reply, Setup, column, wait_for, wait_until};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::await_sleep;
 
+/// Sends `drain` or `undrain` for worker 1.
 fn ask(berm: &Cluster, deed: &str, body: Value) -> Reply {
     berm.post(&format!("/v1/workers/{}/{deed}", berm.worker_id(1)), body).send()
 }
 
+/// Waits until worker 1 has this status.
 fn await_status(berm: &Cluster, status: &str) {
     wait_until(status, || {
         berm.get(&format!("/v1/workers/{}", berm.worker_id(1))).data(200)["status"] == status
     });
 }
 
-/// `leave` is called while a command runs on worker 1, and another waits behind that.
+/// Calls `leave` while one command runs on worker 1 and a second command is queued. The first command
+/// must finish on worker 1, and the second on worker 2.
 fn hand_over(leave: impl FnOnce(&Cluster), reason: &str) -> (Cluster, App) {
     let mut berm = Setup::containers().set("DRAIN_SECONDS", 100).start();
-    let (paused, app) = (berm.environment(), berm.app());
+    let paused = berm.environment();
+    let app = berm.app();
     paused.sh("echo paused >f");
-    let jobs = ["(exec sleep 100); echo finished >f", "cat f"].map(|script| app.command(script).queue());
-    let is_sleep = |process: &berm_harness::Pid| process.command_line() == "sleep 100 ";
-    let sleep = berm_harness::wait_for("the command", || {
+    let running_job = app.command("(exec sleep 100); echo finished >f").queue();
+    let queued_job = app.command("cat f").queue();
+    let is_sleep = |process: &Pid| process.command_line() == "sleep 100 ";
+    let sleep = wait_for("the command", || {
         berm.guests(1).iter().flat_map(|guest| guest.descendants()).find(is_sleep)
     });
     berm.start_worker(2);
@@ -30,17 +36,15 @@ fn hand_over(leave: impl FnOnce(&Cluster), reason: &str) -> (Cluster, App) {
     await_status(&berm, "draining");
     paused.await_state("stopped");
     assert_eq!(paused.sh("cat f"), "paused");
-    sleep.signal(rustix::process::Signal::TERM);
+    // Ending the sleep lets the running command finish.
+    sleep.signal(Signal::TERM);
 
-    let [running, queued] = jobs.map(|job| berm.job_ended(&job));
-    assert_eq!(
-        (&running["result"]["exit_code"], text(&running["workerId"])),
-        (&json!(0), &*berm.worker_id(1))
-    );
-    assert_eq!(
-        (text(&queued["result"]["output"]), text(&queued["workerId"])),
-        ("finished\n", &*berm.worker_id(2))
-    );
+    let running = berm.job_ended(&running_job);
+    let queued = berm.job_ended(&queued_job);
+    assert_eq!(running["result"]["exit_code"], json!(0));
+    assert_eq!(running["workerId"], berm.worker_id(1));
+    assert_eq!(queued["result"]["output"], "finished\n");
+    assert_eq!(queued["workerId"], berm.worker_id(2));
     assert_eq!(app.events()[3..5], [format!("stopping:{reason}"), format!("stopped:{reason}")]);
     await_status(&berm, "drained");
     assert!(berm.guests(1).is_empty());
@@ -49,7 +53,12 @@ fn hand_over(leave: impl FnOnce(&Cluster), reason: &str) -> (Cluster, App) {
 
 #[test]
 fn a_drain_finishes_the_running_job_and_hands_the_sandboxes_over() {
-    let (mut berm, app) = hand_over(|berm| drop(ask(berm, "drain", json!({})).expect(200)), "drain");
+    let drain = |berm: &Cluster| {
+        ask(berm, "drain", json!({})).expect(200);
+    };
+    let (mut berm, app) = hand_over(drain, "drain");
+
+    // The worker stays drained after a restart.
     berm.stop_worker(1);
     berm.start_worker(1);
     berm.stop_worker(2);
@@ -60,8 +69,8 @@ fn a_drain_finishes_the_running_job_and_hands_the_sandboxes_over() {
 
 #[test]
 fn sigterm_does_the_same_and_the_worker_exits() {
-    let (mut berm, _) =
-        hand_over(|berm| berm.worker(1).pid.signal(rustix::process::Signal::TERM), "shutdown");
+    let terminate = |berm: &Cluster| berm.worker(1).pid.signal(Signal::TERM);
+    let (mut berm, _) = hand_over(terminate, "shutdown");
     berm.stop_worker(1);
     for deed in ["drain", "undrain"] {
         assert_eq!(ask(&berm, deed, json!({})).data(200)["status"], "drained");
@@ -76,14 +85,12 @@ fn past_a_drains_deadline_a_run_is_checkpointed_and_interrupted_and_the_worker_c
     await_sleep(&berm);
     let path = format!("/v1/workers/{}", berm.worker_id(1));
     berm.request("DELETE", &path).send().error(409, "in_use");
-    assert!(
-        ask(&berm, "drain", json!({ "deadlineSeconds": -1 }))
-            .error(400, "invalid_request")
-            .contains("deadlineSeconds")
-    );
+    let message = ask(&berm, "drain", json!({ "deadlineSeconds": -1 })).error(400, "invalid_request");
+    assert!(message.contains("deadlineSeconds"));
     ask(&berm, "drain", json!({ "deadlineSeconds": 1 })).expect(200);
     let run = environment.settled(&run);
-    assert_eq!((text(&run["status"]), text(&run["checkpoint"]["status"])), ("interrupted", "ready"));
+    assert_eq!(run["status"], "interrupted");
+    assert_eq!(run["checkpoint"]["status"], "ready");
 
     await_status(&berm, "drained");
     berm.request("DELETE", &path).send().expect(200);

@@ -3,12 +3,13 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use berm_harness::{Cluster, Environment, Setup, bash, in_parallel, output_of, text, wait_until};
+use berm_harness::{Cluster, Environment, Setup, bash, in_parallel, output_of, text, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::{clear_cache, verify};
 
+/// Lists the store's files that are neither an image, a template nor the store's marker.
 fn sandbox_data(berm: &Cluster) -> String {
     bash(
         berm.folder().join("store"),
@@ -30,12 +31,15 @@ fn delete(environment: &Environment) {
     environment.request("DELETE", "").send().expect(200);
 }
 
-/// With no grace, the collector also takes the packs of checkpoints that are under way. Those must
-/// fail, and all others must stay whole.
+/// With no grace, the collector also takes the packs of checkpoints that are under way. Those
+/// checkpoints must fail, and all others must stay whole.
 #[test]
 fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     let mut berm = Setup::containers().set("GRACE_SECONDS", 0).start();
-    ["second", "third"].iter().for_each(|name| berm.start_scheduler(name));
+    let extra_schedulers = ["second", "third"];
+    for name in extra_schedulers {
+        berm.start_scheduler(name);
+    }
     // With no grace period, a collection can refuse any checkpoint, including an Environment's first.
     let initialized_environment = || {
         let environment = berm.environment();
@@ -45,26 +49,30 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
         }
         Some(environment)
     };
+    // Each round checks the inherited files, rewrites a file, forks and deletes the parent.
     let lineage = || {
-        let mut environment = berm_harness::wait_for("an Environment", initialized_environment);
+        let mut environment = wait_for("an Environment", initialized_environment);
         for round in 0..12 {
             let script = format!(
                 "[ ! -e sums ] || sha1sum --quiet -c sums; head -c 1M /dev/urandom >f{}; sha1sum f* >sums",
                 round % 3
             );
-            let run = berm_harness::wait_for("a checkpoint", || {
+            let run = wait_for("a checkpoint", || {
                 Some(environment.run(&script)).filter(|run| run["error"]["code"] != "checkpoint_failed")
             });
             assert_eq!((text(&run["status"]), text(&run["output"])), ("completed", ""), "{run}");
             let child = environment.fork();
-            delete(&std::mem::replace(&mut environment, child));
+            delete(&environment);
+            environment = child;
             clear_cache(&berm, 1);
         }
         environment
     };
     let finished = AtomicUsize::new(0);
+    // Thread 0 keeps making a collection due, until the other three threads have each ended a lineage.
     let survivors = in_parallel(4, |number| {
         if number > 0 {
+            // A lineage that panics must also count as finished, or thread 0 would never end.
             let survivor = std::panic::catch_unwind(std::panic::AssertUnwindSafe(lineage));
             finished.fetch_add(1, SeqCst);
             return Some(survivor.unwrap());
@@ -75,12 +83,14 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
         }
         None
     });
-    assert!(
-        berm.database.sql("SELECT 1 FROM objects WHERE bytes > 1e6").len() < 36,
-        "nothing was collected meanwhile"
-    );
+    // The lineages wrote 36 files of 1 MiB: three lineages of twelve rounds.
+    let large_objects = berm.database.sql("SELECT 1 FROM objects WHERE bytes > 1e6").len();
+    assert!(large_objects < 36, "nothing was collected meanwhile");
 
-    ["second", "third"].iter().for_each(|name| assert!(berm.end(name, Signal::TERM)));
+    for name in extra_schedulers {
+        let ended_well = berm.end(name, Signal::TERM);
+        assert!(ended_well);
+    }
     collect(&berm);
     verify(&berm);
     clear_cache(&berm, 1);
@@ -92,7 +102,7 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     app.write("f", b"").send().expect(200);
     app.commit("x");
     app.request("DELETE", "").send().expect(200);
-    // One collection condemns and a later one deletes.
+    // One collection condemns an object, and a later collection deletes the object.
     wait_until("the store to be empty", || {
         collect(&berm);
         sandbox_data(&berm).is_empty()
@@ -104,12 +114,15 @@ fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
     let berm = Setup::containers().start();
     bash(berm.folder(), "mkdir -p root/bin; cp /bin/busybox root/bin/sh; tar -C root -cf root.tar .");
     let digest = output_of(berm.berm(&["image", "import", "small", "root.tar"]).current_dir(berm.folder()));
-    let (doomed, kept) = (berm.environment_with(json!({ "name": "x", "image": "small" })), berm.app());
+    let doomed = berm.environment_with(json!({ "name": "x", "image": "small" }));
+    let kept = berm.app();
     doomed.sh("echo x >f");
+    // Prints how often the command has run. While the key is remembered, a repeat gets the first answer.
     let command = || kept.command("echo x >>n; wc -l <n").key("old").send().expect(200)["output"].take();
     assert_eq!(command(), "1\n");
     berm.request("DELETE", "/v1/images/small").send().expect(200);
     let image = berm.folder().join(format!("store/images/{digest}.erofs"));
+    // Moves the records' timestamps into the past, and collects.
     let age = |time: &str| {
         let columns = "images.needed_at objects.condemned_at jobs.finished_at idempotency_keys.created_at sandboxes.deleted_at";
         for (table, column) in columns.split(' ').filter_map(|name| name.split_once('.')) {
@@ -138,11 +151,13 @@ fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
 #[test]
 fn verify_names_each_checkpoint_that_cannot_be_restored() {
     let berm = Setup::containers().start();
-    let (sound, harmed) = (berm.environment(), berm.environment());
+    let sound = berm.environment();
+    let harmed = berm.environment();
     sound.sh("echo x >f");
     let run = harmed.run("head -c 2M /dev/urandom >data");
     let child = harmed.fork();
     verify(&berm);
+    // The largest object is the pack that holds `data`.
     let pack = berm.database.sql("SELECT path FROM objects ORDER BY bytes DESC").remove(0);
     for (harm, cause) in [
         ("printf xyz | dd of=$pack bs=1M seek=1 conv=notrunc 2>&1", "is damaged"),
@@ -151,12 +166,15 @@ fn verify_names_each_checkpoint_that_cannot_be_restored() {
         bash(berm.folder().join("store"), &format!("pack={pack}; {harm}"));
         let output = berm.berm(&["verify"]).output().unwrap();
         let report = String::from_utf8(output.stdout).unwrap();
+        // Each line has an Environment, a checkpoint and a cause.
         let lines: Vec<Vec<_>> = report.lines().map(|line| line.split('\t').collect()).collect();
-        assert_eq!(lines.iter().map(|line| line[0]).collect::<Vec<_>>(), [&harmed.id, &child.id], "{report}");
-        assert!(lines[0][1] == run["checkpoint"]["snapshotId"] && lines[0][2].contains(cause), "{report}");
-        assert!(
-            !output.status.success()
-                && String::from_utf8_lossy(&output.stderr).contains("2 of 5 checkpoints")
-        );
+        let named_environments: Vec<_> = lines.iter().map(|line| line[0]).collect();
+        assert_eq!(named_environments, [&harmed.id, &child.id], "{report}");
+        let named_checkpoint = lines[0][1];
+        let named_cause = lines[0][2];
+        assert!(named_checkpoint == run["checkpoint"]["snapshotId"], "{report}");
+        assert!(named_cause.contains(cause), "{report}");
+        assert!(!output.status.success());
+        assert!(String::from_utf8_lossy(&output.stderr).contains("2 of 5 checkpoints"));
     }
 }

@@ -19,10 +19,12 @@ fn verify(berm: &Cluster) {
 
 /// Waits until a command on worker 1 has got to `exec sleep 100`.
 fn await_sleep(berm: &Cluster) {
-    let is_sleeping = |guest: &Pid| guest.children().iter().any(|it| it.command_line() == "sleep 100 ");
+    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
     wait_until("the command to sleep", || berm.guests(1).iter().any(is_sleeping));
 }
 
 fn clear_cache(berm: &Cluster, worker: usize) {
-    berm.volumes(worker, "cached").iter().for_each(|file| drop(std::fs::remove_file(file)));
+    for file in berm.volumes(worker, "cached") {
+        std::fs::remove_file(file).ok();
+    }
 }

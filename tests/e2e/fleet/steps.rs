@@ -15,29 +15,50 @@ use super::{clear_cache, verify};
 enum Fault {
     /// The step has no effect.
     Fails,
-    /// It has its effect, and its maker does not hear of that.
+    /// The step has its effect, but the caller gets no answer.
     GoesUnanswered,
-    /// The worker dies as it is made.
+    /// The worker dies as the step is made.
     EndsTheWorker,
 }
 
-/// The kinds of step: how one begins, what it names, and how many of them in one job are tried. A job
-/// reads any number of packs, all in one way.
-const KINDS: [(&str, &str, usize); 5] = [
-    ("COMMIT", "", 30),
-    ("GET", "/manifests/", 30),
-    ("GET", "/packs/", 2),
-    ("PUT", "/packs/", 30),
-    ("PUT", "/manifests/", 30),
+/// A kind of step.
+#[derive(Clone, Copy)]
+struct Kind {
+    /// How the step's name begins.
+    verb: &'static str,
+    /// What the step's name contains.
+    part: &'static str,
+    /// How many steps of this kind are tried in one job, at most.
+    most: usize,
+}
+
+const KINDS: [Kind; 5] = [
+    Kind { verb: "COMMIT", part: "", most: 30 },
+    Kind { verb: "GET", part: "/manifests/", most: 30 },
+    // A job reads any number of packs, all in one way.
+    Kind { verb: "GET", part: "/packs/", most: 2 },
+    Kind { verb: "PUT", part: "/packs/", most: 30 },
+    Kind { verb: "PUT", part: "/manifests/", most: 30 },
 ];
 
-/// A kind, and which of that kind.
-type Step = (&'static str, &'static str, usize);
+#[derive(Clone, Copy)]
+struct Step {
+    kind: Kind,
+    /// Which step of its kind, counting from 0.
+    nth: usize,
+}
+
+struct Outcome {
+    /// The job that succeeded in the end.
+    job: Value,
+    /// Whether the job had the step that was to be faulted.
+    is_hit: bool,
+}
 
 struct Rig {
     berm: Cluster,
     bucket: Bucket,
-    /// Of the API whose steps are faulted.
+    /// A client of the API whose steps are faulted.
     client: Client,
 }
 
@@ -62,7 +83,7 @@ impl Rig {
         self.berm.post(&format!("{path}/stop"), json!({})).send().expect(200);
     }
 
-    /// What the store has, for a sandbox that is stopped.
+    /// The content of `f` that the store has, for a sandbox that is stopped.
     fn stored(&self, path: &str) -> String {
         clear_cache(&self.berm, 1);
         let reply = self
@@ -73,20 +94,23 @@ impl Rig {
         String::from_utf8(reply.bytes).unwrap()
     }
 
-    /// Makes a request as a careful client would, with the fault at this step. Returns the job that
-    /// succeeded, and whether there was such a step.
-    fn attempt(
-        &mut self,
-        path: &str,
-        body: &Value,
-        fault: Fault,
-        step @ (verb, part, nth): Step,
-    ) -> (Value, bool) {
-        let (seen, hit) = (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(None)));
+    /// Makes a request with the fault at this step, and retries as a careful client would.
+    fn attempt(&mut self, path: &str, body: &Value, fault: Fault, step: Step) -> Outcome {
+        let Kind { verb, part, .. } = step.kind;
+        let nth = step.nth;
+        let seen = Arc::new(AtomicUsize::new(0));
+        // The name of the faulted step, once the fault has struck.
+        let hit = Arc::new(Mutex::new(None));
         for tap in self.taps() {
-            let (seen, hit, worker) = (seen.clone(), hit.clone(), self.berm.worker(1).pid.clone());
+            let seen = seen.clone();
+            let hit = hit.clone();
+            let worker = self.berm.worker(1).pid.clone();
             tap.on_steps(move |name| {
-                if !name.starts_with(verb) || !name.contains(part) || seen.fetch_add(1, SeqCst) != nth {
+                if !name.starts_with(verb) || !name.contains(part) {
+                    return Fate::Pass;
+                }
+                let position = seen.fetch_add(1, SeqCst);
+                if position != nth {
                     return Fate::Pass;
                 }
                 *hit.lock().unwrap() = Some(name.to_owned());
@@ -101,10 +125,11 @@ impl Rig {
                 }
             });
         }
-        let mut is_dead = fault == Fault::EndsTheWorker;
+        // Restarts the worker once, after the fault has killed the worker.
+        let mut needs_restart = fault == Fault::EndsTheWorker;
         let mut revive = |berm: &mut Cluster| {
-            if is_dead && hit.lock().unwrap().is_some() {
-                is_dead = false;
+            if needs_restart && hit.lock().unwrap().is_some() {
+                needs_restart = false;
                 berm.kill_worker(1);
                 berm.start_worker(1);
             }
@@ -113,50 +138,63 @@ impl Rig {
             let key = berm_types::id::random_text(20);
             let send =
                 || self.client.post(path, body.clone()).key(&key).header("Prefer", "respond-async").send();
-            let id =
-                wait_for("the request to be accepted", || Some(send()).filter(|reply| reply.status != 503))
-                    .data(202)["id"]
-                    .take();
+            let accepted =
+                wait_for("the request to be accepted", || Some(send()).filter(|reply| reply.status != 503));
+            let id = accepted.data(202)["id"].take();
             let job = wait_for("the job to end", || {
                 revive(&mut self.berm);
                 Some(self.berm.job(text(&id))).filter(|job| !job["finishedAt"].is_null())
             });
             let may_fail = fault == Fault::Fails && job["error"]["code"] == "checkpoint_failed";
             assert!(job["status"] == "succeeded" || may_fail, "{fault:?} at {hit:?}: {job}");
-            Some(job).filter(|_| !may_fail)
+            if may_fail { None } else { Some(job) }
         });
-        self.taps().iter().for_each(|tap| tap.pass_all());
+        for tap in self.taps() {
+            tap.pass_all();
+        }
         revive(&mut self.berm);
         let hit = hit.lock().unwrap().take();
-        println!("{path}: step {step:?} {fault:?}: {hit:?}");
-        (job, hit.is_some())
+        println!("{path}: step {:?} {fault:?}: {hit:?}", (verb, part, nth));
+        Outcome { job, is_hit: hit.is_some() }
     }
 }
 
+/// Posts a body to a route below the sandbox's path, with the round's fault. Returns the job that succeeded.
 type Attempt<'a> = &'a mut dyn FnMut(&mut Rig, &str, Value) -> Value;
 
-/// `round` is given a new content for `f` each time, and a way to make the request that is faulted.
+/// Calls `round` once for each fault at each step, on the sandbox whose path `create` returns. `round` is
+/// given that path, a new content for the file `f`, and a way to make the request that is faulted.
 fn each_step(create: fn(&Client) -> String, round: fn(&mut Rig, &str, &str, Attempt)) {
-    let (bucket, complaints) = (Bucket::start(), [r#""level":"WARN""#]);
-    let mut berm = bucket.behind(Setup::containers().workers(0).expecting(&complaints)).start();
+    let bucket = Bucket::start();
+    let complaints = [r#""level":"WARN""#];
+    let setup = Setup::containers().workers(0).expecting(&complaints);
+    let mut berm = bucket.behind(setup).start();
+    // Only the worker and the second API reach Postgres through the tap.
     berm.set("DATABASE_URL", berm.database.tapped_url());
     berm.start_worker(1);
-    let mut rig = Rig { client: berm.start_api("tapped"), berm, bucket };
+    let client = berm.start_api("tapped");
+    let mut rig = Rig { berm, bucket, client };
     let path = create(&rig.berm);
     for fault in [Fault::Fails, Fault::GoesUnanswered, Fault::EndsTheWorker] {
         let mut hits = 0;
-        for (verb, part, most) in KINDS {
-            let is_hit = |nth: &usize| {
+        for kind in KINDS {
+            let Kind { verb, part, most } = kind;
+            for nth in 0..most {
+                let step = Step { kind, nth };
                 let mut is_hit = false;
                 let mut attempt = |rig: &mut Rig, rest: &str, body: Value| {
-                    let job;
-                    (job, is_hit) = rig.attempt(&format!("{path}{rest}"), &body, fault, (verb, part, *nth));
-                    job
+                    let outcome = rig.attempt(&format!("{path}{rest}"), &body, fault, step);
+                    is_hit = outcome.is_hit;
+                    outcome.job
                 };
-                round(&mut rig, &path, &format!("{fault:?} at {verb} {part} {nth}"), &mut attempt);
-                is_hit
-            };
-            hits += (0..most).take_while(is_hit).count();
+                let content = format!("{fault:?} at {verb} {part} {nth}");
+                round(&mut rig, &path, &content, &mut attempt);
+                if !is_hit {
+                    // The job has no more steps of this kind.
+                    break;
+                }
+                hits += 1;
+            }
         }
         assert!(hits > 5, "only {hits} steps were seen");
     }
@@ -177,6 +215,10 @@ fn environment(berm: &Client) -> String {
     berm.environment().path
 }
 
+fn app(berm: &Client) -> String {
+    berm.app().path
+}
+
 fn checkpoint(rig: &Rig, path: &str) -> Value {
     rig.berm.post(&format!("{path}/checkpoints"), json!({})).send().data(201)["id"].take()
 }
@@ -184,7 +226,13 @@ fn checkpoint(rig: &Rig, path: &str) -> Value {
 /// How many checkpoints of a kind are newer than `since`.
 fn count_newer(rig: &Rig, path: &str, kind: &str, since: &Value) -> usize {
     let all = rig.get(&format!("{path}/checkpoints"));
-    all.as_array().unwrap().iter().take_while(|it| it["id"] != *since).filter(|it| it["kind"] == kind).count()
+    let newer = all.as_array().unwrap().iter().take_while(|checkpoint| checkpoint["id"] != *since);
+    newer.filter(|checkpoint| checkpoint["kind"] == kind).count()
+}
+
+fn count_commits(rig: &Rig, path: &str) -> usize {
+    let page = rig.berm.get(&format!("{path}/commits?limit=100")).expect(200);
+    page["results"].as_array().unwrap().len()
 }
 
 fn check_and_delete(rig: &Rig, child: &Value, content: &str) {
@@ -201,7 +249,8 @@ fn each_step_of_a_start_can_fail_or_be_repeated() {
         clear_cache(&rig.berm, 1);
         attempt(rig, "/start", json!({}));
         assert_eq!(rig.get(&format!("{path}/files/f"))["content"], content);
-        assert_eq!((rig.berm.guests(1).len(), rig.berm.volumes(1, "live").len()), (1, 1));
+        assert_eq!(rig.berm.guests(1).len(), 1);
+        assert_eq!(rig.berm.volumes(1, "live").len(), 1);
     });
 }
 
@@ -213,29 +262,23 @@ fn each_step_of_a_checkpoint_can_fail_or_be_repeated() {
         let made = attempt(rig, "/checkpoints", json!({}))["result"]["data"]["id"].take();
         assert_eq!(count_newer(rig, path, "manual", &before), 1);
         let fork = rig.berm.post(&format!("{path}/forks"), json!({ "name": "x", "snapshotId": made }));
-        check_and_delete(rig, &fork.fresh_key().send().data(201)["id"], content);
+        let child = fork.fresh_key().send().data(201)["id"].take();
+        check_and_delete(rig, &child, content);
     });
 }
 
 #[test]
 fn each_step_of_a_stop_can_fail_or_be_repeated() {
-    each_step(
-        |berm| berm.app().path,
-        |rig, path, content, attempt| {
-            let commits = |rig: &Rig| {
-                rig.berm.get(&format!("{path}/commits?limit=100")).expect(200)["results"]
-                    .as_array()
-                    .unwrap()
-                    .len()
-            };
-            // The first stop also lists the template's commit.
-            let before = commits(rig).max(1);
-            rig.write(path, content);
-            assert_eq!(attempt(rig, "/stop", json!({}))["result"]["sandbox_status"], "stopped");
-            assert!(rig.berm.guests(1).is_empty() && rig.berm.volumes(1, "live").is_empty());
-            assert_eq!((commits(rig), &*rig.stored(path)), (before + 1, content));
-        },
-    );
+    each_step(app, |rig, path, content, attempt| {
+        // The first stop also lists the template's commit.
+        let before = count_commits(rig, path).max(1);
+        rig.write(path, content);
+        let job = attempt(rig, "/stop", json!({}));
+        assert_eq!(job["result"]["sandbox_status"], "stopped");
+        assert!(rig.berm.guests(1).is_empty() && rig.berm.volumes(1, "live").is_empty());
+        assert_eq!(count_commits(rig, path), before + 1);
+        assert_eq!(rig.stored(path), content);
+    });
 }
 
 #[test]
@@ -255,6 +298,7 @@ fn each_step_of_a_rollback_can_fail_or_be_repeated() {
         let target = checkpoint(rig, path);
         rig.write(path, "later");
         attempt(rig, "/rollbacks", json!({ "snapshotId": target }));
-        assert_eq!((count_newer(rig, path, "rollback", &target), &*rig.stored(path)), (1, content));
+        assert_eq!(count_newer(rig, path, "rollback", &target), 1);
+        assert_eq!(rig.stored(path), content);
     });
 }

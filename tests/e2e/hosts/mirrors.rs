@@ -21,14 +21,18 @@ const ARCHIVES: &str = r#"
 
 #[test]
 fn guests_name_a_mirror_that_they_can_use_however_the_host_names_its_own() {
-    let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
+    let folder = tempfile::tempdir().unwrap();
+    let address = free_address();
     bash(&folder, ARCHIVES);
     let mut serve = Command::new("busybox");
     serve.args(["httpd", "-f", "-p", &address.to_string()]).current_dir(&folder);
     let _server = Process::start(serve, &folder.path().join("log"));
     wait_until("the mirror", || TcpStream::connect(address).is_ok());
 
-    let (url, here) = (format!("http://{address}"), folder.path().display());
+    let url = format!("http://{address}");
+    let here = folder.path().display();
+    // Gives apt a private root with `host_sources`, runs the image recipe with `setting` as
+    // `BERM_DEBIAN_MIRROR`, and returns the `sources.list` that the recipe writes for the guest.
     let chosen = |host_sources: &str, setting: &str| {
         fs::write(folder.path().join("host.list"), host_sources).unwrap();
         let script = format!(
@@ -44,18 +48,17 @@ fn guests_name_a_mirror_that_they_can_use_however_the_host_names_its_own() {
     let expected = format!("deb {url}/new trixie main\ndeb {url}/new-security trixie-security main");
     let security = format!("deb [trusted=yes] {url}/new-security bookworm-security main");
 
-    assert_eq!(chosen(&format!("deb [trusted=yes] {url}/new bookworm main\n{security}"), ""), expected);
-    fs::write(
-        folder.path().join("mirrors"),
-        format!("# Nearest first\n{url}/old/\tpriority:1\n{url}/new/\n"),
-    )
-    .unwrap();
-    assert_eq!(
-        chosen(&format!("deb [trusted=yes] mirror+file://{here}/mirrors bookworm main\n{security}"), ""),
-        expected
-    );
-    assert_eq!(
-        chosen(&format!("deb [trusted=yes] {url}/other noble main"), &format!("{url}/new/")),
-        expected
-    );
+    // The host names a mirror that has Debian 13.
+    let direct = format!("deb [trusted=yes] {url}/new bookworm main\n{security}");
+    assert_eq!(chosen(&direct, ""), expected);
+
+    // The host has a list of mirrors, and the first mirror lacks Debian 13.
+    let mirrors = format!("# Nearest first\n{url}/old/\tpriority:1\n{url}/new/\n");
+    fs::write(folder.path().join("mirrors"), mirrors).unwrap();
+    let listed = format!("deb [trusted=yes] mirror+file://{here}/mirrors bookworm main\n{security}");
+    assert_eq!(chosen(&listed, ""), expected);
+
+    // The host runs Ubuntu, so the setting names the mirror.
+    let ubuntu = format!("deb [trusted=yes] {url}/other noble main");
+    assert_eq!(chosen(&ubuntu, &format!("{url}/new/")), expected);
 }

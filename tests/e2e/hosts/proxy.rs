@@ -21,14 +21,16 @@ struct Nginx {
 }
 
 impl Nginx {
+    /// Starts nginx with this `location` block, in which berm's real URL replaces the default URL.
     fn before(berm: &Client, location: &str) -> Self {
-        let (folder, address) = (tempfile::tempdir().unwrap(), free_address());
+        let folder = tempfile::tempdir().unwrap();
+        let address = free_address();
         let settings = format!(
             "daemon off; master_process off; pid nginx.pid; user root; events {{}}
              http {{ access_log off; proxy_read_timeout {IDLE_SECONDS}s; server {{ listen {address}; {location} }} }}"
         );
-        fs::write(folder.path().join("nginx.conf"), settings.replace("http://127.0.0.1:7070", &berm.url))
-            .unwrap();
+        let settings = settings.replace("http://127.0.0.1:7070", &berm.url);
+        fs::write(folder.path().join("nginx.conf"), settings).unwrap();
         let mut command = Command::new("/usr/sbin/nginx");
         command.arg("-p").arg(folder.path()).args(["-e", "stderr", "-c", "nginx.conf"]);
         let process = Process::start(command, &folder.path().join("log"));
@@ -46,8 +48,8 @@ fn events_arrive_live_and_quiet_streams_outlast_the_proxys_idle_limit() {
     let berm = Setup::containers().start();
     let by_default = Nginx::before(&berm, "location / { proxy_pass http://127.0.0.1:7070; }");
     let page = include_str!("../../../docs/operators/fleet.md");
-    let by_manual =
-        Nginx::before(&berm, page.split("```nginx\n").nth(1).unwrap().split("```").next().unwrap());
+    let manual_location = page.split("```nginx\n").nth(1).unwrap().split("```").next().unwrap();
+    let by_manual = Nginx::before(&berm, manual_location);
 
     let environment = berm.environment();
     let run = environment
@@ -55,7 +57,7 @@ fn events_arrive_live_and_quiet_streams_outlast_the_proxys_idle_limit() {
     let stream = by_default.client.request("GET", &format!("/v1/runs/{}/events", text(&run["id"]))).stream();
     let mut events =
         BufReader::new(stream).lines().map(Result::unwrap).filter(|line| line.starts_with("data: "));
-    // The Run cannot end before the terminal lets it.
+    // The Run cannot end before the terminal creates `go`, so this event arrives live.
     assert_eq!(events.next().unwrap(), r#"data: {"text":"first\n"}"#);
     let proxied = Environment {
         client: by_manual.client.clone(),
@@ -64,6 +66,7 @@ fn events_arrive_live_and_quiet_streams_outlast_the_proxys_idle_limit() {
     };
     let mut terminal = proxied.terminal("").unwrap();
 
+    // The event stream, the terminal and the command line all stay quiet past nginx's idle limit.
     std::thread::scope(|scope| {
         let follower =
             scope.spawn(|| User::new(&by_default.client).sh(&format!("berm env output {}", environment.id)));

@@ -20,20 +20,24 @@ fn hibernating(berm: &Cluster) -> Counter {
     counter
 }
 
+/// The folder of the only memory image on worker 1.
 fn memory_image(berm: &Cluster) -> PathBuf {
-    fs::read_dir(berm.worker_folder(1).join("memory")).unwrap().next().unwrap().unwrap().path()
+    let mut images = fs::read_dir(berm.worker_folder(1).join("memory")).unwrap();
+    images.next().unwrap().unwrap().path()
 }
 
 /// The next Run finds the saved files and no process, after one restart whose event has `cause`.
 #[track_caller]
 fn require_cold_restart(counter: &Counter, count: usize, cause: &str) {
     let environment = &counter.environment;
+    // Prints any line of `count` that is out of sequence, and then the number of `sleep` processes.
     assert_eq!(environment.sh("awk '$1 != NR' count; test -s count && pgrep -cx sleep; true"), "0");
     assert_eq!(environment.read()["runtime"]["coldRestarts"], count);
     let events = environment.get("/events?limit=100").data(200);
     let restarts: Vec<_> =
         events.as_array().unwrap().iter().filter(|event| event["kind"] == "cold_restart").collect();
-    assert!(restarts.len() == count && text(&restarts[0]["message"]).contains(cause), "{restarts:?}");
+    assert_eq!(restarts.len(), count, "{restarts:?}");
+    assert!(text(&restarts[0]["message"]).contains(cause), "{restarts:?}");
 }
 
 #[test]
@@ -49,15 +53,13 @@ fn a_counter_carries_on_from_disk_and_the_clock_is_right() {
     counter.require_counting();
     counter.await_hibernation();
     let run = counter.environment.run("echo $EPOCHREALTIME");
-    let at = |field: &str| {
+    let seconds_at = |field: &str| {
         let time: SystemTime = text(&run[field]).parse::<chrono::DateTime<chrono::Utc>>().unwrap().into();
         time.duration_since(UNIX_EPOCH).unwrap().as_secs_f64()
     };
-    assert!(
-        (at("startedAt") - 1.0..at("finishedAt") + 1.0)
-            .contains(&text(&run["output"]).trim().parse().unwrap()),
-        "{run}"
-    );
+    let host_window = seconds_at("startedAt") - 1.0..seconds_at("finishedAt") + 1.0;
+    let guest_time: f64 = text(&run["output"]).trim().parse().unwrap();
+    assert!(host_window.contains(&guest_time), "{run}");
     counter.require_counting();
     assert_eq!(counter.environment.read()["runtime"]["coldRestarts"], 0);
 }
@@ -67,7 +69,9 @@ fn paused_and_running_environments_resume_after_everything_has_restarted() {
     let internet = Internet::start();
     let mut berm = internet.behind(setup()).set("HIBERNATE_SECONDS", 3600).lease(20).start();
     let mut counters = [Counter::start(&berm), Counter::start(&berm)];
-    counters.iter().for_each(|counter| set_policy(&counter.environment, "block-all", &["a.test"]));
+    for counter in &counters {
+        set_policy(&counter.environment, "block-all", &["a.test"]);
+    }
     counters[0].environment.await_state("paused");
     counters[1].environment.post("/start", json!({})).send().expect(200);
 
@@ -76,6 +80,7 @@ fn paused_and_running_environments_resume_after_everything_has_restarted() {
         counter.environment.client = berm.clone();
         assert_eq!(counter.environment.events().last().unwrap(), "hibernated:shutdown");
         counter.require_counting();
+        // The policy still holds: curl exits with 6 because `b.test` does not resolve.
         assert_eq!(counter.environment.sh("curl -s a.test/hello b.test/hello; echo $?"), "hello\n6");
         assert_eq!(counter.environment.read()["runtime"]["coldRestarts"], 0);
     }
@@ -115,12 +120,14 @@ fn a_memory_image_from_another_vmm_version_leads_to_one_cold_restart() {
 fn a_memory_image_is_never_used_twice() {
     let mut berm = setup().start();
     let counter = hibernating(&berm);
-    let (image, copy) = (memory_image(&berm), berm.folder().join("copy"));
+    let image = memory_image(&berm);
+    let copy = berm.folder().join("copy");
     output_of(std::process::Command::new("cp").arg("-a").arg(&image).arg(&copy));
     counter.environment.submit(json!({ "command": "echo new >file" }));
     counter.environment.post("/start", json!({})).send().expect(200);
     berm.kill_worker(1);
 
+    // Put back the image that the guest has already woken from.
     fs::rename(copy, image).unwrap();
     berm.start_worker(1);
     wait_until("the restart", || counter.environment.events().last().unwrap() == "running:recovery");
@@ -136,18 +143,14 @@ fn a_restore_that_does_not_answer_keeps_its_job_and_starts_no_second_guest() {
     vmm.signal(Signal::STOP);
     for _ in 0..30 {
         std::thread::sleep(Duration::from_millis(100));
-        assert_eq!(
-            (berm.guests(1), &berm.job(text(&run["jobId"]))["status"]),
-            (vec![vmm.clone()], &json!("queued"))
-        );
+        assert_eq!(berm.guests(1), vec![vmm.clone()]);
+        assert_eq!(berm.job(text(&run["jobId"]))["status"], "queued");
     }
     vmm.signal(Signal::CONT);
     assert_eq!(counter.environment.settled(&run)["exitCode"], 0);
     counter.require_counting();
-    assert_eq!(
-        (counter.environment.sh("cat n"), &counter.environment.read()["runtime"]["coldRestarts"]),
-        ("x".into(), &json!(0))
-    );
+    assert_eq!(counter.environment.sh("cat n"), "x");
+    assert_eq!(counter.environment.read()["runtime"]["coldRestarts"], 0);
 }
 
 #[test]
@@ -164,9 +167,13 @@ fn a_hibernating_environment_waits_for_its_worker_until_it_is_needed() {
 #[test]
 fn a_stop_a_delete_and_long_idleness_each_free_the_memory_image() {
     let berm = setup().set("MEMORY_IMAGE_SECONDS", 20).start();
-    let [stopped, deleted, idle] = [(); 3].map(|()| hibernating(&berm).environment);
+    let stopped = hibernating(&berm).environment;
+    let deleted = hibernating(&berm).environment;
+    let idle = hibernating(&berm).environment;
     let images = berm.worker_folder(1).join("memory");
-    assert_eq!(fs::metadata(&images).unwrap().permissions().mode() & 0o077, 0);
+    // Only the owner may reach the memory images.
+    let mode = fs::metadata(&images).unwrap().permissions().mode();
+    assert_eq!(mode & 0o077, 0);
     stopped.stop();
     deleted.request("DELETE", "").send().expect(200);
     idle.await_state("stopped");
@@ -196,7 +203,9 @@ fn production_wakes_from_disk_with_the_same_server() {
 #[test]
 fn a_worker_that_is_ending_hands_over_a_hibernating_sandbox_once_a_job_wants_it() {
     let mut berm = setup().set("DRAIN_SECONDS", 3600).start();
-    let (counter, slow) = (Counter::start(&berm), berm.app());
+    let counter = Counter::start(&berm);
+    // This App's long command keeps worker 1 from finishing its drain.
+    let slow = berm.app();
     let job = slow.command("sleep 110").queue();
     wait_until("the command to start", || berm.job(&job)["status"] == "running");
     berm.start_worker(2);
@@ -204,8 +213,6 @@ fn a_worker_that_is_ending_hands_over_a_hibernating_sandbox_once_a_job_wants_it(
     counter.await_hibernation();
     counter.environment.sh("test -s count");
     assert!(counter.environment.events().contains(&"stopped:shutdown".into()));
-    assert_eq!(
-        berm.post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().data(200)["workerId"],
-        berm.worker_id(1)
-    );
+    let cancelled = berm.post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().data(200);
+    assert_eq!(cancelled["workerId"], berm.worker_id(1));
 }

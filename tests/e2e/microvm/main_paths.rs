@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::setup;
 
-/// Whether it holds a share of the host's `fs.aio-max-nr`.
+/// Whether the VMM holds a share of the host's `fs.aio-max-nr`.
 fn uses_aio(vmm: &Pid) -> bool {
     fs::read_to_string(format!("/proc/{}/maps", vmm.id)).unwrap().contains("[aio]")
 }
@@ -23,10 +23,8 @@ fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
     let mut berm = internet.behind(settings).start();
     let report = output_of(&mut berm.berm(&["doctor"]));
     let vmm = if microvm_driver() == "qemu" { "QEMU" } else { "cloud-hypervisor" };
-    assert!(
-        report.lines().any(|line| line.contains(vmm) && line.contains("snapshots and restores a guest")),
-        "{report}"
-    );
+    let is_trial_line = |line: &str| line.contains(vmm) && line.contains("snapshots and restores a guest");
+    assert!(report.lines().any(is_trial_line), "{report}");
 
     let app = berm.app();
     assert_eq!(app.sh("echo kept >file; cat /proc/2/comm"), "kthreadd");
@@ -37,6 +35,7 @@ fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
     wait_until("the App's guest to end", || berm.guests(1).is_empty());
 
     let source = berm.environment();
+    // Leaves files on disk, a file in memory and a background process.
     let run = source
         .run("echo one >a; echo two >/etc/b; echo in memory >/dev/shm/c; sleep 9000 & echo $! >/dev/shm/pid");
     assert_eq!(run["diff"]["files"], json!([{ "path": "a", "change": "added" }]));
@@ -51,11 +50,14 @@ fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
     assert!(source.events().contains(&"hibernated:shutdown".into()), "{:?}", source.events());
     assert_eq!(source.read()["runtime"]["coldRestarts"], 0);
 
+    // A fork gets the files on disk, and nothing from memory.
     let child = source.fork();
     source.stop();
     assert_eq!(child.sh("cat a /etc/b; ls /dev/shm"), "one\ntwo");
+    // When the guest is killed during a Run, the Run's output and the saved files survive.
     let doomed = child.submit(json!({ "command": "echo begun; sleep 9000", "timeoutSeconds": 9000 }));
-    wait_until("the Run", || !berm.get(&format!("/v1/runs/{}/output", text(&doomed["id"]))).bytes.is_empty());
+    let output_path = format!("/v1/runs/{}/output", text(&doomed["id"]));
+    wait_until("the Run", || !berm.get(&output_path).bytes.is_empty());
     berm.guests(1)[0].signal(Signal::KILL);
     assert_eq!(child.settled(&doomed)["output"], "begun\n");
     assert_eq!(child.sh("cat a"), "one");

@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use berm_harness::{Setup, output_of, wait_until};
 
-/// The real QEMU, but it ends at once if its arguments match the shell pattern `refused`.
+/// Puts a wrapper around the real QEMU on `PATH`. The wrapper fails at once if its arguments match the
+/// shell pattern `refused`. The returned folder holds the wrapper, and must outlive the cluster.
 fn qemu_that_refuses(refused: &str) -> (tempfile::TempDir, Setup) {
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("qemu-system-x86_64");
@@ -22,14 +23,13 @@ fn qemu_that_refuses(refused: &str) -> (tempfile::TempDir, Setup) {
 
 #[test]
 fn with_a_vmm_that_cannot_restore_the_doctor_names_the_step_and_sandboxes_boot() {
+    // QEMU restores a guest with `-incoming`.
     let (_programs, setup) = qemu_that_refuses("*-incoming*|*kvm*");
     let berm = setup.set("HIBERNATE_SECONDS", 0).start();
     let report = output_of(&mut berm.berm(&["doctor"]));
     let line = report.lines().find(|line| line.starts_with("warn   QEMU")).unwrap();
-    assert!(
-        line.contains("cold boot, because the step `restore` failed") && line.contains("cannot load"),
-        "{report}"
-    );
+    assert!(line.contains("cold boot, because the step `restore` failed"), "{report}");
+    assert!(line.contains("cannot load"), "{report}");
 
     let environment = berm.environment();
     environment.sh("echo kept >file");
@@ -39,6 +39,7 @@ fn with_a_vmm_that_cannot_restore_the_doctor_names_the_step_and_sandboxes_boot()
 
 #[test]
 fn a_start_falls_back_to_a_boot_when_only_its_own_restore_fails() {
+    // Only the restore of a guest with 2048 MiB fails, which is the App's size.
     let (_programs, setup) = qemu_that_refuses("*2048M*-incoming*|*kvm*");
     let berm = setup.expecting(&["its warm start failed"]).start();
     assert_eq!(berm.app().sh("echo booted"), "booted");
