@@ -1,11 +1,12 @@
 //! Commands on running Apps: one at a time, many at once, and after a long history.
 
+use std::cell::RefCell;
 use std::process::Command;
 
 use berm_harness::{App, Cluster, Setup, in_parallel};
 use rustix::process::Signal;
 
-use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
+use crate::figures::{Samples, in_turns, milliseconds, print_as_long, print_sooner};
 use crate::runc::Runc;
 
 const SANDBOXES: usize = 64;
@@ -29,77 +30,120 @@ fn setup() -> Setup {
     Setup::containers().set("APP_IDLE_SECONDS", 3600).set("CAPACITY_MIB", SANDBOXES * 2048)
 }
 
-fn command(app: &App) -> f64 {
+fn time_command(app: &App) -> f64 {
     milliseconds(|| assert_eq!(app.sh("echo ready"), "ready"))
 }
 
 pub fn latency() {
-    let (berm, folder) = (setup().start(), tempfile::tempdir().unwrap());
-    let (app, runc) = (berm.app(), Runc::start(folder.path()));
-    let times =
-        in_turns(500, [&|| command(&app), &|| milliseconds(|| assert_eq!(runc.sh("echo ready"), "ready"))]);
+    let berm = setup().start();
+    let folder = tempfile::tempdir().unwrap();
+    let app = berm.app();
+    let runc = Runc::start(folder.path());
+    let ours = || time_command(&app);
+    let theirs = || milliseconds(|| assert_eq!(runc.sh("echo ready"), "ready"));
+    let times = in_turns(500, [&ours, &theirs]);
     print_sooner("a command", "runc exec", &times);
     println!("  its p99 is {:.1}× its median", times[0].p99() / times[0].median());
 }
 
 pub fn history() {
-    let clusters = [(); 2].map(|()| setup().start());
-    let apps = clusters.each_ref().map(|berm| berm.app());
-    apps.iter().for_each(|app| drop(app.sh("true")));
+    // Side 0 gets the long history, and side 1 keeps an empty database.
+    let clusters = [setup().start(), setup().start()];
+    let apps = [clusters[0].app(), clusters[1].app()];
+    for app in &apps {
+        app.sh("true");
+    }
     for statement in [HISTORY, "VACUUM ANALYZE", "CHECKPOINT"] {
         clusters[0].database.sql(statement);
     }
-    let [sandboxes, jobs] = ["sandboxes", "jobs"]
-        .map(|table| clusters[0].database.sql(&format!("SELECT count(*)::text FROM {table}")).concat());
+    let count_rows =
+        |table: &str| clusters[0].database.sql(&format!("SELECT count(*)::text FROM {table}")).concat();
+    let sandboxes = count_rows("sandboxes");
+    let jobs = count_rows("jobs");
     let measure = format!("a command beside {sandboxes} sandboxes and {jobs} jobs");
-    // The other installation stands still, so that each pays only for its own background work.
-    let turn = |side: usize| {
-        let signal = |signal| ROLES.map(|role| clusters[1 - side].process(role).pid.signal(signal));
-        signal(Signal::STOP);
-        let times: Vec<_> = (0..50).map(|_| command(&apps[side])).collect();
-        signal(Signal::CONT);
-        times
-    };
-    let turns: Vec<_> = (0..10).map(|_| [0, 1].map(turn)).collect();
-    let times = [0, 1].map(|side| turns.iter().flat_map(|turn| turn[side].clone()).collect());
-    print_as_long(&measure, "in an empty database", &times);
+
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..10 {
+        for side in [0, 1] {
+            // The other installation stands still, so that each pays only for its own background work.
+            let other = &clusters[1 - side];
+            signal_roles(other, Signal::STOP);
+            for _ in 0..50 {
+                times[side].push(time_command(&apps[side]));
+            }
+            signal_roles(other, Signal::CONT);
+        }
+    }
+    print_as_long(&measure, "in an empty database", &times.map(Samples::from_iter));
 }
 
+fn signal_roles(berm: &Cluster, signal: Signal) {
+    for role in ROLES {
+        berm.process(role).pid.signal(signal);
+    }
+}
+
+/// The memory of all roles together.
 fn memory_mib(berm: &Cluster) -> u64 {
-    ROLES.map(|name| berm.process(name).pid.memory_kib("Pss")).iter().sum::<u64>() >> 10
+    let kib: u64 = ROLES.iter().map(|role| berm.process(role).pid.memory_kib("Pss")).sum();
+    kib >> 10
+}
+
+/// Shares `count` calls of `work` among `threads`, and returns the elapsed milliseconds per call.
+/// `work` gets the number of its thread.
+fn time_per_call(threads: usize, count: usize, work: &(dyn Fn(usize) + Sync)) -> f64 {
+    let share = count.div_ceil(threads);
+    let do_share = |thread: usize| {
+        for _ in 0..share {
+            work(thread);
+        }
+    };
+    let total = milliseconds(|| in_parallel(threads, do_share));
+    total / (share * threads) as f64
+}
+
+fn per_second(milliseconds_each: f64) -> f64 {
+    1000.0 / milliseconds_each
 }
 
 pub fn throughput() {
     let berm = setup().start();
     let at_first = memory_mib(&berm);
-    let apps: Vec<_> = (0..SANDBOXES).map(|_| berm.app()).collect();
-    apps.iter().for_each(|app| drop(app.sh("true")));
-    let each = |threads: usize, count: usize, work: &(dyn Fn(usize) + Sync)| {
-        let share = count.div_ceil(threads);
-        milliseconds(|| in_parallel(threads, |thread| (0..share).for_each(|_| work(thread))))
-            / (share * threads) as f64
+    let mut apps = Vec::new();
+    for _ in 0..SANDBOXES {
+        apps.push(berm.app());
+    }
+    for app in &apps {
+        app.sh("true");
+    }
+    let cores = std::thread::available_parallelism().unwrap().get();
+    let memory = RefCell::new(Vec::new());
+    let run_in_app = |number: usize| {
+        apps[number].sh("true");
     };
-    let (cores, memory) =
-        (std::thread::available_parallelism().unwrap().get(), std::cell::RefCell::new(Vec::new()));
+    let run_on_host =
+        |_: usize| assert!(Command::new("bash").args(["-c", "true"]).status().unwrap().success());
     let ours = || {
-        let time = each(SANDBOXES, JOBS / ROUNDS, &|number| drop(apps[number].sh("true")));
+        let time = time_per_call(SANDBOXES, JOBS / ROUNDS, &run_in_app);
         memory.borrow_mut().push(memory_mib(&berm));
         time
     };
-    let bare = || {
-        each(cores, 3000, &|_| assert!(Command::new("bash").args(["-c", "true"]).status().unwrap().success()))
-    };
-    let [ours, bare] = in_turns(ROUNDS - 1, [&ours, &bare])
-        .map(|times| [times.median(), times.p99()].map(|time| 1000.0 / time));
+    let bare = || time_per_call(cores, 3000, &run_on_host);
+    // `in_turns` adds a round to warm up, which makes `ROUNDS` in all.
+    let [our_times, bare_times] = in_turns(ROUNDS - 1, [&ours, &bare]);
+    let our_rate = per_second(our_times.median());
+    let bare_rate = per_second(bare_times.median());
     println!(
         "  {:.0} commands a second over {SANDBOXES} Apps (at worst {:.0}); bare bash on {cores} cores: {:.0} (at worst {:.0}); {:.0}%",
-        ours[0],
-        ours[1],
-        bare[0],
-        bare[1],
-        100.0 * ours[0] / bare[0]
+        our_rate,
+        per_second(our_times.p99()),
+        bare_rate,
+        per_second(bare_times.p99()),
+        100.0 * our_rate / bare_rate
     );
-    apps.iter().for_each(App::stop);
+    for app in &apps {
+        app.stop();
+    }
     println!(
         "  API, scheduler and worker: {at_first} MiB idle; {:?} after each {} jobs; {} idle again",
         memory.borrow(),

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use crate::figures::{in_turns, milliseconds};
 
 const ROUNDS: usize = 300;
-/// Lets apalis acknowledge a task, so that no measurement pays for the one before.
+/// Lets apalis acknowledge a task, so that no measurement pays for the previous measurement.
 const REST: Duration = Duration::from_millis(20);
 
 /// The ways to tell a worker. Each is also the name of a notification channel, and of a queue.
@@ -65,7 +65,9 @@ pub fn run() {
     let delivered = Arc::new(Notify::new());
     runtime.spawn(receive_notifications(pool.clone(), delivered.clone()));
     // The future of an apalis worker cannot be sent to another thread.
-    let (handle, task_pool, task_delivered) = (runtime.handle().clone(), pool.clone(), delivered.clone());
+    let handle = runtime.handle().clone();
+    let task_pool = pool.clone();
+    let task_delivered = delivered.clone();
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let task_receiver = std::thread::spawn(move || {
         handle.block_on(async {
@@ -75,10 +77,8 @@ pub fn run() {
             }
         })
     });
-    berm_harness::wait_until("both receivers to listen", || {
-        berm.database.sql("SELECT pid::text FROM pg_stat_activity WHERE query LIKE 'LISTEN \"bench_%'").len()
-            == 2
-    });
+    let listeners = "SELECT pid::text FROM pg_stat_activity WHERE query LIKE 'LISTEN \"bench_%'";
+    berm_harness::wait_until("both receivers to listen", || berm.database.sql(listeners).len() == 2);
 
     let time_delivery = |channel| {
         std::thread::sleep(REST);

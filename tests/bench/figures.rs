@@ -3,13 +3,14 @@
 use std::fmt;
 use std::time::Instant;
 
+/// Times `work`. Dropping its result is not timed.
 pub fn milliseconds<T>(work: impl FnOnce() -> T) -> f64 {
     let began = Instant::now();
     let _result = work();
     began.elapsed().as_secs_f64() * 1000.0
 }
 
-/// In ascending order.
+/// Measurements, in ascending order.
 #[derive(Clone)]
 pub struct Samples(Vec<f64>);
 
@@ -38,15 +39,23 @@ impl FromIterator<f64> for Samples {
 
 impl fmt::Display for Samples {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let decimals = usize::from(self.median() < 100.0);
+        let decimals: usize = if self.median() < 100.0 { 1 } else { 0 };
         write!(out, "{:.decimals$} ms (p99 {:.decimals$})", self.median(), self.p99())
     }
 }
 
-/// The sides take turns, after a round that fills the caches.
+/// Returns the samples of each side. The sides take turns, after an uncounted round that fills the caches.
 pub fn in_turns<const N: usize>(rounds: usize, sides: [&dyn Fn() -> f64; N]) -> [Samples; N] {
-    let rounds: Vec<_> = (0..=rounds).map(|_| sides.map(|side| side())).collect();
-    std::array::from_fn(|side| rounds[1..].iter().map(|round| round[side]).collect())
+    for side in sides {
+        side();
+    }
+    let mut samples: [Vec<f64>; N] = std::array::from_fn(|_| Vec::new());
+    for _ in 0..rounds {
+        for (side, taken) in sides.iter().zip(&mut samples) {
+            taken.push(side());
+        }
+    }
+    samples.map(Samples::from_iter)
 }
 
 pub fn medians<const N: usize>(sides: [&dyn Fn() -> f64; N]) -> [f64; N] {

@@ -19,8 +19,8 @@ fn fork_and_run(source: &Environment) -> Environment {
     child
 }
 
-/// Times a script in a new folder beside the tree. That stays, because ext4 is slow to make files
-/// where it has just removed some.
+/// Times a script in a new folder beside the tree. The folder is kept, because ext4 is slow to make
+/// files where it has just removed some.
 fn copying(workspace: &Workspace, script: &str) -> f64 {
     let folder = tempfile::tempdir_in(&workspace.folder).unwrap().keep();
     bash("/", "sync");
@@ -29,6 +29,7 @@ fn copying(workspace: &Workspace, script: &str) -> f64 {
     time
 }
 
+/// Makes `count` forks at once, each with a first Run, and returns the elapsed milliseconds per fork.
 fn forking(workspace: &Workspace, source: &Environment, count: usize) -> f64 {
     let mut children = Vec::new();
     let time = milliseconds(|| children = in_parallel(count, |_| fork_and_run(source)));
@@ -38,7 +39,8 @@ fn forking(workspace: &Workspace, source: &Environment, count: usize) -> f64 {
 
 pub fn many(workspace: &mut Workspace) {
     let ours = || forking(workspace, &workspace.source, FORKS);
-    let times = in_turns(3, [&ours, &|| copying(workspace, "cp -a ../tree .; sync")]);
+    let theirs = || copying(workspace, "cp -a ../tree .; sync");
+    let times = in_turns(3, [&ours, &theirs]);
     print_sooner(&format!("each of {FORKS} forks, to its first Run's end"), "cp -a and sync", &times);
 }
 
@@ -46,17 +48,15 @@ pub fn fetching(workspace: &mut Workspace) {
     let workspace = RefCell::new(workspace);
     let ours = || {
         let mut workspace = workspace.borrow_mut();
+        // Empty the worker's cache, so that the fork has to fetch from the store.
         workspace.berm.stop_worker(1);
         bash(workspace.berm.worker_folder(1), "rm -r volumes*; sync");
         workspace.berm.start_worker(1);
         forking(&workspace, &workspace.source, 1)
     };
     let theirs = || copying(&workspace.borrow(), "tar --zstd -xf ../tree.tar.zst");
-    print_sooner(
-        "a first Run on a worker with nothing cached",
-        "unpacking a tar.zst",
-        &in_turns(3, [&ours, &theirs]),
-    );
+    let times = in_turns(3, [&ours, &theirs]);
+    print_sooner("a first Run on a worker with nothing cached", "unpacking a tar.zst", &times);
 }
 
 /// The time from `began` until a Run's first output has come.
@@ -69,26 +69,34 @@ fn first_output(environment: &Environment, began: Instant) -> f64 {
     time
 }
 
+/// A fork of the workspace that holds `copies` further copies of the tree.
+fn fork_with_copies(workspace: &Workspace, copies: usize) -> Environment {
+    let source = workspace.source.fork();
+    // Each copy has its own Run, since a diff must be made within five minutes.
+    for copy in 0..copies {
+        source.sh(&format!("mkdir copy-{copy}; cp -a [0-9]* copy-{copy}"));
+    }
+    change_one_file(&source);
+    source
+}
+
 pub fn scaling(workspace: &mut Workspace) {
-    let sources = [9, 0].map(|copies| {
-        let source = workspace.source.fork();
-        // One Run for each, since a diff must be made within five minutes.
-        (0..copies).for_each(|copy| drop(source.sh(&format!("mkdir copy-{copy}; cp -a [0-9]* copy-{copy}"))));
-        change_one_file(&source);
-        source
-    });
+    // Side 0 has 10 GiB, and side 1 has 1 GiB.
+    let sources = [fork_with_copies(workspace, 9), fork_with_copies(workspace, 0)];
     bash("/", "sync");
     let compare = |measure: &str, time: &dyn Fn(usize) -> f64| {
-        print_as_long(&format!("{measure} of 10 GiB"), "of 1 GiB", &in_turns(19, [&|| time(0), &|| time(1)]));
+        let times = in_turns(19, [&|| time(0), &|| time(1)]);
+        print_as_long(&format!("{measure} of 10 GiB"), "of 1 GiB", &times);
     };
     compare("a fork to its first command", &|side| {
-        let (began, child) = (Instant::now(), sources[side].fork());
+        let began = Instant::now();
+        let child = sources[side].fork();
         let time = first_output(&child, began);
         workspace.delete(&[child]);
         time
     });
-    let targets =
-        sources.each_ref().map(|source| source.post("/checkpoints", json!({ "name": "x" })).send().data(201));
+    let save = |source: &Environment| source.post("/checkpoints", json!({ "name": "x" })).send().data(201);
+    let targets = [save(&sources[0]), save(&sources[1])];
     compare("a rollback to its first command", &|side| {
         let began = Instant::now();
         sources[side].post("/rollbacks", json!({ "snapshotId": targets[side]["id"] })).send().expect(200);

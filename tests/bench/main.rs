@@ -21,7 +21,7 @@ use crate::workspace::Workspace;
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|it| it == name);
+    let is_wanted = |name: &str| wanted.is_empty() || wanted.iter().any(|argument| argument == name);
     let alone: [(_, fn()); _] = [
         ("starting", starting::run),
         ("idling", starting::idling),
@@ -41,7 +41,8 @@ fn main() {
         ("fetching", forking::fetching),
         ("scaling", forking::scaling),
     ];
-    let names: Vec<_> = alone.iter().map(|it| it.0).chain(on_workspace.iter().map(|it| it.0)).collect();
+    let mut names: Vec<&str> = alone.iter().map(|(name, _)| *name).collect();
+    names.extend(on_workspace.iter().map(|(name, _)| *name));
     if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
         eprintln!("There is no benchmark {unknown}. They are {}.", names.join(", "));
         std::process::exit(2);
@@ -51,6 +52,7 @@ fn main() {
         println!("{name}:");
         run();
     }
+    // The workspace is slow to make, so it is made only if a wanted benchmark uses it.
     let mut workspace = LazyCell::new(Workspace::new);
     for (name, run) in on_workspace.iter().filter(|(name, _)| is_wanted(name)) {
         println!("{name}:");

@@ -10,10 +10,15 @@ const ROUNDS: usize = 3;
 
 pub fn run() {
     let bucket = Bucket::start();
-    let mut berm =
-        bucket.behind(Setup::containers().lease(LEASE_SECONDS).expecting(&["the worker is lost"])).start();
-    let apps: Vec<_> = (0..SANDBOXES).map(|_| berm.app()).collect();
-    let rounds = (1..=ROUNDS).map(|lost| {
+    let setup = Setup::containers().lease(LEASE_SECONDS).expecting(&["the worker is lost"]);
+    let mut berm = bucket.behind(setup).start();
+    let mut apps = Vec::new();
+    for _ in 0..SANDBOXES {
+        apps.push(berm.app());
+    }
+    let mut slowest_milliseconds: f64 = 0.0;
+    // Each round kills the worker that has the Apps, and the next worker takes them over.
+    for lost in 1..=ROUNDS {
         for app in &apps {
             app.sh("head -c 16M /dev/urandom >data; echo data >.gitignore; sha1sum data >sums");
             app.commit("Save");
@@ -24,12 +29,14 @@ pub fn run() {
             format!("SELECT heartbeat_at::text FROM workers WHERE id = '{}'", berm.worker_id(lost));
         let last = berm.database.sql(&heartbeat);
         wait_until("a heartbeat", || berm.database.sql(&heartbeat) != last);
-        milliseconds(|| {
+        let time = milliseconds(|| {
             berm.kill_worker(lost);
             in_parallel(SANDBOXES, |number| apps[number].sh("sha1sum -c sums"));
-        })
-    });
-    let (slowest, lease) = (rounds.fold(0.0, f64::max) / 1000.0, f64::from(LEASE_SECONDS));
+        });
+        slowest_milliseconds = slowest_milliseconds.max(time);
+    }
+    let slowest = slowest_milliseconds / 1000.0;
+    let lease = f64::from(LEASE_SECONDS);
     println!(
         "  {SANDBOXES} Apps of 16 MiB answer after {slowest:.1} s, at worst of {ROUNDS}: the lease and {:.1} s, or {:.2} leases",
         slowest - lease,

@@ -16,8 +16,10 @@ pub struct Runc {
 impl Runc {
     /// Commands work in `folder`.
     pub fn start(folder: &Path) -> Self {
-        let runc =
-            Self { bundle: tempfile::tempdir().unwrap(), name: format!("baseline-{}", std::process::id()) };
+        let bundle = tempfile::tempdir().unwrap();
+        let name = format!("baseline-{}", std::process::id());
+        let runc = Self { bundle, name };
+        // The root is empty but for links into the host's `/usr`, which is mounted below.
         bash(&runc.bundle, "runc spec; mkdir rootfs; ln -s usr/{bin,lib,lib64} rootfs");
         let file = runc.bundle.path().join("config.json");
         let mut config: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();

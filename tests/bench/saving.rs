@@ -1,5 +1,6 @@
 //! Runs and checkpoints of the workspace, beside restic and as an Environment grows old.
 
+use std::cell::Cell;
 use std::fs;
 
 use berm_harness::{Environment, bash};
@@ -10,14 +11,15 @@ use crate::runc::Runc;
 use crate::workspace::{CHANGE, Workspace, change_one_file};
 
 const EARLIER_CHECKPOINTS: usize = 1000;
-/// How each of eight files, anywhere in the workspace, is changed before each of those.
+/// Ways to change a file: a verb, and the start of a command that the file's path completes. Each
+/// earlier checkpoint follows such a change to eight files, anywhere in the workspace.
 const EDITS: [(&str, &str); 2] = [("overwrite", "echo $RANDOM 1<>"), ("replace", "sed -i 1i$RANDOM ")];
 
 fn random_mib() -> Vec<u8> {
     rand::random_iter().take(1 << 20).collect()
 }
 
-/// Of 1 MiB that does not compress. The write is not timed.
+/// Times a checkpoint of 1 MiB that does not compress. The write is not timed.
 pub fn checkpoint(workspace: &Workspace, environment: &Environment) -> f64 {
     environment
         .request("PUT", "/files/data")
@@ -30,7 +32,8 @@ pub fn checkpoint(workspace: &Workspace, environment: &Environment) -> f64 {
 }
 
 pub fn runs(workspace: &mut Workspace) {
-    let (environment, runc) = (workspace.source.fork(), Runc::start(&workspace.tree()));
+    let environment = workspace.source.fork();
+    let runc = Runc::start(&workspace.tree());
     let ours = || {
         let time = milliseconds(|| change_one_file(&environment));
         environment.await_state("paused");
@@ -43,11 +46,14 @@ pub fn runs(workspace: &mut Workspace) {
 }
 
 pub fn checkpoints(workspace: &mut Workspace) {
-    let (environment, most) = (workspace.source.fork(), std::cell::Cell::new(0));
+    let environment = workspace.source.fork();
+    let most_added = Cell::new(0);
     let stored = || bash(workspace.berm.folder(), "du -sb store | cut -f1").parse::<u64>().unwrap();
     let ours = || {
-        let (before, time) = (stored(), checkpoint(workspace, &environment));
-        most.set(most.get().max(stored() - before));
+        let before = stored();
+        let time = checkpoint(workspace, &environment);
+        let added = stored() - before;
+        most_added.set(added.max(most_added.get()));
         time
     };
     let theirs = || {
@@ -55,7 +61,7 @@ pub fn checkpoints(workspace: &mut Workspace) {
         milliseconds(|| workspace.restic_backup())
     };
     print_sooner("a checkpoint of 1 MiB", "restic", &in_turns(9, [&ours, &theirs]));
-    println!("  it stores at most {:.1} MiB", most.get() as f64 / f64::from(1 << 20));
+    println!("  it stores at most {:.1} MiB", most_added.get() as f64 / f64::from(1 << 20));
     workspace.delete(&[environment]);
 }
 
@@ -64,17 +70,18 @@ pub fn aging(workspace: &mut Workspace) {
         let script =
             format!("for n in {{1..8}}; do {edit}$((RANDOM % 30))/$((RANDOM % 100))/$((RANDOM % 10)); done");
         let old = workspace.source.fork();
-        let time = milliseconds(|| (0..EARLIER_CHECKPOINTS).for_each(|_| drop(old.sh(&script))));
+        let time = milliseconds(|| {
+            for _ in 0..EARLIER_CHECKPOINTS {
+                old.sh(&script);
+            }
+        });
         println!(
             "  {EARLIER_CHECKPOINTS} Runs that {verb} scattered files took {:.0} ms each",
             time / EARLIER_CHECKPOINTS as f64
         );
         let new = workspace.source.fork();
-        print_as_long(
-            "a checkpoint after those",
-            "when new",
-            &in_turns(49, [&|| checkpoint(workspace, &old), &|| checkpoint(workspace, &new)]),
-        );
+        let times = in_turns(49, [&|| checkpoint(workspace, &old), &|| checkpoint(workspace, &new)]);
+        print_as_long("a checkpoint after those", "when new", &times);
         workspace.delete(&[old, new]);
     }
 }

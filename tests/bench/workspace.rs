@@ -25,7 +25,9 @@ pub struct Workspace {
 fn fill(folder: &Path) {
     real_project(&folder.join("project"));
     bash(folder, "find project -name '*.rs' | sort | xargs cat >text; rm -r project");
-    let (text, mut random) = (fs::read(folder.join("text")).unwrap(), StdRng::seed_from_u64(1));
+    let text = fs::read(folder.join("text")).unwrap();
+    let mut random = StdRng::seed_from_u64(1);
+    // A file's share of the bytes is its weight. The largest weight is about 200 times the smallest.
     let weights: Vec<_> = (0..FILES).map(|_| random.random_range(0.0..5.3f64).exp()).collect();
     let total: f64 = weights.iter().sum();
     for (number, weight) in weights.iter().enumerate() {
@@ -45,10 +47,8 @@ impl Workspace {
         let berm = Setup::containers().set("ENV_IDLE_SECONDS", 3600).set("CAPACITY_MIB", 110 * 2048).start();
         let source = berm.environment_with(json!({ "name": "source", "resources": { "diskMiB": 20_480 } }));
         let archive = fs::File::open(folder.path().join("tree.tar.zst")).unwrap();
-        assert_eq!(
-            source.request("PUT", "/archive").body("application/zstd", archive).send().data(200)["files"],
-            FILES
-        );
+        let imported = source.request("PUT", "/archive").body("application/zstd", archive).send().data(200);
+        assert_eq!(imported["files"], FILES);
         source.sh("true");
         source.stop();
         bash("/", "sync");
@@ -59,7 +59,7 @@ impl Workspace {
         self.folder.path().join("tree")
     }
 
-    /// Only the first reads every file.
+    /// Backs up the tree. Only the first backup reads every file.
     pub fn restic_backup(&self) {
         let script = "export RESTIC_REPOSITORY=restic RESTIC_PASSWORD=baseline RESTIC_CACHE_DIR=restic-cache
             [ -e restic ] || restic init; restic backup --quiet tree";
@@ -68,18 +68,25 @@ impl Workspace {
 
     /// Waits out what the worker does after it has answered, which would else slow the other side.
     pub fn settle(&self) {
-        let is_quiet = |_| {
-            std::thread::sleep(std::time::Duration::from_millis(5));
-            !self.berm.worker(1).pid.is_busy()
-        };
-        berm_harness::wait_until("a quiet worker", || (0..10).all(is_quiet));
+        berm_harness::wait_until("a quiet worker", || self.worker_stays_quiet());
     }
 
-    /// Waits until nothing of it is left to slow the next measurement.
+    /// Whether the worker is idle at each of ten looks, 5 ms apart.
+    fn worker_stays_quiet(&self) -> bool {
+        for _ in 0..10 {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            if self.berm.worker(1).pid.is_busy() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Deletes the Environments, and waits until nothing of them is left to slow the next measurement.
     pub fn delete(&self, environments: &[Environment]) {
-        environments
-            .iter()
-            .for_each(|environment| drop(environment.request("DELETE", "").send().expect(200)));
+        for environment in environments {
+            environment.request("DELETE", "").send().expect(200);
+        }
         let held = "SELECT id FROM sandboxes WHERE worker_id IS NOT NULL";
         berm_harness::wait_until("the guests to end", || {
             self.berm.volumes(1, "live").len() <= self.berm.database.sql(held).len()
@@ -88,9 +95,10 @@ impl Workspace {
     }
 }
 
-/// A Run that changes one file, until it has settled.
+/// A script that changes one file of the tree.
 pub const CHANGE: &str = "echo $RANDOM >>7/7/7";
 
+/// Makes a Run of [`CHANGE`], and waits until the Run has settled.
 pub fn change_one_file(environment: &Environment) {
     let run = environment.run(CHANGE);
     assert_eq!(run["diff"]["files"], json!([{ "path": "7/7/7", "change": "modified" }]), "{run}");

@@ -13,16 +13,18 @@ fn signed_in(client: &Client) -> Browser {
     browser
 }
 
+/// Replaces the text in the open dialog with `name`, and submits the dialog.
 fn answer(browser: &Browser, name: &str) {
+    // In WebDriver, U+E009 holds Control and U+E000 releases it, so the keys begin with Control-A.
     browser.type_into(&format!("{DIALOG}//input"), &format!("\u{e009}a\u{e000}{name}\n"));
 }
 
+/// Requires that no markup in [`HOSTILE`] became an element or ran, and that the browser logged no complaint.
 #[track_caller]
 fn require_only_text(browser: &Browser) {
-    assert_eq!(
-        browser.evaluate("[window.hit, document.querySelectorAll('main img, main script').length]"),
-        json!([null, 0])
-    );
+    let injected =
+        browser.evaluate("[window.hit, document.querySelectorAll('main img, main script').length]");
+    assert_eq!(injected, json!([null, 0]));
     assert_eq!(browser.complaints(), [""; 0]);
 }
 
@@ -40,6 +42,7 @@ fn an_environment_is_made_run_forked_and_rolled_back_on_its_tree() {
     browser.await_text(".output", &["begun"]);
     let id = text(&berm.get("/v1/environments").data(200)[0]["id"]).to_owned();
     let base = Environment { client: berm.clone(), path: format!("/v1/environments/{id}"), id };
+    // The Run waits for the file `go`.
     base.request("PUT", "/files/go?immediate=true").body("text/plain", "").send().expect(200);
     browser.await_text(".output", &["begun\nended"]);
     browser.await_text(".patch", &["numbers", "+3"]);
@@ -50,19 +53,22 @@ fn an_environment_is_made_run_forked_and_rolled_back_on_its_tree() {
     browser.await_text("table", &["echo 4", "exit 0"]);
     browser.screenshot("environment");
     browser.click("", "History");
-    let first = "//li[contains(., 'seq 3')]";
-    browser.click(first, "Fork");
+    let first_run = "//li[contains(., 'seq 3')]";
+    browser.click(first_run, "Fork");
     answer(&browser, "child");
     browser.await_text(".tree", &["child"]);
-    browser.click(first, "Roll back");
+    browser.click(first_run, "Roll back");
     browser.click(DIALOG, "Roll back");
     browser.await_text(".tree", &["Before a rollback"]);
     assert_eq!(base.sh("xargs <numbers"), "1 2 3");
     base.fork_with(json!({ "name": "experiment", "labels": { "team": "a" } })).sh("date >now");
     browser.await_text(".tree", &["xargs", "experiment", "date"]);
-    let [rows, dots, lines] = ["li", "circle", "path"]
-        .map(|tag| browser.evaluate(&format!("document.querySelectorAll('.tree {tag}').length")));
-    assert_eq!([rows, dots, lines], [8, 8, 7].map(|count| json!(count)));
+    let count_in_tree =
+        |tag: &str| browser.evaluate(&format!("document.querySelectorAll('.tree {tag}').length"));
+    let rows = count_in_tree("li");
+    let dots = count_in_tree("circle");
+    let lines = count_in_tree("path");
+    assert_eq!([rows, dots, lines], [json!(8), json!(8), json!(7)]);
     browser.screenshot("history");
 
     browser.click("//li", "child");
@@ -90,43 +96,48 @@ fn an_environment_is_made_run_forked_and_rolled_back_on_its_tree() {
 fn hostile_names_and_output_stay_text_on_every_page() {
     let berm = Setup::containers().start();
     let environment = berm.environment_with(json!({ "name": HOSTILE, "labels": { "a": HOSTILE } }));
+    // Puts the markup in a command's output, in a file's content and in the file's name.
     let script = format!("echo '{HOSTILE}' | tee -- '{}'", HOSTILE.replace('/', ""));
-    let (run, app) = (environment.run(&script), berm.app_with(json!({ "name": HOSTILE })));
+    let run = environment.run(&script);
+    let app = berm.app_with(json!({ "name": HOSTILE }));
     environment.post("/checkpoints", json!({ "name": HOSTILE })).send().data(201);
     app.commit(HOSTILE);
     app.sh(&script);
     app.commit(HOSTILE);
-    app.write("berm.toml", format!("install = {}", json!(format!("{script}; false"))).as_bytes())
-        .send()
-        .expect(200);
+    // A failed install puts the markup in the App's log and in a job's error.
+    let failing_install = json!(format!("{script}; false"));
+    let recipe = format!("install = {}", failing_install);
+    app.write("berm.toml", recipe.as_bytes()).send().expect(200);
     let failed = app.deploy().queue();
     assert_eq!(berm.job_ended(&failed)["status"], "failed");
     app.write("note", HOSTILE.as_bytes()).send().expect(200);
 
-    let (browser, environment, app) =
-        (signed_in(&berm), format!("environments/{}", environment.id), format!("apps/{}", app.id));
-    for (number, (place, selector)) in [
-        ("environments", "table"),
-        (&environment, "table"),
-        (&format!("{environment}/history"), ".tree"),
-        (&format!("runs/{}", text(&run["id"])), ".output"),
-        (&format!("runs/{}", text(&run["id"])), ".patch"),
-        ("apps", "table"),
-        (&app, "table"),
-        (&format!("{app}/changes"), ".patch"),
-        (&format!("{app}/logs"), ".output"),
-        (&format!("jobs/{failed}"), "main"),
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    let browser = signed_in(&berm);
+    let environment_page = format!("environments/{}", environment.id);
+    let app_page = format!("apps/{}", app.id);
+    let run_page = format!("runs/{}", text(&run["id"]));
+    // Each page, and the element on the page that must show the markup as text.
+    let pages = [
+        ("environments".to_owned(), "table"),
+        (environment_page.clone(), "table"),
+        (format!("{environment_page}/history"), ".tree"),
+        (run_page.clone(), ".output"),
+        (run_page, ".patch"),
+        ("apps".to_owned(), "table"),
+        (app_page.clone(), "table"),
+        (format!("{app_page}/changes"), ".patch"),
+        (format!("{app_page}/logs"), ".output"),
+        (format!("jobs/{failed}"), "main"),
+    ];
+    for (number, (place, selector)) in pages.into_iter().enumerate() {
         browser.open(&format!("{}/console#/{place}", berm.url));
         browser.await_text(selector, &[HOSTILE]);
         browser.screenshot(&format!("hostile-{number}"));
         require_only_text(&browser);
     }
-    browser.open(&format!("{}/console#/{environment}/terminal", berm.url));
+    browser.open(&format!("{}/console#/{environment_page}/terminal", berm.url));
     browser.await_text(".terminal", &["# "]);
+    // The escape sequence asks the terminal to set the window's title.
     browser.type_into("//textarea", "clear; printf '\\e]0;%s\\a' taken; cat ./*\n");
     browser.await_text(".terminal", &[HOSTILE]);
     assert_eq!(browser.evaluate("document.title"), "Environments · berm");
@@ -155,12 +166,9 @@ fn an_operator_sees_the_queue_and_drains_and_others_only_their_own() {
 
     browser.click("//nav", "API");
     browser.await_text(".reference", &["/v1/workers"]);
-    let routes: usize = berm.get("/openapi.json").body["paths"]
-        .as_object()
-        .unwrap()
-        .values()
-        .map(|item| item.as_object().unwrap().len())
-        .sum();
+    let document = berm.get("/openapi.json").body;
+    let paths = document["paths"].as_object().unwrap();
+    let routes: usize = paths.values().map(|methods| methods.as_object().unwrap().len()).sum();
     assert_eq!(browser.evaluate("document.querySelectorAll('.method').length"), routes);
     browser.type_into("//input[@type='search']", "forks");
     browser.click("", "/forks");
@@ -175,5 +183,6 @@ fn an_operator_sees_the_queue_and_drains_and_others_only_their_own() {
     browser.type_into("//input", &format!(" {} \n", berm.stranger().token));
     browser.click("//nav", "Apps");
     browser.await_text("main", &["No App yet"]);
-    assert!(!text(&browser.evaluate("document.querySelector('nav').innerText")).contains("Workers"));
+    let navigation = browser.evaluate("document.querySelector('nav').innerText");
+    assert!(!text(&navigation).contains("Workers"));
 }

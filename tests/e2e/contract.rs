@@ -56,20 +56,24 @@ fn a_bad_or_unknown_field_is_named() {
 #[test]
 fn an_account_sees_nothing_of_another_and_no_token_is_stored() {
     let berm = Setup::containers().start();
-    let (app, environment, stranger) = (berm.app(), berm.environment(), berm.stranger());
+    let app = berm.app();
+    let environment = berm.environment();
+    let stranger = berm.stranger();
     let run = environment.run("true");
-    let (job, run) = (format!("/v1/jobs/{}", text(&run["jobId"])), format!("/v1/runs/{}", text(&run["id"])));
-    for path in [&app.path, &environment.path, &job, &run, "/v1/workers"] {
+    let job_path = format!("/v1/jobs/{}", text(&run["jobId"]));
+    let run_path = format!("/v1/runs/{}", text(&run["id"]));
+    for path in [&app.path, &environment.path, &job_path, &run_path, "/v1/workers"] {
         berm.get(path).expect(200);
         stranger.get(path).error(404, "not_found");
     }
-    stranger
-        .post(&format!("{}/commands", app.path), json!({ "command": "true" }))
-        .send()
-        .error(404, "not_found");
+    let commands = format!("{}/commands", app.path);
+    stranger.post(&commands, json!({ "command": "true" })).send().error(404, "not_found");
     stranger.request("DELETE", &environment.path).send().error(404, "not_found");
     assert_eq!(stranger.get("/v1/jobs").data(200), json!([]));
-    assert!(!berm.database.sql("SELECT tokens::text FROM tokens").concat().contains(&berm.token[5..]));
+
+    let stored_tokens = berm.database.sql("SELECT tokens::text FROM tokens").concat();
+    let token_without_prefix = &berm.token[5..];
+    assert!(!stored_tokens.contains(token_without_prefix));
 }
 
 #[test]
@@ -80,25 +84,30 @@ fn apps_are_listed_in_pages_and_slugs_are_unique() {
     }
     berm.post("/api/apps", json!({ "name": "x", "slug": "my-app" })).send().error(409, "slug_unavailable");
     let first = berm.get("/api/apps?limit=2").expect(200);
-    assert_eq!(
-        (column(&first["results"], "name").join(","), &first["has_more"]),
-        ("Other,my app".into(), &json!(true))
-    );
-    let last = berm.get(&format!("/api/apps?limit=2&cursor={}", text(&first["next_cursor"]))).expect(200);
-    assert_eq!(
-        (column(&last["results"], "slug").join(","), &last["has_more"]),
-        ("my-app".into(), &json!(false))
-    );
+    assert_eq!(column(&first["results"], "name").join(","), "Other,my app");
+    assert_eq!(first["has_more"], true);
+    let cursor = text(&first["next_cursor"]);
+    let last = berm.get(&format!("/api/apps?limit=2&cursor={}", cursor)).expect(200);
+    assert_eq!(column(&last["results"], "slug").join(","), "my-app");
+    assert_eq!(last["has_more"], false);
 }
 
+/// Adds the target of every `$ref` in `value`, at any depth, to `found`.
 fn references<'a>(value: &'a Value, found: &mut Vec<&'a str>) {
     found.extend(value.get("$ref").and_then(Value::as_str));
-    let children = value
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain(value.as_object().into_iter().flat_map(|it| it.values()));
-    children.for_each(|child| references(child, found));
+    match value {
+        Value::Array(items) => {
+            for item in items {
+                references(item, found);
+            }
+        }
+        Value::Object(fields) => {
+            for field in fields.values() {
+                references(field, found);
+            }
+        }
+        _ => {}
+    }
 }
 
 #[test]
@@ -109,6 +118,7 @@ fn the_openapi_document_is_whole_and_each_of_its_routes_is_guarded() {
     let mut found = Vec::new();
     references(&document, &mut found);
     for reference in found {
+        // A reference is `#` and then a JSON pointer.
         assert!(document.pointer(&reference[1..]).is_some(), "{reference} leads nowhere");
     }
     for (path, item) in document["paths"].as_object().unwrap() {
@@ -116,9 +126,10 @@ fn the_openapi_document_is_whole_and_each_of_its_routes_is_guarded() {
             let parameters = operation["parameters"].as_array().into_iter().flatten();
             let in_path = parameters.filter(|parameter| parameter["in"] == "path").count();
             assert_eq!(in_path, path.matches('{').count(), "{method} {path}");
-            let open = ["/healthz", "/readyz"].contains(&&**path);
-            assert_eq!(operation.get("security").is_none(), open, "{method} {path}");
-            anyone.request(&method.to_uppercase(), path).send().expect(if open { 200 } else { 401 });
+            let is_public = ["/healthz", "/readyz"].contains(&path.as_str());
+            assert_eq!(operation.get("security").is_none(), is_public, "{method} {path}");
+            let status = if is_public { 200 } else { 401 };
+            anyone.request(&method.to_uppercase(), path).send().expect(status);
         }
     }
 }
@@ -131,23 +142,22 @@ fn a_whole_number_may_have_a_point_and_no_message_names_a_rust_type() {
     let created =
         create(r#"{"name": "a", "resources": {"cpus": 1.0, "memoryMiB": 5.12e2}}"#.into()).data(201);
     assert_eq!([&created["resources"]["cpus"], &created["resources"]["memoryMiB"]], [1, 512]);
-    assert!(
-        create(r#"{"name": "a", "name": "b"}"#.into()).error(400, "invalid_request").contains("duplicate")
-    );
-    assert_eq!(
-        create(r#"{"name": "a", "resources": {"cpus": 1.5}}"#.into()).error(400, "invalid_request"),
-        "`resources.cpus` is not valid: got `1.5`, expected a whole number."
-    );
+    let repeated_field = create(r#"{"name": "a", "name": "b"}"#.into()).error(400, "invalid_request");
+    assert!(repeated_field.contains("duplicate"));
+    let fraction =
+        create(r#"{"name": "a", "resources": {"cpus": 1.5}}"#.into()).error(400, "invalid_request");
+    assert_eq!(fraction, "`resources.cpus` is not valid: got `1.5`, expected a whole number.");
 
+    // Collect the refusals of many wrong values. `X` marks the place of the value in each field.
     let mut messages = Vec::new();
     let fields = ["labels", "harness", "repository", "networkPolicy", "resources", "projectId", "image"]
         .map(|field| format!(r#""{field}": X"#));
-    let inner = [
+    let nested_fields = [
         r#""resources": {"cpus": X}"#,
         r#""networkPolicy": {"mode": X}"#,
         r#""networkPolicy": {"mode": "block-all", "domainExceptions": X}"#,
     ];
-    for field in fields.iter().map(String::as_str).chain(inner) {
+    for field in fields.iter().map(String::as_str).chain(nested_fields) {
         for value in ["0.5", "-1", "99999999999", "true", r#""text""#, "[1]", "[]", r#"{"a": 1}"#] {
             let reply = create(format!(r#"{{"name": "", {}}}"#, field.replace('X', value)));
             messages.push(reply.error(400, "invalid_request"));
@@ -156,10 +166,10 @@ fn a_whole_number_may_have_a_point_and_no_message_names_a_rust_type() {
     for query in ["limit=x", "limit=99999999999999999999", "status=x", "limit=1&limit=2"] {
         messages.push(berm.get(&format!("/v1/jobs?{query}")).error(400, "invalid_request"));
     }
-    let is_rust = |word: &str| {
+    let is_rust_word = |word: &str| {
         ["i32", "i64", "u32", "u16", "struct", "enum", "variant", "map", "sequence", "type", "digit"]
             .contains(&word)
     };
-    messages.retain(|message| message.split(|letter: char| !letter.is_alphanumeric()).any(is_rust));
+    messages.retain(|message| message.split(|letter: char| !letter.is_alphanumeric()).any(is_rust_word));
     assert_eq!(messages, [""; 0]);
 }

@@ -17,9 +17,10 @@ impl Counter {
         Self { environment }
     }
 
-    /// The count goes on, and has never started again or skipped.
+    /// Requires that the count goes on, and has never started again or skipped.
     #[track_caller]
     pub fn require_counting(&self) {
+        // Waits for the file to grow, then prints each line whose value is not its line number.
         let script = "was=$(wc -l <count); timeout 60 sh -c \"until [ \\$(wc -l <count) -gt $was ]; do sleep 0.1; done\" \
             && awk '$1 != NR' count";
         assert_eq!(self.environment.sh(script), "");

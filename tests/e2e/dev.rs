@@ -17,14 +17,13 @@ fn it_prints_a_command_that_works_and_keeps_all_work_across_a_signal() {
     let start = || Dev::start(Dev::command(folder.path(), "auto"), folder.path());
     let dev = start();
     let log = dev.process.log();
-    assert!(
-        log.contains(&format!("berm is ready at {}", dev.url)) && log.contains("The driver is "),
-        "{log}"
-    );
+    assert!(log.contains(&format!("berm is ready at {}", dev.url)), "{log}");
+    assert!(log.contains("The driver is "), "{log}");
     assert!(!log.contains("The driver is container"));
     assert!(log.contains(&format!("{}/console#token={}\n", dev.url, dev.token)));
     assert!(dev.try_its_example().contains("GNU/Linux"));
-    assert_eq!(fs::metadata(folder.path().join("client.json")).unwrap().permissions().mode() & 0o777, 0o600);
+    let client_file = fs::metadata(folder.path().join("client.json")).unwrap();
+    assert_eq!(client_file.permissions().mode() & 0o777, 0o600);
 
     let app = dev.app();
     app.sh("echo kept >file");
@@ -33,7 +32,8 @@ fn it_prints_a_command_that_works_and_keeps_all_work_across_a_signal() {
 
     let dev = start();
     assert_eq!(dev.token, token);
-    assert_eq!(berm_harness::App { client: dev.clone(), ..app }.sh("cat file"), "kept");
+    let same_app = berm_harness::App { client: dev.clone(), ..app };
+    assert_eq!(same_app.sh("cat file"), "kept");
     dev.end(Signal::TERM);
 }
 
@@ -60,35 +60,35 @@ fn it_restarts_any_process_that_dies_and_is_alone_in_its_folder() {
         wait_for(program, || find().filter(|new| *new != old));
     }
     berm_harness::wait_until("Postgres to answer", || dev.get("/readyz").status == 200);
-    assert_eq!(dev.job_ended(&app.command("cat file").queue())["result"]["output"], "kept\n");
+    let job = app.command("cat file").queue();
+    assert_eq!(dev.job_ended(&job)["result"]["output"], "kept\n");
     dev.end(Signal::TERM);
 }
 
 #[test]
 fn what_is_missing_or_taken_gives_one_clear_message() {
-    let (folder, empty) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let empty = tempfile::tempdir().unwrap();
     let dev = |driver| Dev::command(folder.path(), driver);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
 
     let message = refusal_of(dev("container").args(["--listen", &address]));
-    assert!(
-        message.contains(&format!("cannot listen on {address}")) && message.contains("in use"),
-        "{message}"
-    );
+    assert!(message.contains(&format!("cannot listen on {address}")), "{message}");
+    assert!(message.contains("in use"), "{message}");
     let message = refusal_of(dev("container").env("BERM_POSTGRES_BIN", empty.path()));
     assert!(message.contains("Postgres is missing") && message.contains("ops/up"), "{message}");
     let message = refusal_of(dev("qemu").env("PATH", empty.path()));
-    assert!(
-        message.contains("qemu-system-x86_64 is not installed") && message.contains("ops/up"),
-        "{message}"
-    );
+    assert!(message.contains("qemu-system-x86_64 is not installed"), "{message}");
+    assert!(message.contains("ops/up"), "{message}");
 }
 
 #[test]
 fn a_qemu_that_no_longer_boots_fails_the_doctor_and_auto_does_not_take_the_container() {
-    let (folder, programs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let programs = tempfile::tempdir().unwrap();
     fs::set_permissions(&programs, fs::Permissions::from_mode(0o755)).unwrap();
+    // Installs a fake QEMU that tells its version, and runs `script` when asked to emulate (`tcg`).
     let emulate_by = |script: &str| {
         let qemu = programs.path().join("qemu-system-x86_64");
         let cases = format!("--version) echo QEMU emulator version 7.0.0;; *tcg*) {script};;");
@@ -118,7 +118,9 @@ fn a_qemu_that_no_longer_boots_fails_the_doctor_and_auto_does_not_take_the_conta
 
 #[test]
 fn an_ordinary_user_runs_it_with_qemu() {
-    let (home, user) = (tempfile::tempdir().unwrap(), 65_534);
+    let home = tempfile::tempdir().unwrap();
+    let user = 65_534; // nobody
+
     // Building the kernel and the image again would take minutes, and the checkout may be private.
     drop(Setup::new("qemu").start());
     let cache = std::env::var("BERM_CACHE_DIR").unwrap_or("/var/cache/berm".into());
@@ -155,9 +157,8 @@ fn the_manuals_examples_print_what_they_say() {
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
     let for_users =
         ["cli", "clients", "apps", "files", "environments", "network", "deploying", "api", "accounts"];
-    let pages = ["README.md".into(), "docs/tutorial.md".into()]
-        .into_iter()
-        .chain(for_users.map(|name| format!("docs/users/{name}.md")));
+    let mut pages = vec!["README.md".to_owned(), "docs/tutorial.md".to_owned()];
+    pages.extend(for_users.map(|name| format!("docs/users/{name}.md")));
     for page in pages {
         let text = fs::read_to_string(berm_harness::source(&page)).unwrap();
         let user = User::new(&dev);

@@ -30,26 +30,28 @@ impl SlowRegistry {
             "http": { "addr": address.to_string() },
         });
         let registry = start_registry(folder.path(), &config);
-        bash(
-            &folder,
-            &format!("skopeo copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/tool:v1"),
-        );
+        let push = format!("skopeo copy -q --dest-tls-verify=false oci:layout:v1 docker://{address}/tool:v1");
+        bash(&folder, &push);
 
         let tap = Tap::before(address);
         let (report, manifest_requests) = mpsc::channel();
-        tap.on_steps(move |request| match request.starts_with("GET /v2/tool/manifests") {
-            true => report.send(()).map_or(Fate::Cut, |()| Fate::Delay(delay)),
-            false => Fate::Pass,
+        tap.on_steps(move |request| {
+            if !request.starts_with("GET /v2/tool/manifests") {
+                return Fate::Pass;
+            }
+            match report.send(()) {
+                Ok(()) => Fate::Delay(delay),
+                // The test has ended, and dropped the receiver.
+                Err(_) => Fate::Cut,
+            }
         });
         Self { tap, manifest_requests, _registry: registry, _folder: folder }
     }
 
     fn pull(&self, berm: &Client) -> Request {
         let reference = format!("{}/tool:v1", self.tap.address);
-        berm.post(
-            "/v1/images",
-            json!({ "name": "tool", "reference": reference, "username": "me", "password": PASSWORD }),
-        )
+        let body = json!({ "name": "tool", "reference": reference, "username": "me", "password": PASSWORD });
+        berm.post("/v1/images", body)
     }
 
     fn await_a_pull(&self) {
@@ -63,11 +65,13 @@ fn a_pull_goes_on_when_its_connection_is_cut_and_a_retry_gets_its_result() {
     let registry = SlowRegistry::start(Duration::from_secs(3));
     let pull = || registry.pull(&berm).key("once");
     wait_until("the pull to begin", || {
+        // The client hangs up before the slow registry answers.
         assert!(pull().timeout(Duration::from_secs(1)).try_send().is_err());
         registry.manifest_requests.try_recv().is_ok()
     });
     wait_until("the image", || berm.get("/v1/images/tool").status == 200);
     pull().send().expect(201);
+    // The retry did not pull again.
     assert_eq!(registry.manifest_requests.try_iter().count(), 0);
 }
 
@@ -83,10 +87,13 @@ fn another_api_finishes_the_pull_of_one_that_was_killed() {
     registry.tap.pass_all();
     let second = berm.start_api("second");
     let ended = second.job_ended(&job);
-    assert_eq!((text(&ended["kind"]), text(&ended["status"])), ("pull_image", "succeeded"));
+    assert_eq!(ended["kind"], "pull_image");
+    assert_eq!(ended["status"], "succeeded");
     assert_eq!(ended["attempts"], 2);
     assert_eq!(ended["result"]["data"], second.get("/v1/images/tool").data(200));
-    assert_eq!(berm.database.sql("SELECT id FROM jobs WHERE work::text LIKE '%sealed_login\": [%'"), [""; 0]);
+    let jobs_with_login =
+        berm.database.sql("SELECT id FROM jobs WHERE work::text LIKE '%sealed_login\": [%'");
+    assert_eq!(jobs_with_login, [""; 0]);
 }
 
 #[test]
@@ -111,7 +118,8 @@ fn an_async_import_gets_its_job_with_the_image_or_the_refusal() {
     };
 
     let refused = import(b"no archive".into());
-    assert_eq!((text(&refused["status"]), text(&refused["error"]["code"])), ("failed", "image_refused"));
+    assert_eq!(refused["status"], "failed");
+    assert_eq!(refused["error"]["code"], "image_refused");
     assert_eq!(refused["attempts"], 1);
 
     let imported = import(std::fs::read(sample_images().path().join("lower.tar")).unwrap());

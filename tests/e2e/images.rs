@@ -17,9 +17,11 @@ pub fn sample_images() -> tempfile::TempDir {
     folder
 }
 
+/// Requires that a sandbox of `image` sees the two layers of the sample image merged.
 #[track_caller]
 fn require_merged(berm: &Client, image: &str) {
     let environment = berm.environment_with(json!({ "name": "x", "image": image }));
+    // Shows which files are left, a file's owner, mode, links and time, and the image's variables and PATH.
     let script = "cd /data; find . ! -path './many/*' | sort | xargs; stat -c '%u:%g %a %h %Y' owned; cat replaced link twin
         ls many | wc -l; cat many/*777; echo \"$GREETING\"; tool; command -v bash git || echo bare";
     let expected = ". ./link ./many ./opaque ./opaque/new ./owned ./replaced ./twin\n\
@@ -44,37 +46,31 @@ fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
 
 #[test]
 fn a_pull_honours_layers_whiteouts_owners_and_variables() {
-    let (berm, folder) = (Setup::containers().start(), sample_images());
+    let berm = Setup::containers().start();
+    let folder = sample_images();
     let address = free_address();
     // The bcrypt hash of `secret`.
-    fs::write(
-        folder.path().join("users"),
-        "me:$2b$04$157RIrOuoAZp53ZsdQTYveVTA4PDIcR9JjvzADfKP5JTjHf4Na0Fu\n",
-    )
-    .unwrap();
+    let users = "me:$2b$04$157RIrOuoAZp53ZsdQTYveVTA4PDIcR9JjvzADfKP5JTjHf4Na0Fu\n";
+    fs::write(folder.path().join("users"), users).unwrap();
     let config = json!({
         "version": "0.1",
         "storage": { "filesystem": { "rootdirectory": folder.path().join("registry") } },
         "http": { "addr": address.to_string() },
         "auth": { "htpasswd": { "realm": "test", "path": folder.path().join("users") } },
     });
-    let _registry = start_registry(folder.path(), &config);
+    let registry = start_registry(folder.path(), &config);
     for format in ["oci", "v2s2"] {
         let target = format!("docker://{address}/team/tool:{format}");
-        bash(
-            folder.path(),
-            &format!(
-                "skopeo copy -q -f {format} --dest-tls-verify=false --dest-creds me:secret oci:layout:v1 {target}"
-            ),
+        let push = format!(
+            "skopeo copy -q -f {format} --dest-tls-verify=false --dest-creds me:secret oci:layout:v1 {target}"
         );
+        bash(folder.path(), &push);
     }
 
     let pull = |tag: &str, password| {
         let reference = format!("{address}/team/tool:{tag}");
-        berm.post(
-            "/v1/images",
-            json!({ "name": "tool", "reference": reference, "username": "me", "password": password }),
-        )
+        let body = json!({ "name": "tool", "reference": reference, "username": "me", "password": password });
+        berm.post("/v1/images", body)
     };
     let image = pull("oci", "secret").key("k").send().data(201);
     require_merged(&berm, "tool");
@@ -84,7 +80,8 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
         berm.berm(&["image", "pull", "twin", &format!("{address}/team/tool:v2s2"), "--username", "me"]);
     assert_eq!(output_of(cli.env("BERM_REGISTRY_PASSWORD", "secret")), text(&image["digest"]));
 
-    // skopeo would refuse it too.
+    // Pushes the tag `padded`, whose config is padded with 5 MB of spaces. The script uses curl,
+    // because skopeo would refuse such an image too.
     let padding = r#"send() { curl -sSf --noproxy '*' -u me:secret "$@"; }
         printf '%5000000s' | cat config.json - >padded; digest=sha256:$(sha256sum <padded | cut -c1-64)
         send -T padded "$(send -X POST -w '%header{location}' $url/blobs/uploads/)&digest=$digest"
@@ -94,14 +91,16 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
     bash(folder.path(), &format!("url=http://{address}/v2/team/tool; {padding}"));
     assert!(pull("padded", "secret").send().error(422, "image_refused").contains("over 4 MiB"));
 
-    drop(_registry);
+    // With the registry gone, a retry still gets its answer, and a new pull fails.
+    drop(registry);
     assert_eq!(pull("oci", "secret").key("k").send().data(201), image);
     assert!(pull("oci", "secret").send().error(422, "image_refused").contains("cannot pull"));
 }
 
 #[test]
 fn every_form_of_archive_gives_the_same_image() {
-    let (berm, folder) = (Setup::containers().start(), sample_images());
+    let berm = Setup::containers().start();
+    let folder = sample_images();
     let script = "skopeo copy -q oci:layout:v1 docker-archive:docker.tar:tool:v1; gzip -k docker.tar
         skopeo copy -q --dest-compress-format zstd --dest-compress docker-archive:docker.tar oci-archive:oci.tar; xz -0k oci.tar
         tar -C layout --zstd -cf layout.tar.zst .";
@@ -112,14 +111,16 @@ fn every_form_of_archive_gives_the_same_image() {
         assert_eq!(import(&berm, "other", &folder.path().join(file)).data(201)["digest"], digest, "{file}");
     }
     let mut piped = berm.berm(&["image", "import", "piped", "-"]);
-    assert_eq!(output_of(piped.stdin(fs::File::open(folder.path().join("oci.tar")).unwrap())), text(&digest));
+    let archive = fs::File::open(folder.path().join("oci.tar")).unwrap();
+    assert_eq!(output_of(piped.stdin(archive)), text(&digest));
     let stored = berm.folder().join(format!("store/images/{}.erofs", text(&digest)));
     output_of(Command::new("fsck.erofs").arg("--extract").arg(stored));
 }
 
 #[test]
 fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
-    let (berm, folder) = (Setup::new(&microvm_driver()).start(), sample_images());
+    let berm = Setup::new(&microvm_driver()).start();
+    let folder = sample_images();
     import(&berm, "bare", &folder.path().join("lower.tar")).expect(201);
     let environment = berm.environment_with(json!({ "name": "x", "image": "bare" }));
     let run = environment.run("echo a >a; echo '*.log' >.gitignore; touch b.log; echo c >/data/c");
@@ -133,7 +134,10 @@ fn a_microvm_runs_diffs_and_forks_in_an_image_without_git_or_glibc() {
 
 #[test]
 fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
-    let (berm, folder) = (Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start(), sample_images());
+    let berm = Setup::containers().workers(0).set("IMAGE_LIMIT_MIB", 8).start();
+    let folder = sample_images();
+    // Makes the bad archives: with a path outside the root, too large, cut short, no archive at all,
+    // with a changed blob, and for another architecture.
     let script = "touch x; tar -Pcf escape.tar --transform 's|^|../|' x; head -c 9M /dev/zero >zeroes; tar -czf bomb.tar.gz zeroes
         tar -cf large.tar zeroes; tar -cf - lower/bin/busybox | head -c 100000 >cut.tar; gzip <lower.tar | head -c -4 >cut.tar.gz; head -c 512 lower.tar >boundary.tar
         seq 999 >text; : >empty
@@ -152,21 +156,17 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
         ("forged.tar", 422, "does not match its digest"),
         ("arm.tar", 422, "linux/arm64"),
     ] {
-        let message =
-            import(&berm, "bad", &folder.path().join(file)).expect(status)["error"]["message"].take();
-        assert!(text(&message).contains(cause), "{file}: {message}");
+        let refusal = import(&berm, "bad", &folder.path().join(file)).expect(status);
+        let message = &refusal["error"]["message"];
+        assert!(text(message).contains(cause), "{file}: {message}");
     }
-    assert!(
-        refusal_of(berm.berm(&["image", "import", "bad"]).arg(folder.path().join("large.tar")))
-            .contains("limit of 8 MiB")
-    );
+    let message = refusal_of(berm.berm(&["image", "import", "bad"]).arg(folder.path().join("large.tar")));
+    assert!(message.contains("limit of 8 MiB"));
     import(&berm, "Not%20a%20name", &folder.path().join("empty")).error(400, "invalid_request");
 
     let stranger = berm.stranger();
-    stranger
-        .post("/v1/images", json!({ "name": "x", "reference": "127.0.0.1:1/x" }))
-        .send()
-        .error(404, "not_found");
+    let pull = json!({ "name": "x", "reference": "127.0.0.1:1/x" });
+    stranger.post("/v1/images", pull).send().error(404, "not_found");
     berm.request("DELETE", "/v1/images/default").send().error(400, "invalid_request");
     assert_eq!(column(&stranger.get("/v1/images").data(200), "name"), ["default"]);
 }

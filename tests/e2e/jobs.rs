@@ -1,6 +1,6 @@
 //! Order, waiting, cancelling and the limits of the queue.
 
-use berm_harness::{Client, Reply, Setup, column, in_parallel, text, wait_until};
+use berm_harness::{Client, Pid, Reply, Setup, column, in_parallel, text, wait_until};
 use serde_json::json;
 
 fn cancel(berm: &Client, job: &str) -> Reply {
@@ -13,7 +13,9 @@ fn a_sandboxs_jobs_run_one_at_a_time_as_accepted() {
     let apis = [berm.start_api("second"), berm.clone()];
     let app = berm.app();
     for number in 0..30 {
-        let body = json!({ "command": format!("mkdir lock && sleep 0.0$((RANDOM % 4)) && echo {number} >>order; rmdir lock") });
+        // If two commands overlap, `mkdir lock` fails and a number is missing from `order`.
+        let script = format!("mkdir lock && sleep 0.0$((RANDOM % 4)) && echo {number} >>order; rmdir lock");
+        let body = json!({ "command": script });
         apis[number % 2].post(&format!("{}/commands", app.path), body).queue();
         if number % 10 == 5 {
             app.post("/stop", json!({})).queue();
@@ -39,23 +41,20 @@ fn an_async_request_gets_its_job_whose_result_is_the_usual_answer() {
     let accepted = request().header("Prefer", "wait=5, Respond-Async").send();
     let job = accepted.data(202);
     assert_eq!(accepted.header("location"), format!("/v1/jobs/{}", text(&job["id"])));
-    assert_eq!(
-        (text(&job["kind"]), text(&job["appId"]), &job["result"]),
-        ("command", &*app.id, &json!(null))
-    );
+    assert_eq!(job["kind"], "command");
+    assert_eq!(job["appId"], app.id);
+    assert_eq!(job["result"], json!(null));
 
     let job = berm.get(&format!("{}?wait=60", accepted.header("location"))).data(200);
-    assert_eq!(
-        (&job["status"], &job["httpStatus"], &job["attempts"]),
-        (&json!("succeeded"), &json!(200), &json!(1))
-    );
+    assert_eq!(job["status"], "succeeded");
+    assert_eq!(job["httpStatus"], 200);
+    assert_eq!(job["attempts"], 1);
     assert_eq!(job["workerId"], berm.get("/v1/workers").data(200)[0]["id"]);
-    assert_eq!((&job["result"], &job["result"]["exit_code"]), (&request().send().expect(200), &json!(7)));
-    assert!(
-        berm.get(&format!("{}?wait=61", accepted.header("location")))
-            .error(400, "invalid_request")
-            .contains("wait")
-    );
+    let usual_answer = request().send().expect(200);
+    assert_eq!(job["result"], usual_answer);
+    assert_eq!(job["result"]["exit_code"], 7);
+    let too_long_a_wait = berm.get(&format!("{}?wait=61", accepted.header("location")));
+    assert!(too_long_a_wait.error(400, "invalid_request").contains("wait"));
 }
 
 #[test]
@@ -73,9 +72,11 @@ fn a_wait_that_runs_out_is_504_and_the_work_goes_on() {
 fn a_cancelled_job_that_waited_never_runs() {
     let berm = Setup::containers().start();
     let app = berm.app();
-    let (ahead, behind) = (app.command("sleep 100").queue(), app.command("touch ran").queue());
+    let ahead = app.command("sleep 100").queue();
+    let behind = app.command("touch ran").queue();
     let cancelled = cancel(&berm, &behind).data(200);
-    assert_eq!((&cancelled["status"], &cancelled["attempts"]), (&json!("cancelled"), &json!(0)));
+    assert_eq!(cancelled["status"], "cancelled");
+    assert_eq!(cancelled["attempts"], 0);
     cancel(&berm, &ahead).expect(200);
     assert_eq!(app.sh("ls"), "");
 
@@ -86,12 +87,15 @@ fn a_cancelled_job_that_waited_never_runs() {
 #[test]
 fn a_cancel_is_heard_while_a_commands_end_waits_for_its_processes_to_stop_multiplying() {
     let berm = Setup::containers().start();
+    // The shell exits, and leaves 320 sleepers and a loop that keeps starting more.
     let script = "for _ in {1..320}; do sleep 100 & done; while :; do sleep 101 & sleep 0.2; done &";
     let job = berm.app().command(script).queue();
-    let is_orphaned_loop = |it: &berm_harness::Pid| {
-        it.children().iter().filter(|it| it.command_line() == "sleep 101 ").count() > 1
+    let is_orphaned_loop = |process: &Pid| {
+        let children = process.children();
+        children.iter().filter(|child| child.command_line() == "sleep 101 ").count() > 1
     };
-    let is_waiting = |guest: &berm_harness::Pid| guest.children().iter().any(is_orphaned_loop);
+    // The loop becomes a child of the guest's first process once the shell has exited.
+    let is_waiting = |guest: &Pid| guest.children().iter().any(is_orphaned_loop);
     wait_until("the shell to exit", || berm.guests(1).iter().any(is_waiting));
     cancel(&berm, &job).expect(200);
     assert_eq!(berm.job_ended(&job)["result"]["status"], "cancelled");
@@ -102,20 +106,22 @@ fn a_cancelled_run_still_settles_its_diff_and_checkpoint() {
     let berm = Setup::containers().start();
     let environment = berm.environment();
     let run = environment.submit(json!({ "command": "touch begun; exec sleep 100" }));
-    let is_sleeping =
-        |guest: &berm_harness::Pid| guest.children().iter().any(|it| it.command_line() == "sleep 100 ");
+    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
     wait_until("the Run to sleep", || berm.guests(1).iter().any(is_sleeping));
     berm.post(&format!("/v1/runs/{}/cancel", text(&run["id"])), json!({})).send().expect(200);
     let run = environment.settled(&run);
-    assert_eq!((text(&run["status"]), text(&run["checkpoint"]["status"])), ("cancelled", "ready"));
+    assert_eq!(run["status"], "cancelled");
+    assert_eq!(run["checkpoint"]["status"], "ready");
     assert_eq!(column(&run["diff"]["files"], "path"), ["begun"]);
 }
 
 #[test]
 fn with_no_worker_async_jobs_and_runs_wait_for_one() {
     let mut berm = Setup::containers().workers(0).start();
-    let (app, environment) = (berm.app(), berm.environment());
-    let (job, run) = (app.command("echo app").queue(), environment.submit(json!({ "command": "echo run" })));
+    let app = berm.app();
+    let environment = berm.environment();
+    let job = app.command("echo app").queue();
+    let run = environment.submit(json!({ "command": "echo run" }));
     assert_eq!(environment.read()["status"], "updating");
     assert_eq!(berm.get(&format!("/v1/jobs/{job}?wait=1")).data(200)["status"], "queued");
     berm.start_worker(1);
@@ -127,7 +133,8 @@ fn with_no_worker_async_jobs_and_runs_wait_for_one() {
 fn a_job_that_never_starts_fails_by_its_deadline() {
     let berm = Setup::containers().workers(0).set("QUEUE_SECONDS", 1).start();
     let job = berm.job_ended(&berm.app().command("true").queue());
-    assert_eq!((text(&job["status"]), text(&job["error"]["code"])), ("failed", "capacity_unavailable"));
+    assert_eq!(job["status"], "failed");
+    assert_eq!(job["error"]["code"], "capacity_unavailable");
 }
 
 #[test]
@@ -135,7 +142,12 @@ fn a_thousand_jobs_may_wait_and_a_delete_ends_them_all() {
     let berm = Setup::containers().workers(0).start();
     let app = berm.app();
     let first = app.command("true").key("first").queue();
-    in_parallel(3, |_| (0..333).for_each(|_| drop(app.command("true").queue())));
+    // 999 more jobs fill the queue.
+    in_parallel(3, |_| {
+        for _ in 0..333 {
+            app.command("true").queue();
+        }
+    });
     let refused = app.command("true").header("Prefer", "respond-async").send();
     refused.error(429, "too_many_jobs");
     assert!(refused.header("retry-after").parse::<u32>().is_ok());
@@ -148,7 +160,8 @@ fn a_thousand_jobs_may_wait_and_a_delete_ends_them_all() {
 #[test]
 fn jobs_are_listed_by_filter_and_page() {
     let berm = Setup::containers().start();
-    let (app, environment) = (berm.app(), berm.environment());
+    let app = berm.app();
+    let environment = berm.environment();
     environment.sh("true");
     app.sh("true");
     app.stop();
@@ -158,8 +171,8 @@ fn jobs_are_listed_by_filter_and_page() {
     assert!(kinds("status=failed").is_empty());
 
     let page = berm.get(&format!("/v1/jobs?appId={}&limit=1", app.id)).expect(200);
-    let last = berm
-        .get(&format!("/v1/jobs?appId={}&limit=1&cursor={}", app.id, text(&page["nextCursor"])))
-        .expect(200);
-    assert_eq!((column(&last["data"], "kind"), &last["nextCursor"]), (vec!["command".into()], &json!(null)));
+    let cursor = text(&page["nextCursor"]);
+    let last = berm.get(&format!("/v1/jobs?appId={}&limit=1&cursor={}", app.id, cursor)).expect(200);
+    assert_eq!(column(&last["data"], "kind"), ["command"]);
+    assert_eq!(last["nextCursor"], json!(null));
 }

@@ -32,7 +32,8 @@ fn first_names(path: &str) -> Vec<String> {
     paths.into_iter().map(first_name).collect()
 }
 
-/// Removes the modules that import none of the others, until only those are left that a cycle holds.
+/// Repeatedly removes the modules that import no remaining module. Whatever is left is in a cycle, or
+/// imports from a cycle.
 fn modules_held_by_cycles(mut imports: Imports) -> Imports {
     loop {
         let remaining = imports.clone();
@@ -48,7 +49,8 @@ fn no_crate_has_a_cycle_among_its_modules() {
     let folders = bash(source(""), "ls -d {api,cli,guest,scheduler,worker,crates/*}/src");
     assert!(folders.lines().count() > 10);
     for folder in folders.lines() {
-        assert_eq!(modules_held_by_cycles(imports_of(&source(folder))), Imports::new(), "in {folder}");
+        let imports = imports_of(&source(folder));
+        assert_eq!(modules_held_by_cycles(imports), Imports::new(), "in {folder}");
     }
 }
 
@@ -62,16 +64,15 @@ fn each_layer_of_core_imports_only_from_lower_layers() {
     for (module, named) in imports {
         let own_layer = layers[module.as_str()];
         for name in named {
-            assert!(
-                layers.get(name.as_str()).is_none_or(|layer| *layer < own_layer),
-                "{module} imports {name}"
-            );
+            let is_allowed = layers.get(name.as_str()).is_none_or(|layer| *layer < own_layer);
+            assert!(is_allowed, "{module} imports {name}");
         }
     }
 }
 
 #[test]
 fn no_library_depends_on_a_role_and_no_role_on_another() {
+    // Lists the manifests that depend on the binary's crate or on a role's crate.
     let search = "grep -lE '^berm(-api|-worker|-scheduler|-agent)?[. ]' {api,guest,scheduler,worker,cli,crates/*}/Cargo.toml";
     assert_eq!(bash(source(""), search), "cli/Cargo.toml");
 }
@@ -81,5 +82,6 @@ fn every_file_that_the_contributors_pages_name_exists() {
     let search = "grep -ohE '`(api|cli|crates|guest|ops|scheduler|tests|worker)/[a-z0-9_./-]+`' CONTRIBUTING.md docs/contributors/*.md";
     let paths = bash(source(""), search);
     let missing: Vec<_> = paths.lines().filter(|path| !source(path.trim_matches('`')).exists()).collect();
-    assert!(paths.lines().count() > 40 && missing.is_empty(), "{missing:?}");
+    assert!(paths.lines().count() > 40);
+    assert!(missing.is_empty(), "{missing:?}");
 }

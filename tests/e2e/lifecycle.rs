@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berm_harness::{Setup, in_parallel, text, wait_until};
+use berm_harness::{Pid, Setup, in_parallel, text, wait_until};
 use serde_json::json;
 
 use crate::counter::Counter;
@@ -37,10 +37,14 @@ fn a_stop_and_a_command_sent_together_both_happen_once() {
     let berm = Setup::containers().workers(2).start();
     let app = berm.app();
     for round in 0..50 {
-        in_parallel(
-            2,
-            |side| if side == 0 { app.stop() } else { drop(app.sh(&format!("echo {round} >>rounds"))) },
-        );
+        in_parallel(2, |side| {
+            if side == 0 {
+                app.stop();
+            } else {
+                app.sh(&format!("echo {round} >>rounds"));
+            }
+        });
+        // Either request may come last. The App is stopped with no guest, or running with exactly one.
         let guests = berm.guests(1).len() + berm.guests(2).len();
         assert_eq!(app.status(), ["stopped", "running"][guests]);
     }
@@ -50,7 +54,8 @@ fn a_stop_and_a_command_sent_together_both_happen_once() {
 #[test]
 fn a_delete_ends_a_running_command_and_its_guest() {
     let berm = Setup::containers().start();
-    let (app, starting) = (berm.app(), berm.app());
+    let app = berm.app();
+    let starting = berm.app();
     let job = app.command("sleep 100").queue();
     wait_until("the command to start", || berm.job(&job)["status"] == "running");
     starting.post("/start", json!({})).queue();
@@ -65,7 +70,8 @@ fn a_delete_ends_a_running_command_and_its_guest() {
 #[test]
 fn a_full_worker_takes_a_waiting_sandbox_once_it_has_room() {
     let berm = Setup::containers().set("CAPACITY_MIB", 2048).start();
-    let (first, second) = (berm.app(), berm.app());
+    let first = berm.app();
+    let second = berm.app();
     let busy = first.command("sleep 2").queue();
     first.post("/stop", json!({})).queue();
     let waiting = berm.job_ended(&second.command("true").queue());
@@ -77,18 +83,20 @@ fn a_missing_image_fails_the_start_with_its_cause_until_it_is_back() {
     let cache = tempfile::tempdir().unwrap();
     let setup = Setup::containers().set("CACHE_DIR", cache.path().display()).workers(0);
     let mut berm = setup.expecting(&["cannot be read from the store"]).start();
-    let (images, away) = (berm.folder().join("store/images"), berm.folder().join("away"));
+    let images = berm.folder().join("store/images");
+    let away = berm.folder().join("away");
     fs::rename(&images, &away).unwrap();
     berm.start_worker(1);
 
-    let (app, environment) = (berm.app(), berm.environment());
+    let app = berm.app();
+    let environment = berm.environment();
     let message = app.command("true").send().error(503, "start_failed");
-    assert!(message.contains("the image") && !message.contains(berm.folder().to_str().unwrap()), "{message}");
+    assert!(message.contains("the image"), "{message}");
+    let host_path = berm.folder().to_str().unwrap();
+    assert!(!message.contains(host_path), "{message}");
     let failed = app.get("").expect(200);
-    assert_eq!(
-        (text(&failed["sandbox_status"]), text(&failed["sandbox_error"]["message"])),
-        ("failed", &*message)
-    );
+    assert_eq!(failed["sandbox_status"], "failed");
+    assert_eq!(failed["sandbox_error"]["message"], message);
     wait_until("the Environment to fail", || environment.read()["status"] == "error");
     assert!(text(&environment.read()["platform"]["initialCheckpointError"]).contains("the image"));
 
@@ -103,8 +111,7 @@ fn a_worker_that_is_asked_to_end_saves_what_a_running_command_wrote() {
     let app = berm.app();
     let job = app.command("echo kept >file; exec sleep 100").queue();
     let queued = app.command("cat file").queue();
-    let is_sleeping =
-        |guest: &berm_harness::Pid| guest.children().iter().any(|it| it.command_line() == "sleep 100 ");
+    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
     wait_until("the command to sleep", || berm.guests(1).iter().any(is_sleeping));
     berm.stop_worker(1);
     assert_eq!(berm.job(&job)["status"], "interrupted");
@@ -119,5 +126,6 @@ fn a_paused_container_is_stopped_where_a_microvm_would_hibernate() {
     let environment = Counter::start(&berm).environment;
     environment.await_state("stopped");
     assert_eq!(environment.events()[3..], ["paused:run_ended", "stopped:idle"]);
+    // The file of counts is whole, and the counting process is gone.
     assert_eq!(environment.sh("awk '$1 != NR' count; pgrep -cx sleep; true"), "0");
 }

@@ -19,9 +19,8 @@ fn each_role_has_its_own_metrics_and_a_request_is_logged_by_its_id() {
     }
     berm.get("/metrics").error(404, "not_found");
     let log = berm.process("api").log();
-    assert!(
-        log.lines().any(|line| line.contains(reply.header("request-id")) && line.contains(r#""status":200"#))
-    );
+    let request_id = reply.header("request-id");
+    assert!(log.lines().any(|line| line.contains(request_id) && line.contains(r#""status":200"#)));
     assert!(!log.contains(&berm.token));
 }
 
@@ -38,8 +37,9 @@ fn the_api_reuses_its_connections_to_a_worker_and_replaces_them_after_a_restart(
         let metrics = Client::new(&format!("http://{}", text(&address)), "").get("/metrics").bytes;
         let metrics = String::from_utf8(metrics).unwrap();
         let accepted = metrics.lines().find_map(|line| line.strip_prefix("berm_rpc_connections_total "));
-        // A read can begin before the connection of the one before it is back in the pool.
-        assert!(accepted.unwrap().parse::<u32>().unwrap() <= 10, "{accepted:?}");
+        let accepted: u32 = accepted.unwrap().parse().unwrap();
+        // A read can begin before the previous read's connection is back in the pool.
+        assert!(accepted <= 10, "{accepted:?}");
         berm.stop_worker(1);
         berm.start_worker(1);
     }
@@ -50,25 +50,24 @@ fn a_revoked_token_is_refused_at_once() {
     let berm = Setup::containers().workers(0).start();
     let stranger = berm.stranger();
     let me = stranger.get("/api/me").expect(200);
-    assert!(output_of(&mut berm.berm(&["token", "list"])).contains(text(&me["token_id"])));
-    output_of(&mut berm.berm(&["token", "revoke", text(&me["token_id"])]));
+    let token_id = text(&me["token_id"]);
+    assert!(output_of(&mut berm.berm(&["token", "list"])).contains(token_id));
+    output_of(&mut berm.berm(&["token", "revoke", token_id]));
     stranger.get("/api/me").error(401, "unauthenticated");
-    assert!(
-        refusal_of(&mut berm.berm(&["token", "create", "--account", "nobody"])).contains("no account nobody")
-    );
+    let message = refusal_of(&mut berm.berm(&["token", "create", "--account", "nobody"]));
+    assert!(message.contains("no account nobody"));
 }
 
 #[test]
 fn a_role_with_no_postgres_says_so() {
+    // The listener is dropped at once, so nothing listens at this address.
     let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     for role in ["api", "worker", "scheduler", "migrate"] {
         let mut command = berm();
         command.args([role, "--database-url", &format!("postgres://u:hunter2@{closed}/d")]);
         let message = refusal_of(command.env("BERM_LISTEN", "127.0.0.1:0"));
-        assert!(
-            message.contains(&format!("cannot connect to Postgres at {closed}"))
-                && !message.contains("hunter2")
-        );
+        assert!(message.contains(&format!("cannot connect to Postgres at {closed}")));
+        assert!(!message.contains("hunter2"));
     }
 }
 
@@ -77,10 +76,8 @@ fn a_role_refuses_another_store_a_taken_folder_and_an_old_database() {
     let berm = Setup::containers().start();
     let other = format!("file://{}/other", berm.folder().display());
     assert!(refusal_of(&mut berm.berm(&["worker", "--store-url", &other])).contains("is not the store"));
-    assert!(
-        refusal_of(berm.berm(&["worker", "--worker-dir"]).arg(berm.worker_folder(1)))
-            .contains("already using")
-    );
+    let message = refusal_of(berm.berm(&["worker", "--worker-dir"]).arg(berm.worker_folder(1)));
+    assert!(message.contains("already using"));
     berm.database.sql("DELETE FROM _sqlx_migrations");
     assert!(refusal_of(&mut berm.berm(&["api"])).contains("run `berm migrate`"));
 }
@@ -99,10 +96,9 @@ fn with_no_image_a_new_sandbox_is_refused_with_the_cure() {
 fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
     let berm = Setup::containers().workers(0).start();
     let report = output_of(&mut berm.berm(&["doctor"]));
-    let topics: Vec<_> = report
-        .lines()
-        .filter_map(|line| line.split_whitespace().nth(1).filter(|_| !line.starts_with(' ')))
-        .collect();
+    // A finding's line is not indented, and its second word is the topic.
+    let findings = report.lines().filter(|line| !line.starts_with(' '));
+    let topics: Vec<_> = findings.filter_map(|line| line.split_whitespace().nth(1)).collect();
     assert_eq!(
         topics.join(" "),
         "KVM Landlock cloud-hypervisor QEMU containers cgroups driver cloning master Postgres store"
@@ -115,14 +111,14 @@ fn the_doctor_reports_each_part_and_the_cure_for_each_fault() {
     let output = berm.berm(&arguments).output().unwrap();
     let report = String::from_utf8(output.stdout).unwrap();
     assert_eq!(output.status.code(), Some(1));
-    for (topic, cause) in
-        [("cloud-hypervisor", "is no version"), ("Postgres", "fsync"), ("store", "is not the store")]
-    {
+    let faults =
+        [("cloud-hypervisor", "is no version"), ("Postgres", "fsync"), ("store", "is not the store")];
+    for (topic, cause) in faults {
         let mut lines = report.lines().skip_while(|line| !line.starts_with(&format!("fault  {topic}")));
-        assert!(
-            lines.next().is_some_and(|line| line.contains(cause)) && lines.next().unwrap().contains("Cure: "),
-            "{report}"
-        );
+        let fault_line = lines.next().unwrap_or_default();
+        let cure_line = lines.next().unwrap_or_default();
+        assert!(fault_line.contains(cause), "{report}");
+        assert!(cure_line.contains("Cure: "), "{report}");
     }
 }
 
@@ -132,8 +128,10 @@ fn each_test_that_the_page_of_guarantees_names_exists() {
         concat!(env!("CARGO_MANIFEST_DIR"), "/.."),
         r"grep -rhoE --include='*.rs' 'fn \w+\(' crates guest tests/e2e worker",
     );
+    // A test's name is any text between backticks that has more than three underscores.
     let quoted = include_str!("../../docs/guarantees.md").split('`').skip(1).step_by(2);
     let named: Vec<_> = quoted.filter(|text| text.matches('_').count() > 3).collect();
     assert!(named.len() > 20);
-    assert_eq!(named.iter().find(|name| !sources.contains(&format!("fn {name}("))), None);
+    let missing = named.iter().find(|name| !sources.contains(&format!("fn {name}(")));
+    assert_eq!(missing, None);
 }

@@ -13,7 +13,8 @@ fn short_lease() -> Setup {
 #[test]
 fn a_lost_workers_sandbox_restarts_elsewhere_from_its_last_checkpoint() {
     let mut berm = short_lease().start();
-    let (dirty, clean) = (berm.app(), berm.app());
+    let dirty = berm.app();
+    let clean = berm.app();
     for app in [&dirty, &clean] {
         app.sh("echo saved >file");
         app.post("/commits", json!({ "message": "Save" })).send().expect(200);
@@ -67,6 +68,8 @@ fn after_a_failed_upload_the_next_checkpoint_holds_the_changes_of_both() {
         Setup::containers().expecting(&["a checkpoint failed", "cannot be read from the store"]).start();
     let environment = berm.environment();
     environment.sh("true");
+
+    // A file in place of the folder of manifests makes each upload fail.
     let account = berm.database.sql("SELECT id FROM accounts").remove(0);
     let manifests = berm.folder().join(format!("store/accounts/{account}/manifests"));
     let away = berm.folder().join("away");
@@ -74,7 +77,8 @@ fn after_a_failed_upload_the_next_checkpoint_holds_the_changes_of_both() {
     fs::write(&manifests, "not a folder").unwrap();
 
     let failed = environment.run("head -c 1M /dev/urandom >one; sha256sum one >sums");
-    assert_eq!((text(&failed["status"]), text(&failed["checkpoint"]["status"])), ("failed", "failed"));
+    assert_eq!(failed["status"], "failed");
+    assert_eq!(failed["checkpoint"]["status"], "failed");
     environment.post("/stop", json!({})).send().error(503, "checkpoint_failed");
     fs::remove_file(&manifests).unwrap();
     fs::rename(away, manifests).unwrap();
@@ -92,14 +96,17 @@ fn a_damaged_chunk_is_a_clear_error_and_never_wrong_bytes() {
     let app = berm.app();
     app.sh("head -c 2M /dev/urandom >data");
     berm.stop_worker(1);
-    let pack = berm.database.sql("SELECT path FROM objects ORDER BY bytes DESC").remove(0);
-    let pack = berm.folder().join("store").join(pack);
+
+    // Flip a bit in the middle of the largest object in the store.
+    let largest = berm.database.sql("SELECT path FROM objects ORDER BY bytes DESC").remove(0);
+    let pack = berm.folder().join("store").join(largest);
     let mut bytes = fs::read(&pack).unwrap();
     bytes[1 << 20] ^= 1;
     fs::write(pack, bytes).unwrap();
 
     berm.start_worker(2);
-    assert!(app.command("cat data").send().error(503, "start_failed").contains("is damaged in the store"));
+    let message = app.command("cat data").send().error(503, "start_failed");
+    assert!(message.contains("is damaged in the store"));
     app.request("DELETE", "").send().expect(200);
 }
 
@@ -113,7 +120,10 @@ fn a_recovered_volume_outlives_a_start_that_fails_for_another_reason() {
     let app = berm.app();
     app.sh("echo precious >file; sync");
     berm.kill_worker(1);
-    let (images, away) = (berm.folder().join("store/images"), berm.folder().join("away"));
+
+    // With the image in neither the store nor the cache, the next start fails.
+    let images = berm.folder().join("store/images");
+    let away = berm.folder().join("away");
     fs::rename(&images, &away).unwrap();
     fs::remove_dir_all(cache.path().join("images")).unwrap();
     berm.start_worker(1);
@@ -128,11 +138,11 @@ fn a_recovered_volume_outlives_a_start_that_fails_for_another_reason() {
 fn a_sandbox_that_is_deleted_while_it_backs_off_leaves_nothing() {
     let mut berm = Setup::containers().expecting(&["restarting the sandbox"]).start();
     let environment = berm.environment();
+    // Repeated deaths of the guest make the sandbox back off.
     for _ in 0..3 {
         let run = environment.submit(json!({ "command": "echo begun; sleep 100" }));
-        wait_until("the Run", || {
-            !berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes.is_empty()
-        });
+        let output_path = format!("/v1/runs/{}/output", text(&run["id"]));
+        wait_until("the Run", || !berm.get(&output_path).bytes.is_empty());
         berm.guests(1)[0].signal(Signal::KILL);
         environment.settled(&run);
         wait_until("the restart", || {

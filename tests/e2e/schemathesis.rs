@@ -5,7 +5,7 @@ use serde_json::json;
 
 const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance";
 
-/// It makes up registries and repositories, so it runs where there is only loopback.
+/// schemathesis makes up registries and repositories, so the test runs where there is only loopback.
 #[test]
 fn schemathesis_finds_no_server_error_and_no_reply_that_differs_from_the_document() {
     if !is_alone("--net", "ip link set lo up") {
@@ -14,25 +14,20 @@ fn schemathesis_finds_no_server_error_and_no_reply_that_differs_from_the_documen
     let mut berm =
         Setup::containers().set("CAPACITY_MIB", 1 << 30).set("SERVER_SECONDS", 5).workers(2).start();
     berm.stop_worker(2);
-    let (app, environment) = (berm.app(), berm.environment());
+    let app = berm.app();
+    let environment = berm.environment();
     app.install_mirror("1");
-    let (run, project) = (
-        environment.run("echo x >version"),
-        berm.post("/v1/projects", json!({ "name": "x" })).send().data(201),
-    );
+    let run = environment.run("echo x >version");
+    let project = berm.post("/v1/projects", json!({ "name": "x" })).send().data(201);
     let token = berm.post("/v1/tokens", json!({ "name": "x" })).send().data(201);
-    let credential = environment.post(
-        "/egress-credentials",
-        json!({ "name": "x", "domains": ["a.example"], "headers": { "A": "b" } }),
-    );
-    let server = environment.post("/mcp-servers", json!({ "name": "x", "command": "x" }));
+    let credential_body = json!({ "name": "x", "domains": ["a.example"], "headers": { "A": "b" } });
+    let credential = environment.post("/egress-credentials", credential_body).send().data(201);
+    let server = environment.post("/mcp-servers", json!({ "name": "x", "command": "x" })).send().data(201);
 
     // Made-up ids would never get past a 404.
     let mut config = format!(
         "[parameters]\n'path.path' = 'version'\n'path.snapshotId' = {}\n'path.credentialId' = {}\n'path.serverId' = {}\n",
-        run["checkpoint"]["snapshotId"],
-        credential.send().data(201)["id"],
-        server.send().data(201)["id"],
+        run["checkpoint"]["snapshotId"], credential["id"], server["id"],
     );
     for (resource, id) in [
         ("apps", &*app.id),
@@ -51,25 +46,14 @@ fn schemathesis_finds_no_server_error_and_no_reply_that_differs_from_the_documen
 
     let examples = std::env::var("BERM_FUZZ_CASES").unwrap_or("5".into());
     let seed = std::env::var("BERM_FUZZ_SEED").unwrap_or("1".into());
-    // What ends a resource comes last.
+    let document_url = format!("{}/openapi.json", berm.url);
+    let authorization = format!("Authorization: Bearer {}", berm.token);
+    // The `DELETE` routes come last, because the other routes need the resources.
     for filter in ["--exclude-method", "--include-method"] {
         let mut schemathesis = tool("schemathesis");
-        schemathesis.args([
-            "run",
-            &format!("{}/openapi.json", berm.url),
-            "-H",
-            &format!("Authorization: Bearer {}", berm.token),
-        ]);
-        schemathesis.args([
-            filter,
-            "DELETE",
-            "--checks",
-            CHECKS,
-            "--max-examples",
-            &examples,
-            "--seed",
-            &seed,
-        ]);
+        schemathesis.args(["run", &document_url, "-H", &authorization]);
+        schemathesis.args([filter, "DELETE", "--checks", CHECKS]);
+        schemathesis.args(["--max-examples", &examples, "--seed", &seed]);
         schemathesis.args([
             "--phases=coverage,fuzzing",
             "--suppress-health-check=all",
@@ -78,6 +62,8 @@ fn schemathesis_finds_no_server_error_and_no_reply_that_differs_from_the_documen
         ]);
         output_of(schemathesis.current_dir(berm.folder()));
     }
-    assert!(berm.process("api").log().matches(r#""status":20"#).count() > 300);
+    // The requests reached real resources: many succeeded, and the App was deleted.
+    let successes = berm.process("api").log().matches(r#""status":20"#).count();
+    assert!(successes > 300);
     app.get("").error(404, "not_found");
 }

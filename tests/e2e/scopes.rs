@@ -3,6 +3,7 @@
 use berm_harness::{Client, Setup, column, text};
 use serde_json::{Value, json};
 
+/// Creates a token with the fields in `scope`. Returns a client with the token, and the token's id.
 fn token(berm: &Client, scope: Value) -> (Client, String) {
     let mut body = scope;
     body["name"] = "scoped".into();
@@ -10,8 +11,28 @@ fn token(berm: &Client, scope: Value) -> (Client, String) {
     (berm.with_token(text(&created["token"])), text(&created["id"]).into())
 }
 
+/// Creates a project, and returns its id.
 fn project(berm: &Client) -> String {
-    text(&berm.post("/v1/projects", json!({ "name": "p" })).send().data(201)["id"]).into()
+    let created = berm.post("/v1/projects", json!({ "name": "p" })).send().data(201);
+    text(&created["id"]).into()
+}
+
+/// Replaces each known parameter in `route` with its value. A slot is a parameter together with the
+/// segment before it, such as `/apps/{id}`.
+fn fill_in(route: &str, parameters: &[(&str, String)]) -> String {
+    let mut path = route.to_owned();
+    for (slot, value) in parameters {
+        let prefix = slot.split('{').next().unwrap();
+        path = path.replace(*slot, &format!("{}{value}", prefix));
+    }
+    path
+}
+
+/// A client whose token must not reach the resources under test.
+struct Outsider {
+    client: Client,
+    /// Whether the token is limited to a project or an App, and so may create neither.
+    is_narrow: bool,
 }
 
 #[test]
@@ -21,8 +42,10 @@ fn a_projects_token_makes_and_sees_its_own_environments_and_has_its_own_keys() {
     let (scoped, token_id) = token(&berm, json!({ "projectId": id }));
     let create =
         |client: &Client| client.post("/v1/environments", json!({ "name": "x" })).key("k").send().data(201);
-    let (inside, outside) = (create(&scoped), create(&berm));
-    assert_eq!((&inside["projectId"], &outside["projectId"]), (&json!(id), &json!(null)));
+    let inside = create(&scoped);
+    let outside = create(&berm);
+    assert_eq!(inside["projectId"], json!(id));
+    assert_eq!(outside["projectId"], json!(null));
     for list in [scoped.get("/v1/environments"), berm.get(&format!("/v1/environments?projectId={id}"))] {
         assert_eq!(column(&list.data(200), "id"), [text(&inside["id"])]);
     }
@@ -43,8 +66,10 @@ fn a_tokens_value_is_shown_once_and_an_apps_token_works_until_it_is_revoked() {
     let app = berm.app();
     let create =
         || berm.post("/v1/tokens", json!({ "name": "agent", "appId": app.id })).key("k").send().data(201);
-    let (first, again) = (create(), create());
-    assert!(again["id"] == first["id"] && again.get("token").is_none());
+    let first = create();
+    let again = create();
+    assert_eq!(again["id"], first["id"]);
+    assert!(again.get("token").is_none());
     berm.require_nowhere_in_rows(text(&first["token"]));
 
     let own = berm_harness::App { client: berm.with_token(text(&first["token"])), ..app };
@@ -61,9 +86,10 @@ fn a_tokens_value_is_shown_once_and_an_apps_token_works_until_it_is_revoked() {
 fn no_token_reaches_anything_of_another_account_project_or_app() {
     let berm = Setup::containers().start();
     let project_id = project(&berm);
-    let (app, environment) =
-        (berm.app(), berm.environment_with(json!({ "name": "x", "projectId": project_id })));
-    let (run, commit) = (environment.run("touch f"), app.commit("x"));
+    let app = berm.app();
+    let environment = berm.environment_with(json!({ "name": "x", "projectId": project_id }));
+    let run = environment.run("touch f");
+    let commit = app.commit("x");
     app.write("f", b"").send().expect(200);
     app.request("PUT", "/secrets/A").json(&json!({ "value": "hush" })).send().expect(200);
     let credential = json!({ "name": "c", "domains": ["a.example"], "headers": { "A": "b" } });
@@ -86,6 +112,8 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         ("/images/{name}", "default".into()),
         ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
+    // The first nine values are ids, which no reply to an outsider may show.
+    let private_ids = &parameters[..9];
     let body_of = |operation: &str| match operation {
         "run_command" | "create_run" => json!({ "command": "true" }),
         "create_commit" => json!({ "message": "x" }),
@@ -102,45 +130,43 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         _ => json!({}),
     };
 
-    let narrow = [
-        token(&berm, json!({ "projectId": project(&berm) })).0,
-        token(&berm, json!({ "appId": berm.app().id })).0,
+    let (other_project, _) = token(&berm, json!({ "projectId": project(&berm) }));
+    let (other_app, _) = token(&berm, json!({ "appId": berm.app().id }));
+    let outsiders = [
+        Outsider { client: berm.stranger(), is_narrow: false },
+        Outsider { client: other_project, is_narrow: true },
+        Outsider { client: other_app, is_narrow: true },
     ];
-    let outsiders = [(&berm.stranger(), false), (&narrow[0], true), (&narrow[1], true)];
-    let (document, mut tried) = (berm.get("/openapi.json").expect(200), 0);
-    let jobs = berm.database.sql("SELECT count(*) FROM jobs");
-    for (route, item) in document["paths"]
-        .as_object()
-        .unwrap()
-        .iter()
-        .filter(|(route, _)| route.starts_with("/api") || route.starts_with("/v1"))
-    {
-        let fill = |path: String, (slot, value): &(&str, String)| {
-            path.replace(slot, &format!("{}{value}", slot.split('{').next().unwrap()))
-        };
-        let path = parameters.iter().fold(route.clone(), fill);
+    let document = berm.get("/openapi.json").expect(200);
+    let mut tried = 0;
+    let jobs_before = berm.database.sql("SELECT count(*) FROM jobs");
+    for (route, item) in document["paths"].as_object().unwrap() {
+        let is_api_route = route.starts_with("/api") || route.starts_with("/v1");
+        if !is_api_route {
+            continue;
+        }
+        let path = fill_in(route, &parameters);
         assert!(!path.contains('{'), "{route} has a parameter that this test does not know");
         for (method, operation) in item.as_object().unwrap() {
             let name = text(&operation["operationId"]);
-            for (outsider, is_narrow) in outsiders {
-                let reply =
-                    outsider.request(&method.to_uppercase(), &path).fresh_key().json(&body_of(name)).send();
+            for outsider in &outsiders {
+                let request = outsider.client.request(&method.to_uppercase(), &path);
+                let reply = request.fresh_key().json(&body_of(name)).send();
                 let shown = String::from_utf8_lossy(&reply.bytes);
-                let is_own = !is_narrow && ["create_app", "create_project"].contains(&name);
+                let creates_its_own = !outsider.is_narrow && ["create_app", "create_project"].contains(&name);
                 let is_list = method == "get" && (!route.contains('{') || name == "get_image");
-                assert!(
-                    reply.status == 404 || is_own || (is_list && reply.status == 200),
-                    "{name}: {} {shown}",
-                    reply.status
-                );
-                assert!(parameters[..9].iter().all(|(_, id)| !shown.contains(id)), "{name}: {shown}");
+                let is_harmless = reply.status == 404 || creates_its_own || (is_list && reply.status == 200);
+                assert!(is_harmless, "{name}: {} {shown}", reply.status);
+                assert!(private_ids.iter().all(|(_, id)| !shown.contains(id)), "{name}: {shown}");
                 tried += 1;
             }
             if method == "get" {
-                assert_eq!(berm.get(&path).status, if name == "open_terminal" { 400 } else { 200 }, "{name}");
+                // The owner reaches the same path. A terminal gets 400, as the request is no WebSocket upgrade.
+                let owners_status = if name == "open_terminal" { 400 } else { 200 };
+                assert_eq!(berm.get(&path).status, owners_status, "{name}");
             }
         }
     }
     assert!(tried > 200, "{tried}");
-    assert_eq!(berm.database.sql("SELECT count(*) FROM jobs WHERE kind <> 'start'"), jobs);
+    assert_eq!(berm.database.sql("SELECT count(*) FROM jobs WHERE kind <> 'start'"), jobs_before);
 }

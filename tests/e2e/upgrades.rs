@@ -15,7 +15,7 @@ use crate::cli::User;
 /// Fields that tell of the present, or of the default image that the recording leaves out.
 const CHANGING_FIELDS: [&str; 2] = ["runtime", "digest"];
 
-/// Today's answers may have more fields.
+/// Requires that `new` has each value of `old`. Today's answers may have more fields.
 #[track_caller]
 fn require_within(old: &Value, new: &Value, place: &str) {
     match (old, new) {
@@ -25,7 +25,9 @@ fn require_within(old: &Value, new: &Value, place: &str) {
             }
         }
         (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
-            old.iter().zip(new).for_each(|(old, new)| require_within(old, new, place));
+            for (old_item, new_item) in old.iter().zip(new) {
+                require_within(old_item, new_item, place);
+            }
         }
         _ => assert_eq!(old, new, "{place}"),
     }
@@ -35,10 +37,17 @@ fn require_within(old: &Value, new: &Value, place: &str) {
 fn require_same_answers(berm: &Cluster, release: &Path) {
     for line in fs::read_to_string(release.join("answers.jsonl")).unwrap().lines() {
         let recorded: Value = line.parse().unwrap();
-        let [method, path, key, body] = ["method", "path", "key", "body"].map(|field| text(&recorded[field]));
-        let request = berm.request(method, path);
-        let reply =
-            if key.is_empty() { request } else { request.key(key).json(&body.parse().unwrap()) }.send();
+        let method = text(&recorded["method"]);
+        let path = text(&recorded["path"]);
+        let key = text(&recorded["key"]);
+        let body = text(&recorded["body"]);
+        let mut request = berm.request(method, path);
+        // A recorded request with a key is a retry of a write.
+        if !key.is_empty() {
+            let body: Value = body.parse().unwrap();
+            request = request.key(key).json(&body);
+        }
+        let reply = request.send();
         assert!(reply.status < 300, "{path}: {}", reply.body);
         if recorded["sha256"].is_null() {
             require_within(&recorded["json"], &reply.body, path);
@@ -50,7 +59,8 @@ fn require_same_answers(berm: &Cluster, release: &Path) {
 }
 
 fn environment_named(client: &Client, name: &str) -> Environment {
-    let id = column(&client.get(&format!("/v1/environments?name={name}")).data(200), "id").remove(0);
+    let found = client.get(&format!("/v1/environments?name={name}")).data(200);
+    let id = column(&found, "id").remove(0);
     Environment { client: client.clone(), path: format!("/v1/environments/{id}"), id }
 }
 
@@ -59,11 +69,13 @@ fn all_that_release_438060e_stored_opens_whole() {
     let release = source("tests/formats/release-438060e");
     let berm = Setup::containers().upgraded_from(release.clone()).start();
     require_same_answers(&berm, &release);
-    for job in berm.get("/v1/jobs?status=succeeded&limit=100").data(200).as_array().unwrap() {
+    let succeeded = berm.get("/v1/jobs?status=succeeded&limit=100").data(200);
+    for job in succeeded.as_array().unwrap() {
         // A Run is deleted with its Environment, as it was in the release.
         let is_deleted_run = job["kind"] == "run"
             && berm.get(&format!("/v1/environments/{}", text(&job["environmentId"]))).status == 404;
-        assert!(job["result"].is_object() != is_deleted_run && job["httpStatus"].is_u64(), "{job}");
+        assert_eq!(job["result"].is_object(), !is_deleted_run, "{job}");
+        assert!(job["httpStatus"].is_u64(), "{job}");
     }
     assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
     assert_eq!(environment_named(&berm, "tiny").get("/files/hello").data(200)["content"], "from the image\n");
@@ -74,33 +86,29 @@ fn all_that_release_438060e_stored_opens_whole() {
     assert_eq!(work.sh(look), "one\ntwo\nkept\nonce\na\n750\n102400\n 00 01");
     assert_eq!(work.sh("grep -o tool-key-value $BERM_MCP_CONFIG"), "[secret:TOOL_KEY]");
     let session = work.get("/sessions").data(200)[0]["id"].take();
-    assert_eq!(
-        work.settled(&work.submit(json!({ "prompt": "Act.", "sessionId": session })))["output"],
-        "Plan. Act."
-    );
+    let resumed = work.submit(json!({ "prompt": "Act.", "sessionId": session }));
+    assert_eq!(work.settled(&resumed)["output"], "Plan. Act.");
 
     // The release kept nothing of a large file to make a patch from.
     let user = User::new(&berm);
-    assert_eq!(
-        user.sh("berm run work 'echo last >>large'; berm env diff work --json | jq -r '.files[].path'"),
-        "large"
-    );
+    let changed_files =
+        user.sh("berm run work 'echo last >>large'; berm env diff work --json | jq -r '.files[].path'");
+    assert_eq!(changed_files, "large");
+    // The patch turns a local copy of the old file into the file that the Environment now has.
     user.sh("(yes row || true) | head -c 2M >large; berm env diff work | git apply; berm env pull work large - | cmp - large");
-    assert_eq!(
-        user.sh("berm env rollback work first; berm run work 'cat a; ls | xargs'"),
-        "one\na binary large link"
-    );
+    let rolled_back = user.sh("berm env rollback work first; berm run work 'cat a; ls | xargs'");
+    assert_eq!(rolled_back, "one\na binary large link");
 
     let id = column(&berm.get("/api/apps").expect(200)["results"], "id").remove(0);
     let app = App { client: Client::clone(&berm), path: format!("/api/apps/{id}"), id };
     assert_eq!(app.sh("cat price; git fsck; echo sk-of-the-release"), "12\n[secret:API_KEY]");
     let commits = app.get("/commits").expect(200)["results"].take();
-    app.restore(
-        commits.as_array().unwrap().iter().find(|commit| commit["message"] == "Set a price").unwrap(),
-    );
+    let commits = commits.as_array().unwrap();
+    let first_price = commits.iter().find(|commit| commit["message"] == "Set a price").unwrap();
+    app.restore(first_price);
     assert_eq!(app.sh("cat price"), "10");
 
-    // Two tasks were done, and the third had run but was not collected.
+    // In the release's batch, two tasks were done, and the third had run but was not collected.
     user.sh(&format!("cp -r {release:?}/batch {release:?}/tasks .; echo 'tail -1 a | tee result' >>tasks"));
     user.fails("berm batch work tasks --out batch", 1, "3 of 4 tasks exited with 0");
     assert_eq!(user.sh("cat batch/*/output | xargs; git apply batch/3/patch; cat result"), "1 2 3 two\n3");
@@ -127,7 +135,9 @@ fn work_a_round(berm: &Cluster, app: &App, environment: &Environment) {
 #[test]
 fn a_migration_that_adds_columns_disturbs_no_running_process() {
     let berm = Setup::containers().start();
-    let (app, environment, waiting) = (berm.app(), berm.environment(), berm.environment());
+    let app = berm.app();
+    let environment = berm.environment();
+    let waiting = berm.environment();
     let run = waiting.submit(json!({ "command": "until [ -e go ]; do sleep 0.1; done; echo undisturbed" }));
     wait_until("the Run to start", || berm.job(text(&run["jobId"]))["status"] == "running");
     work_a_round(&berm, &app, &environment);
@@ -141,6 +151,7 @@ fn a_migration_that_adds_columns_disturbs_no_running_process() {
             is_migrated.store(true, SeqCst);
         });
         wait_until("the migration", || {
+            // The flag is read first, so that the last round runs wholly after the migration.
             let was_migrated = is_migrated.load(SeqCst);
             work_a_round(&berm, &app, &environment);
             was_migrated
@@ -148,34 +159,34 @@ fn a_migration_that_adds_columns_disturbs_no_running_process() {
     });
     waiting.request("PUT", "/files/go?immediate=true").send().expect(200);
     assert_eq!(waiting.settled(&run)["output"], "undisturbed\n");
-    assert_eq!(
-        berm.database.sql("SELECT kind FROM events WHERE kind IN ('cold_restart', 'state_lost')"),
-        [""; 0]
-    );
+    let restarts = berm.database.sql("SELECT kind FROM events WHERE kind IN ('cold_restart', 'state_lost')");
+    assert_eq!(restarts, [""; 0]);
 }
 
 #[test]
 fn a_migration_that_waits_for_a_table_lets_requests_pass_and_ends_once_it_is_free() {
     let berm = Setup::containers().workers(0).start();
     let environment = berm.environment();
+    // Undo migration 2, so that `berm migrate` has to alter `runs` again.
     berm.database.sql(
         "ALTER TABLE runs DROP output_parts, DROP output_tail, DROP output_incomplete, DROP patch_error, DROP diff_bytes;
          DELETE FROM _sqlx_migrations WHERE version = 2;
          CREATE TABLE let_go ()",
     );
+    // Holds a lock on `runs` until `let_go` has a row, for at most three minutes.
     let hold = "DO $$ BEGIN LOCK runs IN ACCESS SHARE MODE;
         FOR tries IN 1..1800 LOOP EXIT WHEN EXISTS (SELECT FROM let_go); PERFORM pg_sleep(0.1); END LOOP; END $$";
-    let locks = |is_granted: bool| {
+    let count_locks = |is_granted: bool| {
         let select =
             format!("SELECT 1 FROM pg_locks WHERE relation = 'runs'::regclass AND granted = {is_granted}");
         berm.database.sql(&select).len()
     };
     std::thread::scope(|scope| {
         scope.spawn(|| berm.database.sql(hold));
-        wait_until("the table to be held", || locks(true) > 0);
+        wait_until("the table to be held", || count_locks(true) > 0);
         let migration = scope.spawn(|| output_of(&mut berm.berm(&["migrate"])));
-        wait_until("the migration to wait", || locks(false) > 0);
-        // This would queue behind the migration for as long as that waits.
+        wait_until("the migration to wait", || count_locks(false) > 0);
+        // This query would hang if the migration kept its place in the lock's queue.
         berm.database.sql("SELECT count(*) FROM runs");
         assert!(!migration.is_finished());
         berm.database.sql("INSERT INTO let_go DEFAULT VALUES");
@@ -186,6 +197,7 @@ fn a_migration_that_waits_for_a_table_lets_requests_pass_and_ends_once_it_is_fre
 
 #[test]
 fn no_statement_returns_every_column() {
+    // Finds `*` or `table.*` in a list of columns. grep exits with 1 when it finds nothing.
     let stars = r"grep -rnE --include='*.rs' '(SELECT|RETURNING|,) (\w+\.)?\*( FROM|,|.$)' crates/core/src || [ $? = 1 ]";
     assert_eq!(bash(source(""), stars), "");
 }

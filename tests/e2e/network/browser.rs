@@ -5,21 +5,22 @@ use serde_json::json;
 
 #[test]
 fn a_vite_app_updates_in_the_browser_after_a_file_is_written() {
-    let (berm, folder) = (Setup::containers().start(), tempfile::tempdir().unwrap());
+    let berm = Setup::containers().start();
+    let folder = tempfile::tempdir().unwrap();
     let app = berm.app();
+
+    // Upload Vite and its dependencies as the single file `modules.tar`, which the App's install unpacks.
     let vite = "$(npm query '#vite, #vite *' | jq -r '.[].location') node_modules/.bin/vite";
     bash(node_tools(), &format!("tar -cf {:?} {vite}", folder.path().join("modules.tar")));
     bash(&folder, "tar -cf archive modules.tar");
-    app.request("PUT", "/archive")
-        .body("application/x-tar", std::fs::read(folder.path().join("archive")).unwrap())
-        .send()
-        .expect(200);
+    let archive = std::fs::read(folder.path().join("archive")).unwrap();
+    app.request("PUT", "/archive").body("application/x-tar", archive).send().expect(200);
+
     let write = |name, content: &str| app.write(name, content.as_bytes()).send().expect(200);
     let greet = |greeting| {
-        write(
-            "main.js",
-            &format!("document.querySelector('h1').textContent = '{greeting}'; import.meta.hot?.accept();"),
-        )
+        let script =
+            format!("document.querySelector('h1').textContent = '{greeting}'; import.meta.hot?.accept();");
+        write("main.js", &script)
     };
     write("berm.toml", "install = 'tar -xf modules.tar'");
     write(
@@ -31,13 +32,16 @@ fn a_vite_app_updates_in_the_browser_after_a_file_is_written() {
 
     let browser = Browser::start();
     let await_heading = |heading| browser.await_text("h1", &[heading]);
-    browser.open(text(&app.post("/preview", json!({})).send().expect(200)["url"]));
+    let preview = app.post("/preview", json!({})).send().expect(200);
+    browser.open(text(&preview["url"]));
     await_heading("one");
+    // The page sees neither the token nor the cookie. `window.kept` would not survive a reload.
     assert_eq!(browser.evaluate("[window.kept = location.search, document.cookie]"), json!(["", ""]));
     greet("two");
     await_heading("two");
     assert_eq!(browser.evaluate("window.kept"), "", "the page was loaded again");
 
+    // Production keeps the deployed version through later edits.
     app.deploy().send().expect(200);
     greet("three");
     browser.open(text(&app.get("").expect(200)["url"]));

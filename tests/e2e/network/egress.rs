@@ -18,6 +18,7 @@ fn curl(environment: &Environment, requests: &[&str]) -> String {
 #[test]
 fn pip_apt_and_an_app_need_no_settings() {
     let (_internet, berm, environment) = start();
+    // With no proxy variable, pip and apt each install a package. A name has one address, and UDP has no route.
     let script = "env | grep -i proxy; python3 -m venv v; v/bin/pip install -q --disable-pip-version-check -i https://registry.test/simple greeting; v/bin/python -m greeting
         echo 'deb [trusted=yes] http://registry.test/apt ./' >/etc/apt/sources.list; (apt-get update; apt-get install -y greeting) >log 2>&1 || cat log; cat /usr/share/greeting
         python3 -c 'import socket; print(len(socket.getaddrinfo(\"a.test\", 1, socket.AF_INET, socket.SOCK_STREAM, flags=socket.AI_ADDRCONFIG)))'
@@ -40,10 +41,10 @@ fn both_modes_take_exact_and_wildcard_names_and_a_denied_name_is_not_looked_up()
     ];
     set_policy(&environment, "block-all", &["*.a.test", "B.test"]);
     assert_eq!(curl(&environment, &requests), "6 0 0 0 6 6");
-    assert!(
-        internet.was_asked("b.test")
-            && !["a.test", "x.b.test", "xa.test"].iter().any(|name| internet.was_asked(name))
-    );
+    assert!(internet.was_asked("b.test"));
+    for denied in ["a.test", "x.b.test", "xa.test"] {
+        assert!(!internet.was_asked(denied), "{denied}");
+    }
     await_refusal(&environment, "policy", "xa.test");
     assert_eq!(curl(&environment.fork(), &requests), "6 0 0 0 6 6");
 
@@ -67,7 +68,7 @@ fn an_address_another_tls_name_and_another_host_are_no_way_round() {
     assert_eq!(curl(&environment, &tricks), "0 cut cut 0 6");
     set_policy(&environment, "block-all", &["a.test", "private.test"]);
     assert_eq!(curl(&environment, &tricks), "cut cut cut 22 6");
-    // The address that a name had while it was allowed.
+    // An address that was looked up while its name was allowed is of no use once the name is denied.
     let kept = environment.sh("getent hosts a.test | cut -d' ' -f1");
     set_policy(&environment, "allow-all", &["a.test"]);
     assert_eq!(curl(&environment, &[&by_address, &format!("{kept}/hello")]), "cut cut");
@@ -82,21 +83,24 @@ fn an_address_another_tls_name_and_another_host_are_no_way_round() {
     ] {
         await_refusal(&environment, reason, target);
     }
-    assert_eq!(std::fs::read_to_string(internet.file("access.log")).unwrap().lines().count(), 2);
+    // Only the two requests that succeeded reached the server.
+    let access_log = std::fs::read_to_string(internet.file("access.log")).unwrap();
+    assert_eq!(access_log.lines().count(), 2);
 }
 
 #[test]
 fn a_change_ends_the_open_connections_that_it_denies_and_no_others() {
     let (internet, berm, environment) = start();
     let port = internet.echo(2, "hi\n");
+    // Opens three connections: 3 to a.test, 4 to b.test, and 5 to b.test with a request for the host a.test.
+    // Then waits for 3 and 5 to be cut, and shows that 4 still echoes.
     let script = format!(
         "exec 3<>/dev/tcp/a.test/{port} 4<>/dev/tcp/b.test/{port} 5<>/dev/tcp/b.test/80; read <&3; read <&4
          printf 'HEAD /hello HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n' >&5; read <&5; echo open; cat <&3; cat <&5 >/dev/null; echo still >&4; head -1 <&4"
     );
     let run = environment.submit(json!({ "command": script }));
-    wait_until("the connections", || {
-        berm.get(&format!("/v1/runs/{}/output", text(&run["id"]))).bytes == b"open\n"
-    });
+    let output_path = format!("/v1/runs/{}/output", text(&run["id"]));
+    wait_until("the connections", || berm.get(&output_path).bytes == b"open\n");
     set_policy(&environment, "block-all", &["b.test"]);
     assert_eq!(
         environment.settled(&run)["output"],
@@ -109,6 +113,7 @@ fn a_change_ends_the_open_connections_that_it_denies_and_no_others() {
 fn connections_are_capped_and_so_are_the_events_of_refusals() {
     let (internet, _berm, environment) = start();
     let port = internet.echo(257, "hi\n");
+    // Tries to hold 260 connections open, and counts those that get the server's greeting.
     let script = format!(
         "open() {{ exec {{fd}}<>/dev/tcp/a.test/{port} && read -u $fd; }} 2>/dev/null
         for n in $(seq 260); do open && ((++count)); done; echo $count"
@@ -127,10 +132,8 @@ fn connections_are_capped_and_so_are_the_events_of_refusals() {
 #[test]
 fn a_worker_behind_a_proxy_relays_and_clones_through_it() {
     let internet = Internet::start();
-    let (berm, environment) = start_with(
-        &internet,
-        Setup::containers().set("EGRESS_PROXY", format!("http://me:s%2Ecret@{}:3128", internet.address)),
-    );
+    let proxy = format!("http://me:s%2Ecret@{}:3128", internet.address);
+    let (berm, environment) = start_with(&internet, Setup::containers().set("EGRESS_PROXY", proxy));
     let requests = [
         "https://hidden.example/hello",
         "hidden.example/hello",
@@ -140,12 +143,9 @@ fn a_worker_behind_a_proxy_relays_and_clones_through_it() {
     ];
     assert_eq!(curl(&environment, &requests), "0 0 0 6 cut");
     let log = internet.proxy_log();
-    assert!(
-        log.contains("CONNECT hidden.example:443")
-            && log.contains("GET http://hidden.example/hello")
-            && !log.contains(".test"),
-        "{log}"
-    );
+    assert!(log.contains("CONNECT hidden.example:443"), "{log}");
+    assert!(log.contains("GET http://hidden.example/hello"), "{log}");
+    assert!(!log.contains(".test"), "{log}");
     super::add_credential(&environment, &["hidden.example"]);
     assert_eq!(environment.sh("curl -sS https://hidden.example/guarded"), "admitted");
 

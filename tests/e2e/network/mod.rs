@@ -27,6 +27,7 @@ fn start() -> (Internet, Cluster, Environment) {
     (internet, berm, environment)
 }
 
+/// An App whose server is `tests/node/mirror.js`, at version 1.
 fn start_mirror(setup: Setup) -> (Cluster, App) {
     let berm = setup.start();
     let app = berm.app();
@@ -35,11 +36,8 @@ fn start_mirror(setup: Setup) -> (Cluster, App) {
 }
 
 pub fn set_policy(environment: &Environment, mode: &str, names: &[&str]) {
-    environment
-        .request("PUT", "/network-policy")
-        .json(&json!({ "mode": mode, "domainExceptions": names }))
-        .send()
-        .expect(200);
+    let policy = json!({ "mode": mode, "domainExceptions": names });
+    environment.request("PUT", "/network-policy").json(&policy).send().expect(200);
 }
 
 /// Waits for the event of a refusal.
@@ -49,17 +47,17 @@ pub fn await_refusal(environment: &Environment, reason: &str, target: &str) {
         event["kind"] == "egress_refused" && event["reason"] == reason && event["message"] == target
     };
     berm_harness::wait_until(target, || {
-        environment.get("/events?limit=100").data(200).as_array().unwrap().iter().any(matches)
+        let events = environment.get("/events?limit=100").data(200);
+        events.as_array().unwrap().iter().any(matches)
     });
 }
 
-/// The one that `/guarded` asks for.
+/// The `Authorization` header that the test servers' `/guarded` asks for.
 pub const MATERIAL: &str = "Bearer ghp-5d1e8c0a";
 
+/// Adds a credential with [`MATERIAL`] for `domains`. Returns its path below the Environment's.
 pub fn add_credential(environment: &Environment, domains: &[&str]) -> String {
     let body = json!({ "name": domains[0], "domains": domains, "headers": { "Authorization": MATERIAL } });
-    format!(
-        "/egress-credentials/{}",
-        berm_harness::text(&environment.post("/egress-credentials", body).send().data(201)["id"])
-    )
+    let created = environment.post("/egress-credentials", body).send().data(201);
+    format!("/egress-credentials/{}", berm_harness::text(&created["id"]))
 }

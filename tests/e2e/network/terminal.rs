@@ -1,3 +1,5 @@
+//! Terminals in an Environment, over WebSockets.
+
 use berm_harness::{Setup, encode, wait_until};
 use serde_json::json;
 
@@ -7,9 +9,11 @@ fn a_shell_has_job_control_and_a_size_and_what_it_writes_is_saved() {
     let environment = berm.environment();
     environment.sh("true");
     let mut terminal = environment.terminal("cols=100&rows=30").unwrap();
+    // The sum makes `sleep2` appear only in the output, and not in the echo of the typed line.
     terminal
         .type_in("stty size; echo $TERM $PWD; echo typed >f; sh -c 'echo sleep$((1+1)); exec sleep 900'\n");
     terminal.await_output("30 100\r\nxterm-256color /workspace\r\nsleep2");
+    // Control-C ends the sleep with the exit code 130.
     terminal.type_in("\x03");
     terminal.control(&json!({ "type": "resize", "cols": 132, "rows": 43 }));
     terminal.control(&json!({ "type": "input", "data": "echo $? é; stty size\n" }));
@@ -24,23 +28,21 @@ fn all_output_arrives_when_the_program_exits_and_a_large_paste_does_not_block_it
     let berm = Setup::containers().start();
     let environment = berm.environment();
     for count in [1, 1, 1, 1, 700, 700, 700, 700, 300_000] {
-        // The child keeps the terminal open.
-        let mut terminal = environment
-            .terminal(&format!("command={}", encode(&format!("trap '' HUP; sleep 900 & exec seq {count}"))))
-            .unwrap();
+        // The background `sleep` keeps the terminal open after `seq` has exited.
+        let script = format!("trap '' HUP; sleep 900 & exec seq {count}");
+        let mut terminal = environment.terminal(&format!("command={}", encode(&script))).unwrap();
         assert_eq!(terminal.finish(), (Some(0), "exited".into()));
-        assert!(
-            terminal.output
-                == (1..=count).map(|number| format!("{number}\r\n")).collect::<String>().as_bytes(),
-            "{count}"
-        );
+        let expected: String = (1..=count).map(|number| format!("{number}\r\n")).collect();
+        assert!(terminal.output == expected.as_bytes(), "{count}");
     }
-    let mut terminal = environment
-        .terminal(&format!("command={}", encode("stty raw -echo; echo ready; head -c 400000")))
-        .unwrap();
+
+    let script = "stty raw -echo; echo ready; head -c 400000";
+    let mut terminal = environment.terminal(&format!("command={}", encode(script))).unwrap();
     terminal.await_output("ready\n");
     terminal.type_in(&"x".repeat(400_000));
-    assert_eq!((terminal.finish().0, terminal.output.len()), (Some(0), 400_006));
+    let (exit_code, _) = terminal.finish();
+    assert_eq!(exit_code, Some(0));
+    assert_eq!(terminal.output.len(), 400_006);
 }
 
 #[test]
@@ -59,18 +61,17 @@ fn use_of_a_terminal_holds_off_the_pause_for_its_own_idle_time() {
         terminal.await_output(&(round + 100).to_string());
         std::thread::sleep(std::time::Duration::from_millis(500));
     }
-    assert_eq!((terminal.finish(), pauses()), ((None, "idle".into()), before));
+    assert_eq!(terminal.finish(), (None, "idle".into()));
+    assert_eq!(pauses(), before);
     environment.await_state("paused");
 
-    // Also once it has ended, and after a Run.
+    // A terminal holds off the pause even after the terminal has ended, and after a later Run.
     environment.terminal("command=true").unwrap().finish();
     let until = berm.database.sql("SELECT awake_until FROM sandboxes").remove(0);
     assert_eq!(environment.sh("pgrep -cx bash; true"), "1");
     environment.await_state("paused");
-    assert_eq!(
-        berm.database.sql(&format!("SELECT max(created_at) >= '{until}' FROM events WHERE kind = 'paused'")),
-        ["t"]
-    );
+    let paused_after_hold = format!("SELECT max(created_at) >= '{until}' FROM events WHERE kind = 'paused'");
+    assert_eq!(berm.database.sql(&paused_after_hold), ["t"]);
 }
 
 #[test]
@@ -83,20 +84,24 @@ fn terminals_are_guarded_limited_and_end_with_their_sandbox() {
         id: environment.id.clone(),
         path: environment.path.clone(),
     };
-    assert_eq!(
-        [as_stranger.terminal("").err(), environment.terminal("cols=0").err()],
-        [Some(404), Some(400)]
-    );
+    assert_eq!(as_stranger.terminal("").err(), Some(404));
+    assert_eq!(environment.terminal("cols=0").err(), Some(400));
 
-    let mut terminals: Vec<_> = (0..16).map(|_| environment.terminal("command=sleep+900").unwrap()).collect();
+    let mut terminals = Vec::new();
+    for _ in 0..16 {
+        terminals.push(environment.terminal("command=sleep+900").unwrap());
+    }
     assert_eq!(environment.terminal("").err(), Some(429));
     terminals[1].control(&json!({ "type": "resize", "cols": 0, "rows": 1 }));
-    assert!(terminals[1].finish().1.contains("`cols`"));
+    let (_, reason) = terminals[1].finish();
+    assert!(reason.contains("`cols`"));
+    // Closing a terminal hangs up its program, even with input that the program has not read.
     terminals[2].type_in(&"unread\n".repeat(50_000));
     terminals.truncate(1);
     wait_until("the hang-ups", || environment.sh("pgrep -cx sleep") == "1");
     environment.stop();
-    assert_ne!(terminals[0].finish().0, Some(0));
+    let (exit_code, _) = terminals[0].finish();
+    assert_ne!(exit_code, Some(0));
 }
 
 #[test]
