@@ -12,6 +12,7 @@ use apalis_postgres::{Config, PostgresStorage};
 use berm_core::accounts::tokens;
 use berm_core::db;
 use berm_core::engine::{images, jobs};
+use berm_core::workflows::finish;
 use berm_core::workflows::image_jobs::{self, Attempt, ImageSource, ImageTask, ImageWork};
 use berm_images::{Source, TooLarge};
 use berm_storage::Object;
@@ -103,7 +104,7 @@ async fn attempt_job(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
             Failure::new(Code::InternalError, "The job failed. The API's log has the cause.")
         }
     };
-    image_jobs::fail(&mut *api.pool.acquire().await?, &id, work.kind(), &failure).await
+    finish::abandon_without_sandbox(&mut *api.pool.acquire().await?, &id, work.kind(), &failure).await
 }
 
 async fn make_and_record(api: &Api, id: &JobId, work: &ImageWork) -> Result<()> {

@@ -31,9 +31,9 @@ pub fn prepare(sandbox: &Prepare) {
         fs::remove_file(RESOLV_CONF).ok();
         append_if_missing(RESOLV_CONF, &resolver).ok();
     }
-    if let Some(authority) = &sandbox.authority {
+    if let Some(certificate) = &sandbox.ca_certificate {
         for path in [CA_CERTIFICATE, LOCAL_CA_CERTIFICATE, system_bundle()] {
-            append_if_missing(path, authority).ok();
+            append_if_missing(path, certificate).ok();
         }
     }
 }
@@ -52,7 +52,7 @@ fn append_if_missing(path: &str, text: &str) -> io::Result<()> {
 
 /// Environment variables that make programs with a certificate store of their own trust berm's CA.
 pub fn trust_variables(sandbox: &Prepare) -> Vec<(&'static str, &'static str)> {
-    if sandbox.authority.is_none() {
+    if sandbox.ca_certificate.is_none() {
         return Vec::new();
     }
     vec![

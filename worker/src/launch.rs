@@ -151,7 +151,7 @@ impl Launcher<'_> {
 
     fn prepare(&self, sandbox: &Sandbox) -> Prepare {
         let of_profile = profile::prepare(sandbox.spec.profile, sandbox.spec.resources, &sandbox.owner_id);
-        Prepare { authority: self.certificate.clone(), ..of_profile }
+        Prepare { ca_certificate: self.certificate.clone(), ..of_profile }
     }
 }
 

@@ -22,7 +22,7 @@ pub enum Sort {
     #[serde(rename = "-path")]
     PathReversed,
     #[serde(rename = "size")]
-    TerminalSize,
+    Size,
     #[serde(rename = "-size")]
     SizeReversed,
 }
@@ -95,7 +95,7 @@ pub async fn list(
         after: query.after(),
         glob: query.glob,
         search: query.content.map(Search::Content).or(query.pattern.map(Search::Pattern)),
-        by_size: matches!(sort, Sort::TerminalSize | Sort::SizeReversed),
+        by_size: matches!(sort, Sort::Size | Sort::SizeReversed),
         reversed: matches!(sort, Sort::PathReversed | Sort::SizeReversed),
         // One extra file shows whether there is a next page.
         limit: limit + 1,

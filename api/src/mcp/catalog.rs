@@ -139,7 +139,8 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "get_run_diff",
         operation_id: "get_run_diff",
         id_description: RUN,
-        description: "Read what a Run changed in /workspace, as a patch.",
+        description: "Read what a Run changed in /workspace, as a patch. Of a patch over 64 KiB, only the \
+            start and the end are returned.",
     },
     ToolSpec {
         name: "cancel_run",

@@ -12,6 +12,7 @@ use berm_protocol::link::{Channel, MESSAGE_LIMIT};
 use berm_protocol::rpc::Operation;
 use berm_types::failure::Failure;
 use berm_types::id::{EnvironmentId, SandboxId};
+use berm_types::terminal::{ClientMessage, ServerMessage};
 use futures::{SinkExt, StreamExt};
 use serde::Deserialize;
 use tokio::sync::Notify;
@@ -62,15 +63,7 @@ impl Check for TerminalQuery {
     }
 }
 
-/// A text message from the client.
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
-enum Control {
-    Input { data: String },
-    Resize { cols: u16, rows: u16 },
-}
-
-impl Check for Control {
+impl Check for ClientMessage {
     const ALLOWS_NUL: bool = true;
 }
 
@@ -143,8 +136,8 @@ async fn relay(
             let input = match message? {
                 Message::Binary(bytes) => Input::Data(bytes),
                 Message::Text(text) => match body::parse(text.as_bytes())?.body {
-                    Control::Input { data } => Input::Data(data.into()),
-                    Control::Resize { cols, rows } => Input::Resize(size(Some(cols), Some(rows))?),
+                    ClientMessage::Input { data } => Input::Data(data.into()),
+                    ClientMessage::Resize { cols, rows } => Input::Resize(size(Some(cols), Some(rows))?),
                 },
                 _ => continue,
             };
@@ -163,8 +156,8 @@ async fn relay(
                 Reply::Output(bytes) if bytes.is_empty() => {}
                 Reply::Output(bytes) => to_client.send(Message::Binary(bytes)).await?,
                 Reply::Exit(Exit::Code(code, _)) => {
-                    let exit = serde_json::json!({ "type": "exit", "exitCode": code });
-                    to_client.send(Message::text(exit.to_string())).await?;
+                    let exit = serde_json::to_string(&ServerMessage::Exit { exit_code: code })?;
+                    to_client.send(Message::text(exit)).await?;
                     return Ok(());
                 }
                 _ => bail!(rpc::protocol_violation()),

@@ -3,13 +3,13 @@
 use std::io::{IsTerminal, Write, stdin, stdout};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use berm_types::terminal::{ClientMessage, ServerMessage};
 use clap::Args;
 use futures::{SinkExt, StreamExt};
 use reqwest::Method;
 use reqwest::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use serde::{Deserialize, Serialize};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
@@ -36,20 +36,6 @@ pub struct Command {
     command: Vec<String>,
 }
 
-/// A text message to the terminal. Keystrokes go as binary messages.
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum Control {
-    Resize(WindowSize),
-}
-
-/// The terminal's only text message, which it sends last.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Exit {
-    exit_code: Option<u64>,
-}
-
 /// While this guard lives, every key goes to the guest, including Ctrl-C.
 struct RawMode {
     original: Termios,
@@ -71,7 +57,6 @@ impl Drop for RawMode {
     }
 }
 
-#[derive(Serialize)]
 struct WindowSize {
     cols: u16,
     rows: u16,
@@ -111,7 +96,8 @@ async fn relay(socket: Socket) -> Result<ExitCode> {
             let message = tokio::select! {
                 Some(Ok(bytes)) = input.next() => Message::Binary(bytes),
                 _ = resizes.recv() => {
-                    Message::text(serde_json::to_string(&Control::Resize(WindowSize::current()))?)
+                    let WindowSize { cols, rows } = WindowSize::current();
+                    Message::text(serde_json::to_string(&ClientMessage::Resize { cols, rows })?)
                 }
             };
             // If sending fails, `print_output` reports why the connection ended.
@@ -127,9 +113,8 @@ async fn relay(socket: Socket) -> Result<ExitCode> {
                     stdout().flush()?;
                 }
                 Message::Text(text) => {
-                    let exit: Exit = serde_json::from_str(&text)?;
-                    let code = exit.exit_code.context("it has no exit code")?;
-                    return Ok(u8::try_from(code)?.into());
+                    let ServerMessage::Exit { exit_code } = serde_json::from_str(&text)?;
+                    return Ok(exit_code.into());
                 }
                 Message::Close(frame) => {
                     bail!("the terminal was closed: {}", frame.map(|frame| frame.reason).unwrap_or_default())

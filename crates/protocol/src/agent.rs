@@ -118,7 +118,7 @@ pub struct Prepare {
     /// Whether the volume equals a checkpoint, as opposed to being left over from an earlier guest.
     pub is_checkpoint: bool,
     /// The PEM certificate of the egress authority, which the worker uses to add credentials to requests.
-    pub authority: Option<String>,
+    pub ca_certificate: Option<String>,
 }
 
 /// How many processes and threads a sandbox may have.

@@ -107,15 +107,25 @@ impl Masker {
         self.release(self.held.len())
     }
 
-    /// Masks a whole output at once. `cut` says that the output was truncated at its end.
-    pub fn mask(&mut self, output: &[u8], cut: bool) -> Vec<u8> {
+    /// Masks a whole output at once.
+    pub fn mask(&mut self, output: &[u8]) -> Vec<u8> {
+        let mut masked = self.push_all(output);
+        masked.extend(self.finish());
+        masked
+    }
+
+    /// Masks an output whose end was cut off. Its last bytes are left out if they may be the start of a
+    /// secret.
+    pub fn mask_truncated(&mut self, output: &[u8]) -> Vec<u8> {
+        let masked = self.push_all(output);
+        self.finish();
+        masked
+    }
+
+    fn push_all(&mut self, output: &[u8]) -> Vec<u8> {
         let mut masked = Vec::with_capacity(output.len());
         for piece in output.chunks(MAX_PAYLOAD_BYTES) {
             masked.extend(self.push(piece));
-        }
-        let held = self.finish();
-        if !cut {
-            masked.extend(held);
         }
         masked
     }
@@ -159,9 +169,9 @@ mod tests {
 
     #[test]
     fn the_longest_value_wins_and_lines_are_masked_by_themselves() {
-        assert_eq!(masker(&["abc", "abcdef"]).mask(b"abcdef abc ab", false), b"[secret:2] [secret:1] ab");
+        assert_eq!(masker(&["abc", "abcdef"]).mask(b"abcdef abc ab"), b"[secret:2] [secret:1] ab");
         assert_eq!(
-            masker(&["first line\nsecond line\n"]).mask(b"+first line\n+second line\n", false),
+            masker(&["first line\nsecond line\n"]).mask(b"+first line\n+second line\n"),
             b"+[secret:1]\n+[secret:1]\n"
         );
     }
@@ -177,7 +187,7 @@ mod tests {
             let mut streaming = masker(&values);
             let mut masked: Vec<u8> = text.as_bytes().chunks(size).flat_map(|piece| streaming.push(piece)).collect();
             masked.extend(streaming.finish());
-            prop_assert_eq!(&masked, &masker(&values).mask(text.as_bytes(), false));
+            prop_assert_eq!(&masked, &masker(&values).mask(text.as_bytes()));
 
             let is_secret = |at: usize| (0..=at).any(|start| values.iter().any(|it| text[start..].starts_with(it) && start + it.len() > at));
             let open: Vec<u8> = (0..text.len()).filter(|at| !is_secret(*at)).map(|at| text.as_bytes()[at]).collect();

@@ -16,7 +16,7 @@ use crate::Store;
 
 impl Store {
     /// Opens the store at `url`. Does not check which installation the store belongs to.
-    pub fn at(url: &str) -> Result<Self> {
+    pub fn from_url(url: &str) -> Result<Self> {
         let store = match &Url::parse(url.trim()) {
             Ok(parsed)
                 if parsed.scheme() == "file"

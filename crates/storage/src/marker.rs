@@ -57,7 +57,7 @@ impl Store {
     /// Copies the objects that the store at `url` lacks, and returns how many that was. The marker goes last,
     /// so that no process mistakes a partial copy for the whole store.
     pub async fn copy_to(&self, url: &str) -> Result<usize> {
-        let target = Self::at(url)?;
+        let target = Self::from_url(url)?;
         let source_marker = self.marker().await?.context("the store has lost its store.json")?;
         let target_marker = target.marker().await.with_context(|| format!("cannot read the store {url}"))?;
         let target_marker = target_marker.unwrap_or(Marker {

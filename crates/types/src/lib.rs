@@ -19,6 +19,7 @@ pub mod images;
 pub mod jobs;
 pub mod runs;
 pub mod sandboxes;
+pub mod terminal;
 pub mod workers;
 
 #[cfg(test)]

@@ -145,7 +145,7 @@ impl DiffBase {
 fn write_patch(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
     let mut report = Report::default();
     for (name, change) in compare(writer.dir, before, after) {
-        let display_path = paths::to_display_string(&writer.masker.mask(name, false));
+        let display_path = paths::to_display_string(&writer.masker.mask(name));
         let [old, new] = [before, after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
         if report.patch_error.is_none()
             && let Err(error) = writer.add(name, old, new)
@@ -172,7 +172,10 @@ pub fn is_on_volume(dir: &Path) -> bool {
         return false;
     }
     let Ok(mounts) = fs::read("/proc/self/mountinfo") else { return false };
-    !String::from_utf8_lossy(&mounts).contains(&format!(" {}", dir.display()))
+    let mounts = String::from_utf8_lossy(&mounts);
+    // The fifth field of each line is the mount point.
+    let mut mount_points = mounts.lines().filter_map(|line| line.split(' ').nth(4));
+    !mount_points.any(|mount_point| Path::new(mount_point).starts_with(dir))
 }
 
 /// The files that were added, modified or deleted, sorted by path.

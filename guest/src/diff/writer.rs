@@ -44,7 +44,7 @@ struct LoadedVersion {
 impl<W: Write> PatchWriter<'_, W> {
     /// Adds the change of one path. An entry is `None` if the file does not exist on that side.
     pub fn add(&mut self, name: &[u8], old: Option<&Entry>, new: Option<&Entry>) -> Result<()> {
-        let masked_name = self.masker.mask(name, false);
+        let masked_name = self.masker.mask(name);
         match old.zip(new) {
             // A file that becomes a link is deleted and added.
             Some((before, after)) if before.is_link() != after.is_link() => {
@@ -113,7 +113,7 @@ impl<W: Write> PatchWriter<'_, W> {
         LoadedVersion { header, stored }: LoadedVersion,
     ) -> Option<(FileVersion, Vec<u8>)> {
         let Some(StoredContent::Whole(content)) = stored else { return None };
-        let masked = self.masker.mask(&content, false);
+        let masked = self.masker.mask(&content);
         let id = if masked == content { header.id } else { blob_id(&masked) };
         Some((FileVersion { id, ..header }, masked))
     }

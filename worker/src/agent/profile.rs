@@ -26,6 +26,6 @@ pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
         volatile_tmp: profile != Profile::Environment,
         is_diffed: profile == Profile::Environment,
         is_checkpoint: false,
-        authority: None,
+        ca_certificate: None,
     }
 }

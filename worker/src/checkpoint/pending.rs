@@ -1,7 +1,7 @@
 //! A checkpoint whose data is in the store, and whose row is yet to be committed.
 
 use anyhow::Result;
-use berm_core::engine::checkpoints::{self, NewCheckpoint};
+use berm_core::engine::checkpoints::{self, Coverage, NewCheckpoint};
 use berm_core::engine::sandboxes::Sandbox;
 use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::Checkpoint;
@@ -32,7 +32,7 @@ impl PendingCheckpoint<'_> {
         sandbox: &Sandbox,
         new_checkpoint: &NewCheckpoint,
     ) -> Result<Checkpoint> {
-        checkpoints::record(db, sandbox, new_checkpoint, &self.stored, self.holds_everything()).await
+        checkpoints::record(db, sandbox, new_checkpoint, &self.stored, self.coverage()).await
     }
 
     /// Records nothing if the current checkpoint has the same content, and returns that one's id.
@@ -44,7 +44,7 @@ impl PendingCheckpoint<'_> {
     ) -> Result<CheckpointId> {
         match &sandbox.checkpoint_id {
             Some(current) if sandbox.manifest.as_ref() == Some(&self.stored.manifest) => {
-                if self.holds_everything() {
+                if self.coverage() == Coverage::Complete {
                     checkpoints::mark_saved(db, sandbox).await?;
                 }
                 Ok(current.clone())
@@ -64,7 +64,8 @@ impl PendingCheckpoint<'_> {
     }
 
     /// Ask under the lock on the sandbox's row. A job that begins later marks the row unsaved again.
-    fn holds_everything(&self) -> bool {
-        self.saves.state().holds_everything(&self.attempt)
+    fn coverage(&self) -> Coverage {
+        let holds_everything = self.saves.state().holds_everything(&self.attempt);
+        if holds_everything { Coverage::Complete } else { Coverage::MayLackWrites }
     }
 }

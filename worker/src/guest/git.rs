@@ -61,10 +61,9 @@ impl Git<'_> {
             });
         let exit = catch_failure(code, running.await)??;
         let cut = raw.len() > OUTPUT_LIMIT;
-        let text = String::from_utf8_lossy(
-            &Masker::new(&self.secrets).mask(&raw[..raw.len().min(OUTPUT_LIMIT)], cut),
-        )
-        .into_owned();
+        let mut masker = Masker::new(&self.secrets);
+        let masked = if cut { masker.mask_truncated(&raw[..OUTPUT_LIMIT]) } else { masker.mask(&raw) };
+        let text = String::from_utf8_lossy(&masked).into_owned();
         match exit {
             Exit::Code(0, _) => Ok(Printed { text, cut, raw }),
             Exit::TimedOut => bail!(Failure::new(code, format!("Git took over {} s.", TIME_LIMIT.as_secs()))),
@@ -111,7 +110,7 @@ impl Git<'_> {
 
     fn parse_head(&self, line: &str) -> Option<GitCommit> {
         let (sha, subject) = line.split_once(' ')?;
-        let masked = Masker::new(&self.secrets).mask(subject.trim_end().as_bytes(), false);
+        let masked = Masker::new(&self.secrets).mask(subject.trim_end().as_bytes());
         let subject =
             String::from_utf8_lossy(&masked).chars().filter(|c| *c != '\0').take(SUBJECT_CHARS).collect();
         let is_sha = matches!(sha.len(), 40 | 64) && sha.bytes().all(|byte| byte.is_ascii_hexdigit());

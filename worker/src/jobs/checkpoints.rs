@@ -29,7 +29,7 @@ pub async fn fork(cx: &JobContext<'_>, job: &Job, fork: &Fork) -> Result<()> {
     }
     fenced!(cx.db, |db, source| {
         if jobs::is_unfinished(db, &job.id).await? {
-            finish::fork(db, source, job, fork).await?;
+            finish::complete_fork(db, source, job, fork).await?;
         }
     })
 }

@@ -32,7 +32,7 @@ pub(super) async fn run(cx: &JobContext<'_>, job: &Job, id: &CommandId, script: 
     let is_cut = raw.len() == RAW_OUTPUT_LIMIT;
     fenced!(cx.db, |db, sandbox| {
         let output = mask_output(db, &cx.host.key, sandbox, &raw, is_cut).await?;
-        finish::command(db, job, id, &Execution { output, ..ended.clone() }).await?
+        finish::end_command(db, job, id, &Execution { output, ..ended.clone() }).await?
     })?;
     live.command().take();
     Ok(())
@@ -52,7 +52,7 @@ pub async fn interrupt(
             output.truncated = raw.len() > OUTPUT_LIMIT;
             let error = Some(recovery::interruption(recovery::cause_of(reason)));
             let execution = Execution { status: ExecStatus::Interrupted, exit_code: None, output, error };
-            finish::command(db, &job, id, &execution).await?;
+            finish::end_command(db, &job, id, &execution).await?;
         }
     }
     Ok(())
@@ -68,6 +68,7 @@ async fn mask_output(
 ) -> Result<Output> {
     let secrets = secrets::values(db, key, &sandbox.owner_id).await?;
     let mut output = Output { bytes: Vec::new(), truncated: is_cut };
-    output.push(&Masker::new(&secrets).mask(raw, is_cut));
+    let mut masker = Masker::new(&secrets);
+    output.push(&if is_cut { masker.mask_truncated(raw) } else { masker.mask(raw) });
     Ok(output)
 }

@@ -55,8 +55,11 @@ impl LiveOutput {
             return Ok(());
         }
         let uploaded = uploader.catch_up(store).await;
-        fenced!(fenced_db, |db, _sandbox| runs::save_output(db, &uploader.run, &uploader.record, false)
-            .await?)?;
+        // The Run may print more.
+        let is_complete = false;
+        fenced!(fenced_db, |db, _sandbox| {
+            runs::save_output(db, &uploader.run, &uploader.record, is_complete).await?
+        })?;
         uploaded
     }
 

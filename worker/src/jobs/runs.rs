@@ -107,7 +107,7 @@ async fn checkpoint_and_finish(
             }
         };
         runs::save_output(db, id, &output.record, output.is_complete).await?;
-        finish::run(db, job, id, &execution, changes, checkpoint.as_ref()).await?
+        finish::end_run(db, job, id, &execution, changes, checkpoint.as_ref()).await?
     })?;
     if let Ok(pending) = pending {
         pending.committed();

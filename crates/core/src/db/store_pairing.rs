@@ -12,7 +12,7 @@ struct Pairing {
 
 /// Opens the store, and checks that it is this database's. The first process to open it records the pairing.
 pub async fn open(url: &str, pool: &PgPool) -> Result<Store> {
-    let store = Store::at(url)?;
+    let store = Store::from_url(url)?;
     if recorded(pool).await?.is_none() {
         let marker = store.claim(url).await?;
         sqlx::query!(
@@ -33,7 +33,7 @@ pub async fn open(url: &str, pool: &PgPool) -> Result<Store> {
 
 /// Pairs the database with this copy of its store from now on.
 pub async fn adopt(url: &str, pool: &PgPool) -> Result<()> {
-    let (marker, _) = require_same_installation(&Store::at(url)?, url, pool).await?;
+    let (marker, _) = require_same_installation(&Store::from_url(url)?, url, pool).await?;
     sqlx::query!("UPDATE installation SET store_copy = $1", marker.copy).execute(pool).await?;
     Ok(())
 }

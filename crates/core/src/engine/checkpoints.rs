@@ -35,15 +35,32 @@ pub struct Source {
     pub manifest: String,
 }
 
+/// Whether a checkpoint holds everything that its sandbox has written.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Coverage {
+    /// Nothing can have been written since the checkpoint was taken, so the sandbox is now saved.
+    Complete,
+    MayLackWrites,
+}
+
+/// Records a checkpoint that has the same content as an earlier one, for a sandbox that is saved.
+pub async fn record_existing(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    label: &NewCheckpoint,
+    manifest: String,
+) -> Result<Checkpoint> {
+    record(db, sandbox, label, &StoredVolume::existing(manifest), Coverage::Complete).await
+}
+
 /// Records a checkpoint and makes it the sandbox's current checkpoint. A Run's checkpoint raises the
-/// revision. `holds_everything` means that nothing can have been written since the checkpoint was taken.
-/// Idempotent.
+/// revision. Idempotent.
 pub async fn record(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     label: &NewCheckpoint,
     stored: &StoredVolume,
-    holds_everything: bool,
+    coverage: Coverage,
 ) -> Result<Checkpoint> {
     let earlier = sqlx::query_as!(
         Checkpoint,
@@ -65,8 +82,17 @@ pub async fn record(
         INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision, parent_id)
         SELECT $1, $2, $3, $4, $5, $6, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2) FROM sandbox
         RETURNING id, seq, kind, name, run_id, parent_id, revision, created_at",
-        label.id.as_str(), sandbox.id.as_str(), label.kind.as_str(), label.name, label.run_id as _, stored.manifest, holds_everything, new_bytes
-    ).fetch_one(&mut *db).await?;
+        label.id.as_str(),
+        sandbox.id.as_str(),
+        label.kind.as_str(),
+        label.name,
+        label.run_id as _,
+        stored.manifest,
+        coverage == Coverage::Complete,
+        new_bytes
+    )
+    .fetch_one(&mut *db)
+    .await?;
     expire(db, sandbox).await?;
     Ok(checkpoint)
 }

@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berm_storage::manifest::{AccountStore, ListedObject, StoredVolume, Walk};
+use berm_storage::manifest::{AccountStore, Depth, ListedObject, StoredVolume, Walk};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use chrono::{DateTime, Utc};
@@ -87,7 +87,7 @@ pub async fn collect(
     )
     .fetch_one(pool)
     .await?;
-    let mut walk = Walk::new(account_store, false);
+    let mut walk = Walk::new(account_store, Depth::Pages);
     for manifest in &rows.manifests {
         walk.visit(manifest).await?;
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use berm_storage::manifest::{AccountStore, Walk};
+use berm_storage::manifest::{AccountStore, Depth, Walk};
 use berm_storage::{Store, images};
 use berm_types::id::{AccountId, CheckpointId};
 use sqlx::PgPool;
@@ -27,7 +27,7 @@ pub async fn verify(
     let mut image_faults = HashMap::new();
     let mut checked = 0;
     for account in sqlx::query_scalar!("SELECT id FROM accounts ORDER BY name").fetch_all(pool).await? {
-        let mut walk = Walk::new(AccountStore { store, account: &account }, true);
+        let mut walk = Walk::new(AccountStore { store, account: &account }, Depth::Chunks);
         for checkpoint in checkpoints_of(pool, &account).await? {
             let digest = &checkpoint.image_digest;
             if !image_faults.contains_key(digest) {

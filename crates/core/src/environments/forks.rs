@@ -1,7 +1,6 @@
 //! A fork is a new Environment whose first checkpoint points at a manifest of its source. No data is copied.
 
 use anyhow::{Context, Result, bail};
-use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::environments::{Environment, ForkMode, ForkedFrom, Labels};
 use berm_types::events::Reason;
@@ -87,7 +86,7 @@ pub(crate) async fn create_child(
     .execute(&mut *db)
     .await?;
     let new_checkpoint = NewCheckpoint::new(CheckpointKind::Initial);
-    checkpoints::record(db, &child, &new_checkpoint, &StoredVolume::existing(manifest), true).await?;
+    checkpoints::record_existing(db, &child, &new_checkpoint, manifest).await?;
     environments::finish_initialization(db, &child, &new_checkpoint.id).await?;
     environments::get(db, &Scope::of(&source.account_id), &fork.child).await
 }

@@ -1,7 +1,6 @@
 //! A rollback saves an Environment's present state as a checkpoint, and makes an earlier checkpoint current.
 
 use anyhow::{Context, Result, ensure};
-use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::{EventKind, Reason};
 use berm_types::failure::{Code, Failure};
@@ -31,10 +30,9 @@ impl Rollback {
     /// The sandbox must be saved, and no worker may keep its volume.
     pub async fn apply(&self, db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         let target = checkpoints::source(db, &sandbox.id, &self.snapshot_id).await?;
-        let present =
-            StoredVolume::existing(sandbox.manifest.clone().context("the sandbox has no checkpoint")?);
-        checkpoints::record(db, sandbox, &NewCheckpoint::new(CheckpointKind::Rollback), &present, true)
-            .await?;
+        let present = sandbox.manifest.clone().context("the sandbox has no checkpoint")?;
+        let new_checkpoint = NewCheckpoint::new(CheckpointKind::Rollback);
+        checkpoints::record_existing(db, sandbox, &new_checkpoint, present).await?;
         sqlx::query!(
             "UPDATE sandboxes SET checkpoint_id = $2, manifest = $3, revision = revision + 1 WHERE id = $1",
             sandbox.id.as_str(),

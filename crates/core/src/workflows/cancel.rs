@@ -6,7 +6,7 @@ use berm_types::id::JobId;
 use berm_types::jobs::{JobKind, JobStatus};
 use sqlx::PgConnection;
 
-use super::{finish, image_jobs, reports};
+use super::{finish, reports};
 use crate::engine::jobs::{self, Job};
 use crate::engine::placement;
 use crate::engine::sandboxes::{self, Sandbox};
@@ -16,7 +16,7 @@ use crate::engine::scope::Scope;
 pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<()> {
     let kind = reports::get(db, scope, id).await?.kind;
     if !kind.has_sandbox() {
-        return image_jobs::fail(db, id, kind, &cancelled()).await;
+        return finish::abandon_without_sandbox(db, id, kind, &cancelled()).await;
     }
     let Some((sandbox, job)) = lock_sandbox_of(db, id).await? else { return Ok(()) };
     match job.status {

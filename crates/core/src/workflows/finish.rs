@@ -1,11 +1,11 @@
-//! The ways in which a sandbox's job begins and ends.
+//! The ways in which a job begins and ends.
 
 use anyhow::Result;
 use berm_types::apps::Command;
 use berm_types::checkpoints::Checkpoint;
-use berm_types::failure::Failure;
+use berm_types::failure::{Code, Failure};
 use berm_types::id::{CommandId, JobId, RunId};
-use berm_types::jobs::JobStatus;
+use berm_types::jobs::{JobKind, JobStatus};
 use berm_types::runs::ExecStatus;
 use chrono::{SubsecRound, Utc};
 use sqlx::PgConnection;
@@ -49,7 +49,12 @@ pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &
 }
 
 /// Ends an App's command. One that could not be started has only an error, and no outcome.
-pub async fn command(db: &mut PgConnection, job: &Job, id: &CommandId, execution: &Execution) -> Result<()> {
+pub async fn end_command(
+    db: &mut PgConnection,
+    job: &Job,
+    id: &CommandId,
+    execution: &Execution,
+) -> Result<()> {
     if execution.job_status() == JobStatus::Failed && execution.error.is_some() {
         return end_execution(db, job, execution, None).await;
     }
@@ -69,7 +74,7 @@ pub async fn command(db: &mut PgConnection, job: &Job, id: &CommandId, execution
 }
 
 /// Ends a Run and its job. Does nothing if they have ended already.
-pub async fn run(
+pub async fn end_run(
     db: &mut PgConnection,
     job: &Job,
     id: &RunId,
@@ -84,7 +89,7 @@ pub async fn run(
 }
 
 /// Creates the fork and ends its job. The source must be saved, if the fork needs its current files.
-pub async fn fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &Fork) -> Result<()> {
+pub async fn complete_fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &Fork) -> Result<()> {
     let child = forks::create_child(db, source, fork).await?;
     succeed(db, job, Outcome::Environment(child.into())).await
 }
@@ -93,11 +98,18 @@ pub async fn fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &For
 pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failure: &Failure) -> Result<()> {
     match Work::of(job)? {
         Work::Command { id, .. } => {
-            return command(db, job, &id, &abandoned_execution(job, status, failure)).await;
+            return end_command(db, job, &id, &abandoned_execution(job, status, failure)).await;
         }
         Work::Run { id, .. } => {
-            return run(db, job, &id, &abandoned_execution(job, status, failure), &Changes::default(), None)
-                .await;
+            return end_run(
+                db,
+                job,
+                &id,
+                &abandoned_execution(job, status, failure),
+                &Changes::default(),
+                None,
+            )
+            .await;
         }
         Work::Deploy(deploy) | Work::Build(deploy) => deployments::fail(db, &deploy.id, failure).await?,
         Work::Initialize => {
@@ -111,6 +123,17 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
         _ => {}
     }
     end(db, job, status, None, Some(failure)).await
+}
+
+/// Ends a job that belongs to no sandbox, as `cancelled` or `failed`. Does nothing if the job has ended.
+pub async fn abandon_without_sandbox(
+    db: &mut PgConnection,
+    id: &JobId,
+    kind: JobKind,
+    failure: &Failure,
+) -> Result<()> {
+    let status = if failure.code == Code::Cancelled { JobStatus::Cancelled } else { JobStatus::Failed };
+    jobs::finish(db, id, kind, Ending { status, outcome: None, error: Some(failure) }).await
 }
 
 /// Abandons all unfinished jobs of a sandbox.

@@ -3,7 +3,6 @@
 
 use anyhow::Result;
 use apalis::prelude::TaskBuilder;
-use berm_types::failure::{Code, Failure};
 use berm_types::id::{AccountId, JobId, TokenId};
 use berm_types::images::ImageName;
 use berm_types::jobs::{JobKind, JobStatus};
@@ -98,10 +97,4 @@ pub async fn succeed(pool: &PgPool, id: &JobId, work: &ImageWork, digest: &str) 
         jobs::finish(&mut db, id, work.kind(), ending).await?;
     }
     Ok(db.commit().await?)
-}
-
-/// Does nothing to a job that has finished.
-pub async fn fail(db: &mut PgConnection, id: &JobId, kind: JobKind, failure: &Failure) -> Result<()> {
-    let status = if failure.code == Code::Cancelled { JobStatus::Cancelled } else { JobStatus::Failed };
-    jobs::finish(db, id, kind, Ending { status, outcome: None, error: Some(failure) }).await
 }

@@ -1,7 +1,6 @@
 //! Accepting a sandbox's job.
 
 use anyhow::{Result, ensure};
-use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::envelopes::Deleted;
 use berm_types::failure::{Code, Failure};
@@ -96,14 +95,12 @@ pub async fn finish_without_guest(
             finish::succeed_with_owner(db, sandbox, job).await?
         }
         (Work::Fork(fork), _) if !fork.needs_checkpoint(sandbox) => {
-            finish::fork(db, sandbox, job, fork).await?
+            finish::complete_fork(db, sandbox, job, fork).await?
         }
         (Work::Checkpoint { name }, Some(manifest)) => {
             let new_checkpoint =
                 NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
-            let checkpoint =
-                checkpoints::record(db, sandbox, &new_checkpoint, &StoredVolume::existing(manifest), true)
-                    .await?;
+            let checkpoint = checkpoints::record_existing(db, sandbox, &new_checkpoint, manifest).await?;
             finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;
         }
         (Work::Rollback(rollback), Some(_)) if !has_worker => {

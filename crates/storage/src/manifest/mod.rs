@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use self::blobs::Blob;
 pub use self::read::restore;
-pub use self::walk::Walk;
+pub use self::walk::{Depth, Walk};
 pub use self::write::save;
 use crate::{Object, Store, account_path, manifest_path, pack_path, read_error};
 

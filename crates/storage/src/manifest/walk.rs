@@ -10,10 +10,18 @@ use super::blobs::Blob;
 use super::{AccountStore, FANOUT, Node};
 use crate::{manifest_path, pack_path};
 
+/// How much of a manifest a [`Walk`] reads.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Depth {
+    /// Only the pages, which name every pack that the manifest needs.
+    Pages,
+    /// The pages and the chunks, so that all data is checked.
+    Chunks,
+}
+
 pub struct Walk<'a> {
     account_store: AccountStore<'a>,
-    /// Whether chunks are read and checked too, and not only the pages above them.
-    reads_chunks: bool,
+    depth: Depth,
     /// The pack and offset of each blob that was verified, together with everything below it.
     verified: HashSet<(PackId, u32)>,
     packs: HashSet<PackId>,
@@ -21,10 +29,10 @@ pub struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(account_store: AccountStore<'a>, reads_chunks: bool) -> Self {
+    pub fn new(account_store: AccountStore<'a>, depth: Depth) -> Self {
         Self {
             account_store,
-            reads_chunks,
+            depth,
             verified: HashSet::new(),
             packs: HashSet::new(),
             manifests: HashSet::new(),
@@ -64,7 +72,7 @@ impl<'a> Walk<'a> {
             for (position, child) in page {
                 Box::pin(self.descend(node.child(position), child)).await?;
             }
-        } else if self.reads_chunks {
+        } else if self.depth == Depth::Chunks {
             let unread: Vec<_> = page.into_values().filter(|chunk| !self.is_verified(chunk)).collect();
             for chunks in unread.chunk_by(|one, next| one.pack == next.pack) {
                 let ranges: Vec<_> = chunks.iter().map(Blob::range).collect();

@@ -224,7 +224,7 @@ impl Machine for Guest {
         }
     }
 
-    /// Just after a restore, a connection can be reset even though the VMM has acknowledged it.
+    /// A restore resets the guest's vsock connections, and a connection made just then may be among them.
     fn connection_attempts(&self) -> usize {
         5
     }
