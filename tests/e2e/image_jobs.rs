@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use berm_harness::{Client, Fate, Process, Request, Setup, Tap, bash, free_address, text, wait_until};
+use berm_harness::{Client, Fate, Process, Request, Setup, Tap, bash, free_address, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use berm_types::id::JobId;
+use berm_types::id::{EnvironmentId, JobId};
 use berm_types::jobs::JobStatus;
 use chrono::{DateTime, Utc};
 use serde::de::{DeserializeOwned, Error};
@@ -70,6 +70,7 @@ pub struct Identified {
 pub struct JobProgress {
     pub id: JobId,
     pub status: JobStatus,
+    pub environment_id: Option<EnvironmentId>,
     pub finished_at: Option<DateTime<Utc>>,
 }
 
