@@ -88,6 +88,10 @@ impl Api {
         if is_loopback {
             http = http.no_proxy();
         }
+        if is_loopback && url.scheme() == "http" {
+            // Loading the host's certificates would be most of the client's start-up time.
+            http = http.tls_certs_only([]);
+        }
         Ok(Self {
             http: http.build()?,
             url: url.as_str().trim_end_matches('/').into(),
