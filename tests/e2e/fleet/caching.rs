@@ -96,7 +96,9 @@ fn checkpoints_are_whole_while_the_cache_refuses_them_and_after() {
     let berm = setup().expecting(&["stored, but not cached"]).start();
     let environment = berm.environment();
     environment.run("touch f");
-    let cache = berm.volumes(1, "cached")[0].parent().unwrap().to_owned();
+    // The worker caches a checkpoint after it has answered.
+    let cached_file = berm_harness::wait_for("a cached checkpoint", || berm.volumes(1, "cached").pop());
+    let cache = cached_file.parent().unwrap().to_owned();
     // While the cache's folder is away, nothing can be cached.
     let away = cache.with_extension("away");
     fs::rename(&cache, &away).unwrap();
