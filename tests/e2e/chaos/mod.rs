@@ -36,6 +36,7 @@ fn run(plan: &Plan) -> Vec<String> {
     let complaints =
         [r#""level":"WARN""#, r#""duty":"garbage""#, r#""duty":"leftovers""#, "not saved", "not be saved"];
     let setup = Setup::containers()
+        .with_small_image()
         .tapping_postgres()
         .set("DATABASE_TIMEOUT_SECONDS", 3)
         .lease(2)

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 fn processes_that_share_only_postgres_and_a_bucket_serve_each_others_work() {
     let bucket = Bucket::start();
     let cache = tempfile::tempdir().unwrap();
-    let mut berm = bucket.behind(Setup::containers()).start();
+    let mut berm = bucket.behind(Setup::containers().with_small_image()).start();
     std::fs::remove_dir_all(berm.folder().join("store")).unwrap();
     berm.start_scheduler("second-scheduler");
     let second_api = berm.start_api("second-api");

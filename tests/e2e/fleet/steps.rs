@@ -167,7 +167,7 @@ type Attempt<'a> = &'a mut dyn FnMut(&mut Rig, &str, Value) -> Value;
 fn each_step(create: fn(&Client) -> String, round: fn(&mut Rig, &str, &str, Attempt)) {
     let bucket = Bucket::start();
     let complaints = [r#""level":"WARN""#];
-    let setup = Setup::containers().workers(0).expecting(&complaints);
+    let setup = Setup::containers().with_small_image().workers(0).expecting(&complaints);
     let mut berm = bucket.behind(setup).start();
     // Only the worker and the second API reach Postgres through the tap.
     berm.set("DATABASE_URL", berm.database.tapped_url());

@@ -3,7 +3,7 @@ use berm_harness::{Bucket, Fate, Setup, wait_until};
 #[test]
 fn garbage_is_deleted_from_a_service_without_bulk_delete() {
     let bucket = Bucket::start();
-    let setup = Setup::containers().set("GARBAGE_SECONDS", 1).set("GRACE_SECONDS", 5);
+    let setup = Setup::containers().with_small_image().set("GARBAGE_SECONDS", 1).set("GRACE_SECONDS", 5);
     let berm = bucket.behind(setup).start();
     let is_bulk_delete = |request: &str| request.starts_with("POST") && request.contains("?delete");
     bucket.tap.on_steps(move |request| if is_bulk_delete(request) { Fate::Refuse(400) } else { Fate::Pass });

@@ -27,6 +27,8 @@ impl Client {
     pub fn new(url: &str, token: &str) -> Self {
         let http = reqwest::blocking::Client::builder()
             .no_proxy()
+            // The API speaks plain HTTP, and loading the host's certificates is slow.
+            .tls_certs_only([])
             .redirect(reqwest::redirect::Policy::none())
             .timeout(2 * patience())
             .build()

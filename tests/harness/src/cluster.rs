@@ -39,7 +39,7 @@ fn worker_name(number: usize) -> String {
 
 impl Cluster {
     pub(crate) fn open(setup: Setup) -> Self {
-        let folder = template::copy();
+        let folder = template::copy(setup.default_image);
         let mut cluster = Self {
             client: Client::new("", &fs::read_to_string(folder.path().join("token")).unwrap()),
             running: BTreeMap::new(),

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::template::DefaultImage;
 use crate::{Cluster, slowness};
 
 pub struct Setup {
     pub(crate) settings: BTreeMap<String, String>,
     pub(crate) workers: usize,
+    pub(crate) default_image: DefaultImage,
     pub(crate) expected: Vec<&'static str>,
     pub(crate) resolver: Option<PathBuf>,
     pub(crate) taps_postgres: bool,
@@ -20,6 +22,7 @@ impl Setup {
         let setup = Self {
             settings: BTreeMap::new(),
             workers: 1,
+            default_image: DefaultImage::Debian,
             expected: Vec::new(),
             resolver: None,
             taps_postgres: false,
@@ -48,6 +51,12 @@ impl Setup {
     pub fn variable(mut self, name: &str, value: impl ToString) -> Self {
         self.settings.insert(name.into(), value.to_string());
         self
+    }
+
+    /// Sandboxes get only Bash, Git and a few tools. Copying the real default image into a bucket, and
+    /// reading it back, takes half a minute.
+    pub fn with_small_image(self) -> Self {
+        Self { default_image: DefaultImage::Small, ..self }
     }
 
     /// Workers use the `resolv.conf` in this folder.
