@@ -81,6 +81,10 @@ fn describe_responses(operation: &mut Operation) {
 
 /// Adds `Idempotency-Key`, and `Prefer` if the operation runs as a job.
 fn describe_mutation(path: &str, operation: &mut Operation) {
+    // A process's input and signals are not recorded.
+    if path.contains("/processes/") {
+        return;
+    }
     let key_required =
         if path.ends_with("/runs") || path.ends_with("/forks") { Required::True } else { Required::False };
     add_header(
@@ -98,6 +102,7 @@ fn describe_mutation(path: &str, operation: &mut Operation) {
         "/preview",
         "/deployments",
         "/runs",
+        "/processes",
         "/checkpoints",
         "/forks",
         "/rollbacks",

@@ -1,18 +1,20 @@
 //! Calls a sandbox's worker directly, without a job. Starts the sandbox first if necessary.
 
+use std::num::NonZeroU16;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use axum::body::{Body, Bytes};
 use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::{self, State};
+use berm_core::engine::scope::Scope;
 use berm_core::workflows::work::Work;
 use berm_net::rpc::Connection;
 use berm_protocol::agent::Reply;
 use berm_protocol::rpc::{Call, Operation};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::JobId;
+use berm_types::id::{EnvironmentId, JobId};
 use berm_types::jobs::JobKind;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -64,15 +66,18 @@ impl ReplyStream {
 
     /// Returns the next reply. A refusal, a guest failure, a timeout or a closed connection becomes an error.
     pub async fn next(&mut self) -> Result<Reply, Failure> {
+        self.next_or(Code::Interrupted, "The read failed").await
+    }
+
+    /// Like [`Self::next`]. A failure in the guest gets `code`, and a message that begins with `summary`.
+    pub async fn next_or(&mut self, code: Code, summary: &str) -> Result<Reply, Failure> {
         let reply = match self.peeked.take() {
             Some(first) => Some(first),
             None => timeout(REPLY_TIMEOUT, self.receive()).await.ok().and_then(Result::ok),
         };
         match reply {
             Some(Reply::Refused(refused)) => Err(refused.into()),
-            Some(Reply::Failed(cause)) => {
-                Err(Failure::new(Code::Interrupted, format!("The read failed: {cause}.")))
-            }
+            Some(Reply::Failed(cause)) => Err(Failure::new(code, format!("{summary}: {cause}."))),
             Some(reply) => Ok(reply),
             None => Err(Failure::new(Code::Interrupted, "The sandbox ended during the read. Try again.")),
         }
@@ -95,13 +100,18 @@ impl ReplyStream {
     /// complete.
     pub async fn into_body(mut self) -> Result<Body, Failure> {
         self.peeked = Some(self.next().await?);
-        Ok(Body::from_stream(futures::stream::try_unfold(self, async |mut replies| {
+        Ok(self.into_body_at_once())
+    }
+
+    /// Like [`Self::into_body`], for output that may be long in coming.
+    pub fn into_body_at_once(self) -> Body {
+        Body::from_stream(futures::stream::try_unfold(self, async |mut replies| {
             match replies.next().await? {
                 Reply::Output(chunk) => Ok(Some::<(Bytes, _)>((chunk, replies))),
                 Reply::Done => Ok(None),
                 _ => Err(protocol_violation()),
             }
-        })))
+        }))
     }
 }
 
@@ -111,26 +121,37 @@ pub fn protocol_violation() -> Failure {
 
 /// Sends `operation` to the sandbox of an App or Environment, and returns once the first reply has arrived.
 pub async fn call_sandbox(caller: &Caller, owner: &str, operation: Operation) -> Result<ReplyStream> {
-    let call = Call { sandbox: caller.sandbox(owner).await?.id, operation };
-    let deadline = Instant::now() + caller.api.settings.wait();
+    call_in_scope(&caller.api, caller.scope(), owner, operation).await
+}
+
+/// Like [`call_sandbox`], for a request that has no [`Caller`].
+pub async fn call_in_scope(
+    api: &Api,
+    scope: &Scope,
+    owner: &str,
+    operation: Operation,
+) -> Result<ReplyStream> {
+    let sandbox = sandboxes::find(&mut *api.pool.acquire().await?, scope, owner).await?.id;
+    let call = Call { sandbox, operation };
+    let deadline = Instant::now() + api.settings.wait();
     let mut start_job = None;
     let mut backoff = Backoff::default();
-    while Instant::now() < deadline && !caller.api.shutdown.is_cancelled() {
-        let address = sandboxes::touch_and_locate(&mut *caller.db().await?, &call.sandbox).await?;
+    while Instant::now() < deadline && !api.shutdown.is_cancelled() {
+        let address = sandboxes::touch_and_locate(&mut *api.pool.acquire().await?, &call.sandbox).await?;
         if let Some(address) = &address
-            && let Some(replies) = ReplyStream::open_and_wait(&caller.api, address, &call).await?
+            && let Some(replies) = ReplyStream::open_and_wait(api, address, &call).await?
         {
             return Ok(replies);
         }
         if start_job.is_none() && address.is_none() {
-            start_job = find_or_submit_start(caller, owner).await?;
+            start_job = find_or_submit_start(api, scope, owner).await?;
         }
         let Some(job_id) = &start_job else {
             sleep(backoff.next()).await;
             continue;
         };
         // Wait only briefly: the sandbox may be running long before this job reaches the front of the queue.
-        let job = waiting::until_ended(caller, job_id, backoff.next()).await?;
+        let job = waiting::until_ended_in_scope(api, scope, job_id, backoff.next()).await?;
         if let Some(failure) = job.error
             && failure.code != Code::Cancelled
         {
@@ -143,10 +164,27 @@ pub async fn call_sandbox(caller: &Caller, owner: &str, operation: Operation) ->
     Err(Failure::new(Code::RequestTimeout, "The sandbox did not become ready in time. Try again.").into())
 }
 
+/// Opens a TCP connection to a port of an Environment.
+pub async fn connect_to_port(
+    api: &Api,
+    scope: &Scope,
+    id: &EnvironmentId,
+    port: NonZeroU16,
+) -> Result<Connection> {
+    let mut replies = call_in_scope(api, scope, id.as_str(), Operation::ConnectToPort(port.get())).await?;
+    match replies.next().await? {
+        Reply::Ready => Ok(replies.connection),
+        _ => {
+            Err(Failure::new(Code::PortClosed, format!("Nothing listens on port {port} of the Environment."))
+                .into())
+        }
+    }
+}
+
 /// Finds or submits a job that starts the sandbox. Returns `None` if the sandbox is already running.
-async fn find_or_submit_start(caller: &Caller, owner: &str) -> Result<Option<JobId>> {
-    let mut db = caller.api.pool.begin().await?;
-    let sandbox = sandboxes::find_and_lock(&mut db, caller.scope(), owner).await?;
+async fn find_or_submit_start(api: &Api, scope: &Scope, owner: &str) -> Result<Option<JobId>> {
+    let mut db = api.pool.begin().await?;
+    let sandbox = sandboxes::find_and_lock(&mut db, scope, owner).await?;
     let queue = jobs::queue(&mut db, &sandbox.id).await?;
     let pending_start =
         queue.into_iter().find(|job| matches!(job.kind, JobKind::Start | JobKind::Initialize));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use berm_core::db::master_key::MasterKey;
+use berm_core::environments::ports::PortLabel;
 use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use berm_types::apps::{App, Stage};
@@ -47,10 +48,12 @@ impl ApiState {
         format!("{}://{host}{port}", self.public_url.scheme())
     }
 
-    /// Whether an App with this slug would take the API's own host name, or the parent domain of all
-    /// previews.
+    /// Whether an App with this slug would take the API's own host name, the parent domain of all
+    /// previews, or a name that belongs to a port.
     pub fn is_reserved(&self, slug: &str) -> bool {
-        slug == PREVIEW_LABEL || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
+        slug == PREVIEW_LABEL
+            || PortLabel::parse(slug).is_some()
+            || self.public_url.host_str() == Some(&self.host_of(slug, Stage::Production))
     }
 
     /// Fills in the App's URL, which depends on this process's settings.

@@ -1,4 +1,4 @@
-//! Async reads and writes on a device or a socket.
+//! Async reads and writes on a pipe, a device or a socket.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -6,9 +6,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-/// A device or a socket, read and written without blocking.
+/// A pipe, a device or a socket, read and written without blocking.
 pub struct AsyncFile(AsyncFd<File>);
 
 impl AsyncFile {
@@ -16,6 +16,16 @@ impl AsyncFile {
         rustix::io::ioctl_fionbio(&file, true)?;
         // SAFETY: the `File` owns its descriptor, and nothing replaces or closes it.
         Ok(Self(unsafe { AsyncFd::register(file) }?))
+    }
+
+    /// Its reads and writes fail instead of blocking.
+    pub fn file(&self) -> &File {
+        self.0.get_ref()
+    }
+
+    /// Calls `read` whenever the file seems readable, until the result is not `WouldBlock`.
+    pub async fn when_readable<T>(&self, read: impl FnMut(&File) -> io::Result<T>) -> io::Result<T> {
+        self.0.async_io(Interest::READABLE, read).await
     }
 }
 

@@ -93,6 +93,12 @@ impl Cgroup {
         }
     }
 
+    pub async fn until_empty(&self) {
+        while self.is_populated() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
+
     /// Returns at once. [`Self::is_thawed`] tells when a freeze has taken effect.
     pub fn set_frozen(&self, frozen: bool) {
         fs::write(self.0.join("cgroup.freeze"), if frozen { "1" } else { "0" }).ok();

@@ -8,8 +8,10 @@ mod cgroup;
 mod diff;
 mod exec;
 mod files;
+mod freezer;
 mod microvm;
 mod network;
+mod ports;
 mod privileges;
 mod processes;
 mod reaper;
@@ -19,6 +21,7 @@ mod sessions;
 mod shell;
 mod terminal;
 mod transport;
+mod users;
 mod warm_up;
 
 use std::sync::Arc;

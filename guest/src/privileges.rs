@@ -37,8 +37,11 @@ impl ModeOverride {
 /// Everything that the child needs, prepared before the fork because the child must not allocate.
 pub struct ChildSetup {
     pub role: Role,
+    pub has_terminal: bool,
     pub uid: u32,
     pub gid: u32,
+    pub groups: Vec<Gid>,
+    pub may_gain_privileges: bool,
     pub cpus: usize,
     /// The `cgroup.procs` file of the command's cgroup.
     pub cgroup_procs: File,
@@ -52,7 +55,7 @@ impl ChildSetup {
         limit_cpu_affinity(self.cpus)?;
         // Without a terminal, a prompt on /dev/tty fails instead of waiting.
         rustix::process::setsid()?;
-        if self.role == Role::Terminal {
+        if self.has_terminal {
             // SAFETY: standard input is open.
             rustix::process::ioctl_tiocsctty(unsafe { std::os::fd::BorrowedFd::borrow_raw(0) })?;
         }
@@ -68,11 +71,13 @@ impl ChildSetup {
         if self.uid == 0 {
             return Ok(());
         }
-        thread::set_no_new_privs(true)?;
+        if !self.may_gain_privileges {
+            thread::set_no_new_privs(true)?;
+        }
         if self.mode_override.is_some() {
             thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
         }
-        thread::set_thread_groups(&[])?;
+        thread::set_thread_groups(&self.groups)?;
         thread::set_thread_gid(Gid::from_raw(self.gid))?;
         thread::set_thread_uid(Uid::from_raw(self.uid))?;
         if let Some(mode_override) = &self.mode_override {

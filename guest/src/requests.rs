@@ -5,8 +5,9 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
+use berm_protocol::agent::processes::ProcessRequest;
 use berm_protocol::agent::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
-use berm_protocol::link::Channel;
+use berm_protocol::link::{Channel, relay};
 use berm_protocol::masking::Masker;
 use berm_sandbox_os::interceptor::{Interceptor, Sockets};
 use berm_sandbox_os::volume::{Filesystem, release_reserve, take_reserve};
@@ -17,9 +18,10 @@ use crate::app_server::AppServer;
 use crate::blocking_channel::BlockingChannel;
 use crate::diff::{self, DiffBase, RecentWrites, Report};
 use crate::files::{self, Workdir};
-use crate::processes::{self, Processes};
+use crate::freezer::{self, Freezer};
+use crate::processes::ProcessTable;
 use crate::reaper::Reaper;
-use crate::{exec, microvm, network, run_folders, sessions, terminal, warm_up};
+use crate::{exec, microvm, network, ports, run_folders, sessions, terminal, warm_up};
 
 /// Paths in a diff are cut to this length: 4 KiB, at up to five bytes of text for each byte.
 const PATH_TEXT_LIMIT: usize = 20 << 10;
@@ -29,7 +31,8 @@ const CHANGES_PER_MESSAGE: usize = 32;
 pub struct Agent {
     in_container: bool,
     reaper: Reaper,
-    processes: Processes,
+    freezer: Freezer,
+    processes: ProcessTable,
     sandbox: OnceLock<Prepare>,
     /// Only in a MicroVM. The worker runs a container's interceptor.
     interceptor: Option<Interceptor>,
@@ -46,7 +49,8 @@ impl Agent {
     pub fn new(sockets: Option<Sockets>) -> Result<Self> {
         Ok(Self {
             in_container: sockets.is_none(),
-            processes: if sockets.is_none() { Processes::OF_CONTAINER } else { Processes::OF_MICROVM },
+            freezer: if sockets.is_none() { Freezer::OF_CONTAINER } else { Freezer::OF_MICROVM },
+            processes: ProcessTable::default(),
             interceptor: sockets.map(Interceptor::new).transpose()?,
             server: AppServer::default(),
             reaper: Reaper::start()?,
@@ -61,19 +65,18 @@ impl Agent {
     pub async fn answer(self: Arc<Self>, mut channel: Channel) {
         let request = channel.receive().await;
         let write_guard = match (&request, self.diff_base.get()) {
-            (
-                Ok(Request::Edit(_) | Request::Exec(_) | Request::Terminal(..) | Request::StartServer(_)),
-                Some(diff_base),
-            ) => Some(diff_base.clean_marker.begin_write().await),
+            (Ok(request), Some(diff_base)) if may_write(request) => {
+                Some(diff_base.clean_marker.begin_write().await)
+            }
             _ => None,
         };
         match request {
             Ok(Request::Query(query)) => BlockingChannel::answer(channel, move |channel| {
-                Workdir::open(self.sandbox()?)?.query(query, channel)
+                self.open_base_folder(query.is_absolute())?.query(query, channel)
             }),
             Ok(Request::Edit(edit)) => BlockingChannel::answer(channel, move |channel| {
                 let _write_guard = write_guard;
-                Workdir::open(self.sandbox()?)?.edit(edit, channel)
+                self.open_base_folder(edit.is_absolute())?.edit(edit, channel)
             }),
             Ok(Request::Diff(secrets)) => BlockingChannel::answer(channel, move |channel| {
                 self.advance_diff_base(Some(&secrets), channel)
@@ -87,8 +90,8 @@ impl Agent {
             Ok(Request::NextNetworkRequest) if let Some(interceptor) = &self.interceptor => {
                 network::relay_next_request(interceptor, channel).await.ok();
             }
-            Ok(Request::Connect) => {
-                self.server.connect(channel).await.ok();
+            Ok(Request::Connect(port)) => {
+                self.connect(port, channel).await.ok();
             }
             Ok(Request::Terminal(exec, size)) if let Ok(sandbox) = self.sandbox() => {
                 terminal::run(exec, size, sandbox, &self.reaper, channel).await.ok();
@@ -104,6 +107,20 @@ impl Agent {
 
     fn sandbox(&self) -> Result<&Prepare> {
         self.sandbox.get().context("the sandbox is not prepared")
+    }
+
+    fn open_base_folder(&self, is_absolute: bool) -> Result<Workdir> {
+        if is_absolute { Workdir::open_root() } else { Workdir::open(self.sandbox()?) }
+    }
+
+    async fn connect(&self, port: u16, mut channel: Channel) -> Result<()> {
+        let Ok(mut socket) = ports::connect(port).await else {
+            let running = self.server.may_yet_listen();
+            return channel.send(&Reply::Server { running, output: Default::default() }).await;
+        };
+        self.server.note_connection();
+        channel.send(&Reply::Ready).await?;
+        Ok(relay(&mut channel, &mut socket).await?)
     }
 
     /// Brings the diff base up to date. With `secrets`, also sends the patch and the list of changes, in
@@ -144,7 +161,7 @@ impl Agent {
         let idle_generation = diff_base
             .clean_marker
             .idle_generation()
-            .filter(|_| !processes::any_exist() && diff::is_on_volume(dir));
+            .filter(|_| !freezer::any_exist() && diff::is_on_volume(dir));
         let written_paths = match self.filesystem.get() {
             Some(filesystem) => filesystem.take_written_paths(),
             None => {
@@ -186,8 +203,8 @@ impl Agent {
             Request::Refresh { now, entropy } if !self.in_container => microvm::refresh(now, entropy)?,
             Request::Refresh { .. } => {}
             Request::Detach => self.detaching.notify_one(),
-            Request::SetProcessesFrozen(true) => self.processes.freeze(self.sandbox()?.task_limits).await?,
-            Request::SetProcessesFrozen(false) => self.processes.thaw()?,
+            Request::SetProcessesFrozen(true) => self.freezer.freeze(self.sandbox()?.task_limits).await?,
+            Request::SetProcessesFrozen(false) => self.freezer.thaw()?,
             Request::Exec(spec) => {
                 let sandbox = self.sandbox()?;
                 let use_reserve = spec.use_reserve;
@@ -202,8 +219,14 @@ impl Agent {
                 }
                 return exit.map(Reply::Exit);
             }
-            Request::HasRunningProcesses => return Ok(Reply::Count(self.processes.any_running().into())),
-            Request::EndProcesses => self.processes.end().await,
+            Request::Process(request) => {
+                return self.processes.answer(request, self.sandbox()?, &self.reaper, channel).await;
+            }
+            Request::HasRunningProcesses => return Ok(Reply::Count(self.freezer.any_running().into())),
+            Request::EndProcesses => {
+                self.processes.terminate_all().await;
+                self.freezer.end().await;
+            }
             Request::Flush => {
                 spawn_blocking(run_folders::store).await?;
                 if !self.in_container {
@@ -230,7 +253,7 @@ impl Agent {
             }
             Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.reaper)?,
             Request::EndServer => self.server.end().await,
-            Request::ServerOutput => return Ok(self.server.output()),
+            Request::ServerOutput => return Ok(self.server.output().await),
             _ => bail!("the request does not fit this guest"),
         }
         Ok(Reply::Done)
@@ -241,4 +264,16 @@ impl Agent {
         let filesystem = self.filesystem.get().context("the agent holds no volume")?.clone();
         spawn_blocking(move || step(&filesystem)).await?
     }
+}
+
+/// Whether the request changes files, or starts a process that can.
+fn may_write(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Edit(_)
+            | Request::Exec(_)
+            | Request::Terminal(..)
+            | Request::StartServer(_)
+            | Request::Process(ProcessRequest::Start(_))
+    )
 }

@@ -6,10 +6,12 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use berm_protocol::agent::{Exec, IMAGE_ENV, Prepare, Role, SHELLS};
+use rustix::fs::Gid;
 
 use crate::cgroup::Cgroup;
 use crate::network;
 use crate::privileges::{ChildSetup, ModeOverride};
+use crate::users::Identity;
 
 const BASE_ENV: [(&str, &str); 2] =
     [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("LANG", "C.UTF-8")];
@@ -23,16 +25,22 @@ const UNATTENDED_ENV: [(&str, &str); 6] = [
     ("DEBIAN_FRONTEND", "noninteractive"),
 ];
 
-/// The id and name of the user that runs a command of this role.
-fn user_for(role: Role, sandbox: &Prepare) -> (u32, &str) {
-    match role {
-        Role::Server => (sandbox.user.id + 1, "server"),
-        _ => (sandbox.user.id, &sandbox.user.name),
-    }
+/// Whether a person may be there to answer the process.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attendance {
+    Unattended,
+    /// The process's standard input is a terminal.
+    Terminal,
 }
 
 /// Without a script, the shell is interactive. The caller connects its input and output.
-pub fn command(exec: &Exec, sandbox: &Prepare, cgroup: &Cgroup) -> Result<Command> {
+pub fn command(
+    exec: &Exec,
+    user: &Identity,
+    attendance: Attendance,
+    sandbox: &Prepare,
+    cgroup: &Cgroup,
+) -> Result<Command> {
     crate::files::ensure_workdir(sandbox).context("create the working folder")?;
     let cwd = Path::new(&sandbox.workdir).join(&exec.cwd);
     ensure!(cwd.is_dir(), "the folder {} does not exist", cwd.display());
@@ -41,21 +49,21 @@ pub fn command(exec: &Exec, sandbox: &Prepare, cgroup: &Cgroup) -> Result<Comman
         .find(|shell| Path::new(shell).is_file())
         .context("the image has neither bash nor /bin/sh")?;
     let image_env = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
-    let (uid, user_name) = user_for(exec.role, sandbox);
 
     let mut command = Command::new(shell);
     command.arg0(shell.rsplit('/').next().unwrap_or(shell)).current_dir(cwd).env_clear().envs(BASE_ENV);
     if !exec.script.is_empty() {
         command.args(["-c", "--", &exec.script]);
     }
-    match exec.role {
-        Role::Terminal => command.env("TERM", "xterm-256color"),
-        _ => command.envs(UNATTENDED_ENV),
+    match attendance {
+        Attendance::Terminal => command.env("TERM", "xterm-256color"),
+        Attendance::Unattended => command.envs(UNATTENDED_ENV),
     };
     // Without `SHELL`, Bash would look the user up at each start.
     command
-        .env("HOME", &sandbox.user.home)
-        .env("USER", user_name)
+        .env("HOME", &user.home)
+        .env("USER", &user.name)
+        .env("LOGNAME", &user.name)
         .env("SHELL", shell)
         .envs(network::trust_variables(sandbox));
     command
@@ -64,12 +72,15 @@ pub fn command(exec: &Exec, sandbox: &Prepare, cgroup: &Cgroup) -> Result<Comman
 
     let mode_override = match exec.role {
         Role::UserWithServerAccess | Role::Server => Some(ModeOverride::new(sandbox)?),
-        Role::User | Role::Terminal => None,
+        Role::User => None,
     };
     let setup = ChildSetup {
         role: exec.role,
-        uid,
-        gid: sandbox.user.id,
+        has_terminal: attendance == Attendance::Terminal,
+        uid: user.uid,
+        gid: user.gid,
+        groups: user.groups.iter().copied().map(Gid::from_raw).collect(),
+        may_gain_privileges: user.may_gain_privileges,
         cpus: sandbox.cpus,
         cgroup_procs: cgroup.open_procs_file()?,
         mode_override,

@@ -15,7 +15,9 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use crate::blocking_channel::BlockingChannel;
 use crate::cgroup::Cgroup;
 use crate::files::Workdir;
-use crate::{exec, microvm, network, shell};
+use crate::shell::{self, Attendance};
+use crate::users::Identity;
+use crate::{microvm, network, processes};
 
 /// Returns once the scratch volume is unmounted and synced.
 pub fn perform(sandbox: &Prepare, channel: &mut BlockingChannel) -> Result<Reply> {
@@ -40,8 +42,10 @@ fn dry_run(sandbox: &Prepare, cgroup: &Cgroup, channel: &mut BlockingChannel) ->
 
     // Only the shell runs: any other program would cost each guest 3 MiB, and might never be used.
     let exec = Exec { script: "echo; (echo) >list".into(), ..Exec::default() };
-    let mut command = shell::command(&exec, sandbox, cgroup)?;
-    let mut output = exec::pipe_output(command.stdin(Stdio::null()))?;
+    let user = Identity::for_process(&exec, sandbox)?;
+    let mut command = shell::command(&exec, &user, Attendance::Unattended, sandbox, cgroup)?;
+    let (mut output, writer) = processes::open_pipe()?;
+    command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     // The reaper waits for the child.
     let child = command.spawn()?;
     drop(child);

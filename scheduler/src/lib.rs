@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::cleanup::{deployments, garbage, leftovers};
 use self::lifecycle::database_health::DatabaseHealth;
-use self::lifecycle::{deadlines, idle, recovery};
+use self::lifecycle::{deadlines, environments, idle, recovery};
 use self::locking::BATCH_SIZE;
 use self::placement::{draining, eviction, placing, preemption};
 pub use self::settings::Settings;
@@ -43,6 +43,8 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("room", SHORT_PAUSE, async || eviction::pass(&pool, &settings).await),
             repeat("idle", SHORT_PAUSE, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", MEDIUM_PAUSE, async || deadlines::pass(&pool, settings.queue_seconds).await),
+            repeat("expiry", MEDIUM_PAUSE, async || environments::delete_expired(&pool).await),
+            repeat("waking", MEDIUM_PAUSE, async || environments::wake_after_shutdown(&pool).await),
             repeat("draining", SHORT_PAUSE, async || draining::pass(&pool).await),
             repeat("turns", MEDIUM_PAUSE, async || preemption::pass(&pool, &settings).await),
             repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),

@@ -17,11 +17,12 @@ pub struct Settings {
     pub env_idle_seconds: u32,
 
     /// Hibernate a sandbox that has been paused for this long, by writing its memory to disk. A container is
-    /// stopped instead
+    /// stopped instead, unless it is an Environment that has processes
     #[arg(long, env = "BERM_HIBERNATE_SECONDS", default_value_t = 30)]
     pub hibernate_seconds: u32,
 
-    /// Stop a sandbox that has hibernated for this long, to free the disk space that its memory takes
+    /// Stop a sandbox that has hibernated for this long, to free the disk space that its memory takes. A
+    /// container that has paused with processes is stopped after the same time
     #[arg(long, env = "BERM_MEMORY_IMAGE_SECONDS", default_value_t = 604_800, value_parser = value_parser!(u32).range(1..))]
     pub memory_image_seconds: u32,
 

@@ -155,8 +155,18 @@ fn an_ordinary_user_runs_it_with_qemu() {
 fn the_manuals_examples_print_what_they_say() {
     let folder = tempfile::tempdir().unwrap();
     let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
-    let for_users =
-        ["cli", "clients", "apps", "files", "environments", "network", "deploying", "api", "accounts"];
+    let for_users = [
+        "cli",
+        "clients",
+        "apps",
+        "files",
+        "environments",
+        "processes",
+        "network",
+        "deploying",
+        "api",
+        "accounts",
+    ];
     let mut pages = vec!["README.md".to_owned(), "docs/tutorial.md".to_owned()];
     pages.extend(for_users.map(|name| format!("docs/users/{name}.md")));
     for page in pages {

@@ -107,15 +107,18 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
             "/mcp-servers/{serverId}",
             id_of(environment.post("/mcp-servers", json!({ "name": "m", "command": "a" }))),
         ),
+        ("/processes/{processId}", environment.spawn(json!({ "command": "sleep 1000", "pty": true })).id),
+        ("/ports/{port}", "80".into()),
         ("/files/{path}", "f".into()),
         ("/secrets/{name}", "A".into()),
         ("/images/{name}", "default".into()),
         ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
-    // The first nine values are ids, which no reply to an outsider may show.
-    let private_ids = &parameters[..9];
+    // The first ten values are ids, which no reply to an outsider may show.
+    let private_ids = &parameters[..10];
     let body_of = |operation: &str| match operation {
-        "run_command" | "create_run" => json!({ "command": "true" }),
+        "resize_process" => json!({ "cols": 1, "rows": 1 }),
+        "run_command" | "create_run" | "spawn_process" => json!({ "command": "true" }),
         "create_commit" => json!({ "message": "x" }),
         "restore_commit" => json!({ "commit_id": commit["id"] }),
         "roll_back" => json!({ "snapshotId": run["checkpoint"]["snapshotId"] }),
@@ -161,8 +164,8 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
                 tried += 1;
             }
             if method == "get" {
-                // The owner reaches the same path. A terminal gets 400, as the request is no WebSocket upgrade.
-                let owners_status = if name == "open_terminal" { 400 } else { 200 };
+                // The owner reaches the same path. A WebSocket's route gets 400, as the request is no upgrade.
+                let owners_status = if ["open_terminal", "open_tunnel"].contains(&name) { 400 } else { 200 };
                 assert_eq!(berm.get(&path).status, owners_status, "{name}");
             }
         }

@@ -28,6 +28,7 @@ impl Check for NewCommand {
 )]
 async fn run_command(Id(id): Id<AppId>, request: Mutation<NewCommand>) -> Result<Response> {
     let script = Script {
+        user: None,
         command: request.body.command.clone(),
         env: Default::default(),
         cwd: None,

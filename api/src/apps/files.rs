@@ -104,5 +104,5 @@ async fn import_app_files(
     Query(query): Query<ImportQuery>,
     body: Body,
 ) -> Result<Response> {
-    write::import(upload, id.as_str(), query, body).await
+    write::import(upload, id.as_str(), PathRules::App, query, body).await
 }

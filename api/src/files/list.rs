@@ -8,7 +8,7 @@ use berm_types::files::{ListedAppFile, Match};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::PathRules;
+use super::{Base, PathRules};
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::reply::Result;
@@ -33,6 +33,9 @@ pub enum Sort {
 pub struct FileQuery {
     /// List only the files under this folder.
     path: Option<String>,
+    /// In an Environment, take `path` and `glob` from the root instead of from `/workspace`, and list absolute
+    /// paths.
+    absolute: Option<bool>,
     /// A glob, matched from the working folder. Supports `*`, `**`, `?`, `[…]` and `{a,b}`.
     glob: Option<String>,
     /// Text to find within a line, ignoring case.
@@ -87,13 +90,16 @@ pub async fn list(
     rules: PathRules,
     query: FileQuery,
 ) -> Result<Page<ListedAppFile>> {
-    let folder = super::path_in_query(query.path.as_deref(), rules)?;
+    let base = Base::of(query.absolute, rules)?;
+    let folder = super::path_in_query(query.path.as_deref(), base, rules)?;
+    // The agent matches and lists paths without the leading `/`.
+    let start = if base == Base::Root { "/" } else { "" };
     let limit = query.limit.unwrap_or(50);
     let sort = query.sort.unwrap_or_default();
     let listing = Listing {
-        folder: folder.into(),
+        folder,
         after: query.after(),
-        glob: query.glob,
+        glob: query.glob.as_deref().map(|glob| glob.strip_prefix(start).unwrap_or(glob).into()),
         search: query.content.map(Search::Content).or(query.pattern.map(Search::Pattern)),
         by_size: matches!(sort, Sort::Size | Sort::SizeReversed),
         reversed: matches!(sort, Sort::PathReversed | Sort::SizeReversed),
@@ -101,18 +107,16 @@ pub async fn list(
         limit: limit + 1,
     };
     let mut replies = rpc::call_sandbox(caller, owner, Operation::Files(files::Query::List(listing))).await?;
-    let mut items = Vec::new();
-    loop {
+    let mut items: Vec<ListedAppFile> = Vec::new();
+    let next = loop {
         match replies.next().await? {
             Reply::ListedFile(found) if items.len() < limit => items.push(to_listed_file(found)),
             Reply::ListedFile(_) => {
-                return Ok(Page {
-                    next: items.last().map(|last| hex::encode(format!("{} {}", last.size, last.path))),
-                    items,
-                });
+                break items.last().map(|last| hex::encode(format!("{} {}", last.size, last.path)));
             }
-            Reply::Done => return Ok(Page { items, next: None }),
+            Reply::Done => break None,
             _ => return Err(rpc::protocol_violation().into()),
         }
-    }
+    };
+    Ok(Page { items, next }.map(|file| ListedAppFile { path: format!("{start}{}", file.path), ..file }))
 }

@@ -11,9 +11,11 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
 use berm_protocol::paths::{self, Access};
 use berm_types::failure::{Code, Failure};
+use serde::Deserialize;
 
 use crate::http::auth::Caller;
-use crate::http::input;
+use crate::http::check::{self, Check};
+use crate::http::input::{self, Query};
 use crate::http::reply::{self, Error, Result};
 use crate::state::Api;
 
@@ -26,33 +28,69 @@ pub enum PathRules {
     Environment,
 }
 
-/// The `{path}` of a route, percent-decoded once and validated.
+/// Where a request's paths start.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Base {
+    WorkingFolder,
+    Root,
+}
+
+impl Base {
+    /// `absolute` is the query parameter.
+    fn of(absolute: Option<bool>, rules: PathRules) -> Result<Self, Failure> {
+        if absolute != Some(true) {
+            return Ok(Self::WorkingFolder);
+        }
+        check::require(rules == PathRules::Environment, "absolute", "is only for Environments")?;
+        Ok(Self::Root)
+    }
+
+    /// Validates a client's path, and returns it as the agent takes it: with a leading `/` if it is absolute.
+    fn resolve(self, path: &str, rules: PathRules, access: Access) -> Result<String, Failure> {
+        if self == Self::WorkingFolder {
+            return check_path(path, rules, access).map(|()| path.into());
+        }
+        let from_root =
+            Some(path.strip_prefix('/').unwrap_or(path)).filter(|rest| !rest.is_empty()).unwrap_or(".");
+        check_path(from_root, rules, access).map(|()| format!("/{from_root}"))
+    }
+}
+
+/// The one query parameter that decides how a path is read.
+#[derive(Deserialize)]
+struct AbsoluteQuery {
+    absolute: Option<bool>,
+}
+
+impl Check for AbsoluteQuery {}
+
+/// The `{path}` of a route, percent-decoded once and validated. It begins with `/` if it is absolute.
 pub struct FilePath(pub String);
 
 impl FromRequestParts<Api> for FilePath {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        match Self::parse(parts) {
+        match Self::parse(parts, api).await {
             Ok(path) => Ok(path),
-            Err(failure) => {
+            Err(error) => {
                 // Authenticate first, so that a request without a valid token gets 401.
                 Caller::from_request_parts(parts, api).await?;
-                Err(failure.into())
+                Err(error)
             }
         }
     }
 }
 
 impl FilePath {
-    fn parse(parts: &Parts) -> Result<Self, Failure> {
+    async fn parse(parts: &mut Parts, api: &Api) -> Result<Self> {
+        let Query(AbsoluteQuery { absolute }) = Query::from_request_parts(parts, api).await?;
         let access = if parts.method.is_safe() { Access::Read } else { Access::Write };
         let rules =
             if reply::is_app_surface(parts.uri.path()) { PathRules::App } else { PathRules::Environment };
         let path = String::from_utf8(input::parameter(parts, 1))
             .map_err(|_| Failure::new(Code::InvalidPath, "The path is not UTF-8."))?;
-        check_path(&path, rules, access)?;
-        Ok(Self(path))
+        Ok(Self(Base::of(absolute, rules)?.resolve(&path, rules, access)?))
     }
 }
 
@@ -69,11 +107,11 @@ fn check_path(path: &str, rules: PathRules, access: Access) -> Result<(), Failur
     Ok(())
 }
 
-/// Validates the `path` query parameter, which may end in `/`. The default is the working folder.
-fn path_in_query(given: Option<&str>, rules: PathRules) -> Result<&str, Failure> {
+/// Validates the `path` query parameter, which may end in `/`. The default is the base itself.
+fn path_in_query(given: Option<&str>, base: Base, rules: PathRules) -> Result<String, Failure> {
     let path =
         given.map_or(".", |path| path.strip_suffix('/').filter(|path| !path.is_empty()).unwrap_or(path));
-    check_path(path, rules, Access::Read).map(|()| path)
+    base.resolve(path, rules, Access::Read)
 }
 
 /// The hashes in an `If-Match` or `If-None-Match` header. Quotes are optional, since a shell may strip them.

@@ -10,7 +10,7 @@ use berm_types::files::{AppFile, Lines};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::PathRules;
+use super::{Base, PathRules};
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::reply::Result;
@@ -24,6 +24,9 @@ const OCTET_STREAM: &str = "application/octet-stream";
 pub struct ReadQuery {
     /// The lines to read, counted from 1: `120`, `120-180` or `120-`.
     lines: Option<String>,
+    /// In an Environment, take the path from the root instead of from `/workspace`.
+    #[serde(rename = "absolute")]
+    _absolute: Option<bool>,
 }
 
 impl ReadQuery {
@@ -120,13 +123,18 @@ pub async fn read<R: IntoResponse>(
 pub struct ExportQuery {
     /// Export only this file or folder. Paths in the archive stay relative to the working folder.
     path: Option<String>,
+    /// In an Environment, take `path` and the archive's paths from the root instead of from `/workspace`.
+    absolute: Option<bool>,
 }
 
 impl Check for ExportQuery {}
 
 pub async fn export(caller: &Caller, owner: &str, rules: PathRules, query: ExportQuery) -> Result<Response> {
-    let path = super::path_in_query(query.path.as_deref(), rules)?.split('/').filter(|name| *name != ".");
-    let operation = Operation::Files(files::Query::Export { path: path.collect::<Vec<_>>().join("/") });
+    let base = Base::of(query.absolute, rules)?;
+    let path = super::path_in_query(query.path.as_deref(), base, rules)?;
+    let names: Vec<_> = path.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+    let start = if base == Base::Root { "/" } else { "" };
+    let operation = Operation::Files(files::Query::Export { path: format!("{start}{}", names.join("/")) });
     let body = rpc::call_sandbox(caller, owner, operation).await?.into_body().await?;
     Ok(([(CONTENT_TYPE, "application/zstd")], body).into_response())
 }

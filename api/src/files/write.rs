@@ -15,8 +15,9 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 
+use super::{Base, PathRules};
 use crate::http::body::{self, BodyReader};
-use crate::http::check::{Check, Checked};
+use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Upload;
 use crate::http::reply::Result;
 
@@ -29,6 +30,9 @@ const JSON_LIMIT: u64 = 7 * FILE_LIMIT;
 pub struct EditQuery {
     /// Do not wait for an earlier command or Run, or for the jobs queued behind that command or Run.
     immediate: Option<bool>,
+    /// In an Environment, take the path from the root instead of from `/workspace`.
+    #[serde(rename = "absolute")]
+    _absolute: Option<bool>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -40,10 +44,22 @@ pub struct ImportQuery {
     /// Set the modification time of new files to now. Files whose content changes always get the current
     /// time.
     touch: Option<bool>,
+    /// In an Environment, take the archive's paths from the root instead of from `/workspace`.
+    absolute: Option<bool>,
 }
 
 impl Check for EditQuery {}
-impl Check for ImportQuery {}
+
+impl Check for ImportQuery {
+    fn check(&self) -> Checked {
+        let would_wipe_system = self.replace == Some(true) && self.absolute == Some(true);
+        check::require(
+            !would_wipe_system,
+            "replace",
+            "excludes `absolute`, because it would delete the system's files",
+        )
+    }
+}
 
 impl Check for NewContent {
     const ALLOWS_NUL: bool = true;
@@ -126,12 +142,22 @@ pub async fn delete(upload: Upload, owner: &str, path: String, query: EditQuery)
     upload.with_body((), ()).submit(owner, work).await
 }
 
-pub async fn import(upload: Upload, owner: &str, query: ImportQuery, body: Body) -> Result<Response> {
+pub async fn import(
+    upload: Upload,
+    owner: &str,
+    rules: PathRules,
+    query: ImportQuery,
+    body: Body,
+) -> Result<Response> {
+    let absolute = Base::of(query.absolute, rules)? == Base::Root;
     let disk_bytes = (upload.caller.sandbox(owner).await?.spec.resources.disk_mib as u64) << 20;
     let job = JobId::random();
     let mut reader = BodyReader::new(&upload.parts.headers, body, disk_bytes, Code::PayloadTooLarge)?;
     let sha256 = store(&upload, &job, &mut reader).await?;
-    let work =
-        Work::Import { replace: query.replace.unwrap_or_default(), touch: query.touch.unwrap_or_default() };
+    let work = Work::Import {
+        replace: query.replace.unwrap_or_default(),
+        touch: query.touch.unwrap_or_default(),
+        absolute,
+    };
     upload.with_body((), sha256).submit_upload(job, owner, work).await
 }

@@ -89,6 +89,12 @@ pub fn name(text: &str) -> Checked {
     require(!text.trim().is_empty(), "name", "must not be blank")
 }
 
+/// The name or id of a user in the sandbox. Only the guest knows whether the user exists.
+pub fn user(text: &str) -> Checked {
+    line("user", text, 256)?;
+    require(!text.contains(':'), "user", "must be one user's name or id, without a group")
+}
+
 pub fn labels(labels: &Labels) -> Checked {
     require(labels.len() <= 32, "labels", "must have at most 32 entries")?;
     labels.iter().try_for_each(|(key, value)| {

@@ -1,5 +1,6 @@
 //! Reads a request's path and query.
 
+use std::num::NonZeroU16;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -42,6 +43,18 @@ impl FromRequestParts<Api> for ItemId {
 
     async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
         Ok(Self(text_parameter(parts, 1)))
+    }
+}
+
+/// The `{port}` that follows `{id}`.
+pub struct Port(pub NonZeroU16);
+
+impl FromRequestParts<Api> for Port {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Api) -> Result<Self> {
+        let port = text_parameter(parts, 1).parse();
+        Ok(Self(port.map_err(|_| Failure::invalid("`port` must be from 1 to 65535."))?))
     }
 }
 
@@ -125,7 +138,7 @@ impl Check for Paging {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// Wait up to this many seconds for the job or Run to end. The response is sent as soon as it ends.
+    /// Wait up to this many seconds for the job, Run or process to end. The response is sent as soon as it ends.
     #[param(minimum = 0, maximum = 60)]
     wait: Option<i64>,
 }

@@ -9,3 +9,4 @@ pub mod parse_errors;
 pub mod reply;
 pub mod revocation;
 pub mod server;
+pub mod websocket;

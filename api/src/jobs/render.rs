@@ -2,45 +2,64 @@
 
 use anyhow::{Context, Result};
 use axum::http::StatusCode;
-use berm_core::environments::runs;
+use berm_core::environments::{processes, runs};
 use berm_core::workflows::outcome::Outcome;
 use berm_core::workflows::reports::JobReport;
 use berm_types::envelopes::Data;
 use berm_types::id::EnvironmentId;
 use berm_types::jobs::{Job, JobKind};
+use berm_types::processes::Process;
 use berm_types::runs::Run;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::http::auth::Caller;
-use crate::preview_tokens;
+use crate::link_tokens;
 
 pub async fn job(caller: &Caller, report: JobReport) -> Result<Job> {
     jobs(caller, vec![report]).await?.pop().context("the job was not rendered")
 }
 
 pub async fn jobs(caller: &Caller, reports: Vec<JobReport>) -> Result<Vec<Job>> {
-    let runs = runs_of(caller, &reports).await?;
-    reports.into_iter().map(|report| render(caller, report, &runs)).collect()
+    let records = Records::of(caller, &reports).await?;
+    reports.into_iter().map(|report| render(caller, report, &records)).collect()
 }
 
-/// An outcome holds only the id of its Run. This loads the Runs of all the jobs in one query.
-async fn runs_of(caller: &Caller, reports: &[JobReport]) -> Result<Vec<Run>> {
-    let mut ids = Vec::new();
-    for report in reports {
-        if let Some(Outcome::Run(id)) = &report.outcome {
-            ids.push(id.to_string());
+/// The Runs and processes of some jobs, whose outcomes hold only their ids.
+#[derive(Default)]
+struct Records {
+    runs: Vec<Run>,
+    processes: Vec<Process>,
+}
+
+impl Records {
+    async fn of(caller: &Caller, reports: &[JobReport]) -> Result<Self> {
+        let mut run_ids = Vec::new();
+        let mut process_ids = Vec::new();
+        for report in reports {
+            match &report.outcome {
+                Some(Outcome::Run(id)) => run_ids.push(id.to_string()),
+                Some(Outcome::Process(id)) => process_ids.push(id.to_string()),
+                _ => {}
+            }
         }
+        let mut records = Self::default();
+        if !run_ids.is_empty() {
+            records.runs = runs::with_ids(&caller.api.pool, &run_ids).await?;
+        }
+        if !process_ids.is_empty() {
+            records.processes = processes::with_ids(&caller.api.pool, &process_ids).await?;
+        }
+        Ok(records)
     }
-    if ids.is_empty() { Ok(Vec::new()) } else { runs::with_ids(&caller.api.pool, &ids).await }
 }
 
-fn render(caller: &Caller, report: JobReport, runs: &[Run]) -> Result<Job> {
+fn render(caller: &Caller, report: JobReport, records: &Records) -> Result<Job> {
     // An image's name can look like an id.
     let is_of_sandbox = report.kind.has_sandbox();
     Ok(Job {
         http_status: http_status(&report).map(i32::from),
-        result: body(caller, &report, runs)?,
+        result: body(caller, &report, records)?,
         app_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
         environment_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
         id: report.id,
@@ -64,6 +83,7 @@ fn http_status(report: &JobReport) -> Option<u16> {
             JobKind::Initialize
             | JobKind::Fork
             | JobKind::Checkpoint
+            | JobKind::Spawn
             | JobKind::PullImage
             | JobKind::ImportImage,
         ) => StatusCode::CREATED,
@@ -72,7 +92,7 @@ fn http_status(report: &JobReport) -> Option<u16> {
     Some(status.as_u16())
 }
 
-fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<RawValue>>> {
+fn body(caller: &Caller, report: &JobReport, records: &Records) -> Result<Option<Box<RawValue>>> {
     let Some(outcome) = &report.outcome else { return Ok(None) };
     let body = match outcome {
         Outcome::App(app) => to_raw_value(&caller.api.with_url(*app.clone())),
@@ -81,7 +101,7 @@ fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<
         Outcome::Commit(commit) => to_raw_value(commit),
         Outcome::Preview { host } => {
             let issued_at = report.finished_at.context("a job with an outcome has not finished")?;
-            to_raw_value(&preview_tokens::link(
+            to_raw_value(&link_tokens::preview(
                 &caller.api,
                 &report.owner_id.parse()?,
                 &caller.token.id,
@@ -95,9 +115,13 @@ fn body(caller: &Caller, report: &JobReport, runs: &[Run]) -> Result<Option<Box<
         Outcome::File(edited) => in_owners_envelope(report, edited),
         Outcome::Import(imported) => in_owners_envelope(report, imported),
         Outcome::Deleted(deleted) => in_owners_envelope(report, deleted),
-        Outcome::Run(id) => match runs.iter().find(|run| run.id == *id) {
+        Outcome::Run(id) => match records.runs.iter().find(|run| run.id == *id) {
             Some(run) => to_raw_value(run),
             // The Run was deleted with its Environment.
+            None => return Ok(None),
+        },
+        Outcome::Process(id) => match records.processes.iter().find(|process| process.id == *id) {
+            Some(process) => to_raw_value(&Data { data: process }),
             None => return Ok(None),
         },
     };

@@ -57,13 +57,16 @@ impl<T> Mutation<T> {
     async fn record_job(&self, id: &JobId, owner: &str, work: &Work) -> Result<Receipt> {
         let record = async |db: &mut PgConnection| {
             let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
-            let client = if self.respond_async { Client::DoesNotWait } else { Client::Waits };
-            Ok(admission::submit(db, &sandbox, id, work, client).await?)
+            Ok(admission::submit(db, &sandbox, id, work, self.client()).await?)
         };
         self.record_once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await
     }
 
-    async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
+    pub fn client(&self) -> Client {
+        if self.respond_async { Client::DoesNotWait } else { Client::Waits }
+    }
+
+    pub async fn await_job(&self, receipt: &Receipt, work: &Work) -> Response {
         self.respond_with_outcome(receipt, self.caller.api.settings.wait() + work.allowed_time()).await
     }
 
@@ -113,6 +116,10 @@ impl<T> Mutation<T> {
                 (StatusCode::from_u16(status.try_into()?)?, Json(body)).into_response()
             }
             (_, _, Some(failure)) => Error::from(failure).into_response(),
+            _ if job.finished_at.is_some() => {
+                let message = "The job has succeeded, but what it made has been deleted since.";
+                Error::from(Failure::new(Code::NotFound, message)).into_response()
+            }
             _ => {
                 let message = format!("The job has not ended yet, and goes on. Follow it at /v1/jobs/{id}.");
                 (location(id), Error::from(Failure::new(Code::RequestTimeout, message))).into_response()

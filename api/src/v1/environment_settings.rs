@@ -1,13 +1,13 @@
 //! An Environment's mutable settings. Changing them never waits for a job.
 
 use axum::response::Response;
-use berm_core::environments::{self, Changes};
+use berm_core::environments::{self, Changes, lifetime};
 use berm_types::envelopes::Data;
 use berm_types::environments::{Environment, EnvironmentChanges, Harness, NetworkPolicy, NewLabels};
 use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
-use super::environments::{normalized, read};
+use super::environments::{check_lifetime, normalized, read};
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
 use crate::http::input::Id;
@@ -36,11 +36,14 @@ impl Check for NetworkPolicy {
 impl Check for EnvironmentChanges {
     fn check(&self) -> Checked {
         self.name.as_deref().map_or(Ok(()), check::name)?;
+        self.env.iter().flatten().try_for_each(|env| check::variables("env", env))?;
+        self.user.iter().flatten().try_for_each(|user| check::user(user))?;
+        check_lifetime(self.ttl_seconds.flatten())?;
         self.harness.iter().flatten().try_for_each(Check::check)
     }
 }
 
-/// Change an Environment's name or harness
+/// Change an Environment's name, harness, variables, default user or lifetime
 #[utoipa::path(
     patch, path = "/v1/environments/{id}", tag = "Environments", request_body = EnvironmentChanges,
     responses((status = 200, body = Data<Environment>))
@@ -49,14 +52,21 @@ async fn change_environment(
     Id(id): Id<EnvironmentId>,
     request: Mutation<EnvironmentChanges>,
 ) -> Result<Response> {
-    let EnvironmentChanges { name, harness } = &request.body;
+    let EnvironmentChanges { name, harness, env, user, ttl_seconds } = &request.body;
     let changes = Changes {
         name: name.as_deref(),
         harness: harness.as_ref().map(Option::as_ref),
-        ..Changes::default()
+        env: env.clone().map(Option::unwrap_or_default),
+        user: user.as_ref().map(Option::as_deref),
+        network_policy: None,
     };
     let receipt = request
-        .change(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .change(id.as_str(), &id, async |db, sandbox| {
+            if let Some(seconds) = *ttl_seconds {
+                lifetime::set(db, sandbox, seconds).await?;
+            }
+            environments::change(db, sandbox, changes).await
+        })
         .await?;
     Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }

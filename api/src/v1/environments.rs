@@ -4,7 +4,7 @@ use axum::response::Response;
 use berm_core::accounts::{projects, usage};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{self, Profile, Spec};
-use berm_core::environments::{self, Filter, Setup};
+use berm_core::environments::{self, Defaults, Filter, Setup, lifetime};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_net::domains::normalize_domains;
@@ -45,8 +45,15 @@ impl Check for NewEnvironment {
         self.repository.iter().try_for_each(Check::check)?;
         self.network_policy.iter().try_for_each(Check::check)?;
         self.harness.iter().try_for_each(Check::check)?;
+        self.env.iter().try_for_each(|env| check::variables("env", env))?;
+        self.user.as_deref().map_or(Ok(()), check::user)?;
+        check_lifetime(self.ttl_seconds)?;
         self.labels.iter().try_for_each(check::labels)
     }
+}
+
+pub fn check_lifetime(seconds: Option<i64>) -> Checked {
+    check::within("ttlSeconds", seconds, 1..=315_360_000)
 }
 
 impl Check for Repository {
@@ -140,6 +147,7 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
             network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
             harness: body.harness.clone(),
             repository: body.repository.clone(),
+            defaults: Defaults { env: body.env.clone().unwrap_or_default(), user: body.user.clone() },
         };
         environments::create(
             db,
@@ -150,6 +158,9 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
             None,
         )
         .await?;
+        if body.ttl_seconds.is_some() {
+            lifetime::set(db, &sandbox, body.ttl_seconds).await?;
+        }
         submit::submit(db, &sandbox, &job, &Work::Initialize).await?;
         Ok(())
     };

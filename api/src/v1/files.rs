@@ -105,5 +105,5 @@ async fn import_environment_files(
     Query(query): Query<ImportQuery>,
     body: Body,
 ) -> Result<Response> {
-    write::import(upload, id.as_str(), query, body).await
+    write::import(upload, id.as_str(), PathRules::Environment, query, body).await
 }

@@ -37,20 +37,25 @@ impl Check for NewRun {
         self.env.iter().try_for_each(|env| check::variables("env", env))?;
         self.secret_env.iter().try_for_each(|env| check::variables("secretEnv", env))?;
         self.cwd.iter().try_for_each(|cwd| check::length("cwd", cwd, 1..=1024))?;
+        self.user.as_deref().map_or(Ok(()), check::user)?;
+        self.stdin.iter().try_for_each(|stdin| check::length("stdin", stdin, 0..=1_000_000))?;
+        let has_one_input = self.stdin.is_none() || self.prompt.is_none();
+        check::require(has_one_input, "stdin", "excludes `prompt`, which is the harness's standard input")?;
         check::within("timeoutSeconds", self.timeout_seconds, 1..=86_400)
     }
 }
 
-/// Builds the Run's script. A prompt uses the harness that the Environment has when the Run is accepted.
+/// Builds the Run's script, with the harness and the defaults that the Environment has when the Run is
+/// accepted.
 async fn script_of(run: &NewRun, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
-    let command = match &run.command {
-        Some(command) => Some(command.clone()),
-        None => environments::setup(db, sandbox).await?.harness.map(|harness| harness.command),
-    };
+    let setup = environments::setup(db, sandbox).await?;
+    let command = run.command.clone().or(setup.harness.map(|harness| harness.command));
+    let settings = setup.defaults.overridden_by(run.env.clone().unwrap_or_default(), run.user.clone());
     Ok(Script {
         command: command
             .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
-        env: run.env.clone().unwrap_or_default(),
+        env: settings.env,
+        user: settings.user,
         cwd: run.cwd.clone(),
         timeout_seconds: run.timeout_seconds.unwrap_or(600).try_into()?,
     })
@@ -99,6 +104,7 @@ async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun
             session: session.as_ref(),
             command: body.command.as_deref(),
             prompt: body.prompt.as_deref(),
+            stdin: body.stdin.as_deref(),
             secret_env: body.secret_env.as_ref(),
         };
         runs::create(db, &caller.api.key, run).await?;

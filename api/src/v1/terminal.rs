@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use axum::extract::ws::rejection::WebSocketUpgradeRejection;
-use axum::extract::ws::{CloseFrame, Message, WebSocket, WebSocketUpgrade, close_code};
+use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::response::Response;
 use berm_core::engine::sandboxes;
 use berm_protocol::agent::{Exit, Input, Reply, TerminalSize};
 use berm_protocol::link::{Channel, MESSAGE_LIMIT};
 use berm_protocol::rpc::Operation;
-use berm_types::failure::Failure;
+use berm_types::failure::{Code, Failure};
 use berm_types::id::{EnvironmentId, SandboxId};
 use berm_types::terminal::{ClientMessage, ServerMessage};
 use futures::{SinkExt, StreamExt};
@@ -25,6 +25,7 @@ use crate::http::body;
 use crate::http::check::{self, Check, Checked};
 use crate::http::input::{Id, Query};
 use crate::http::reply::Result;
+use crate::http::websocket::{self, Close, PING_EVERY};
 use crate::rpc;
 use crate::state::Routes;
 
@@ -32,9 +33,6 @@ use crate::state::Routes;
 const SUBPROTOCOL: &str = "berm.terminal";
 /// The shortest time between two updates of the sandbox's `awake_until`.
 const KEEP_AWAKE_INTERVAL: Duration = Duration::from_secs(1);
-/// Pings keep proxies from closing a quiet terminal, which most do after 60 s.
-const PING_EVERY: Duration = Duration::from_secs(15);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(open_terminal))
@@ -50,15 +48,18 @@ struct TerminalQuery {
     rows: Option<u16>,
     /// A command to run instead of an interactive shell.
     command: Option<String>,
+    /// The name or id of the user to run as. The default is the Environment's `user`, or else root.
+    user: Option<String>,
 }
 
-fn size(cols: Option<u16>, rows: Option<u16>) -> Result<TerminalSize, Failure> {
+pub fn size(cols: Option<u16>, rows: Option<u16>) -> Result<TerminalSize, Failure> {
     check::within("cols", cols, 1..=1000).and(check::within("rows", rows, 1..=1000))?;
     Ok(TerminalSize { columns: cols.unwrap_or(80), rows: rows.unwrap_or(24) })
 }
 
 impl Check for TerminalQuery {
     fn check(&self) -> Checked {
+        self.user.as_deref().map_or(Ok(()), check::user)?;
         self.command.iter().try_for_each(|command| check::length("command", command, 1..=8192))
     }
 }
@@ -80,15 +81,14 @@ async fn open_terminal(
 ) -> Result<Response> {
     let sandbox = caller.sandbox(id.as_str()).await?.id;
     let size = size(query.cols, query.rows)?;
-    let upgrade = upgrade
-        .map_err(|cause| Failure::invalid(format!("This route takes a WebSocket: {}.", cause.body_text())))?;
+    let upgrade = websocket::require(upgrade)?;
     let mut replies = rpc::call_sandbox(
         &caller,
         id.as_str(),
-        Operation::Terminal { command: query.command.unwrap_or_default(), size },
+        Operation::Terminal { command: query.command.unwrap_or_default(), user: query.user, size },
     )
     .await?;
-    if replies.next().await? != Reply::Ready {
+    if replies.next_or(Code::ExecFailed, "The terminal was not opened").await? != Reply::Ready {
         return Err(rpc::protocol_violation().into());
     }
     let upgrade = upgrade
@@ -96,28 +96,9 @@ async fn open_terminal(
         .max_message_size(MESSAGE_LIMIT / 2)
         .max_frame_size(MESSAGE_LIMIT / 2);
     Ok(upgrade.on_upgrade(async move |mut socket| {
-        let Close { code, reason } =
-            relay(&caller, &sandbox, &mut socket, Channel::new(replies.connection)).await;
-        let closing = async {
-            let reason = reason[..reason.floor_char_boundary(120)].into();
-            socket.send(Message::Close(Some(CloseFrame { code, reason }))).await.ok();
-            // Closing with input unread would reset the connection, and could lose the last output.
-            while let Some(Ok(_)) = socket.next().await {}
-        };
-        timeout(CLOSE_TIMEOUT, closing).await.ok();
+        let close = relay(&caller, &sandbox, &mut socket, Channel::new(replies.connection)).await;
+        close.send(socket).await;
     }))
-}
-
-/// How to close the WebSocket.
-struct Close {
-    code: u16,
-    reason: String,
-}
-
-impl Close {
-    fn new(code: u16, reason: impl Into<String>) -> Self {
-        Self { code, reason: reason.into() }
-    }
 }
 
 /// Relays between the WebSocket and the guest's terminal until either ends, the terminal is idle, the token

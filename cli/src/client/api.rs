@@ -219,7 +219,7 @@ impl Api {
         self.mutate(Method::DELETE, path, &EmptyBody {}).await
     }
 
-    async fn mutate<T: DeserializeOwned>(
+    pub async fn mutate<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,

@@ -156,7 +156,7 @@ impl Command {
                 let path = path_of(&target).await? + "/commands";
                 let command: WithJson<apps::Command> = run_as_job(api, "Running", &path, &request).await?;
                 printer.json_or(&command, || print_output(&command.output, command.truncated))?;
-                runs::warn_if_input_is_unread();
+                runs::warn_if_input_is_unread("`push` it as a file first");
                 return runs::exit_code(command.status, command.exit_code, command.error.as_ref());
             }
             Self::Diff(target) => {

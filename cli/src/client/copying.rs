@@ -6,7 +6,7 @@ use std::io::{Seek, Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use berm_types::files::{Imported, ListedAppFile};
+use berm_types::files::Imported;
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
@@ -16,7 +16,7 @@ use tokio_util::io::ReaderStream;
 use super::api::{Api, url_encode, with_query};
 use super::packing::{self, FileFilter};
 use super::printing::progress_bar;
-use super::reply::WithJson;
+use super::reply::{Untyped, WithJson};
 use super::sandboxes::Kind;
 use super::unpacking::EntryKind;
 use super::{Client, unpacking};
@@ -25,8 +25,9 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 /// A path in a sandbox.
 pub struct RemotePath {
-    /// Relative to the working folder, and empty for the working folder itself.
+    /// Relative to the working folder or to the root, and empty for that folder itself.
     path: PathBuf,
+    is_from_root: bool,
     /// Whether the user's spelling can only mean a folder.
     is_folder: bool,
 }
@@ -34,22 +35,28 @@ pub struct RemotePath {
 impl RemotePath {
     pub fn parse(kind: &Kind, given: &str) -> Result<Self> {
         let path = Path::new(given).strip_prefix(kind.working_folder).unwrap_or(given.as_ref());
+        let is_from_root = path.is_absolute();
         ensure!(
-            path.is_relative() && path.iter().all(|name| name != ".."),
+            kind.takes_absolute_paths || !is_from_root,
             "{given:?} is not inside {}; only a command reaches other files",
             kind.working_folder
         );
-        let path: PathBuf = path.iter().filter(|name| *name != ".").collect();
+        ensure!(path.iter().all(|name| name != ".."), "{given:?} has `..`; give the path without it");
+        let path: PathBuf = path.iter().filter(|name| *name != "." && *name != "/").collect();
         let is_folder = given.ends_with('/') || path.as_os_str().is_empty();
-        Ok(Self { path, is_folder })
+        Ok(Self { path, is_from_root, is_folder })
     }
 
-    /// Whether the sandbox has files below this path. A failed request counts as no.
-    async fn contains_files(&self, api: &Api, sandbox_path: &str) -> bool {
-        let listing = with_query(&format!("{sandbox_path}/files"), [("path", self.path.to_str())]);
-        // An Environment's files differ from an App's only in the spelling of a field that is not read here.
-        let files = api.list::<ListedAppFile>(&listing, 1).await;
-        files.is_ok_and(|files| files.iter().any(|file| Path::new(&file.path) != self.path))
+    /// The query parameter that tells the API where the path starts.
+    fn absolute(&self) -> (&'static str, Option<&'static str>) {
+        ("absolute", self.is_from_root.then_some("true"))
+    }
+
+    /// Whether the sandbox has a folder at this path. A failed request counts as no.
+    async fn is_existing_folder(&self, api: &Api, sandbox_path: &str) -> bool {
+        let listing =
+            with_query(&format!("{sandbox_path}/files"), [("path", self.path.to_str()), self.absolute()]);
+        api.list::<Untyped>(&listing, 1).await.is_ok()
     }
 }
 
@@ -62,16 +69,18 @@ pub async fn push(
     remote: RemotePath,
     filter: &FileFilter,
 ) -> Result<()> {
+    let route = with_query(&format!("{sandbox_path}/archive"), [("touch", Some("true")), remote.absolute()]);
     let destination = match local.file_name() {
         Some(name)
-            if !local.is_dir() && (remote.is_folder || remote.contains_files(api, sandbox_path).await) =>
+            if !local.is_dir()
+                && (remote.is_folder || remote.is_existing_folder(api, sandbox_path).await) =>
         {
             remote.path.join(name)
         }
         _ => remote.path,
     };
     let archive = packing::pack_files(kind, local, &destination, filter)?;
-    let imported = upload(api, &format!("{sandbox_path}/archive?touch=true"), archive).await?;
+    let imported = upload(api, &route, archive).await?;
     printer.confirm(&imported, &format!("Files copied: {}.", imported.files))
 }
 
@@ -124,15 +133,17 @@ pub async fn pull(
     local: Option<PathBuf>,
 ) -> Result<()> {
     let bar = progress_bar("{spinner} {msg}: {bytes}", "Copying", 0);
-    let encoded_path = url_encode(&remote.path.to_string_lossy());
+    let path = remote.path.to_string_lossy();
     if local.as_deref() == Some("-".as_ref()) {
         ensure!(!remote.is_folder, "only a file can be printed");
-        let mut file = download(api, &format!("{sandbox_path}/files/{encoded_path}"), &bar).await?;
+        let route = with_query(&format!("{sandbox_path}/files/{}", url_encode(&path)), [remote.absolute()]);
+        let mut file = download(api, &route, &bar).await?;
         bar.finish_and_clear();
         std::io::copy(&mut file, &mut stdout())?;
         return Ok(());
     }
-    let archive = download(api, &format!("{sandbox_path}/archive?path={encoded_path}"), &bar).await?;
+    let route = with_query(&format!("{sandbox_path}/archive"), [("path", Some(&*path)), remote.absolute()]);
+    let archive = download(api, &route, &bar).await?;
     let name = remote.path.file_name().unwrap_or(".".as_ref());
     let means_folder = |path: &Path| path.is_dir() || path.to_string_lossy().ends_with('/');
     let destination = |kind| match &local {

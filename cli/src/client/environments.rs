@@ -7,21 +7,21 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use berm_types::checkpoints::{Checkpoint, NewRollback};
 use berm_types::envelopes::OptionalName;
-use berm_types::environments::{
-    Harness, NetworkPolicy, NewEnvironment, NewFork, PolicyMode, Repository, WantedResources,
-};
-use berm_types::id::{CheckpointId, RunId};
+use berm_types::environments::{Harness, NewEnvironment, NewFork, Repository, WantedResources};
+use berm_types::id::{CheckpointId, ProjectId, RunId};
 use berm_types::jobs::JobStatus;
 use berm_types::runs::Run;
 use clap::{Args, Subcommand};
 
 use super::api::{Api, EmptyBody, with_explicit_null, with_query};
+use super::environment_connections::{CredentialCommand, McpCommand};
+use super::environment_settings::{NetworkOptions, SetOptions};
 use super::errors::describe;
 use super::packing::{self, FileFilter};
 use super::printing::{Columns, note, spinner, with_spinner};
 use super::reply::{Identified, Untyped, WithJson};
 use super::sandboxes::{self, ENVIRONMENT, Limit, Target};
-use super::{Client, copying, parse_key_value, runs};
+use super::{Client, copying, parse_key_value, ports, processes, runs};
 
 const COLUMNS: Columns = &[
     ("NAME", "/name"),
@@ -57,6 +57,18 @@ pub enum Command {
     },
     #[command(flatten)]
     Shared(sandboxes::Command),
+    /// Change an Environment's variables, user, lifetime, network policy, harness, labels or name
+    Set(Box<SetOptions>),
+    /// Manage the headers that berm adds to an Environment's HTTPS requests, which the Environment never sees
+    #[command(subcommand)]
+    Credential(CredentialCommand),
+    /// Manage the MCP servers of an Environment's agent
+    #[command(subcommand)]
+    Mcp(McpCommand),
+    #[command(flatten)]
+    Processes(processes::Command),
+    #[command(flatten)]
+    Ports(ports::Command),
     /// List an Environment's Runs
     Runs {
         #[command(flatten)]
@@ -81,6 +93,13 @@ pub enum Command {
         target: Target,
         #[command(flatten)]
         limit: Limit,
+    },
+    /// Delete one of an Environment's checkpoints
+    DeleteCheckpoint {
+        #[command(flatten)]
+        target: Target,
+        /// The checkpoint's name or id. If several checkpoints share the name, the newest is deleted
+        checkpoint: String,
     },
     /// Create a new Environment from an Environment's files, and print the new Environment's id
     Fork {
@@ -134,12 +153,20 @@ pub struct CreateOptions {
     /// The command line of a coding agent. The agent receives each prompt on its standard input
     #[arg(long, value_name = "COMMAND")]
     harness: Option<String>,
-    /// Block all outbound connections, except to the domains given with --allow
-    #[arg(long)]
-    block_all: bool,
-    /// A domain that the Environment may reach, such as `example.com` or `*.example.com`
-    #[arg(long, value_name = "DOMAIN", requires = "block_all")]
-    allow: Vec<String>,
+    #[command(flatten)]
+    network: NetworkOptions,
+    /// Set a variable for every Run, process and terminal. Forks inherit it, so it is no place for a secret
+    #[arg(long, short, value_name = "NAME=VALUE", value_parser = parse_key_value)]
+    env: Vec<(String, String)>,
+    /// The default user of Runs, processes and terminals, who also owns /workspace [default: root]
+    #[arg(long, short)]
+    user: Option<String>,
+    /// Delete the Environment after this many seconds [default: never]
+    #[arg(long, value_name = "SECONDS")]
+    ttl: Option<u32>,
+    /// The id of the Project that the Environment belongs to
+    #[arg(long, value_name = "ID")]
+    project: Option<ProjectId>,
 }
 
 #[derive(Args)]
@@ -191,11 +218,12 @@ impl CreateOptions {
                 disk_mib: self.disk_mib.map(saturate),
             }),
             labels: Some(self.label.into_iter().collect()),
-            project_id: None,
+            project_id: self.project,
             repository: self.repository.map(|url| Repository { url, reference: self.reference }),
-            network_policy: self
-                .block_all
-                .then_some(NetworkPolicy { mode: PolicyMode::BlockAll, domain_exceptions: self.allow }),
+            network_policy: self.network.into_policy(),
+            env: (!self.env.is_empty()).then(|| self.env.into_iter().collect()),
+            user: self.user,
+            ttl_seconds: self.ttl.map(i64::from),
             harness: self.harness.map(|command| Harness { command }),
         }
     }
@@ -236,6 +264,11 @@ impl Command {
                 limit.print_table(client, &with_query(ENVIRONMENT.root, filters), COLUMNS).await?;
             }
             Self::Shared(command) => command.run(client, &ENVIRONMENT).await?,
+            Self::Set(options) => options.run(client).await?,
+            Self::Credential(command) => command.run(client).await?,
+            Self::Mcp(command) => command.run(client).await?,
+            Self::Processes(command) => return command.run(client).await,
+            Self::Ports(command) => command.run(client).await?,
             Self::Runs { target, limit } => {
                 let path = path_of(&target).await? + "/runs";
                 limit.print_table(client, &path, RUN_COLUMNS).await?;
@@ -254,6 +287,14 @@ impl Command {
             Self::Checkpoints { target, limit } => {
                 let path = path_of(&target).await? + "/checkpoints";
                 limit.print_table(client, &path, CHECKPOINT_COLUMNS).await?;
+            }
+            Self::DeleteCheckpoint { target, checkpoint } => {
+                let path = path_of(&target).await?;
+                let id = resolve_checkpoint(api, &path, &checkpoint).await?;
+                printer.confirm(
+                    &api.delete::<Untyped>(&format!("{path}/checkpoints/{id}")).await?,
+                    "Deleted.",
+                )?;
             }
             Self::Fork { target, child, checkpoint, label } => {
                 let source_path = path_of(&target).await?;

@@ -5,18 +5,23 @@ mod apps;
 mod batch;
 pub mod connection;
 mod copying;
+mod environment_connections;
+mod environment_settings;
 mod environments;
 mod errors;
 mod git_dir;
 mod interrupt;
 mod jobs;
 mod packing;
+mod ports;
 mod printing;
+mod processes;
 mod reply;
 mod runs;
 mod sandboxes;
 mod shell;
 mod unpacking;
+mod websocket;
 
 use std::process::ExitCode;
 

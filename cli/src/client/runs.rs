@@ -1,11 +1,11 @@
 //! `berm run`, following a Run's output, and turning its outcome into an exit code.
 
 use std::collections::BTreeMap;
-use std::io::{IsTerminal, Write, stdin, stdout};
+use std::io::{IsTerminal, Read, Write, stdin, stdout};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use berm_types::checkpoints::CheckpointStatus;
 use berm_types::failure::Failure;
 use berm_types::id::RunId;
@@ -24,6 +24,8 @@ use super::{Client, parse_key_value};
 const EXIT_TIMED_OUT: u8 = 124;
 /// The exit code that a shell uses for Ctrl-C.
 pub const EXIT_CANCELLED: u8 = 130;
+/// The most that a million characters take. The API checks the exact limit.
+const STDIN_BYTES: u64 = 4_000_000;
 const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
@@ -37,6 +39,13 @@ pub struct Command {
     /// The id of the Session to continue
     #[arg(long)]
     session: Option<String>,
+    /// The user to run as [default: the Environment's user, or else root]
+    #[arg(long, short)]
+    user: Option<String>,
+    /// Read this command's standard input to its end, and pass it to the Run. It must be text, of at most a
+    /// million characters
+    #[arg(long, short = 'i', conflicts_with = "prompt")]
+    stdin: bool,
     /// Print the Run's id and exit, without waiting for the Run to end
     #[arg(long, short)]
     detach: bool,
@@ -45,7 +54,7 @@ pub struct Command {
 #[derive(Args)]
 pub struct Script {
     /// The command. A single argument is run as a Bash script. Several arguments are run as a program and its
-    /// arguments, with no shell expansion. The command receives no standard input
+    /// arguments, with no shell expansion.
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -91,15 +100,7 @@ pub struct Options {
 impl Options {
     /// Reads the variables that `--secret-env` names from this process's environment.
     pub fn read_secrets(&self) -> Result<BTreeMap<String, String>> {
-        let mut secrets = BTreeMap::new();
-        for name in &self.secret_env {
-            // The error names no variable, in case the user passed the secret itself.
-            let Ok(value) = std::env::var(name) else {
-                bail!("--secret-env takes the name of a variable that is exported, and in UTF-8");
-            };
-            secrets.insert(name.clone(), value);
-        }
-        Ok(secrets)
+        read_secrets("--secret-env", &self.secret_env)
     }
 
     /// `text` is the command, or with `--prompt` the prompt.
@@ -120,10 +121,33 @@ impl Options {
     }
 }
 
+/// Reads variables from this process's environment. `flag` is the option that named them.
+pub fn read_secrets(flag: &str, names: &[String]) -> Result<BTreeMap<String, String>> {
+    names.iter().map(|name| Ok((name.clone(), read_secret(flag, name)?))).collect()
+}
+
+pub fn read_secret(flag: &str, name: &str) -> Result<String> {
+    // The error names no variable, in case the user passed the secret itself.
+    std::env::var(name)
+        .ok()
+        .with_context(|| format!("{flag} takes the name of a variable that is exported, and in UTF-8"))
+}
+
+fn read_standard_input() -> Result<String> {
+    let mut text = String::new();
+    let read = stdin().take(STDIN_BYTES + 1).read_to_string(&mut text);
+    let advice = "`berm env push` takes any file";
+    ensure!(text.len() as u64 <= STDIN_BYTES, "standard input is over a million characters; {advice}");
+    read.with_context(|| format!("--stdin takes a million characters of UTF-8 text; {advice}"))?;
+    Ok(text)
+}
+
 impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
         let text = if self.options.prompt { self.script.command.join(" ") } else { self.script.text()? };
-        let request = NewRun { session_id: self.session, ..self.options.request(&text)? };
+        let stdin = self.stdin.then(read_standard_input).transpose()?;
+        let request =
+            NewRun { session_id: self.session, user: self.user, stdin, ..self.options.request(&text)? };
         let request = with_explicit_null(&request, "", "sessionId")?;
         let path = ENVIRONMENT.resolve_path(api, &self.target.name).await? + "/runs";
         let interrupts = InterruptHandler::install()?;
@@ -139,15 +163,15 @@ impl Command {
         {
             note(&format!("To go on with this Session: --session {session}"));
         }
-        warn_if_input_is_unread();
+        warn_if_input_is_unread("pass --stdin, or `push` it as a file first");
         exit_code_of_run(&run)
     }
 }
 
 /// Call this after the command has ended, so that a program that pipes into berm has had time to write.
-pub fn warn_if_input_is_unread() {
+pub fn warn_if_input_is_unread(advice: &str) {
     if !stdin().is_terminal() && rustix::io::ioctl_fionread(stdin()).is_ok_and(|unread| unread > 0) {
-        note("berm: standard input is not passed on; `push` it as a file first");
+        note(&format!("berm: standard input is not passed on; {advice}"));
     }
 }
 

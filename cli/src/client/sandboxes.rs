@@ -29,6 +29,8 @@ pub struct Kind {
     pub working_folder: &'static str,
     /// Whether the API rejects certain file names, such as `.git`.
     pub reserves_names: bool,
+    /// Whether the file routes reach beyond the working folder.
+    pub takes_absolute_paths: bool,
     is_id: fn(&str) -> bool,
     event_columns: Columns,
 }
@@ -39,6 +41,7 @@ pub const APP: Kind = Kind {
     command: "app",
     working_folder: "/app",
     reserves_names: true,
+    takes_absolute_paths: false,
     is_id: |text| text.parse::<AppId>().is_ok(),
     event_columns: &[
         ("TIME", "/created_at"),
@@ -54,6 +57,7 @@ pub const ENVIRONMENT: Kind = Kind {
     command: "env",
     working_folder: "/workspace",
     reserves_names: false,
+    takes_absolute_paths: true,
     is_id: |text| text.parse::<EnvironmentId>().is_ok(),
     event_columns: &[
         ("TIME", "/createdAt"),
@@ -167,8 +171,8 @@ pub enum Command {
         #[command(flatten)]
         target: Target,
         local: PathBuf,
-        /// The destination, relative to the working folder. If the destination ends in `/`, a file is copied
-        /// into that folder and keeps its name
+        /// The destination, relative to the working folder, or in an Environment also absolute. If the
+        /// destination ends in `/`, a file is copied into that folder and keeps its name
         #[arg(default_value = ".")]
         remote: String,
         #[command(flatten)]
@@ -179,7 +183,8 @@ pub enum Command {
     Pull {
         #[command(flatten)]
         target: Target,
-        /// The file or folder to copy, relative to the working folder. `.` is the whole working folder
+        /// The file or folder to copy, relative to the working folder, or in an Environment also absolute. `.`
+        /// is the whole working folder
         remote: String,
         /// The local destination, or `-` to print a file [default: the same name, in the current folder]
         local: Option<PathBuf>,

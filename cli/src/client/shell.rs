@@ -7,22 +7,18 @@ use anyhow::{Result, bail};
 use berm_types::terminal::{ClientMessage, ServerMessage};
 use clap::Args;
 use futures::{SinkExt, StreamExt};
-use reqwest::Method;
-use reqwest::header::{CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::protocol::{Message, Role};
+use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::ReaderStream;
 
-use super::api::{Api, with_query};
+use super::api::with_query;
 use super::printing::with_spinner;
 use super::sandboxes::{ENVIRONMENT, Target};
+use super::websocket::{Socket, connect};
 use super::{Client, runs};
 use crate::on_signal;
-
-type Socket = WebSocketStream<reqwest::Upgraded>;
 
 /// Ctrl-D twice: the first flushes an unfinished line, and the second signals the end of input.
 const END_OF_INPUT: &[u8] = b"\x04\x04";
@@ -31,6 +27,9 @@ const END_OF_INPUT: &[u8] = b"\x04\x04";
 pub struct Command {
     #[command(flatten)]
     target: Target,
+    /// The user to run as [default: the Environment's user, or else root]
+    #[arg(long, short)]
+    user: Option<String>,
     /// A command to run instead of an interactive shell
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
@@ -71,18 +70,6 @@ impl WindowSize {
             _ => Self { cols: 80, rows: 24 },
         }
     }
-}
-
-/// Never retries, because a retry could run the terminal's command twice.
-async fn connect(api: &Api, path: &str) -> Result<Socket> {
-    let request = api
-        .request(Method::GET, path)
-        .header(CONNECTION, "upgrade")
-        .header(UPGRADE, "websocket")
-        .header(SEC_WEBSOCKET_VERSION, 13)
-        .header(SEC_WEBSOCKET_KEY, generate_key());
-    let connection = api.send_once(request).await?.upgrade().await?;
-    Ok(WebSocketStream::from_raw_socket(connection, Role::Client, None).await)
 }
 
 /// Connects standard input and output to the remote terminal, until its program exits.
@@ -135,7 +122,12 @@ impl Command {
         let cols = size.cols.to_string();
         let rows = size.rows.to_string();
         let command = runs::to_script(&self.command)?;
-        let query = [("cols", Some(&*cols)), ("rows", Some(&*rows)), ("command", Some(&*command))];
+        let query = [
+            ("cols", Some(&*cols)),
+            ("rows", Some(&*rows)),
+            ("command", Some(&*command)),
+            ("user", self.user.as_deref()),
+        ];
         let path = ENVIRONMENT.resolve_path(api, &self.target.name).await? + "/terminal";
         let socket = with_spinner("Starting", connect(api, &with_query(&path, query))).await?;
         let signalled = on_signal()?;

@@ -1,4 +1,4 @@
-//! The agent's requests about the files of the working folder.
+//! The agent's requests about files. A path is relative to the working folder, unless it begins with `/`.
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader};
@@ -42,9 +42,31 @@ pub enum Edit {
         replace: bool,
         /// Whether new files get the current time as their modification time. Changed files always do.
         touch: bool,
+        /// Whether the archive's paths are from the root, and not from the working folder.
+        absolute: bool,
     },
     /// Imports a template, reserved names included, unless a template was already applied to the volume.
     Seed,
+}
+
+impl Query {
+    pub fn is_absolute(&self) -> bool {
+        match self {
+            Self::List(Listing { folder: path, .. }) | Self::Read { path, .. } | Self::Export { path } => {
+                path.starts_with('/')
+            }
+        }
+    }
+}
+
+impl Edit {
+    pub fn is_absolute(&self) -> bool {
+        match self {
+            Self::Write { path, .. } | Self::Delete { path, .. } => path.starts_with('/'),
+            Self::Import { absolute, .. } => *absolute,
+            Self::Seed => false,
+        }
+    }
 }
 
 /// The preconditions of an edit. Each is a list of SHA-256 hashes in hex, in which `*` matches any hash.
@@ -128,6 +150,8 @@ pub enum RefusalKind {
     InvalidArchive,
     GitFailed,
     TooManyConnections,
+    ProcessEnded,
+    InputRefused,
 }
 
 /// A refusal, with the message for the client.

@@ -9,6 +9,7 @@ use berm_types::id::{RunId, SandboxId};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::TerminalSize;
+use crate::agent::processes::OutputRequest;
 use crate::files::{Query, RefusalKind, Refused};
 
 /// What the API sends on a connection that is between calls.
@@ -38,16 +39,26 @@ pub enum Operation {
     },
     /// After `Ready`, the connection carries the bytes of a TCP connection to the App's server.
     Connect,
+    /// Like `Connect`, for a port of an Environment.
+    ConnectToPort(u16),
+    ProcessOutput(OutputRequest),
+    /// After `Ready`, the API sends one [`crate::agent::processes::Control`], which is answered by `Done`. The API
+    /// repeats a call that got no reply, so waiting for `Ready` keeps input from being delivered twice.
+    ControlProcess {
+        id: String,
+    },
     /// After `Ready`, the connection carries the agent's terminal messages.
     Terminal {
         command: String,
+        /// `None` is the Environment's default user.
+        user: Option<String>,
         size: TerminalSize,
     },
 }
 
 impl Operation {
     pub fn becomes_byte_stream(&self) -> bool {
-        matches!(self, Self::Connect | Self::Terminal { .. })
+        matches!(self, Self::Connect | Self::ConnectToPort(_) | Self::Terminal { .. })
     }
 }
 
@@ -65,6 +76,8 @@ impl From<Refused> for Failure {
             RefusalKind::InvalidArchive => Code::InvalidArchive,
             RefusalKind::TooManyConnections => Code::TooManyConnections,
             RefusalKind::GitFailed => Code::GitFailed,
+            RefusalKind::ProcessEnded => Code::ProcessEnded,
+            RefusalKind::InputRefused => Code::InputRefused,
         };
         Self::new(code, message)
     }

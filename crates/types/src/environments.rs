@@ -12,6 +12,8 @@ use crate::id::{CheckpointId, EnvironmentId, ProjectId, WorkerId};
 use crate::sandboxes::{Isolation, Resources};
 
 pub type Labels = BTreeMap<String, String>;
+/// Environment variables, by name.
+pub type Variables = BTreeMap<String, String>;
 
 string_enum! {
     EnvironmentStatus { Ready, Updating, Error }
@@ -34,6 +36,17 @@ pub struct Environment {
     pub network_policy: NetworkPolicy,
     pub project_id: Option<ProjectId>,
     pub harness: Option<Harness>,
+    /// The variables that every Run, process and terminal gets.
+    // Stored job outcomes may lack this field.
+    #[serde(default)]
+    #[schema(value_type = BTreeMap<String, String>, required = true)]
+    pub env: Variables,
+    /// The default user of Runs, processes and terminals. Null means root.
+    pub user: Option<String>,
+    /// The lifetime that was last set.
+    pub ttl_seconds: Option<i32>,
+    /// When berm deletes the Environment. Null means never.
+    pub expires_at: Option<DateTime<Utc>>,
     pub image: String,
     pub isolation: Isolation,
     pub resources: Resources,
@@ -136,6 +149,8 @@ pub struct ForkedFrom {
     pub revision: i64,
 }
 
+// The client can replay this request with `--key`, and the API tells a null from an absent field. So a new
+// field must be skipped when it is `None`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewEnvironment {
@@ -154,6 +169,18 @@ pub struct NewEnvironment {
     pub repository: Option<Repository>,
     pub network_policy: Option<NetworkPolicy>,
     pub harness: Option<Harness>,
+    /// Variables for every Run, process and terminal. Forks inherit them, so they are no place for a secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub env: Option<Variables>,
+    /// The default user of Runs, processes and terminals, who also gets to own `/workspace`. The image must
+    /// have this user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Delete the Environment this many seconds after its creation. By default it is never deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 315_360_000)]
+    pub ttl_seconds: Option<i64>,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
@@ -170,7 +197,7 @@ pub struct WantedResources {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct EnvironmentChanges {
     #[schema(min_length = 1, max_length = 100)]
     pub name: Option<String>,
@@ -178,6 +205,18 @@ pub struct EnvironmentChanges {
     #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Harness>)]
     pub harness: Option<Option<Harness>>,
+    /// The variables, which replace all earlier ones. Null removes them all.
+    #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    pub env: Option<Option<Variables>>,
+    /// The new default user, or null for root.
+    #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub user: Option<Option<String>>,
+    /// Delete the Environment this many seconds from now. With null, it is never deleted.
+    #[serde(default, deserialize_with = "deserialize_present", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<i64>, minimum = 1, maximum = 315_360_000)]
+    pub ttl_seconds: Option<Option<i64>>,
 }
 
 /// Deserializes a null to `Some(None)`, so that it differs from an absent field, which is `None`.

@@ -60,6 +60,10 @@ string_enum! {
         DiffFailed,
         OutOfMemory,
         ProcessLimit,
+        ProcessEnded,
+        InputRefused,
+        TimedOut,
+        PortClosed,
         // Unknown codes, such as those of a newer server, deserialize to this variant.
         #[serde(other)]
         InternalError,
@@ -78,15 +82,15 @@ impl Code {
             MethodNotAllowed => 405,
             IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
             | Cancelled | StateLost | RevisionConflict | RunUnfinished | DeploymentUnsettled | InUse
-            | NameTaken | LimitReached => 409,
+            | NameTaken | LimitReached | ProcessEnded | InputRefused => 409,
             PreconditionFailed => 412,
             PayloadTooLarge | FileLimit => 413,
             UnsupportedMediaType => 415,
             CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
-            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit => 422,
+            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit | TimedOut => 422,
             TooManyJobs | TooManyConnections => 429,
             InternalError => 500,
-            ServerFailed => 502,
+            ServerFailed | PortClosed => 502,
             DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable
             | StartFailed | CheckpointFailed | Interrupted => 503,
             RequestTimeout => 504,

@@ -76,6 +76,7 @@ ids! {
     EventId "evt",
     JobId "job",
     PackId "pack",
+    ProcessId "proc",
     ProjectId "prj",
     RequestId "req",
     RunId "run",

@@ -9,7 +9,7 @@ use crate::failure::Failure;
 use crate::id::{AppId, EnvironmentId, JobId, WorkerId};
 
 string_enum! {
-    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Reload, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage }
+    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Reload, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn }
 }
 
 string_enum! {
@@ -47,12 +47,12 @@ impl JobKind {
 
     /// A job that runs the user's code starts at most once. All other jobs are safe to retry.
     pub fn runs_user_code(self) -> bool {
-        matches!(self, Self::Command | Self::Run)
+        matches!(self, Self::Command | Self::Run | Self::Spawn)
     }
 
     /// Whether the job can still be cancelled after it has started.
     pub fn can_be_killed(self) -> bool {
-        self.runs_user_code() || matches!(self, Self::Serve | Self::Deploy)
+        matches!(self, Self::Command | Self::Run | Self::Serve | Self::Deploy)
     }
 
     /// Whether the job may leave changes on the volume that are not in any checkpoint.

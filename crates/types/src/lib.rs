@@ -17,6 +17,8 @@ pub mod files;
 pub mod id;
 pub mod images;
 pub mod jobs;
+pub mod ports;
+pub mod processes;
 pub mod runs;
 pub mod sandboxes;
 pub mod terminal;

@@ -34,7 +34,7 @@ string_enum! {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewRun {
-    /// A Bash script, which runs as root. Give either `command` or `prompt`.
+    /// A Bash script. Give either `command` or `prompt`.
     #[schema(min_length = 1, max_length = 32_000)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -54,6 +54,13 @@ pub struct NewRun {
     pub cwd: Option<String>,
     #[schema(minimum = 1, maximum = 86_400, default = 600)]
     pub timeout_seconds: Option<i64>,
+    /// The name or id of the user to run as. The default is the Environment's `user`, or else root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Text for the standard input of a `command`. It is stored until the Run ends.
+    #[schema(max_length = 1_000_000, write_only)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stdin: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

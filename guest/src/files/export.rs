@@ -58,6 +58,9 @@ impl Workdir {
         path: &Path,
         archive: &mut Builder<impl Write>,
     ) -> Result<()> {
+        if self.is_root() && super::is_unserved(&self.path.join(path)) {
+            return Ok(());
+        }
         let Ok(metadata) = folder.entry_path(name).symlink_metadata() else { return Ok(()) };
         let mut header = Header::new_gnu();
         header.set_metadata(&metadata);

@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 /// Where uploads are written until they are complete. This folder is in the same mount as the working folder,
 /// so that a rename can move them there, and is out of reach of the user, of Git and of diffs.
-const STAGING: &str = "/.berm-staging";
+pub const STAGING: &str = "/.berm-staging";
 
 pub struct Folder(pub File);
 

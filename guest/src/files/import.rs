@@ -49,6 +49,8 @@ struct Import<'a> {
     /// The owner of the working folder, which most entries keep.
     owner: Owner,
     options: ImportOptions,
+    /// Whether the archive's paths are from the root of the filesystem.
+    is_into_root: bool,
     folders: Vec<ArchivedFolder>,
     entries: usize,
     files: u64,
@@ -62,8 +64,15 @@ impl Workdir {
         // A new folder takes its parent's owner, so unpack into a folder that `owner` owns.
         let staged = staging.0.create_subfolder("files".as_ref())?;
         set_owner_and_mode(&staged.0, owner, 0o700)?;
-        let mut import =
-            Import { staged: &staged, owner, options, folders: Vec::new(), entries: 0, files: 0 };
+        let mut import = Import {
+            staged: &staged,
+            owner,
+            options,
+            is_into_root: self.is_root(),
+            folders: Vec::new(),
+            entries: 0,
+            files: 0,
+        };
         channel.request_content()?;
         let unpacked = tarballs::decompress(channel)
             .and_then(|tar| tarballs::each_entry(tar, |path, entry| import.unpack(path, entry)));
@@ -74,6 +83,10 @@ impl Workdir {
             _ => RefusalKind::InvalidArchive.because(format!("Nothing was imported: {error:#}.")).into(),
         })?;
         import.check_conflicts(import.staged, &self.root, Path::new(""))?;
+        if self.is_root() {
+            // A folder that exists, such as /tmp, keeps its mode.
+            import.folders.retain(|folder| self.root.subfolder(&folder.path).is_err());
+        }
         let attributes = ImportAttributes { now: SystemTime::now(), touches_new_files: options.touch };
         import.merge(Some(import.staged), &self.root, Path::new(""), &attributes)?;
         for ArchivedFolder { path, mode, modified } in &import.folders {
@@ -127,6 +140,8 @@ impl Import<'_> {
         ensure!(self.entries <= ENTRY_LIMIT, "the archive has over {ENTRY_LIMIT} entries");
         let is_folder = entry.header().entry_type().is_dir() || path.ends_with(b"/");
         let path = relative_path(path)?;
+        let is_unserved = self.is_into_root && super::is_unserved(&Path::new("/").join(&path));
+        ensure!(!is_unserved, "only a command reaches /dev, /proc, /run and /sys");
         let Some((parent, name)) = path.parent().zip(path.file_name()).filter(|_| !self.is_guarded(&path))
         else {
             return Ok(());
@@ -195,6 +210,10 @@ impl Import<'_> {
                 }
                 (true, false) if present.is_file() && !self.options.replace => {
                     Some("a file with a folder".into())
+                }
+                // A system's links, such as /bin and /lib, must stay.
+                (true, false) if present.is_symlink() && self.is_into_root => {
+                    Some("a link with a folder. Name the folder that the link leads to".into())
                 }
                 (false, true) => {
                     let within =

@@ -77,7 +77,12 @@ impl Workdir {
         let is_skipped: fn(&[u8]) -> bool =
             if self.has_reserved_paths { paths::is_reserved } else { |name| name == b".git" };
         let tracked = TrackedFiles::new(&self.path, start.strip_prefix(&self.path)?);
-        walk(&start, move |path| is_skipped(path.file_name().unwrap_or_default().as_bytes()))?.run(|| {
+        let is_root = self.is_root();
+        let is_left_out = move |path: &Path| {
+            is_skipped(path.file_name().unwrap_or_default().as_bytes())
+                || (is_root && super::is_unserved(path))
+        };
+        walk(&start, is_left_out)?.run(|| {
             // Each thread of the walk has its own searcher, and borrows the rest.
             let mut searcher = searcher.clone();
             let page = &page;

@@ -1,4 +1,4 @@
-//! The file API on the working folder.
+//! The file API, on the working folder or on an Environment's whole filesystem.
 //!
 //! The agent is root, and the sandbox's user may swap any name for a symlink at any time. So each path is
 //! first resolved and checked, and the resolved path is then opened with no symlink allowed in any component.
@@ -42,6 +42,10 @@ use crate::blocking_channel::BlockingChannel;
 /// The most symlinks that are followed in one path, as in Linux.
 const LINK_LIMIT: usize = 40;
 
+/// The top-level folders that are not on the volume, or are the agent's own.
+const UNSERVED_FOLDERS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", folder::STAGING];
+
+/// The folder that a request's paths start from.
 pub struct Workdir {
     root: Folder,
     path: PathBuf,
@@ -66,11 +70,21 @@ impl Workdir {
         Ok(Self { root: Folder::open(&path)?, path, has_reserved_paths: sandbox.has_reserved_paths })
     }
 
+    /// For requests with absolute paths.
+    pub fn open_root() -> Result<Self> {
+        let path = PathBuf::from("/");
+        Ok(Self { root: Folder::open(&path)?, path, has_reserved_paths: false })
+    }
+
+    fn is_root(&self) -> bool {
+        self.path == Path::new("/")
+    }
+
     pub fn query(&self, query: Query, channel: &mut BlockingChannel) -> Result<Reply> {
         let answered = match query {
             Query::List(listing) => self.list(&listing, channel),
             Query::Read { path, part, if_none_match } => self.read(&path, part, &if_none_match, channel),
-            Query::Export { path } => self.export(path.as_ref(), channel),
+            Query::Export { path } => self.export(path.trim_start_matches('/').as_ref(), channel),
         };
         answered.map(|()| Reply::Done).map_err(into_refusal)
     }
@@ -81,7 +95,7 @@ impl Workdir {
                 self.write(&path, &conditions, is_retry.then_some(&sha256), channel)
             }
             Edit::Delete { path, conditions, is_retry } => self.delete(&path, &conditions, is_retry),
-            Edit::Import { replace, touch } => self.import(
+            Edit::Import { replace, touch, .. } => self.import(
                 ImportOptions { replace, touch, has_reserved_paths: self.has_reserved_paths },
                 channel,
             ),
@@ -116,6 +130,10 @@ impl Workdir {
                 },
             }
         }
+        ensure!(
+            !(self.is_root() && is_unserved(&resolved)),
+            RefusalKind::InvalidPath.because("Only a command reaches /dev, /proc, /run and /sys.")
+        );
         let outside =
             |_| RefusalKind::InvalidPath.because("The path leads out of the working folder, through a link.");
         let resolved = resolved.strip_prefix(&self.path).map_err(outside)?;
@@ -133,6 +151,10 @@ impl Workdir {
         ensure!(kind.is_file(), RefusalKind::InvalidPath.because("The path names no regular file."));
         Ok(File::open(folder::proc_path(&handle))?)
     }
+}
+
+fn is_unserved(absolute: &Path) -> bool {
+    UNSERVED_FOLDERS.iter().any(|folder| absolute.starts_with(folder))
 }
 
 /// The first OS error in the chain of causes.

@@ -114,7 +114,10 @@ impl Workdir {
         let size = file.map_or(Ok(0), |file| file.metadata().map(|metadata| metadata.len()))?;
         fs::remove_file(folder.entry_path(name))?;
 
-        self.remove_empty_folders(&parent);
+        // Outside the working folder, programs rely on empty folders such as /tmp.
+        if !self.is_root() {
+            self.remove_empty_folders(&parent);
+        }
         Ok(size)
     }
 

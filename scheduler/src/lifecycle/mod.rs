@@ -2,5 +2,6 @@
 
 pub mod database_health;
 pub mod deadlines;
+pub mod environments;
 pub mod idle;
 pub mod recovery;

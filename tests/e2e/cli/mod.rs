@@ -4,6 +4,7 @@ mod batch;
 mod copying;
 mod daily;
 mod interruptions;
+mod processes;
 
 use std::process::Command;
 

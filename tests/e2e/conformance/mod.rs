@@ -8,6 +8,7 @@ mod isolation;
 mod linux;
 mod network;
 mod pausing;
+mod processes;
 mod saving;
 
 use berm_harness::{Setup, driver};

@@ -6,10 +6,13 @@ mod forks;
 mod model;
 mod output;
 mod patches;
+mod processes;
 mod repositories;
 mod resource;
 mod rollbacks;
 mod runs;
+mod services;
+mod settings;
 mod usage;
 
 use berm_harness::{Cluster, Environment, Setup};

@@ -4,6 +4,7 @@ mod browser;
 mod credentials;
 mod deployments;
 mod egress;
+mod ports;
 mod previews;
 mod terminal;
 

@@ -1,4 +1,4 @@
-//! Those who reach a sandbox from outside: by an App's address, or at a terminal.
+//! Those who reach a sandbox from outside: by the address of an App or a port, or at a terminal.
 
 use std::net::TcpStream;
 
@@ -49,6 +49,14 @@ impl Visitor {
         (Self { client: client.with_token(""), host: host.into(), cookie: String::new() }, path.into())
     }
 
+    /// Opens a private link, and keeps the cookie that it sets.
+    #[track_caller]
+    pub fn with_link(client: &Client, url: &str) -> Self {
+        let (visitor, path) = Self::at(client, url);
+        let cookie = visitor.get(&path).header("set-cookie").split(';').next().unwrap().into();
+        Self { cookie, ..visitor }
+    }
+
     pub fn request(&self, method: &str, path: &str) -> Request {
         self.client.request(method, path).header("Host", &self.host).header("Cookie", &self.cookie)
     }
@@ -84,12 +92,7 @@ impl App {
     /// One who has swapped the signed URL for a cookie.
     #[track_caller]
     pub fn preview(&self) -> Visitor {
-        let (visitor, path) =
-            Visitor::at(&self.client, text(&self.post("/preview", json!({})).send().expect(200)["url"]));
-        Visitor {
-            cookie: visitor.get(&path).header("set-cookie").split(';').next().unwrap().into(),
-            ..visitor
-        }
+        Visitor::with_link(&self.client, text(&self.post("/preview", json!({})).send().expect(200)["url"]))
     }
 
     pub fn production(&self) -> Visitor {
@@ -115,6 +118,16 @@ pub struct Terminal {
 }
 
 impl Environment {
+    #[track_caller]
+    pub fn link(&self, port: u16) -> String {
+        text(&self.post(&format!("/ports/{port}/links"), json!({})).send().data(201)["url"]).into()
+    }
+
+    #[track_caller]
+    pub fn visitor(&self, port: u16) -> Visitor {
+        Visitor::with_link(&self.client, &self.link(port))
+    }
+
     /// Signs in as a browser has to.
     pub fn terminal(&self, query: &str) -> Result<Terminal, u16> {
         let (url, token) = (

@@ -5,6 +5,7 @@
 use std::cell::Cell;
 
 use berm_protocol::agent::NetworkRequest;
+use berm_protocol::agent::processes::Spawn;
 use berm_protocol::files::FileInfo;
 use berm_protocol::link::MESSAGE_LIMIT;
 use proptest::prelude::*;
@@ -14,7 +15,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 
-const REQUESTS: u8 = 11;
+const REQUESTS: u8 = 13;
+const PROCESS: &str = "proc_000000000000000000000000";
 const OUTPUT_LIMIT: usize = 100;
 
 /// Makes one request of a guest that answers with `bytes` and then hangs up. Returns whether the bytes were
@@ -58,6 +60,14 @@ async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
         7 => agent.server_output().await.map(drop),
         8 => agent.probe_server().await.map(drop),
         9 => agent.refresh().await,
+        10 => {
+            let spawn = Spawn { id: PROCESS.into(), exec, terminal: None, secrets: Vec::new() };
+            agent.spawn(spawn).await.map(|pid| assert!(pid >= 0))
+        }
+        11 => agent
+            .await_exit(&[PROCESS.parse().unwrap()])
+            .await
+            .map(|(id, _)| assert_eq!(id.as_str(), PROCESS)),
         _ => {
             async { Ok(agent.next_network_request().await?.1.read_to_end(&mut Vec::new()).await.map(drop)?) }
                 .await
@@ -81,7 +91,8 @@ fn replies() -> impl Strategy<Value = Reply> {
         text().prop_map(|text| Reply::Refused(RefusalKind::NotFound.because(text))),
         bytes().prop_map(Reply::Output),
         any::<u8>().prop_map(|code| Reply::Exit(Exit::Code(code, None))),
-        any::<u64>().prop_map(Reply::Count),
+        prop_oneof![0..9u64, any::<u64>()].prop_map(Reply::Count),
+        prop_oneof![text(), Just(PROCESS.to_owned())].prop_map(|id| Reply::ProcessEnded { id, exit: None }),
         any::<u64>().prop_map(|size| Reply::File(FileInfo { size, sha256: [0; 32], line_count: None })),
         prop::strategy::LazyJust::new(|| Reply::VolumeChanges(VolumeChanges::Something)),
         text().prop_map(|name| Reply::NetworkRequest(NetworkRequest::Lookup(name))),

@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod fuzz;
 mod network;
+mod processes;
 pub mod profile;
 
 use std::time::{Duration, SystemTime};

@@ -1,7 +1,7 @@
 //! The requests that carry traffic, and those about an App's server.
 
 use anyhow::Result;
-use berm_protocol::agent::{Exec, NetworkRequest, Reply, Request, TerminalSize};
+use berm_protocol::agent::{Exec, NetworkRequest, Reply, Request, SERVER_PORT, TerminalSize};
 use berm_protocol::link::{Channel, Duplex};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
@@ -14,8 +14,9 @@ pub struct ServerOutput {
     pub output: Bytes,
 }
 
-/// Nothing accepts connections on the server's port.
+/// Nothing accepts connections on the port.
 pub struct NotListening {
+    /// Whether an App's server may yet open its port.
     pub server_is_running: bool,
 }
 
@@ -44,10 +45,9 @@ impl Agent {
         Ok(ServerOutput { is_running: running, output })
     }
 
-    /// Connects to the server's port.
-    pub async fn connect(&self) -> Result<Result<Channel, NotListening>> {
+    pub async fn connect(&self, port: u16) -> Result<Result<Channel, NotListening>> {
         self.with_timeout(FAST_TIMEOUT, async {
-            let mut channel = self.send_request(Request::Connect).await?;
+            let mut channel = self.send_request(Request::Connect(port)).await?;
             match receive_reply(&mut channel).await? {
                 Reply::Ready => Ok(Ok(channel)),
                 Reply::Server { running, .. } => Ok(Err(NotListening { server_is_running: running })),
@@ -60,7 +60,7 @@ impl Agent {
     /// Checks that the server's port accepts a connection. Closes the connection cleanly, because a reset
     /// upsets some servers.
     pub async fn probe_server(&self) -> Result<Result<(), NotListening>> {
-        match self.connect().await? {
+        match self.connect(SERVER_PORT).await? {
             Ok(mut channel) => {
                 let closing = async {
                     channel.shutdown().await.ok();

@@ -1,6 +1,7 @@
 //! A running guest, whatever its driver.
 
 pub mod git;
+pub mod processes;
 pub mod save_state;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use tokio::sync::Mutex;
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::processes::KnownProcesses;
 use self::save_state::SaveTracker;
 use crate::agent::{Agent, lost};
 use crate::disk::Volume;
@@ -27,6 +29,7 @@ pub struct Guest {
     /// A checkpoint holds this lock, so only one runs at a time.
     pub volume: Mutex<Volume>,
     pub saves: SaveTracker,
+    pub processes: KnownProcesses,
     processes_frozen: AtomicBool,
 }
 
@@ -40,6 +43,7 @@ impl Guest {
             agent,
             volume: Mutex::new(volume),
             saves: SaveTracker::default(),
+            processes: KnownProcesses::default(),
             processes_frozen: false.into(),
         }
     }

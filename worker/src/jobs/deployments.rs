@@ -43,7 +43,7 @@ pub async fn build(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Result<()
 
 /// The built files are saved before the server has run, and before it gets traffic.
 async fn build_and_start(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Result<()> {
-    files::apply_upload(cx, job, Edit::Import { replace: true, touch: false }).await?;
+    files::apply_upload(cx, job, Edit::Import { replace: true, touch: false, absolute: false }).await?;
     let recipe = servers::read_recipe(cx).await?;
     let began = Instant::now();
     for (name, script) in [("install", &recipe.install), ("build", &recipe.build)] {

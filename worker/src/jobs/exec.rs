@@ -20,6 +20,7 @@ pub fn from_script(script: &Script, output_limit: usize) -> Exec {
         script: script.command.clone(),
         env: script.env.clone().into_iter().collect(),
         cwd: script.cwd.clone().unwrap_or_default(),
+        user: script.user.clone(),
         timeout: Duration::from_secs(script.timeout_seconds.into()),
         output_limit,
         ..Exec::default()
@@ -54,7 +55,7 @@ pub async fn execute(
     Ok(Execution { status, exit_code, error, ..Execution::default() })
 }
 
-fn explain_limit(limit: Limit, resources: Resources) -> Failure {
+pub fn explain_limit(limit: Limit, resources: Resources) -> Failure {
     let mib = resources.memory_mib;
     match limit {
         Limit::Memory => {

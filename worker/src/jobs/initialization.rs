@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::jobs::Job;
 use berm_core::environments;
 use berm_core::workflows::finish;
+use berm_protocol::agent::{Exec, Exit};
 use berm_protocol::files::Edit;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::environments::Repository;
@@ -18,12 +19,17 @@ use tokio::time::timeout;
 
 use super::context::JobContext;
 use crate::agent::content_of;
+use crate::errors::catch_failure;
 
+const CHOWN_LIMIT: Duration = Duration::from_secs(300);
 const CLONE_LIMIT: Duration = Duration::from_secs(900);
 
 /// If the worker shuts down during the clone, the job stays open for the next worker.
 pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
     let setup = fenced!(cx.db, |db, sandbox| environments::setup(db, sandbox).await?)?;
+    if let Some(user) = setup.defaults.user {
+        give_workspace_to(cx, user).await?;
+    }
     if let Some(repository) = setup.repository {
         let cloning = cx.host.shutdown.run_until_cancelled(clone_repository(cx, repository));
         let Some(cloned) = cloning.await else { return Ok(()) };
@@ -31,7 +37,8 @@ pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
             Failure::new(Code::CloneFailed, format!("The repository was not cloned: {error:#}."))
         })?;
         let _writer = cx.guest.saves.writer();
-        cx.guest.agent.edit(Edit::Import { replace: true, touch: false }, Some(content_of(archive))).await?;
+        let import = Edit::Import { replace: true, touch: false, absolute: false };
+        cx.guest.agent.edit(import, Some(content_of(archive))).await?;
     }
 
     let pending = cx.checkpointer().store_volume().await?;
@@ -42,6 +49,27 @@ pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
         finish::succeed_with_owner(db, sandbox, job).await?
     })?;
     pending.committed();
+    Ok(())
+}
+
+/// Files that are imported later take the owner of the working folder.
+async fn give_workspace_to(cx: &JobContext<'_>, user: String) -> Result<()> {
+    let unknown = format!(
+        "`user` names no user of the image: there is none called {user:?}. \
+         Leave `user` out, add the user with a Run, and set `user` afterwards."
+    );
+    let exec = Exec {
+        script: r#"uid=$(id -u -- "$OWNER") && chown -R "$uid:$(id -g -- "$OWNER")" ."#.into(),
+        env: vec![("OWNER".into(), user)],
+        timeout: CHOWN_LIMIT,
+        ..Exec::default()
+    };
+    let _writer = cx.guest.saves.writer();
+    let exit = cx.guest.agent.exec(exec, None, std::future::pending(), |_| {}).await;
+    ensure!(
+        catch_failure(Code::ExecFailed, exit)?? == Exit::Code(0, None),
+        Failure::new(Code::ExecFailed, unknown)
+    );
     Ok(())
 }
 

@@ -13,6 +13,7 @@ mod files;
 mod initialization;
 mod kill_switch;
 mod live_output;
+pub mod processes;
 mod runs;
 pub mod servers;
 
@@ -42,8 +43,9 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Run { id, script } => runs::run(cx, job, id, script, writer).await?,
         Work::Write { file, sha256 } => files::write(cx, job, file, sha256).await?,
         Work::DeleteFile { file } => files::delete(cx, job, file).await?,
-        Work::Import { replace, touch } => {
-            files::import(cx, job, Edit::Import { replace: *replace, touch: *touch }).await?
+        Work::Spawn { id } => processes::spawn(cx, job, id).await?,
+        &Work::Import { replace, touch, absolute } => {
+            files::import(cx, job, Edit::Import { replace, touch, absolute }).await?
         }
         Work::Commit { message, created_by } => commits::commit(cx, job, message, created_by).await?,
         Work::Restore { commit_id } => commits::restore(cx, job, commit_id, writer).await?,

@@ -28,8 +28,7 @@ type Secrets = Vec<(String, String)>;
 
 struct Inputs {
     exec: Exec,
-    /// The standard input of the harness.
-    prompt: Option<Content>,
+    stdin: Option<Content>,
     secrets: Secrets,
 }
 
@@ -48,7 +47,7 @@ pub async fn run(
     script: &Script,
     writer: Option<Writer>,
 ) -> Result<()> {
-    let Inputs { exec, prompt, secrets } = load_inputs(cx, id, script).await?;
+    let Inputs { exec, stdin, secrets } = load_inputs(cx, id, script).await?;
     let live = &cx.state.output;
     let mut recorder = new_recorder(cx, &secrets)?;
     let _published = cx.host.rpc.publish_output(&cx.sandbox.id, id, recorder.reader()?);
@@ -57,7 +56,7 @@ pub async fn run(
     let diff_base = cx.guest.agent.update_diff_base(cx.guest.machine.filesystem()).await;
     let diff_base = catch_failure(Code::DiffFailed, diff_base)?;
     let execute_and_diff = async {
-        let execution = exec::execute(cx, job, exec, prompt, |piece| recorder.push(piece)).await?;
+        let execution = exec::execute(cx, job, exec, stdin, |piece| recorder.push(piece)).await?;
         let head = recorder.finish();
         let changes = match diff_base {
             Ok(()) => catch_failure(Code::DiffFailed, diff(cx, id, &secrets).await)?,
@@ -133,7 +132,7 @@ async fn load_inputs(cx: &JobContext<'_>, id: &RunId, script: &Script) -> Result
     }
     exec.env.push(("BERM_MCP_CONFIG".into(), MCP_CONFIG.into()));
     exec.file = Some((MCP_CONFIG.into(), mcp_config.to_string()));
-    Ok(Inputs { exec, prompt: stored.prompt.map(content_from), secrets })
+    Ok(Inputs { exec, stdin: stored.stdin.map(content_from), secrets })
 }
 
 fn new_recorder(cx: &JobContext<'_>, secrets: &Secrets) -> Result<Recorder> {

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use berm_core::apps::secrets;
 use berm_core::db::master_key::MasterKey;
 use berm_core::engine::sandboxes::{self, State};
-use berm_protocol::agent::{Exec, Reply, Role, TerminalSize};
+use berm_core::environments;
+use berm_protocol::agent::{Exec, Reply, SERVER_PORT, TerminalSize};
 use berm_protocol::files::{Query, RefusalKind};
 use berm_protocol::link::{Channel, INBOUND_LIMIT, MAX_PAYLOAD_BYTES, TERMINAL_LIMIT, relay};
 use berm_types::apps::GitMode;
@@ -16,11 +17,13 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{ConnectionAction, send};
+use super::processes::ProcessCalls;
+use super::{ConnectionAction, refuse_as_crowded, send};
 use crate::agent::{Agent, NotListening};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::guest::git::Git;
+use crate::guest::processes::KnownProcesses;
 use crate::guest::save_state::SaveTracker;
 use crate::idle_timeout;
 
@@ -29,13 +32,17 @@ const READERS_AT_ONCE: usize = 16;
 /// How long a connection waits for a free slot, and for a running server to listen.
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 const CONNECT_RETRY_EVERY: Duration = Duration::from_millis(50);
-/// A connection to the server that carries nothing for this long is closed.
-const IDLE_LIMIT: Duration = Duration::from_secs(600);
+
+/// A connection that carries nothing for this long is closed. A port's client may be a person's `psql`.
+const SERVER_IDLE_LIMIT: Duration = Duration::from_secs(600);
+const PORT_IDLE_LIMIT: Duration = Duration::from_secs(3600);
 /// A reset would destroy a response that the API has not read yet, so it is delayed this long.
 const RESET_AFTER: Duration = Duration::from_secs(1);
 
 pub struct GuestHandle {
-    agent: Arc<Agent>,
+    pub(super) agent: Arc<Agent>,
+    pub(super) process_calls: ProcessCalls,
+    processes: KnownProcesses,
     saves: SaveTracker,
     db: FencedDb,
     /// The id of the App, deployment or Environment.
@@ -49,6 +56,8 @@ impl GuestHandle {
     pub fn new(guest: &Guest, db: FencedDb, owner_id: &str) -> Self {
         Self {
             agent: guest.agent.clone(),
+            process_calls: ProcessCalls::default(),
+            processes: guest.processes.clone(),
             saves: guest.saves.clone(),
             db,
             owner_id: owner_id.into(),
@@ -96,16 +105,32 @@ impl GuestHandle {
 
     pub(super) async fn connect_to_server(&self, caller: &mut Channel) -> Result<ConnectionAction> {
         let deadline = Instant::now() + CONNECT_LIMIT;
+        // A dev server that runs without listening may be restarting itself.
+        let may_yet_listen = |refusal: &NotListening| refusal.server_is_running && Instant::now() < deadline;
+        self.connect(SERVER_PORT, may_yet_listen, SERVER_IDLE_LIMIT, caller).await
+    }
+
+    pub(super) async fn connect_to_port(&self, port: u16, caller: &mut Channel) -> Result<ConnectionAction> {
+        let may_yet_listen = |_: &NotListening| self.processes.is_service_starting();
+        self.connect(port, may_yet_listen, PORT_IDLE_LIMIT, caller).await
+    }
+
+    /// Relays between the caller and a port of the guest. Tries a closed port again while `may_yet_listen`.
+    async fn connect(
+        &self,
+        port: u16,
+        may_yet_listen: impl Fn(&NotListening) -> bool,
+        idle_limit: Duration,
+        caller: &mut Channel,
+    ) -> Result<ConnectionAction> {
         let Ok(slot) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
-            return refuse_as_crowded(caller, format!("The App has {INBOUND_LIMIT} connections open.")).await;
+            return refuse_as_crowded(caller, format!("The sandbox has {INBOUND_LIMIT} connections open."))
+                .await;
         };
         let mut server = loop {
-            match self.agent.connect().await? {
+            match self.agent.connect(port).await? {
                 Ok(server) => break server,
-                // A dev server that runs without listening may be restarting itself.
-                Err(NotListening { server_is_running: true }) if Instant::now() < deadline => {
-                    sleep(CONNECT_RETRY_EVERY).await
-                }
+                Err(refusal) if may_yet_listen(&refusal) => sleep(CONNECT_RETRY_EVERY).await,
                 Err(NotListening { server_is_running: running }) => {
                     send(caller, Reply::Server { running, output: Bytes::new() }).await?;
                     return Ok(ConnectionAction::Close);
@@ -114,7 +139,7 @@ impl GuestHandle {
         };
         send(caller, Reply::Ready).await?;
 
-        let (mut caller, timed_out) = idle_timeout::watch(caller, IDLE_LIMIT);
+        let (mut caller, timed_out) = idle_timeout::watch(caller, idle_limit);
         let relayed = tokio::select! {
             relayed = relay(&mut caller, &mut server) => relayed,
             () = timed_out => return Ok(ConnectionAction::Close),
@@ -130,6 +155,7 @@ impl GuestHandle {
     pub(super) async fn open_terminal(
         &self,
         script: String,
+        user: Option<String>,
         size: TerminalSize,
         caller: &mut Channel,
     ) -> Result<ConnectionAction> {
@@ -141,12 +167,14 @@ impl GuestHandle {
             .await;
         };
         let _writer = self.saves.writer();
-        fenced!(self.db, |db, sandbox| {
+        let setup = fenced!(self.db, |db, sandbox| {
             ensure!(sandbox.state == State::Running, "the sandbox is stopping");
-            sandboxes::mark_unsaved(db, sandbox).await?
+            sandboxes::mark_unsaved(db, sandbox).await?;
+            environments::setup(db, sandbox).await?
         })?;
 
-        let exec = Exec { script, role: Role::Terminal, ..Exec::default() };
+        let env = setup.defaults.env.into_iter().collect();
+        let exec = Exec { script, env, user: user.or(setup.defaults.user), ..Exec::default() };
         let mut terminal = self.agent.terminal(exec, size).await?;
         let first_reply = self.agent.next_reply(&mut terminal).await?;
         let is_open = first_reply == Reply::Ready;
@@ -156,9 +184,4 @@ impl GuestHandle {
         }
         Ok(ConnectionAction::Close)
     }
-}
-
-async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
-    send(caller, Reply::Refused(RefusalKind::TooManyConnections.because(message))).await?;
-    Ok(ConnectionAction::Close)
 }

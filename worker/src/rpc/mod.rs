@@ -1,14 +1,16 @@
-//! Answers the API's calls: file reads, Git queries, traffic, terminals and live output. None of these is
-//! a job, and none waits for one.
+//! Answers the API's calls: file reads, Git queries, traffic, terminals, and the input and output of
+//! processes. None of these is a job, and none waits for one.
 
 mod endpoints;
 mod guest_handle;
+mod processes;
 mod server;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use berm_protocol::agent::Reply;
+use berm_protocol::files::RefusalKind;
 use berm_protocol::link::Channel;
 use tokio::time::timeout;
 
@@ -30,4 +32,9 @@ enum ConnectionAction {
 
 async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
     timeout(SEND_LIMIT, channel.send(&reply)).await?
+}
+
+async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
+    send(caller, Reply::Refused(RefusalKind::TooManyConnections.because(message))).await?;
+    Ok(ConnectionAction::Close)
 }

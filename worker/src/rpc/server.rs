@@ -65,7 +65,18 @@ async fn answer(
     match call.operation {
         Operation::Files(query) => guest()?.query_files(query, channel).await,
         Operation::Connect => guest()?.connect_to_server(channel).await,
-        Operation::Terminal { command, size } => guest()?.open_terminal(command, size, channel).await,
+        Operation::ConnectToPort(port) => guest()?.connect_to_port(port, channel).await,
+        Operation::Terminal { command, user, size } => {
+            guest()?.open_terminal(command, user, size, channel).await
+        }
+        Operation::ProcessOutput(request) => {
+            let guest = guest()?;
+            guest.process_calls.send_output(&guest.agent, request, channel).await
+        }
+        Operation::ControlProcess { id } => {
+            let guest = guest()?;
+            guest.process_calls.control(&guest.agent, id, channel).await
+        }
         Operation::Git(mode) => {
             let replies = guest()?.query_git(key, mode).await;
             // A stop kills Git. Its failure is then no answer, and the API has to ask again.

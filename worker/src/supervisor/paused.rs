@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, State};
+use berm_core::engine::sandboxes::{self, Profile, State};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::Reason;
 use berm_types::jobs::JobKind;
@@ -14,9 +14,10 @@ use super::{Stop, Supervisor, Transition};
 use crate::guest::Guest;
 
 /// Freezes a running guest's processes and saves it. Returns false, with everything as it was, if a client
-/// is using the guest or a job has arrived meanwhile.
+/// is using the guest, a process keeps it awake, or a job has arrived meanwhile.
 pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
-    let is_unused = supervisor.host.rpc.unregister_guest_if_unused(&supervisor.sandbox.id);
+    let is_unused = !guest.processes.keep_sandbox_awake()
+        && supervisor.host.rpc.unregister_guest_if_unused(&supervisor.sandbox.id);
     if !is_unused && reason != Reason::Shutdown {
         return Ok(false);
     }
@@ -29,17 +30,22 @@ pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: 
 }
 
 async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
+    let mut has_processes = guest.processes.has_had_any();
     // A guest that is saved has no processes to freeze.
     if !guest.is_saved().await? {
+        has_processes |= guest.agent.has_running_processes().await?;
         guest.freeze_processes().await?;
         supervisor.job_context(guest).checkpointer().save(CheckpointKind::Auto).await?;
     }
     fenced!(supervisor.db, |db, sandbox| {
-        let is_idle = jobs::queue(db, &sandbox.id).await?.iter().all(|job| job.kind == JobKind::Pause);
+        let has_work = jobs::queue(db, &sandbox.id).await?.iter().any(|job| job.kind != JobKind::Pause);
+        let is_idle = !has_work && !guest.processes.keep_sandbox_awake();
         // The row is already `paused` if this transaction is repeated after a lost answer.
         let pauses = is_idle || reason == Reason::Shutdown || sandbox.state == State::Paused;
         if pauses {
             sandboxes::transition(db, sandbox, State::Paused, reason, None).await?;
+            let is_environment = sandbox.spec.profile == Profile::Environment;
+            sandboxes::set_paused_with_processes(db, sandbox, is_environment && has_processes).await?;
         }
         pauses
     })
@@ -49,6 +55,7 @@ async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Rea
 pub(super) async fn wait(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
     let shutdown = &supervisor.host.shutdown;
     let mut wakeups = supervisor.wakeups.clone();
+    let was_service_starting = guest.processes.is_service_starting();
     guest.set_suspended(true).await?;
     while !shutdown.is_cancelled() {
         wakeups.mark_unchanged();
@@ -61,6 +68,9 @@ pub(super) async fn wait(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<T
             Need::Guest(reason) => {
                 guest.set_suspended(false).await?;
                 resume(supervisor, guest, reason).await?;
+                if was_service_starting {
+                    guest.processes.note_service_start();
+                }
                 return Ok(Transition::Resume);
             }
             Need::Stop(stop) => return Ok(Transition::Stop(stop)),

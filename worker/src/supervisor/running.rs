@@ -19,7 +19,7 @@ use crate::errors::{catch_failure, is_fatal};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::guest::save_state::Writer;
-use crate::jobs::{Handled, servers};
+use crate::jobs::{Handled, processes, servers};
 
 /// What a lane finds when it looks at the queue.
 enum Next {
@@ -28,7 +28,8 @@ enum Next {
     /// It is the other lane's turn.
     Blocked,
     Empty {
-        has_terminal: bool,
+        /// Whether a terminal or a process keeps the guest from pausing.
+        is_kept_awake: bool,
     },
 }
 
@@ -40,6 +41,7 @@ struct BegunJob {
 
 pub(super) async fn run(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
     let cx = supervisor.job_context(guest);
+    processes::load(&cx).await?;
     let _registration = supervisor.host.rpc.unregister_guest_on_drop(&supervisor.sandbox.id);
     supervisor.register_guest(guest);
     tokio::select! {
@@ -47,6 +49,7 @@ pub(super) async fn run(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Tr
         Err(error) = run_immediate_lane(supervisor, guest) => Err(error),
         Err(error) = cx.checkpointer().save_periodically() => Err(error),
         Err(error) = servers::follow_log(&cx) => Err(error),
+        Err(error) = processes::record_exits(&cx) => Err(error),
         Err(error) = suspend_while_lease_is_lapsed(supervisor, guest) => Err(error),
         error = guest.agent.closed() => Err(error),
     }
@@ -74,7 +77,7 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
                     continue;
                 }
             }
-            Next::Empty { has_terminal: false } if wants_pause => {
+            Next::Empty { is_kept_awake: false } if wants_pause => {
                 let pausing = paused::prepare(supervisor, guest, Reason::RunEnded).await;
                 match catch_failure(Code::CheckpointFailed, pausing)? {
                     Ok(true) => return Ok(Transition::Pause),
@@ -137,7 +140,10 @@ async fn begin_next_job(supervisor: &Supervisor<'_>, guest: &Guest, lane: Lane) 
                 let job = Box::new(finish::begin(db, sandbox, &next.id).await?);
                 Next::Job(BegunJob { job, writer, is_last: queue.len() == 1 })
             }
-            _ if queue.is_empty() => Next::Empty { has_terminal: sandbox.awake_until > Utc::now() },
+            _ if queue.is_empty() => {
+                let has_terminal = sandbox.awake_until > Utc::now();
+                Next::Empty { is_kept_awake: has_terminal || guest.processes.keep_sandbox_awake() }
+            }
             _ => Next::Blocked,
         }
     })

@@ -4,8 +4,9 @@ use anyhow::Result;
 use berm_core::engine::jobs::Job;
 use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Profile, State};
-use berm_core::workflows::finish;
+use berm_core::environments::processes::{mark_all_lost, services};
 use berm_core::workflows::work::Work;
+use berm_core::workflows::{finish, submit};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::Reason;
 use berm_types::failure::Code;
@@ -13,7 +14,7 @@ use berm_types::failure::Code;
 use super::{Phase, Stop, Supervisor};
 use crate::errors::catch_failure;
 use crate::guest::Guest;
-use crate::jobs::{JobContext, commits, servers};
+use crate::jobs::{JobContext, commits, processes, servers};
 
 /// Ends a running guest's processes and saves it. If the checkpoint fails, the sandbox keeps running.
 pub(super) async fn prepare(
@@ -23,7 +24,12 @@ pub(super) async fn prepare(
     reason: Reason,
 ) -> Result<Stop> {
     let cx = supervisor.job_context(guest);
-    fenced!(cx.db, |db, sandbox| sandboxes::transition(db, sandbox, State::Stopping, reason, None).await?)?;
+    fenced!(cx.db, |db, sandbox| {
+        sandboxes::transition(db, sandbox, State::Stopping, reason, None).await?;
+        // Before the processes are killed, so that a service does not count as having exited.
+        mark_all_lost(db, sandbox).await?
+    })?;
+    guest.processes.remove_all();
     servers::drain_requests(&cx).await;
     cx.host.rpc.unregister_guest(&cx.sandbox.id);
 
@@ -32,6 +38,7 @@ pub(super) async fn prepare(
             sandboxes::transition(db, sandbox, State::Running, Reason::CheckpointFailed, Some(&failure))
                 .await?
         })?;
+        processes::load_and_start_services(&cx).await?;
         supervisor.register_guest(guest);
         return Err(failure.into());
     }
@@ -51,6 +58,7 @@ pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Ph
     supervisor.remove_volume();
     fenced!(supervisor.db, |db, sandbox| {
         sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
+        mark_all_lost(db, sandbox).await?;
         if let Some(job) = &stop.job
             && let Work::Rollback(rollback) = Work::of(job)?
         {
@@ -60,6 +68,10 @@ pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Ph
         let released = sandboxes::reread(db, &sandbox.id).await?;
         if let Some(job) = &stop.job {
             finish::succeed_with_owner(db, &released, job).await?;
+        }
+        // Unless a client asked for the stop, services that should be running come back by themselves.
+        if stop.reason != Reason::Request && services::should_stay_awake(db, &released).await? {
+            submit::queue_restart(db, &released).await?;
         }
         placement::dispatch_if_waiting(db, &released).await?;
     })?;

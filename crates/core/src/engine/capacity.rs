@@ -96,16 +96,17 @@ pub struct IdleSandbox {
     pub memory_mib: i32,
 }
 
-/// The sandboxes that hold memory and have no job: paused sandboxes first, then by longest idle. A running
-/// sandbox must have been idle for a second, so that it survives the gap between two requests of a busy
-/// client.
+/// The sandboxes that hold memory and have no job: paused sandboxes first, and among those the ones that have
+/// no processes to lose, then by longest idle. A running sandbox must have been idle for a second, so that it
+/// survives the gap between two requests of a busy client.
 pub async fn evictable_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
     let query = sqlx::query_as!(
         IdleSandbox,
         r#"SELECT id, worker_id AS "worker_id!", memory_mib FROM sandboxes s
-        WHERE worker_id IS NOT NULL AND (state = 'paused' OR state = 'running' AND active_at < now() - interval '1 s')
+        WHERE worker_id IS NOT NULL
+            AND (state = 'paused' OR state = 'running' AND active_at < now() - interval '1 s' AND NOT is_kept_awake(s))
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
-        ORDER BY state = 'paused' DESC, active_at"#
+        ORDER BY state = 'paused' DESC, state = 'paused' AND paused_with_processes, active_at"#
     );
     Ok(query.fetch_all(pool).await?)
 }
@@ -123,7 +124,9 @@ pub async fn preemption_victim(
         WHERE account_id <> $1 AND s.isolation = $2 AND w.memory_mib >= $3 AND s.worker_id = coalesce($6, s.worker_id)
             AND ($4::bigint = 0 OR held_mib - s.memory_mib >= $4 + $3)
             AND state = 'running' AND profile <> 'production' AND moved_at + interval '1 s' * $5 < now()
-            AND (SELECT NOT bool_or(ahead) FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
+            AND coalesce(
+                (SELECT NOT bool_or(ahead) FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL), is_kept_awake(s)
+            )
             AND NOT EXISTS (
                 SELECT FROM jobs
                 WHERE finished_at IS NULL AND work ->> 'reason' = 'turn' AND created_at + interval '1 s' * $5 > now()

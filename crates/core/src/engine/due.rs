@@ -12,6 +12,7 @@ pub struct IdleLimits {
     pub running_app_seconds: u32,
     pub running_environment_seconds: u32,
     pub paused_seconds: u32,
+    /// Also for a container that has paused with processes.
     pub hibernated_seconds: u32,
 }
 
@@ -28,10 +29,10 @@ pub async fn idle_sandboxes(
             AND active_at + interval '1 s' * CASE
                 WHEN state = 'running' AND profile <> 'environment' THEN $2::bigint
                 WHEN state = 'running' THEN $3::bigint
-                WHEN state = 'paused' THEN $4::bigint
-                WHEN state = 'hibernated' THEN $5::bigint
+                WHEN state = 'paused' AND NOT paused_with_processes THEN $4::bigint
+                WHEN state IN ('paused', 'hibernated') THEN $5::bigint
             END < now()
-            AND (state <> 'running' OR awake_until < now())
+            AND (state <> 'running' OR awake_until < now() AND NOT is_kept_awake(s))
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
         LIMIT $6",
         only as _,
@@ -69,6 +70,16 @@ pub struct PlacedSandbox {
     pub epoch: i64,
 }
 
+/// Whether any worker is lost, or has let its lease lapse.
+pub async fn is_any_worker_silent(pool: &PgPool) -> Result<bool> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT EXISTS (
+            SELECT FROM workers WHERE status = 'lost' OR heartbeat_at + lease < now()
+        ) AS "is_silent!""#
+    );
+    Ok(query.fetch_one(pool).await?)
+}
+
 /// A hibernated sandbox waits for its worker to return, so it is listed only once a job needs it.
 pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<PlacedSandbox>> {
     let query = sqlx::query_as!(
@@ -80,6 +91,15 @@ pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<
         limit
     );
     Ok(query.fetch_all(pool).await?)
+}
+
+/// Whether any worker is being drained, or any stop for a drain is still queued.
+pub async fn is_any_drain_under_way(pool: &PgPool) -> Result<bool> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT EXISTS (SELECT FROM workers WHERE drain OR drain_deadline IS NOT NULL)
+            OR EXISTS (SELECT FROM jobs WHERE finished_at IS NULL AND work ->> 'reason' = 'drain') AS "is_under_way!""#
+    );
+    Ok(query.fetch_one(pool).await?)
 }
 
 /// The sandboxes on draining workers that have no stop queued. After a failed stop, for example when the

@@ -365,6 +365,21 @@ pub async fn mark_unsaved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
     Ok(())
 }
 
+/// A container cannot hibernate. So a container that pauses with processes stays paused, and is not stopped
+/// for being idle.
+pub async fn set_paused_with_processes(db: &mut PgConnection, sandbox: &Sandbox, value: bool) -> Result<()> {
+    if sandbox.spec.isolation == Isolation::Container {
+        sqlx::query!(
+            "UPDATE sandboxes SET paused_with_processes = $2 WHERE id = $1 AND paused_with_processes <> $2",
+            sandbox.id.as_str(),
+            value
+        )
+        .execute(db)
+        .await?;
+    }
+    Ok(())
+}
+
 pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: Option<&str>) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET memory_image = $2 WHERE id = $1", sandbox.id.as_str(), digest)
         .execute(db)

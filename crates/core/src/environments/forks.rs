@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
 use super::connections;
+use super::processes::services;
 use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::sandboxes::{self, Sandbox};
@@ -73,6 +74,7 @@ pub(crate) async fn create_child(
     let setup = environments::setup(db, source).await?;
     environments::create(db, &child, &fork.name, &fork.labels, &setup, Some(&origin)).await?;
     connections::inherit(db, &source.owner_id, &fork.child).await?;
+    services::inherit(db, source, &fork.child).await?;
 
     // The source's worker has the files cached. The source's checkpoint becomes the parent of the child's first
     // checkpoint.

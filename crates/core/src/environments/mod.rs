@@ -2,14 +2,17 @@
 
 pub mod connections;
 pub mod forks;
+pub mod lifetime;
 pub mod network_rules;
+pub mod ports;
+pub mod processes;
 mod reading;
 pub mod rollbacks;
 pub mod runs;
 pub mod sessions;
 
 use anyhow::{Result, bail, ensure};
-use berm_types::environments::{ForkedFrom, Harness, Labels, NetworkPolicy, Repository};
+use berm_types::environments::{ForkedFrom, Harness, Labels, NetworkPolicy, Repository, Variables};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{CheckpointId, SandboxId};
 use sqlx::PgConnection;
@@ -24,6 +27,23 @@ pub struct Setup {
     pub network_policy: NetworkPolicy,
     pub harness: Option<Harness>,
     pub repository: Option<Repository>,
+    pub defaults: Defaults,
+}
+
+/// What an Environment's Runs, processes and terminals get unless they name their own.
+#[derive(Debug, Clone, Default)]
+pub struct Defaults {
+    pub env: Variables,
+    /// `None` is root.
+    pub user: Option<String>,
+}
+
+impl Defaults {
+    /// Replaces the defaults for which a request has its own values.
+    pub fn overridden_by(mut self, env: Variables, user: Option<String>) -> Self {
+        self.env.extend(env);
+        Self { env: self.env, user: user.or(self.user) }
+    }
 }
 
 /// Adds the Environment that owns a new sandbox.
@@ -36,11 +56,23 @@ pub async fn create(
     forked_from: Option<&ForkedFrom>,
 ) -> Result<()> {
     sqlx::query!(
-        "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from, network_policy, harness, repository)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
-        sandbox.owner_id, sandbox.account_id.as_str(), sandbox.id.as_str(), name, Json(labels) as _, forked_from as _,
-        setup.network_policy as _, setup.harness as _, setup.repository as _
-    ).execute(db).await?;
+        "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from, network_policy, harness,
+            repository, env, default_user)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        sandbox.owner_id,
+        sandbox.account_id.as_str(),
+        sandbox.id.as_str(),
+        name,
+        Json(labels) as _,
+        forked_from as _,
+        setup.network_policy as _,
+        setup.harness as _,
+        setup.repository as _,
+        Json(&setup.defaults.env) as _,
+        setup.defaults.user
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 
@@ -88,12 +120,17 @@ fn not_initialized(cause: &str) -> Failure {
 }
 
 pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
-    let query = sqlx::query_as!(
-        Setup,
-        "SELECT network_policy, harness, repository FROM environments WHERE sandbox_id = $1",
+    let query = sqlx::query!(
+        "SELECT network_policy, harness, repository, env, default_user FROM environments WHERE sandbox_id = $1",
         sandbox.id.as_str()
     );
-    Ok(query.fetch_one(db).await?)
+    let row = query.fetch_one(db).await?;
+    Ok(Setup {
+        network_policy: row.network_policy,
+        harness: row.harness,
+        repository: row.repository,
+        defaults: Defaults { env: row.env.0, user: row.default_user },
+    })
 }
 
 /// `None` leaves a setting as it is.
@@ -103,18 +140,25 @@ pub struct Changes<'a> {
     /// `Some(None)` removes the harness.
     pub harness: Option<Option<&'a Harness>>,
     pub network_policy: Option<&'a NetworkPolicy>,
+    pub env: Option<Variables>,
+    /// `Some(None)` goes back to root.
+    pub user: Option<Option<&'a str>>,
 }
 
 pub async fn change(db: &mut PgConnection, sandbox: &Sandbox, changes: Changes<'_>) -> Result<()> {
     sqlx::query!(
         "UPDATE environments SET name = coalesce($2, name), network_policy = coalesce($3, network_policy),
-            harness = CASE WHEN $4 THEN $5 ELSE harness END
+            harness = CASE WHEN $4 THEN $5 ELSE harness END, env = coalesce($6, env),
+            default_user = CASE WHEN $7 THEN $8 ELSE default_user END
         WHERE sandbox_id = $1",
         sandbox.id.as_str(),
         changes.name,
         changes.network_policy as _,
         changes.harness.is_some(),
-        changes.harness.flatten() as _
+        changes.harness.flatten() as _,
+        changes.env.map(Json) as _,
+        changes.user.is_some(),
+        changes.user.flatten()
     )
     .execute(db)
     .await?;
@@ -141,7 +185,7 @@ pub async fn replace_labels(
     Ok(())
 }
 
-/// Also deletes its Runs, Sessions and connections.
+/// Also deletes its Runs, processes, Sessions and connections.
 pub(crate) async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("DELETE FROM environments WHERE sandbox_id = $1", sandbox.id.as_str()).execute(db).await?;
     Ok(())

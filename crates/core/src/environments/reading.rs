@@ -4,7 +4,7 @@ use anyhow::Result;
 use berm_types::checkpoints::CheckpointStatus;
 use berm_types::environments::{
     Environment, EnvironmentStatus, ForkedFrom, Harness, Labels, NetworkPolicy, Platform, Repository,
-    RepositoryState, Runtime, RuntimeState,
+    RepositoryState, Runtime, RuntimeState, Variables,
 };
 use berm_types::failure::Failure;
 use berm_types::id::{CheckpointId, EnvironmentId, ProjectId, WorkerId};
@@ -24,6 +24,10 @@ struct Row {
     labels_revision: i32,
     network_policy: NetworkPolicy,
     harness: Option<Harness>,
+    env: Json<Variables>,
+    default_user: Option<String>,
+    ttl_seconds: Option<i32>,
+    expires_at: Option<DateTime<Utc>>,
     repository: Option<Repository>,
     initial_checkpoint_id: Option<CheckpointId>,
     initial_error: Option<String>,
@@ -50,6 +54,7 @@ macro_rules! select_environments {
         sqlx::query_as!(
             Row,
             r#"SELECT e.id, e.name, e.labels, e.labels_revision, e.network_policy, e.harness, e.repository,
+                e.env, e.default_user, e.ttl_seconds, e.expires_at,
                 e.initial_checkpoint_id, e.initial_error, e.forked_from, e.created_at,
                 s.isolation, s.image_name, s.cpus, s.memory_mib, s.disk_mib, s.project_id, s.state, s.worker_id,
                 s.revision, s.cold_restarts, s.error AS "error: Failure", s.checkpoint_id,
@@ -97,6 +102,10 @@ impl From<Row> for Environment {
             network_policy: row.network_policy,
             project_id: row.project_id,
             harness: row.harness,
+            env: row.env.0,
+            user: row.default_user,
+            ttl_seconds: row.ttl_seconds,
+            expires_at: row.expires_at,
             image: row.image_name,
             isolation: row.isolation,
             resources: Resources { cpus: row.cpus, memory_mib: row.memory_mib, disk_mib: row.disk_mib },
@@ -139,7 +148,7 @@ pub async fn list(
 ) -> Result<Page<Environment>> {
     let sizes = sqlx::query_as!(
         RowSize,
-        r#"SELECT e.id, e.seq, octet_length(concat(e.labels, e.network_policy, e.harness))::bigint AS "bytes!"
+        r#"SELECT e.id, e.seq, octet_length(concat(e.labels, e.network_policy, e.harness, e.env))::bigint AS "bytes!"
         FROM environments e JOIN sandboxes s ON s.id = e.sandbox_id
         WHERE e.account_id = $1 AND in_scope(s, $1, $2) AND e.labels @> ALL ($3)
             AND ($4::text IS NULL OR e.forked_from ->> 'environmentId' = $4)

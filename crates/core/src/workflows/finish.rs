@@ -19,6 +19,7 @@ use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::engine::scope::Scope;
 use crate::environments;
 use crate::environments::forks::{self, Fork};
+use crate::environments::processes;
 use crate::environments::runs::{self, Changes};
 
 /// Marks a job as running. This must commit before the guest is touched.
@@ -111,6 +112,7 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
             )
             .await;
         }
+        Work::Spawn { id } => processes::discard(db, &id).await?,
         Work::Deploy(deploy) | Work::Build(deploy) => deployments::fail(db, &deploy.id, failure).await?,
         Work::Initialize => {
             let unusable = environments::fail_initialization(db, &job.sandbox_id, &failure.message).await?;

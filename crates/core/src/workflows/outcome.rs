@@ -6,7 +6,7 @@ use berm_types::checkpoints::Checkpoint;
 use berm_types::envelopes::Deleted;
 use berm_types::environments::Environment;
 use berm_types::files::{Edited, Imported};
-use berm_types::id::RunId;
+use berm_types::id::{ProcessId, RunId};
 use berm_types::images::Image;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,8 @@ pub enum Outcome {
     Command(Command),
     /// The Run is stored in its own row, and is deleted with its Environment.
     Run(RunId),
+    /// The process is stored in the same way as a Run.
+    Process(ProcessId),
     Commit(Commit),
     Checkpoint(Checkpoint),
     File(Edited),

@@ -3,16 +3,16 @@
 use anyhow::{Result, ensure};
 use berm_types::events::{EventKind, Reason};
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{JobId, WorkerId};
+use berm_types::id::WorkerId;
 use berm_types::jobs::{JobKind, JobStatus};
 use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
 
-use super::finish;
-use super::work::Work;
+use super::{finish, submit};
 use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
 use crate::engine::{events, placement, workers};
+use crate::environments::processes;
 
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
@@ -62,6 +62,7 @@ pub async fn recover_from(
     let had_guest = matches!(sandbox.state, State::Running | State::Stopping);
     let was_paused = matches!(sandbox.state, State::Paused | State::Hibernated);
     let job_ahead = settle_jobs(db, sandbox, cause).await?;
+    let was_kept_awake = processes::mark_all_lost(db, sandbox).await?;
     if had_guest || was_paused || sandbox.unsaved {
         record_loss(db, sandbox, reason, cause).await?;
     }
@@ -91,11 +92,11 @@ pub async fn recover_from(
         placement::release(db, sandbox).await?;
     }
 
-    // A sandbox that was running restarts by itself. A paused sandbox waits for its next job.
+    // A sandbox that was running restarts by itself. A paused sandbox waits for its next job, unless it had
+    // paused only because its worker shut down.
     let sandbox = sandboxes::reread(db, &sandbox.id).await?;
-    if had_guest && job_ahead.is_none() && !keeps_crashing {
-        jobs::insert(db, &sandbox, Work::Start { reason: Reason::Recovery }.as_job(&JobId::random())?)
-            .await?;
+    if (had_guest || was_kept_awake) && job_ahead.is_none() && !keeps_crashing {
+        submit::queue_restart(db, &sandbox).await?;
     }
     placement::dispatch_if_waiting(db, &sandbox).await?;
     count_recoveries(reason, 1);

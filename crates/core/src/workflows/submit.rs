@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::envelopes::Deleted;
+use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
 use berm_types::jobs::JobKind;
@@ -51,6 +52,12 @@ pub async fn submit(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId, work: 
 /// Submits a job that berm itself needs, and that no client waits for.
 pub async fn submit_internal(db: &mut PgConnection, sandbox: &Sandbox, work: &Work) -> Result<()> {
     submit(db, sandbox, &JobId::random(), work).await?;
+    Ok(())
+}
+
+/// Queues a start ahead of the sandbox's other jobs. The caller must then dispatch the sandbox.
+pub async fn queue_restart(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    jobs::insert(db, sandbox, Work::Start { reason: Reason::Recovery }.as_job(&JobId::random())?).await?;
     Ok(())
 }
 

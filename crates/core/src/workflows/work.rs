@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berm_protocol::files::Conditions;
 use berm_types::events::Reason;
-use berm_types::id::{CommandId, JobId, RunId};
+use berm_types::id::{CommandId, JobId, ProcessId, RunId};
 use berm_types::jobs::JobKind;
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,9 @@ pub enum Work {
         replace: bool,
         #[serde(default)]
         touch: bool,
+        /// Whether the archive's paths are from the root, and not from the working folder.
+        #[serde(default)]
+        absolute: bool,
     },
     Restore {
         commit_id: String,
@@ -70,6 +73,10 @@ pub enum Work {
         id: RunId,
         script: Script,
     },
+    /// Starts a process, and ends once the process exists. Like an immediate edit, it overtakes Runs.
+    Spawn {
+        id: ProcessId,
+    },
     Checkpoint {
         name: Option<String>,
     },
@@ -80,6 +87,7 @@ pub enum Work {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FileEdit {
+    /// Relative to the working folder, or absolute.
     pub path: String,
     pub conditions: Conditions,
     pub immediate: bool,
@@ -95,6 +103,8 @@ pub struct Script {
     /// Relative to the working folder, or absolute.
     pub cwd: Option<String>,
     pub timeout_seconds: u32,
+    /// `None` is the sandbox's own user.
+    pub user: Option<String>,
 }
 
 impl Work {
@@ -129,6 +139,7 @@ impl Work {
             Self::Deploy(_) | Self::Build(_) => JobKind::Deploy,
             Self::Initialize => JobKind::Initialize,
             Self::Run { .. } => JobKind::Run,
+            Self::Spawn { .. } => JobKind::Spawn,
             Self::Checkpoint { .. } => JobKind::Checkpoint,
             Self::Fork(_) => JobKind::Fork,
             Self::Delete => JobKind::Delete,
@@ -145,7 +156,7 @@ impl Work {
     pub fn is_immediate(&self) -> bool {
         match self {
             Self::Write { file, .. } | Self::DeleteFile { file } => file.immediate,
-            other => matches!(other, Self::Reload),
+            other => matches!(other, Self::Reload | Self::Spawn { .. }),
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berm_protocol::agent::Reply;
+use berm_protocol::agent::processes::Control;
 use berm_protocol::link::Channel;
 use berm_protocol::rpc::{Call, Request};
 use rcgen::KeyPair;
@@ -99,6 +100,10 @@ impl Connection {
     /// Safe to cancel: no part of a reply is lost.
     pub async fn receive(&mut self) -> Result<Reply> {
         self.channel.receive().await
+    }
+
+    pub async fn send_control(&mut self, control: &Control) -> Result<()> {
+        self.channel.send(control).await
     }
 }
 

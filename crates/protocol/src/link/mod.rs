@@ -22,12 +22,12 @@ pub use self::socket::Socket;
 pub const MESSAGE_LIMIT: usize = 1 << 20;
 /// How much content goes in one message.
 pub const MAX_PAYLOAD_BYTES: usize = 128 << 10;
-/// Concurrent connections to an App's server, and terminals.
+/// Concurrent connections to a sandbox's ports, and terminals.
 pub const INBOUND_LIMIT: usize = 128;
 pub const TERMINAL_LIMIT: usize = 16;
 /// Open channels per link. Exceeding this ends the link, so each use of channels has its own lower limit,
 /// on both sides.
-const CHANNEL_LIMIT: usize = 640;
+const CHANNEL_LIMIT: usize = 896;
 /// The receive window of a link. yamux gives each channel 256 KiB, and shares the rest among busy channels.
 const WINDOW_LIMIT: usize = (CHANNEL_LIMIT + 64) << 18;
 

@@ -58,7 +58,7 @@ async fn probe_until_ready(cx: &JobContext<'_>, host: &str, progress: &mut Progr
                 if let Progress::NotListening = progress {
                     *progress = Progress::Listening;
                 }
-                if let Ok(connection) = agent.connect().await?
+                if let Ok(connection) = agent.connect(SERVER_PORT).await?
                     && let Ok(status) = get_root(connection, host).await
                 {
                     if !status.is_server_error() {

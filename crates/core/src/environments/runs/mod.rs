@@ -95,34 +95,49 @@ pub struct NewRun<'a> {
     pub session: Option<&'a SessionId>,
     pub command: Option<&'a str>,
     pub prompt: Option<&'a str>,
+    pub stdin: Option<&'a str>,
     pub secret_env: Option<&'a SecretValues>,
 }
 
 pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
     let sealed_env = run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?;
     sqlx::query!(
-        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, secret_env) VALUES ($1, $2, $3, $4, $5, $6, $7)",
-        run.id.as_str(), run.environment.as_str(), run.job.as_str(), run.session as _, run.command, run.prompt, sealed_env
-    ).execute(db).await?;
+        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+        run.id.as_str(),
+        run.environment.as_str(),
+        run.job.as_str(),
+        run.session as _,
+        run.command,
+        run.prompt,
+        run.stdin,
+        sealed_env
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 
 /// A Run's inputs, apart from the script in its job.
 pub struct Inputs {
     pub session: Option<SessionId>,
-    pub prompt: Option<String>,
+    /// The prompt, or the text for a command.
+    pub stdin: Option<String>,
     pub secret_env: SecretValues,
 }
 
 pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Result<Inputs> {
-    let row = sqlx::query!("SELECT session_id, prompt, secret_env FROM runs WHERE id = $1", id.as_str())
-        .fetch_one(db)
-        .await?;
+    let row = sqlx::query!(
+        "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env FROM runs WHERE id = $1",
+        id.as_str()
+    )
+    .fetch_one(db)
+    .await?;
     let secret_env = match row.secret_env {
         Some(sealed) => key.unseal(id.as_str(), &sealed)?,
         None => SecretValues::new(),
     };
-    Ok(Inputs { session: row.session_id, prompt: row.prompt, secret_env })
+    Ok(Inputs { session: row.session_id, stdin: row.stdin, secret_env })
 }
 
 /// What a Run has changed.
@@ -156,7 +171,7 @@ pub(crate) async fn finish(
     let updated = sqlx::query!(
         "UPDATE runs SET status = $2, exit_code = $3, error = $4, diff = $5::jsonb,
             diff_bytes = coalesce(octet_length($5::jsonb::text), 0), checkpoint_id = $6, revision = $7,
-            patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, finished_at = now()
+            patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, stdin = NULL, finished_at = now()
         WHERE id = $1 AND finished_at IS NULL",
         id.as_str(),
         execution.status.as_str(),

@@ -1,0 +1,100 @@
+//! Services: processes that start again after they were lost, and that forks inherit.
+
+use anyhow::Result;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::{EnvironmentId, ProcessId, SandboxId};
+use sqlx::PgConnection;
+
+use crate::engine::sandboxes::Sandbox;
+
+/// Marks a lost service as running, before the worker starts it. Returns false if the service was ended
+/// meanwhile.
+pub async fn claim(db: &mut PgConnection, id: &ProcessId) -> Result<bool> {
+    let updated = sqlx::query!(
+        "UPDATE processes SET status = 'running', pid = NULL, error = NULL, finished_at = NULL
+        WHERE id = $1 AND restart AND status IN ('lost', 'running')",
+        id.as_str()
+    )
+    .execute(db)
+    .await?;
+    Ok(updated.rows_affected() == 1)
+}
+
+/// The service is tried again when the sandbox next starts.
+pub async fn record_failed_start(db: &mut PgConnection, id: &ProcessId, failure: &Failure) -> Result<()> {
+    sqlx::query!(
+        "UPDATE processes SET status = 'lost', error = $2, finished_at = now() WHERE id = $1",
+        id.as_str(),
+        failure as _
+    )
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// Keeps a lost service from starting again. Returns false if the process is not a lost service.
+pub async fn retire_if_lost(db: &mut PgConnection, id: &ProcessId) -> Result<bool> {
+    let updated = sqlx::query!(
+        "UPDATE processes SET restart = false, secret_env = NULL WHERE id = $1 AND restart AND status = 'lost'",
+        id.as_str()
+    )
+    .execute(db)
+    .await?;
+    Ok(updated.rows_affected() == 1)
+}
+
+/// Gives a fork its source's services, under new ids. A service that needs secrets stays stopped.
+pub(crate) async fn inherit(db: &mut PgConnection, source: &Sandbox, child: &EnvironmentId) -> Result<()> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT id AS "id!: ProcessId" FROM active_processes
+        WHERE environment_id = $1 AND restart AND status <> 'starting' ORDER BY seq"#,
+        source.owner_id
+    );
+    let lacks_secrets = Failure::new(
+        Code::ExecFailed,
+        "The service has a `secretEnv`, which a fork never gets. Spawn the service again in this Environment.",
+    );
+    for service in query.fetch_all(&mut *db).await? {
+        sqlx::query!(
+            "INSERT INTO processes (id, environment_id, name, spec, keep_awake, restart, status, error, finished_at)
+            SELECT $2, $3, name, spec, keep_awake, secret_env IS NULL, 'lost',
+                CASE WHEN secret_env IS NOT NULL THEN $4::jsonb END, now()
+            FROM processes WHERE id = $1",
+            service.as_str(),
+            ProcessId::random() as _,
+            child.as_str(),
+            lacks_secrets as _
+        )
+        .execute(&mut *db)
+        .await?;
+    }
+    Ok(())
+}
+
+/// Whether a stopped sandbox has a service that is to keep it running.
+pub async fn should_stay_awake(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT EXISTS (
+            SELECT FROM active_processes WHERE environment_id = $1 AND keep_awake AND status = 'lost' AND error IS NULL
+        ) AS "exists!""#,
+        sandbox.owner_id
+    );
+    Ok(query.fetch_one(db).await?)
+}
+
+/// The sandboxes that hibernated for their worker's shutdown, though a process was keeping them awake, and
+/// whose worker is back.
+pub async fn sandboxes_to_wake(db: &mut PgConnection, limit: i64) -> Result<Vec<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT s.id FROM sandboxes s JOIN workers w ON w.id = s.worker_id
+        WHERE s.state = 'hibernated' AND w.status = 'ready' AND w.heartbeat_at + w.lease > now()
+            AND is_kept_awake(s)
+            AND NOT EXISTS (
+                SELECT FROM jobs WHERE sandbox_id = s.id
+                    AND (finished_at IS NULL OR (status = 'failed' AND finished_at > now() - interval '1 min'))
+            )
+        LIMIT $1"#,
+        limit
+    );
+    Ok(query.fetch_all(db).await?)
+}

@@ -1,0 +1,292 @@
+//! The messages between worker and agent.
+//!
+//! The worker writes [`GREETING`], and the agent writes it too once it has booted. From then on the byte
+//! stream is multiplexed, and the worker opens one channel per [`Request`].
+
+pub mod processes;
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use self::processes::ProcessRequest;
+use crate::files::{Edit, FileInfo, ListedFile, Query, Refused};
+
+/// Names the protocol and its version.
+pub const GREETING: &[u8; 8] = b"berm/1\r\n";
+/// Where an agent started with `--vsock` listens.
+pub const VSOCK_PORT: u32 = 1024;
+/// Where an App's server listens.
+pub const SERVER_PORT: u16 = 3000;
+/// Commands run in the first of these shells that the image has.
+pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
+/// The file with an image's `ENV` variables: `NAME=value`, each ended by NUL.
+pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
+
+/// Where the agent finds the cgroup2 tree under which it puts each command.
+pub const CGROUP_DIR: &str = "/run/berm/cgroup";
+/// A file with an `oom_kill N` line that counts for the whole sandbox.
+pub const OOM_COUNTER: &str = "/run/berm/oom";
+/// The agent's folder on the volume, outside the overlay.
+pub const STATE_DIR: &str = "/run/berm/state";
+/// Has a folder for the Environment, with a subfolder for each of its Sessions.
+pub const SESSIONS_DIR: &str = "/run/berm/state/sessions";
+pub const MCP_CONFIG: &str = "/run/berm/mcp.json";
+/// Where the agent finds the `/run` of the image and the volume, which the in-memory `/run` hides.
+pub const STORED_RUN_DIR: &str = "/run/berm/private/run";
+
+/// The largest patch, in bytes.
+pub const PATCH_LIMIT: usize = 64 << 20;
+/// How many changed files a diff lists.
+pub const DIFF_FILE_LIMIT: usize = 50_000;
+/// The agent thaws a volume by itself after this long.
+pub const FREEZE_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Makes a fresh or restored guest into one particular sandbox. Comes first, and once.
+    Prepare(Prepare),
+    /// Runs a `Prepare` and an [`Edit::Seed`] on a scratch volume as a warm-up, and leaves no trace of them.
+    WarmUp(Prepare),
+    /// Sets the clock and reseeds the kernel's generator, after the guest was paused.
+    Refresh {
+        now: SystemTime,
+        entropy: [u8; 32],
+    },
+    /// Ends the multiplexing, so that the guest can be saved. The agent then awaits a greeting.
+    Detach,
+    /// Freezes or thaws every process that commands left behind.
+    SetProcessesFrozen(bool),
+    /// Starts a process. The channel then carries [`Input`] one way, and [`Reply::Output`] up to
+    /// a [`Reply::Exit`] the other. Closing it early ends the process and its descendants.
+    Exec(Exec),
+    Process(ProcessRequest),
+    /// Answered by a [`Reply::Count`] of 0 if it is certain that every process has ended or is frozen.
+    HasRunningProcesses,
+    /// Ends every process. Those in the table first get SIGTERM, and a few seconds to exit.
+    EndProcesses,
+    /// Flushes the volume. Answered by [`Reply::VolumeChanges`]. In a container the worker does the flush, so the
+    /// agent only prepares for it, and answers [`Reply::Done`].
+    Flush,
+    /// Trims and freezes the volume, answers [`Reply::Done`], and holds the freeze until
+    /// [`Input::Thaw`]. A second `Done` confirms that the freeze held throughout. In a container the
+    /// worker does the freeze, so the agent only prepares for it.
+    Freeze,
+    /// Brings the diff base up to date with the working folder. In a container the agent first asks, with
+    /// [`Reply::Ready`], for the written paths that the worker's `WriteTracker` has recorded.
+    UpdateDiffBase,
+    /// As `UpdateDiffBase`, and reports what differed: a patch as [`Reply::Output`], then
+    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. The argument has the name and
+    /// value of each Secret to mask in paths and content. They cannot be masked once they are in a patch.
+    Diff(Vec<(String, String)>),
+    /// Reads from the working folder. The replies end with [`Reply::Done`].
+    Query(Query),
+    /// Answered by [`Reply::Count`], with the bytes in a file or the number of files in an archive.
+    Edit(Edit),
+    /// Answered by [`Reply::NetworkRequest`] once the guest makes a DNS lookup or a connection. The channel
+    /// is then the byte stream of that network request.
+    NextNetworkRequest,
+    /// Starts the App's server. Any earlier server must have ended.
+    StartServer(Exec),
+    EndServer,
+    /// Answered by [`Reply::Server`], with what the server has printed since the last such request.
+    ServerOutput,
+    /// After [`Reply::Ready`], the channel is a connection to this port on the guest's loopback address. The
+    /// answer is [`Reply::Server`] if the connection failed.
+    Connect(u16),
+    /// After [`Reply::Ready`], the channel is a byte stream that carries a nested channel: [`Input`] one way,
+    /// and [`Reply::Output`] up to a [`Reply::Exit`] the other.
+    Terminal(Exec, TerminalSize),
+}
+
+/// What the agent needs to turn a guest into one particular sandbox.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prepare {
+    pub now: SystemTime,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    /// The id of the App or Environment.
+    pub owner: String,
+    pub user: User,
+    pub cpus: usize,
+    pub task_limits: TaskLimits,
+    /// Created for `user` if it is missing.
+    pub workdir: String,
+    /// Whether `workdir` has reserved names and a read-only folder.
+    pub has_reserved_paths: bool,
+    /// Whether `/tmp` lives in memory, and so outside checkpoints.
+    pub volatile_tmp: bool,
+    /// Whether diffs of `workdir` will be asked for.
+    pub is_diffed: bool,
+    /// Whether the volume equals a checkpoint, as opposed to being left over from an earlier guest.
+    pub is_checkpoint: bool,
+    /// The PEM certificate of the egress authority, which the worker uses to add credentials to requests.
+    pub ca_certificate: Option<String>,
+}
+
+/// How many processes and threads a sandbox may have.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct TaskLimits {
+    /// A command with more processes than this is ended as a fork bomb.
+    pub command_processes: usize,
+    /// A command with more threads than this, main threads included, is also ended as a fork bomb.
+    pub command_threads: usize,
+    /// The kernel refuses the whole sandbox more threads than this.
+    pub sandbox_threads: usize,
+}
+
+impl TaskLimits {
+    pub fn for_memory(mib: usize) -> Self {
+        let command_threads = (4 * mib).clamp(1024, 131_072);
+        Self {
+            command_processes: (mib / 2).clamp(1024, 32_768),
+            command_threads,
+            sandbox_threads: (2 * command_threads).max(4096),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct User {
+    /// Also the group id.
+    pub id: u32,
+    pub name: String,
+    pub home: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Exec {
+    /// Run by `bash`, or by `sh` in an image without `bash`.
+    pub script: String,
+    pub env: Vec<(String, String)>,
+    /// Relative to the working folder.
+    pub cwd: String,
+    /// The name or id of a user in the guest's `/etc/passwd`. `None` is the sandbox's own user.
+    pub user: Option<String>,
+    /// Whether standard input follows, as [`Input::Data`] up to an [`Input::End`].
+    pub takes_input: bool,
+    /// A folder to create for the process's user, before the process starts.
+    pub folder: Option<String>,
+    /// The path and content of a file to write before the process starts.
+    pub file: Option<(String, String)>,
+    /// Zero means that there is no timeout.
+    pub timeout: Duration,
+    /// Standard output and error past this many bytes are read and dropped.
+    pub output_limit: usize,
+    /// Whether the process may use the space that the agent reserves on the volume.
+    pub use_reserve: bool,
+    pub role: Role,
+}
+
+/// Which user a process runs as, and with what access.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    #[default]
+    User,
+    /// The sandbox's user, with access to the files of the App's server.
+    UserWithServerAccess,
+    /// A separate user for the App's server, with access to the files of the sandbox's user. Commands
+    /// cannot inspect its processes.
+    Server,
+}
+
+/// The size of a terminal.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
+/// What the worker sends on a channel after its [`Request`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Input {
+    /// Ends the process and all its descendants.
+    Kill,
+    Thaw,
+    Data(Bytes),
+    End,
+    Resize(TerminalSize),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(String),
+    Refused(Refused),
+    Ready,
+    Output(Bytes),
+    Exit(Exit),
+    Count(u64),
+    File(FileInfo),
+    ListedFile(ListedFile),
+    VolumeChanges(VolumeChanges),
+    NetworkRequest(NetworkRequest),
+    Server {
+        running: bool,
+        output: Bytes,
+    },
+    /// `more` is set if the diff passed [`DIFF_FILE_LIMIT`].
+    Changes {
+        files: Vec<(String, Change)>,
+        more: bool,
+    },
+    /// The changes are listed, but the patch that was sent is incomplete. Holds the reason.
+    NoPatch(String),
+    /// `exit` is `None` if the table has no such process.
+    ProcessEnded {
+        id: String,
+        exit: Option<Exit>,
+    },
+}
+
+impl From<anyhow::Error> for Reply {
+    fn from(error: anyhow::Error) -> Self {
+        match error.downcast() {
+            Ok(refused) => Self::Refused(refused),
+            Err(error) => Self::Failed(format!("{error:#}")),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    /// The exit code, or 128 + N after signal N, and the limit that caused the exit, if any.
+    Code(u8, Option<Limit>),
+    TimedOut,
+    Killed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Limit {
+    Memory,
+    Tasks,
+}
+
+/// What has happened to a volume since it was last frozen.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum VolumeChanges {
+    Nothing,
+    Something,
+    /// An I/O or filesystem error. The volume's contents cannot be trusted from here on.
+    Damaged,
+}
+
+/// How a file in a diff changed.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Added,
+    Modified,
+    Deleted,
+}
+
+/// A guest's attempt to use the network. Each comes with a byte stream.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum NetworkRequest {
+    /// A DNS lookup. The worker writes one byte to the stream if the name exists, and otherwise closes it.
+    Lookup(String),
+    /// A TCP connection. `host` is the name that the guest looked up, or else an IP address.
+    Connect { host: String, port: u16 },
+    /// A connection was past the limit, and has been reset.
+    Overflow,
+}

@@ -1,0 +1,200 @@
+//! One process, with its cgroup, its input, its buffered output and its exit.
+
+use std::fs::File;
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use berm_protocol::agent::processes::Stream;
+use berm_protocol::agent::{Exec, Exit, Prepare, TerminalSize};
+use berm_protocol::masking::Masker;
+use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{Mutex, oneshot, watch};
+use tokio::task::AbortHandle;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::monitor::Monitor;
+use super::output::{OutputBuffer, OutputReader, Retention};
+use super::streams::{self, Ends, Pump, Streams};
+use crate::async_file::AsyncFile;
+use crate::cgroup::{self, Cgroup};
+use crate::reaper::Reaper;
+use crate::shell::{self, Attendance};
+use crate::users::Identity;
+
+/// What to start, and what to do with its output.
+pub struct Launch<'a> {
+    pub exec: &'a Exec,
+    pub streams: Streams,
+    pub retention: Retention,
+    /// The name and value of each secret to mask in the output.
+    pub secrets: &'a [(String, String)],
+}
+
+/// Dropping this closes the input, and hangs up a terminal. It does not end the process.
+pub struct Process {
+    pub pid: u32,
+    pub cgroup: Cgroup,
+    stdout: OutputBuffer,
+    stderr: OutputBuffer,
+    /// `None` once the input is closed.
+    input: Mutex<Option<AsyncFile>>,
+    /// The master side of the pseudo-terminal.
+    terminal: Option<File>,
+    pumps: Vec<AbortHandle>,
+    kill: CancellationToken,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+impl Process {
+    /// No output is read before the caller next awaits, so a reader that is attached at once misses nothing.
+    pub fn start(launch: Launch, sandbox: &Prepare, reaper: &Reaper) -> Result<Self> {
+        let cgroup = Cgroup::create()?;
+        let started = Self::start_in(cgroup.clone(), launch, sandbox, reaper);
+        if started.is_err() {
+            tokio::spawn(cgroup.remove_when_empty(sandbox.task_limits));
+        }
+        started
+    }
+
+    fn start_in(cgroup: Cgroup, launch: Launch, sandbox: &Prepare, reaper: &Reaper) -> Result<Self> {
+        let Launch { exec, streams, retention, secrets } = launch;
+        let oom_kills_at_start = cgroup::oom_kills();
+        let cpu_time_before = thread_cpu_time();
+        let user = Identity::for_process(exec, sandbox)?;
+        let attendance = match streams {
+            Streams::Terminal(_) => Attendance::Terminal,
+            Streams::Merged | Streams::Separate => Attendance::Unattended,
+        };
+        let mut command = shell::command(exec, &user, attendance, sandbox, &cgroup)?;
+        let Ends { input, stdout, stderr, terminal } =
+            streams.connect(&mut command, exec.takes_input, &user)?;
+        let [input, stdout, stderr] = [input, stdout, stderr].map(|end| end.map(AsyncFile::new).transpose());
+        let (input, sources) = (input?, [stdout?, stderr?]);
+        let (child, code) = reaper.spawn(command).context("start the shell")?;
+
+        let (exit_sender, exit) = watch::channel(None);
+        let mut process = Self {
+            pid: child.id(),
+            cgroup: cgroup.clone(),
+            stdout: OutputBuffer::new(retention),
+            stderr: OutputBuffer::new(retention),
+            input: Mutex::new(input),
+            terminal,
+            pumps: Vec::new(),
+            kill: CancellationToken::new(),
+            exit,
+        };
+        let monitor = Monitor {
+            cgroup,
+            limits: sandbox.task_limits,
+            deadline: (!exec.timeout.is_zero()).then(|| Instant::now() + exec.timeout),
+            fork_cost: thread_cpu_time() - cpu_time_before,
+            oom_kills_at_start,
+            kill: process.kill.clone(),
+        };
+        let exited = CancellationToken::new();
+        let drained_signals = process.start_pumps(sources, secrets, &exited);
+        tokio::spawn(async move {
+            let exit = monitor.until_ended(code).await;
+            exited.cancel();
+            for drained in drained_signals {
+                drained.await.ok();
+            }
+            exit_sender.send_replace(Some(exit));
+            monitor.cgroup.remove_when_empty(monitor.limits).await;
+        });
+        Ok(process)
+    }
+
+    /// Starts copying standard output and standard error. Returns the `drained` signal of each [`Pump`].
+    fn start_pumps(
+        &mut self,
+        sources: [Option<AsyncFile>; 2],
+        secrets: &[(String, String)],
+        exited: &CancellationToken,
+    ) -> Vec<oneshot::Receiver<()>> {
+        let mut drained_signals = Vec::new();
+        for (source, buffer) in sources.into_iter().zip([self.stdout.clone(), self.stderr.clone()]) {
+            let Some(source) = source else {
+                buffer.mark_exit();
+                continue;
+            };
+            let masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
+            let (drained, signal) = oneshot::channel();
+            let pumping = tokio::spawn(Pump { source, masker, buffer }.run(exited.clone(), drained));
+            self.pumps.push(pumping.abort_handle());
+            drained_signals.push(signal);
+        }
+        drained_signals
+    }
+
+    pub fn output(&self, stream: Stream, offset: u64) -> OutputReader {
+        match stream {
+            Stream::Stdout => self.stdout.reader(offset),
+            Stream::Stderr => self.stderr.reader(offset),
+        }
+    }
+
+    /// Waits while the process does not read. Removes from `bytes` what has been written, so that a caller
+    /// that gives up knows what is left.
+    pub async fn write(&self, bytes: &mut &[u8]) -> io::Result<()> {
+        let mut input = self.input.lock().await;
+        input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all_buf(bytes).await
+    }
+
+    /// A terminal has no end of input. It gets Ctrl-D twice instead: the first flushes an unfinished line.
+    pub async fn close_input(&self) {
+        if self.terminal.is_some() {
+            self.write(&mut b"\x04\x04".as_slice()).await.ok();
+        } else {
+            self.input.lock().await.take();
+        }
+    }
+
+    pub fn resize(&self, size: TerminalSize) -> Result<()> {
+        streams::resize(self.terminal.as_ref().context("the process has no terminal")?, size)
+    }
+
+    /// SIGKILL reaches every descendant. Any other signal goes to the process group, as from a terminal.
+    pub async fn signal(&self, signal: Signal) {
+        if signal == Signal::KILL {
+            self.cgroup.kill().await;
+        } else if let Some(group) = Pid::from_raw(self.pid.cast_signed()) {
+            kill_process_group(group, signal).ok();
+        }
+    }
+
+    /// Kills the process and its descendants. Its exit is then [`Exit::Killed`].
+    pub fn cancel(&self) {
+        self.kill.cancel();
+    }
+
+    /// `None` while the process runs.
+    pub fn exit(&self) -> Option<Exit> {
+        *self.exit.borrow()
+    }
+
+    /// By the time this resolves, all that the process printed is in its buffers.
+    pub async fn until_exit(&self) -> Exit {
+        self.exit.clone().wait_for(Option::is_some).await.ok();
+        self.exit().unwrap_or(Exit::Killed)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // A terminal hangs up once every copy of its master side is closed.
+        if self.terminal.is_some() {
+            self.pumps.iter().for_each(AbortHandle::abort);
+        }
+    }
+}
+
+/// The CPU time of this thread, which unlike wall time does not grow with other load.
+fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,98 @@
+//! Finds the user that a process runs as.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use berm_protocol::agent::{Exec, Prepare, Role};
+
+#[derive(Debug, PartialEq)]
+pub struct Identity {
+    pub name: String,
+    pub uid: u32,
+    pub gid: u32,
+    /// The supplementary groups.
+    pub groups: Vec<u32>,
+    pub home: String,
+    /// Whether set-id programs, such as `sudo`, work for this user.
+    pub may_gain_privileges: bool,
+}
+
+impl Identity {
+    pub fn for_process(exec: &Exec, sandbox: &Prepare) -> Result<Self> {
+        let own = &sandbox.user;
+        if let Some(wanted) = exec.user.as_ref().filter(|wanted| **wanted != own.name) {
+            let passwd = fs::read("/etc/passwd").context("read /etc/passwd")?;
+            let group = fs::read("/etc/group").unwrap_or_default();
+            let found = look_up(wanted, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group));
+            return found.with_context(|| format!("there is no user {wanted:?} in /etc/passwd"));
+        }
+        let (uid, name) = match exec.role {
+            Role::Server => (own.id + 1, "server".into()),
+            Role::User | Role::UserWithServerAccess => (own.id, own.name.clone()),
+        };
+        let home = own.home.clone();
+        Ok(Self { name, uid, gid: own.id, groups: Vec::new(), home, may_gain_privileges: false })
+    }
+}
+
+/// Finds a user by name, or else by id, in the contents of `/etc/passwd` and `/etc/group`.
+fn look_up(wanted: &str, passwd: &str, group: &str) -> Option<Identity> {
+    let users = || passwd.lines().filter_map(parse_user);
+    let by_name = users().find(|user| user.name == wanted);
+    let mut user = by_name.or_else(|| users().find(|user| wanted.parse() == Ok(user.uid)))?;
+    user.groups = group.lines().filter_map(|line| id_if_member(line, &user.name)).collect();
+    Some(user)
+}
+
+fn parse_user(line: &str) -> Option<Identity> {
+    let fields: Vec<_> = line.split(':').collect();
+    let [name, _password, uid, gid, _comment, home, ..] = fields[..] else { return None };
+    Some(Identity {
+        name: name.into(),
+        uid: parse_id(uid)?,
+        gid: parse_id(gid)?,
+        groups: Vec::new(),
+        home: home.into(),
+        may_gain_privileges: true,
+    })
+}
+
+fn id_if_member(line: &str, user: &str) -> Option<u32> {
+    let fields: Vec<_> = line.trim_end().split(':').collect();
+    let [_name, _password, id, members] = fields[..] else { return None };
+    parse_id(id).filter(|_| members.split(',').any(|member| member == user))
+}
+
+/// To the kernel, the largest id means "leave the id as it is", which would keep the process root.
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const PASSWD: &str =
+        "broken\n5:x:7:7::/five:/bin/sh\nada:x:5:6:Ada:/home/ada:/bin/sh\nodd:x:4294967295:0::/:\n";
+
+    #[test]
+    fn a_user_is_found_by_name_before_id_and_has_its_groups() {
+        let ada = look_up("ada", PASSWD, "sudo:x:27:adam,ada\nstaff:x:50:adam\n").unwrap();
+        assert_eq!((ada.uid, ada.gid, ada.groups, &*ada.home), (5, 6, vec![27], "/home/ada"));
+        assert_eq!(look_up("5", PASSWD, "").unwrap().uid, 7);
+        assert_eq!(look_up("7", PASSWD, "").unwrap().name, "5");
+        assert_eq!(look_up("odd", PASSWD, ""), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn whatever_the_files_hold_only_the_wanted_user_is_found(passwd in "([a1]?:[1:]{0,9}\n){0,4}", group in "[a1:,\n]{0,20}") {
+            prop_assert!(look_up("a", &passwd, &group).is_none_or(|user| user.name == "a"));
+        }
+    }
+}

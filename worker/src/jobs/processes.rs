@@ -1,0 +1,126 @@
+//! An Environment's processes: starts them, starts its services again, and records how each ends.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use berm_core::engine::jobs::{self, Job};
+use berm_core::engine::sandboxes::{self, Profile};
+use berm_core::environments;
+use berm_core::environments::processes::{self, Inputs, services};
+use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
+use berm_protocol::agent::processes::Spawn;
+use berm_protocol::agent::{Exec, Exit, TerminalSize};
+use berm_types::failure::{Code, Failure};
+use berm_types::id::ProcessId;
+
+use super::context::JobContext;
+use super::exec::explain_limit;
+use crate::agent::lost;
+use crate::errors::catch_failure;
+
+const TERMINAL_SIZE: TerminalSize = TerminalSize { columns: 80, rows: 24 };
+
+pub(super) async fn spawn(cx: &JobContext<'_>, job: &Job, id: &ProcessId) -> Result<()> {
+    let pid = catch_failure(Code::ExecFailed, start(cx, id).await)??;
+    fenced!(cx.db, |db, _sandbox| {
+        if jobs::is_unfinished(db, &job.id).await? {
+            processes::record_start(db, id, pid).await?;
+            finish::succeed(db, job, Outcome::Process(id.clone())).await?;
+        }
+    })
+}
+
+/// Call before a guest takes jobs or connections. A guest from a memory image has running processes to
+/// learn of. A new guest has services to start.
+pub async fn load(cx: &JobContext<'_>) -> Result<()> {
+    if cx.sandbox.spec.profile == Profile::Environment && !cx.guest.processes.is_loaded() {
+        load_and_start_services(cx).await?;
+        cx.guest.processes.mark_loaded();
+    }
+    Ok(())
+}
+
+pub async fn load_and_start_services(cx: &JobContext<'_>) -> Result<()> {
+    for process in fenced!(cx.db, |db, sandbox| processes::active(db, sandbox).await?)? {
+        if process.is_lost {
+            restart_service(cx, &process.id).await?;
+        } else {
+            cx.guest.processes.add(&process.id, process.keep_awake);
+            // The guest may have hibernated before the service had opened its port.
+            if process.is_service {
+                cx.guest.processes.note_service_start();
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn restart_service(cx: &JobContext<'_>, id: &ProcessId) -> Result<()> {
+    let _writer = cx.guest.saves.writer();
+    let is_wanted = fenced!(cx.db, |db, sandbox| {
+        sandboxes::mark_unsaved(db, sandbox).await?;
+        services::claim(db, id).await?
+    })?;
+    if !is_wanted {
+        return Ok(());
+    }
+    let started = catch_failure(Code::ExecFailed, start(cx, id).await)?;
+    fenced!(cx.db, |db, _sandbox| match &started {
+        Ok(pid) => processes::record_start(db, id, *pid).await?,
+        Err(failure) => services::record_failed_start(db, id, failure).await?,
+    })
+}
+
+/// Starts the process with the Environment's defaults as they are now. Returns the pid.
+async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
+    let (Inputs { spec, secret_env, keep_awake, restart }, setup) = fenced!(cx.db, |db, sandbox| {
+        (processes::inputs(db, &cx.host.key, id).await?, environments::setup(db, sandbox).await?)
+    })?;
+    let settings = setup.defaults.overridden_by(spec.env, spec.user);
+    let exec = Exec {
+        script: spec.command,
+        env: settings.env.into_iter().chain(secret_env.clone()).collect(),
+        cwd: spec.cwd.unwrap_or_default(),
+        user: settings.user,
+        takes_input: spec.stdin,
+        timeout: Duration::from_secs(spec.timeout_seconds.unwrap_or(0).into()),
+        ..Exec::default()
+    };
+    let terminal = spec.pty.then_some(TERMINAL_SIZE);
+    let secrets = secret_env.into_iter().collect();
+    let pid = cx.guest.agent.spawn(Spawn { id: id.to_string(), exec, terminal, secrets }).await?;
+    cx.guest.processes.add(id, keep_awake);
+    if restart {
+        cx.guest.processes.note_service_start();
+    }
+    Ok(pid)
+}
+
+/// Records each process's exit, for as long as the guest runs.
+pub async fn record_exits(cx: &JobContext<'_>) -> Result<Infallible> {
+    let mut known = cx.guest.processes.subscribe();
+    loop {
+        let running = known.borrow_and_update().running_ids();
+        let (id, exit) = tokio::select! {
+            biased;
+            _ = known.changed() => continue,
+            ended = cx.guest.agent.await_exit(&running), if !running.is_empty() => ended?,
+        };
+        let (exit_code, error) = match exit {
+            Some(Exit::Code(code, limit)) => {
+                (Some(code.into()), limit.map(|limit| explain_limit(limit, cx.sandbox.spec.resources)))
+            }
+            Some(Exit::TimedOut) => {
+                (None, Some(Failure::new(Code::TimedOut, "The process was killed at its timeout.")))
+            }
+            Some(Exit::Killed) => return Err(lost(anyhow!("the guest broke the protocol"))),
+            None => (None, Some(Failure::new(Code::Interrupted, "The process's exit code is unknown."))),
+        };
+        fenced!(cx.db, |db, sandbox| {
+            processes::record_exit(db, sandbox, &id, exit_code, error.as_ref()).await?
+        })?;
+        cx.guest.processes.remove(&id);
+    }
+}
