@@ -11,6 +11,9 @@ use super::database_health::DatabaseHealth;
 use crate::locking::{BATCH_SIZE, try_lock_sandbox};
 
 pub async fn pass(pool: &PgPool, health: &DatabaseHealth) -> Result<()> {
+    if !due::is_any_worker_silent(pool).await? {
+        return Ok(());
+    }
     // The time is read first, so that an outage between the two readings makes no worker look lost.
     let now = berm_core::db::now(pool).await?;
     for worker in workers::declare_lost(pool, now, health.connected_for()).await? {

@@ -12,6 +12,9 @@ use sqlx::PgPool;
 use crate::locking::{BATCH_SIZE, cancel_queued_stops, try_lock_sandbox};
 
 pub async fn pass(pool: &PgPool) -> Result<()> {
+    if !due::is_any_drain_under_way(pool).await? {
+        return Ok(());
+    }
     queue_stops(pool).await?;
     kill_jobs_past_deadline(pool).await?;
     cancel_queued_stops(pool, due::needless_drain_stops(pool).await?).await
