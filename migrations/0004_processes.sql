@@ -5,7 +5,7 @@ ALTER TABLE environments
     -- The lifetime that was last set, and when it ends.
     ADD COLUMN ttl_seconds integer,
     ADD COLUMN expires_at timestamptz,
-    -- Names it in the host names of its ports, which cannot hold the capital letters of its id.
+    -- A second id, for the host names of the Environment's ports. Host names cannot hold capital letters.
     ADD COLUMN host_id text NOT NULL UNIQUE DEFAULT replace(gen_random_uuid()::text, '-', '');
 CREATE INDEX environments_to_expire ON environments (expires_at) WHERE expires_at IS NOT NULL;
 

@@ -1,6 +1,8 @@
 //! A command: a process that lasts as long as the request that started it.
 
-use std::os::unix::fs::chown;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, chown, fchown};
 
 use anyhow::{Context, Result};
 use berm_protocol::agent::processes::Stream;
@@ -23,13 +25,14 @@ pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &m
         let user = Identity::for_process(&exec, sandbox)?;
         // Not on this thread: a write blocks while the volume is frozen.
         let creating = tokio::task::spawn_blocking(move || {
-            std::fs::create_dir_all(&folder)?;
+            fs::create_dir_all(&folder)?;
             chown(&folder, Some(user.uid), Some(user.gid))
         });
         creating.await?.context("create the Session's folder")?;
     }
     if let Some((path, content)) = &exec.file {
-        std::fs::write(path, content).context("write the MCP file")?;
+        write_private_file(path, content, &Identity::for_process(&exec, sandbox)?)
+            .context("write the MCP file")?;
     }
 
     let retention = Retention::Unread(MAX_PAYLOAD_BYTES);
@@ -51,6 +54,14 @@ pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &m
     }
     let exit = process.until_exit().await;
     forwarded.map(|()| exit)
+}
+
+/// The file is always a new one, because the last one's owner may still have that one open.
+fn write_private_file(path: &str, content: &str, owner: &Identity) -> io::Result<()> {
+    fs::remove_file(path).ok();
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+    fchown(&file, Some(owner.uid), Some(owner.gid))?;
+    file.write_all(content.as_bytes())
 }
 
 /// Sends up to `bytes_left` of the output, and reads the rest without sending it. Kills the process if the

@@ -27,7 +27,7 @@ const UNATTENDED_ENV: [(&str, &str); 6] = [
 
 /// Whether a person may be there to answer the process.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Attendance {
+pub enum Interactivity {
     Unattended,
     /// The process's standard input is a terminal.
     Terminal,
@@ -37,7 +37,7 @@ pub enum Attendance {
 pub fn command(
     exec: &Exec,
     user: &Identity,
-    attendance: Attendance,
+    interactivity: Interactivity,
     sandbox: &Prepare,
     cgroup: &Cgroup,
 ) -> Result<Command> {
@@ -55,9 +55,9 @@ pub fn command(
     if !exec.script.is_empty() {
         command.args(["-c", "--", &exec.script]);
     }
-    match attendance {
-        Attendance::Terminal => command.env("TERM", "xterm-256color"),
-        Attendance::Unattended => command.envs(UNATTENDED_ENV),
+    match interactivity {
+        Interactivity::Terminal => command.env("TERM", "xterm-256color"),
+        Interactivity::Unattended => command.envs(UNATTENDED_ENV),
     };
     // Without `SHELL`, Bash would look the user up at each start.
     command
@@ -76,7 +76,7 @@ pub fn command(
     };
     let setup = ChildSetup {
         role: exec.role,
-        has_terminal: attendance == Attendance::Terminal,
+        has_terminal: interactivity == Interactivity::Terminal,
         uid: user.uid,
         gid: user.gid,
         groups: user.groups.iter().copied().map(Gid::from_raw).collect(),

@@ -15,7 +15,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 use crate::blocking_channel::BlockingChannel;
 use crate::cgroup::Cgroup;
 use crate::files::Workdir;
-use crate::shell::{self, Attendance};
+use crate::shell::{self, Interactivity};
 use crate::users::Identity;
 use crate::{microvm, network, processes};
 
@@ -43,7 +43,7 @@ fn dry_run(sandbox: &Prepare, cgroup: &Cgroup, channel: &mut BlockingChannel) ->
     // Only the shell runs: any other program would cost each guest 3 MiB, and might never be used.
     let exec = Exec { script: "echo; (echo) >list".into(), ..Exec::default() };
     let user = Identity::for_process(&exec, sandbox)?;
-    let mut command = shell::command(&exec, &user, Attendance::Unattended, sandbox, cgroup)?;
+    let mut command = shell::command(&exec, &user, Interactivity::Unattended, sandbox, cgroup)?;
     let (mut output, writer) = processes::open_pipe()?;
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
     // The reaper waits for the child.

@@ -29,7 +29,7 @@ pub async fn submit(
     if sandbox.spec.profile == Profile::Environment && !matches!(work, Work::Delete | Work::Stop { .. }) {
         environments::require_usable(db, sandbox).await?;
     }
-    if matches!(work, Work::Fork(_) | Work::Run { .. } | Work::Spawn { .. }) {
+    if work.kind().needs_credit() {
         usage::require_credit(db, &sandbox.account_id).await?;
     }
     let submitted = submit::submit(db, sandbox, id, work).await?;

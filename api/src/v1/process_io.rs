@@ -154,7 +154,7 @@ async fn send_process_input(
 
 /// Send a signal to a process and its children
 ///
-/// A service that is ended by a signal does not start again.
+/// After `INT`, `QUIT`, `TERM` or `KILL`, a service does not start again.
 #[utoipa::path(
     post, path = "/v1/environments/{id}/processes/{processId}/signal", tag = "Processes", request_body = NewSignal,
     responses((status = 200, description = "The process, which may not have reacted yet.", body = Data<Process>))
@@ -170,9 +170,10 @@ async fn signal_process(
     let request: NewSignal = body::json(&headers, body).await?.body;
     let (name, number) = find_signal(request.signal.as_deref().unwrap_or("TERM"))?;
     let process = read(&caller, &environment, &id).await?;
-    let is_retired = ENDING_SIGNALS.contains(&name)
-        && services::retire_if_lost(&mut *caller.db().await?, &process.id).await?;
-    if !is_retired {
+    // This comes first, because the sandbox may stop while the service is still exiting.
+    let has_ended = ENDING_SIGNALS.contains(&name)
+        && services::disable_restart(&mut *caller.db().await?, &process.id).await?;
+    if !has_ended {
         require_alive(&process)?;
         control(&caller, &process, Control::Signal(number)).await?;
     }

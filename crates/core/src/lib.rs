@@ -1,11 +1,11 @@
 //! The SQL and the rules that the API, the worker and the scheduler share. It has five layers, and each
-//! imports only from those above it in this list:
+//! imports only from those below it in this list:
 //!
-//! 1. [`db`]: connections, migrations, paging and the master key.
-//! 2. [`engine`]: sandboxes, jobs, placement and checkpoints. It knows nothing of Apps, Runs or deployments.
-//! 3. [`accounts`]: tokens, Projects and usage.
-//! 4. [`environments`] and [`apps`]: the two products. Neither imports the other.
-//! 5. [`workflows`]: what each kind of job does to the rows of the layers before.
+//! - [`workflows`]: what each kind of job does to the rows of the other layers.
+//! - [`environments`] and [`apps`]: the two products. Neither imports the other.
+//! - [`accounts`]: tokens, Projects and usage.
+//! - [`engine`]: sandboxes, jobs, placement and checkpoints. It knows nothing of Apps, Runs or deployments.
+//! - [`db`]: connections, migrations, paging and the master key.
 //!
 //! A function that takes a [`engine::sandboxes::Sandbox`] and a connection expects a transaction in which
 //! that sandbox's row is locked.

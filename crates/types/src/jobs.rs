@@ -50,6 +50,11 @@ impl JobKind {
         matches!(self, Self::Command | Self::Run | Self::Spawn)
     }
 
+    /// Whether the job is refused when a metered account has no credit left.
+    pub fn needs_credit(self) -> bool {
+        matches!(self, Self::Fork | Self::Run | Self::Spawn)
+    }
+
     /// Whether the job can still be cancelled after it has started.
     pub fn can_be_killed(self) -> bool {
         matches!(self, Self::Command | Self::Run | Self::Serve | Self::Deploy)

@@ -41,12 +41,16 @@ impl Monitor {
             self.cgroup.kill().await;
         }
         match exit {
-            // A process that failed during an OOM kill is reported as out of memory.
-            Exit::Code(code @ 1.., None) if cgroup::oom_kills() > self.oom_kills_at_start => {
-                Exit::Code(code, Some(Limit::Memory))
-            }
+            Exit::Code(code, None) if self.ran_out_of_memory(code) => Exit::Code(code, Some(Limit::Memory)),
             exit => exit,
         }
+    }
+
+    /// The kernel counts OOM kills only for the whole sandbox. A process with no timeout may outlive the kills
+    /// of many others, so it counts as out of memory only if it was killed itself.
+    fn ran_out_of_memory(&self, code: u8) -> bool {
+        let is_suspect = if self.deadline.is_some() { code != 0 } else { code == SIGKILL_EXIT_CODE };
+        is_suspect && cgroup::oom_kills() > self.oom_kills_at_start
     }
 
     async fn watch(&self, mut code: oneshot::Receiver<u8>) -> Exit {

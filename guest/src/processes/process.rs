@@ -18,11 +18,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::monitor::Monitor;
 use super::output::{OutputBuffer, OutputReader, Retention};
-use super::streams::{self, Ends, Pump, Streams};
+use super::streams::{self, OutputCopier, StreamEnds, Streams};
 use crate::async_file::AsyncFile;
 use crate::cgroup::{self, Cgroup};
 use crate::reaper::Reaper;
-use crate::shell::{self, Attendance};
+use crate::shell::{self, Interactivity};
 use crate::users::Identity;
 
 /// What to start, and what to do with its output.
@@ -44,7 +44,7 @@ pub struct Process {
     input: Mutex<Option<AsyncFile>>,
     /// The master side of the pseudo-terminal.
     terminal: Option<File>,
-    pumps: Vec<AbortHandle>,
+    copiers: Vec<AbortHandle>,
     kill: CancellationToken,
     exit: watch::Receiver<Option<Exit>>,
 }
@@ -65,12 +65,12 @@ impl Process {
         let oom_kills_at_start = cgroup::oom_kills();
         let cpu_time_before = thread_cpu_time();
         let user = Identity::for_process(exec, sandbox)?;
-        let attendance = match streams {
-            Streams::Terminal(_) => Attendance::Terminal,
-            Streams::Merged | Streams::Separate => Attendance::Unattended,
+        let interactivity = match streams {
+            Streams::Terminal(_) => Interactivity::Terminal,
+            Streams::Merged | Streams::Separate => Interactivity::Unattended,
         };
-        let mut command = shell::command(exec, &user, attendance, sandbox, &cgroup)?;
-        let Ends { input, stdout, stderr, terminal } =
+        let mut command = shell::command(exec, &user, interactivity, sandbox, &cgroup)?;
+        let StreamEnds { input, stdout, stderr, terminal } =
             streams.connect(&mut command, exec.takes_input, &user)?;
         let [input, stdout, stderr] = [input, stdout, stderr].map(|end| end.map(AsyncFile::new).transpose());
         let (input, sources) = (input?, [stdout?, stderr?]);
@@ -84,7 +84,7 @@ impl Process {
             stderr: OutputBuffer::new(retention),
             input: Mutex::new(input),
             terminal,
-            pumps: Vec::new(),
+            copiers: Vec::new(),
             kill: CancellationToken::new(),
             exit,
         };
@@ -97,7 +97,7 @@ impl Process {
             kill: process.kill.clone(),
         };
         let exited = CancellationToken::new();
-        let drained_signals = process.start_pumps(sources, secrets, &exited);
+        let drained_signals = process.start_copiers(sources, secrets, &exited);
         tokio::spawn(async move {
             let exit = monitor.until_ended(code).await;
             exited.cancel();
@@ -110,8 +110,8 @@ impl Process {
         Ok(process)
     }
 
-    /// Starts copying standard output and standard error. Returns the `drained` signal of each [`Pump`].
-    fn start_pumps(
+    /// Starts copying standard output and standard error. Returns the `drained` signal of each [`OutputCopier`].
+    fn start_copiers(
         &mut self,
         sources: [Option<AsyncFile>; 2],
         secrets: &[(String, String)],
@@ -125,8 +125,8 @@ impl Process {
             };
             let masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
             let (drained, signal) = oneshot::channel();
-            let pumping = tokio::spawn(Pump { source, masker, buffer }.run(exited.clone(), drained));
-            self.pumps.push(pumping.abort_handle());
+            let copying = tokio::spawn(OutputCopier { source, masker, buffer }.run(exited.clone(), drained));
+            self.copiers.push(copying.abort_handle());
             drained_signals.push(signal);
         }
         drained_signals
@@ -189,7 +189,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         // A terminal hangs up once every copy of its master side is closed.
         if self.terminal.is_some() {
-            self.pumps.iter().for_each(AbortHandle::abort);
+            self.copiers.iter().for_each(AbortHandle::abort);
         }
     }
 }

@@ -38,7 +38,7 @@ pub enum Streams {
 
 /// The agent's ends of a process's streams.
 #[derive(Default)]
-pub struct Ends {
+pub struct StreamEnds {
     pub input: Option<File>,
     pub stdout: Option<File>,
     pub stderr: Option<File>,
@@ -47,8 +47,8 @@ pub struct Ends {
 }
 
 impl Streams {
-    pub fn connect(self, command: &mut Command, takes_input: bool, user: &Identity) -> Result<Ends> {
-        let mut ends = Ends::default();
+    pub fn connect(self, command: &mut Command, takes_input: bool, user: &Identity) -> Result<StreamEnds> {
+        let mut ends = StreamEnds::default();
         if let Self::Terminal(size) = self {
             let (master, slave) = open_terminal(size, user)?;
             command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
@@ -121,13 +121,13 @@ pub fn resize(master: &File, TerminalSize { columns, rows }: TerminalSize) -> Re
 }
 
 /// Copies one stream into its buffer.
-pub struct Pump {
+pub struct OutputCopier {
     pub source: AsyncFile,
     pub masker: Masker,
     pub buffer: OutputBuffer,
 }
 
-impl Pump {
+impl OutputCopier {
     /// Signals `drained` once the process has `exited` and all its output is in the buffer. Goes on after
     /// that, because background processes may hold the stream open, and would die of SIGPIPE if it closed.
     pub async fn run(mut self, exited: CancellationToken, drained: oneshot::Sender<()>) {

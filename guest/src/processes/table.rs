@@ -12,7 +12,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use rustix::process::Signal;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::output::Retention;
 use super::process::{Launch, Process};
@@ -26,13 +26,14 @@ const INPUT_LIMIT: Duration = Duration::from_secs(30);
 /// How long processes get to exit by themselves when the sandbox stops.
 const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
-/// Oldest first.
 #[derive(Default)]
 pub struct ProcessTable(Mutex<Vec<Entry>>);
 
 struct Entry {
     id: String,
     process: Arc<Process>,
+    /// When the table first noticed that the process had ended.
+    ended_at: Option<Instant>,
 }
 
 impl ProcessTable {
@@ -78,15 +79,10 @@ impl ProcessTable {
         let pid = process.pid;
 
         let mut entries = self.entries();
-        let has_ended = |entry: &Entry| entry.process.exit().is_some();
-        if entries.iter().filter(|entry| has_ended(entry)).count() >= ENDED_LIMIT
-            && let Some(oldest) = entries.iter().position(has_ended)
-        {
-            entries.remove(oldest);
-        }
+        drop_longest_ended(&mut entries);
         // A service keeps its id when it is started again.
         entries.retain(|entry| entry.id != spawn.id);
-        entries.push(Entry { id: spawn.id, process });
+        entries.push(Entry { id: spawn.id, process, ended_at: None });
         Ok(pid)
     }
 
@@ -145,6 +141,19 @@ impl ProcessTable {
 
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Makes room for one more process, if the table is at its limit of ended ones.
+fn drop_longest_ended(entries: &mut Vec<Entry>) {
+    let mut ended = Vec::new();
+    for (index, entry) in entries.iter_mut().enumerate().filter(|(_, entry)| entry.process.exit().is_some()) {
+        ended.push((*entry.ended_at.get_or_insert_with(Instant::now), index));
+    }
+    if ended.len() >= ENDED_LIMIT
+        && let Some((_, index)) = ended.into_iter().min()
+    {
+        entries.remove(index);
     }
 }
 

@@ -71,6 +71,8 @@ fn mcp_servers_are_in_each_runs_file_with_their_credentials_masked_and_in_no_che
         config(),
         json!({ "local": { "command": "npx", "args": ["tool"], "env": { "KEY": "[secret:KEY]" } }, "remote": remote })
     );
+    let as_nobody = json!({ "command": "stat -c '%U %a' $BERM_MCP_CONFIG", "user": "nobody" });
+    assert_eq!(environment.settled(&environment.submit(as_nobody))["output"], "nobody 600\n");
     berm.require_nowhere("mcp-93b1f7");
     environment.request("DELETE", &format!("/mcp-servers/{}", text(&local["id"]))).send().expect(200);
     assert_eq!(config(), json!({ "remote": remote }));

@@ -1,6 +1,8 @@
 //! Services: when they start again, and when they do not.
 
-use berm_harness::{Environment, Setup, Spawned, column, text, wait_until};
+use std::time::Duration;
+
+use berm_harness::{Bucket, Environment, Fate, Setup, Spawned, column, text, wait_until};
 use serde_json::json;
 
 use super::start;
@@ -48,6 +50,12 @@ fn a_service_comes_back_after_a_stop_and_a_rollback_until_it_is_killed() {
     assert_eq!(service.ended()["status"], "exited");
     environment.stop();
     assert_eq!(environment.sh("xargs </log"), "started term");
+
+    // The signal counts even if the Environment stops before the service has exited.
+    let stubborn = json!({ "command": "trap '' INT; echo up; sleep 1000", "restart": true });
+    let stubborn = environment.spawn(stubborn);
+    stubborn.await_output("up");
+    assert_eq!(stubborn.signal("INT").data(200)["restart"], false);
 
     // A service can also be ended while its Environment is stopped.
     let second = start_service(&environment);
@@ -128,4 +136,34 @@ fn a_process_that_keeps_its_sandbox_awake_gives_way_only_to_another_accounts_tur
     let events = environment.events();
     assert!(events.contains(&"stopped:turn".into()), "{events:?}");
     assert!(!events.iter().any(|event| event.ends_with(":capacity")), "{events:?}");
+}
+
+#[test]
+fn a_slow_or_failing_store_costs_no_write_and_no_service() {
+    let bucket = Bucket::start();
+    let berm = bucket.behind(Setup::containers()).expecting(&["a checkpoint failed"]).start();
+    let environment = berm.environment();
+    let on_uploads = |fate| {
+        bucket.tap.on_steps(move |request| if request.starts_with("PUT") { fate } else { Fate::Pass });
+    };
+
+    // The process is spawned while the pause after the Run is uploading what the loop has written.
+    on_uploads(Fate::Delay(Duration::from_secs(1)));
+    environment.sh("while sleep 0.1; do date +%N >tick; done >/dev/null 2>&1 &");
+    std::thread::sleep(Duration::from_millis(500));
+    environment.spawn(json!({ "command": "echo late >f", "keepAwake": false })).ended();
+    bucket.tap.pass_all();
+    environment.await_state("paused");
+    assert_eq!(environment.fork().sh("cat f"), "late");
+    assert_eq!(berm.database.sql("SELECT id FROM sandboxes WHERE state = 'paused' AND unsaved").len(), 0);
+
+    let service = start_service(&environment);
+    let started_at = service.read()["startedAt"].take();
+    on_uploads(Fate::Refuse(403));
+    berm.post(&format!("/v1/workers/{}/drain", berm.worker_id(1)), json!({})).send().expect(200);
+    wait_until("the drain's stop to fail", || {
+        !berm.database.sql("SELECT 1 FROM jobs WHERE kind = 'stop' AND status = 'failed'").is_empty()
+    });
+    assert_eq!(service.read()["startedAt"], started_at);
+    bucket.tap.pass_all();
 }

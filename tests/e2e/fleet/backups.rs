@@ -78,6 +78,7 @@ fn a_restored_backup_has_what_was_saved_then_and_runs_no_command_again() {
     let running = environment.submit(json!({ "command": "exec sleep 100" }));
     let queued = environment.submit(json!({ "command": "echo after >>f" }));
     super::await_sleep(&berm);
+    environment.request("PATCH", "").json(&json!({ "ttlSeconds": 3600 })).send().data(200);
     follow("Backing up", &berm, &[("BACKUP_URL", &copy)]);
     berm.post(&format!("/v1/runs/{}/cancel", text(&running["id"])), json!({})).send().expect(200);
     assert_eq!(environment.settled(&queued)["status"], "completed");
@@ -101,8 +102,11 @@ fn a_restored_backup_has_what_was_saved_then_and_runs_no_command_again() {
 
     use_new_database(&mut berm);
     berm.set("STORE_URL", copy);
+    let restore_began = chrono::Utc::now();
     follow("Restoring", &berm, &[]);
     let environment = Environment { client: berm.start_api("restored-api"), ..environment };
+    let expires_at: chrono::DateTime<chrono::Utc> = text(&environment.read()["expiresAt"]).parse().unwrap();
+    assert!(expires_at > restore_began + chrono::TimeDelta::hours(1), "the lifetime did not restart");
     berm.start_scheduler("restored-scheduler");
     berm.start_worker(1);
     // Neither Run had ended at the time of the backup.

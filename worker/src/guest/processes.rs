@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 /// For this long after a service has started, a connection to a closed port waits for the port to open.
-const SERVICE_START_LIMIT: Duration = Duration::from_secs(30);
+const PORT_WAIT_AFTER_SERVICE_START: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct KnownProcesses(Arc<watch::Sender<State>>);
@@ -18,7 +18,7 @@ pub struct KnownProcesses(Arc<watch::Sender<State>>);
 pub struct State {
     /// The running processes, and whether each keeps the sandbox awake.
     running: HashMap<ProcessId, bool>,
-    has_had_any: bool,
+    may_hold_output: bool,
     is_loaded: bool,
     last_service_start: Option<Instant>,
 }
@@ -42,7 +42,7 @@ impl KnownProcesses {
     pub fn add(&self, id: &ProcessId, keeps_awake: bool) {
         self.0.send_modify(|state| {
             state.running.insert(id.clone(), keeps_awake);
-            state.has_had_any = true;
+            state.may_hold_output = true;
         });
     }
 
@@ -62,16 +62,23 @@ impl KnownProcesses {
 
     /// Whether a service may be about to open its port.
     pub fn is_service_starting(&self) -> bool {
-        self.0.borrow().last_service_start.is_some_and(|start| start.elapsed() < SERVICE_START_LIMIT)
+        self.0
+            .borrow()
+            .last_service_start
+            .is_some_and(|start| start.elapsed() < PORT_WAIT_AFTER_SERVICE_START)
     }
 
-    pub fn keep_sandbox_awake(&self) -> bool {
+    pub fn has_running(&self) -> bool {
+        !self.0.borrow().running.is_empty()
+    }
+
+    pub fn has_keep_awake_process(&self) -> bool {
         self.0.borrow().running.values().any(|keeps_awake| *keeps_awake)
     }
 
-    /// Whether the guest may hold the output of a process.
-    pub fn has_had_any(&self) -> bool {
-        self.0.borrow().has_had_any
+    /// True once the guest has had any process.
+    pub fn may_hold_output(&self) -> bool {
+        self.0.borrow().may_hold_output
     }
 
     pub fn subscribe(&self) -> watch::Receiver<State> {

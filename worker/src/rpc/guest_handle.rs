@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::processes::ProcessCalls;
-use super::{ConnectionAction, refuse_as_crowded, send};
+use super::{ConnectionAction, refuse_too_many_connections, send};
 use crate::agent::{Agent, NotListening};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
@@ -124,8 +124,11 @@ impl GuestHandle {
         caller: &mut Channel,
     ) -> Result<ConnectionAction> {
         let Ok(slot) = timeout(CONNECT_LIMIT, self.connections.acquire()).await else {
-            return refuse_as_crowded(caller, format!("The sandbox has {INBOUND_LIMIT} connections open."))
-                .await;
+            return refuse_too_many_connections(
+                caller,
+                format!("The sandbox has {INBOUND_LIMIT} connections open."),
+            )
+            .await;
         };
         let mut server = loop {
             match self.agent.connect(port).await? {
@@ -160,7 +163,7 @@ impl GuestHandle {
         caller: &mut Channel,
     ) -> Result<ConnectionAction> {
         let Ok(_slot) = self.terminals.try_acquire() else {
-            return refuse_as_crowded(
+            return refuse_too_many_connections(
                 caller,
                 format!("The Environment has {TERMINAL_LIMIT} terminals open."),
             )

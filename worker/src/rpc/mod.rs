@@ -34,7 +34,7 @@ async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
     timeout(SEND_LIMIT, channel.send(&reply)).await?
 }
 
-async fn refuse_as_crowded(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
+async fn refuse_too_many_connections(caller: &mut Channel, message: String) -> Result<ConnectionAction> {
     send(caller, Reply::Refused(RefusalKind::TooManyConnections.because(message))).await?;
     Ok(ConnectionAction::Close)
 }

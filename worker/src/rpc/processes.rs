@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{ConnectionAction, SEND_LIMIT, refuse_as_crowded, send};
+use super::{ConnectionAction, SEND_LIMIT, refuse_too_many_connections, send};
 use crate::agent::Agent;
 
 /// Concurrent readers of output, per guest.
@@ -46,7 +46,7 @@ impl ProcessCalls {
     ) -> Result<ConnectionAction> {
         let Ok(_slot) = self.readers.try_acquire() else {
             let message = format!("The output of the Environment's processes has {READER_LIMIT} readers.");
-            return refuse_as_crowded(caller, message).await;
+            return refuse_too_many_connections(caller, message).await;
         };
         let mut replies = agent.process_output(request).await?;
         let mut reply = agent.next_reply(&mut replies).await?;

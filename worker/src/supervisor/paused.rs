@@ -16,13 +16,16 @@ use crate::guest::Guest;
 /// Freezes a running guest's processes and saves it. Returns false, with everything as it was, if a client
 /// is using the guest, a process keeps it awake, or a job has arrived meanwhile.
 pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
-    let is_unused = !guest.processes.keep_sandbox_awake()
+    let is_unused = !guest.processes.has_keep_awake_process()
         && supervisor.host.rpc.unregister_guest_if_unused(&supervisor.sandbox.id);
     if !is_unused && reason != Reason::Shutdown {
         return Ok(false);
     }
     let paused = save_and_record(supervisor, guest, reason).await;
     if !matches!(paused, Ok(true)) {
+        // The checkpoint may have marked the row as saved, and the processes are about to write again.
+        let _writer = guest.saves.writer();
+        fenced!(supervisor.db, |db, sandbox| sandboxes::mark_unsaved(db, sandbox).await?)?;
         guest.thaw_processes().await?;
         supervisor.register_guest(guest);
     }
@@ -30,7 +33,7 @@ pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: 
 }
 
 async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
-    let mut has_processes = guest.processes.has_had_any();
+    let mut has_processes = guest.processes.may_hold_output();
     // A guest that is saved has no processes to freeze.
     if !guest.is_saved().await? {
         has_processes |= guest.agent.has_running_processes().await?;
@@ -39,7 +42,7 @@ async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Rea
     }
     fenced!(supervisor.db, |db, sandbox| {
         let has_work = jobs::queue(db, &sandbox.id).await?.iter().any(|job| job.kind != JobKind::Pause);
-        let is_idle = !has_work && !guest.processes.keep_sandbox_awake();
+        let is_idle = !has_work && !guest.processes.has_keep_awake_process();
         // The row is already `paused` if this transaction is repeated after a lost answer.
         let pauses = is_idle || reason == Reason::Shutdown || sandbox.state == State::Paused;
         if pauses {

@@ -40,6 +40,14 @@ struct BegunJob {
 }
 
 pub(super) async fn run(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
+    tokio::select! {
+        transition = serve(supervisor, guest) => transition,
+        Err(error) = suspend_while_lease_is_lapsed(supervisor, guest) => Err(error),
+        error = guest.agent.closed() => Err(error),
+    }
+}
+
+async fn serve(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
     let cx = supervisor.job_context(guest);
     processes::load(&cx).await?;
     let _registration = supervisor.host.rpc.unregister_guest_on_drop(&supervisor.sandbox.id);
@@ -50,8 +58,6 @@ pub(super) async fn run(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Tr
         Err(error) = cx.checkpointer().save_periodically() => Err(error),
         Err(error) = servers::follow_log(&cx) => Err(error),
         Err(error) = processes::record_exits(&cx) => Err(error),
-        Err(error) = suspend_while_lease_is_lapsed(supervisor, guest) => Err(error),
-        error = guest.agent.closed() => Err(error),
     }
 }
 
@@ -78,6 +84,8 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
                 }
             }
             Next::Empty { is_kept_awake: false } if wants_pause => {
+                // No queued job stands for this pause, so an immediate job could write after its checkpoint.
+                let _no_immediate_job = lanes.immediate_job.lock().await;
                 let pausing = paused::prepare(supervisor, guest, Reason::RunEnded).await;
                 match catch_failure(Code::CheckpointFailed, pausing)? {
                     Ok(true) => return Ok(Transition::Pause),
@@ -142,7 +150,7 @@ async fn begin_next_job(supervisor: &Supervisor<'_>, guest: &Guest, lane: Lane) 
             }
             _ if queue.is_empty() => {
                 let has_terminal = sandbox.awake_until > Utc::now();
-                Next::Empty { is_kept_awake: has_terminal || guest.processes.keep_sandbox_awake() }
+                Next::Empty { is_kept_awake: has_terminal || guest.processes.has_keep_awake_process() }
             }
             _ => Next::Blocked,
         }

@@ -24,6 +24,11 @@ pub(super) async fn prepare(
     reason: Reason,
 ) -> Result<Stop> {
     let cx = supervisor.job_context(guest);
+    // The scheduler repeats these stops every few seconds. If the store is down, they must fail before they
+    // have killed anything.
+    if matches!(reason, Reason::Drain | Reason::Turn) && guest.processes.has_running() {
+        cx.checkpointer().save(CheckpointKind::Auto).await?;
+    }
     fenced!(cx.db, |db, sandbox| {
         sandboxes::transition(db, sandbox, State::Stopping, reason, None).await?;
         // Before the processes are killed, so that a service does not count as having exited.
@@ -70,7 +75,7 @@ pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Ph
             finish::succeed_with_owner(db, &released, job).await?;
         }
         // Unless a client asked for the stop, services that should be running come back by themselves.
-        if stop.reason != Reason::Request && services::should_stay_awake(db, &released).await? {
+        if stop.reason != Reason::Request && services::has_awake_service_to_restart(db, &released).await? {
             submit::queue_restart(db, &released).await?;
         }
         placement::dispatch_if_waiting(db, &released).await?;

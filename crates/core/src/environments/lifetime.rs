@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use berm_types::id::SandboxId;
-use sqlx::PgConnection;
+use sqlx::{PgConnection, PgPool};
 
 use crate::engine::sandboxes::Sandbox;
 
@@ -15,6 +15,17 @@ pub async fn set(db: &mut PgConnection, sandbox: &Sandbox, seconds: Option<i64>)
         seconds
     )
     .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// Makes every lifetime count from now. A restored backup does not know which lifetimes were extended after it
+/// was taken.
+pub(crate) async fn restart_all(pool: &PgPool) -> Result<()> {
+    sqlx::query!(
+        "UPDATE environments SET expires_at = now() + interval '1 s' * ttl_seconds WHERE ttl_seconds IS NOT NULL"
+    )
+    .execute(pool)
     .await?;
     Ok(())
 }

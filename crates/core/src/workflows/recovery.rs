@@ -12,7 +12,7 @@ use super::{finish, submit};
 use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
 use crate::engine::{events, placement, workers};
-use crate::environments::processes;
+use crate::environments::{lifetime, processes};
 
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
@@ -94,8 +94,14 @@ pub async fn recover_from(
 
     // A sandbox that was running restarts by itself. A paused sandbox waits for its next job, unless it had
     // paused only because its worker shut down.
+    let needs_restart = match job_ahead {
+        None => had_guest || was_kept_awake,
+        // The scheduler may yet cancel this stop as needless, and nothing would then start the services.
+        Some(job) if job.kind == JobKind::Stop => was_kept_awake,
+        Some(_) => false,
+    };
     let sandbox = sandboxes::reread(db, &sandbox.id).await?;
-    if (had_guest || was_kept_awake) && job_ahead.is_none() && !keeps_crashing {
+    if needs_restart && !keeps_crashing {
         submit::queue_restart(db, &sandbox).await?;
     }
     placement::dispatch_if_waiting(db, &sandbox).await?;
@@ -154,6 +160,7 @@ pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
 pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
+    lifetime::restart_all(pool).await?;
     let all = placement::skip_used_epochs(pool).await?;
     for id in &all {
         let mut db = pool.begin().await?;

@@ -110,7 +110,7 @@ pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &ProcessId) -> R
     })
 }
 
-/// The process's exit may have been recorded first, and then stands.
+/// If the process's exit was recorded first, its status stays `exited`.
 pub async fn record_start(db: &mut PgConnection, id: &ProcessId, pid: i32) -> Result<()> {
     sqlx::query!(
         "UPDATE processes SET pid = $2, started_at = now(), secret_env = CASE WHEN restart THEN secret_env END,
@@ -172,7 +172,7 @@ pub async fn mark_all_lost(db: &mut PgConnection, sandbox: &Sandbox) -> Result<b
     }
     let query = sqlx::query!(
         r#"WITH lost AS (
-            UPDATE processes SET status = 'lost', finished_at = now()
+            UPDATE processes SET status = 'lost', finished_at = now(), secret_env = CASE WHEN restart THEN secret_env END
             WHERE environment_id = $1 AND status = 'running' RETURNING id, restart, keep_awake
         )
         SELECT restart AND keep_awake AS "is_awake_service!", pg_notify($2, id)::text FROM lost"#,

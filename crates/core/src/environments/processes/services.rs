@@ -32,15 +32,15 @@ pub async fn record_failed_start(db: &mut PgConnection, id: &ProcessId, failure:
     Ok(())
 }
 
-/// Keeps a lost service from starting again. Returns false if the process is not a lost service.
-pub async fn retire_if_lost(db: &mut PgConnection, id: &ProcessId) -> Result<bool> {
-    let updated = sqlx::query!(
-        "UPDATE processes SET restart = false, secret_env = NULL WHERE id = $1 AND restart AND status = 'lost'",
+/// Turns a service into an ordinary process, which is never started again. Returns whether the service was
+/// lost, and so has now ended.
+pub async fn disable_restart(db: &mut PgConnection, id: &ProcessId) -> Result<bool> {
+    let query = sqlx::query_scalar!(
+        r#"UPDATE processes SET restart = false, secret_env = CASE status WHEN 'running' THEN secret_env END
+        WHERE id = $1 AND restart AND status IN ('running', 'lost') RETURNING status = 'lost' AS "is_lost!""#,
         id.as_str()
-    )
-    .execute(db)
-    .await?;
-    Ok(updated.rows_affected() == 1)
+    );
+    Ok(query.fetch_optional(db).await? == Some(true))
 }
 
 /// Gives a fork its source's services, under new ids. A service that needs secrets stays stopped.
@@ -71,8 +71,8 @@ pub(crate) async fn inherit(db: &mut PgConnection, source: &Sandbox, child: &Env
     Ok(())
 }
 
-/// Whether a stopped sandbox has a service that is to keep it running.
-pub async fn should_stay_awake(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+/// Whether a stopped sandbox has a service with `keepAwake`, and so must start again without being asked.
+pub async fn has_awake_service_to_restart(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     let query = sqlx::query_scalar!(
         r#"SELECT EXISTS (
             SELECT FROM active_processes WHERE environment_id = $1 AND keep_awake AND status = 'lost' AND error IS NULL
