@@ -126,7 +126,8 @@ async fn proxy(
             app_upstream::connect(api, address, site).await?
         }
         Destination::Port { label, .. } => {
-            let advice = "This port needs a fresh link from `berm env open`.";
+            let advice =
+                "This port needs a fresh link from `berm env open`, and the cookie that the link sets.";
             if let Some(redirect) = admit(PrivateSite { name: &label.to_string(), advice }).await? {
                 return Ok(redirect);
             }

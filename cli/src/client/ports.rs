@@ -26,6 +26,7 @@ pub enum Command {
     Open {
         #[command(flatten)]
         target: Target,
+        #[arg(value_parser = parse_port)]
         port: NonZeroU16,
         /// How long the link can be opened, up to a week [default: 300]
         #[arg(long, value_name = "SECONDS")]
@@ -48,11 +49,15 @@ pub struct PortPair {
     remote: NonZeroU16,
 }
 
+fn parse_port(text: &str) -> Result<NonZeroU16, &'static str> {
+    text.trim().parse().map_err(|_| "expected a port from 1 to 65535")
+}
+
 fn parse_port_pair(text: &str) -> Result<PortPair, &'static str> {
     let (local, remote) = text.split_once(':').unwrap_or((text, text));
     match (local.trim().parse(), remote.trim().parse()) {
         (Ok(local), Ok(remote)) => Ok(PortPair { local, remote }),
-        _ => Err("expected two ports, such as 15432:5432"),
+        _ => Err("expected two ports up to 65535, such as 15432:5432"),
     }
 }
 

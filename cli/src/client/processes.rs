@@ -148,9 +148,10 @@ impl ProcessTarget {
         ensure!(!self.process.is_empty(), "the process's name is empty");
         let mut newest: Vec<Identified> =
             api.list(&with_query(&processes, [("name", Some(&*self.process))]), 1).await?;
-        let found = newest
-            .pop()
-            .with_context(|| format!("it has no process named {:?}; see `berm env ps`", self.process))?;
+        let Self { environment: Target { name: environment }, process } = self;
+        let found = newest.pop().with_context(|| {
+            format!("the Environment has no process named {process:?}; see `berm env ps {environment}`")
+        })?;
         Ok(format!("{processes}/{}", found.id))
     }
 }
@@ -284,5 +285,5 @@ async fn kill(Client { api, printer }: &Client, path: &str, signal: Option<Strin
             "the process is still running {KILL_WAIT_SECONDS} s after SIGTERM; `--signal KILL` ends it by force"
         );
     }
-    printer.confirm(&process, "The process has ended.")
+    printer.confirm(&process, "The process is no longer running.")
 }

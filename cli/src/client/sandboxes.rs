@@ -95,7 +95,7 @@ impl Kind {
     /// only warns, because an earlier try of the same command may have taken the name.
     pub async fn require_unused_name(&self, api: &Api, name: &str) -> Result<()> {
         let Some(other_id) = self.ids_with_name(api, name).await?.pop() else { return Ok(()) };
-        let taken = format!("the {} {other_id} already goes by {name:?}", self.noun);
+        let taken = format!("the {} {other_id} already has the name {name:?}", self.noun);
         ensure!(api.is_key_given, taken);
         note(&format!("berm: {taken}; unless this key made it, there will be two"));
         Ok(())

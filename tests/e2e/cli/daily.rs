@@ -152,7 +152,7 @@ fn bad_input_names_its_cause_and_no_name_steers_the_terminal() {
     let twin = create_twin();
     create_twin();
     user.fails("berm run twin true", 125, &twin.id);
-    user.fails("berm env create twin", 1, "already goes by");
+    user.fails("berm env create twin", 1, "already has the name");
     user.fails("berm env create x --cpus 99", 1, "cpus");
     user.fails("berm env create x --from absent", 1, "absent is not a folder");
     user.fails("BERM_TOKEN=wrong berm env list", 1, "unauthenticated");

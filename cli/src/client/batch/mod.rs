@@ -78,7 +78,7 @@ impl Command {
             numbers.iter().filter(|number| folder.task_folder(**number).has(STATUS_FILE)).count();
         if already_done > 0 {
             note(&format!(
-                "Tasks that an earlier start has done: {already_done}. To run one again, remove its folder."
+                "Skipping the tasks that are already done ({already_done} in all). To run one again, remove its folder."
             ));
         }
 

@@ -59,7 +59,8 @@ impl Runner<'_> {
             bar.set_message(format!("{failed} failed"));
             if bar.is_hidden() {
                 let done = bar.position();
-                let code = outcome.exit_code().map(|code| format!(" with {code}")).unwrap_or_default();
+                let code =
+                    outcome.exit_code().map(|code| format!(" with exit code {code}")).unwrap_or_default();
                 note(&format!("{done}/{total}: task {} {}{code}", outcome.number(), outcome.status_name()));
             }
             outcomes.push(outcome);
