@@ -62,16 +62,33 @@ install_test_tools() {
     ln -sf python/bin/schemathesis "$1"
   fi
   install_s3_server "$1"
+  install_e2b_sdks "$1"
+}
+
+# Usage: install_from_conda_forge PREFIX PACKAGE...
+install_from_conda_forge() {
+  if ! command -v micromamba >/dev/null; then
+    echo "This needs ${*:2}. Install micromamba, which gets that from conda-forge." >&2
+    exit 1
+  fi
+  micromamba create --quiet --yes --prefix "$(realpath "$1")" --channel conda-forge "${@:2}"
+}
+
+# The SDKs need a newer Python and a newer Node than Debian 12 has.
+install_e2b_sdks() {
+  local generation runtimes=$1/runtimes
+  mkdir -p "$1"
+  [ -e "$runtimes/bin/uv" ] || install_from_conda_forge "$runtimes" python=3.12 nodejs=22 uv
+  for generation in current older; do
+    "$runtimes/bin/uv" venv --quiet --allow-existing --python "$runtimes/bin/python" "$1/e2b-$generation"
+    "$runtimes/bin/uv" pip sync --quiet --python "$1/e2b-$generation" "tests/e2b/$generation.txt"
+  done
 }
 
 install_s3_server() {
   mkdir -p "$1"
   if [ ! -e "$1/weed" ] && ! command -v weed >/dev/null; then
-    if ! command -v micromamba >/dev/null; then
-      echo "This needs SeaweedFS: put its \`weed\` on PATH, or install micromamba, which gets it from conda-forge." >&2
-      exit 1
-    fi
-    micromamba create --quiet --yes --prefix "$(realpath "$1")/conda" --channel conda-forge seaweedfs=4.18
+    install_from_conda_forge "$1/conda" seaweedfs=4.18
     ln -sf conda/bin/weed "$1"
   fi
 }

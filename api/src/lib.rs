@@ -3,6 +3,7 @@
 mod apps;
 mod backoff;
 mod console;
+mod e2b;
 mod events;
 mod files;
 mod gateway;
@@ -31,7 +32,7 @@ use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use sqlx::PgPool;
 use tokio::net::TcpListener;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 pub use self::settings::Settings;
@@ -58,6 +59,7 @@ pub async fn run(
         public_url,
         waiters: Waiters::default(),
         image_job_submitted: Notify::new(),
+        signature_searches: Semaphore::new(e2b::signatures::SEARCHES_AT_ONCE),
         shutdown: shutdown.clone(),
     });
 

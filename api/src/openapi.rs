@@ -9,7 +9,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, Secur
 use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
-use crate::http::reply;
+use crate::http::surface::Surface;
 
 /// The document before any route is added.
 #[derive(OpenApi)]
@@ -34,7 +34,8 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
 
     for (path, item) in &mut document.paths.paths {
         operations(item).for_each(describe_responses);
-        let needs_token = reply::is_app_surface(path) || path.starts_with("/v1/");
+        let is_for_apps = Surface::of(path) == Surface::Apps;
+        let needs_token = is_for_apps || path.starts_with("/v1/");
         if !needs_token {
             continue;
         }
@@ -42,7 +43,7 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
         for operation in mutations.into_iter().flatten() {
             describe_mutation(path, operation);
         }
-        let error_schema = if reply::is_app_surface(path) { "ApiError" } else { "V1Error" };
+        let error_schema = if is_for_apps { "ApiError" } else { "V1Error" };
         for operation in operations(item) {
             add_path_parameters(path, operation);
             operation.security = Some(vec![SecurityRequirement::new("token", Vec::<String>::new())]);

@@ -11,7 +11,7 @@ use utoipa::OpenApi;
 use crate::http::reply::{self, Error};
 use crate::http::revocation;
 use crate::state::{Api, Routes};
-use crate::{apps, console, events, files, mcp, openapi, service, v1};
+use crate::{apps, console, e2b, events, files, mcp, openapi, service, v1};
 
 pub fn router(api: Api) -> anyhow::Result<Router> {
     let resources = [
@@ -57,7 +57,7 @@ pub fn router(api: Api) -> anyhow::Result<Router> {
         .route("/mcp", mcp)
         .route("/api/apps/{id}/files/", any(files::refuse_empty_path))
         .route("/v1/environments/{id}/files/", any(files::refuse_empty_path));
-    Ok(with_middleware(router.merge(console::routes()), api))
+    Ok(with_middleware(router.merge(console::routes()).merge(e2b::routes()), api))
 }
 
 /// Adds the 404 and 405 fallbacks, the middleware and the state.

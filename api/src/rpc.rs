@@ -6,16 +6,19 @@ use std::time::Duration;
 use anyhow::anyhow;
 use axum::body::{Body, Bytes};
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, State};
+use berm_core::engine::sandboxes::{self, Hold, Sandbox, State};
 use berm_core::engine::scope::Scope;
+use berm_core::environments::e2b::E2bSandbox;
 use berm_core::workflows::work::Work;
 use berm_net::rpc::Connection;
 use berm_protocol::agent::Reply;
+use berm_protocol::agent::processes::Control;
 use berm_protocol::rpc::{Call, Operation};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{EnvironmentId, JobId};
+use berm_types::id::{JobId, SandboxId};
 use berm_types::jobs::JobKind;
+use sqlx::PgConnection;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::backoff::Backoff;
@@ -83,6 +86,30 @@ impl ReplyStream {
         }
     }
 
+    /// Like [`Self::next`], but skips the worker's heartbeats.
+    pub async fn next_from_guest(&mut self) -> Result<Reply, Failure> {
+        loop {
+            match self.next().await? {
+                Reply::Output(heartbeat) if heartbeat.is_empty() => {}
+                reply => return Ok(reply),
+            }
+        }
+    }
+
+    /// Completes a call of [`Operation::ControlProcess`]. The control is delivered at most once.
+    pub async fn deliver(mut self, control: &Control) -> Result<(), Failure> {
+        if self.next().await? != Reply::Ready {
+            return Err(protocol_violation());
+        }
+        let unknown =
+            || Failure::new(Code::Interrupted, "The sandbox stopped answering. The outcome is unknown.");
+        self.connection.send_control(control).await.map_err(|_| unknown())?;
+        match self.next_or(Code::InputRefused, "The process cannot take this").await {
+            Err(failure) if failure.code == Code::Interrupted => Err(unknown()),
+            answered => answered.map(drop),
+        }
+    }
+
     /// Concatenates `Output` replies, and returns the bytes with the reply that follows them. Fails if there
     /// are more than `limit` bytes.
     pub async fn collect(&mut self, limit: usize) -> Result<(Vec<u8>, Reply), Failure> {
@@ -119,7 +146,47 @@ pub fn protocol_violation() -> Failure {
     Failure::new(Code::Interrupted, "The guest broke the protocol.")
 }
 
-/// Sends `operation` to the sandbox of an App or Environment, and returns once the first reply has arrived.
+/// The sandbox that a call goes to. Whoever makes this value must have checked the client's access.
+pub struct Callee {
+    pub scope: Scope,
+    /// The id of the App, deployment or Environment.
+    pub owner: String,
+    sandbox: SandboxId,
+    /// Whether the call fails, instead of waking a sandbox that its client has paused.
+    respects_hold: bool,
+}
+
+impl Callee {
+    pub fn of(sandbox: &Sandbox) -> Self {
+        let scope = Scope::of(&sandbox.account_id);
+        Self { scope, owner: sandbox.owner_id.clone(), sandbox: sandbox.id.clone(), respects_hold: false }
+    }
+
+    pub fn of_e2b(sandbox: &E2bSandbox) -> Self {
+        Self {
+            scope: Scope::of(&sandbox.account_id),
+            owner: sandbox.environment_id.to_string(),
+            sandbox: sandbox.sandbox_id.clone(),
+            respects_hold: true,
+        }
+    }
+
+    /// Locks the sandbox's row, in order to give the sandbox work.
+    pub async fn lock(&self, db: &mut PgConnection) -> Result<Sandbox> {
+        let sandbox = sandboxes::find_and_lock(db, &self.scope, &self.owner).await?;
+        if self.respects_hold && sandbox.hold == Some(Hold::Paused) {
+            return Err(not_running().into());
+        }
+        Ok(sandbox)
+    }
+}
+
+/// E2B's SDKs search the message for `was not found`. It does not say whether the sandbox exists.
+pub fn not_running() -> Failure {
+    Failure::new(Code::SandboxNotRunning, "The sandbox was not found. It may have been killed or paused.")
+}
+
+/// Like [`call`], for an App or Environment in the caller's scope.
 pub async fn call_sandbox(caller: &Caller, owner: &str, operation: Operation) -> Result<ReplyStream> {
     call_in_scope(&caller.api, caller.scope(), owner, operation).await
 }
@@ -131,8 +198,13 @@ pub async fn call_in_scope(
     owner: &str,
     operation: Operation,
 ) -> Result<ReplyStream> {
-    let sandbox = sandboxes::find(&mut *api.pool.acquire().await?, scope, owner).await?.id;
-    let call = Call { sandbox, operation };
+    let sandbox = sandboxes::find(&mut *api.pool.acquire().await?, scope, owner).await?;
+    call(api, &Callee::of(&sandbox), operation).await
+}
+
+/// Sends `operation` to a sandbox, and returns once the first reply has arrived.
+pub async fn call(api: &Api, callee: &Callee, operation: Operation) -> Result<ReplyStream> {
+    let call = Call { sandbox: callee.sandbox.clone(), operation };
     let deadline = Instant::now() + api.settings.wait();
     let mut start_job = None;
     let mut backoff = Backoff::default();
@@ -144,14 +216,14 @@ pub async fn call_in_scope(
             return Ok(replies);
         }
         if start_job.is_none() && address.is_none() {
-            start_job = find_or_submit_start(api, scope, owner).await?;
+            start_job = find_or_submit_start(api, callee).await?;
         }
         let Some(job_id) = &start_job else {
             sleep(backoff.next()).await;
             continue;
         };
         // Wait only briefly: the sandbox may be running long before this job reaches the front of the queue.
-        let job = waiting::until_ended_in_scope(api, scope, job_id, backoff.next()).await?;
+        let job = waiting::until_ended_in_scope(api, &callee.scope, job_id, backoff.next()).await?;
         if let Some(failure) = job.error
             && failure.code != Code::Cancelled
         {
@@ -165,13 +237,8 @@ pub async fn call_in_scope(
 }
 
 /// Opens a TCP connection to a port of an Environment.
-pub async fn connect_to_port(
-    api: &Api,
-    scope: &Scope,
-    id: &EnvironmentId,
-    port: NonZeroU16,
-) -> Result<Connection> {
-    let mut replies = call_in_scope(api, scope, id.as_str(), Operation::ConnectToPort(port.get())).await?;
+pub async fn connect_to_port(api: &Api, callee: &Callee, port: NonZeroU16) -> Result<Connection> {
+    let mut replies = call(api, callee, Operation::ConnectToPort(port.get())).await?;
     match replies.next().await? {
         Reply::Ready => Ok(replies.connection),
         _ => {
@@ -182,9 +249,9 @@ pub async fn connect_to_port(
 }
 
 /// Finds or submits a job that starts the sandbox. Returns `None` if the sandbox is already running.
-async fn find_or_submit_start(api: &Api, scope: &Scope, owner: &str) -> Result<Option<JobId>> {
+async fn find_or_submit_start(api: &Api, callee: &Callee) -> Result<Option<JobId>> {
     let mut db = api.pool.begin().await?;
-    let sandbox = sandboxes::find_and_lock(&mut db, scope, owner).await?;
+    let sandbox = callee.lock(&mut db).await?;
     let queue = jobs::queue(&mut db, &sandbox.id).await?;
     let pending_start =
         queue.into_iter().find(|job| matches!(job.kind, JobKind::Start | JobKind::Initialize));

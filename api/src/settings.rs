@@ -3,7 +3,8 @@
 use anyhow::Result;
 use berm_net::domains::normalize_domain;
 use berm_types::sandboxes::Isolation;
-use clap::{Args, value_parser};
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, value_parser};
 use url::Url;
 
 #[derive(Debug, Clone, Args)]
@@ -32,6 +33,10 @@ pub struct Settings {
     #[arg(long, env = "BERM_TERMINAL_IDLE_SECONDS", default_value_t = 900, value_parser = value_parser!(u64).range(1..=604_800))]
     pub terminal_idle_seconds: u64,
 
+    /// Whether anyone who has the host name of an E2B sandbox's port may visit it. With `false`, every visitor
+    /// needs the sandbox's traffic token
+    #[arg(long, env = "BERM_E2B_PUBLIC_PORTS", default_value_t = true, action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    pub e2b_public_ports: bool,
     #[command(flatten)]
     pub images: berm_images::Limit,
 }

@@ -8,7 +8,7 @@ use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use berm_types::apps::{App, Stage};
 use sqlx::PgPool;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 use utoipa_axum::router::OpenApiRouter;
@@ -32,6 +32,8 @@ pub struct ApiState {
     pub waiters: Waiters,
     /// Wakes this process's queue of image jobs, which otherwise polls.
     pub image_job_submitted: Notify,
+    /// Limits the searches for the sandbox that a signed URL belongs to, which anyone can cause.
+    pub signature_searches: Semaphore,
     pub shutdown: CancellationToken,
 }
 
@@ -44,8 +46,12 @@ impl ApiState {
     }
 
     pub fn origin_of(&self, host: &str) -> String {
-        let port = self.public_url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        format!("{}://{host}{port}", self.public_url.scheme())
+        format!("{}://{}", self.public_url.scheme(), self.with_public_port(host))
+    }
+
+    /// Adds the port of the public URL, unless that is its scheme's default.
+    pub fn with_public_port(&self, host: &str) -> String {
+        self.public_url.port().map_or(host.into(), |port| format!("{host}:{port}"))
     }
 
     /// Whether an App with this slug would take the API's own host name, the parent domain of all

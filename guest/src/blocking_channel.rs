@@ -32,6 +32,16 @@ impl BlockingChannel {
         self.runtime.block_on(self.channel.send(reply))
     }
 
+    /// Waits for `event`. Returns `None` if the worker hangs up first. The worker must have nothing to send.
+    pub fn wait_unless_closed<T>(&mut self, event: impl Future<Output = T>) -> Option<T> {
+        self.runtime.block_on(async {
+            tokio::select! {
+                value = event => Some(value),
+                _ = self.channel.receive::<Input>() => None,
+            }
+        })
+    }
+
     /// Tells the worker to start its upload.
     pub fn request_content(&mut self) -> Result<()> {
         self.incoming = Some(Bytes::new());

@@ -5,11 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, chown, fchown};
 
 use anyhow::{Context, Result};
-use berm_protocol::agent::processes::Stream;
 use berm_protocol::agent::{Exec, Exit, Input, Prepare, Reply};
 use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES};
 
-use crate::processes::{Launch, OutputReader, Process, Retention, Streams};
+use crate::processes::{BothStreams, Launch, Process, Retention, Streams};
 use crate::reaper::Reaper;
 use crate::users::Identity;
 
@@ -36,9 +35,10 @@ pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &m
     }
 
     let retention = Retention::Unread(MAX_PAYLOAD_BYTES);
-    let launch = Launch { exec: &exec, streams: Streams::Merged, retention, secrets: &[] };
+    let streams = if exec.has_separate_streams { Streams::Separate } else { Streams::Merged };
+    let launch = Launch { exec: &exec, streams, retention, secrets: &[] };
     let process = Process::start(launch, sandbox, reaper)?;
-    let output = process.output(Stream::Stdout, 0);
+    let output = process.output_from_start();
     let send_input = async {
         process.write(&mut input.as_slice()).await.ok();
         process.close_input().await;
@@ -68,7 +68,7 @@ fn write_private_file(path: &str, content: &str, owner: &Identity) -> io::Result
 /// worker sends anything, or closes the channel.
 async fn forward_output(
     process: &Process,
-    mut output: OutputReader,
+    mut output: BothStreams,
     mut bytes_left: usize,
     channel: &mut Channel,
 ) -> Result<()> {
@@ -82,10 +82,10 @@ async fn forward_output(
             }
             piece = output.next() => {
                 let Some(mut piece) = piece else { return Ok(()) };
-                piece.truncate(bytes_left);
-                bytes_left -= piece.len();
-                if !piece.is_empty() {
-                    channel.send(&Reply::Output(piece.into())).await?;
+                piece.bytes.truncate(bytes_left);
+                bytes_left -= piece.bytes.len();
+                if !piece.bytes.is_empty() {
+                    channel.send(&Reply::from(piece)).await?;
                 }
             }
         }

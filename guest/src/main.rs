@@ -8,6 +8,7 @@ mod cgroup;
 mod diff;
 mod exec;
 mod files;
+mod filesystem;
 mod freezer;
 mod microvm;
 mod network;
@@ -21,6 +22,7 @@ mod sessions;
 mod shell;
 mod terminal;
 mod transport;
+mod usage;
 mod users;
 mod warm_up;
 

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use berm_protocol::agent::{CGROUP_DIR, OOM_COUNTER, Prepare, STATE_DIR, STORED_RUN_DIR};
+use berm_protocol::agent::{CGROUP_DIR, MEMORY_STATISTICS, OOM_COUNTER, Prepare, STATE_DIR, STORED_RUN_DIR};
 use berm_sandbox_os::sys::ioctl;
 use berm_sandbox_os::volume::{self, Filesystem};
 use linux_raw_sys::ioctl::{BLKFLSBUF, RNDADDENTROPY, RNDRESEEDCRNG};
@@ -168,6 +168,7 @@ fn limit_commands() -> Result<()> {
     fs::write("/proc/sys/kernel/pid_max", "4194304")?;
     fs::create_dir_all(CGROUP_DIR)?;
     mount_bind(commands, CGROUP_DIR)?;
+    symlink("cgroup/memory.stat", MEMORY_STATISTICS)?;
     Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)
 }
 

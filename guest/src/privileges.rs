@@ -9,6 +9,7 @@ use berm_protocol::agent::{Prepare, Role};
 use berm_sandbox_os::sys::restrict_self;
 use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
+use rustix::process::{Pid, WaitOptions, setpgid, waitpid};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets, CpuSet};
 
 /// Where the sandbox's user can write, besides the working folder and the home folder.
@@ -34,10 +35,51 @@ impl ModeOverride {
     }
 }
 
+/// Each process gets a process group of its own, so that `kill 0` reaches no other process.
+#[derive(Clone, Copy)]
+pub enum Grouping {
+    /// The process leads a session that has no terminal, so a prompt on /dev/tty fails instead of waiting.
+    Session,
+    /// The process leads a session whose terminal is its standard input.
+    SessionWithTerminal,
+    /// The process does not lead its group. Programs for E2B rely on that when they run `setsid COMMAND`, which
+    /// in a group's leader forks and returns at once.
+    GroupWithoutLeader,
+}
+
+impl Grouping {
+    fn enter(self) -> io::Result<()> {
+        if let Self::GroupWithoutLeader = self {
+            return join_new_group();
+        }
+        rustix::process::setsid()?;
+        if let Self::SessionWithTerminal = self {
+            // SAFETY: standard input is open.
+            rustix::process::ioctl_tiocsctty(unsafe { std::os::fd::BorrowedFd::borrow_raw(0) })?;
+        }
+        Ok(())
+    }
+}
+
+/// A group is named after the process that founds it, so a child that exits at once lends its id.
+fn join_new_group() -> io::Result<()> {
+    // SAFETY: the new process makes only the one system call that ends it.
+    let founder = match unsafe { libc::fork() } {
+        // SAFETY: `_exit` runs no destructor and no exit handler.
+        0 => unsafe { libc::_exit(0) },
+        -1 => return Err(io::Error::last_os_error()),
+        pid => Pid::from_raw(pid),
+    };
+    setpgid(founder, founder)?;
+    setpgid(None, founder)?;
+    waitpid(founder, WaitOptions::empty())?;
+    Ok(())
+}
+
 /// Everything that the child needs, prepared before the fork because the child must not allocate.
 pub struct ChildSetup {
     pub role: Role,
-    pub has_terminal: bool,
+    pub grouping: Grouping,
     pub uid: u32,
     pub gid: u32,
     pub groups: Vec<Gid>,
@@ -53,12 +95,7 @@ impl ChildSetup {
     pub fn apply(&self) -> io::Result<()> {
         rustix::io::write(&self.cgroup_procs, b"0")?;
         limit_cpu_affinity(self.cpus)?;
-        // Without a terminal, a prompt on /dev/tty fails instead of waiting.
-        rustix::process::setsid()?;
-        if self.has_terminal {
-            // SAFETY: standard input is open.
-            rustix::process::ioctl_tiocsctty(unsafe { std::os::fd::BorrowedFd::borrow_raw(0) })?;
-        }
+        self.grouping.enter()?;
         // The command must not inherit the agent's raised priority. The call fails only if the agent's
         // priority is already below normal.
         rustix::process::setpriority_process(None, 0).ok();

@@ -9,9 +9,15 @@ use rustix::process::{WaitOptions, wait};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-/// Holds, by process id, where to send each spawned child's exit code.
+/// Holds, by process id, where to send each spawned child's exit.
 #[derive(Clone, Default)]
-pub struct Reaper(Arc<Mutex<HashMap<u32, oneshot::Sender<u8>>>>);
+pub struct Reaper(Arc<Mutex<HashMap<u32, oneshot::Sender<ChildExit>>>>);
+
+pub struct ChildExit {
+    /// 128 + N after signal N.
+    pub code: u8,
+    pub signal: Option<u8>,
+}
 
 impl Reaper {
     pub fn start() -> io::Result<Self> {
@@ -21,11 +27,12 @@ impl Reaper {
         tokio::spawn(async move {
             while exits.recv().await.is_some() {
                 while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                    let signal = status.terminating_signal().map(|signal| signal as u8);
                     let code =
-                        status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                        status.exit_status().map(|code| code as u8).or(signal.map(|signal| 128 + signal));
                     let mut waiting = waiting.lock().unwrap_or_else(PoisonError::into_inner);
                     if let Some(waiter) = waiting.remove(&pid.as_raw_pid().cast_unsigned()) {
-                        waiter.send(code.unwrap_or(255) as u8).ok();
+                        waiter.send(ChildExit { code: code.unwrap_or(u8::MAX), signal }).ok();
                     }
                 }
             }
@@ -33,11 +40,11 @@ impl Reaper {
         Ok(reaper)
     }
 
-    /// Returns the child, and a receiver for its exit code, which is 128 + N after signal N.
-    pub fn spawn(&self, mut command: Command) -> io::Result<(Child, oneshot::Receiver<u8>)> {
+    /// Returns the child, and a receiver for its exit.
+    pub fn spawn(&self, mut command: Command) -> io::Result<(Child, oneshot::Receiver<ChildExit>)> {
         let child = command.spawn()?;
-        let (waiter, code) = oneshot::channel();
+        let (waiter, exit) = oneshot::channel();
         self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(child.id(), waiter);
-        Ok((child, code))
+        Ok((child, exit))
     }
 }

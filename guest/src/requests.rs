@@ -18,10 +18,11 @@ use crate::app_server::AppServer;
 use crate::blocking_channel::BlockingChannel;
 use crate::diff::{self, DiffBase, RecentWrites, Report};
 use crate::files::{self, Workdir};
+use crate::filesystem::{self, Watchers};
 use crate::freezer::{self, Freezer};
 use crate::processes::ProcessTable;
 use crate::reaper::Reaper;
-use crate::{exec, microvm, network, ports, run_folders, sessions, terminal, warm_up};
+use crate::{exec, microvm, network, ports, run_folders, sessions, terminal, usage, warm_up};
 
 /// Paths in a diff are cut to this length: 4 KiB, at up to five bytes of text for each byte.
 const PATH_TEXT_LIMIT: usize = 20 << 10;
@@ -33,6 +34,7 @@ pub struct Agent {
     reaper: Reaper,
     freezer: Freezer,
     processes: ProcessTable,
+    watchers: Watchers,
     sandbox: OnceLock<Prepare>,
     /// Only in a MicroVM. The worker runs a container's interceptor.
     interceptor: Option<Interceptor>,
@@ -51,6 +53,7 @@ impl Agent {
             in_container: sockets.is_none(),
             freezer: if sockets.is_none() { Freezer::OF_CONTAINER } else { Freezer::OF_MICROVM },
             processes: ProcessTable::default(),
+            watchers: Watchers::default(),
             interceptor: sockets.map(Interceptor::new).transpose()?,
             server: AppServer::default(),
             reaper: Reaper::start()?,
@@ -78,6 +81,18 @@ impl Agent {
                 let _write_guard = write_guard;
                 self.open_base_folder(edit.is_absolute())?.edit(edit, channel)
             }),
+            Ok(Request::Inspect { user, inspection }) => BlockingChannel::answer(channel, move |channel| {
+                filesystem::inspect(&user, inspection, &self.watchers, channel)
+            }),
+            Ok(Request::ChangePaths { user, change, is_retry }) => {
+                BlockingChannel::answer(channel, move |channel| {
+                    let _write_guard = write_guard;
+                    filesystem::change(&user, change, is_retry, channel)
+                })
+            }
+            Ok(Request::MeasureUsage) => {
+                BlockingChannel::answer(channel, |_| usage::measure().map(Reply::Usage))
+            }
             Ok(Request::Diff(secrets)) => BlockingChannel::answer(channel, move |channel| {
                 self.advance_diff_base(Some(&secrets), channel)
             }),
@@ -271,6 +286,7 @@ fn may_write(request: &Request) -> bool {
     matches!(
         request,
         Request::Edit(_)
+            | Request::ChangePaths { .. }
             | Request::Exec(_)
             | Request::Terminal(..)
             | Request::StartServer(_)

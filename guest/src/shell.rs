@@ -10,7 +10,7 @@ use rustix::fs::Gid;
 
 use crate::cgroup::Cgroup;
 use crate::network;
-use crate::privileges::{ChildSetup, ModeOverride};
+use crate::privileges::{ChildSetup, Grouping, ModeOverride};
 use crate::users::Identity;
 
 const BASE_ENV: [(&str, &str); 2] =
@@ -33,7 +33,7 @@ pub enum Interactivity {
     Terminal,
 }
 
-/// Without a script, the shell is interactive. The caller connects its input and output.
+/// Without a script or a program, the shell is interactive. The caller connects its input and output.
 pub fn command(
     exec: &Exec,
     user: &Identity,
@@ -50,11 +50,8 @@ pub fn command(
         .context("the image has neither bash nor /bin/sh")?;
     let image_env = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
 
-    let mut command = Command::new(shell);
-    command.arg0(shell.rsplit('/').next().unwrap_or(shell)).current_dir(cwd).env_clear().envs(BASE_ENV);
-    if !exec.script.is_empty() {
-        command.args(["-c", "--", &exec.script]);
-    }
+    let mut command = command_line(exec, shell);
+    command.current_dir(cwd).env_clear().envs(BASE_ENV);
     match interactivity {
         Interactivity::Terminal => command.env("TERM", "xterm-256color"),
         Interactivity::Unattended => command.envs(UNATTENDED_ENV),
@@ -74,9 +71,14 @@ pub fn command(
         Role::UserWithServerAccess | Role::Server => Some(ModeOverride::new(sandbox)?),
         Role::User => None,
     };
+    let grouping = match interactivity {
+        Interactivity::Terminal => Grouping::SessionWithTerminal,
+        Interactivity::Unattended if exec.argv.is_empty() => Grouping::Session,
+        Interactivity::Unattended => Grouping::GroupWithoutLeader,
+    };
     let setup = ChildSetup {
         role: exec.role,
-        has_terminal: interactivity == Interactivity::Terminal,
+        grouping,
         uid: user.uid,
         gid: user.gid,
         groups: user.groups.iter().copied().map(Gid::from_raw).collect(),
@@ -88,4 +90,18 @@ pub fn command(
     // SAFETY: the closure makes only system calls, and allocates nothing.
     unsafe { command.pre_exec(move || setup.apply()) };
     Ok(command)
+}
+
+fn command_line(exec: &Exec, shell: &str) -> Command {
+    if let [program, arguments @ ..] = &exec.argv[..] {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        return command;
+    }
+    let mut command = Command::new(shell);
+    command.arg0(shell.rsplit('/').next().unwrap_or(shell));
+    if !exec.script.is_empty() {
+        command.args(["-c", "--", &exec.script]);
+    }
+    command
 }

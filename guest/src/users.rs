@@ -1,9 +1,11 @@
 //! Finds the user that a process runs as.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use berm_protocol::agent::{Exec, Prepare, Role};
+use berm_protocol::files::RefusalKind;
 
 #[derive(Debug, PartialEq)]
 pub struct Identity {
@@ -21,10 +23,8 @@ impl Identity {
     pub fn for_process(exec: &Exec, sandbox: &Prepare) -> Result<Self> {
         let own = &sandbox.user;
         if let Some(wanted) = exec.user.as_ref().filter(|wanted| **wanted != own.name) {
-            let passwd = fs::read("/etc/passwd").context("read /etc/passwd")?;
-            let group = fs::read("/etc/group").unwrap_or_default();
-            let found = look_up(wanted, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group));
-            return found.with_context(|| format!("there is no user {wanted:?} in /etc/passwd"));
+            return Self::find(wanted)?
+                .with_context(|| format!("there is no user {wanted:?} in /etc/passwd"));
         }
         let (uid, name) = match exec.role {
             Role::Server => (own.id + 1, "server".into()),
@@ -32,6 +32,31 @@ impl Identity {
         };
         let home = own.home.clone();
         Ok(Self { name, uid, gid: own.id, groups: Vec::new(), home, may_gain_privileges: false })
+    }
+
+    /// Refuses the request if there is no such user. Root exists even in an image that lists no users.
+    pub fn require(wanted: &str) -> Result<Self> {
+        let found = match Self::find(wanted) {
+            Ok(None) | Err(_) if wanted == "root" => parse_user("root:x:0:0::/root"),
+            found => found?,
+        };
+        let unknown =
+            || RefusalKind::UnknownUser.because(format!("There is no user {wanted:?} in /etc/passwd."));
+        Ok(found.ok_or_else(unknown)?)
+    }
+
+    fn find(wanted: &str) -> Result<Option<Self>> {
+        let passwd = fs::read("/etc/passwd").context("read /etc/passwd")?;
+        let group = fs::read("/etc/group").unwrap_or_default();
+        Ok(look_up(wanted, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group)))
+    }
+
+    /// Makes a path absolute. A relative path, and one that begins with `~`, start at the user's home folder.
+    pub fn absolute_path(&self, path: &str) -> PathBuf {
+        let path = Path::new(path);
+        let joined = Path::new("/").join(&self.home).join(path.strip_prefix("~").unwrap_or(path));
+        // This drops `.` and a final slash.
+        joined.components().collect()
     }
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Result;
 use berm_core::accounts::usage;
 use berm_core::db;
-use berm_core::engine::retention;
+use berm_core::engine::{retention, usage_samples};
 use berm_storage::Store;
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
@@ -44,6 +44,8 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("idle", SHORT_PAUSE, async || idle::pass(&pool, &settings).await),
             repeat("deadlines", MEDIUM_PAUSE, async || deadlines::pass(&pool, settings.queue_seconds).await),
             repeat("expiry", MEDIUM_PAUSE, async || environments::delete_expired(&pool).await),
+            repeat("timeouts", SHORT_PAUSE, async || environments::enforce_e2b_deadlines(&pool).await),
+            repeat("samples", LONG_PAUSE, async || usage_samples::delete_old(&pool).await),
             repeat("waking", MEDIUM_PAUSE, async || environments::wake_after_shutdown(&pool).await),
             repeat("draining", SHORT_PAUSE, async || draining::pass(&pool).await),
             repeat("turns", MEDIUM_PAUSE, async || preemption::pass(&pool, &settings).await),

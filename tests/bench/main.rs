@@ -5,6 +5,7 @@
 
 mod commands;
 mod delivery;
+mod e2b;
 mod figures;
 mod forking;
 mod recovering;
@@ -26,6 +27,7 @@ fn main() {
         ("starting", starting::run),
         ("idling", starting::idling),
         ("commands", commands::latency),
+        ("e2b", e2b::run),
         ("delivery", delivery::run),
         ("history", commands::history),
         ("throughput", commands::throughput),

@@ -121,10 +121,16 @@ fn a_worker_that_is_asked_to_end_saves_what_a_running_command_wrote() {
 }
 
 #[test]
-fn a_paused_container_is_stopped_where_a_microvm_would_hibernate() {
-    let berm = Setup::containers().set("HIBERNATE_SECONDS", 1).start();
+fn a_paused_container_is_stopped_and_with_processes_only_after_the_longer_limit() {
+    let berm = Setup::containers().set("HIBERNATE_SECONDS", 1).set("MEMORY_IMAGE_SECONDS", 8).start();
     let environment = Counter::start(&berm).environment;
+    let without_processes = berm.environment();
+    without_processes.sh("true");
+    without_processes.await_state("stopped");
+    let how_long_paused = "SELECT (max(created_at) - min(created_at) > '8 s')::text FROM events
+        WHERE kind IN ('paused', 'stopped') GROUP BY sandbox_id ORDER BY min(seq)";
     environment.await_state("stopped");
+    assert_eq!(berm.database.sql(how_long_paused)[0], "true");
     assert_eq!(environment.events()[3..], ["paused:run_ended", "stopped:idle"]);
     // The file of counts is whole, and the counting process is gone.
     assert_eq!(environment.sh("awk '$1 != NR' count; pgrep -cx sleep; true"), "0");

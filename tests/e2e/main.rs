@@ -13,6 +13,7 @@ mod console;
 mod contract;
 mod counter;
 mod dev;
+mod e2b;
 mod environments;
 mod fleet;
 mod hosts;

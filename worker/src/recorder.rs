@@ -8,11 +8,13 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 use berm_core::engine::executions::{OUTPUT_LIMIT, Output};
+use berm_core::environments::runs::streams::{SWITCH_LIMIT, stream_after};
 use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordKind};
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_storage::{Object, Store};
 use berm_types::id::{RunId, SandboxId};
+use berm_types::processes::OutputStream;
 use futures::TryStreamExt;
 use tokio::sync::watch;
 
@@ -22,7 +24,9 @@ use crate::agent::content_of;
 const ROW_BYTES: u64 = OUTPUT_LIMIT as u64;
 
 pub struct Recorder {
-    masker: Masker,
+    /// Each stream has its own masker, because the other stream can interrupt it in the middle of a secret.
+    stdout_masker: Masker,
+    stderr_masker: Masker,
     /// Bytes received, before masking.
     input_bytes: usize,
     /// The start of the record. Kept in memory, so that short output survives a full disk.
@@ -31,12 +35,14 @@ pub struct Recorder {
     progress: watch::Sender<Progress>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Progress {
     /// The length of the spool.
     pub bytes: u64,
     /// Whether input was dropped, at the size limit or on a full disk. The spool then stops growing.
     pub is_truncated: bool,
+    /// See [`berm_core::environments::runs::streams`].
+    pub stream_switches: Vec<i32>,
 }
 
 /// Reads the spool while it grows. The spool stops changing once the recorder is dropped.
@@ -49,8 +55,17 @@ impl Recorder {
     /// The most input to accept. Masking may shorten the input, so this is a little above the size limit.
     pub const INPUT_LIMIT: usize = RECORD_LIMIT + (1 << 20);
 
-    pub fn new(masker: Masker, spool: File) -> Self {
-        Self { masker, input_bytes: 0, head: Output::default(), spool, progress: watch::Sender::default() }
+    /// `secrets` are the names and values to mask.
+    pub fn new(secrets: &[(String, String)], spool: File) -> Self {
+        let new_masker = || Masker::new(secrets.iter().map(|(name, value)| (name, value)));
+        Self {
+            stdout_masker: new_masker(),
+            stderr_masker: new_masker(),
+            input_bytes: 0,
+            head: Output::default(),
+            spool,
+            progress: watch::Sender::default(),
+        }
     }
 
     pub fn reader(&self) -> Result<SpoolReader> {
@@ -62,39 +77,66 @@ impl Recorder {
     }
 
     pub fn is_past_limit(&self) -> bool {
-        self.progress.borrow().bytes == RECORD_LIMIT as u64 || self.input_bytes >= Self::INPUT_LIMIT
+        let progress = self.progress.borrow();
+        progress.bytes == RECORD_LIMIT as u64
+            || progress.stream_switches.len() > SWITCH_LIMIT
+            || self.input_bytes >= Self::INPUT_LIMIT
     }
 
-    pub fn push(&mut self, piece: &[u8]) {
+    pub fn stream_switches(&self) -> Vec<i32> {
+        self.progress.borrow().stream_switches.clone()
+    }
+
+    pub fn push(&mut self, stream: OutputStream, piece: &[u8]) {
         self.input_bytes += piece.len();
         let is_full = self.progress.borrow().is_truncated && self.head.truncated;
         if !is_full {
-            let masked = self.masker.push(piece);
-            self.write(&masked);
+            let masked = self.masker_of(stream).push(piece);
+            self.write(stream, &masked);
         }
     }
 
     /// Call when the input has ended. Returns the start of the record.
     pub fn finish(&mut self) -> Output {
         if self.input_bytes < Self::INPUT_LIMIT {
-            let rest = self.masker.finish();
-            self.write(&rest);
+            for stream in [OutputStream::Stdout, OutputStream::Stderr] {
+                let rest = self.masker_of(stream).finish();
+                self.write(stream, &rest);
+            }
         }
         self.head.clone()
     }
 
-    fn write(&mut self, masked: &[u8]) {
+    fn masker_of(&mut self, stream: OutputStream) -> &mut Masker {
+        match stream {
+            OutputStream::Stdout => &mut self.stdout_masker,
+            OutputStream::Stderr => &mut self.stderr_masker,
+        }
+    }
+
+    fn write(&mut self, stream: OutputStream, masked: &[u8]) {
+        if masked.is_empty() {
+            return;
+        }
+        let bytes = self.progress.borrow().bytes;
+        // On a full disk, the head goes on growing after the spool has stopped.
+        let start = bytes.max(self.head.bytes.len() as u64);
         self.head.push(masked);
-        let Progress { bytes, is_truncated } = *self.progress.borrow();
-        if is_truncated || masked.is_empty() {
+        self.progress.send_modify(|progress| {
+            if stream_after(progress.stream_switches.len()) != stream {
+                progress.stream_switches.push(start as i32);
+                progress.is_truncated |= progress.stream_switches.len() > SWITCH_LIMIT;
+            }
+        });
+        if self.progress.borrow().is_truncated {
             return;
         }
         let kept = &masked[..masked.len().min(RECORD_LIMIT - bytes as usize)];
-        let progress = match self.spool.write_all(kept) {
-            Ok(()) => Progress { bytes: bytes + kept.len() as u64, is_truncated: kept.len() < masked.len() },
-            Err(_) => Progress { bytes, is_truncated: true },
-        };
-        self.progress.send_replace(progress);
+        let written = if self.spool.write_all(kept).is_ok() { kept.len() } else { 0 };
+        self.progress.send_modify(|progress| {
+            progress.bytes += written as u64;
+            progress.is_truncated = written < masked.len();
+        });
     }
 }
 
@@ -146,6 +188,7 @@ impl Uploader {
     /// than the spool.
     pub async fn catch_up(&mut self, store: &Store) -> Result<()> {
         let bytes = self.reader.progress.borrow().bytes;
+        self.record.stream_switches = self.reader.progress.borrow().stream_switches.clone();
         self.record.head = self.reader.read(0..bytes.min(ROW_BYTES))?;
         self.record.bytes = self.record.bytes.max(self.record.head.len() as i64);
         loop {

@@ -16,7 +16,8 @@ use serde::Deserialize;
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check};
 use crate::http::input::{self, Query};
-use crate::http::reply::{self, Error, Result};
+use crate::http::reply::{Error, Result};
+use crate::http::surface::Surface;
 use crate::state::Api;
 
 /// Which paths a client may name.
@@ -86,8 +87,11 @@ impl FilePath {
     async fn parse(parts: &mut Parts, api: &Api) -> Result<Self> {
         let Query(AbsoluteQuery { absolute }) = Query::from_request_parts(parts, api).await?;
         let access = if parts.method.is_safe() { Access::Read } else { Access::Write };
-        let rules =
-            if reply::is_app_surface(parts.uri.path()) { PathRules::App } else { PathRules::Environment };
+        let rules = if Surface::of(parts.uri.path()) == Surface::Apps {
+            PathRules::App
+        } else {
+            PathRules::Environment
+        };
         let path = String::from_utf8(input::parameter(parts, 1))
             .map_err(|_| Failure::new(Code::InvalidPath, "The path is not UTF-8."))?;
         Ok(Self(Base::of(absolute, rules)?.resolve(&path, rules, access)?))

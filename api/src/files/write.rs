@@ -103,7 +103,7 @@ pub async fn store(upload: &Upload, job: &JobId, reader: &mut BodyReader) -> Res
     Ok(hex::encode(hash.finalize()))
 }
 
-fn store_failure(error: anyhow::Error) -> Failure {
+pub fn store_failure(error: anyhow::Error) -> Failure {
     tracing::warn!("an upload was not stored: {error:#}");
     Failure::new(Code::StoreUnavailable, "The content could not be written to the store.")
 }

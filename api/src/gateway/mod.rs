@@ -1,8 +1,9 @@
 //! The reverse proxy for Apps and for the ports of Environments. It recognizes such a request by its `Host`,
-//! and forwards the request to the server in the sandbox. WebSockets are forwarded too.
+//! or by E2B's routing headers, and forwards the request to the server in the sandbox. WebSockets are forwarded too.
 
 mod access;
 mod app_upstream;
+mod e2b_ports;
 
 use std::net::SocketAddr;
 
@@ -13,7 +14,9 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use berm_core::engine::sandboxes;
 use berm_core::engine::scope::Scope;
+use berm_core::environments::e2b;
 use berm_core::environments::ports::PortLabel;
 use berm_net::forwarding;
 use berm_net::rpc::Connection;
@@ -23,8 +26,11 @@ use berm_types::failure::{Code, Failure};
 use self::access::{Admission, PrivateSite};
 use crate::http::reply::{self, Result};
 use crate::http::revocation::Revocation;
-use crate::rpc;
+use crate::rpc::{self, Callee};
 use crate::state::{Api, ApiState, PREVIEW_LABEL};
+
+const PORT_ADVICE: &str =
+    "This port needs a fresh link from `berm env open`, and the cookie that the link sets.";
 
 /// An App's preview or production host name, parsed.
 struct AppAddress {
@@ -90,8 +96,23 @@ pub async fn route_by_host(
     request: Request,
     next: Next,
 ) -> Response {
-    let Some(destination) = api.destination_of(&request) else { return next.run(request).await };
-    let proxied = proxy(&api, &destination, peer, request).await;
+    let (destination, proxied) = match api.destination_of(&request) {
+        Some(Destination::Port { label, .. }) if label.port.get() == e2b_ports::AGENT_PORT => {
+            return e2b_ports::pass_to_agent_routes(&label, request, next).await;
+        }
+        Some(destination) => {
+            let proxied = proxy(&api, &destination, peer, request).await;
+            (destination, proxied)
+        }
+        None => {
+            let Some(label) = e2b_ports::label_in_headers(request.headers()) else {
+                return next.run(request).await;
+            };
+            let host = format!("{label}.{}", api.settings.domain);
+            let proxied = e2b_ports::proxy_by_headers(&api, &label, &host, peer, request).await;
+            (Destination::Port { label, host }, proxied)
+        }
+    };
     let response = proxied.unwrap_or_else(|error| error_response(error.into_failure(), &destination));
     let status = response.status().as_str().to_owned();
     metrics::counter!("berm_gateway_requests_total", "stage" => destination.metric_label(), "status" => status)
@@ -105,6 +126,13 @@ async fn proxy(
     peer: SocketAddr,
     mut request: Request,
 ) -> Result<Response> {
+    if let Destination::Port { label, host } = destination {
+        let found = e2b::find_in_any_account(&mut *api.pool.acquire().await?, &label.host_id).await?;
+        if let Some(sandbox) = found {
+            return Ok(e2b_ports::proxy(api, &sandbox, label, host, peer, request).await);
+        }
+    }
+
     let revocation = Revocation::default();
     // Returns the response for a visitor who has come with a link.
     let mut admit = async |site: PrivateSite<'_>| -> Result<Option<Response>> {
@@ -126,36 +154,35 @@ async fn proxy(
             app_upstream::connect(api, address, site).await?
         }
         Destination::Port { label, .. } => {
-            let advice =
-                "This port needs a fresh link from `berm env open`, and the cookie that the link sets.";
-            if let Some(redirect) = admit(PrivateSite { name: &label.to_string(), advice }).await? {
+            // The name may be that of an E2B sandbox that was killed, so the answer is in E2B's form.
+            let Some(callee) = find_environment(api, label).await? else {
+                return Ok(e2b_ports::error_response(rpc::not_running()));
+            };
+            if let Some(redirect) =
+                admit(PrivateSite { name: &label.to_string(), advice: PORT_ADVICE }).await?
+            {
                 return Ok(redirect);
             }
-            connect_to_port(api, label).await?
+            rpc::connect_to_port(api, &callee, label.port).await?
         }
     };
-    forward(api, destination, peer, request, stream, revocation).await
+    set_forwarding_headers(api, destination.host(), peer, &mut request)?;
+    forward(request, stream, revocation).await
 }
 
-async fn connect_to_port(api: &Api, label: &PortLabel) -> Result<Connection> {
-    let owner =
-        label.owner(&mut *api.pool.acquire().await?).await?.ok_or(Failure::not_found("Environment"))?;
-    rpc::connect_to_port(api, &Scope::of(&owner.account_id), &owner.environment_id, label.port).await
+async fn find_environment(api: &Api, label: &PortLabel) -> Result<Option<Callee>> {
+    let mut db = api.pool.acquire().await?;
+    let Some(owner) = label.owner(&mut db).await? else { return Ok(None) };
+    let sandbox =
+        sandboxes::find(&mut db, &Scope::of(&owner.account_id), owner.environment_id.as_str()).await?;
+    Ok(Some(Callee::of(&sandbox)))
 }
 
 /// Sends the request over `stream`. The exchange ends early if the visitor's token is revoked.
-async fn forward(
-    api: &Api,
-    destination: &Destination,
-    peer: SocketAddr,
-    mut request: Request,
-    stream: Connection,
-    revocation: Revocation,
-) -> Result<Response> {
+async fn forward(request: Request, stream: Connection, revocation: Revocation) -> Result<Response> {
     let (mut sender, connection) = forwarding::connect(stream).await?;
     tokio::spawn(connection);
 
-    set_forwarding_headers(api, destination.host(), peer, &mut request)?;
     let forwarded = revocation.guard(forwarding::forward(&mut sender, request)).await?;
     let (mut response, tunnel) = forwarded
         .map_err(|_| Failure::new(Code::ServerFailed, "The sandbox's server did not answer with HTTP."))?;
@@ -169,7 +196,7 @@ async fn forward(
     if content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream")) {
         reply::ask_not_to_buffer(&mut response);
     }
-    let is_guarded = !destination.is_public() && !response.body().is_end_stream();
+    let is_guarded = revocation.is_watching() && !response.body().is_end_stream();
     Ok(if is_guarded { response.map(|body| revocation.guard_body(body)) } else { response })
 }
 

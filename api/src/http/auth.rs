@@ -1,4 +1,4 @@
-//! Authenticates a request by its bearer token.
+//! Authenticates a request by its token.
 
 use axum::extract::FromRequestParts;
 use axum::http::HeaderMap;
@@ -7,6 +7,7 @@ use axum::http::request::Parts;
 use berm_core::accounts::tokens::{self, StoredToken};
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::engine::scope::Scope;
+use berm_types::e2b;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use sqlx::Postgres;
@@ -14,6 +15,7 @@ use sqlx::pool::PoolConnection;
 
 use super::reply::{Error, Result};
 use super::revocation::{self, Revocation};
+use super::surface::Surface;
 use crate::state::Api;
 
 /// An authenticated client. Extracting it rejects a request without a valid token.
@@ -68,14 +70,24 @@ fn websocket_token(headers: &HeaderMap) -> Option<&str> {
     protocols.split(',').find_map(|protocol| protocol.trim().strip_prefix("bearer."))
 }
 
+/// Reads the token from where the route's clients send it.
+fn secret_of(parts: &Parts) -> Result<String, Failure> {
+    let missing =
+        |header| Failure::new(Code::Unauthenticated, format!("Send a token in the header `{header}`."));
+    if Surface::of(parts.uri.path()) == Surface::E2bControl {
+        let api_key = parts.headers.get("x-api-key").and_then(|value| value.to_str().ok());
+        let api_key = api_key.ok_or_else(|| missing("X-API-KEY"))?;
+        return Ok(e2b::token_of(api_key).unwrap_or_else(|| api_key.into()));
+    }
+    let secret = bearer_token(&parts.headers).or_else(|| websocket_token(&parts.headers));
+    Ok(secret.ok_or_else(|| missing("Authorization: Bearer <token>"))?.into())
+}
+
 impl FromRequestParts<Api> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        let Some(secret) = bearer_token(&parts.headers).or_else(|| websocket_token(&parts.headers)) else {
-            let message = "Send a token in the header `Authorization: Bearer <token>`.";
-            return Err(Failure::new(Code::Unauthenticated, message).into());
-        };
+        let secret = secret_of(parts)?;
         let token = tokens::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
         let revocation = parts.extensions.get::<Revocation>().cloned().unwrap_or_default();
         revocation.watch(&api.pool, &token.id);

@@ -47,8 +47,12 @@ pub async fn json<T: DeserializeOwned + Check>(
 }
 
 pub fn is_json(headers: &HeaderMap) -> bool {
+    has_media_type(headers, "application/json")
+}
+
+pub fn has_media_type(headers: &HeaderMap, wanted: &str) -> bool {
     let media_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
-    media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json"))
+    media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case(wanted))
 }
 
 /// Reads a body of any media type in chunks, hashing it and enforcing a size limit.
@@ -58,6 +62,8 @@ pub struct BodyReader {
     limit: u64,
     /// The error code for a body over `limit`.
     too_large: Code,
+    /// The longest wait for a chunk.
+    idle_limit: Duration,
 }
 
 impl BodyReader {
@@ -68,8 +74,9 @@ impl BodyReader {
                 "Send the body without a `Content-Encoding`.",
             ));
         }
+        let stream = body.into_data_stream();
         let reader =
-            Self { stream: body.into_data_stream(), hasher: blake3::Hasher::new(), limit, too_large };
+            Self { stream, hasher: blake3::Hasher::new(), limit, too_large, idle_limit: BODY_TIMEOUT };
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         let Err(refusal) = reader.check_size(announced.unwrap_or(0)) else { return Ok(reader) };
         // Drain the body. Otherwise a client that is still sending would see a connection reset instead of
@@ -80,6 +87,10 @@ impl BodyReader {
         Err(refusal)
     }
 
+    pub fn with_idle_limit(self, idle_limit: Duration) -> Self {
+        Self { idle_limit, ..self }
+    }
+
     fn check_size(&self, bytes: u64) -> Checked {
         if bytes <= self.limit {
             return Ok(());
@@ -88,7 +99,7 @@ impl BodyReader {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, Failure> {
-        let Ok(Ok(chunk)) = tokio::time::timeout(BODY_TIMEOUT, self.stream.try_next()).await else {
+        let Ok(Ok(chunk)) = tokio::time::timeout(self.idle_limit, self.stream.try_next()).await else {
             return Err(Failure::invalid("The body broke off before its end."));
         };
         self.hasher.update(chunk.as_deref().unwrap_or_default());

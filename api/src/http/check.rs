@@ -1,15 +1,19 @@
 //! Validates request fields. Each error names its field. Lengths count characters, not bytes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use axum::http::{HeaderName, HeaderValue};
 use berm_net::domains::normalize_domain;
 use berm_types::envelopes::OptionalName;
 use berm_types::environments::Labels;
 use berm_types::failure::Failure;
 use url::Url;
+
+/// The most labels of an Environment.
+pub const LABEL_LIMIT: usize = 32;
 
 pub type Checked = Result<(), Failure>;
 
@@ -96,7 +100,7 @@ pub fn user(text: &str) -> Checked {
 }
 
 pub fn labels(labels: &Labels) -> Checked {
-    require(labels.len() <= 32, "labels", "must have at most 32 entries")?;
+    require(labels.len() <= LABEL_LIMIT, "labels", format!("must have at most {LABEL_LIMIT} entries"))?;
     labels.iter().try_for_each(|(key, value)| {
         let field = format!("labels.{key}");
         let well_formed = key.len() <= 64
@@ -116,8 +120,7 @@ pub fn labels(labels: &Labels) -> Checked {
 /// accepts.
 pub fn variables(field: &str, env: &BTreeMap<String, String>) -> Checked {
     require(env.len() <= 128, field, "must have at most 128 variables")?;
-    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
-    require(bytes <= 128 << 10, field, "must take at most 128 KiB")?;
+    require(total_bytes(env) <= 128 << 10, field, "must take at most 128 KiB")?;
     env.iter().try_for_each(|(name, value)| {
         let field = format!("{field}.{name}");
         require(
@@ -127,6 +130,40 @@ pub fn variables(field: &str, env: &BTreeMap<String, String>) -> Checked {
         )?;
         length(&field, value, 0..=32_000)
     })
+}
+
+/// Validates header names and values. Only the proxy may set the headers that route or frame a request.
+pub fn headers(field: &str, headers: &BTreeMap<String, String>) -> Checked {
+    let reserved = [
+        "host",
+        "connection",
+        "content-length",
+        "transfer-encoding",
+        "upgrade",
+        "te",
+        "trailer",
+        "keep-alive",
+    ];
+    let mut seen = HashSet::new();
+    for (name, value) in headers {
+        let field = format!("{field}.{name}");
+        let is_allowed = match HeaderName::try_from(name) {
+            Ok(name) if !reserved.contains(&name.as_str()) => seen.insert(name),
+            _ => false,
+        };
+        require(is_allowed, &field, "is no header's name, is given twice, or is one that cannot be set")?;
+        require(
+            HeaderValue::try_from(value).is_ok(),
+            &field,
+            "must not hold a line break or a control character",
+        )?;
+    }
+    Ok(())
+}
+
+/// The bytes in all names and values together.
+pub fn total_bytes(values: &BTreeMap<String, String>) -> usize {
+    values.iter().map(|(name, value)| name.len() + value.len()).sum()
 }
 
 impl Check for OptionalName {

@@ -18,7 +18,8 @@ use sqlx::PgConnection;
 use super::auth::Caller;
 use super::check::{self, Check};
 use super::input::{NoFields, Query};
-use super::reply::{self, Error, Result};
+use super::reply::{Error, Result};
+use super::surface::Surface;
 use crate::backoff::Backoff;
 use crate::state::Api;
 
@@ -30,7 +31,7 @@ pub struct Mutation<T = NoFields> {
     pub body: T,
     /// The client's idempotency key, or a random key if the client sent none.
     pub key: String,
-    key_given: bool,
+    pub key_given: bool,
     /// Tells a retry from a different request that reuses the key.
     fingerprint: [u8; 32],
     /// Whether the client sent `Prefer: respond-async`.
@@ -88,7 +89,11 @@ fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
     check::require(given.all(|other| other == first), "Idempotency-Key", "must be given once")?;
     let key =
         str::from_utf8(first.as_bytes()).map_err(|_| Failure::invalid("`Idempotency-Key` must be UTF-8."))?;
-    let max_length = if reply::is_app_surface(parts.uri.path()) { 200 } else { 128 };
+    let max_length = match Surface::of(parts.uri.path()) {
+        Surface::Apps => 200,
+        Surface::E2bControl => 255,
+        _ => 128,
+    };
     check::length("Idempotency-Key", key, 1..=max_length)?;
     Ok(Some(key.into()))
 }

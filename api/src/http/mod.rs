@@ -3,10 +3,12 @@
 pub mod auth;
 pub mod body;
 pub mod check;
+pub mod connect;
 pub mod idempotency;
 pub mod input;
 pub mod parse_errors;
 pub mod reply;
 pub mod revocation;
 pub mod server;
+pub mod surface;
 pub mod websocket;

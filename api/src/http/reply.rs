@@ -12,10 +12,12 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use berm_core::db;
 use berm_core::db::page::Page;
-use berm_types::envelopes::{ApiError, ApiErrorBody, Data, List, Results, V1Error, V1ErrorBody};
+use berm_types::envelopes::{Data, List, Results};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::RequestId;
 use tracing::Instrument;
+
+use super::surface::Surface;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -51,11 +53,13 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let failure = self.into_failure();
-        let status =
-            StatusCode::from_u16(failure.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         // `observe` writes the body, because it knows the request's id and which envelope the route uses.
-        (status, axum::Extension(failure)).into_response()
+        (status_of(&failure), axum::Extension(failure)).into_response()
     }
+}
+
+pub fn status_of(failure: &Failure) -> StatusCode {
+    StatusCode::from_u16(failure.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 pub fn data<T>(data: T) -> Json<Data<T>> {
@@ -68,11 +72,6 @@ pub fn list<T>(page: Page<T>) -> Json<List<T>> {
 
 pub fn results<T>(page: Page<T>) -> Json<Results<T>> {
     Json(Results { results: page.items, has_more: page.next.is_some(), next_cursor: page.next })
-}
-
-/// Whether the path is under `/api`, whose conventions differ from those of `/v1`.
-pub fn is_app_surface(path: &str) -> bool {
-    path.split('/').nth(1) == Some("api")
 }
 
 /// Middleware that assigns the request id, writes error bodies, logs and records metrics.
@@ -111,15 +110,11 @@ pub fn ask_not_to_buffer(response: &mut Response) {
 
 const REQUEST_ID: axum::http::HeaderName = axum::http::HeaderName::from_static("request-id");
 
-fn with_error_body(
-    response: Response,
-    Failure { code, message, detail }: Failure,
-    request_id: RequestId,
-    path: &str,
-) -> Response {
+/// Keeps the headers that the handler has set.
+fn with_error_body(response: Response, failure: Failure, request_id: RequestId, path: &str) -> Response {
     let (mut parts, _) = response.into_parts();
     parts.headers.remove(CONTENT_LENGTH);
-    parts.headers.extend(match code {
+    parts.headers.extend(match failure.code {
         Code::Unauthenticated => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
         Code::TooManyJobs
         | Code::TooManyConnections
@@ -127,11 +122,5 @@ fn with_error_body(
         | Code::ExecutionUnavailable => Some((RETRY_AFTER, 5.into())),
         _ => None,
     });
-    if is_app_surface(path) {
-        let error = ApiErrorBody { code, message, request_id, detail };
-        (parts, Json(ApiError { error })).into_response()
-    } else {
-        let error = V1ErrorBody { code, message, request_id };
-        (parts, Json(V1Error { error })).into_response()
-    }
+    (parts.headers, Surface::of(path).error_response(failure, request_id)).into_response()
 }

@@ -48,6 +48,11 @@ impl Revocation {
         self.watcher.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(watching)));
     }
 
+    /// False for a request without a token.
+    pub fn is_watching(&self) -> bool {
+        self.watcher.get().is_some()
+    }
+
     /// Resolves when the token is revoked.
     pub async fn revoked(&self) {
         self.revoked.cancelled().await;

@@ -114,6 +114,7 @@ fn body(caller: &Caller, report: &JobReport, records: &Records) -> Result<Option
         Outcome::Image(image) => to_raw_value(&Data { data: image }),
         Outcome::File(edited) => in_owners_envelope(report, edited),
         Outcome::Import(imported) => in_owners_envelope(report, imported),
+        Outcome::Entries(entries) => to_raw_value(&Data { data: entries }),
         Outcome::Deleted(deleted) => in_owners_envelope(report, deleted),
         Outcome::Run(id) => match records.runs.iter().find(|run| run.id == *id) {
             Some(run) => to_raw_value(run),

@@ -9,6 +9,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes;
+use berm_core::workflows::outcome::Outcome;
 use berm_core::workflows::work::Work;
 use berm_storage::Object;
 use berm_types::envelopes::Deleted;
@@ -32,6 +33,16 @@ impl<T> Mutation<T> {
             waiter.wait(Duration::MAX).await;
         }
         Ok(self.await_job(&receipt, &work).await)
+    }
+
+    /// Records a job, and waits until it has succeeded. For a route that builds its own response.
+    pub async fn perform(&self, owner: &str, work: Work) -> Result<(JobId, Outcome)> {
+        let job =
+            self.record_job(&JobId::random(), owner, &work).await?.job_id.context("the key has no job")?;
+        let outcome =
+            waiting::until_succeeded(&self.caller.api, self.caller.scope(), &job, work.allowed_time())
+                .await?;
+        Ok((job, outcome))
     }
 
     /// Like [`Self::submit`], for a job whose upload is already in the store.
@@ -120,10 +131,7 @@ impl<T> Mutation<T> {
                 let message = "The job has succeeded, but what it made has been deleted since.";
                 Error::from(Failure::new(Code::NotFound, message)).into_response()
             }
-            _ => {
-                let message = format!("The job has not ended yet, and goes on. Follow it at /v1/jobs/{id}.");
-                (location(id), Error::from(Failure::new(Code::RequestTimeout, message))).into_response()
-            }
+            _ => (location(id), Error::from(waiting::still_running(id))).into_response(),
         })
     }
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use berm_core::db;
 use berm_core::engine::scope::Scope;
+use berm_core::workflows::outcome::Outcome;
 use berm_core::workflows::reports::{self, JobReport};
+use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
 use tokio::time::Instant;
 
@@ -36,4 +38,27 @@ pub async fn until_ended_in_scope(
         }
         waiter.wait(deadline - Instant::now()).await;
     }
+}
+
+/// Returns the job's outcome. Fails with the job's error, or with `request_timeout` if the job is still
+/// unfinished after the usual wait plus `allowed_time`.
+pub async fn until_succeeded(
+    api: &Api,
+    scope: &Scope,
+    id: &JobId,
+    allowed_time: Duration,
+) -> Result<Outcome> {
+    let job = until_ended_in_scope(api, scope, id, api.settings.wait() + allowed_time).await?;
+    match (job.outcome, job.error) {
+        (_, Some(failure)) => bail!(failure),
+        (Some(outcome), None) => Ok(outcome),
+        (None, None) => bail!(still_running(id)),
+    }
+}
+
+pub fn still_running(id: &JobId) -> Failure {
+    Failure::new(
+        Code::RequestTimeout,
+        format!("The job has not ended yet, and goes on. Follow it at /v1/jobs/{id}."),
+    )
 }

@@ -1,6 +1,7 @@
 //! An Environment's mutable settings. Changing them never waits for a job.
 
 use axum::response::Response;
+use berm_core::environments::address_rules::AddressRules;
 use berm_core::environments::{self, Changes, lifetime};
 use berm_types::envelopes::Data;
 use berm_types::environments::{Environment, EnvironmentChanges, Harness, NetworkPolicy, NewLabels};
@@ -58,7 +59,6 @@ async fn change_environment(
         harness: harness.as_ref().map(Option::as_ref),
         env: env.clone().map(Option::unwrap_or_default),
         user: user.as_ref().map(Option::as_deref),
-        network_policy: None,
     };
     let receipt = request
         .change(id.as_str(), &id, async |db, sandbox| {
@@ -80,9 +80,11 @@ async fn replace_network_policy(
     Id(id): Id<EnvironmentId>,
     request: Mutation<NetworkPolicy>,
 ) -> Result<Response> {
-    let changes = Changes { network_policy: Some(&normalized(&request.body)), ..Changes::default() };
+    let policy = normalized(&request.body);
     let receipt = request
-        .change_rules(id.as_str(), &id, async |db, sandbox| environments::change(db, sandbox, changes).await)
+        .change_rules(id.as_str(), &id, async |db, sandbox| {
+            environments::replace_network_policy(db, sandbox, &policy, &AddressRules::default()).await
+        })
         .await?;
     Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }

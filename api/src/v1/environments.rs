@@ -1,18 +1,17 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::accounts::{projects, usage};
+use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::sandboxes::{self, Profile, Spec};
+use berm_core::engine::sandboxes;
 use berm_core::environments::{self, Defaults, Filter, Setup, lifetime};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_net::domains::normalize_domains;
 use berm_types::envelopes::{Data, Deleted, List};
-use berm_types::environments::{Environment, NetworkPolicy, NewEnvironment, Repository, WantedResources};
+use berm_types::environments::{Environment, NetworkPolicy, NewEnvironment, Repository};
 use berm_types::events::Reason;
 use berm_types::id::{EnvironmentId, JobId, ProjectId};
-use berm_types::sandboxes::Resources;
 use serde::Deserialize;
 use sqlx::PgConnection;
 use utoipa::IntoParams;
@@ -99,15 +98,6 @@ impl Check for EnvironmentQuery {
     }
 }
 
-fn with_defaults(wanted: WantedResources) -> Resources {
-    let defaults = Profile::Environment.default_resources();
-    Resources {
-        cpus: wanted.cpus.unwrap_or(defaults.cpus),
-        memory_mib: wanted.memory_mib.unwrap_or(defaults.memory_mib),
-        disk_mib: wanted.disk_mib.unwrap_or(defaults.disk_mib),
-    }
-}
-
 pub fn normalized(policy: &NetworkPolicy) -> NetworkPolicy {
     NetworkPolicy { mode: policy.mode, domain_exceptions: normalize_domains(&policy.domain_exceptions) }
 }
@@ -128,22 +118,19 @@ async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Respons
     let job = JobId::random();
     let record = async |db: &mut PgConnection| {
         let account = &caller.scope().account_id;
-        let own_project = caller.scope().narrowed_to();
-        let project_id = match body.project_id.as_ref().or(own_project.as_ref()) {
-            Some(project) => Some(projects::get(db, caller.scope(), project).await?.id),
-            None => {
-                caller.require_account_scope("or for a Project makes Environments")?;
-                None
-            }
-        };
-        let resources = with_defaults(body.resources.unwrap_or_default());
-        let spec =
-            specs::choose(&caller.api, db, Profile::Environment, body.image.as_deref(), resources).await?;
+        let resources = body.resources.unwrap_or_default();
+        let spec = specs::choose_for_environment(
+            caller,
+            db,
+            body.project_id.as_ref(),
+            body.image.as_deref(),
+            resources,
+        )
+        .await?;
         usage::require_credit(db, account).await?;
-        let sandbox =
-            sandboxes::create(db, account, id.as_str(), &Spec { project_id, ..spec }, Reason::Request)
-                .await?;
+        let sandbox = sandboxes::create(db, account, id.as_str(), &spec, Reason::Request).await?;
         let setup = Setup {
+            address_rules: Default::default(),
             network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
             harness: body.harness.clone(),
             repository: body.repository.clone(),

@@ -23,6 +23,7 @@ use crate::http::idempotency::Mutation;
 use crate::http::input::{Id, NoFields, Port, Query};
 use crate::http::reply::{self, Result};
 use crate::http::websocket::{self, Close, PING_EVERY};
+use crate::rpc::Callee;
 use crate::state::Routes;
 use crate::{link_tokens, rpc};
 
@@ -76,9 +77,9 @@ async fn open_tunnel(
     _: Query<NoFields>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
-    caller.sandbox(id.as_str()).await?;
+    let callee = Callee::of(&caller.sandbox(id.as_str()).await?);
     let upgrade = websocket::require(upgrade)?.max_message_size(MESSAGE_LIMIT).max_frame_size(MESSAGE_LIMIT);
-    let connection = rpc::connect_to_port(&caller.api, caller.scope(), &id, port).await?;
+    let connection = rpc::connect_to_port(&caller.api, &callee, port).await?;
     Ok(upgrade.on_upgrade(async move |mut socket| {
         let close = tokio::select! {
             relayed = relay(&mut socket, connection) => match relayed {

@@ -8,7 +8,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use berm_core::environments::processes::services;
 use berm_protocol::agent::Reply;
-use berm_protocol::agent::processes::{Control, OutputRequest, Stream};
+use berm_protocol::agent::processes::{Control, OutputRequest, Selector, Stream};
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::rpc::Operation;
 use berm_types::envelopes::Data;
@@ -225,17 +225,6 @@ fn require_alive(process: &Process) -> Result<(), Failure> {
 
 /// Wakes the sandbox if need be. The control is delivered at most once.
 async fn control(caller: &Caller, process: &Process, control: Control) -> Result<()> {
-    let operation = Operation::ControlProcess { id: process.id.to_string() };
-    let mut replies = rpc::call_sandbox(caller, process.environment_id.as_str(), operation).await?;
-    if replies.next().await? != Reply::Ready {
-        return Err(rpc::protocol_violation().into());
-    }
-    let unknown =
-        || Failure::new(Code::Interrupted, "The sandbox stopped answering. The outcome is unknown.");
-    replies.connection.send_control(&control).await.map_err(|_| unknown())?;
-    match replies.next().await {
-        Ok(_) => Ok(()),
-        Err(failure) if failure.code == Code::Interrupted => Err(unknown().into()),
-        Err(refusal) => Err(refusal.into()),
-    }
+    let operation = Operation::ControlProcess(Selector::Id(process.id.to_string()));
+    Ok(rpc::call_sandbox(caller, process.environment_id.as_str(), operation).await?.deliver(&control).await?)
 }

@@ -101,6 +101,7 @@ async fn spawn_process(
             id: &id,
             name: body.name.as_deref(),
             spec: spec_of(body)?,
+            program: None,
             secret_env: body.secret_env.as_ref(),
             keep_awake: body.keep_awake.unwrap_or(true),
             restart: body.restart.unwrap_or(false),

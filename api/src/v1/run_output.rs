@@ -9,11 +9,13 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use berm_core::engine::executions::unfinished_character_bytes;
 use berm_core::engine::sandboxes;
+use berm_core::environments::runs::streams::StreamFilter;
 use berm_core::environments::runs::{self, RecordKind};
 use berm_protocol::agent::Reply;
 use berm_protocol::rpc::{Call, Operation};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{RunId, SandboxId};
+use berm_types::processes::OutputStream;
 use berm_types::runs::{ExecStatus, Run};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -23,7 +25,7 @@ use utoipa_axum::routes;
 
 use super::runs::read;
 use crate::http::auth::Caller;
-use crate::http::check::Check;
+use crate::http::check::{self, Check};
 use crate::http::input::{Id, NoFields, Query};
 use crate::http::reply::Result;
 use crate::jobs::waiting;
@@ -48,6 +50,8 @@ struct OutputReader {
     caller: Caller,
     sandbox: SandboxId,
     id: RunId,
+    /// `None` is both streams together.
+    stream: Option<OutputStream>,
     offset: u64,
     /// Whether to wait for the Run's end.
     follow: bool,
@@ -70,10 +74,28 @@ enum Source {
 }
 
 impl OutputReader {
-    async fn new(caller: Caller, id: RunId, offset: u64, at_end: AtEnd) -> Result<Self> {
+    async fn new(
+        caller: Caller,
+        id: RunId,
+        stream: Option<OutputStream>,
+        offset: u64,
+        at_end: AtEnd,
+    ) -> Result<Self> {
         let follow = at_end == AtEnd::Wait;
-        let sandbox = caller.sandbox(read(&caller, &id).await?.environment_id.as_str()).await?.id;
-        Ok(Self { caller, sandbox, id, offset, follow, source: Source::Unknown, began: Instant::now() })
+        let run = read(&caller, &id).await?;
+        let rule = "needs a Run that was made with `separateStreams`. This Run's streams shared one pipe";
+        check::require(stream.is_none() || run.separate_streams, "stream", rule)?;
+        let sandbox = caller.sandbox(run.environment_id.as_str()).await?.id;
+        Ok(Self {
+            caller,
+            sandbox,
+            id,
+            stream,
+            offset,
+            follow,
+            source: Source::Unknown,
+            began: Instant::now(),
+        })
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>> {
@@ -105,13 +127,16 @@ impl OutputReader {
     /// Opens the source of the output. If there is none yet, pauses briefly and returns `Source::Unknown`.
     async fn locate(&mut self, run: &Run) -> Result<Source> {
         if run.finished_at.is_some() {
-            let output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
-            let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
-            return Ok(Source::Recorded(output.read(&self.caller.api.store, part, self.offset).await?));
+            return Ok(Source::Recorded(self.read_record().await?));
         } else if self.caller.api.shutdown.is_cancelled() {
             return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
         }
-        let operation = Operation::Output { run: self.id.clone(), offset: self.offset, follow: self.follow };
+        let operation = Operation::Output {
+            run: self.id.clone(),
+            stream: self.stream,
+            offset: self.offset,
+            follow: self.follow,
+        };
         let address = match run.status {
             ExecStatus::Running => {
                 sandboxes::touch_and_locate(&mut *self.caller.db().await?, &self.sandbox).await?
@@ -130,6 +155,18 @@ impl OutputReader {
         }
         tokio::time::sleep((self.began.elapsed() / 16).clamp(FIRST_POLL_PAUSE, LONGEST_POLL_PAUSE)).await;
         Ok(Source::Unknown)
+    }
+
+    async fn read_record(&mut self) -> Result<BoxStream<'static, anyhow::Result<Bytes>>> {
+        let store = &self.caller.api.store;
+        let mut output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
+        let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
+        let Some(stream) = self.stream else { return Ok(output.read(store, part, self.offset).await?) };
+
+        let switches = std::mem::take(&mut output.stream_switches);
+        let mut filter = StreamFilter::new(stream, self.offset);
+        let combined = output.read(store, part, 0).await?;
+        Ok(combined.map_ok(move |chunk| filter.apply(&chunk, &switches).into()).boxed())
     }
 }
 
@@ -177,18 +214,29 @@ impl EventReader {
     }
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct EventQuery {
+    /// Follow only this stream of a Run that has `separateStreams`.
+    #[param(inline)]
+    stream: Option<OutputStream>,
+}
+
+impl Check for EventQuery {}
+
 /// Follow a Run as server-sent events
 ///
 /// Each `output` event has a piece of the output in `text`. A final `end` event has the finished Run.
 #[utoipa::path(
     get, path = "/v1/runs/{id}/events", tag = "Runs",
-    params(("Last-Event-ID" = Option<u64>, Header, description = "Resume after the event with this id.")),
+    params(EventQuery, ("Last-Event-ID" = Option<u64>, Header, description = "Resume after the event with this id.")),
     responses((status = 200, body = RunEvent, content_type = "text/event-stream"))
 )]
 async fn follow_run(
     caller: Caller,
     Id(id): Id<RunId>,
-    _: Query<NoFields>,
+    Query(query): Query<EventQuery>,
     headers: HeaderMap,
 ) -> Result<Response> {
     let offset = headers
@@ -196,7 +244,7 @@ async fn follow_run(
         .filter(|id| !id.is_empty())
         .map_or(Some(0), |id| id.to_str().ok()?.parse::<u32>().ok());
     let offset = offset.ok_or(Failure::invalid("`Last-Event-ID` is not one that an event has had."))?;
-    let output = OutputReader::new(caller, id, offset.into(), AtEnd::Wait).await?;
+    let output = OutputReader::new(caller, id, query.stream, offset.into(), AtEnd::Wait).await?;
     let reader = EventReader { output, partial_character: Vec::new(), has_ended: false };
     // On an error the stream ends without `end`, and the client resumes.
     let events = stream::unfold(reader, async |mut reader| {
@@ -212,6 +260,9 @@ async fn follow_run(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 struct OutputQuery {
+    /// Read only this stream of a Run that has `separateStreams`. `offset` then counts only its bytes.
+    #[param(inline)]
+    stream: Option<OutputStream>,
     /// Keep streaming new output until the Run has finished.
     follow: Option<bool>,
     /// The number of bytes to skip at the start.
@@ -228,7 +279,8 @@ async fn get_run_output(
     Query(query): Query<OutputQuery>,
 ) -> Result<Response> {
     let at_end = if query.follow.unwrap_or(false) { AtEnd::Wait } else { AtEnd::Stop };
-    let reader = OutputReader::new(caller, id, query.offset.unwrap_or(0).into(), at_end).await?;
+    let reader =
+        OutputReader::new(caller, id, query.stream, query.offset.unwrap_or(0).into(), at_end).await?;
     let chunks = stream::try_unfold(reader, async |mut reader| {
         reader.next().await.map(|chunk| chunk.map(|chunk| (chunk, reader))).map_err(|error| error.0)
     });

@@ -106,6 +106,7 @@ async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun
             prompt: body.prompt.as_deref(),
             stdin: body.stdin.as_deref(),
             secret_env: body.secret_env.as_ref(),
+            separate_streams: body.separate_streams.unwrap_or(false),
         };
         runs::create(db, &caller.api.key, run).await?;
         let work = Work::Run { id: id.clone(), script };

@@ -274,8 +274,8 @@ impl Command {
                 limit.print_table(client, &path, RUN_COLUMNS).await?;
             }
             Self::Output(target) => {
-                let run = runs::watch(client, &target.resolve_id(api).await?).await?;
-                return runs::exit_code_of_run(&run);
+                let run: Run = api.get(&format!("/v1/runs/{}", target.resolve_id(api).await?)).await?;
+                return runs::exit_code_of_run(&*runs::watch(client, &run).await?);
             }
             Self::Diff(target) => print_diff(client, &target.resolve_id(api).await?).await?,
             Self::Checkpoint { target, checkpoint } => {

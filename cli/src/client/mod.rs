@@ -5,6 +5,7 @@ mod apps;
 mod batch;
 pub mod connection;
 mod copying;
+pub mod e2b;
 mod environment_connections;
 mod environment_settings;
 mod environments;
@@ -50,6 +51,8 @@ pub enum Command {
     Batch(WithArgs<batch::Command>),
     /// List, follow and cancel jobs
     Job(WithSubcommand<jobs::Command>),
+    /// Print the variables that point E2B's SDKs at berm. Use it as: eval "$(berm e2b)"
+    E2b(ClientOptions),
 }
 
 #[derive(Args)]
@@ -70,7 +73,7 @@ pub struct WithArgs<T: Args> {
 
 #[derive(Args)]
 #[command(next_help_heading = "Client")]
-struct ClientOptions {
+pub struct ClientOptions {
     /// Print JSON with the API's field names, instead of tables and text
     #[arg(long, env = "BERM_JSON", global = true, value_parser = clap::builder::FalseyValueParser::new())]
     json: bool,
@@ -106,6 +109,7 @@ impl Command {
             Self::App(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Env(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Job(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::E2b(options) => e2b::print(options),
             Self::Run(WithArgs { command, options }) => command.run(&options.into_client()?).await,
             Self::Shell(WithArgs { command, options }) => command.run(&options.into_client()?).await,
             Self::Batch(WithArgs { command, options }) => command.run(&options.into_client()?).await,

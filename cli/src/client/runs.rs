@@ -1,14 +1,16 @@
 //! `berm run`, following a Run's output, and turning its outcome into an exit code.
 
 use std::collections::BTreeMap;
-use std::io::{IsTerminal, Read, Write, stdin, stdout};
+use std::io::{IsTerminal, Read, Write, stderr, stdin, stdout};
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_types::checkpoints::CheckpointStatus;
 use berm_types::failure::Failure;
 use berm_types::id::RunId;
+use berm_types::processes::OutputStream;
 use berm_types::runs::{ExecStatus, NewRun, OUTPUT_LIMIT_BYTES, Run};
 use clap::{Args, value_parser};
 use reqwest::Method;
@@ -46,6 +48,10 @@ pub struct Command {
     /// million characters
     #[arg(long, short = 'i', conflicts_with = "prompt")]
     stdin: bool,
+    /// Print the Run's standard error on standard error. By default both streams go to standard output, in the
+    /// exact order in which they were written
+    #[arg(long)]
+    separate_streams: bool,
     /// Print the Run's id and exit, without waiting for the Run to end
     #[arg(long, short)]
     detach: bool,
@@ -146,8 +152,14 @@ impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
         let text = if self.options.prompt { self.script.command.join(" ") } else { self.script.text()? };
         let stdin = self.stdin.then(read_standard_input).transpose()?;
-        let request =
-            NewRun { session_id: self.session, user: self.user, stdin, ..self.options.request(&text)? };
+        let separate_streams = self.separate_streams.then_some(true);
+        let request = NewRun {
+            session_id: self.session,
+            user: self.user,
+            stdin,
+            separate_streams,
+            ..self.options.request(&text)?
+        };
         let request = with_explicit_null(&request, "", "sessionId")?;
         let path = ENVIRONMENT.resolve_path(api, &self.target.name).await? + "/runs";
         let interrupts = InterruptHandler::install()?;
@@ -156,7 +168,7 @@ impl Command {
             printer.summary(&queued, queued.id.as_str())?;
             return Ok(ExitCode::SUCCESS);
         }
-        let run = interrupts.wait_or_cancel(api, &queued.job_id, watch(client, &queued.id)).await?;
+        let run = interrupts.wait_or_cancel(api, &queued.job_id, watch(client, &queued)).await?;
         if self.options.prompt
             && !printer.json
             && let Some(session) = &run.session_id
@@ -175,16 +187,19 @@ pub fn warn_if_input_is_unread(advice: &str) {
     }
 }
 
-/// Passes all of a Run's output to `on_chunk`, reconnecting as needed, and returns the finished Run.
+/// Passes all of a Run's output, or of one stream, to `on_chunk`. Reconnects as needed, and returns the finished
+/// Run.
 async fn follow_output(
     api: &Api,
     id: &RunId,
+    stream: Option<OutputStream>,
     mut on_chunk: impl FnMut(&[u8]) -> std::io::Result<()>,
 ) -> Result<WithJson<Run>> {
+    let stream = stream.map(|stream| format!("&stream={stream}")).unwrap_or_default();
     let mut offset = 0;
     let mut finished_run = None;
     loop {
-        let path = format!("/v1/runs/{id}/output?follow=true&offset={offset}");
+        let path = format!("/v1/runs/{id}/output?follow=true&offset={offset}{stream}");
         let mut response =
             api.with_retries(async || api.send_once(api.request(Method::GET, &path)).await).await?;
         let ended_cleanly = loop {
@@ -214,21 +229,30 @@ async fn follow_output(
 }
 
 /// Prints a Run's output as it arrives, or with `--json` the finished Run.
-pub async fn watch(Client { api, printer }: &Client, id: &RunId) -> Result<WithJson<Run>> {
+pub async fn watch(Client { api, printer }: &Client, run: &Run) -> Result<WithJson<Run>> {
     let spinner = spinner("Running");
-    let mut printed_bytes = 0;
-    let print_chunk = |chunk: &[u8]| {
+    let printed_bytes = AtomicUsize::new(0);
+    let print = |target: &mut dyn Write, chunk: &[u8]| {
         if !spinner.is_finished() {
             spinner.finish_and_clear();
         }
-        printed_bytes += chunk.len();
-        stdout().write_all(chunk)?;
-        stdout().flush()
+        printed_bytes.fetch_add(chunk.len(), Ordering::Relaxed);
+        target.write_all(chunk)?;
+        target.flush()
     };
-    let run =
-        if printer.json { api.wait_for_run(id).await? } else { follow_output(api, id, print_chunk).await? };
+    let run = if printer.json {
+        api.wait_for_run(&run.id).await?
+    } else if run.separate_streams {
+        let output =
+            follow_output(api, &run.id, Some(OutputStream::Stdout), |chunk| print(&mut stdout(), chunk));
+        let errors =
+            follow_output(api, &run.id, Some(OutputStream::Stderr), |chunk| print(&mut stderr(), chunk));
+        tokio::try_join!(output, errors)?.0
+    } else {
+        follow_output(api, &run.id, None, |chunk| print(&mut stdout(), chunk)).await?
+    };
     spinner.finish_and_clear();
-    if printed_bytes >= OUTPUT_LIMIT_BYTES {
+    if printed_bytes.into_inner() >= OUTPUT_LIMIT_BYTES {
         note("berm: only the first 64 MiB of output are kept");
     } else if run.output_incomplete {
         note("berm: the end of the Run's output may be lost");

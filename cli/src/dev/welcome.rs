@@ -13,6 +13,7 @@ use berm_worker::sys::{files, programs};
 use sqlx::PgPool;
 
 use crate::client::connection::{self, Login};
+use crate::client::e2b;
 use crate::installation::default_data_dir;
 
 const ACCOUNT: &str = "dev";
@@ -60,6 +61,7 @@ pub fn announce(
         setup.push(format!("BERM_DATA_DIR={}", quoted(data_dir)?));
     }
     let setup = if setup.is_empty() { String::new() } else { format!("  export {}\n", setup.join(" ")) };
+    let e2b_exports = e2b::exports(&url.parse()?, token)?.join("\n  ");
     Ok(write!(
         stdout(),
         "
@@ -71,6 +73,10 @@ Try this in another shell:
 
 {setup}  berm env create hello
   berm run hello uname -a
+
+To run a program that was written for E2B's SDKs, set these first:
+
+  {e2b_exports}
 
 Ctrl-C saves all work and stops.
 

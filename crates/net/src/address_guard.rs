@@ -50,11 +50,16 @@ fn in_ranges(ranges: &[IpNet], address: IpAddr) -> bool {
     ranges.iter().any(|range| range.contains(&address))
 }
 
+/// The addresses of a name or an IP address. Blocks while it resolves a name.
+pub fn resolve(host: &str) -> Vec<IpAddr> {
+    let found = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
+    found.map(|address| address.ip()).collect()
+}
+
 impl AddressGuard {
     /// Takes a name or an IP address. Blocks while it resolves a name.
     pub fn route(&self, host: &str) -> Result<Route, NoRoute> {
-        let found = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
-        self.choose(found.map(|address| address.ip()).collect())
+        self.choose(resolve(host))
     }
 
     /// Chooses the route to a host that resolved to the addresses `found`. A proxy resolves the name again,

@@ -152,6 +152,9 @@ pub enum RefusalKind {
     TooManyConnections,
     ProcessEnded,
     InputRefused,
+    AlreadyExists,
+    UnknownUser,
+    LimitReached,
 }
 
 /// A refusal, with the message for the client.

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod files;
+pub mod filesystem;
 pub mod link;
 pub mod masking;
 pub mod paths;

@@ -6,11 +6,13 @@
 use berm_types::apps::GitMode;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{RunId, SandboxId};
+use berm_types::processes::OutputStream;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::TerminalSize;
-use crate::agent::processes::OutputRequest;
+use crate::agent::processes::{Attach, OutputRequest, Selector};
 use crate::files::{Query, RefusalKind, Refused};
+use crate::filesystem::Inspection;
 
 /// What the API sends on a connection that is between calls.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +36,8 @@ pub enum Operation {
     /// A running Run's output from `offset` on. With `follow` the output continues until the Run ends.
     Output {
         run: RunId,
+        /// `None` is both streams together.
+        stream: Option<OutputStream>,
         offset: u64,
         follow: bool,
     },
@@ -41,12 +45,17 @@ pub enum Operation {
     Connect,
     /// Like `Connect`, for a port of an Environment.
     ConnectToPort(u16),
+    /// The replies to this call and to the next three may be mixed with empty `Output`, as a heartbeat.
     ProcessOutput(OutputRequest),
+    Attach(Attach),
+    ListPrograms,
+    Inspect {
+        user: String,
+        inspection: Inspection,
+    },
     /// After `Ready`, the API sends one [`crate::agent::processes::Control`], which is answered by `Done`. The API
     /// repeats a call that got no reply, so waiting for `Ready` keeps input from being delivered twice.
-    ControlProcess {
-        id: String,
-    },
+    ControlProcess(Selector),
     /// After `Ready`, the connection carries the agent's terminal messages.
     Terminal {
         command: String,
@@ -78,6 +87,9 @@ impl From<Refused> for Failure {
             RefusalKind::GitFailed => Code::GitFailed,
             RefusalKind::ProcessEnded => Code::ProcessEnded,
             RefusalKind::InputRefused => Code::InputRefused,
+            RefusalKind::AlreadyExists => Code::NameTaken,
+            RefusalKind::UnknownUser => Code::Unauthenticated,
+            RefusalKind::LimitReached => Code::LimitReached,
         };
         Self::new(code, message)
     }

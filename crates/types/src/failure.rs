@@ -64,6 +64,8 @@ string_enum! {
         InputRefused,
         TimedOut,
         PortClosed,
+        Forbidden,
+        SandboxNotRunning,
         // Unknown codes, such as those of a newer server, deserialize to this variant.
         #[serde(other)]
         InternalError,
@@ -78,6 +80,7 @@ impl Code {
             | InvalidArchive => 400,
             Unauthenticated => 401,
             PlatformBalanceInsufficient => 402,
+            Forbidden => 403,
             NotFound => 404,
             MethodNotAllowed => 405,
             IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
@@ -90,7 +93,7 @@ impl Code {
             | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit | TimedOut => 422,
             TooManyJobs | TooManyConnections => 429,
             InternalError => 500,
-            ServerFailed | PortClosed => 502,
+            ServerFailed | PortClosed | SandboxNotRunning => 502,
             DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable
             | StartFailed | CheckpointFailed | Interrupted => 503,
             RequestTimeout => 504,

@@ -9,7 +9,10 @@ use crate::failure::Failure;
 use crate::id::{AppId, EnvironmentId, JobId, WorkerId};
 
 string_enum! {
-    JobKind { Start, Stop, Pause, Command, Write, DeleteFile, Import, Commit, Restore, Serve, Reload, Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn }
+    JobKind {
+        Start, Stop, Pause, Command, Write, DeleteFile, MakeFolder, Move, Import, Commit, Restore, Serve, Reload,
+        Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn,
+    }
 }
 
 string_enum! {
@@ -62,10 +65,8 @@ impl JobKind {
 
     /// Whether the job may leave changes on the volume that are not in any checkpoint.
     pub fn writes(self) -> bool {
-        self.runs_user_code()
-            || matches!(
-                self,
-                Self::Write | Self::DeleteFile | Self::Import | Self::Restore | Self::Serve | Self::Deploy
-            )
+        let edits_files =
+            matches!(self, Self::Write | Self::DeleteFile | Self::MakeFolder | Self::Move | Self::Import);
+        edits_files || self.runs_user_code() || matches!(self, Self::Restore | Self::Serve | Self::Deploy)
     }
 }

@@ -9,6 +9,7 @@ pub mod accounts;
 pub mod apps;
 pub mod checkpoints;
 pub mod connections;
+pub mod e2b;
 pub mod envelopes;
 pub mod environments;
 pub mod events;

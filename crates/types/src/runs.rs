@@ -61,6 +61,11 @@ pub struct NewRun {
     #[schema(max_length = 1_000_000, write_only)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<String>,
+    /// Give standard output and standard error a pipe each, so that each can be read by `stream`. The combined
+    /// output then has the two only roughly in the order in which they were written.
+    #[schema(default = false)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub separate_streams: Option<bool>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -85,6 +90,10 @@ pub struct Run {
     #[serde(default)]
     #[schema(required = true)]
     pub output_incomplete: bool,
+    /// Whether the output can be read by `stream`.
+    #[serde(default)]
+    #[schema(required = true)]
+    pub separate_streams: bool,
     /// The Run's changes. Null until the Run has ended, and also if no diff could be made.
     pub diff: Option<Diff>,
     pub checkpoint: RunCheckpoint,

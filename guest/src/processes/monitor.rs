@@ -3,14 +3,17 @@
 
 use std::time::Duration;
 
+use berm_protocol::agent::processes::Ending;
 use berm_protocol::agent::{Exit, Limit, TaskLimits};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, interval_at, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::cgroup::{self, CHECK_INTERVAL, Cgroup};
+use crate::reaper::ChildExit;
 
-const SIGKILL_EXIT_CODE: u8 = 128 + 9;
+const SIGKILL: u8 = 9;
+const SIGKILL_EXIT_CODE: u8 = 128 + SIGKILL;
 /// Between two fork bomb checks, background processes get about the time of this many forks to multiply.
 const FORKS_PER_CHECK: u32 = 20;
 /// The longest interval between two fork bomb checks.
@@ -33,17 +36,23 @@ pub struct Monitor {
     pub kill: CancellationToken,
 }
 
+/// The ending of a process that the monitor kills.
+pub fn killed(exit: Exit) -> Ending {
+    Ending { exit, signal: Some(SIGKILL) }
+}
+
 impl Monitor {
-    /// `code` receives the exit code of the process.
-    pub async fn until_ended(&self, code: oneshot::Receiver<u8>) -> Exit {
-        let exit = self.kill.run_until_cancelled(self.watch(code)).await.unwrap_or(Exit::Killed);
-        if !matches!(exit, Exit::Code(_, None)) {
-            self.cgroup.kill().await;
+    pub async fn until_ended(&self, child_exit: oneshot::Receiver<ChildExit>) -> Ending {
+        let watched = self.kill.run_until_cancelled(self.watch(child_exit)).await;
+        let mut ending = watched.unwrap_or(killed(Exit::Killed));
+        match ending.exit {
+            Exit::Code(code, None) if self.ran_out_of_memory(code) => {
+                ending.exit = Exit::Code(code, Some(Limit::Memory))
+            }
+            Exit::Code(_, None) => {}
+            _ => self.cgroup.kill().await,
         }
-        match exit {
-            Exit::Code(code, None) if self.ran_out_of_memory(code) => Exit::Code(code, Some(Limit::Memory)),
-            exit => exit,
-        }
+        ending
     }
 
     /// The kernel counts OOM kills only for the whole sandbox. A process with no timeout may outlive the kills
@@ -53,18 +62,18 @@ impl Monitor {
         is_suspect && cgroup::oom_kills() > self.oom_kills_at_start
     }
 
-    async fn watch(&self, mut code: oneshot::Receiver<u8>) -> Exit {
+    async fn watch(&self, mut child_exit: oneshot::Receiver<ChildExit>) -> Ending {
         let period = if self.deadline.is_some() { CHECK_INTERVAL } else { LONG_RUNNING_CHECK_INTERVAL };
         let mut check = interval_at(Instant::now() + period, period);
-        let code = loop {
+        let ChildExit { code, signal } = loop {
             tokio::select! {
                 biased;
-                code = &mut code => break code.unwrap_or(u8::MAX),
+                exit = &mut child_exit => break exit.unwrap_or(ChildExit { code: u8::MAX, signal: None }),
                 () = sleep_until(self.deadline.unwrap_or_else(Instant::now)), if self.deadline.is_some() => {
-                    return Exit::TimedOut;
+                    return killed(Exit::TimedOut);
                 }
                 _ = check.tick() => if self.cgroup.is_over_limit(self.limits) {
-                    return Exit::Code(SIGKILL_EXIT_CODE, Some(Limit::Tasks));
+                    return killed(Exit::Code(SIGKILL_EXIT_CODE, Some(Limit::Tasks)));
                 },
             }
         };
@@ -72,7 +81,7 @@ impl Monitor {
             Some(deadline) => self.detect_fork_bomb(deadline).await,
             None => None,
         };
-        failure.unwrap_or(Exit::Code(code, None))
+        failure.map_or(Ending { exit: Exit::Code(code, None), signal }, killed)
     }
 
     /// Watches the background processes for as long as they keep multiplying, because the usual fork bomb puts

@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use berm_protocol::agent::Reply;
+use berm_protocol::agent::processes::Stream;
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use tokio::sync::watch;
 
@@ -148,6 +150,12 @@ impl OutputBuffer {
         reader
     }
 
+    /// Attaches a reader that gets only what is pushed from now on.
+    pub fn reader_at_end(&self) -> OutputReader {
+        let end = self.0.borrow().end();
+        self.reader(end)
+    }
+
     async fn until(&self, holds: impl FnMut(&State) -> bool) {
         self.0.subscribe().wait_for(holds).await.ok();
     }
@@ -188,6 +196,13 @@ impl OutputReader {
         self.next_before(length_at_exit.unwrap_or(u64::MAX).max(self.length_when_attached))
     }
 
+    /// Like [`Self::next`], but goes on past the exit, for as long as a background process holds the stream.
+    pub async fn next_until_closed(&mut self) -> Option<Vec<u8>> {
+        let offset = self.offset;
+        self.buffer.until(|state| state.end() > offset || state.is_closed).await;
+        Some(self.take(MAX_PAYLOAD_BYTES)).filter(|piece| !piece.is_empty())
+    }
+
     /// Resolves once nothing more can arrive until this reader has taken some.
     pub async fn until_closed_or_full(&self) {
         self.buffer.until(|state| state.is_closed || state.is_full()).await;
@@ -203,6 +218,49 @@ impl OutputReader {
             state.readers.insert(self.number, self.offset);
             state.drop_unneeded();
         });
+    }
+}
+
+/// Reads a process's standard output and standard error side by side. Its methods are safe to cancel.
+pub struct BothStreams {
+    pub stdout: OutputReader,
+    pub stderr: OutputReader,
+}
+
+pub struct Piece {
+    pub stream: Stream,
+    pub bytes: Vec<u8>,
+}
+
+impl BothStreams {
+    /// See [`OutputReader::next`].
+    pub async fn next(&mut self) -> Option<Piece> {
+        first_piece(self.stdout.next(), self.stderr.next()).await
+    }
+
+    /// See [`OutputReader::next_until_closed`].
+    pub async fn next_until_closed(&mut self) -> Option<Piece> {
+        first_piece(self.stdout.next_until_closed(), self.stderr.next_until_closed()).await
+    }
+}
+
+async fn first_piece(
+    stdout: impl Future<Output = Option<Vec<u8>>>,
+    stderr: impl Future<Output = Option<Vec<u8>>>,
+) -> Option<Piece> {
+    tokio::select! {
+        Some(bytes) = stdout => Some(Piece { stream: Stream::Stdout, bytes }),
+        Some(bytes) = stderr => Some(Piece { stream: Stream::Stderr, bytes }),
+        else => None,
+    }
+}
+
+impl From<Piece> for Reply {
+    fn from(piece: Piece) -> Self {
+        match piece.stream {
+            Stream::Stdout => Self::Output(piece.bytes.into()),
+            Stream::Stderr => Self::ErrorOutput(piece.bytes.into()),
+        }
     }
 }
 

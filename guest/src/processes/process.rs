@@ -5,10 +5,10 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_protocol::agent::processes::Stream;
+use berm_protocol::agent::processes::{Ending, Stream};
 use berm_protocol::agent::{Exec, Exit, Prepare, TerminalSize};
 use berm_protocol::masking::Masker;
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, oneshot, watch};
@@ -16,8 +16,8 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::monitor::Monitor;
-use super::output::{OutputBuffer, OutputReader, Retention};
+use super::monitor::{Monitor, killed};
+use super::output::{BothStreams, OutputBuffer, OutputReader, Retention};
 use super::streams::{self, OutputCopier, StreamEnds, Streams};
 use crate::async_file::AsyncFile;
 use crate::cgroup::{self, Cgroup};
@@ -46,7 +46,7 @@ pub struct Process {
     terminal: Option<File>,
     copiers: Vec<AbortHandle>,
     kill: CancellationToken,
-    exit: watch::Receiver<Option<Exit>>,
+    ending: watch::Receiver<Option<Ending>>,
 }
 
 impl Process {
@@ -74,9 +74,10 @@ impl Process {
             streams.connect(&mut command, exec.takes_input, &user)?;
         let [input, stdout, stderr] = [input, stdout, stderr].map(|end| end.map(AsyncFile::new).transpose());
         let (input, sources) = (input?, [stdout?, stderr?]);
-        let (child, code) = reaper.spawn(command).context("start the shell")?;
+        let program = exec.argv.first().map_or("the shell", String::as_str);
+        let (child, child_exit) = reaper.spawn(command).with_context(|| format!("start {program}"))?;
 
-        let (exit_sender, exit) = watch::channel(None);
+        let (ending_sender, ending) = watch::channel(None);
         let mut process = Self {
             pid: child.id(),
             cgroup: cgroup.clone(),
@@ -86,7 +87,7 @@ impl Process {
             terminal,
             copiers: Vec::new(),
             kill: CancellationToken::new(),
-            exit,
+            ending,
         };
         let monitor = Monitor {
             cgroup,
@@ -99,12 +100,12 @@ impl Process {
         let exited = CancellationToken::new();
         let drained_signals = process.start_copiers(sources, secrets, &exited);
         tokio::spawn(async move {
-            let exit = monitor.until_ended(code).await;
+            let ending = monitor.until_ended(child_exit).await;
             exited.cancel();
             for drained in drained_signals {
                 drained.await.ok();
             }
-            exit_sender.send_replace(Some(exit));
+            ending_sender.send_replace(Some(ending));
             monitor.cgroup.remove_when_empty(monitor.limits).await;
         });
         Ok(process)
@@ -121,6 +122,7 @@ impl Process {
         for (source, buffer) in sources.into_iter().zip([self.stdout.clone(), self.stderr.clone()]) {
             let Some(source) = source else {
                 buffer.mark_exit();
+                buffer.mark_closed();
                 continue;
             };
             let masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
@@ -137,6 +139,18 @@ impl Process {
             Stream::Stdout => self.stdout.reader(offset),
             Stream::Stderr => self.stderr.reader(offset),
         }
+    }
+
+    pub fn output_from_start(&self) -> BothStreams {
+        BothStreams { stdout: self.stdout.reader(0), stderr: self.stderr.reader(0) }
+    }
+
+    pub fn output_from_now(&self) -> BothStreams {
+        BothStreams { stdout: self.stdout.reader_at_end(), stderr: self.stderr.reader_at_end() }
+    }
+
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
     }
 
     /// Waits while the process does not read. Removes from `bytes` what has been written, so that a caller
@@ -163,8 +177,12 @@ impl Process {
     pub async fn signal(&self, signal: Signal) {
         if signal == Signal::KILL {
             self.cgroup.kill().await;
-        } else if let Some(group) = Pid::from_raw(self.pid.cast_signed()) {
-            kill_process_group(group, signal).ok();
+        } else if let Some(pid) = Pid::from_raw(self.pid.cast_signed()) {
+            match getpgid(Some(pid)) {
+                // To the kernel, the agent's group would mean every process.
+                Ok(group) if !group.is_init() => kill_process_group(group, signal).ok(),
+                _ => kill_process(pid, signal).ok(),
+            };
         }
     }
 
@@ -175,13 +193,17 @@ impl Process {
 
     /// `None` while the process runs.
     pub fn exit(&self) -> Option<Exit> {
-        *self.exit.borrow()
+        self.ending.borrow().map(|ending| ending.exit)
     }
 
     /// By the time this resolves, all that the process printed is in its buffers.
     pub async fn until_exit(&self) -> Exit {
-        self.exit.clone().wait_for(Option::is_some).await.ok();
-        self.exit().unwrap_or(Exit::Killed)
+        self.until_ended().await.exit
+    }
+
+    pub async fn until_ended(&self) -> Ending {
+        self.ending.clone().wait_for(Option::is_some).await.ok();
+        self.ending.borrow().unwrap_or(killed(Exit::Killed))
     }
 }
 

@@ -4,20 +4,25 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_protocol::agent::processes::{Control, OutputRequest, ProcessRequest, Spawn};
-use berm_protocol::agent::{Input, Prepare, Reply};
+use berm_protocol::agent::processes::{
+    Attach, Control, OutputRequest, ProcessRequest, Program, Selector, Spawn,
+};
+use berm_protocol::agent::{Exec, Input, Prepare, Reply};
 use berm_protocol::files::RefusalKind;
 use berm_protocol::link::Channel;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use rustix::process::Signal;
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use super::output::Retention;
+use super::attachment::{self, ReservedOutput};
+use super::output::{BothStreams, Retention};
 use super::process::{Launch, Process};
 use super::streams::Streams;
 use crate::reaper::Reaper;
+use crate::users::Identity;
 
 /// How many processes that have ended stay in the table, so that their output can still be read.
 const ENDED_LIMIT: usize = 256;
@@ -27,13 +32,31 @@ const INPUT_LIMIT: Duration = Duration::from_secs(30);
 const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct ProcessTable(Mutex<Vec<Entry>>);
+pub struct ProcessTable {
+    /// Oldest first.
+    entries: Mutex<Vec<Entry>>,
+    process_started: Notify,
+}
 
 struct Entry {
     id: String,
     process: Arc<Process>,
     /// When the table first noticed that the process had ended.
     ended_at: Option<Instant>,
+    program: Option<Program>,
+    reserved_output: Option<Arc<ReservedOutput>>,
+}
+
+impl Entry {
+    fn matches(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Id(id) => self.id == *id,
+            Selector::Pid(pid) => self.process.pid == *pid,
+            Selector::Tag(tag) => {
+                self.program.as_ref().is_some_and(|program| program.tag.as_ref() == Some(tag))
+            }
+        }
+    }
 }
 
 impl ProcessTable {
@@ -48,7 +71,11 @@ impl ProcessTable {
         match request {
             ProcessRequest::Start(spawn) => Ok(Reply::Count(self.start(*spawn, sandbox, reaper)?.into())),
             ProcessRequest::Output(request) => self.send_output(request, channel).await,
-            ProcessRequest::Control { id, control } => self.control(&id, control).await.map(|()| Reply::Done),
+            ProcessRequest::Control { process, control } => {
+                self.control(&process, control).await.map(|()| Reply::Done)
+            }
+            ProcessRequest::Attach(attach) => self.attach(attach, channel).await.map(|()| Reply::Done),
+            ProcessRequest::ListPrograms => self.send_programs(channel).await.map(|()| Reply::Done),
             ProcessRequest::AwaitExit(ids) => tokio::select! {
                 ended = self.await_exit(ids) => ended,
                 _ = channel.receive::<Input>() => Ok(Reply::Done),
@@ -68,7 +95,10 @@ impl ProcessTable {
     }
 
     /// Returns the pid.
-    fn start(&self, spawn: Spawn, sandbox: &Prepare, reaper: &Reaper) -> Result<u32> {
+    fn start(&self, mut spawn: Spawn, sandbox: &Prepare, reaper: &Reaper) -> Result<u32> {
+        if let Some(program) = &spawn.program {
+            apply_program(program, &mut spawn.exec)?;
+        }
         let launch = Launch {
             exec: &spawn.exec,
             streams: spawn.terminal.map_or(Streams::Separate, Streams::Terminal),
@@ -82,13 +112,60 @@ impl ProcessTable {
         drop_longest_ended(&mut entries);
         // A service keeps its id when it is started again.
         entries.retain(|entry| entry.id != spawn.id);
-        entries.push(Entry { id: spawn.id, process, ended_at: None });
+        let reserved_output = spawn.program.as_ref().map(|_| ReservedOutput::of(&process));
+        entries.push(Entry {
+            id: spawn.id,
+            process,
+            ended_at: None,
+            program: spawn.program,
+            reserved_output,
+        });
+        self.process_started.notify_waiters();
         Ok(pid)
+    }
+
+    async fn attach(&self, attach: Attach, channel: &mut Channel) -> Result<()> {
+        let (process, output) = match attach {
+            Attach::FromStart(id) => tokio::select! {
+                claimed = self.claim_output_once_started(&id) => claimed?,
+                _ = channel.receive::<Input>() => return Ok(()),
+            },
+            Attach::FromNow(selector) => {
+                let process =
+                    self.find(&selector).ok_or(RefusalKind::NotFound.because("No such process."))?;
+                let output = process.output_from_now();
+                (process, output)
+            }
+        };
+        attachment::send_until_end(&process, output, channel).await
+    }
+
+    async fn claim_output_once_started(&self, id: &str) -> Result<(Arc<Process>, BothStreams)> {
+        loop {
+            let next_start = self.process_started.notified();
+            if let Some(entry) = self.entries().iter().find(|entry| entry.id == id) {
+                let output = entry.reserved_output.as_ref().and_then(|reserved| reserved.take());
+                return Ok((entry.process.clone(), output.context("the process's first output is gone")?));
+            }
+            next_start.await;
+        }
+    }
+
+    async fn send_programs(&self, channel: &mut Channel) -> Result<()> {
+        let describe = |entry: &Entry| {
+            let program = entry.program.clone().filter(|_| entry.process.exit().is_none())?;
+            Some(Reply::Program { pid: entry.process.pid, program })
+        };
+        let running: Vec<_> = self.entries().iter().filter_map(describe).collect();
+        for reply in running {
+            channel.send(&reply).await?;
+        }
+        Ok(())
     }
 
     async fn send_output(&self, request: OutputRequest, channel: &mut Channel) -> Result<Reply> {
         let gone = "The process's output is no longer in the sandbox's memory.";
-        let process = self.find(&request.id).ok_or(RefusalKind::NotFound.because(gone))?;
+        let process = self.find(&Selector::Id(request.id)).ok_or(RefusalKind::NotFound.because(gone))?;
         let mut output = process.output(request.stream, request.offset);
         channel.send(&Reply::Count(output.offset())).await?;
         loop {
@@ -106,8 +183,8 @@ impl ProcessTable {
         }
     }
 
-    async fn control(&self, id: &str, control: Control) -> Result<()> {
-        let running = self.find(id).filter(|process| process.exit().is_none());
+    async fn control(&self, selector: &Selector, control: Control) -> Result<()> {
+        let running = self.find(selector).filter(|process| process.exit().is_none());
         let process = running.ok_or(RefusalKind::ProcessEnded.because("The process has ended."))?;
         match control {
             Control::Input(bytes) => write_input(&process, &bytes).await?,
@@ -125,7 +202,7 @@ impl ProcessTable {
 
     async fn await_exit(&self, ids: Vec<String>) -> Result<Reply> {
         let await_one = async |id: String| {
-            let exit = match self.find(&id) {
+            let exit = match self.find(&Selector::Id(id.clone())) {
                 Some(process) => Some(process.until_exit().await),
                 None => None,
             };
@@ -135,19 +212,38 @@ impl ProcessTable {
         endings.next().await.context("no process was named")
     }
 
-    fn find(&self, id: &str) -> Option<Arc<Process>> {
-        self.entries().iter().find(|entry| entry.id == id).map(|entry| entry.process.clone())
+    fn find(&self, selector: &Selector) -> Option<Arc<Process>> {
+        self.entries().iter().rfind(|entry| entry.matches(selector)).map(|entry| entry.process.clone())
     }
 
     fn entries(&self) -> MutexGuard<'_, Vec<Entry>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Makes `exec` run the program, in the folder that the program names for its user.
+fn apply_program(program: &Program, exec: &mut Exec) -> Result<()> {
+    let user = Identity::require(exec.user.as_deref().unwrap_or("root"))?;
+    let cwd = user.absolute_path(program.cwd.as_deref().unwrap_or_default());
+    exec.cwd = cwd.to_string_lossy().into();
+    ensure!(
+        cwd.is_dir(),
+        RefusalKind::InvalidPath.because(format!("The cwd '{}' does not exist.", exec.cwd))
+    );
+    exec.argv = program.argv.clone();
+    exec.env.extend(program.env.iter().cloned());
+    Ok(())
 }
 
 /// Makes room for one more process, if the table is at its limit of ended ones.
 fn drop_longest_ended(entries: &mut Vec<Entry>) {
     let mut ended = Vec::new();
     for (index, entry) in entries.iter_mut().enumerate().filter(|(_, entry)| entry.process.exit().is_some()) {
+        // Only running programs are listed, and their arguments can be large.
+        if let Some(program) = &mut entry.program {
+            program.argv = Vec::new();
+            program.env = Vec::new();
+        }
         ended.push((*entry.ended_at.get_or_insert_with(Instant::now), index));
     }
     if ended.len() >= ENDED_LIMIT

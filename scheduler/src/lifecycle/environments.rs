@@ -1,13 +1,16 @@
-//! Deletes the Environments whose lifetime has ended, and wakes those whose processes should be running.
+//! Acts on the lifetimes of Environments and the deadlines of E2B sandboxes, and wakes the Environments whose
+//! processes should be running.
 
 use anyhow::Result;
 use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::State;
+use berm_core::environments::e2b::deadlines;
 use berm_core::environments::lifetime;
 use berm_core::environments::processes::services;
-use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
+use berm_core::workflows::{e2b, submit};
 use berm_types::events::Reason;
+use berm_types::failure::Failure;
 use sqlx::PgPool;
 
 use crate::locking::{BATCH_SIZE, try_lock_sandbox};
@@ -22,6 +25,22 @@ pub async fn delete_expired(pool: &PgPool) -> Result<()> {
             db.commit().await?;
             tracing::info!(environment = sandbox.owner_id, "deleted at the end of its lifetime");
         }
+    }
+    Ok(())
+}
+
+pub async fn enforce_e2b_deadlines(pool: &PgPool) -> Result<()> {
+    let candidates = deadlines::overdue(&mut *pool.acquire().await?, None, BATCH_SIZE).await?;
+    for candidate in candidates {
+        let Some((mut db, sandbox)) = try_lock_sandbox(pool, &candidate.sandbox_id).await? else { continue };
+        let Some(overdue) = deadlines::overdue(&mut db, Some(&sandbox.id), 1).await?.pop() else { continue };
+        // A full queue refuses a pause, which must not hold up the other sandboxes.
+        match e2b::act_on_deadline(&mut db, &sandbox, overdue.action).await {
+            Err(error) if error.is::<Failure>() => continue,
+            acted => acted?,
+        }
+        db.commit().await?;
+        tracing::info!(environment = sandbox.owner_id, action = %overdue.action, "reached its deadline");
     }
     Ok(())
 }

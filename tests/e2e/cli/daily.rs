@@ -68,7 +68,9 @@ fn files_are_copied_in_and_out_with_their_modes_and_links() {
             berm {kind} pull box 'deep/copy/é "odd" name' - | grep -x x"#
         ));
         user.sh(&format!("berm {kind} push box project/run into; berm {kind} pull box into/run -; berm {kind} push box project/empty hollow"));
-        user.fails(&format!("berm {kind} push box project/run hollow"), 1, "would replace a folder");
+        user.sh(&format!("berm {kind} push box project/run hollow; berm {kind} pull box hollow/run -"));
+        user.sh(&format!("berm {kind} push box project/empty nest/run"));
+        user.fails(&format!("berm {kind} push box project/run nest"), 1, "would replace a folder");
         user.fails(&format!("berm {kind} push box project renamed"), 1, "would replace a file");
         user.fails(&format!("berm {kind} pull box absent"), 1, "not_found");
         user.fails(&format!("berm {kind} pull box ../etc/passwd"), 1, &format!("is not inside {folder}"));

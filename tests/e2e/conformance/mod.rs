@@ -2,6 +2,7 @@
 
 mod commands;
 mod diffs;
+mod e2b;
 mod faults;
 mod files;
 mod isolation;

@@ -129,3 +129,33 @@ fn a_command_keeps_what_it_had_printed_when_its_guest_dies() {
     assert_eq!(command["output"], "important\n");
     assert_eq!(command["truncated"], false);
 }
+
+#[test]
+fn each_stream_of_a_run_can_be_read_by_itself_while_it_runs_and_afterwards() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    // Standard error interrupts a secret on standard output.
+    let command = "printf ${KEY:0:4}; sleep 0.1; echo warning >&2; sleep 0.1; echo ${KEY:4}
+        until [ -e go ]; do sleep 0.05; done; seq 100000 >&2; echo done";
+    let secrets = json!({ "KEY": "long-secret" });
+    let run =
+        environment.submit(json!({ "command": command, "separateStreams": true, "secretEnv": secrets }));
+    let read = |query: &str| {
+        let reply = berm.get(&format!("/v1/runs/{}/output?{query}", text(&run["id"])));
+        reply.expect(200);
+        String::from_utf8(reply.bytes).unwrap()
+    };
+    wait_until("the first line", || read("stream=stdout") == "[secret:KEY]\n");
+    assert_eq!(read("stream=stderr&offset=4"), "ing\n");
+
+    environment.request("PUT", "/files/go?immediate=true").json(&json!({ "content": "" })).send().expect(200);
+    assert_eq!(read("stream=stdout&follow=true"), "[secret:KEY]\ndone\n");
+    let numbers: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
+    assert_eq!(read("stream=stderr&offset=8"), numbers);
+    assert_eq!(read("").len(), "[secret:KEY]\nwarning\ndone\n".len() + numbers.len());
+    let events = berm.get(&format!("/v1/runs/{}/events?stream=stdout", text(&run["id"]))).bytes;
+    assert!(String::from_utf8(events).unwrap().contains("id: 18\nevent: end"));
+
+    let merged = environment.run("echo shared >&2");
+    berm.get(&format!("/v1/runs/{}/output?stream=stderr", text(&merged["id"]))).error(400, "invalid_request");
+}

@@ -3,6 +3,7 @@
 mod browser;
 mod credentials;
 mod deployments;
+mod e2b_rules;
 mod egress;
 mod ports;
 mod previews;

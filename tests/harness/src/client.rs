@@ -108,7 +108,7 @@ impl Request {
     }
 
     /// For a body that is read as it comes.
-    pub fn stream(self) -> impl std::io::Read {
+    pub fn stream(self) -> impl std::io::Read + Send {
         self.0.send().unwrap().error_for_status().unwrap()
     }
 

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use berm_protocol::agent::NetworkRequest;
 use berm_protocol::agent::processes::Spawn;
 use berm_protocol::files::FileInfo;
+use berm_protocol::filesystem::PathChange;
 use berm_protocol::link::MESSAGE_LIMIT;
 use proptest::prelude::*;
 use proptest::sample::Index;
@@ -15,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::*;
 
-const REQUESTS: u8 = 13;
+const REQUESTS: u8 = 15;
 const PROCESS: &str = "proc_000000000000000000000000";
 const OUTPUT_LIMIT: usize = 100;
 
@@ -42,7 +43,7 @@ async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
     let exec = Exec { output_limit: OUTPUT_LIMIT, ..Exec::default() };
     let outcome = match request {
         0 => agent
-            .exec(exec, None, std::future::pending(), |piece| output_bytes += piece.len())
+            .exec(exec, None, std::future::pending(), |_, piece| output_bytes += piece.len())
             .await
             .map(drop),
         1 => agent
@@ -61,13 +62,19 @@ async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
         8 => agent.probe_server().await.map(drop),
         9 => agent.refresh().await,
         10 => {
-            let spawn = Spawn { id: PROCESS.into(), exec, terminal: None, secrets: Vec::new() };
+            let spawn =
+                Spawn { id: PROCESS.into(), exec, terminal: None, secrets: Vec::new(), program: None };
             agent.spawn(spawn).await.map(|pid| assert!(pid >= 0))
         }
         11 => agent
             .await_exit(&[PROCESS.parse().unwrap()])
             .await
             .map(|(id, _)| assert_eq!(id.as_str(), PROCESS)),
+        12 => {
+            let change = PathChange::Write { files: Vec::new(), metadata: Default::default() };
+            agent.change_paths("root".into(), change, false, Some(content_from("x"))).await.map(drop)
+        }
+        13 => agent.measure_usage().await.map(drop),
         _ => {
             async { Ok(agent.next_network_request().await?.1.read_to_end(&mut Vec::new()).await.map(drop)?) }
                 .await
@@ -90,6 +97,15 @@ fn replies() -> impl Strategy<Value = Reply> {
         text().prop_map(Reply::NoPatch),
         text().prop_map(|text| Reply::Refused(RefusalKind::NotFound.because(text))),
         bytes().prop_map(Reply::Output),
+        bytes().prop_map(Reply::ErrorOutput),
+        any::<u64>().prop_map(|bytes| {
+            Reply::Usage(Usage {
+                cpu_time: Duration::MAX,
+                memory_bytes: bytes,
+                cache_bytes: 0,
+                disk_bytes: 0,
+            })
+        }),
         any::<u8>().prop_map(|code| Reply::Exit(Exit::Code(code, None))),
         prop_oneof![0..9u64, any::<u64>()].prop_map(Reply::Count),
         prop_oneof![text(), Just(PROCESS.to_owned())].prop_map(|id| Reply::ProcessEnded { id, exit: None }),

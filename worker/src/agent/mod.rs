@@ -1,6 +1,7 @@
 //! The worker's side of the agent protocol. The guest is hostile: every answer has a deadline,
 //! a size limit and a check.
 
+mod filesystem;
 #[cfg(test)]
 mod fuzz;
 mod network;
@@ -11,12 +12,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use berm_protocol::agent::{
-    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, VolumeChanges,
+    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Usage, VolumeChanges,
 };
 use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, RefusalKind, Refused};
 use berm_protocol::link::{Channel, Client, MAX_PAYLOAD_BYTES};
 use berm_sandbox_os::volume::Filesystem;
 use berm_types::failure::Failure;
+use berm_types::processes::OutputStream;
 use berm_types::runs::{Change, ChangedFile, Diff};
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -114,6 +116,13 @@ impl Agent {
         }
     }
 
+    pub async fn measure_usage(&self) -> Result<Usage> {
+        match self.call(Request::MeasureUsage, FAST_TIMEOUT).await? {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(protocol_error()),
+        }
+    }
+
     pub async fn end_processes(&self) -> Result<()> {
         expect_done(self.call(Request::EndProcesses, FAST_TIMEOUT).await?)
     }
@@ -146,12 +155,12 @@ impl Agent {
         exec: Exec,
         input: Option<Content>,
         kill: impl Future<Output = ()>,
-        mut on_output: impl FnMut(&[u8]),
+        mut on_output: impl FnMut(OutputStream, &[u8]),
     ) -> Result<Exit> {
         let limit = exec.timeout + FAST_TIMEOUT;
         let mut bytes_left = exec.output_limit;
         let request = Request::Exec(Exec { takes_input: input.is_some(), ..exec });
-        let mut channel = self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await?;
+        let mut channel = self.open(request).await?;
         if let Some(input) = input {
             self.send_content(&mut channel, input).await?;
         }
@@ -183,7 +192,7 @@ impl Agent {
 
     /// Sends a request, and then `content` if the agent asks for it. Returns the count in the reply.
     async fn call_with_content(&self, request: Request, content: Option<Content>) -> Result<u64> {
-        let mut channel = self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await?;
+        let mut channel = self.open(request).await?;
         let mut reply = self.with_timeout(SLOW_TIMEOUT, receive_reply(&mut channel)).await?;
         if let (Reply::Ready, Some(content)) = (&reply, content) {
             self.send_content(&mut channel, content).await?;
@@ -193,8 +202,8 @@ impl Agent {
     }
 
     /// The caller reads the replies with [`Self::next_reply`], and must check them.
-    pub async fn query(&self, query: Query) -> Result<Channel> {
-        self.with_timeout(FAST_TIMEOUT, self.send_request(Request::Query(query))).await
+    pub async fn open(&self, request: Request) -> Result<Channel> {
+        self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await
     }
 
     pub async fn next_reply(&self, replies: &mut Channel) -> Result<Reply> {
@@ -204,7 +213,7 @@ impl Agent {
     /// Reads a small file in the working folder. `None` if the file does not exist.
     pub async fn read_file(&self, path: &str) -> Result<Option<Vec<u8>>> {
         let query = Query::Read { path: path.into(), part: Part::Bytes, if_none_match: Vec::new() };
-        let mut replies = self.query(query).await?;
+        let mut replies = self.open(Request::Query(query)).await?;
         let mut content = Vec::new();
         let mut has_file_info = false;
         loop {
@@ -333,16 +342,16 @@ fn expect_done(reply: Reply) -> Result<()> {
 async fn collect_output(
     channel: &mut Channel,
     bytes_left: &mut usize,
-    on_output: &mut impl FnMut(&[u8]),
+    on_output: &mut impl FnMut(OutputStream, &[u8]),
 ) -> Result<Exit> {
     loop {
-        match receive_reply(channel).await? {
-            Reply::Output(piece) => {
-                *bytes_left = bytes_left.checked_sub(piece.len()).ok_or_else(protocol_error)?;
-                on_output(&piece);
-            }
+        let (stream, piece) = match receive_reply(channel).await? {
+            Reply::Output(piece) => (OutputStream::Stdout, piece),
+            Reply::ErrorOutput(piece) => (OutputStream::Stderr, piece),
             Reply::Exit(exit) => return Ok(exit),
             _ => return Err(protocol_error()),
-        }
+        };
+        *bytes_left = bytes_left.checked_sub(piece.len()).ok_or_else(protocol_error)?;
+        on_output(stream, &piece);
     }
 }

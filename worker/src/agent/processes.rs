@@ -1,9 +1,8 @@
 //! The requests about the processes in the guest's table.
 
 use anyhow::Result;
-use berm_protocol::agent::processes::{Control, OutputRequest, ProcessRequest, Spawn};
+use berm_protocol::agent::processes::{Control, ProcessRequest, Selector, Spawn};
 use berm_protocol::agent::{Exit, Reply, Request};
-use berm_protocol::link::Channel;
 use berm_types::id::ProcessId;
 
 use super::{Agent, FAST_TIMEOUT, SLOW_TIMEOUT, protocol_error, receive_reply};
@@ -16,15 +15,9 @@ impl Agent {
         pid.try_into().map_err(|_| protocol_error())
     }
 
-    /// The caller reads the replies, and must check them.
-    pub async fn process_output(&self, request: OutputRequest) -> Result<Channel> {
-        let request = Request::Process(ProcessRequest::Output(request));
-        self.with_timeout(FAST_TIMEOUT, self.send_request(request)).await
-    }
-
     /// Returns the guest's reply unchecked.
-    pub async fn control_process(&self, id: String, control: Control) -> Result<Reply> {
-        let request = Request::Process(ProcessRequest::Control { id, control });
+    pub async fn control_process(&self, process: Selector, control: Control) -> Result<Reply> {
+        let request = Request::Process(ProcessRequest::Control { process, control });
         self.with_timeout(FAST_TIMEOUT, async { self.send_request(request).await?.receive().await }).await
     }
 

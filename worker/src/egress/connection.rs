@@ -32,19 +32,37 @@ enum Sniffed {
     },
 }
 
-/// Runs until the connection ends, or the rules stop allowing its host.
+/// Runs until the connection ends, or the rules stop allowing its host or addresses.
 pub async fn proxy(egress: &Arc<Egress>, target: &Target, guest: Box<dyn Duplex>) -> Result<()> {
     let (guest, timed_out) = idle_timeout::watch(guest, Duration::MAX);
     tokio::select! {
         biased;
         () = egress.until_rules(|rules| !rules.allow(&target.host)) => bail!(Refused(Reason::Policy)),
-        forwarded = forward(egress, target, guest) => forwarded,
+        forwarded = route_and_forward(egress, target, guest) => forwarded,
         () = timed_out => Ok(()),
     }
 }
 
-async fn forward(egress: &Arc<Egress>, target: &Target, mut guest: impl Duplex + 'static) -> Result<()> {
-    let route = egress.route(&target.host).await?;
+async fn route_and_forward(
+    egress: &Arc<Egress>,
+    target: &Target,
+    guest: impl Duplex + 'static,
+) -> Result<()> {
+    let addresses = egress.resolve(&target.host).await?;
+    let route = egress.address_guard.choose(addresses.clone())?;
+    tokio::select! {
+        biased;
+        () = egress.until_rules(|rules| !rules.addresses.admit(&addresses)) => bail!(Refused(Reason::Policy)),
+        forwarded = forward(egress, target, route, guest) => forwarded,
+    }
+}
+
+async fn forward(
+    egress: &Arc<Egress>,
+    target: &Target,
+    route: Route,
+    mut guest: impl Duplex + 'static,
+) -> Result<()> {
     let restricted = egress.rules.borrow().is_restrictive();
     if target.port == HTTP_PORT && (restricted || matches!(route, Route::Proxy(_))) {
         return http::serve(egress, target, guest, http::Origin::plain(route)).await;

@@ -42,7 +42,7 @@ pub struct Refusal {
 
 /// The egress proxy of one sandbox.
 pub struct Egress {
-    address_guard: Arc<AddressGuard>,
+    address_guard: AddressGuard,
     authority: CertificateAuthority,
     pub rules: watch::Sender<Rules>,
     lookups: Arc<Semaphore>,
@@ -58,7 +58,7 @@ impl Egress {
     ) -> (Arc<Self>, mpsc::Receiver<Refusal>) {
         let (reports, refusals) = mpsc::channel(REPORT_LIMIT);
         let egress = Self {
-            address_guard: address_guard.into(),
+            address_guard,
             authority,
             rules: watch::Sender::new(Rules::closed()),
             lookups: Arc::new(Semaphore::new(upstream::LOOKUPS_AT_ONCE)),
@@ -105,10 +105,13 @@ impl Egress {
         let Some(name) = valid_domain(&name) else { return };
         let routing = async {
             anyhow::ensure!(self.rules.borrow().allow(&name), Refused(Reason::Policy));
-            self.route(&name).await
+            let addresses = self.resolve(&name).await?;
+            self.address_guard.choose(addresses.clone())?;
+            anyhow::ensure!(self.rules.borrow().addresses.admit(&addresses), Refused(Reason::Policy));
+            Ok(())
         };
         match routing.await {
-            Ok(_) => {
+            Ok(()) => {
                 verdict.write_u8(1).await.ok();
             }
             Err(error) => self.report_error(&error, &name),

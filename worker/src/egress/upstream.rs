@@ -1,11 +1,12 @@
 //! Connects to an origin, directly or through the operator's proxy.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
-use berm_net::address_guard::Route;
+use berm_net::address_guard::{self, Route};
 use berm_net::{forwarding, keep_alive};
 use berm_protocol::link::{Duplex, Socket};
 use bytes::Bytes;
@@ -27,23 +28,19 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const ADDRESSES_TRIED: usize = 4;
 
 impl Egress {
-    /// Resolves `host`, and decides how to reach it.
-    pub(super) async fn route(&self, host: &str) -> Result<Route> {
+    /// The addresses of `host`. There are none if the lookup fails or takes too long.
+    pub(super) async fn resolve(&self, host: &str) -> Result<Vec<IpAddr>> {
         let permit = timeout(CONNECT_TIMEOUT, self.lookups.clone().acquire_owned()).await??;
-        let address_guard = self.address_guard.clone();
         let host = host.to_owned();
-        let (sender, route) = tokio::sync::oneshot::channel();
+        let (sender, addresses) = tokio::sync::oneshot::channel();
         // A lookup cannot be cancelled, so it gets its own thread. Slow lookups must not fill the blocking
         // pool, which checkpoints need.
         std::thread::Builder::new().spawn(move || {
-            sender.send(address_guard.route(&host)).ok();
+            sender.send(address_guard::resolve(&host)).ok();
             drop(permit);
         })?;
         let limit = if self.address_guard.proxy.is_some() { LOOKUP_TIMEOUT } else { 3 * CONNECT_TIMEOUT };
-        Ok(match timeout(limit, route).await {
-            Ok(route) => route??,
-            Err(_) => self.address_guard.choose(Vec::new())?,
-        })
+        Ok(timeout(limit, addresses).await.unwrap_or(Ok(Vec::new()))?)
     }
 }
 

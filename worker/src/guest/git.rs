@@ -55,10 +55,12 @@ impl Git<'_> {
         code: Code,
     ) -> Result<Printed> {
         let mut raw = Vec::new();
-        let running =
-            self.agent.exec(step(name, argument, OUTPUT_LIMIT + 1), input, std::future::pending(), |piece| {
-                raw.extend(piece)
-            });
+        let running = self.agent.exec(
+            step(name, argument, OUTPUT_LIMIT + 1),
+            input,
+            std::future::pending(),
+            |_, piece| raw.extend(piece),
+        );
         let exit = catch_failure(code, running.await)??;
         let cut = raw.len() > OUTPUT_LIMIT;
         let mut masker = Masker::new(&self.secrets);
@@ -80,7 +82,7 @@ impl Git<'_> {
     /// For a step that prints bytes.
     pub async fn run_into_file(&self, name: &str, argument: &str, file: Result<File>) -> Result<File> {
         let (mut file, mut written) = (file?, true);
-        let take = |piece: &[u8]| written &= file.write_all(piece).is_ok();
+        let take = |_, piece: &[u8]| written &= file.write_all(piece).is_ok();
         let exit =
             self.agent.exec(step(name, argument, SPOOL_BYTES), None, std::future::pending(), take).await?;
         ensure!(

@@ -25,7 +25,7 @@ const RAW_OUTPUT_LIMIT: usize = 4 * OUTPUT_LIMIT;
 pub(super) async fn run(cx: &JobContext<'_>, job: &Job, id: &CommandId, script: &Script) -> Result<()> {
     let live = &cx.state.output;
     *live.command() = Some(Vec::new());
-    let collect = |piece: &[u8]| live.command().get_or_insert_default().extend(piece);
+    let collect = |_, piece: &[u8]| live.command().get_or_insert_default().extend(piece);
     let ended = exec::execute(cx, job, exec::from_script(script, RAW_OUTPUT_LIMIT), None, collect).await?;
 
     let raw = live.command().clone().unwrap_or_default();

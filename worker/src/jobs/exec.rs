@@ -8,6 +8,7 @@ use berm_core::engine::jobs::Job;
 use berm_core::workflows::work::Script;
 use berm_protocol::agent::{Exec, Exit, Limit, TaskLimits};
 use berm_types::failure::{Code, Failure};
+use berm_types::processes::OutputStream;
 use berm_types::runs::ExecStatus;
 use berm_types::sandboxes::Resources;
 
@@ -34,7 +35,7 @@ pub async fn execute(
     job: &Job,
     exec: Exec,
     input: Option<Content>,
-    on_output: impl FnMut(&[u8]),
+    on_output: impl FnMut(OutputStream, &[u8]),
 ) -> Result<Execution> {
     let kill_switch = &cx.state.kill_switch;
     let ended = cx.guest.agent.exec(exec, input, kill_switch.triggered(cx.host, job), on_output).await;

@@ -1,4 +1,4 @@
-//! Jobs that change files in the working folder.
+//! Jobs that change files.
 
 use anyhow::Result;
 use berm_core::engine::jobs::{self, Job};
@@ -7,12 +7,15 @@ use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
 use berm_core::workflows::work::FileEdit;
 use berm_protocol::files::Edit;
+use berm_protocol::filesystem::PathChange;
 use berm_storage::Object;
 use berm_types::failure::{Code, Failure};
 use berm_types::files::{Edited, Imported};
 use futures::{StreamExt, TryStreamExt};
 
 use super::context::JobContext;
+use crate::agent::Content;
+use crate::errors::catch_failure;
 
 pub async fn write(cx: &JobContext<'_>, job: &Job, file: &FileEdit, sha256: &str) -> Result<()> {
     let edit = Edit::Write {
@@ -40,12 +43,25 @@ pub async fn import(cx: &JobContext<'_>, job: &Job, import: Edit) -> Result<()> 
     record_edit(cx, job, Outcome::Import(Imported { files })).await
 }
 
+pub async fn change_paths(cx: &JobContext<'_>, job: &Job, user: &str, change: &PathChange) -> Result<()> {
+    let content = match change {
+        PathChange::Write { .. } => Some(read_upload(cx, job).await?),
+        _ => None,
+    };
+    let changed = cx.guest.agent.change_paths(user.into(), change.clone(), job.attempts > 1, content).await;
+    record_edit(cx, job, Outcome::Entries(catch_failure(Code::InvalidPath, changed)??)).await
+}
+
 /// Streams the job's upload from the store to the guest. Returns the size of a written file, or the number
 /// of imported files.
 pub async fn apply_upload(cx: &JobContext<'_>, job: &Job, edit: Edit) -> Result<u64> {
+    cx.guest.agent.edit(edit, Some(read_upload(cx, job).await?)).await
+}
+
+async fn read_upload(cx: &JobContext<'_>, job: &Job) -> Result<Content> {
     let unavailable = |error| anyhow::Error::from(Failure::new(Code::StoreUnavailable, error));
     let content = cx.host.store.read(&Object::upload(&job.id), 0).await.map_err(unavailable)?;
-    cx.guest.agent.edit(edit, Some(content.map_err(unavailable).boxed())).await
+    Ok(content.map_err(unavailable).boxed())
 }
 
 async fn record_edit(cx: &JobContext<'_>, job: &Job, outcome: Outcome) -> Result<()> {

@@ -1,4 +1,5 @@
-//! A new Environment's first job: it clones the repository, if any, and takes the initial checkpoint.
+//! A new Environment's first job: it sets up the default user, clones the repository, if any, and takes the
+//! initial checkpoint.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::jobs::Job;
-use berm_core::environments;
+use berm_core::environments::{self, e2b};
 use berm_core::workflows::finish;
 use berm_protocol::agent::{Exec, Exit};
 use berm_protocol::files::Edit;
@@ -21,12 +22,16 @@ use super::context::JobContext;
 use crate::agent::content_of;
 use crate::errors::catch_failure;
 
-const CHOWN_LIMIT: Duration = Duration::from_secs(300);
+const SET_UP_LIMIT: Duration = Duration::from_secs(300);
 const CLONE_LIMIT: Duration = Duration::from_secs(900);
 
 /// If the worker shuts down during the clone, the job stays open for the next worker.
 pub async fn initialize(cx: &JobContext<'_>, job: &Job) -> Result<()> {
     let setup = fenced!(cx.db, |db, sandbox| environments::setup(db, sandbox).await?)?;
+    if e2b::is_e2b_sandbox(cx.sandbox) {
+        let exec = Exec { script: include_str!("add_e2b_user.sh").into(), ..Exec::default() };
+        set_up(cx, exec, "The user `user` could not be added to the image.").await?;
+    }
     if let Some(user) = setup.defaults.user {
         give_workspace_to(cx, user).await?;
     }
@@ -61,14 +66,19 @@ async fn give_workspace_to(cx: &JobContext<'_>, user: String) -> Result<()> {
     let exec = Exec {
         script: r#"uid=$(id -u -- "$OWNER") && chown -R "$uid:$(id -g -- "$OWNER")" ."#.into(),
         env: vec![("OWNER".into(), user)],
-        timeout: CHOWN_LIMIT,
         ..Exec::default()
     };
+    set_up(cx, exec, &unknown).await
+}
+
+/// Runs a script of berm's own as root. `message` is for the client, if the script fails.
+async fn set_up(cx: &JobContext<'_>, exec: Exec, message: &str) -> Result<()> {
     let _writer = cx.guest.saves.writer();
-    let exit = cx.guest.agent.exec(exec, None, std::future::pending(), |_| {}).await;
+    let exec = Exec { timeout: SET_UP_LIMIT, ..exec };
+    let exit = cx.guest.agent.exec(exec, None, std::future::pending(), |_, _| {}).await;
     ensure!(
         catch_failure(Code::ExecFailed, exit)?? == Exit::Code(0, None),
-        Failure::new(Code::ExecFailed, unknown)
+        Failure::new(Code::ExecFailed, message)
     );
     Ok(())
 }

@@ -15,6 +15,7 @@ mod kill_switch;
 mod live_output;
 pub mod processes;
 mod runs;
+pub mod sampling;
 pub mod servers;
 
 use anyhow::{Result, bail};
@@ -32,7 +33,7 @@ pub enum Handled {
     Done,
     /// Stop the guest, and then end the job.
     Stop(Reason),
-    /// Pause the guest if it is still idle, and then end the job.
+    /// Pause the guest, if a client has asked for that or the guest is still idle, and then end the job.
     Pause(Reason),
 }
 
@@ -43,6 +44,7 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Run { id, script } => runs::run(cx, job, id, script, writer).await?,
         Work::Write { file, sha256 } => files::write(cx, job, file, sha256).await?,
         Work::DeleteFile { file } => files::delete(cx, job, file).await?,
+        Work::ChangePaths { user, change } => files::change_paths(cx, job, user, change).await?,
         Work::Spawn { id } => processes::spawn(cx, job, id).await?,
         &Work::Import { replace, touch, absolute } => {
             files::import(cx, job, Edit::Import { replace, touch, absolute }).await?

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::{self, Profile};
-use berm_core::environments;
-use berm_core::environments::processes::{self, Inputs, services};
+use berm_core::environments::processes::{self, Inputs, ProgramSpec, services};
+use berm_core::environments::{self, e2b};
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
 use berm_protocol::agent::processes::Spawn;
@@ -75,10 +75,16 @@ async fn restart_service(cx: &JobContext<'_>, id: &ProcessId) -> Result<()> {
 
 /// Starts the process with the Environment's defaults as they are now. Returns the pid.
 async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
-    let (Inputs { spec, secret_env, keep_awake, restart }, setup) = fenced!(cx.db, |db, sandbox| {
-        (processes::inputs(db, &cx.host.key, id).await?, environments::setup(db, sandbox).await?)
-    })?;
-    let settings = setup.defaults.overridden_by(spec.env, spec.user);
+    let (Inputs { spec, program, secret_env, keep_awake, restart }, defaults) =
+        fenced!(cx.db, |db, sandbox| {
+            let inputs = processes::inputs(db, &cx.host.key, id).await?;
+            let mut defaults = environments::setup(db, sandbox).await?.defaults;
+            if inputs.program.is_some() {
+                defaults.env.extend(e2b::variables(db, &cx.host.key, sandbox).await?);
+            }
+            (inputs, defaults)
+        })?;
+    let settings = defaults.overridden_by(spec.env, spec.user);
     let exec = Exec {
         script: spec.command,
         env: settings.env.into_iter().chain(secret_env.clone()).collect(),
@@ -90,7 +96,13 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
     };
     let terminal = spec.pty.then_some(TERMINAL_SIZE);
     let secrets = secret_env.into_iter().collect();
-    let pid = cx.guest.agent.spawn(Spawn { id: id.to_string(), exec, terminal, secrets }).await?;
+    let mut spawn = Spawn { id: id.to_string(), exec, terminal, secrets, program: None };
+    if let Some(ProgramSpec { program, terminal, timeout }) = program {
+        spawn.program = Some(program);
+        spawn.terminal = terminal;
+        spawn.exec.timeout = timeout.unwrap_or_default();
+    }
+    let pid = cx.guest.agent.spawn(spawn).await?;
     cx.guest.processes.add(id, keep_awake);
     if restart {
         cx.guest.processes.note_service_start();

@@ -10,10 +10,10 @@ use berm_core::environments::runs::{self, Changes, Record, RecordKind};
 use berm_core::workflows::finish;
 use berm_core::workflows::work::Script;
 use berm_protocol::agent::{Exec, MCP_CONFIG, SESSIONS_DIR};
-use berm_protocol::masking::Masker;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::RunId;
+use berm_types::processes::OutputStream;
 use berm_types::runs::{Diff, ExecStatus};
 
 use super::context::JobContext;
@@ -56,7 +56,8 @@ pub async fn run(
     let diff_base = cx.guest.agent.update_diff_base(cx.guest.machine.filesystem()).await;
     let diff_base = catch_failure(Code::DiffFailed, diff_base)?;
     let execute_and_diff = async {
-        let execution = exec::execute(cx, job, exec, stdin, |piece| recorder.push(piece)).await?;
+        let execution =
+            exec::execute(cx, job, exec, stdin, |stream, piece| recorder.push(stream, piece)).await?;
         let head = recorder.finish();
         let changes = match diff_base {
             Ok(()) => catch_failure(Code::DiffFailed, diff(cx, id, &secrets).await)?,
@@ -123,6 +124,7 @@ async fn load_inputs(cx: &JobContext<'_>, id: &RunId, script: &Script) -> Result
     })?;
 
     let mut exec = exec::from_script(script, Recorder::INPUT_LIMIT);
+    exec.has_separate_streams = stored.separate_streams;
     exec.env.extend(stored.secret_env.clone());
     secrets.extend(stored.secret_env);
     if let Some(session) = stored.session {
@@ -136,14 +138,14 @@ async fn load_inputs(cx: &JobContext<'_>, id: &RunId, script: &Script) -> Result
 }
 
 fn new_recorder(cx: &JobContext<'_>, secrets: &Secrets) -> Result<Recorder> {
-    let masker = Masker::new(secrets.iter().map(|(name, value)| (name, value)));
-    Ok(Recorder::new(masker, cx.host.volumes.scratch_file()?))
+    Ok(Recorder::new(secrets, cx.host.volumes.scratch_file()?))
 }
 
 /// `head` is the start of the output, which fits in the Run's row.
 async fn store_output(cx: &JobContext<'_>, recorder: &Recorder, head: Output) -> Result<FinalOutput> {
     if !head.truncated {
-        return Ok(FinalOutput { record: Record::in_row(head.bytes), is_complete: true, failure: None });
+        let record = Record { stream_switches: recorder.stream_switches(), ..Record::in_row(head.bytes) };
+        return Ok(FinalOutput { record, is_complete: true, failure: None });
     }
     let mut uploader = cx.state.output.run.lock().await;
     let uploader = uploader.as_mut().context("no Run is running")?;
@@ -167,8 +169,11 @@ async fn diff(cx: &JobContext<'_>, id: &RunId, secrets: &Secrets) -> Result<Chan
     // The agent masks the patch, because it must do that before it encodes binary files.
     let mut patch = new_recorder(cx, &Secrets::new())?;
     let filesystem = cx.guest.machine.filesystem();
-    let DiffReport { diff, patch_error } =
-        cx.guest.agent.diff(filesystem, secrets.clone(), |piece| patch.push(piece)).await?;
+    let DiffReport { diff, patch_error } = cx
+        .guest
+        .agent
+        .diff(filesystem, secrets.clone(), |piece| patch.push(OutputStream::Stdout, piece))
+        .await?;
 
     let stored = match patch_error {
         Some(cause) => Err(format!("The Run has no patch, because {cause}.")),

@@ -46,6 +46,13 @@ impl Endpoints {
         self.tables().guests.remove(sandbox);
     }
 
+    /// Also cuts off the calls that are under way.
+    pub fn disconnect_guest(&self, sandbox: &SandboxId) {
+        if let Some(handle) = self.tables().guests.remove(sandbox) {
+            handle.disconnected.cancel();
+        }
+    }
+
     pub fn unregister_guest_on_drop<'a>(&'a self, sandbox: &'a SandboxId) -> Registration<'a> {
         Registration { endpoints: self, sandbox, remove: Self::unregister_guest }
     }

@@ -8,7 +8,7 @@ use berm_core::apps::secrets;
 use berm_core::db::master_key::MasterKey;
 use berm_core::engine::sandboxes::{self, State};
 use berm_core::environments;
-use berm_protocol::agent::{Exec, Reply, SERVER_PORT, TerminalSize};
+use berm_protocol::agent::{Exec, Reply, Request, SERVER_PORT, TerminalSize};
 use berm_protocol::files::{Query, RefusalKind};
 use berm_protocol::link::{Channel, INBOUND_LIMIT, MAX_PAYLOAD_BYTES, TERMINAL_LIMIT, relay};
 use berm_types::apps::GitMode;
@@ -16,8 +16,9 @@ use berm_types::failure::{Code, Failure};
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::processes::ProcessCalls;
+use super::relay::Relay;
 use super::{ConnectionAction, refuse_too_many_connections, send};
 use crate::agent::{Agent, NotListening};
 use crate::fenced_db::FencedDb;
@@ -41,7 +42,9 @@ const RESET_AFTER: Duration = Duration::from_secs(1);
 
 pub struct GuestHandle {
     pub(super) agent: Arc<Agent>,
-    pub(super) process_calls: ProcessCalls,
+    pub(super) relay: Relay,
+    /// Ends the calls that are under way.
+    pub(super) disconnected: CancellationToken,
     processes: KnownProcesses,
     saves: SaveTracker,
     db: FencedDb,
@@ -56,7 +59,8 @@ impl GuestHandle {
     pub fn new(guest: &Guest, db: FencedDb, owner_id: &str) -> Self {
         Self {
             agent: guest.agent.clone(),
-            process_calls: ProcessCalls::default(),
+            relay: Relay::default(),
+            disconnected: CancellationToken::new(),
             processes: guest.processes.clone(),
             saves: guest.saves.clone(),
             db,
@@ -74,7 +78,7 @@ impl GuestHandle {
 
     pub(super) async fn query_files(&self, query: Query, caller: &mut Channel) -> Result<ConnectionAction> {
         let _slot = self.readers.acquire().await?;
-        let mut replies = self.agent.query(query).await?;
+        let mut replies = self.agent.open(Request::Query(query)).await?;
         loop {
             let reply = self.agent.next_reply(&mut replies).await?;
             let is_last = !matches!(reply, Reply::File(_) | Reply::ListedFile(_) | Reply::Output(_));

@@ -3,7 +3,7 @@
 
 mod endpoints;
 mod guest_handle;
-mod processes;
+mod relay;
 mod server;
 
 use std::time::Duration;
@@ -32,6 +32,11 @@ enum ConnectionAction {
 
 async fn send(channel: &mut Channel, reply: Reply) -> Result<()> {
     timeout(SEND_LIMIT, channel.send(&reply)).await?
+}
+
+/// For a call during which the API sends nothing. Whatever arrives then means that the API has hung up.
+async fn hung_up(caller: &mut Channel) {
+    caller.receive::<()>().await.ok();
 }
 
 async fn refuse_too_many_connections(caller: &mut Channel, message: String) -> Result<ConnectionAction> {

@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::db::master_key::MasterKey;
+use berm_core::environments::runs::streams::StreamFilter;
 use berm_net::rpc::{Acceptor, next_call};
-use berm_protocol::agent::Reply;
+use berm_protocol::agent::processes::ProcessRequest;
+use berm_protocol::agent::{Reply, Request};
 use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES};
 use berm_protocol::rpc::{Call, Operation};
+use berm_types::processes::OutputStream;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::endpoints::Endpoints;
-use super::{ConnectionAction, send};
+use super::{ConnectionAction, hung_up, send};
 use crate::recorder::SpoolReader;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -61,59 +64,76 @@ async fn answer(
     call: Call,
     channel: &mut Channel,
 ) -> Result<ConnectionAction> {
-    let guest = || endpoints.guest(&call.sandbox).context("the sandbox is not running here");
-    match call.operation {
-        Operation::Files(query) => guest()?.query_files(query, channel).await,
-        Operation::Connect => guest()?.connect_to_server(channel).await,
-        Operation::ConnectToPort(port) => guest()?.connect_to_port(port, channel).await,
-        Operation::Terminal { command, user, size } => {
-            guest()?.open_terminal(command, user, size, channel).await
-        }
-        Operation::ProcessOutput(request) => {
-            let guest = guest()?;
-            guest.process_calls.send_output(&guest.agent, request, channel).await
-        }
-        Operation::ControlProcess { id } => {
-            let guest = guest()?;
-            guest.process_calls.control(&guest.agent, id, channel).await
-        }
-        Operation::Git(mode) => {
-            let replies = guest()?.query_git(key, mode).await;
-            // A stop kills Git. Its failure is then no answer, and the API has to ask again.
-            guest()?;
-            for reply in replies? {
-                send(channel, reply).await?;
+    let find_guest = || endpoints.guest(&call.sandbox).context("the sandbox is not running here");
+    let guest = find_guest();
+    let disconnected = guest.as_ref().map(|guest| guest.disconnected.clone()).unwrap_or_default();
+    let answering = async {
+        let request = match call.operation {
+            Operation::Files(query) => return guest?.query_files(query, channel).await,
+            Operation::Connect => return guest?.connect_to_server(channel).await,
+            Operation::ConnectToPort(port) => return guest?.connect_to_port(port, channel).await,
+            Operation::Terminal { command, user, size } => {
+                return guest?.open_terminal(command, user, size, channel).await;
             }
-            Ok(ConnectionAction::Reuse)
-        }
-        Operation::Output { run, offset, follow } => {
-            let spool = endpoints.output(&call.sandbox, &run).context("the Run is not running here")?;
-            send_output(&spool, offset, follow, channel).await
-        }
-    }
+            Operation::ControlProcess(process) => {
+                let guest = guest?;
+                return guest.relay.control(&guest.agent, process, channel).await;
+            }
+            Operation::Git(mode) => {
+                let replies = guest?.query_git(key, mode).await;
+                // A stop kills Git. Its failure is then no answer, and the API has to ask again.
+                find_guest()?;
+                for reply in replies? {
+                    send(channel, reply).await?;
+                }
+                return Ok(ConnectionAction::Reuse);
+            }
+            Operation::Output { run, stream, offset, follow } => {
+                // The output is on the worker, and reading it must not keep the guest from pausing.
+                drop(guest);
+                let spool = endpoints.output(&call.sandbox, &run).context("the Run is not running here")?;
+                return send_output(&spool, stream, offset, follow, channel).await;
+            }
+            Operation::ProcessOutput(request) => Request::Process(ProcessRequest::Output(request)),
+            Operation::Attach(attach) => Request::Process(ProcessRequest::Attach(attach)),
+            Operation::ListPrograms => Request::Process(ProcessRequest::ListPrograms),
+            Operation::Inspect { user, inspection } => Request::Inspect { user, inspection },
+        };
+        let guest = guest?;
+        guest.relay.read(&guest.agent, request, channel).await
+    };
+    disconnected.run_until_cancelled(answering).await.context("the sandbox was paused")?
 }
 
+/// With a `stream`, `offset` counts only that stream's bytes.
 async fn send_output(
     spool: &SpoolReader,
-    mut offset: u64,
+    stream: Option<OutputStream>,
+    offset: u64,
     follow: bool,
     channel: &mut Channel,
 ) -> Result<ConnectionAction> {
+    let mut filter = stream.map(|stream| StreamFilter::new(stream, offset));
+    let mut position = if filter.is_some() { 0 } else { offset };
     let mut progress = spool.progress.clone();
     loop {
         let end = progress.borrow_and_update().bytes;
-        while offset < end {
-            let piece = spool.read(offset..end.min(offset + MAX_PAYLOAD_BYTES as u64))?;
-            offset += piece.len() as u64;
-            send(channel, Reply::Output(piece.into())).await?;
+        while position < end {
+            let mut piece = spool.read(position..end.min(position + MAX_PAYLOAD_BYTES as u64))?;
+            position += piece.len() as u64;
+            if let Some(filter) = &mut filter {
+                piece = filter.apply(&piece, &progress.borrow().stream_switches);
+            }
+            if !piece.is_empty() {
+                send(channel, Reply::Output(piece.into())).await?;
+            }
         }
         if !follow {
             break;
         }
         tokio::select! {
             changed = progress.changed() => if changed.is_err() { break },
-            // The API sends nothing during this call, so whatever arrives means that it has hung up.
-            _ = channel.receive::<()>() => return Ok(ConnectionAction::Close),
+            () = hung_up(channel) => return Ok(ConnectionAction::Close),
         }
     }
     send(channel, Reply::Done).await?;

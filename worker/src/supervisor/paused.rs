@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, Profile, State};
+use berm_core::engine::sandboxes::{self, Hold, Profile, State};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::Reason;
 use berm_types::jobs::JobKind;
@@ -14,11 +14,16 @@ use super::{Stop, Supervisor, Transition};
 use crate::guest::Guest;
 
 /// Freezes a running guest's processes and saves it. Returns false, with everything as it was, if a client
-/// is using the guest, a process keeps it awake, or a job has arrived meanwhile.
+/// is using the guest, something keeps it awake, or a job has arrived meanwhile. None of these prevents a
+/// forced pause.
 pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
+    if reason == Reason::Request {
+        // Clients would otherwise wait for the frozen processes.
+        supervisor.host.rpc.disconnect_guest(&supervisor.sandbox.id);
+    }
     let is_unused = !guest.processes.has_keep_awake_process()
         && supervisor.host.rpc.unregister_guest_if_unused(&supervisor.sandbox.id);
-    if !is_unused && reason != Reason::Shutdown {
+    if !is_unused && !is_forced(reason) {
         return Ok(false);
     }
     let paused = save_and_record(supervisor, guest, reason).await;
@@ -32,6 +37,10 @@ pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: 
     paused
 }
 
+fn is_forced(reason: Reason) -> bool {
+    matches!(reason, Reason::Shutdown | Reason::Request)
+}
+
 async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
     let mut has_processes = guest.processes.may_hold_output();
     // A guest that is saved has no processes to freeze.
@@ -42,9 +51,10 @@ async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Rea
     }
     fenced!(supervisor.db, |db, sandbox| {
         let has_work = jobs::queue(db, &sandbox.id).await?.iter().any(|job| job.kind != JobKind::Pause);
-        let is_idle = !has_work && !guest.processes.has_keep_awake_process();
+        let is_kept_awake = guest.processes.has_keep_awake_process() || sandbox.hold == Some(Hold::Awake);
+        let is_idle = !has_work && !is_kept_awake;
         // The row is already `paused` if this transaction is repeated after a lost answer.
-        let pauses = is_idle || reason == Reason::Shutdown || sandbox.state == State::Paused;
+        let pauses = is_idle || is_forced(reason) || sandbox.state == State::Paused;
         if pauses {
             sandboxes::transition(db, sandbox, State::Paused, reason, None).await?;
             let is_environment = sandbox.spec.profile == Profile::Environment;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use berm_core::engine::jobs::order::{self, Lane};
 use berm_core::engine::jobs::{self, Job};
-use berm_core::engine::sandboxes::{Profile, State};
+use berm_core::engine::sandboxes::{Hold, Profile, State};
 use berm_core::workflows::finish;
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
@@ -19,7 +19,7 @@ use crate::errors::{catch_failure, is_fatal};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::guest::save_state::Writer;
-use crate::jobs::{Handled, processes, servers};
+use crate::jobs::{Handled, processes, sampling, servers};
 
 /// What a lane finds when it looks at the queue.
 enum Next {
@@ -28,7 +28,7 @@ enum Next {
     /// It is the other lane's turn.
     Blocked,
     Empty {
-        /// Whether a terminal or a process keeps the guest from pausing.
+        /// Whether a terminal, a process or a hold keeps the guest from pausing.
         is_kept_awake: bool,
     },
 }
@@ -58,6 +58,7 @@ async fn serve(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition>
         Err(error) = cx.checkpointer().save_periodically() => Err(error),
         Err(error) = servers::follow_log(&cx) => Err(error),
         Err(error) = processes::record_exits(&cx) => Err(error),
+        never = sampling::sample_periodically(&cx) => match never {},
     }
 }
 
@@ -150,7 +151,10 @@ async fn begin_next_job(supervisor: &Supervisor<'_>, guest: &Guest, lane: Lane) 
             }
             _ if queue.is_empty() => {
                 let has_terminal = sandbox.awake_until > Utc::now();
-                Next::Empty { is_kept_awake: has_terminal || guest.processes.has_keep_awake_process() }
+                let is_held = sandbox.hold == Some(Hold::Awake);
+                Next::Empty {
+                    is_kept_awake: has_terminal || is_held || guest.processes.has_keep_awake_process(),
+                }
             }
             _ => Next::Blocked,
         }

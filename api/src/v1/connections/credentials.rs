@@ -23,7 +23,7 @@ impl Form for EgressCredentialForm {
         check::domains("domains", &domains)?;
         check::require(!headers.is_empty(), "headers", "must not be empty")?;
         super::check_size("headers", &headers)?;
-        super::check_headers("headers", &headers)?;
+        check::headers("headers", &headers)?;
         Ok(Definition {
             name: required("name", &self.name, name)?,
             settings: EgressCredential { domains: normalize_domains(&domains), enabled },

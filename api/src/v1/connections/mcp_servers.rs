@@ -37,7 +37,7 @@ impl Form for McpServerForm {
             (None, Some(url)) => {
                 check::url("url", url, &["http", "https"])?;
                 check::require(server.args.is_empty(), "args", "needs a `command`")?;
-                super::check_headers("credentials", &credentials)?;
+                check::headers("credentials", &credentials)?;
             }
             _ => return Err(Failure::invalid("Give either `command` or `url`.")),
         }

@@ -4,7 +4,7 @@ mod credentials;
 mod mcp_servers;
 
 use axum::Json;
-use axum::http::{HeaderName, HeaderValue, StatusCode};
+use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::db::master_key::SecretValues;
 use berm_core::engine::idempotency::Receipt;
@@ -43,43 +43,9 @@ fn required<T: Clone>(field: &str, new: &Option<T>, old: Option<T>) -> Result<T,
     new.clone().or(old).ok_or(Failure::invalid(format!("`{field}` is required.")))
 }
 
-/// Validates header names and values. Only the proxy may set the headers that route or frame a request.
-fn check_headers(field: &str, headers: &SecretValues) -> Checked {
-    let reserved = [
-        "host",
-        "connection",
-        "content-length",
-        "transfer-encoding",
-        "upgrade",
-        "te",
-        "trailer",
-        "keep-alive",
-    ];
-    let mut seen = std::collections::HashSet::new();
-    for (name, value) in headers {
-        let field = format!("{field}.{name}");
-        let is_allowed = match HeaderName::try_from(name) {
-            Ok(name) if !reserved.contains(&name.as_str()) => seen.insert(name),
-            _ => false,
-        };
-        check::require(
-            is_allowed,
-            &field,
-            "is no header's name, is given twice, or is one that cannot be set",
-        )?;
-        check::require(
-            HeaderValue::try_from(value).is_ok(),
-            &field,
-            "must not hold a line break or a control character",
-        )?;
-    }
-    Ok(())
-}
-
 fn check_size(field: &str, values: &SecretValues) -> Checked {
-    let bytes: usize = values.iter().map(|(name, value)| name.len() + value.len()).sum();
     check::require(
-        values.len() <= 16 && bytes <= 8 << 10,
+        values.len() <= 16 && check::total_bytes(values) <= 8 << 10,
         field,
         "must have at most 16 entries, and take at most 8 KiB",
     )

@@ -15,5 +15,6 @@ pub mod queue_stats;
 pub mod retention;
 pub mod sandboxes;
 pub mod scope;
+pub mod usage_samples;
 pub mod verification;
 pub mod workers;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 use berm_types::checkpoints::CheckpointKind;
-use berm_types::environments::{Environment, ForkMode, ForkedFrom, Labels};
+use berm_types::environments::{ForkMode, ForkedFrom, Labels};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::EnvironmentId;
@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
 use super::connections;
+use super::e2b::ForkPurpose;
 use super::processes::services;
 use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::sandboxes::{self, Sandbox};
-use crate::engine::scope::Scope;
 use crate::environments;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -25,6 +25,9 @@ pub struct Fork {
     pub labels: Labels,
     /// The checkpoint to fork. `None` means the source's current files.
     pub snapshot_id: Option<String>,
+    /// Set if the source is an E2B sandbox, and the fork was asked for through E2B's protocol.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub e2b: Option<ForkPurpose>,
 }
 
 impl Fork {
@@ -54,11 +57,7 @@ pub(crate) async fn admit(
 }
 
 /// The checkpoint that the fork needs must be recorded already.
-pub(crate) async fn create_child(
-    db: &mut PgConnection,
-    source: &Sandbox,
-    fork: &Fork,
-) -> Result<Environment> {
+pub async fn create_child(db: &mut PgConnection, source: &Sandbox, fork: &Fork) -> Result<Sandbox> {
     let (mode, manifest) = match &fork.snapshot_id {
         Some(id) => (ForkMode::Checkpoint, checkpoints::source(db, &source.id, id).await?.manifest),
         None => (ForkMode::Current, source.manifest.clone().context("the source has no checkpoint")?),
@@ -90,5 +89,5 @@ pub(crate) async fn create_child(
     let new_checkpoint = NewCheckpoint::new(CheckpointKind::Initial);
     checkpoints::record_existing(db, &child, &new_checkpoint, manifest).await?;
     environments::finish_initialization(db, &child, &new_checkpoint.id).await?;
-    environments::get(db, &Scope::of(&source.account_id), &fork.child).await
+    sandboxes::reread(db, &child.id).await
 }

@@ -1,6 +1,8 @@
 //! Environments: root filesystems that take Runs, and can be forked and rolled back.
 
+pub mod address_rules;
 pub mod connections;
+pub mod e2b;
 pub mod forks;
 pub mod lifetime;
 pub mod network_rules;
@@ -18,6 +20,7 @@ use berm_types::id::{CheckpointId, SandboxId};
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
+use self::address_rules::AddressRules;
 pub use self::reading::{Filter, get, list};
 use crate::engine::sandboxes::Sandbox;
 
@@ -25,6 +28,7 @@ use crate::engine::sandboxes::Sandbox;
 #[derive(Debug, Default)]
 pub struct Setup {
     pub network_policy: NetworkPolicy,
+    pub address_rules: AddressRules,
     pub harness: Option<Harness>,
     pub repository: Option<Repository>,
     pub defaults: Defaults,
@@ -57,8 +61,8 @@ pub async fn create(
 ) -> Result<()> {
     sqlx::query!(
         "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from, network_policy, harness,
-            repository, env, default_user)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+            repository, env, default_user, address_rules)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
         sandbox.owner_id,
         sandbox.account_id.as_str(),
         sandbox.id.as_str(),
@@ -69,7 +73,8 @@ pub async fn create(
         setup.harness as _,
         setup.repository as _,
         Json(&setup.defaults.env) as _,
-        setup.defaults.user
+        setup.defaults.user,
+        Json(&setup.address_rules) as _
     )
     .execute(db)
     .await?;
@@ -121,12 +126,14 @@ fn not_initialized(cause: &str) -> Failure {
 
 pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
     let query = sqlx::query!(
-        "SELECT network_policy, harness, repository, env, default_user FROM environments WHERE sandbox_id = $1",
+        "SELECT network_policy, address_rules, harness, repository, env, default_user FROM environments
+        WHERE sandbox_id = $1",
         sandbox.id.as_str()
     );
     let row = query.fetch_one(db).await?;
     Ok(Setup {
         network_policy: row.network_policy,
+        address_rules: row.address_rules.0,
         harness: row.harness,
         repository: row.repository,
         defaults: Defaults { env: row.env.0, user: row.default_user },
@@ -139,7 +146,6 @@ pub struct Changes<'a> {
     pub name: Option<&'a str>,
     /// `Some(None)` removes the harness.
     pub harness: Option<Option<&'a Harness>>,
-    pub network_policy: Option<&'a NetworkPolicy>,
     pub env: Option<Variables>,
     /// `Some(None)` goes back to root.
     pub user: Option<Option<&'a str>>,
@@ -147,18 +153,34 @@ pub struct Changes<'a> {
 
 pub async fn change(db: &mut PgConnection, sandbox: &Sandbox, changes: Changes<'_>) -> Result<()> {
     sqlx::query!(
-        "UPDATE environments SET name = coalesce($2, name), network_policy = coalesce($3, network_policy),
-            harness = CASE WHEN $4 THEN $5 ELSE harness END, env = coalesce($6, env),
-            default_user = CASE WHEN $7 THEN $8 ELSE default_user END
+        "UPDATE environments SET name = coalesce($2, name), harness = CASE WHEN $3 THEN $4 ELSE harness END,
+            env = coalesce($5, env), default_user = CASE WHEN $6 THEN $7 ELSE default_user END
         WHERE sandbox_id = $1",
         sandbox.id.as_str(),
         changes.name,
-        changes.network_policy as _,
         changes.harness.is_some(),
         changes.harness.flatten() as _,
         changes.env.map(Json) as _,
         changes.user.is_some(),
         changes.user.flatten()
+    )
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+/// The caller must tell the sandbox's worker.
+pub async fn replace_network_policy(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    policy: &NetworkPolicy,
+    address_rules: &AddressRules,
+) -> Result<()> {
+    sqlx::query!(
+        "UPDATE environments SET network_policy = $2, address_rules = $3 WHERE sandbox_id = $1",
+        sandbox.id.as_str(),
+        policy as _,
+        Json(address_rules) as _
     )
     .execute(db)
     .await?;

@@ -1,21 +1,29 @@
 //! The hosts that a sandbox may reach and the credentials added to its requests, and how a change reaches its
 //! worker.
 
+use std::net::IpAddr;
+
 use anyhow::Result;
 use berm_types::connections::EgressCredential;
 use berm_types::environments::{NetworkPolicy, PolicyMode};
 use berm_types::id::SandboxId;
 use sqlx::PgConnection;
 
+use super::address_rules::AddressRules;
 use super::connections;
+use super::e2b::{self, HeaderRules};
 use crate::db::master_key::{MasterKey, SecretValues};
 use crate::engine::placement;
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::environments;
 
 /// A sandbox's network rules. A `host` argument is a normalized domain name or an IP address.
+#[derive(Default)]
 pub struct Rules {
     policy: NetworkPolicy,
+    pub addresses: AddressRules,
+    /// Unlike a credential, a header rule does not allow its domain.
+    header_rules: HeaderRules,
     /// The enabled credentials, oldest first.
     credentials: Vec<Credential>,
 }
@@ -28,9 +36,11 @@ struct Credential {
 
 /// Whether `name` equals one of the domains, or matches a wildcard such as `*.example.com`.
 fn covers(domains: &[String], name: &str) -> bool {
-    domains
-        .iter()
-        .any(|domain| domain.strip_prefix('*').map_or(domain == name, |suffix| name.ends_with(suffix)))
+    domains.iter().any(|domain| matches(domain, name))
+}
+
+fn matches(domain: &str, name: &str) -> bool {
+    domain.strip_prefix('*').map_or(domain == name, |suffix| name.ends_with(suffix))
 }
 
 impl Rules {
@@ -38,7 +48,7 @@ impl Rules {
     pub fn closed() -> Self {
         Self {
             policy: NetworkPolicy { mode: PolicyMode::BlockAll, domain_exceptions: Vec::new() },
-            credentials: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -46,7 +56,7 @@ impl Rules {
     /// commit tells the request that changed them that they are enforced.
     pub async fn load(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
         if sandbox.spec.profile != Profile::Environment {
-            return Ok(Self { policy: NetworkPolicy::default(), credentials: Vec::new() });
+            return Ok(Self::default());
         }
         if sandbox.rules_changed {
             sqlx::query!("UPDATE sandboxes SET rules_changed = false WHERE id = $1", sandbox.id.as_str())
@@ -61,29 +71,43 @@ impl Rules {
                 headers: credential.secrets,
             })
             .collect();
-        Ok(Self { credentials, policy: environments::setup(db, sandbox).await?.network_policy })
+        let setup = environments::setup(db, sandbox).await?;
+        Ok(Self {
+            policy: setup.network_policy,
+            addresses: setup.address_rules,
+            header_rules: e2b::header_rules(db, key, sandbox).await?,
+            credentials,
+        })
     }
 
-    /// Whether anything at all is denied.
+    /// Whether any domain is denied.
     pub fn is_restrictive(&self) -> bool {
         matches!(self.policy.mode, PolicyMode::BlockAll) || !self.policy.domain_exceptions.is_empty()
     }
 
     pub fn allow(&self, host: &str) -> bool {
+        if let Ok(address) = host.parse::<IpAddr>() {
+            // An IP address could belong to any name, including a denied name.
+            let is_open = !self.is_restrictive() && !self.addresses.denies(address);
+            return is_open || self.addresses.allows_explicitly(address);
+        }
         let listed = covers(&self.policy.domain_exceptions, host);
         match self.policy.mode {
-            // An IP address could belong to any name, including a denied name.
-            _ if host.parse::<std::net::IpAddr>().is_ok() => !self.is_restrictive(),
             PolicyMode::AllowAll => !listed,
-            PolicyMode::BlockAll => listed || self.headers_for(host).next().is_some(),
+            PolicyMode::BlockAll => listed || self.credentials_for(host).next().is_some(),
         }
     }
 
+    /// A later header replaces an earlier one of the same name.
     pub fn headers_for(&self, host: &str) -> impl Iterator<Item = (&String, &String)> {
-        self.credentials
-            .iter()
-            .filter(move |credential| covers(&credential.domains, host))
-            .flat_map(|credential| &credential.headers)
+        let matching_rules = self.header_rules.iter().filter(|(domain, _)| matches(domain, host));
+        let most_specific = matching_rules.max_by_key(|(domain, _)| domain.trim_start_matches('*').len());
+        let of_credentials = self.credentials_for(host).map(|credential| &credential.headers);
+        of_credentials.chain(most_specific.map(|(_, headers)| headers)).flatten()
+    }
+
+    fn credentials_for(&self, host: &str) -> impl Iterator<Item = &Credential> {
+        self.credentials.iter().filter(move |credential| covers(&credential.domains, host))
     }
 
     /// Tells the sandbox's worker to reload the rules.
@@ -117,7 +141,24 @@ mod tests {
             domains: credential.into(),
             headers: SecretValues::from([("A".into(), "b".into())]),
         }];
-        Rules { policy: NetworkPolicy { mode, domain_exceptions: listed.into() }, credentials }
+        Rules {
+            policy: NetworkPolicy { mode, domain_exceptions: listed.into() },
+            credentials,
+            ..Rules::default()
+        }
+    }
+
+    #[test]
+    fn only_the_most_specific_header_rule_applies_and_it_opens_no_domain() {
+        let rule = |domain: &str| (domain.to_owned(), SecretValues::from([("Rule".into(), domain.into())]));
+        let header_rules = ["*.com", "*.example.com", "a.example.com"].map(rule).into();
+        let rules = Rules { header_rules, ..Rules::closed() };
+        let applied = |host| rules.headers_for(host).map(|(_, value)| value.as_str()).collect::<Vec<_>>();
+        assert_eq!(applied("a.example.com"), ["a.example.com"]);
+        assert_eq!(applied("b.a.example.com"), ["*.example.com"]);
+        assert_eq!(applied("example.com"), ["*.com"]);
+        assert!(applied("example.org").is_empty());
+        assert!(!rules.allow("a.example.com"));
     }
 
     proptest! {

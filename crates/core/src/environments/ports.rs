@@ -16,7 +16,8 @@ const HOST_ID_LENGTH: usize = 32;
 #[derive(Debug, Clone, PartialEq)]
 pub struct PortLabel {
     pub port: NonZeroU16,
-    host_id: String,
+    /// For an E2B sandbox, this is its id.
+    pub host_id: String,
 }
 
 /// The Environment that a [`PortLabel`] names.

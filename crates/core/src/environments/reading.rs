@@ -54,7 +54,11 @@ macro_rules! select_environments {
         sqlx::query_as!(
             Row,
             r#"SELECT e.id, e.name, e.labels, e.labels_revision, e.network_policy, e.harness, e.repository,
-                e.env, e.default_user, e.ttl_seconds, e.expires_at,
+                e.env, e.default_user, e.ttl_seconds,
+                least(e.expires_at, (
+                    SELECT ends_at FROM e2b_sandboxes
+                    WHERE environment_id = e.id AND (on_timeout = 'kill' OR paused_at IS NOT NULL)
+                )) AS expires_at,
                 e.initial_checkpoint_id, e.initial_error, e.forked_from, e.created_at,
                 s.isolation, s.image_name, s.cpus, s.memory_mib, s.disk_mib, s.project_id, s.state, s.worker_id,
                 s.revision, s.cold_restarts, s.error AS "error: Failure", s.checkpoint_id,

@@ -18,6 +18,7 @@ use crate::engine::jobs::{self, Ending, Job};
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::engine::scope::Scope;
 use crate::environments;
+use crate::environments::e2b::{self, ForkPurpose};
 use crate::environments::forks::{self, Fork};
 use crate::environments::processes;
 use crate::environments::runs::{self, Changes};
@@ -92,7 +93,21 @@ pub async fn end_run(
 /// Creates the fork and ends its job. The source must be saved, if the fork needs its current files.
 pub async fn complete_fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &Fork) -> Result<()> {
     let child = forks::create_child(db, source, fork).await?;
-    succeed(db, job, Outcome::Environment(child.into())).await
+    match &fork.e2b {
+        None => {}
+        Some(ForkPurpose::Snapshot { name }) => {
+            e2b::snapshots::create(db, source, &child, name.as_deref()).await?
+        }
+        Some(ForkPurpose::Sandbox { siblings, timeout }) => {
+            e2b::inherit(db, source, &child, &job.id, *timeout).await?;
+            for id in siblings {
+                let sibling =
+                    forks::create_child(db, source, &Fork { child: id.clone(), ..fork.clone() }).await?;
+                e2b::inherit(db, source, &sibling, &job.id, *timeout).await?;
+            }
+        }
+    }
+    succeed_with_owner(db, &child, job).await
 }
 
 /// Ends a job that did not get to its own end, as `failed`, `cancelled` or `interrupted`.

@@ -7,6 +7,7 @@
 pub mod cancel;
 pub mod deletion;
 pub mod deploy;
+pub mod e2b;
 pub mod finish;
 pub mod image_jobs;
 pub mod outcome;

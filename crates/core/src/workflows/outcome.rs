@@ -1,6 +1,7 @@
 //! What a job has led to. This is stored as JSON in `jobs.outcome`, under the same rules as
 //! [`super::work::Work`]. It has no HTTP status and no envelope: each surface of the API adds its own.
 
+use berm_protocol::filesystem::Entry;
 use berm_types::apps::{App, Command, Commit, Deployment};
 use berm_types::checkpoints::Checkpoint;
 use berm_types::envelopes::Deleted;
@@ -26,6 +27,8 @@ pub enum Outcome {
     Checkpoint(Checkpoint),
     File(Edited),
     Import(Imported),
+    /// The files and folders that a change of paths has made.
+    Entries(Vec<Entry>),
     /// The dev server runs under this name. The API signs a link to it for whoever reads the job.
     Preview {
         host: String,

@@ -12,7 +12,7 @@ use super::{finish, submit};
 use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
 use crate::engine::{events, placement, workers};
-use crate::environments::{lifetime, processes};
+use crate::environments::{e2b, lifetime, processes};
 
 /// A repeatable job that keeps ending its guest or its worker is given up after this many tries.
 const MAX_ATTEMPTS: i32 = 5;
@@ -161,6 +161,7 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     crate::db::require_unused(pool).await?;
     let cause = "The database was restored from a backup.";
     lifetime::restart_all(pool).await?;
+    e2b::deadlines::pause_all(pool).await?;
     let all = placement::skip_used_epochs(pool).await?;
     for id in &all {
         let mut db = pool.begin().await?;

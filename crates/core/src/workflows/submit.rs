@@ -97,7 +97,9 @@ pub async fn finish_without_guest(
     let saved_manifest = sandbox.manifest.clone().filter(|_| !sandbox.unsaved);
     let has_worker = sandbox.worker_id.is_some();
     match (work, saved_manifest) {
-        (Work::Stop { .. }, _) if !has_worker => finish::succeed_with_owner(db, sandbox, job).await?,
+        (Work::Stop { .. } | Work::Pause { .. }, _) if !has_worker => {
+            finish::succeed_with_owner(db, sandbox, job).await?
+        }
         (Work::Reload, _) if sandbox.server_host.is_none() => {
             finish::succeed_with_owner(db, sandbox, job).await?
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_protocol::files::Conditions;
+use berm_protocol::filesystem::PathChange;
 use berm_types::events::Reason;
 use berm_types::id::{CommandId, JobId, ProcessId, RunId};
 use berm_types::jobs::JobKind;
@@ -26,7 +27,7 @@ pub enum Work {
     Stop {
         reason: Reason,
     },
-    /// Yields to any job that arrives before the pause is complete.
+    /// Unless a client has asked for it, this yields to any job that arrives before the pause is complete.
     Pause {
         reason: Reason,
         to_disk: bool,
@@ -42,6 +43,12 @@ pub enum Work {
     },
     DeleteFile {
         file: FileEdit,
+    },
+    /// A change that E2B's SDKs make to any path. The content of a write is the job's upload. Like an immediate
+    /// edit, this overtakes Runs.
+    ChangePaths {
+        user: String,
+        change: PathChange,
     },
     Import {
         replace: bool,
@@ -130,6 +137,12 @@ impl Work {
             Self::Command { .. } => JobKind::Command,
             Self::Write { .. } => JobKind::Write,
             Self::DeleteFile { .. } => JobKind::DeleteFile,
+            Self::ChangePaths { change, .. } => match change {
+                PathChange::Write { .. } => JobKind::Write,
+                PathChange::MakeFolder { .. } => JobKind::MakeFolder,
+                PathChange::Move { .. } => JobKind::Move,
+                PathChange::Remove { .. } => JobKind::DeleteFile,
+            },
             Self::Import { .. } => JobKind::Import,
             Self::Restore { .. } => JobKind::Restore,
             Self::Rollback(_) => JobKind::Rollback,
@@ -156,7 +169,7 @@ impl Work {
     pub fn is_immediate(&self) -> bool {
         match self {
             Self::Write { file, .. } | Self::DeleteFile { file } => file.immediate,
-            other => matches!(other, Self::Reload | Self::Spawn { .. }),
+            other => matches!(other, Self::Reload | Self::Spawn { .. } | Self::ChangePaths { .. }),
         }
     }
 
@@ -166,6 +179,10 @@ impl Work {
             Self::Command { script, .. } | Self::Run { script, .. } => script.timeout_seconds.into(),
             Self::Start { .. } | Self::Delete => 0,
             Self::Serve(_) | Self::Deploy(_) | Self::Build(_) => 1200,
+            // One more second for each MiB.
+            Self::ChangePaths { change: PathChange::Write { files, .. }, .. } => {
+                120 + (files.iter().map(|file| file.size).sum::<u64>() >> 20)
+            }
             _ => 120,
         })
     }

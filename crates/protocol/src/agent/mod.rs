@@ -10,8 +10,9 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use self::processes::ProcessRequest;
+use self::processes::{Ending, ProcessRequest, Program};
 use crate::files::{Edit, FileInfo, ListedFile, Query, Refused};
+use crate::filesystem::{Entry, FileEvent, Inspection, PathChange};
 
 /// Names the protocol and its version.
 pub const GREETING: &[u8; 8] = b"berm/1\r\n";
@@ -28,6 +29,9 @@ pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
 pub const CGROUP_DIR: &str = "/run/berm/cgroup";
 /// A file with an `oom_kill N` line that counts for the whole sandbox.
 pub const OOM_COUNTER: &str = "/run/berm/oom";
+
+/// The `memory.stat` file of the whole sandbox, from cgroup v1 or v2.
+pub const MEMORY_STATISTICS: &str = "/run/berm/memory";
 /// The agent's folder on the volume, outside the overlay.
 pub const STATE_DIR: &str = "/run/berm/state";
 /// Has a folder for the Environment, with a subfolder for each of its Sessions.
@@ -98,6 +102,18 @@ pub enum Request {
     /// After [`Reply::Ready`], the channel is a byte stream that carries a nested channel: [`Input`] one way,
     /// and [`Reply::Output`] up to a [`Reply::Exit`] the other.
     Terminal(Exec, TerminalSize),
+    Inspect {
+        user: String,
+        inspection: Inspection,
+    },
+    ChangePaths {
+        user: String,
+        change: PathChange,
+        /// Whether an earlier attempt may have made the change already.
+        is_retry: bool,
+    },
+    /// Answered by [`Reply::Usage`].
+    MeasureUsage,
 }
 
 /// What the agent needs to turn a guest into one particular sandbox.
@@ -159,6 +175,8 @@ pub struct User {
 pub struct Exec {
     /// Run by `bash`, or by `sh` in an image without `bash`.
     pub script: String,
+    /// If not empty, a program and its arguments, which are run instead of a shell.
+    pub argv: Vec<String>,
     pub env: Vec<(String, String)>,
     /// Relative to the working folder.
     pub cwd: String,
@@ -174,6 +192,8 @@ pub struct Exec {
     pub timeout: Duration,
     /// Standard output and error past this many bytes are read and dropped.
     pub output_limit: usize,
+    /// Whether standard error has a pipe of its own, and is sent as [`Reply::ErrorOutput`].
+    pub has_separate_streams: bool,
     /// Whether the process may use the space that the agent reserves on the volume.
     pub use_reserve: bool,
     pub role: Role,
@@ -238,6 +258,30 @@ pub enum Reply {
         id: String,
         exit: Option<Exit>,
     },
+    ErrorOutput(Bytes),
+    Attached {
+        pid: u32,
+        has_terminal: bool,
+    },
+    Ended(Ending),
+    Program {
+        pid: u32,
+        program: Program,
+    },
+    Entries(Vec<Entry>),
+    Events(Vec<FileEvent>),
+    Usage(Usage),
+}
+
+/// What a sandbox's processes and files take.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Since the guest started.
+    pub cpu_time: Duration,
+    /// Without the page cache.
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 impl From<anyhow::Error> for Reply {

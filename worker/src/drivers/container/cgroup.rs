@@ -51,6 +51,10 @@ impl Cgroup {
         self.memory_v1.as_ref().map_or(self.path.join("memory.events"), |v1| v1.join("memory.oom_control"))
     }
 
+    pub fn memory_statistics(&self) -> PathBuf {
+        self.memory_v1.as_ref().unwrap_or(&self.path).join("memory.stat")
+    }
+
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
         Ok(fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })?)
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use berm_protocol::agent::{CGROUP_DIR, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
+use berm_protocol::agent::{CGROUP_DIR, MEMORY_STATISTICS, OOM_COUNTER, STATE_DIR, STORED_RUN_DIR};
 use serde_json::{Value, json};
 
 use super::{Container, FIRST_ID, ID_COUNT};
@@ -82,6 +82,7 @@ fn mounts(container: &Container, config: &LaunchConfig, agent: &Path, memory: i6
         bind(&container.root.state(), STATE_DIR, "rw"),
         bind(&container.cgroup.commands(), CGROUP_DIR, "rw"),
         bind(&container.cgroup.oom_counter(), OOM_COUNTER, "ro"),
+        bind(&container.cgroup.memory_statistics(), MEMORY_STATISTICS, "ro"),
     ];
     mounts.extend(container.root.run_folder().map(|folder| bind(&folder, STORED_RUN_DIR, "rw")));
     mounts.extend(config.sandbox.volatile_tmp.then(|| tmpfs("/tmp", "1777")));

@@ -108,7 +108,8 @@ pub(super) async fn read_recipe(cx: &JobContext<'_>) -> Result<Recipe> {
 pub(super) async fn run_build_step(cx: &JobContext<'_>, job: &Job, name: &str, exec: Exec) -> Result<()> {
     log::begin_process(cx).await?;
     let exec = Exec { output_limit: BUILD_OUTPUT_LIMIT, ..exec };
-    let ended = exec::execute(cx, job, exec, None, |piece| cx.state.server_log.buffer().push(piece)).await?;
+    let ended =
+        exec::execute(cx, job, exec, None, |_, piece| cx.state.server_log.buffer().push(piece)).await?;
     match (ended.status, ended.exit_code, ended.error) {
         (_, Some(0), _) => Ok(()),
         (ExecStatus::Cancelled | ExecStatus::Interrupted, _, Some(failure)) => Err(failure.into()),

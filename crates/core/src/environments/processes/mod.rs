@@ -10,8 +10,11 @@
 mod reading;
 pub mod services;
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
-use berm_protocol::agent::processes::PROCESS_LIMIT;
+use berm_protocol::agent::TerminalSize;
+use berm_protocol::agent::processes::{PROCESS_LIMIT, Program};
 use berm_types::environments::Variables;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::ProcessId;
@@ -40,10 +43,20 @@ pub struct Spec {
     pub timeout_seconds: Option<u32>,
 }
 
+/// What E2B's SDKs run in place of [`Spec::command`], which then only describes the process. This is stored
+/// under the same rules as [`Spec`], but sealed, because its variables often hold keys.
+#[derive(Serialize, Deserialize)]
+pub struct ProgramSpec {
+    pub program: Program,
+    pub terminal: Option<TerminalSize>,
+    pub timeout: Option<Duration>,
+}
+
 pub struct NewProcess<'a> {
     pub id: &'a ProcessId,
     pub name: Option<&'a str>,
     pub spec: Spec,
+    pub program: Option<&'a ProgramSpec>,
     pub secret_env: Option<&'a SecretValues>,
     pub keep_awake: bool,
     pub restart: bool,
@@ -71,16 +84,18 @@ pub async fn create(
 
     let secret_env = process.secret_env.filter(|values| !values.is_empty());
     let sealed_env = secret_env.map(|values| key.seal(process.id.as_str(), values)).transpose()?;
+    let sealed_program = process.program.map(|program| key.seal(process.id.as_str(), program)).transpose()?;
     sqlx::query!(
-        "INSERT INTO processes (id, environment_id, name, spec, secret_env, keep_awake, restart, status)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, 'starting')",
+        "INSERT INTO processes (id, environment_id, name, spec, secret_env, keep_awake, restart, program, status)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'starting')",
         process.id.as_str(),
         sandbox.owner_id,
         process.name,
         Json(process.spec) as _,
         sealed_env,
         process.keep_awake,
-        process.restart
+        process.restart,
+        sealed_program
     )
     .execute(db)
     .await?;
@@ -90,6 +105,7 @@ pub async fn create(
 /// What a worker needs to start a process.
 pub struct Inputs {
     pub spec: Spec,
+    pub program: Option<ProgramSpec>,
     pub secret_env: SecretValues,
     pub keep_awake: bool,
     pub restart: bool,
@@ -97,13 +113,14 @@ pub struct Inputs {
 
 pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &ProcessId) -> Result<Inputs> {
     let query = sqlx::query!(
-        "SELECT spec, secret_env, keep_awake, restart FROM processes WHERE id = $1",
+        "SELECT spec, program, secret_env, keep_awake, restart FROM processes WHERE id = $1",
         id.as_str()
     );
     let row = query.fetch_one(db).await?;
     let secret_env = row.secret_env.map(|sealed| key.unseal(id.as_str(), &sealed)).transpose()?;
     Ok(Inputs {
         spec: row.spec.0,
+        program: row.program.map(|sealed| key.unseal(id.as_str(), &sealed)).transpose()?,
         secret_env: secret_env.unwrap_or_default(),
         keep_awake: row.keep_awake,
         restart: row.restart,
@@ -114,7 +131,7 @@ pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &ProcessId) -> R
 pub async fn record_start(db: &mut PgConnection, id: &ProcessId, pid: i32) -> Result<()> {
     sqlx::query!(
         "UPDATE processes SET pid = $2, started_at = now(), secret_env = CASE WHEN restart THEN secret_env END,
-            status = CASE status WHEN 'starting' THEN 'running' ELSE status END
+            program = NULL, status = CASE status WHEN 'starting' THEN 'running' ELSE status END
         WHERE id = $1",
         id.as_str(),
         pid

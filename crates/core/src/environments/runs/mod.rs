@@ -1,6 +1,7 @@
 //! Runs: an Environment's commands, each followed by a diff and a checkpoint.
 
 mod records;
+pub mod streams;
 
 use anyhow::Result;
 use berm_types::checkpoints::{Checkpoint, CheckpointStatus};
@@ -28,6 +29,7 @@ struct Row {
     output: Vec<u8>,
     truncated: bool,
     output_incomplete: bool,
+    separate_streams: bool,
     diff: Option<Diff>,
     checkpoint_id: Option<CheckpointId>,
     revision: Option<i64>,
@@ -63,6 +65,7 @@ impl From<Row> for Run {
             output: output.text(),
             truncated: output.truncated || output_incomplete,
             output_incomplete,
+            separate_streams: row.separate_streams,
             diff: row.diff,
             checkpoint,
             revision: row.revision,
@@ -80,7 +83,8 @@ macro_rules! select_runs {
         sqlx::query_as!(
             Row,
             "SELECT id, job_id, environment_id, session_id, command, prompt, status, exit_code, output, truncated,
-                output_incomplete, diff, checkpoint_id, revision, error, created_at, started_at, finished_at
+                output_incomplete, separate_streams, diff, checkpoint_id, revision, error, created_at, started_at,
+                finished_at
             FROM runs r WHERE " + $condition,
             $($argument),+
         )
@@ -97,13 +101,14 @@ pub struct NewRun<'a> {
     pub prompt: Option<&'a str>,
     pub stdin: Option<&'a str>,
     pub secret_env: Option<&'a SecretValues>,
+    pub separate_streams: bool,
 }
 
 pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
     let sealed_env = run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?;
     sqlx::query!(
-        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env, separate_streams)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
         run.id.as_str(),
         run.environment.as_str(),
         run.job.as_str(),
@@ -111,7 +116,8 @@ pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> 
         run.command,
         run.prompt,
         run.stdin,
-        sealed_env
+        sealed_env,
+        run.separate_streams
     )
     .execute(db)
     .await?;
@@ -124,11 +130,12 @@ pub struct Inputs {
     /// The prompt, or the text for a command.
     pub stdin: Option<String>,
     pub secret_env: SecretValues,
+    pub separate_streams: bool,
 }
 
 pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Result<Inputs> {
     let row = sqlx::query!(
-        "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env FROM runs WHERE id = $1",
+        "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env, separate_streams FROM runs WHERE id = $1",
         id.as_str()
     )
     .fetch_one(db)
@@ -137,7 +144,12 @@ pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Resul
         Some(sealed) => key.unseal(id.as_str(), &sealed)?,
         None => SecretValues::new(),
     };
-    Ok(Inputs { session: row.session_id, stdin: row.stdin, secret_env })
+    Ok(Inputs {
+        session: row.session_id,
+        stdin: row.stdin,
+        secret_env,
+        separate_streams: row.separate_streams,
+    })
 }
 
 /// What a Run has changed.

@@ -32,6 +32,8 @@ pub struct Record {
     pub part_ends: Vec<i64>,
     /// What follows the last part.
     pub tail: Vec<u8>,
+    /// See [`super::streams`].
+    pub stream_switches: Vec<i32>,
 }
 
 impl RecordKind {
@@ -86,7 +88,8 @@ impl Record {
 pub async fn output(db: &mut PgConnection, id: &RunId) -> Result<Record> {
     let query = sqlx::query_as!(
         Record,
-        "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail FROM runs WHERE id = $1",
+        "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail, stream_switches
+        FROM runs WHERE id = $1",
         id.as_str()
     );
     Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?)
@@ -102,7 +105,7 @@ pub async fn patch(db: &mut PgConnection, id: &RunId) -> Result<Record> {
             head: row.patch,
             bytes: row.patch_bytes,
             part_ends: vec![row.patch_bytes],
-            tail: Vec::new(),
+            ..Record::default()
         }),
     }
 }
@@ -118,9 +121,9 @@ pub async fn save_output(
     sqlx::query!(
         "UPDATE runs SET output = CASE WHEN octet_length(output) = octet_length($2::bytea) THEN output ELSE $2 END,
             truncated = $3::bigint > octet_length($2), output_bytes = $3, output_parts = $4, output_tail = $5,
-            output_incomplete = NOT $6
+            output_incomplete = NOT $6, stream_switches = $7
         WHERE id = $1 AND finished_at IS NULL",
-        id.as_str(), output.head, output.bytes, &output.part_ends, output.tail, is_complete
+        id.as_str(), output.head, output.bytes, &output.part_ends, output.tail, is_complete, &output.stream_switches
     ).execute(db).await?;
     Ok(())
 }
