@@ -25,6 +25,11 @@ class TestPydanticAi(WorkspaceBackendSuite):
         await destroy(backend)
 
     @pytest.fixture
+    def filesystem_honors_shell_permissions(self) -> bool:
+        """In E2B's protocol, file calls act as root."""
+        return False
+
+    @pytest.fixture
     def fresh_backend(self) -> Callable[[], E2BSandboxBackend]:
         return lambda: E2BSandboxBackend()
 

@@ -15,7 +15,10 @@ after(() => sandbox.kill());
 test("commands have two streams, an exit code, input and a timeout", async () => {
   const result = await sandbox.commands.run("echo $USER $OF_SANDBOX; sudo id -u >&2");
   assert.deepEqual([result.stdout, result.stderr], ["user one\n", "0\n"]);
-  await assert.rejects(sandbox.commands.run("exit 3"), (error) => error instanceof CommandExitError && error.exitCode === 3);
+  await assert.rejects(
+    sandbox.commands.run("exit 3"),
+    (error) => error instanceof CommandExitError && error.exitCode === 3,
+  );
   await assert.rejects(sandbox.commands.run("sleep 100", { timeoutMs: 500 }), TimeoutError);
 
   const cat = await sandbox.commands.run("cat", { background: true, stdin: true });
@@ -45,7 +48,10 @@ test("files are written, watched, listed and read", async () => {
     { path: "notes/bytes", data: new Uint8Array([0, 255]).buffer },
   ]);
   const listed = (await sandbox.files.list("notes")).map(({ name, size, owner }) => [name, size, owner]);
-  assert.deepEqual(listed, [["bytes", 2, "user"], ["ä b", 4, "user"]]);
+  assert.deepEqual(listed, [
+    ["bytes", 2, "user"],
+    ["ä b", 4, "user"],
+  ]);
   assert.deepEqual([...(await sandbox.files.read("notes/bytes", { format: "bytes" }))], [0, 255]);
   assert.equal(await (await fetch(await sandbox.downloadUrl("notes/ä b"))).text(), "text");
   assert.equal(await sandbox.files.exists("absent"), false);
@@ -60,7 +66,10 @@ test("a sandbox is paused, listed, resumed and forked", async () => {
   assert.equal(await sandbox.pause(), true);
   assert.equal(await sandbox.isRunning(), false);
   const found = await Sandbox.list({ query: { metadata, state: ["running", "paused"] } }).nextItems();
-  assert.deepEqual(found.map(({ sandboxId, state }) => [sandboxId, state]), [[sandbox.sandboxId, "paused"]]);
+  assert.deepEqual(
+    found.map(({ sandboxId, state }) => [sandboxId, state]),
+    [[sandbox.sandboxId, "paused"]],
+  );
 
   const resumed = await Sandbox.connect(sandbox.sandboxId);
   await resumed.setTimeout(600_000);

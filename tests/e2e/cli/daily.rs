@@ -73,7 +73,7 @@ fn files_are_copied_in_and_out_with_their_modes_and_links() {
         user.fails(&format!("berm {kind} push box project/run nest"), 1, "would replace a folder");
         user.fails(&format!("berm {kind} push box project renamed"), 1, "would replace a file");
         user.fails(&format!("berm {kind} pull box absent"), 1, "not_found");
-        user.fails(&format!("berm {kind} pull box ../etc/passwd"), 1, &format!("is not inside {folder}"));
+        user.fails(&format!("berm {kind} pull box ../etc/passwd"), 1, "has `..`");
         user.fails(&format!("berm {kind} push box absent"), 1, "cannot pack absent");
         user.fails(&format!("berm {kind} pull box deep project/run"), 1, "a folder on one side only");
     }

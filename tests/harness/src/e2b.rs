@@ -35,10 +35,7 @@ impl Client {
         let mut command = tool(program);
         command.envs(serde_json::from_str::<BTreeMap<String, String>>(&printed).unwrap());
         command.env_remove("E2B_DEBUG").env("NO_PROXY", "*").env("no_proxy", "*");
-        command
-            .env("DO_NOT_TRACK", "1")
-            .env("LANGSMITH_TRACING", "false")
-            .env("PYTHONDONTWRITEBYTECODE", "1");
+        command.env("DO_NOT_TRACK", "1").env("LANGSMITH_TRACING", "false");
         command.current_dir(source("tests/e2b"));
         command
     }
