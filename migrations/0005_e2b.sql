@@ -1,9 +1,9 @@
 ALTER TABLE sandboxes
     -- `awake` or `paused`, if a client decides when the sandbox pauses. Null if idleness decides.
-    ADD COLUMN hold text;
+    ADD COLUMN requested_state text;
 
 CREATE OR REPLACE FUNCTION is_kept_awake(sandbox sandboxes) RETURNS boolean LANGUAGE sql STABLE AS $$
-    SELECT sandbox.hold IS NOT DISTINCT FROM 'awake' OR EXISTS (
+    SELECT sandbox.requested_state IS NOT DISTINCT FROM 'awake' OR EXISTS (
         SELECT FROM active_processes WHERE environment_id = sandbox.owner_id AND keep_awake AND status = 'running'
     )
 $$;
@@ -41,6 +41,8 @@ CREATE TABLE e2b_sandboxes (
     -- The timeout that was last set, and whether it is still to begin.
     timeout_seconds integer NOT NULL,
     is_starting boolean NOT NULL DEFAULT true,
+    -- Whether a client has ever been given the sandbox, and so may have work in it.
+    has_started boolean NOT NULL DEFAULT false,
     retention_seconds bigint,
     started_at timestamptz NOT NULL DEFAULT now(),
     paused_at timestamptz,

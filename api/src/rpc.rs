@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 use axum::body::{Body, Bytes};
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, Hold, Sandbox, State};
+use berm_core::engine::sandboxes::{self, RequestedState, Sandbox, State};
 use berm_core::engine::scope::Scope;
 use berm_core::environments::e2b::E2bSandbox;
 use berm_core::workflows::work::Work;
@@ -153,13 +153,13 @@ pub struct Callee {
     pub owner: String,
     sandbox: SandboxId,
     /// Whether the call fails, instead of waking a sandbox that its client has paused.
-    respects_hold: bool,
+    leaves_paused: bool,
 }
 
 impl Callee {
     pub fn of(sandbox: &Sandbox) -> Self {
         let scope = Scope::of(&sandbox.account_id);
-        Self { scope, owner: sandbox.owner_id.clone(), sandbox: sandbox.id.clone(), respects_hold: false }
+        Self { scope, owner: sandbox.owner_id.clone(), sandbox: sandbox.id.clone(), leaves_paused: false }
     }
 
     pub fn of_e2b(sandbox: &E2bSandbox) -> Self {
@@ -167,14 +167,14 @@ impl Callee {
             scope: Scope::of(&sandbox.account_id),
             owner: sandbox.environment_id.to_string(),
             sandbox: sandbox.sandbox_id.clone(),
-            respects_hold: true,
+            leaves_paused: true,
         }
     }
 
     /// Locks the sandbox's row, in order to give the sandbox work.
     pub async fn lock(&self, db: &mut PgConnection) -> Result<Sandbox> {
         let sandbox = sandboxes::find_and_lock(db, &self.scope, &self.owner).await?;
-        if self.respects_hold && sandbox.hold == Some(Hold::Paused) {
+        if self.leaves_paused && sandbox.requested_state == Some(RequestedState::Paused) {
             return Err(not_running().into());
         }
         Ok(sandbox)

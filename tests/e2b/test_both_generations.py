@@ -65,7 +65,7 @@ def test_all_output_arrives_however_much_there_is(sandbox: Sandbox) -> None:
 
 def test_files_of_any_name_and_content_come_back(sandbox: Sandbox) -> None:
     content = bytes(range(256)) * 3000
-    names = ["plain", "with space", 'quo"te', "ünï/çödé", "100%", "a+b&c=d", "semi;colon"]
+    names = ["plain", "with space", 'quo"te', "ünï/çödé", "100%", "a+b&c=d", "semi;colon", "back\\slash"]
     written = sandbox.files.write_files([{"path": name, "data": content} for name in names])
     assert [entry.path for entry in written] == [f"/home/user/{name}" for name in names]
     for name in names:

@@ -12,10 +12,12 @@ use berm_core::environments::e2b::grants::Grant;
 use berm_core::environments::e2b::{self, E2bSandbox};
 use berm_core::workflows::outcome::Outcome;
 use berm_core::workflows::work::Work;
+use berm_core::workflows::{cancel, reports};
 use berm_protocol::filesystem::{Entry, Inspection, PathChange};
 use berm_protocol::rpc::Operation;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
+use berm_types::jobs::JobStatus;
 use serde::Deserialize;
 use sqlx::PgConnection;
 
@@ -84,6 +86,15 @@ impl AgentCaller {
         prepare(&mut db, &sandbox).await?;
         admission::submit(&mut db, &sandbox, job, work, Client::Waits).await?;
         Ok(db.commit().await?)
+    }
+
+    /// Cancels the job if it is still queued. Returns whether the job has ended without succeeding.
+    pub async fn withdraw(&self, job: &JobId) -> Result<bool> {
+        let mut db = self.api.pool.begin().await?;
+        cancel::cancel(&mut db, &self.callee.scope, job).await?;
+        let status = reports::get(&mut db, &self.callee.scope, job).await?.status;
+        db.commit().await?;
+        Ok(matches!(status, JobStatus::Cancelled | JobStatus::Failed))
     }
 
     pub async fn until_succeeded(&self, job: &JobId, work: &Work) -> Result<Outcome> {

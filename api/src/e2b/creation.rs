@@ -70,7 +70,8 @@ struct AutoResume {
 
 impl Check for NewSandbox {
     fn check(&self) -> Checked {
-        if !self.mcp.is_null() {
+        // For `mcp`, the SDKs also choose this template.
+        if !self.mcp.is_null() || self.template() == "mcp-gateway" {
             return Err(Failure::invalid("Failed to start MCP gateway: berm has none."));
         }
         unsupported::field("iam", &self.iam)?;
@@ -78,6 +79,11 @@ impl Check for NewSandbox {
         check::length("templateID", self.template(), 1..=255)?;
         check::within("cpuCount", self.cpu_count, 1..=32)?;
         check::within("memoryMB", self.memory_mib, 128..=262_144)?;
+        check::require(
+            !self.auto_resumes() || self.auto_pause == Some(true),
+            "autoResume",
+            "needs `autoPause`",
+        )?;
         lifecycle::check_timeout(self.timeout)?;
         lifecycle::check_retention(self.paused_retention_seconds)?;
         let metadata_bytes = self.metadata.as_ref().map_or(0, check::total_bytes);
@@ -90,6 +96,10 @@ impl Check for NewSandbox {
 impl NewSandbox {
     fn template(&self) -> &str {
         self.template.as_deref().unwrap_or(BASE_TEMPLATE)
+    }
+
+    fn auto_resumes(&self) -> bool {
+        self.auto_resume.as_ref().is_some_and(|auto_resume| auto_resume.enabled)
     }
 
     fn on_timeout(&self) -> OnTimeout {
@@ -128,13 +138,13 @@ pub async fn create(request: Mutation<NewSandbox>) -> Result<(StatusCode, Json<V
             Failure::new(Code::NotFound, "The sandbox was created, but has been killed since.").into()
         );
     };
-    let handing_over = async {
+    let starting = async {
         started?;
-        starting::hand_over(caller, &sandbox).await
+        starting::wait_and_issue_tokens(caller, &sandbox).await
     };
-    match handing_over.await.map_err(Error::into_failure) {
+    match starting.await.map_err(Error::into_failure) {
         Ok(view) => Ok((StatusCode::CREATED, Json(view))),
-        Err(failure) => Err(starting::give_up(&request, &sandbox, failure).await.into()),
+        Err(failure) => Err(starting::delete_unstarted(&request, &sandbox, failure).await.into()),
     }
 }
 
@@ -163,7 +173,7 @@ async fn record_sandbox(
         header_rules: egress.header_rules,
         timeout: starting::timeout(&caller.api, body.timeout)?,
         on_timeout: body.on_timeout(),
-        auto_resume: body.auto_resume.as_ref().is_some_and(|auto_resume| auto_resume.enabled),
+        auto_resume: body.auto_resumes(),
         retention_seconds: body.paused_retention_seconds,
         is_public: network.is_public(&caller.api)?,
         host_mask: network.mask_request_host,

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use sqlx::PgConnection;
 
 use super::creation::BASE_TEMPLATE;
-use super::listing::paging;
+use super::listing::{check_paging, paging};
 use super::{find, lifecycle, starting, views};
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
@@ -59,9 +59,11 @@ pub async fn fork(Id(id): Id<String>, request: Mutation<NewForks>) -> Result<(St
 }
 
 async fn start_fork(request: &Mutation<NewForks>, child: &E2bSandbox) -> Value {
-    match starting::hand_over(&request.caller, child).await.map_err(Error::into_failure) {
+    match starting::wait_and_issue_tokens(&request.caller, child).await.map_err(Error::into_failure) {
         Ok(sandbox) => json!({ "sandbox": sandbox }),
-        Err(failure) => json!({ "error": e2b_error(&starting::give_up(request, child, failure).await) }),
+        Err(failure) => {
+            json!({ "error": e2b_error(&starting::delete_unstarted(request, child, failure).await) })
+        }
     }
 }
 
@@ -144,7 +146,7 @@ pub struct SnapshotQuery {
 
 impl Check for SnapshotQuery {
     fn check(&self) -> Checked {
-        paging(self.limit, &self.next_token).check()
+        check_paging(self.limit, &self.next_token)
     }
 }
 

@@ -5,7 +5,7 @@ use axum::Json;
 use axum::http::StatusCode;
 use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::sandboxes::{self, Hold, Sandbox};
+use berm_core::engine::sandboxes::{self, RequestedState, Sandbox};
 use berm_core::engine::scope::Scope;
 use berm_core::environments::e2b::E2bSandbox;
 use berm_core::environments::e2b::deadlines::{self, Timeout};
@@ -57,7 +57,7 @@ pub fn check_same_size(present: Resources, cpus: Option<i32>, memory_mib: Option
     )
 }
 
-fn memory_of(keeps_memory: Option<bool>) -> Memory {
+fn memory_mode(keeps_memory: Option<bool>) -> Memory {
     if keeps_memory == Some(false) { Memory::Discard } else { Memory::Keep }
 }
 
@@ -91,7 +91,7 @@ pub async fn connect(Id(id): Id<String>, request: Mutation<Connect>) -> Result<(
     let mut start_job = None;
     let resume = async |db: &mut PgConnection, locked: &Sandbox| {
         check_same_size(locked.spec.resources, body.cpu_count, body.memory_mib)?;
-        start_job = workflow::resume(db, locked, timeout, memory_of(body.memory)).await?;
+        start_job = workflow::resume(db, locked, timeout, memory_mode(body.memory)).await?;
         Ok(())
     };
     request.change(sandbox.environment_id.as_str(), &id, resume).await?;
@@ -100,7 +100,7 @@ pub async fn connect(Id(id): Id<String>, request: Mutation<Connect>) -> Result<(
         if let Some(job) = &start_job {
             waiting::until_succeeded(&caller.api, caller.scope(), job, Default::default()).await?;
         }
-        starting::hand_over(caller, &sandbox).await
+        starting::wait_and_issue_tokens(caller, &sandbox).await
     };
     match starting.await {
         Ok(view) => Ok((if start_job.is_some() { StatusCode::CREATED } else { StatusCode::OK }, Json(view))),
@@ -117,7 +117,7 @@ pub async fn connect(Id(id): Id<String>, request: Mutation<Connect>) -> Result<(
     }
 }
 
-/// For a call or a visitor. Fails if the sandbox is paused, unless it has `autoResume`.
+/// Resumes a paused sandbox whose agent routes or ports are requested. Fails unless the sandbox has `autoResume`.
 pub async fn resume_on_demand(api: &Api, sandbox: &E2bSandbox) -> Result<()> {
     if !sandbox.is_paused() {
         return Ok(());
@@ -150,10 +150,10 @@ pub async fn pause(Id(id): Id<String>, request: Mutation<Pause>) -> Result<Statu
     let job = JobId::random();
     let record = async |db: &mut PgConnection| {
         let locked = sandboxes::find_and_lock(db, caller.scope(), sandbox.environment_id.as_str()).await?;
-        if locked.hold == Some(Hold::Paused) {
+        if locked.requested_state == Some(RequestedState::Paused) {
             return Err(Failure::new(Code::EnvironmentBusy, "The sandbox is already paused.").into());
         }
-        Ok(workflow::pause(db, &locked, &job, memory_of(request.body.memory)).await?)
+        Ok(workflow::pause(db, &locked, &job, memory_mode(request.body.memory)).await?)
     };
     let receipt = request.record_once(Receipt::of(&id, Some(&job)), record).await?;
 
@@ -190,7 +190,7 @@ pub async fn set_timeout(Id(id): Id<String>, request: Mutation<NewTimeout>) -> R
     let set = async |db: &mut PgConnection, locked: &Sandbox| {
         let paused =
             Failure::new(Code::NotFound, format!("The sandbox {id} is paused. Connect to it first."));
-        ensure!(locked.hold == Some(Hold::Awake), paused);
+        ensure!(locked.requested_state == Some(RequestedState::Awake), paused);
         usage::require_credit(db, &locked.account_id).await?;
         deadlines::set(db, locked, request.body.timeout.try_into()?).await
     };

@@ -22,6 +22,12 @@ pub fn paging(limit: Option<i64>, next_token: &Option<String>) -> Paging {
     Paging { limit: Some(limit.unwrap_or(PAGE_LIMIT).min(PAGE_LIMIT)), cursor: next_token.clone() }
 }
 
+pub fn check_paging(limit: Option<i64>, next_token: &Option<String>) -> Checked {
+    let is_known_token = paging(None, next_token).check().is_ok();
+    check::require(is_known_token, "nextToken", "is not one that a list has given")?;
+    paging(limit, next_token).check()
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ListQuery {
@@ -66,7 +72,7 @@ impl Check for ListQuery {
         check::require(are_known, "state", "must be `running`, `paused` or both")?;
         let has_nul = self.metadata().iter().any(|(key, value)| key.contains('\0') || value.contains('\0'));
         check::require(!has_nul, "metadata", "must not hold a NUL character")?;
-        paging(self.limit, &self.next_token).check()
+        check_paging(self.limit, &self.next_token)
     }
 }
 

@@ -9,7 +9,7 @@ use axum::response::Response;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use berm_core::engine::sandboxes::Sandbox;
-use berm_core::environments::processes::{self, NewProcess, ProgramSpec, Spec};
+use berm_core::environments::processes::{self, Launch, NewProcess, Spec};
 use berm_core::workflows::work::Work;
 use berm_protocol::agent::processes::{Attach, Control, PROCESS_LIMIT, Program, Selector};
 use berm_protocol::agent::{Reply, TerminalSize};
@@ -38,6 +38,8 @@ const ARGUMENT_BYTES_LIMIT: usize = 256 << 10;
 const VARIABLE_BYTES_LIMIT: usize = 256 << 10;
 /// The most arguments, and the most variables in each set.
 const ITEM_LIMIT: usize = 4096;
+/// The most memory that a list of processes may take.
+const LIST_BYTES_LIMIT: usize = 32 << 20;
 /// How much of a command line `/v1` shows.
 const SHOWN_COMMAND_CHARS: usize = 2000;
 /// Most starts have succeeded by this time, and so never read their job.
@@ -113,47 +115,82 @@ pub async fn start(caller: AgentCaller, request: ServerStream<StartRequest>) -> 
     let program =
         Program { argv: [vec![cmd], args].concat(), env: envs.into_iter().collect(), cwd, tag: message.tag };
     let terminal = message.pty.as_ref().map(Pty::size).transpose()?;
-    let spec = ProgramSpec { program, terminal, timeout: timing.timeout };
-    let replies = timing.until_deadline(start_and_attach(&caller, &spec, takes_input)).await?;
-    process_events::respond(timing, replies).await
+    let launch = Launch { program, terminal, timeout: timing.timeout };
+    let (id, job) = (ProcessId::random(), JobId::random());
+    submit_spawn(&caller, &id, &job, &launch, takes_input).await?;
+    match timing.until_deadline(attach_at_start(&caller, id, &job)).await {
+        Ok(replies) => process_events::respond(timing, replies).await,
+        Err(error) => Err(withdraw_spawn(&caller, &job, error.into_failure()).await.into()),
+    }
 }
 
-async fn start_and_attach(
+async fn submit_spawn(
     caller: &AgentCaller,
-    program: &ProgramSpec,
+    id: &ProcessId,
+    job: &JobId,
+    launch: &Launch,
     takes_input: bool,
-) -> Result<ReplyStream> {
-    let id = ProcessId::random();
+) -> Result<()> {
     let spec = Spec {
-        command: program.program.argv.join(" ").chars().take(SHOWN_COMMAND_CHARS).collect(),
+        command: shown_command(&launch.program.argv),
         env: Variables::new(),
         cwd: None,
         user: Some(caller.user.clone()),
         stdin: takes_input,
-        pty: program.terminal.is_some(),
+        pty: launch.terminal.is_some(),
         timeout_seconds: None,
     };
     let process = NewProcess {
-        id: &id,
+        id,
         name: None,
         spec,
-        program: Some(program),
+        program: Some(launch),
         secret_env: None,
         keep_awake: false,
         restart: false,
     };
-    let job = JobId::random();
-    let work = Work::Spawn { id: id.clone() };
     let record = async |db: &mut PgConnection, sandbox: &Sandbox| {
         processes::create(db, &caller.api.key, sandbox, process).await
     };
-    caller.submit(&job, &work, record).await?;
+    caller.submit(job, &Work::Spawn { id: id.clone() }, record).await
+}
 
-    // The agent answers once the process exists, so the output need not wait for the job to be recorded as ended.
-    tokio::select! {
-        attached = caller.call(Operation::Attach(Attach::FromStart(id.to_string()))) => attached,
-        error = failure_to_attach(caller, &job, &work) => Err(error),
+/// The command line for `/v1`, which is stored unencrypted. The SDKs' Git helpers put passwords in their
+/// commands, so the text ends where one may begin.
+fn shown_command(argv: &[String]) -> String {
+    let may_hold_password =
+        |word: &str| word.contains("password=") || (word.contains("://") && word.contains('@'));
+    let line = argv.join(" ");
+    let safe: String = line.split_inclusive(' ').take_while(|word| !may_hold_password(word)).collect();
+    let mut shown: String = safe.chars().take(SHOWN_COMMAND_CHARS).collect();
+    if shown.len() < line.len() {
+        shown.push('…');
     }
+    shown
+}
+
+/// The agent answers once the process exists, so the output need not wait for the job to be recorded as ended.
+async fn attach_at_start(caller: &AgentCaller, id: ProcessId, job: &JobId) -> Result<ReplyStream> {
+    let attach = Operation::Attach(Attach::FromStart(id.to_string()));
+    let work = Work::Spawn { id };
+    tokio::select! {
+        attached = caller.call(attach) => attached,
+        error = failure_to_attach(caller, job, &work) => Err(error),
+    }
+}
+
+/// A client that gets an error may send its command again. So a start that is still queued must never happen, and
+/// the error must say so if the process may have started.
+async fn withdraw_spawn(caller: &AgentCaller, job: &JobId, failure: Failure) -> Failure {
+    let has_not_started = caller.withdraw(job).await.unwrap_or(false);
+    if has_not_started || matches!(failure.code, Code::TimedOut | Code::Interrupted | Code::SandboxNotRunning)
+    {
+        return failure;
+    }
+    Failure::new(
+        failure.code,
+        format!("The command may be running, but its output cannot be read. {}", failure.message),
+    )
 }
 
 /// Resolves if the process did not start, or if its guest ended right afterwards.
@@ -246,14 +283,23 @@ pub async fn list(caller: AgentCaller, _: Unary<ListRequest>) -> Result<Json<Val
 }
 
 /// Collects the replies to `ListPrograms`: the pid and the program of each process.
-pub async fn running_programs(mut replies: ReplyStream) -> Result<Vec<(u32, Program)>> {
+async fn running_programs(mut replies: ReplyStream) -> Result<Vec<(u32, Program)>> {
     let mut programs = Vec::new();
+    let mut bytes = 0;
     loop {
         match replies.next_from_guest().await? {
             Reply::Program { pid, program }
                 if programs.len() < PROCESS_LIMIT
                     && program.argv.len() + program.env.len() <= 2 * ITEM_LIMIT + 1 =>
             {
+                let variables = program.env.iter().flat_map(|(name, value)| [name, value]);
+                let texts = program.argv.iter().chain(variables).chain(&program.cwd).chain(&program.tag);
+                bytes += texts.map(|text| size_of::<String>() + text.len()).sum::<usize>();
+                if bytes > LIST_BYTES_LIMIT {
+                    let message =
+                        "The processes' arguments and variables are too large to list: over 32 MiB.";
+                    return Err(Failure::new(Code::LimitReached, message).into());
+                }
                 programs.push((pid, program))
             }
             Reply::Done => return Ok(programs),
@@ -292,9 +338,10 @@ pub async fn stream_input(caller: AgentCaller, headers: HeaderMap, body: Body) -
             }
             (InputEvent { keepalive: Some(_), .. }, _) => {}
             _ => {
-                return Err(
-                    Failure::invalid("The stream must have `start`, and then `data` or `keepalive`.").into()
-                );
+                return Err(Failure::invalid(
+                    "The stream must have `start`, and then `data` or `keepalive`.",
+                )
+                .into());
             }
         }
     }
@@ -337,4 +384,19 @@ async fn write(caller: &AgentCaller, process: &Selector, input: Input) -> Result
 async fn control(caller: &AgentCaller, process: Selector, control: Control) -> Result<Json<Value>> {
     caller.call(Operation::ControlProcess(process)).await?.deliver(&control).await?;
     Ok(Json(json!({})))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shown_command;
+
+    #[test]
+    fn a_shown_command_ends_before_a_password() {
+        let shown = |script: &str| shown_command(&["bash".into(), script.into()]);
+        assert_eq!(shown("curl https://a.test/é | wc"), "bash curl https://a.test/é | wc");
+        assert_eq!(shown("git clone 'https://me:secret@a.test/r' r"), "bash git clone …");
+        assert_eq!(shown("printf 'username=me\npassword=secret' | git"), "bash printf …");
+        let cut_within_the_password = format!("git clone https://me:{}@a.test", "secret".repeat(500));
+        assert_eq!(shown(&cut_within_the_password), "bash git clone …");
+    }
 }

@@ -10,7 +10,7 @@ use berm_protocol::rpc::Operation;
 use berm_types::failure::{Code, Failure};
 use serde_json::Value;
 
-use super::{processes, views};
+use super::views;
 use crate::http::auth::Caller;
 use crate::http::idempotency::Mutation;
 use crate::http::reply::Result;
@@ -28,12 +28,10 @@ pub fn timeout(api: &Api, seconds: Option<i64>) -> Result<Timeout> {
 }
 
 /// Starts the sandbox if need be, lets its timeout begin, and returns the response for the client.
-pub async fn hand_over(caller: &Caller, sandbox: &E2bSandbox) -> Result<Value> {
+pub async fn wait_and_issue_tokens(caller: &Caller, sandbox: &E2bSandbox) -> Result<Value> {
     // Any call starts a stopped sandbox, and is answered only once the sandbox runs.
-    processes::running_programs(
-        rpc::call(&caller.api, &Callee::of_e2b(sandbox), Operation::ListPrograms).await?,
-    )
-    .await?;
+    let mut replies = rpc::call(&caller.api, &Callee::of_e2b(sandbox), Operation::ListPrograms).await?;
+    replies.next_from_guest().await?;
 
     let mut db = caller.api.pool.begin().await?;
     let locked = sandboxes::find_and_lock(&mut db, caller.scope(), sandbox.environment_id.as_str()).await?;
@@ -45,18 +43,21 @@ pub async fn hand_over(caller: &Caller, sandbox: &E2bSandbox) -> Result<Value> {
 
 /// Deletes a new sandbox that did not start, because its client never learns its id. Returns `failure`.
 ///
-/// The sandbox stays if a retry with the same key could still succeed. Its deadline ends it otherwise.
-pub async fn give_up<T>(request: &Mutation<T>, sandbox: &E2bSandbox, failure: Failure) -> Failure {
-    let is_passing = matches!(
+/// The sandbox stays if a retry with the same key could still succeed. It also stays if an earlier request
+/// with the same key has succeeded.
+pub async fn delete_unstarted<T>(request: &Mutation<T>, sandbox: &E2bSandbox, failure: Failure) -> Failure {
+    let is_transient = matches!(
         failure.code,
         Code::RequestTimeout | Code::DatabaseUnavailable | Code::Interrupted | Code::SandboxNotRunning
     );
-    if request.key_given && is_passing {
+    if request.key_given && is_transient {
         return failure;
     }
     let deleting = async {
         let mut db = request.caller.api.pool.begin().await?;
-        if let Some(locked) = sandboxes::lock(&mut db, &sandbox.sandbox_id).await? {
+        if let Some(locked) = sandboxes::lock(&mut db, &sandbox.sandbox_id).await?
+            && !deadlines::has_started(&mut db, &locked).await?
+        {
             submit::submit_internal(&mut db, &locked, &Work::Delete).await?;
         }
         anyhow::Ok(db.commit().await?)

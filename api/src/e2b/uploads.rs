@@ -152,7 +152,8 @@ async fn store_parts(
     Ok(files)
 }
 
-/// Browsers and the SDKs percent-encode only these three characters in a `filename`.
+/// Browsers and the SDKs percent-encode these three characters in a `filename`. The Python SDK also doubles each
+/// backslash.
 fn unescape_filename(name: &str) -> String {
-    name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r")
+    name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r").replace(r"\\", r"\")
 }

@@ -31,6 +31,7 @@ const MESSAGE_FLAGS: u8 = 0;
 const LAST_FRAME_FLAGS: u8 = 2;
 /// The largest message from a client, in bytes.
 const MESSAGE_LIMIT: usize = 32 << 20;
+const VALUE_LIMIT: usize = 1_000_000;
 /// The most bytes in all messages of one call, and the longest wait between two of them.
 const STREAM_LIMIT: u64 = 2 << 30;
 const STREAM_IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -46,8 +47,18 @@ impl<T: DeserializeOwned + Check> FromRequest<Api> for Unary<T> {
         let (parts, body) = request.into_parts();
         require_media_type(&parts.headers, "application/json")?;
         let reader = BodyReader::new(&parts.headers, body, MESSAGE_LIMIT as u64, Code::PayloadTooLarge)?;
-        Ok(Self(body::parse(&reader.read_to_end().await?)?.body))
+        Ok(Self(parse(&reader.read_to_end().await?)?))
     }
+}
+
+/// Only a process's input, which is one string, makes a message large. Millions of small values would take
+/// gigabytes once parsed.
+fn parse<T: DeserializeOwned + Check>(json: &[u8]) -> Result<T, Failure> {
+    let most_values = json.iter().filter(|byte| b",[{".contains(byte)).count();
+    if most_values > VALUE_LIMIT {
+        return Err(Failure::invalid("The message has over a million values."));
+    }
+    Ok(body::parse(json)?.body)
 }
 
 /// The messages of a call whose request is a stream.
@@ -80,7 +91,7 @@ impl Messages {
                 if header[0] != MESSAGE_FLAGS {
                     return Err(Failure::invalid("A frame's flags must be 0. Compression is not supported."));
                 }
-                return Ok(Some(body::parse(json)?.body));
+                return Ok(Some(parse(json)?));
             }
             match self.reader.next().await? {
                 Some(chunk) => self.buffer.extend_from_slice(&chunk),

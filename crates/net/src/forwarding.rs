@@ -18,8 +18,12 @@ pub async fn connect<B>(
 where
     B: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
 {
-    let (sender, connection) =
-        Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await?;
+    // A header whose original case is unknown gets the usual one, as in `Content-Type`. Simple servers expect that.
+    let (sender, connection) = Builder::new()
+        .preserve_header_case(true)
+        .title_case_headers(true)
+        .handshake(TokioIo::new(stream))
+        .await?;
     Ok((sender, async {
         connection.with_upgrades().await.ok();
     }))

@@ -18,6 +18,7 @@ fn settings_that_are_wrong_or_unsupported_are_refused_and_create_nothing() {
         (json!({ "timeout": -1 }), "timeout"),
         (json!({ "timeout": 1u64 << 40 }), "cannot be greater than"),
         (json!({ "somethingNew": true }), "somethingNew"),
+        (json!({ "autoResume": { "enabled": true } }), "autoPause"),
         (json!({ "iam": { "tokens": { "aws": {} } } }), "iam"),
         (json!({ "metadata": { "a": 1 } }), "metadata.a"),
         (json!({ "envVars": { "A=B": "" } }), "envVars"),
@@ -54,6 +55,7 @@ fn malformed_frames_and_bodies_are_refused_and_have_no_effect() {
         (b"\0\xff\xff\xff\xff{}".to_vec(), "32 MiB"),
         (b"\0\0\0\0\x02\xff\xfe".to_vec(), "not JSON"),
         (frame(&json!({ "process": { "cmd": 1 } })), "process.cmd"),
+        (frame(&json!({ "many": vec![0; 1_100_000] })), "million values"),
         (frame(&json!({ "process": { "cmd": "a\0" } })), "NUL"),
         (frame(&json!({ "process": { "cmd": "absent" } })), "absent"),
     ] {

@@ -1,6 +1,9 @@
 //! A sandbox's life, as the engine and its other surfaces see it.
 
-use berm_harness::{E2bSandbox, column, in_parallel, text, wait_until};
+use std::io::Write;
+use std::net::TcpStream;
+
+use berm_harness::{E2bSandbox, column, frame, in_parallel, text, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -122,4 +125,38 @@ fn a_sandbox_that_finds_no_room_is_not_left_behind() {
     first.control("POST", "/connect").send().expect(504);
     assert_eq!(first.control("GET", "").send().expect(200)["state"], "paused");
     second.control("DELETE", "").send().expect(204);
+}
+
+#[test]
+fn a_resume_that_no_client_saw_never_ends_in_deletion() {
+    let mut berm = setup().set("CAPACITY_MIB", 2048).start();
+    let first = berm.e2b_sandbox(json!({}));
+    first.control("POST", "/pause").send().expect(204);
+    berm.e2b_sandbox(json!({}));
+
+    // The resume waits for room, and the API dies meanwhile.
+    let address = berm.url.trim_start_matches("http://");
+    let mut connection = TcpStream::connect(address).unwrap();
+    let headers = format!("Host: {address}\r\nX-API-KEY: {}\r\nContent-Length: 0", berm.token);
+    write!(connection, "POST /sandboxes/{}/connect HTTP/1.1\r\n{headers}\r\n\r\n", first.id).unwrap();
+    wait_until("the resume", || first.control("GET", "").send().expect(200)["state"] == "running");
+    berm.end("api", Signal::KILL);
+
+    berm.database.sql("UPDATE e2b_sandboxes SET ends_at = now() WHERE is_starting");
+    let first = E2bSandbox { client: berm.start_api("api"), ..first };
+    wait_until("the pause", || first.control("GET", "").send().expect(200)["state"] == "paused");
+    berm.database.sql("UPDATE e2b_sandboxes SET ends_at = now()");
+    wait_until("the deletions", || first.control("GET", "").send().status == 404);
+}
+
+#[test]
+fn a_command_that_was_refused_while_it_waited_never_runs() {
+    let (berm, sandbox) = start();
+    berm.worker(1).pid.signal(Signal::STOP);
+    let request = json!({ "process": { "cmd": "touch", "args": ["made"] } });
+    let call = sandbox.agent("POST", "/process.Process/Start").header("Connect-Timeout-Ms", "500");
+    let messages: Vec<_> = call.frames(frame(&request)).collect();
+    berm.worker(1).pid.signal(Signal::CONT);
+    assert_eq!(messages[0]["error"]["code"], "deadline_exceeded");
+    assert_eq!(sandbox.sh("sleep 0.5; ls"), "");
 }

@@ -18,6 +18,10 @@ impl Agent {
         is_retry: bool,
         mut content: Option<Content>,
     ) -> Result<Vec<Entry>> {
+        let most_entries = match &change {
+            PathChange::Write { files, .. } => files.len(),
+            _ => 1,
+        };
         let request = Request::ChangePaths { user, change, is_retry };
         let mut channel = self.open(request).await?;
         let mut entries = Vec::new();
@@ -29,7 +33,7 @@ impl Agent {
                 }
                 Reply::Entries(batch) if !batch.is_empty() => {
                     bytes += batch.iter().map(Entry::size_in_memory).sum::<usize>();
-                    if bytes > ENTRIES_BYTES_LIMIT {
+                    if bytes > ENTRIES_BYTES_LIMIT || entries.len() + batch.len() > most_entries {
                         return Err(protocol_error());
                     }
                     entries.extend(batch);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::{self, Profile};
-use berm_core::environments::processes::{self, Inputs, ProgramSpec, services};
+use berm_core::environments::processes::{self, Inputs, Launch, services};
 use berm_core::environments::{self, e2b};
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
@@ -97,7 +97,7 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
     let terminal = spec.pty.then_some(TERMINAL_SIZE);
     let secrets = secret_env.into_iter().collect();
     let mut spawn = Spawn { id: id.to_string(), exec, terminal, secrets, program: None };
-    if let Some(ProgramSpec { program, terminal, timeout }) = program {
+    if let Some(Launch { program, terminal, timeout }) = program {
         spawn.program = Some(program);
         spawn.terminal = terminal;
         spawn.exec.timeout = timeout.unwrap_or_default();

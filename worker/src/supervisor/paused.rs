@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, Hold, Profile, State};
+use berm_core::engine::sandboxes::{self, Profile, RequestedState, State};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::Reason;
 use berm_types::jobs::JobKind;
@@ -51,7 +51,8 @@ async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Rea
     }
     fenced!(supervisor.db, |db, sandbox| {
         let has_work = jobs::queue(db, &sandbox.id).await?.iter().any(|job| job.kind != JobKind::Pause);
-        let is_kept_awake = guest.processes.has_keep_awake_process() || sandbox.hold == Some(Hold::Awake);
+        let is_kept_awake = guest.processes.has_keep_awake_process()
+            || sandbox.requested_state == Some(RequestedState::Awake);
         let is_idle = !has_work && !is_kept_awake;
         // The row is already `paused` if this transaction is repeated after a lost answer.
         let pauses = is_idle || is_forced(reason) || sandbox.state == State::Paused;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use berm_core::engine::jobs::order::{self, Lane};
 use berm_core::engine::jobs::{self, Job};
-use berm_core::engine::sandboxes::{Hold, Profile, State};
+use berm_core::engine::sandboxes::{Profile, RequestedState, State};
 use berm_core::workflows::finish;
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
@@ -151,9 +151,11 @@ async fn begin_next_job(supervisor: &Supervisor<'_>, guest: &Guest, lane: Lane) 
             }
             _ if queue.is_empty() => {
                 let has_terminal = sandbox.awake_until > Utc::now();
-                let is_held = sandbox.hold == Some(Hold::Awake);
+                let is_requested_awake = sandbox.requested_state == Some(RequestedState::Awake);
                 Next::Empty {
-                    is_kept_awake: has_terminal || is_held || guest.processes.has_keep_awake_process(),
+                    is_kept_awake: has_terminal
+                        || is_requested_awake
+                        || guest.processes.has_keep_awake_process(),
                 }
             }
             _ => Next::Blocked,

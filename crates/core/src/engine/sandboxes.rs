@@ -38,7 +38,7 @@ string_enum! {
 
 string_enum! {
     /// The state that a client has asked for, if the client decides when its sandbox pauses.
-    Hold {
+    RequestedState {
         /// The sandbox does not pause for being idle.
         Awake,
         /// The client's calls and the sandbox's visitors do not wake it.
@@ -97,7 +97,7 @@ pub struct Sandbox {
     pub server_host: Option<String>,
     /// Terminal activity keeps the sandbox from pausing until this time.
     pub awake_until: DateTime<Utc>,
-    pub hold: Option<Hold>,
+    pub requested_state: Option<RequestedState>,
 }
 
 impl Sandbox {
@@ -136,7 +136,7 @@ struct Row {
     rules_changed: bool,
     server_host: Option<String>,
     awake_until: DateTime<Utc>,
-    hold: Option<Hold>,
+    requested_state: Option<RequestedState>,
 }
 
 impl From<Row> for Sandbox {
@@ -170,7 +170,7 @@ impl From<Row> for Sandbox {
             rules_changed: row.rules_changed,
             server_host: row.server_host,
             awake_until: row.awake_until,
-            hold: row.hold,
+            requested_state: row.requested_state,
         }
     }
 }
@@ -183,7 +183,7 @@ macro_rules! select_sandboxes {
             r#"SELECT id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name,
                 image_digest AS "image_digest!", cpus, memory_mib, disk_mib, state, error, start_failures, worker_id,
                 last_worker_id, epoch, checkpoint_id, manifest, unsaved, memory_image, revision, rules_changed,
-                server_host, awake_until, hold
+                server_host, awake_until, requested_state
             FROM sandboxes s WHERE deleted_at IS NULL AND "# + $condition,
             $($argument),+
         )
@@ -321,10 +321,18 @@ pub async fn keep_awake(db: &mut PgConnection, id: &SandboxId, time: Duration) -
     Ok(())
 }
 
-pub(crate) async fn set_hold(db: &mut PgConnection, sandbox: &Sandbox, hold: Hold) -> Result<()> {
-    sqlx::query!("UPDATE sandboxes SET hold = $2 WHERE id = $1", sandbox.id.as_str(), hold.as_str())
-        .execute(db)
-        .await?;
+pub(crate) async fn set_requested_state(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    requested_state: RequestedState,
+) -> Result<()> {
+    sqlx::query!(
+        "UPDATE sandboxes SET requested_state = $2 WHERE id = $1",
+        sandbox.id.as_str(),
+        requested_state.as_str()
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 

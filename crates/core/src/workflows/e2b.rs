@@ -8,7 +8,7 @@ use sqlx::PgConnection;
 use super::submit;
 use super::work::Work;
 use crate::accounts::usage;
-use crate::engine::sandboxes::{Hold, Sandbox};
+use crate::engine::sandboxes::{RequestedState, Sandbox};
 use crate::environments::e2b::OnTimeout;
 use crate::environments::e2b::deadlines::{self, Timeout};
 
@@ -39,7 +39,7 @@ pub async fn resume(
     memory: Memory,
 ) -> Result<Option<JobId>> {
     usage::require_credit(db, &sandbox.account_id).await?;
-    if sandbox.hold != Some(Hold::Paused) {
+    if sandbox.requested_state != Some(RequestedState::Paused) {
         deadlines::extend(db, sandbox, timeout.seconds).await?;
         return Ok(None);
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{PgConnection, PgPool};
 
 use super::OnTimeout;
-use crate::engine::sandboxes::{self, Hold, Sandbox};
+use crate::engine::sandboxes::{self, RequestedState, Sandbox};
 
 /// How long a sandbox that is about to start may run. Jobs store this struct as JSON.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -29,13 +29,22 @@ impl Timeout {
 /// Lets the timeout begin, unless it has begun already.
 pub async fn mark_started(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
-        "UPDATE e2b_sandboxes SET is_starting = false, ends_at = now() + interval '1 s' * timeout_seconds
+        "UPDATE e2b_sandboxes SET is_starting = false, has_started = true, ends_at = now() + interval '1 s' * timeout_seconds
         WHERE environment_id = $1 AND is_starting AND paused_at IS NULL",
         sandbox.owner_id
     )
     .execute(db)
     .await?;
     Ok(())
+}
+
+/// Whether a client has ever been given the sandbox.
+pub async fn has_started(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let query = sqlx::query_scalar!(
+        "SELECT has_started FROM e2b_sandboxes WHERE environment_id = $1",
+        sandbox.owner_id
+    );
+    Ok(query.fetch_optional(db).await?.unwrap_or(false))
 }
 
 /// Makes a running sandbox end `seconds` from now.
@@ -73,30 +82,31 @@ pub(crate) async fn mark_paused(db: &mut PgConnection, sandbox: &Sandbox) -> Res
     )
     .execute(&mut *db)
     .await?;
-    sandboxes::set_hold(db, sandbox, Hold::Paused).await
+    sandboxes::set_requested_state(db, sandbox, RequestedState::Paused).await
 }
 
-/// Undoes [`mark_paused`] after the pause has failed. `ends_at` is the deadline from before.
+/// Undoes [`mark_paused`] after the pause has failed. `ends_at` is the deadline from before. The client gets at
+/// least five minutes to try again, even if that deadline has passed during the pause.
 pub async fn undo_pause(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     ends_at: Option<DateTime<Utc>>,
 ) -> Result<()> {
     sqlx::query!(
-        "UPDATE e2b_sandboxes SET paused_at = NULL, ends_at = coalesce($2, now() + interval '1 s' * timeout_seconds)
+        "UPDATE e2b_sandboxes SET paused_at = NULL, ends_at = greatest($2, now() + interval '5 minutes')
         WHERE environment_id = $1 AND paused_at IS NOT NULL",
         sandbox.owner_id,
         ends_at
     )
     .execute(&mut *db)
     .await?;
-    sandboxes::set_hold(db, sandbox, Hold::Awake).await
+    sandboxes::set_requested_state(db, sandbox, RequestedState::Awake).await
 }
 
 pub(crate) async fn mark_resumed(db: &mut PgConnection, sandbox: &Sandbox, timeout: Timeout) -> Result<()> {
     sqlx::query!(
-        "UPDATE e2b_sandboxes SET paused_at = NULL, started_at = now(), is_starting = true, timeout_seconds = $2,
-            ends_at = now() + interval '1 s' * $3
+        "UPDATE e2b_sandboxes SET paused_at = NULL, started_at = now(), is_starting = true, has_started = true,
+            timeout_seconds = $2, ends_at = now() + interval '1 s' * $3
         WHERE environment_id = $1",
         sandbox.owner_id,
         timeout.seconds,
@@ -104,7 +114,7 @@ pub(crate) async fn mark_resumed(db: &mut PgConnection, sandbox: &Sandbox, timeo
     )
     .execute(&mut *db)
     .await?;
-    sandboxes::set_hold(db, sandbox, Hold::Awake).await
+    sandboxes::set_requested_state(db, sandbox, RequestedState::Awake).await
 }
 
 /// The retention counts from the pause. `None` keeps a paused sandbox for ever.
@@ -128,7 +138,7 @@ pub(crate) async fn pause_all(pool: &PgPool) -> Result<()> {
         "WITH paused AS (
             UPDATE e2b_sandboxes SET paused_at = now(), ends_at = now() + interval '1 s' * retention_seconds
         )
-        UPDATE sandboxes SET hold = 'paused' WHERE hold = 'awake'"
+        UPDATE sandboxes SET requested_state = 'paused' WHERE requested_state = 'awake'"
     )
     .execute(pool)
     .await?;
@@ -141,12 +151,17 @@ pub struct Overdue {
     pub action: OnTimeout,
 }
 
-/// With `only`, checks just that sandbox.
+/// With `only`, checks just that sandbox. A sandbox whose resume was never confirmed is paused again, because its
+/// client still takes it for paused.
 pub async fn overdue(db: &mut PgConnection, only: Option<&SandboxId>, limit: i64) -> Result<Vec<Overdue>> {
     let query = sqlx::query_as!(
         Overdue,
         r#"SELECT sandbox_id AS "sandbox_id: SandboxId",
-            CASE WHEN paused_at IS NULL THEN on_timeout ELSE 'kill' END AS "action!: OnTimeout"
+            CASE
+                WHEN paused_at IS NOT NULL THEN 'kill'
+                WHEN is_starting AND has_started AND on_timeout = 'kill' THEN 'pause'
+                ELSE on_timeout
+            END AS "action!: OnTimeout"
         FROM e2b_sandboxes JOIN environments e ON e.id = environment_id
         WHERE ends_at <= now() AND ($1::text IS NULL OR sandbox_id = $1) LIMIT $2"#,
         only as _,

@@ -19,7 +19,7 @@ use sqlx::types::Json;
 use self::deadlines::Timeout;
 pub use self::reading::{E2bSandbox, Filter, find, find_in_any_account, list, made_by};
 use crate::db::master_key::{MasterKey, SecretValues};
-use crate::engine::sandboxes::{self, Hold, Sandbox};
+use crate::engine::sandboxes::{self, RequestedState, Sandbox};
 
 /// The user that processes run as by default. The sandbox's first job adds this user.
 pub const DEFAULT_USER: &str = "user";
@@ -99,7 +99,7 @@ pub async fn create(
     )
     .execute(&mut *db)
     .await?;
-    name_and_hold_awake(db, sandbox).await
+    name_and_keep_awake(db, sandbox).await
 }
 
 /// Makes a new fork into an E2B sandbox with its source's settings.
@@ -124,20 +124,20 @@ pub(crate) async fn inherit(
     )
     .execute(&mut *db)
     .await?;
-    name_and_hold_awake(db, child).await
+    name_and_keep_awake(db, child).await
 }
 
 /// The Environment gets the E2B id as its name, so that the client finds it by that id.
-async fn name_and_hold_awake(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+async fn name_and_keep_awake(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("UPDATE environments SET name = host_id WHERE id = $1", sandbox.owner_id)
         .execute(&mut *db)
         .await?;
-    sandboxes::set_hold(db, sandbox, Hold::Awake).await
+    sandboxes::set_requested_state(db, sandbox, RequestedState::Awake).await
 }
 
-/// Only E2B sandboxes have a hold.
+/// Only E2B sandboxes have a requested state.
 pub fn is_e2b_sandbox(sandbox: &Sandbox) -> bool {
-    sandbox.hold.is_some()
+    sandbox.requested_state.is_some()
 }
 
 /// The variables of every process that E2B's SDKs start in the sandbox.

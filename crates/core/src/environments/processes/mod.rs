@@ -46,7 +46,7 @@ pub struct Spec {
 /// What E2B's SDKs run in place of [`Spec::command`], which then only describes the process. This is stored
 /// under the same rules as [`Spec`], but sealed, because its variables often hold keys.
 #[derive(Serialize, Deserialize)]
-pub struct ProgramSpec {
+pub struct Launch {
     pub program: Program,
     pub terminal: Option<TerminalSize>,
     pub timeout: Option<Duration>,
@@ -56,7 +56,7 @@ pub struct NewProcess<'a> {
     pub id: &'a ProcessId,
     pub name: Option<&'a str>,
     pub spec: Spec,
-    pub program: Option<&'a ProgramSpec>,
+    pub program: Option<&'a Launch>,
     pub secret_env: Option<&'a SecretValues>,
     pub keep_awake: bool,
     pub restart: bool,
@@ -105,7 +105,7 @@ pub async fn create(
 /// What a worker needs to start a process.
 pub struct Inputs {
     pub spec: Spec,
-    pub program: Option<ProgramSpec>,
+    pub program: Option<Launch>,
     pub secret_env: SecretValues,
     pub keep_awake: bool,
     pub restart: bool,
