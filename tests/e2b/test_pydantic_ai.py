@@ -18,7 +18,7 @@ class TestPydanticAi(WorkspaceBackendSuite):
     def anyio_backend(self) -> str:
         return "asyncio"
 
-    @pytest.fixture
+    @pytest.fixture(scope="class")
     async def backend(self) -> AsyncIterator[E2BSandboxBackend]:
         backend = E2BSandboxBackend()
         yield backend
