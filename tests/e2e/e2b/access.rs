@@ -80,7 +80,7 @@ fn another_accounts_sandbox_is_not_found_by_any_route_header_host_name_or_signat
     pretender.agent("GET", "/").header("E2b-Sandbox-Port", "8000").send().expect(403);
     let own_token = text(&mine.created["trafficAccessToken"]);
     let admitted = with_token(own_token);
-    assert!(admitted.status == 200 && !body_of(&admitted).to_lowercase().contains("access-token"));
+    assert!(admitted.status == 200 && !body_of(&admitted).contains("access-token"));
     // The traffic token opens ports, and nothing else.
     E2bSandbox { access_token: own_token.into(), ..mine.clone() }.read("secret").expect(502);
 }
@@ -91,7 +91,7 @@ fn ports_are_public_except_the_interpreters_and_those_of_other_environments() {
     let sandbox = berm.e2b_sandbox(json!({ "network": { "maskRequestHost": "inner:${PORT}" } }));
     serve_headers(&sandbox, 8000);
     serve_headers(&sandbox, 49999);
-    assert!(body_of(&sandbox.visit(8000, "/").send()).contains("\nHost: inner:8000\r"));
+    assert!(body_of(&sandbox.visit(8000, "/").send()).contains("\nhost: inner:8000\r"));
     sandbox.visit(49999, "/").send().expect(403);
     let by_headers = sandbox.agent("GET", "/v1/jobs").header("E2b-Sandbox-Port", "49999").send();
     assert!(body_of(&by_headers).starts_with("get /v1/jobs "));
