@@ -168,7 +168,8 @@ fn limit_commands() -> Result<()> {
     fs::write("/proc/sys/kernel/pid_max", "4194304")?;
     fs::create_dir_all(CGROUP_DIR)?;
     mount_bind(commands, CGROUP_DIR)?;
-    symlink("cgroup/memory.stat", MEMORY_STATISTICS)?;
+    // The whole machine's, so that the agent counts as it does in a container.
+    symlink(Path::new(ROOT_CGROUP).join("memory.stat"), MEMORY_STATISTICS)?;
     Ok(symlink("cgroup/memory.events", OOM_COUNTER)?)
 }
 
