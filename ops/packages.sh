@@ -63,6 +63,27 @@ install_test_tools() {
   fi
   install_s3_server "$1"
   install_e2b_sdks "$1"
+  install_buildah "$1"
+}
+
+# The judge of builds is Debian 13's buildah, because that of Debian 12 knows no here-documents. It runs in a root
+# of its own, which shares only the host's devices and temporary folder.
+install_buildah() {
+  local root work
+  mkdir -p "$1"
+  root=$(realpath "$1")/buildah-root
+  [ ! -e "$1/buildah" ] || return 0
+  work=$(mktemp -d)
+  chmod 755 "$work"
+  cp ops/images/debian-13-keys.asc "$work"
+  rm -rf "$root"
+  env --chdir "$work" bash "$PWD/ops/images/debian.sh"
+  mmdebstrap --quiet --variant=extract --include=base-files,buildah --aptopt="$work/apt.conf" --keyring="$work/keys.gpg" \
+    trixie "$root" - <"$work/sources.list"
+  rm -r "$work"
+  printf 'root:x:0:0::/root:/bin/sh\n' >"$root/etc/passwd"
+  touch "$root"/etc/{hosts,resolv.conf}
+  install tests/harness/buildah "$1"
 }
 
 # Usage: install_from_conda_forge PREFIX PACKAGE...
@@ -76,13 +97,16 @@ install_from_conda_forge() {
 
 # The SDKs need a newer Python and a newer Node than Debian 12 has.
 install_e2b_sdks() {
-  local generation runtimes=$1/runtimes
   mkdir -p "$1"
-  [ -e "$runtimes/bin/uv" ] || install_from_conda_forge "$runtimes" python=3.12 nodejs=22 uv
-  for generation in current older; do
-    "$runtimes/bin/uv" venv --quiet --allow-existing --python "$runtimes/bin/python" "$1/e2b-$generation"
-    "$runtimes/bin/uv" pip sync --quiet --python "$1/e2b-$generation" "tests/e2b/$generation.txt"
-  done
+  [ -e "$1/runtimes/bin/uv" ] || install_from_conda_forge "$1/runtimes" python=3.12 nodejs=22 uv
+  install_python_packages "$1" current
+  install_python_packages "$1" older
+}
+
+# Puts the packages that tests/e2b/$2.txt lists in the folder $1/e2b-$2.
+install_python_packages() {
+  "$1/runtimes/bin/uv" venv --quiet --allow-existing --python "$1/runtimes/bin/python" "$1/e2b-$2"
+  "$1/runtimes/bin/uv" pip sync --quiet --python "$1/e2b-$2" "tests/e2b/$2.txt"
 }
 
 install_s3_server() {

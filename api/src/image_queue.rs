@@ -1,9 +1,6 @@
-//! Runs image pulls and imports as apalis tasks. All API processes share one queue, so a job outlives its
+//! Runs builds, pulls and imports as apalis tasks. All API processes share one queue, so a job outlives its
 //! request, and another process retries the job if this process exits.
 
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -11,25 +8,19 @@ use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use berm_core::accounts::tokens;
 use berm_core::db;
-use berm_core::engine::{images, jobs};
-use berm_core::workflows::finish;
-use berm_core::workflows::image_jobs::{self, Attempt, ImageSource, ImageTask, ImageWork};
-use berm_images::{Source, TooLarge};
-use berm_storage::Object;
+use berm_core::engine::images::ResolvedImage;
+use berm_core::engine::jobs;
+use berm_core::workflows::image_jobs::{self, ImageJob, ImageSource, ImageTask};
+use berm_net::interrupt::Interruptible;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{JobId, random_text};
-use futures::TryStreamExt;
-use tempfile::NamedTempFile;
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::state::Api;
+use crate::{builds, image_files, scratch};
 
-/// Concurrent image jobs per process. apalis's own limit is not used, because a process at that limit stops
-/// sending heartbeats.
-const MAX_CONCURRENT_JOBS: usize = 4;
 const MAX_ATTEMPTS: i32 = 5;
 /// Multiplied by the attempts so far to give the pause before a retry. apalis has no backoff.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -40,17 +31,17 @@ const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
 
 /// Runs for as long as the API does.
 pub async fn run(api: &Api) {
-    let slots = Arc::new(Semaphore::new(MAX_CONCURRENT_JOBS));
     loop {
-        if let Err(error) = run_worker(api.clone(), slots.clone()).await {
+        if let Err(error) = run_worker(api.clone()).await {
             tracing::debug!(%error, "the queue of images is restarted shortly");
         }
         sleep(POLL_EVERY).await;
     }
 }
 
-/// Runs an apalis worker until Postgres becomes unreachable.
-async fn run_worker(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> {
+/// Runs an apalis worker until Postgres becomes unreachable. apalis's limit on concurrent tasks is not used,
+/// because a process at that limit stops sending heartbeats.
+async fn run_worker(api: Api) -> Result<(), BoxDynError> {
     let config = Config::default()
         .queue(image_jobs::QUEUE)
         .heartbeat_interval(HEARTBEAT_EVERY)
@@ -64,9 +55,8 @@ async fn run_worker(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> 
     let handler = move |task: ImageTask| {
         let span = tracing::info_span!("job", id = %task.job);
         // Spawned, so that the job's blocking steps cannot delay the heartbeat.
-        let handling = AbortOnDropHandle::new(tokio::spawn(
-            attempt_job(api.clone(), slots.clone(), task.job).instrument(span),
-        ));
+        let handling =
+            AbortOnDropHandle::new(tokio::spawn(attempt_job(api.clone(), task.job).instrument(span)));
         async move { Ok::<_, BoxDynError>(handling.await??) }
     };
     // The name must be new. If it were reused, apalis would never release the earlier worker's tasks.
@@ -75,20 +65,24 @@ async fn run_worker(api: Api, slots: Arc<Semaphore>) -> Result<(), BoxDynError> 
 }
 
 /// Makes one attempt at a job. apalis retries on `Err`, so a permanent failure returns `Ok`.
-async fn attempt_job(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
-    let _slot = slots.acquire().await?;
-    let Some(Attempt { work, number }) = image_jobs::begin(&api.pool, &id).await? else { return Ok(()) };
+async fn attempt_job(api: Api, id: JobId) -> Result<()> {
+    // An error counts as a reason to wait, so that an outage of Postgres uses up no attempt.
+    while image_jobs::must_wait(&api.pool, &id, api.settings.builds_per_account).await.unwrap_or(true) {
+        sleep(POLL_EVERY).await;
+    }
+    let Some(job) = image_jobs::begin(&api.pool, &id).await? else { return Ok(()) };
+    let number = job.attempt;
     let began = Instant::now();
     let result = if number > MAX_ATTEMPTS {
         Err(Failure::new(Code::Interrupted, format!("The job was given up after {MAX_ATTEMPTS} attempts."))
             .into())
     } else {
         tokio::select! {
-            result = make_and_record(&api, &id, &work) => result,
-            failure = until_cancelled(&api, &id, &work) => Err(failure.into()),
+            result = make_and_record(&api, &job) => result,
+            failure = until_cancelled(&api, &job) => Err(failure.into()),
         }
     };
-    metrics::histogram!("berm_job_seconds", "kind" => work.kind().as_str()).record(began.elapsed());
+    metrics::histogram!("berm_job_seconds", "kind" => job.work.kind().as_str()).record(began.elapsed());
 
     let Err(error) = result else { return Ok(()) };
     let failure = match error.downcast::<Failure>() {
@@ -104,52 +98,54 @@ async fn attempt_job(api: Api, slots: Arc<Semaphore>, id: JobId) -> Result<()> {
             Failure::new(Code::InternalError, "The job failed. The API's log has the cause.")
         }
     };
-    finish::abandon_without_sandbox(&mut *api.pool.acquire().await?, &id, work.kind(), &failure).await
+    image_jobs::fail(&api.pool, &job, &failure).await
 }
 
-async fn make_and_record(api: &Api, id: &JobId, work: &ImageWork) -> Result<()> {
-    let file = make_image(api, id, &work.source).await?;
-    let digest = images::upload(&api.pool, &api.store, file.path()).await?;
-    image_jobs::succeed(&api.pool, id, work, &digest).await
-}
-
-async fn make_image(api: &Api, id: &JobId, source: &ImageSource) -> Result<NamedTempFile> {
-    let limit = api.settings.images;
-    let made = match source {
-        ImageSource::Registry { reference, plain_http, sealed_login } => {
-            let login =
-                sealed_login.as_ref().map(|sealed| api.key.unseal(id.as_str(), sealed)).transpose()?;
-            berm_images::pull(Source { reference: reference.clone(), login, plain_http: *plain_http }, limit)
-                .await
+async fn make_and_record(api: &Api, job: &ImageJob) -> Result<()> {
+    let image = match &job.work.source {
+        ImageSource::Build { id } => builds::run(api, job, id).await?,
+        ImageSource::Registry { reference, plain_http } => {
+            within_time_limit(api, pull(api, job, reference, *plain_http)).await?
         }
-        ImageSource::Upload => {
-            let archive = download_upload(api, id).await?;
-            tokio::task::spawn_blocking(move || berm_images::import(archive, limit)).await?
-        }
+        ImageSource::Upload => within_time_limit(api, import(api, job)).await?,
     };
-    made.map_err(|error| {
-        let code = if error.is::<TooLarge>() { Code::PayloadTooLarge } else { Code::ImageRefused };
-        Failure::new(code, format!("No image was made: {error:#}.")).into()
-    })
+    image_jobs::succeed(&api.pool, job, &image).await
 }
 
-async fn download_upload(api: &Api, id: &JobId) -> Result<File> {
-    let mut file = tempfile::tempfile()?;
-    let mut chunks = api.store.read(&Object::upload(id), 0).await?;
-    while let Some(chunk) = chunks.try_next().await? {
-        file.write_all(&chunk)?;
-    }
-    file.rewind()?;
-    Ok(file)
+async fn within_time_limit(
+    api: &Api,
+    making: impl Future<Output = Result<ResolvedImage>>,
+) -> Result<ResolvedImage> {
+    let seconds = api.settings.build_seconds;
+    let too_slow = |_| Failure::new(Code::TimedOut, format!("No image was made: it took over {seconds} s."));
+    timeout(Duration::from_secs(seconds), making).await.map_err(too_slow)?
+}
+
+async fn pull(api: &Api, job: &ImageJob, reference: &str, plain_http: bool) -> Result<ResolvedImage> {
+    let login = api.key.unseal(job.id.as_str(), &job.work.sealed)?;
+    let reference = reference.parse().map_err(image_files::refusal)?;
+    let remote = image_files::find_remote(api, job, reference, login, plain_http).await?;
+    let limit = api.settings.images;
+    image_files::make_and_store(api, move |interrupt| remote.download(limit, interrupt)?.require_shell())
+        .await
+}
+
+async fn import(api: &Api, job: &ImageJob) -> Result<ResolvedImage> {
+    let source = scratch::download(api, &job.account, job.id.as_str()).await?;
+    let limit = api.settings.images;
+    image_files::make_and_store(api, move |interrupt| {
+        berm_images::import(Interruptible { source, interrupt }, limit)
+    })
+    .await
 }
 
 /// Resolves once a client has cancelled the job, or the token that asked for it is revoked.
-async fn until_cancelled(api: &Api, id: &JobId, work: &ImageWork) -> Failure {
+async fn until_cancelled(api: &Api, job: &ImageJob) -> Failure {
     loop {
         sleep(POLL_EVERY).await;
         let is_wanted = async {
-            let is_unfinished = jobs::is_unfinished(&mut *api.pool.acquire().await?, id).await?;
-            anyhow::Ok(is_unfinished && tokens::exists(&api.pool, &work.token).await?)
+            let is_unfinished = jobs::is_unfinished(&mut *api.pool.acquire().await?, &job.id).await?;
+            anyhow::Ok(is_unfinished && tokens::exists(&api.pool, &job.work.token).await?)
         };
         // Errors are ignored: nothing can be cancelled while Postgres is unreachable.
         if let Ok(false) = is_wanted.await {

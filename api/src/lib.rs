@@ -2,12 +2,14 @@
 
 mod apps;
 mod backoff;
+mod builds;
 mod console;
 mod e2b;
 mod events;
 mod files;
 mod gateway;
 mod http;
+mod image_files;
 mod image_queue;
 mod jobs;
 mod link_tokens;
@@ -15,6 +17,7 @@ mod mcp;
 mod openapi;
 mod router;
 mod rpc;
+mod scratch;
 mod service;
 mod settings;
 mod specs;
@@ -28,6 +31,7 @@ use anyhow::Result;
 use berm_core::db;
 use berm_core::db::master_key::MasterKey;
 use berm_core::engine::jobs::FINISHED_CHANNEL;
+use berm_net::address_guard::AddressGuard;
 use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use sqlx::PgPool;
@@ -46,6 +50,7 @@ pub async fn run(
     key: MasterKey,
     listener: TcpListener,
     settings: Settings,
+    address_guard: AddressGuard,
     shutdown: CancellationToken,
 ) -> Result<()> {
     let address = listener.local_addr()?;
@@ -58,7 +63,9 @@ pub async fn run(
         settings,
         public_url,
         waiters: Waiters::default(),
+        address_guard,
         image_job_submitted: Notify::new(),
+        image_conversions: Semaphore::new(image_files::CONVERSIONS_AT_ONCE),
         signature_searches: Semaphore::new(e2b::signatures::SEARCHES_AT_ONCE),
         shutdown: shutdown.clone(),
     });

@@ -82,8 +82,8 @@ fn describe_responses(operation: &mut Operation) {
 
 /// Adds `Idempotency-Key`, and `Prefer` if the operation runs as a job.
 fn describe_mutation(path: &str, operation: &mut Operation) {
-    // A process's input and signals are not recorded.
-    if path.contains("/processes/") {
+    // A process's input and signals are not recorded, and uploading a context twice does no harm.
+    if path.contains("/processes/") || path.contains("/build-contexts/") {
         return;
     }
     let key_required =
@@ -110,8 +110,14 @@ fn describe_mutation(path: &str, operation: &mut Operation) {
         "/archive",
         "/{path}",
     ];
-    let job_operation_ids =
-        ["create_environment", "delete_environment", "delete_app", "pull_image", "import_image"];
+    let job_operation_ids = [
+        "create_environment",
+        "delete_environment",
+        "delete_app",
+        "pull_image",
+        "import_image",
+        "create_build",
+    ];
     if job_path_suffixes.iter().any(|suffix| path.ends_with(suffix))
         || job_operation_ids.contains(&operation.operation_id.as_deref().unwrap_or_default())
     {

@@ -16,6 +16,8 @@ use crate::{apps, console, e2b, events, files, mcp, openapi, service, v1};
 pub fn router(api: Api) -> anyhow::Result<Router> {
     let resources = [
         apps::resource::routes(),
+        v1::build_contexts::routes(),
+        v1::builds::routes(),
         v1::checkpoints::routes(),
         apps::commands::routes(),
         apps::commits::routes(),

@@ -37,6 +37,22 @@ pub struct Settings {
     /// needs the sandbox's traffic token
     #[arg(long, env = "BERM_E2B_PUBLIC_PORTS", default_value_t = true, action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     pub e2b_public_ports: bool,
+    /// How long a build, a pull or an import may run
+    #[arg(long, env = "BERM_BUILD_SECONDS", default_value_t = 7200, value_parser = value_parser!(u64).range(1..=604_800))]
+    pub build_seconds: u64,
+
+    /// How many builds, pulls and imports of one account run at once. Others wait
+    #[arg(long, env = "BERM_BUILDS_PER_ACCOUNT", default_value_t = 4, value_parser = value_parser!(u32).range(1..=200))]
+    pub builds_per_account: u32,
+
+    /// The maximum size of a build's context, packed and unpacked, and of each file that `ADD` downloads
+    #[arg(long, env = "BERM_BUILD_CONTEXT_MIB", default_value_t = 4096, value_parser = value_parser!(u64).range(1..=1 << 22))]
+    pub build_context_mib: u64,
+
+    /// The maximum size of all uploads for one account's builds and imports together
+    #[arg(long, env = "BERM_SCRATCH_MIB", default_value_t = 32_768, value_parser = value_parser!(u64).range(1..=1 << 30))]
+    pub scratch_mib: u64,
+
     #[command(flatten)]
     pub images: berm_images::Limit,
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use berm_core::db::master_key::MasterKey;
 use berm_core::environments::ports::PortLabel;
+use berm_net::address_guard::AddressGuard;
 use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use berm_types::apps::{App, Stage};
@@ -32,6 +33,10 @@ pub struct ApiState {
     pub waiters: Waiters,
     /// Wakes this process's queue of image jobs, which otherwise polls.
     pub image_job_submitted: Notify,
+    /// Limits the pulls and imports, each of which needs much temporary space.
+    pub image_conversions: Semaphore,
+    /// For the registries and the URLs that accounts name.
+    pub address_guard: AddressGuard,
     /// Limits the searches for the sandbox that a signed URL belongs to, which anyone can cause.
     pub signature_searches: Semaphore,
     pub shutdown: CancellationToken,

@@ -56,7 +56,7 @@ enum Command {
     /// Create, list and revoke tokens
     Token(admin::WithInstallation<admin::Token>),
     /// Build, pull, import, list and delete images
-    Image(admin::WithInstallation<images::Image>),
+    Image(Box<images::Options>),
     /// Add, list and delete App templates
     Template(admin::WithInstallation<templates::Template>),
     /// Print a shell's completion script for berm
@@ -66,7 +66,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let matches = Command::command().get_matches();
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    let is_client = matches!(command, Command::Client(_));
+    let is_client = matches!(command, Command::Client(_) | Command::Image(_));
     let failure_code = match &command {
         Command::Client(client) => client.failure_code(),
         _ => ExitCode::FAILURE,
@@ -120,7 +120,7 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
             Command::Account(args) => args.command.run(&args.installation).await,
             Command::Token(args) => args.command.run(&args.installation).await,
             Command::Template(args) => args.command.run(&args.installation).await,
-            Command::Image(args) => args.command.run(&args.installation).await,
+            Command::Image(options) => options.run().await,
         };
         done.map(|()| ExitCode::SUCCESS)
     });

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use berm_net::egress_settings::EgressSettings;
 use clap::Args;
 use tokio::net::TcpListener;
 
@@ -36,6 +37,8 @@ pub struct Api {
     #[command(flatten)]
     settings: berm_api::Settings,
     #[command(flatten)]
+    egress: EgressSettings,
+    #[command(flatten)]
     telemetry: Telemetry,
 }
 
@@ -50,7 +53,9 @@ impl Api {
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;
         let key = self.installation.master_key(&pool).await?;
-        berm_api::run(pool, store, key, TcpListener::from_std(listener)?, self.settings, on_signal()?).await
+        let listener = TcpListener::from_std(listener)?;
+        berm_api::run(pool, store, key, listener, self.settings, self.egress.address_guard(), on_signal()?)
+            .await
     }
 }
 

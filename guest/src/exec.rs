@@ -27,11 +27,11 @@ pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &m
             fs::create_dir_all(&folder)?;
             chown(&folder, Some(user.uid), Some(user.gid))
         });
-        creating.await?.context("create the Session's folder")?;
+        creating.await?.context("create the process's folder")?;
     }
     if let Some((path, content)) = &exec.file {
         write_private_file(path, content, &Identity::for_process(&exec, sandbox)?)
-            .context("write the MCP file")?;
+            .context("write the process's file")?;
     }
 
     let retention = Retention::Unread(MAX_PAYLOAD_BYTES);

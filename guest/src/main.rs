@@ -1,16 +1,20 @@
 //! PID 1 of every sandbox. The agent serves one worker at a time, and exits if that worker disconnects
 //! without first sending `Detach`.
 
+mod app_image;
 mod app_server;
 mod async_file;
 mod blocking_channel;
+mod builds;
 mod cgroup;
 mod diff;
+mod docker;
 mod exec;
 mod files;
 mod filesystem;
 mod freezer;
 mod microvm;
+mod modules;
 mod network;
 mod ports;
 mod privileges;
@@ -32,13 +36,19 @@ use anyhow::Result;
 use berm_protocol::link;
 use berm_sandbox_os::interceptor::Sockets;
 
-use self::microvm::VsockModules;
+use self::modules::VsockModules;
 use self::requests::Agent;
 use self::transport::Transport;
 
 fn main() -> Result<()> {
+    let arguments: Vec<_> = std::env::args().collect();
+    if let [program, .., module] = &arguments[..]
+        && program == modules::LOADER
+    {
+        return modules::load_on_demand(module);
+    }
     anyhow::ensure!(std::process::id() == 1, "the berm agent runs only as PID 1 of a sandbox");
-    let mode = std::env::args().next_back().unwrap_or_default();
+    let mode = arguments.last().cloned().unwrap_or_default();
     let transport = match &*mode {
         // The worker has already assembled a container's root filesystem.
         "--container" => Transport::stdin()?,

@@ -18,6 +18,9 @@ use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
+use crate::docker;
+use crate::modules::{self, VsockModules};
+
 const IMAGE_DEVICE: &str = "/dev/vda";
 pub const VOLUME_DEVICE: &str = "/dev/vdb";
 pub const ROOT_CGROUP: &str = "/sys/fs/cgroup";
@@ -37,13 +40,6 @@ const SHELL_FILES: [&str; 6] = [
 /// How much of each shell file is cached. An archive of all locales would fill a small guest.
 const SHELL_FILE_BYTES: u64 = 4 << 20;
 
-/// Whether to load the vsock kernel modules, which only the vsock transport needs.
-#[derive(Clone, Copy, PartialEq)]
-pub enum VsockModules {
-    Load,
-    Skip,
-}
-
 /// The part of the boot that is the same for every sandbox of an image.
 pub fn boot(vsock: VsockModules) -> Result<()> {
     let nosuid_nodev = MountFlags::NOSUID | MountFlags::NODEV;
@@ -58,7 +54,8 @@ pub fn boot(vsock: VsockModules) -> Result<()> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     setrlimit(Resource::Nofile, Rlimit { current: Some(65_536), maximum: Some(65_536) })?;
-    load_modules(vsock)?;
+    modules::load_at_boot(vsock)?;
+    modules::enable_loading_on_demand()?;
     limit_commands().context("set up cgroups")?;
 
     wait_for("the volume", || fs::metadata(VOLUME_DEVICE).ok())?;
@@ -106,6 +103,10 @@ pub fn enter(prepare: &Prepare) -> Result<Filesystem> {
     if prepare.volatile_tmp {
         mount_new("tmpfs", "/tmp", MountFlags::NOSUID | MountFlags::NODEV, c"mode=1777")?;
     }
+    if prepare.may_run_docker {
+        // A sandbox whose volume is full must still start.
+        docker::mount_data_folder().ok();
+    }
     Ok(filesystem)
 }
 
@@ -136,23 +137,6 @@ fn reseed(entropy: [u8; 32]) -> Result<()> {
 fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<()> {
     fs::create_dir_all(target)?;
     mount(kind, target, kind, flags, options).with_context(|| format!("mount {target}"))
-}
-
-fn load_modules(vsock: VsockModules) -> Result<()> {
-    let mut modules = fs::read_dir("/modules")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    modules.sort();
-    for module in modules {
-        if vsock == VsockModules::Skip && module.to_string_lossy().contains("vsock") {
-            continue;
-        }
-        match rustix::system::finit_module(File::open(&module)?, c"", 0) {
-            // `NODEV` means that the module needs a CPU feature that this machine lacks. A generic module
-            // does the same job.
-            Ok(()) | Err(rustix::io::Errno::NODEV) => fs::remove_file(&module)?,
-            Err(error) => bail!("load {}: {error}", module.display()),
-        }
-    }
-    Ok(())
 }
 
 /// Creates the parent cgroup of all commands. That cgroup has its own share of CPU, so the agent stays

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, bail, ensure};
 use berm_protocol::agent::processes::ProcessRequest;
 use berm_protocol::agent::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
+use berm_protocol::files::Edit;
 use berm_protocol::link::{Channel, relay};
 use berm_protocol::masking::Masker;
 use berm_sandbox_os::interceptor::{Interceptor, Sockets};
@@ -22,7 +23,9 @@ use crate::filesystem::{self, Watchers};
 use crate::freezer::{self, Freezer};
 use crate::processes::ProcessTable;
 use crate::reaper::Reaper;
-use crate::{exec, microvm, network, ports, run_folders, sessions, terminal, usage, warm_up};
+use crate::{
+    app_image, builds, docker, exec, microvm, network, ports, run_folders, sessions, terminal, usage, warm_up,
+};
 
 /// Paths in a diff are cut to this length: 4 KiB, at up to five bytes of text for each byte.
 const PATH_TEXT_LIMIT: usize = 20 << 10;
@@ -79,6 +82,9 @@ impl Agent {
             }),
             Ok(Request::Edit(edit)) => BlockingChannel::answer(channel, move |channel| {
                 let _write_guard = write_guard;
+                if let Edit::Seed = edit {
+                    app_image::require_programs()?;
+                }
                 self.open_base_folder(edit.is_absolute())?.edit(edit, channel)
             }),
             Ok(Request::Inspect { user, inspection }) => BlockingChannel::answer(channel, move |channel| {
@@ -89,6 +95,9 @@ impl Agent {
                     let _write_guard = write_guard;
                     filesystem::change(&user, change, is_retry, channel)
                 })
+            }
+            Ok(Request::Build(request)) => {
+                BlockingChannel::answer(channel, move |channel| builds::answer(request, channel))
             }
             Ok(Request::MeasureUsage) => {
                 BlockingChannel::answer(channel, |_| usage::measure().map(Reply::Usage))
@@ -194,12 +203,17 @@ impl Agent {
         let state = Path::new(STATE_DIR);
         match request {
             Request::Prepare(sandbox) => {
+                let sandbox = Prepare { is_container: self.in_container, ..sandbox };
                 ensure!(self.sandbox.get().is_none(), "the sandbox is already prepared");
                 if !self.in_container {
                     self.filesystem.set(Arc::new(microvm::enter(&sandbox)?)).ok();
                 }
                 files::clear_staging();
                 files::ensure_workdir(&sandbox).context("create the working folder")?;
+                if sandbox.user.id != 0 {
+                    // A sandbox whose volume is full must still start.
+                    app_image::add_user(&sandbox).ok();
+                }
                 // Root in a MicroVM could read deleted blocks from the device.
                 if sessions::erase_inherited(&sandbox.owner)? && !self.in_container {
                     self.on_filesystem(|filesystem| filesystem.flush().map(|_| filesystem.trim())).await?;
@@ -209,6 +223,10 @@ impl Agent {
                     interceptor.set_hostname(&sandbox.hostname);
                 }
                 run_folders::restore().context("fill /run")?;
+                if self.in_container {
+                    // The image may have been made where Docker could run.
+                    docker::take_failed_start();
+                }
                 take_reserve(state);
                 if sandbox.is_diffed {
                     self.diff_base.set(DiffBase::open(state, sandbox.is_checkpoint)).ok();

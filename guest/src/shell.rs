@@ -1,11 +1,12 @@
 //! Builds the command that starts a shell, with its environment variables, user and cgroup.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use berm_protocol::agent::{Exec, IMAGE_ENV, Prepare, Role, SHELLS};
+use berm_protocol::agent::{DEFAULT_PATH, Exec, IMAGE_ENV, Prepare, Role, SHELLS};
 use rustix::fs::Gid;
 
 use crate::cgroup::Cgroup;
@@ -13,8 +14,6 @@ use crate::network;
 use crate::privileges::{ChildSetup, Grouping, ModeOverride};
 use crate::users::Identity;
 
-const BASE_ENV: [(&str, &str); 2] =
-    [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("LANG", "C.UTF-8")];
 /// Nobody is there to answer, so nothing should page or prompt.
 const UNATTENDED_ENV: [(&str, &str); 6] = [
     ("TERM", "dumb"),
@@ -44,28 +43,12 @@ pub fn command(
     crate::files::ensure_workdir(sandbox).context("create the working folder")?;
     let cwd = Path::new(&sandbox.workdir).join(&exec.cwd);
     ensure!(cwd.is_dir(), "the folder {} does not exist", cwd.display());
-    let shell = SHELLS
-        .into_iter()
-        .find(|shell| Path::new(shell).is_file())
-        .context("the image has neither bash nor /bin/sh")?;
-    let image_env = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
-
-    let mut command = command_line(exec, shell);
-    command.current_dir(cwd).env_clear().envs(BASE_ENV);
-    match interactivity {
-        Interactivity::Terminal => command.env("TERM", "xterm-256color"),
-        Interactivity::Unattended => command.envs(UNATTENDED_ENV),
-    };
-    // Without `SHELL`, Bash would look the user up at each start.
-    command
-        .env("HOME", &user.home)
-        .env("USER", &user.name)
-        .env("LOGNAME", &user.name)
-        .env("SHELL", shell)
-        .envs(network::trust_variables(sandbox));
-    command
-        .envs(image_env.split('\0').filter_map(|variable| variable.split_once('=')))
-        .envs(exec.env.iter().cloned());
+    let mut command = command_line(exec)?;
+    command.current_dir(cwd).env_clear().env("PATH", DEFAULT_PATH).env("HOME", &user.home);
+    if !exec.has_bare_env {
+        add_usual_variables(&mut command, user, interactivity, sandbox);
+    }
+    command.envs(exec.env.iter().cloned());
 
     let mode_override = match exec.role {
         Role::UserWithServerAccess | Role::Server => Some(ModeOverride::new(sandbox)?),
@@ -92,16 +75,45 @@ pub fn command(
     Ok(command)
 }
 
-fn command_line(exec: &Exec, shell: &str) -> Command {
+/// The shell that commands run in.
+pub fn find() -> Option<&'static str> {
+    SHELLS.into_iter().find(|shell| Path::new(shell).is_file())
+}
+
+/// The variables that the image has set with `ENV`.
+pub fn image_variables() -> BTreeMap<String, String> {
+    let content = std::fs::read_to_string(IMAGE_ENV).unwrap_or_default();
+    let pairs = content.split('\0').filter_map(|variable| variable.split_once('='));
+    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+}
+
+fn add_usual_variables(
+    command: &mut Command,
+    user: &Identity,
+    interactivity: Interactivity,
+    sandbox: &Prepare,
+) {
+    match interactivity {
+        Interactivity::Terminal => command.env("TERM", "xterm-256color"),
+        Interactivity::Unattended => command.envs(UNATTENDED_ENV),
+    };
+    command.env("LANG", "C.UTF-8").env("USER", &user.name).env("LOGNAME", &user.name);
+    // Without `SHELL`, Bash would look the user up at each start.
+    command.envs(find().map(|shell| ("SHELL", shell)));
+    command.envs(network::trust_variables(sandbox)).envs(image_variables());
+}
+
+fn command_line(exec: &Exec) -> Result<Command> {
     if let [program, arguments @ ..] = &exec.argv[..] {
         let mut command = Command::new(program);
         command.args(arguments);
-        return command;
+        return Ok(command);
     }
+    let shell = find().context("the image has neither bash nor /bin/sh")?;
     let mut command = Command::new(shell);
     command.arg0(shell.rsplit('/').next().unwrap_or(shell));
     if !exec.script.is_empty() {
         command.args(["-c", "--", &exec.script]);
     }
-    command
+    Ok(command)
 }

@@ -23,8 +23,7 @@ impl Identity {
     pub fn for_process(exec: &Exec, sandbox: &Prepare) -> Result<Self> {
         let own = &sandbox.user;
         if let Some(wanted) = exec.user.as_ref().filter(|wanted| **wanted != own.name) {
-            return Self::find(wanted)?
-                .with_context(|| format!("there is no user {wanted:?} in /etc/passwd"));
+            return Self::find(wanted).with_context(|| describe_unknown(wanted));
         }
         let (uid, name) = match exec.role {
             Role::Server => (own.id + 1, "server".into()),
@@ -34,21 +33,16 @@ impl Identity {
         Ok(Self { name, uid, gid: own.id, groups: Vec::new(), home, may_gain_privileges: false })
     }
 
-    /// Refuses the request if there is no such user. Root exists even in an image that lists no users.
+    /// Refuses the request if there is no such user.
     pub fn require(wanted: &str) -> Result<Self> {
-        let found = match Self::find(wanted) {
-            Ok(None) | Err(_) if wanted == "root" => parse_user("root:x:0:0::/root"),
-            found => found?,
-        };
         let unknown =
             || RefusalKind::UnknownUser.because(format!("There is no user {wanted:?} in /etc/passwd."));
-        Ok(found.ok_or_else(unknown)?)
+        Ok(Self::find(wanted).ok_or_else(unknown)?)
     }
 
-    fn find(wanted: &str) -> Result<Option<Self>> {
-        let passwd = fs::read("/etc/passwd").context("read /etc/passwd")?;
-        let group = fs::read("/etc/group").unwrap_or_default();
-        Ok(look_up(wanted, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group)))
+    fn find(wanted: &str) -> Option<Self> {
+        let [passwd, group] = ["/etc/passwd", "/etc/group"].map(|path| fs::read(path).unwrap_or_default());
+        look_up(wanted, &String::from_utf8_lossy(&passwd), &String::from_utf8_lossy(&group))
     }
 
     /// Makes a path absolute. A relative path, and one that begins with `~`, start at the user's home folder.
@@ -60,13 +54,59 @@ impl Identity {
     }
 }
 
-/// Finds a user by name, or else by id, in the contents of `/etc/passwd` and `/etc/group`.
+/// The owner of a file.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
+
+    /// Takes the value of `COPY --chown`, in which an id without a group is also the group's id.
+    pub fn named(wanted: &str) -> Result<Self> {
+        if let Some(id) = parse_id(wanted) {
+            return Ok(Self { uid: id, gid: id });
+        }
+        let user = Identity::find(wanted).with_context(|| describe_unknown(wanted))?;
+        Ok(Self { uid: user.uid, gid: user.gid })
+    }
+}
+
+fn describe_unknown(wanted: &str) -> String {
+    match wanted.split_once(':') {
+        Some((user, group)) => {
+            format!("there is no user {user:?} in /etc/passwd, or no group {group:?} in /etc/group")
+        }
+        None => format!("there is no user {wanted:?} in /etc/passwd"),
+    }
+}
+
+/// Finds `user` or `user:group`, each by name or else by id, in the contents of `/etc/passwd` and `/etc/group`.
 fn look_up(wanted: &str, passwd: &str, group: &str) -> Option<Identity> {
+    let (wanted_user, wanted_group) = wanted.split_once(':').unwrap_or((wanted, ""));
     let users = || passwd.lines().filter_map(parse_user);
-    let by_name = users().find(|user| user.name == wanted);
-    let mut user = by_name.or_else(|| users().find(|user| wanted.parse() == Ok(user.uid)))?;
-    user.groups = group.lines().filter_map(|line| id_if_member(line, &user.name)).collect();
+    let by_name = users().find(|user| user.name == wanted_user);
+    let listed = by_name.or_else(|| users().find(|user| wanted_user.parse() == Ok(user.uid)));
+    let mut user = listed.or_else(|| unlisted_user(wanted_user))?;
+    if wanted_group.is_empty() {
+        user.groups = group.lines().filter_map(|line| id_if_member(line, &user.name)).collect();
+    } else {
+        let by_name = group
+            .lines()
+            .find_map(|line| line.strip_prefix(wanted_group)?.strip_prefix(':')?.split(':').nth(1));
+        user.gid = parse_id(by_name.unwrap_or(wanted_group))?;
+    }
     Some(user)
+}
+
+/// As in Docker, root and plain ids need no entry in `/etc/passwd`.
+fn unlisted_user(wanted: &str) -> Option<Identity> {
+    match wanted {
+        "root" | "0" => parse_user("root:x:0:0::/root"),
+        id => parse_user(&format!("{id}:x:{id}:0::/")),
+    }
 }
 
 fn parse_user(line: &str) -> Option<Identity> {
@@ -110,6 +150,18 @@ mod tests {
         assert_eq!(look_up("5", PASSWD, "").unwrap().uid, 7);
         assert_eq!(look_up("7", PASSWD, "").unwrap().name, "5");
         assert_eq!(look_up("odd", PASSWD, ""), None);
+    }
+
+    #[test]
+    fn an_id_needs_no_entry_and_a_named_group_replaces_the_users_own() {
+        let ids = |wanted| {
+            look_up(wanted, PASSWD, "sudo:x:27:ada\nstaff:x:50:\n")
+                .map(|user| (user.uid, user.gid, user.groups))
+        };
+        assert_eq!(ids("1001"), Some((1001, 0, vec![])));
+        assert_eq!(ids("ada:staff"), Some((5, 50, vec![])));
+        assert_eq!(ids("1001:9"), Some((1001, 9, vec![])));
+        assert_eq!(ids("ada:nobody"), None);
     }
 
     proptest! {

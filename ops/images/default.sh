@@ -2,7 +2,7 @@
 # Builds the default image as the tarball `out` in the current folder, after debian.sh.
 set -euo pipefail
 
-tools=adduser,bash,bzip2,ca-certificates,curl,file,git,less,openssh-client,passwd,patch,procps,sudo,unzip,xz-utils
+tools=adduser,bash,bzip2,ca-certificates,curl,file,git,iproute2,less,openssh-client,passwd,patch,procps,sudo,unzip,xz-utils
 runtimes=nodejs,npm,python-is-python3,python3,python3-pip,python3-venv
 # Time zones, and the names of ports and of file types.
 data=media-types,netbase,tzdata,tzdata-legacy

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Unpacks Debian's kernel into the new folder `out` in the current folder, after debian.sh: `vmlinux`,
-# and in `modules/` what a guest needs to reach its disks and its worker, numbered in loading order.
+# in `modules/` what a guest needs to reach its disks and its worker, numbered in loading order, and in
+# `on-demand/` the modules that a guest loads when they are first used.
 # Two arguments name another meta package and other modules.
 set -euo pipefail
 meta=${1:-linux-image-cloud-amd64}
@@ -47,3 +48,21 @@ awk '$1 == "insmod" && !seen[$2]++ { print $2 }' needed | while read -r module; 
   zstd -dqcf "$module" >"out/modules/$order-${name%%.*}.ko"
   order=$((order + 1))
 done
+
+# What Docker, VPNs and filesystem images need. Each line of `index` has a name by which the kernel asks
+# for a module, and then the files to load for that name, in order.
+mkdir out/on-demand
+on_demand=(binfmt_misc dummy inet_diag ipvlan loop macvlan sch_netem squashfs tcp_diag tun udp_diag unix_diag veth vxlan
+  wireguard xfrm_user)
+while read -r module; do
+  on_demand+=("${module%%.*}")
+done < <(find "root/lib/modules/$release/kernel/net"/{bridge,netfilter,ipv4/netfilter,ipv6/netfilter} \
+  -name ipvs -prune -o -name '*.ko*' -printf '%f\n' | sort)
+for module in "${on_demand[@]}"; do
+  mapfile -t files < <(modprobe -C /dev/null -d root -S "$release" --show-depends "$module" | awk '$1 == "insmod" { print $2 }')
+  [ ${#files[@]} -gt 0 ] || continue
+  cp --force "${files[@]}" out/on-demand
+  for name in "$module" $(modinfo --field alias "${files[-1]}" | grep -v '[*?]'); do
+    echo "${name//-/_} ${files[*]##*/}"
+  done
+done >out/on-demand/index

@@ -18,7 +18,7 @@ use berm_storage::Store;
 use sqlx::PgPool;
 use tokio_util::sync::CancellationToken;
 
-use self::cleanup::{deployments, garbage, leftovers};
+use self::cleanup::{garbage, leftovers, retired_sandboxes};
 use self::lifecycle::database_health::DatabaseHealth;
 use self::lifecycle::{deadlines, environments, idle, recovery};
 use self::locking::BATCH_SIZE;
@@ -51,7 +51,7 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("turns", MEDIUM_PAUSE, async || preemption::pass(&pool, &settings).await),
             repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),
             repeat("garbage", MEDIUM_PAUSE, async || garbage::pass(&pool, &store, &settings).await),
-            repeat("retiring", MEDIUM_PAUSE, async || deployments::pass(&pool).await),
+            repeat("retiring", MEDIUM_PAUSE, async || retired_sandboxes::pass(&pool).await),
             repeat("usage", MEDIUM_PAUSE, async || usage::charge_due_sandboxes(&pool, BATCH_SIZE).await),
             repeat("leftovers", LONG_PAUSE, async || leftovers::pass(&pool, &store, &settings).await),
             repeat("deliveries", LONG_PAUSE, async || retention::clear_task_queue(&pool).await),

@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod building;
 mod commands;
 mod delivery;
 mod e2b;
@@ -28,6 +29,7 @@ fn main() {
         ("idling", starting::idling),
         ("commands", commands::latency),
         ("e2b", e2b::run),
+        ("building", building::run),
         ("delivery", delivery::run),
         ("history", commands::history),
         ("throughput", commands::throughput),

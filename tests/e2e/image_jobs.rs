@@ -3,11 +3,13 @@
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
-use berm_harness::{Client, Fate, Process, Request, Setup, Tap, bash, free_address, wait_until};
+use berm_harness::{
+    Client, Fate, Process, Request, Setup, Tap, bash, free_address, start_registry, wait_until,
+};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::images::{sample_images, start_registry};
+use crate::images::sample_images;
 
 const PASSWORD: &str = "a-password-that-no-row-may-hold";
 
@@ -91,8 +93,7 @@ fn another_api_finishes_the_pull_of_one_that_was_killed() {
     assert_eq!(ended["status"], "succeeded");
     assert_eq!(ended["attempts"], 2);
     assert_eq!(ended["result"]["data"], second.get("/v1/images/tool").data(200));
-    let jobs_with_login =
-        berm.database.sql("SELECT id FROM jobs WHERE work::text LIKE '%sealed_login\": [%'");
+    let jobs_with_login = berm.database.sql("SELECT id FROM jobs WHERE work ? 'sealed'");
     assert_eq!(jobs_with_login, [""; 0]);
 }
 

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::process::Command;
 
 use berm_harness::{
-    Client, Cluster, Process, Setup, bash, column, free_address, microvm_driver, output_of, refusal_of, text,
-    wait_until,
+    Client, Cluster, Setup, bash, column, free_address, microvm_driver, output_of, refusal_of,
+    start_registry, text,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 /// Leaves `lower.tar`, a root with only a static BusyBox, and the two-layer image `oci:layout:v1`.
 pub fn sample_images() -> tempfile::TempDir {
@@ -27,15 +27,6 @@ fn require_merged(berm: &Client, image: &str) {
     let expected = ". ./link ./many ./opaque ./opaque/new ./owned ./replaced ./twin\n\
         1234:5678 4750 2 1000000000\nupper\nupper\nmine\n900\n777\nhello = world\nfrom the path\nbare";
     assert_eq!(environment.sh(script), expected);
-}
-
-pub fn start_registry(folder: &Path, config: &Value) -> Process {
-    fs::write(folder.join("config.yml"), config.to_string()).unwrap();
-    let mut serve = Command::new("docker-registry");
-    serve.arg("serve").arg(folder.join("config.yml"));
-    let registry = Process::start(serve, &folder.join("log"));
-    wait_until("the registry", || std::net::TcpStream::connect(text(&config["http"]["addr"])).is_ok());
-    registry
 }
 
 fn import(berm: &Cluster, name: &str, file: &Path) -> berm_harness::Reply {
@@ -74,7 +65,7 @@ fn a_pull_honours_layers_whiteouts_owners_and_variables() {
     };
     let image = pull("oci", "secret").key("k").send().data(201);
     require_merged(&berm, "tool");
-    assert!(pull("absent", "secret").send().error(422, "image_refused").contains("manifest unknown"));
+    assert!(pull("absent", "secret").send().error(422, "image_refused").contains("no such image"));
     assert!(pull("oci", "wrong").send().error(422, "image_refused").contains("uthorized"));
     let mut cli =
         berm.berm(&["image", "pull", "twin", &format!("{address}/team/tool:v2s2"), "--username", "me"]);
@@ -166,7 +157,8 @@ fn a_bad_archive_is_refused_with_its_cause_and_leaves_nothing() {
 
     let stranger = berm.stranger();
     let pull = json!({ "name": "x", "reference": "127.0.0.1:1/x" });
-    stranger.post("/v1/images", pull).send().error(404, "not_found");
+    assert!(stranger.post("/v1/images", pull).send().error(422, "image_refused").contains("not public"));
+    stranger.request("DELETE", "/v1/images/default").send().error(404, "not_found");
     berm.request("DELETE", "/v1/images/default").send().error(400, "invalid_request");
     assert_eq!(column(&stranger.get("/v1/images").data(200), "name"), ["default"]);
 }

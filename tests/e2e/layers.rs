@@ -56,8 +56,15 @@ fn no_crate_has_a_cycle_among_its_modules() {
 
 #[test]
 fn each_layer_of_core_imports_only_from_lower_layers() {
-    let layers =
-        [("db", 1), ("engine", 2), ("accounts", 3), ("apps", 4), ("environments", 4), ("workflows", 5)];
+    let layers = [
+        ("db", 1),
+        ("engine", 2),
+        ("accounts", 3),
+        ("apps", 4),
+        ("builds", 4),
+        ("environments", 4),
+        ("workflows", 5),
+    ];
     let layers = BTreeMap::from(layers);
     let imports = imports_of(&source("crates/core/src"));
     assert!(imports["workflows"].contains("engine"));

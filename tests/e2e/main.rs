@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod apps;
+mod builds;
 mod chaos;
 mod cli;
 mod conformance;

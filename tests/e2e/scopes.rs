@@ -94,7 +94,13 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
     app.request("PUT", "/secrets/A").json(&json!({ "value": "hush" })).send().expect(200);
     let credential = json!({ "name": "c", "domains": ["a.example"], "headers": { "A": "b" } });
     let id_of = |request: berm_harness::Request| text(&request.send().data(201)["id"]).to_owned();
+    let build =
+        berm.post("/v1/builds", json!({ "name": "built", "dockerfile": "FROM default" })).send().data(201);
+    berm.job_ended(text(&build["jobId"]));
+    let context = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+    berm.request("PUT", &format!("/v1/build-contexts/{context}")).send().expect(201);
     let parameters = [
+        ("/builds/{id}", text(&build["id"]).into()),
         ("/apps/{id}", app.id.clone()),
         ("/environments/{id}", environment.id.clone()),
         ("/projects/{id}", project_id.clone()),
@@ -111,11 +117,21 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         ("/ports/{port}", "80".into()),
         ("/files/{path}", "f".into()),
         ("/secrets/{name}", "A".into()),
-        ("/images/{name}", "default".into()),
+        ("/images/{name}", "built".into()),
+        ("/build-contexts/{sha256}", context.into()),
         ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
-    // The first ten values are ids, which no reply to an outsider may show.
-    let private_ids = &parameters[..10];
+    // The first eleven values are ids, which no reply to an outsider may show.
+    let private_ids = &parameters[..11];
+    // An account's token may do these, to resources of its own.
+    let own_operations = [
+        "create_app",
+        "create_project",
+        "create_build",
+        "pull_image",
+        "import_image",
+        "upload_build_context",
+    ];
     let body_of = |operation: &str| match operation {
         "resize_process" => json!({ "cols": 1, "rows": 1 }),
         "run_command" | "create_run" | "spawn_process" => json!({ "command": "true" }),
@@ -129,6 +145,7 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         "create_environment" => json!({ "name": "x", "projectId": project_id }),
         "create_token" => json!({ "name": "x", "appId": app.id }),
         "pull_image" => json!({ "name": "x", "reference": "127.0.0.1:1/x" }),
+        "create_build" => json!({ "name": "x", "dockerfile": "FROM default" }),
         "fork_environment" | "rename_project" | "create_app" | "create_project" => json!({ "name": "x" }),
         _ => json!({}),
     };
@@ -153,12 +170,16 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         for (method, operation) in item.as_object().unwrap() {
             let name = text(&operation["operationId"]);
             for outsider in &outsiders {
+                // A token for a Project or an App sees the images of its own account.
+                let sees_images = outsider.is_narrow && ["list_images", "get_image"].contains(&name);
+                if sees_images || (!outsider.is_narrow && own_operations.contains(&name)) {
+                    continue;
+                }
                 let request = outsider.client.request(&method.to_uppercase(), &path);
                 let reply = request.fresh_key().json(&body_of(name)).send();
                 let shown = String::from_utf8_lossy(&reply.bytes);
-                let creates_its_own = !outsider.is_narrow && ["create_app", "create_project"].contains(&name);
-                let is_list = method == "get" && (!route.contains('{') || name == "get_image");
-                let is_harmless = reply.status == 404 || creates_its_own || (is_list && reply.status == 200);
+                let is_list = method == "get" && !route.contains('{');
+                let is_harmless = reply.status == 404 || (is_list && reply.status == 200);
                 assert!(is_harmless, "{name}: {} {shown}", reply.status);
                 assert!(private_ids.iter().all(|(_, id)| !shown.contains(id)), "{name}: {shown}");
                 tried += 1;

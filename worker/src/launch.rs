@@ -99,7 +99,7 @@ impl Launcher<'_> {
                 bail!("the guest ended or did not answer ({})", machine.console().failure_summary().await)
             }
         }
-        if let (None, Some(digest)) = (&sandbox.manifest, &sandbox.spec.template_digest) {
+        if let (None, Some(digest)) = (&sandbox.checkpoint_id, &sandbox.spec.template_digest) {
             let template = host.store.read(&Object::template(digest), 0).await?;
             agent.edit(Edit::Seed, Some(template)).await.context("apply the template")?;
         }
@@ -151,7 +151,8 @@ impl Launcher<'_> {
 
     fn prepare(&self, sandbox: &Sandbox) -> Prepare {
         let of_profile = profile::prepare(sandbox.spec.profile, sandbox.spec.resources, &sandbox.owner_id);
-        Prepare { ca_certificate: self.certificate.clone(), ..of_profile }
+        let workdir = sandbox.spec.workspace.clone().unwrap_or(of_profile.workdir.clone());
+        Prepare { ca_certificate: self.certificate.clone(), workdir, ..of_profile }
     }
 }
 

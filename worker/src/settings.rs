@@ -1,13 +1,11 @@
 //! A worker's flags and variables.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berm_net::address_guard::AddressGuard;
+use berm_net::egress_settings::EgressSettings;
 use clap::{ArgAction, Args, value_parser};
-use ipnet::IpNet;
-use url::Url;
 
 use crate::disk::cache::Cache;
 
@@ -69,14 +67,8 @@ pub struct Settings {
     #[arg(long, env = "BERM_ADVERTISE_ADDR")]
     pub advertise_addr: Option<String>,
 
-    /// Private address ranges that sandboxes and Git clones may reach, such as `10.0.0.0/8,127.0.0.1`
-    #[arg(long, env = "BERM_EGRESS_ALLOW_PRIVATE", default_value = "", value_parser = parse_ranges, hide_default_value = true)]
-    pub egress_allow_private: IpRanges,
-
-    /// An HTTP proxy for the outbound traffic of sandboxes and Git clones, such as
-    /// `http://user:password@proxy:3128`. Ranges in --egress-allow-private are reached directly
-    #[arg(long, env = "BERM_EGRESS_PROXY", value_parser = parse_proxy, hide_env_values = true)]
-    pub egress_proxy: Option<Url>,
+    #[command(flatten)]
+    pub egress: EgressSettings,
 
     /// How long an App's server may take to become ready
     #[arg(long, env = "BERM_SERVER_SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=3600))]
@@ -106,37 +98,7 @@ pub enum DriverName {
     Container,
 }
 
-#[derive(Debug, Clone)]
-pub struct IpRanges(pub Vec<IpNet>);
-
-fn parse_ranges(list: &str) -> Result<IpRanges, String> {
-    let items = list.split([',', ' ']).filter(|text| !text.is_empty());
-    let ranges = items.map(parse_range).collect::<Result<_, _>>()?;
-    Ok(IpRanges(ranges))
-}
-
-/// A bare address is a range of one.
-fn parse_range(text: &str) -> Result<IpNet, String> {
-    let single_address = text.parse::<IpAddr>().map(IpNet::from);
-    text.parse().or(single_address).map_err(|_| format!("`{text}` is no address or range"))
-}
-
-fn parse_proxy(text: &str) -> Result<Url, &'static str> {
-    let with_scheme = if text.contains("://") { text.into() } else { format!("http://{}", text.trim()) };
-    Url::parse(&with_scheme)
-        .ok()
-        .filter(|url| url.scheme() == "http")
-        .ok_or("expected http://host:port, with user:password@ if need be")
-}
-
 impl Settings {
-    pub fn address_guard(&self) -> AddressGuard {
-        AddressGuard {
-            allowed_private: self.egress_allow_private.0.clone(),
-            proxy: self.egress_proxy.clone(),
-        }
-    }
-
     pub fn lease(&self) -> Duration {
         Duration::from_secs(self.lease_seconds)
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::Result;
 use berm_core::engine::images;
 use berm_core::engine::sandboxes::Profile;
-use berm_types::images::ImageName;
 use tokio::time::sleep;
 
 use crate::agent::{Agent, profile};
@@ -39,7 +38,7 @@ fn spares_wanted(host: &Host) -> usize {
 }
 
 async fn warm_up(host: &Host) -> Result<()> {
-    let digest = images::resolve(&mut *host.pool.acquire().await?, ImageName::DEFAULT).await?;
+    let digest = images::default_digest(&mut *host.pool.acquire().await?).await?;
     let Some(digest) = digest else { return Ok(()) };
     let image = host.settings.cache.image(&host.store, &digest).await?;
     host.spares.end_with_other_image(&image);

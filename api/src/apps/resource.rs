@@ -36,6 +36,7 @@ pub fn routes() -> Routes {
 impl Check for NewApp {
     fn check(&self) -> Checked {
         check::name(&self.name)?;
+        self.image.iter().try_for_each(|image| check::length("image", image, 1..=255))?;
         check_slug(&self.slug)
     }
 }
@@ -77,8 +78,8 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
         let digest = templates::digest(db, template).await?;
         let digest =
             digest.ok_or(Failure::invalid("`template_id` names no template; see GET /api/templates."))?;
-        let spec =
-            specs::choose(&caller.api, db, Profile::App, None, Profile::App.default_resources()).await?;
+        let image = specs::find_image(db, account, body.image.as_deref()).await?;
+        let spec = specs::choose(&caller.api, db, Profile::App, &image, Default::default()).await?;
         let app = apps::NewApp {
             id: &id,
             name: &body.name,

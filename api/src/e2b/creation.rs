@@ -5,25 +5,26 @@ use axum::Json;
 use axum::http::StatusCode;
 use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::images;
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::environments::e2b::snapshots::{self, Snapshot};
-use berm_core::environments::e2b::{self, DEFAULT_USER, Metadata, OnTimeout, Settings};
+use berm_core::environments::e2b::{self, DEFAULT_USER, E2bSandbox, Metadata, OnTimeout, Settings};
 use berm_core::environments::forks::{self, Fork};
+use berm_core::environments::processes::{self as process_rows, NewProcess, Spec, StartCommand};
 use berm_core::environments::{self, Defaults, Setup};
+use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_types::environments::{Labels, Variables, WantedResources};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{EnvironmentId, JobId};
-use berm_types::images::ImageName;
+use berm_types::id::{EnvironmentId, JobId, ProcessId};
+use berm_types::images::ImageConfig;
 use serde::Deserialize;
 use serde_json::Value;
 use sqlx::PgConnection;
 
 use super::forks::find_snapshot;
 use super::network::Network;
-use super::{lifecycle, processes, starting, unsupported};
+use super::{lifecycle, processes, starting, templates, unsupported};
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Mutation;
@@ -140,6 +141,7 @@ pub async fn create(request: Mutation<NewSandbox>) -> Result<(StatusCode, Json<V
     };
     let starting = async {
         started?;
+        until_start_command_is_ready(caller, &sandbox).await?;
         starting::wait_and_issue_tokens(caller, &sandbox).await
     };
     match starting.await.map_err(Error::into_failure) {
@@ -156,7 +158,7 @@ async fn record_sandbox(
     job: &JobId,
 ) -> Result<()> {
     usage::require_credit(db, &caller.scope().account_id).await?;
-    let Draft { sandbox, mut env, first_work } = match snapshot {
+    let Draft { sandbox, mut env, first_work, start_command } = match snapshot {
         Some(snapshot) => draft_from_snapshot(db, caller, body, snapshot).await?,
         None => draft_from_image(db, caller, body).await?,
     };
@@ -179,7 +181,49 @@ async fn record_sandbox(
         host_mask: network.mask_request_host,
     };
     e2b::create(db, &caller.api.key, &sandbox, job, &settings).await?;
-    Ok(admission::submit(db, &sandbox, job, &first_work, Client::Waits).await?)
+    admission::submit(db, &sandbox, job, &first_work, Client::Waits).await?;
+    if let Some(spec) = start_command {
+        let id = ProcessId::random();
+        let service = NewProcess {
+            id: &id,
+            name: Some("start"),
+            spec,
+            program: None,
+            secret_env: None,
+            keep_awake: false,
+            restart: true,
+        };
+        process_rows::create(db, &caller.api.key, &sandbox, service).await?;
+        // The first job may have placed the sandbox.
+        let sandbox = sandboxes::reread(db, &sandbox.id).await?;
+        submit::submit_internal(db, &sandbox, &Work::Spawn { id }).await?;
+    }
+    Ok(())
+}
+
+async fn until_start_command_is_ready(caller: &Caller, sandbox: &E2bSandbox) -> Result<()> {
+    if let Some(job) = e2b::start_command_job(&mut *caller.db().await?, sandbox).await? {
+        waiting::until_succeeded(&caller.api, caller.scope(), &job, StartCommand::READY_LIMIT).await?;
+    }
+    Ok(())
+}
+
+/// The service that runs an image's `ENTRYPOINT` and `CMD`.
+fn start_command_of(config: &ImageConfig) -> Result<Option<Spec>> {
+    let argv: Vec<_> = config.entrypoint.iter().chain(&config.cmd).map(String::as_str).collect();
+    if argv.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(Spec {
+        command: format!("exec {}", shlex::try_join(argv)?),
+        env: Variables::new(),
+        cwd: Some(config.workdir.clone().unwrap_or("/".into())),
+        user: None,
+        stdin: false,
+        pty: false,
+        timeout_seconds: None,
+        start_command: Some(StartCommand { ready_command: config.ready_command.clone() }),
+    }))
 }
 
 /// A new Environment that is about to become an E2B sandbox.
@@ -188,29 +232,32 @@ struct Draft {
     /// The variables that it inherits.
     env: Variables,
     first_work: Work,
+    /// A snapshot has none, because it inherits its source's services.
+    start_command: Option<Spec>,
 }
 
 async fn draft_from_image(db: &mut PgConnection, caller: &Caller, body: &NewSandbox) -> Result<Draft> {
-    let image = match body.template() {
-        BASE_TEMPLATE => ImageName::DEFAULT,
-        name if images::resolve(db, name).await?.is_some() => name,
-        name => {
-            let message = format!("The template '{name}' was not found. Use `base`, an image or a snapshot.");
-            return Err(Failure::new(Code::NotFound, message).into());
-        }
+    let image = templates::require_image(db, caller, body.template()).await?;
+    let built_with = image.image.built.as_ref().map(|built| built.resources);
+    let resources = WantedResources {
+        cpus: body.cpu_count.or(built_with.map(|resources| resources.cpus)),
+        memory_mib: body.memory_mib.or(built_with.map(|resources| resources.memory_mib)),
+        disk_mib: None,
     };
-    let resources = WantedResources { cpus: body.cpu_count, memory_mib: body.memory_mib, disk_mib: None };
-    let spec = specs::choose_for_environment(caller, db, None, Some(image), resources).await?;
-
+    let spec = specs::choose_for_environment(caller, db, None, &image, resources).await?;
+    let image_config = image.image.config;
+    let start_command = start_command_of(&image_config)?;
+    let user = image_config.user.clone().unwrap_or(DEFAULT_USER.into());
     let id = EnvironmentId::random();
     let sandbox =
         sandboxes::create(db, &caller.scope().account_id, id.as_str(), &spec, Reason::Request).await?;
     let setup = Setup {
-        defaults: Defaults { env: Variables::new(), user: Some(DEFAULT_USER.into()) },
+        defaults: Defaults { env: Variables::new(), user: Some(user) },
+        image_config,
         ..Setup::default()
     };
     environments::create(db, &sandbox, id.as_str(), &body.labels(), &setup, None).await?;
-    Ok(Draft { sandbox, env: Variables::new(), first_work: Work::Initialize })
+    Ok(Draft { sandbox, env: Variables::new(), first_work: Work::Initialize, start_command })
 }
 
 async fn draft_from_snapshot(
@@ -233,5 +280,6 @@ async fn draft_from_snapshot(
         sandbox: forks::create_child(db, &source, &fork).await?,
         env: snapshots::variables(db, &caller.api.key, &source).await?,
         first_work: Work::Start { reason: Reason::Request },
+        start_command: None,
     })
 }

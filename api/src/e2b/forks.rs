@@ -96,7 +96,7 @@ impl Check for NewSnapshot {
 }
 
 /// To E2B, `name` and `name:default` are the same.
-fn without_default_tag(name: &str) -> &str {
+pub fn without_default_tag(name: &str) -> &str {
     name.strip_suffix(":default").unwrap_or(name)
 }
 
@@ -161,14 +161,11 @@ pub async fn list_snapshots(caller: Caller, Query(query): Query<SnapshotQuery>) 
 }
 
 /// Given a name, deletes every snapshot that has it. Sandboxes that were started from them are unaffected.
-pub async fn delete_snapshot(Id(id_or_name): Id<String>, request: Mutation) -> Result<StatusCode> {
+pub async fn delete_snapshots(request: &Mutation, id_or_name: &str) -> Result<()> {
     let scope = request.caller.scope();
-    let filter = Filter { id_or_name: Some(without_default_tag(&id_or_name)), ..Filter::default() };
+    let filter = Filter { id_or_name: Some(without_default_tag(id_or_name)), ..Filter::default() };
     let found = snapshots::list(&request.caller.api.pool, scope, filter, Window::ALL).await?.items;
     let delete_all = async |db: &mut PgConnection| {
-        if found.is_empty() {
-            return Err(Failure::not_found("snapshot").into());
-        }
         for snapshot in &found {
             let locked = sandboxes::find_and_lock(db, scope, snapshot.environment_id.as_str()).await?;
             submit::submit_internal(db, &locked, &Work::Delete).await?;
@@ -176,5 +173,5 @@ pub async fn delete_snapshot(Id(id_or_name): Id<String>, request: Mutation) -> R
         Ok(())
     };
     request.record_once(Receipt::of(&id_or_name, None), delete_all).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(())
 }

@@ -22,6 +22,7 @@ mod processes;
 pub mod sandbox_tokens;
 pub mod signatures;
 mod starting;
+mod templates;
 mod unsupported;
 mod uploads;
 pub mod views;
@@ -34,7 +35,7 @@ use axum::http::header::{
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{delete, get, post, put};
+use axum::routing::{get, post, put};
 use berm_core::environments::e2b::{self, E2bSandbox};
 
 use crate::http::auth::Caller;
@@ -46,7 +47,7 @@ use crate::state::Api;
 pub const ID_HEADER: &str = "e2b-sandbox-id";
 
 pub fn routes() -> Router<Api> {
-    control_routes().merge(agent_routes()).merge(unsupported::routes())
+    control_routes().merge(templates::routes()).merge(agent_routes()).merge(unsupported::routes())
 }
 
 fn control_routes() -> Router<Api> {
@@ -65,7 +66,6 @@ fn control_routes() -> Router<Api> {
         .route("/sandboxes/{id}/fork", post(forks::fork).layer(no_blind_retry()))
         .route("/sandboxes/{id}/snapshots", post(forks::create_snapshot).layer(no_blind_retry()))
         .route("/snapshots", get(forks::list_snapshots))
-        .route("/templates/{id}", delete(forks::delete_snapshot).fallback(unsupported::templates))
 }
 
 fn agent_routes() -> Router<Api> {

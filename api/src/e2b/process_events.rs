@@ -48,6 +48,7 @@ fn describe_end(Ending { exit, signal }: Ending) -> Value {
     };
     let cause = match exit {
         Exit::Code(_, Some(Limit::Memory)) => " (the sandbox ran out of memory)",
+        Exit::Code(_, Some(Limit::Docker)) => " (Docker needs a MicroVM, and this sandbox is a container)",
         Exit::Code(_, Some(Limit::Tasks)) => " (the command had too many processes or threads)",
         Exit::TimedOut => " (the command passed its timeout)",
         Exit::Code(_, None) | Exit::Killed => "",

@@ -112,6 +112,7 @@ pub async fn start(caller: AgentCaller, request: ServerStream<StartRequest>) -> 
     let ServerStream { message, timing } = request;
     let takes_input = message.stdin.unwrap_or(true);
     let ProcessConfig { cmd, args, envs, cwd } = message.process;
+    let cwd = cwd.filter(|cwd| !cwd.is_empty()).or(caller.sandbox.default_cwd.clone());
     let program =
         Program { argv: [vec![cmd], args].concat(), env: envs.into_iter().collect(), cwd, tag: message.tag };
     let terminal = message.pty.as_ref().map(Pty::size).transpose()?;
@@ -139,6 +140,7 @@ async fn submit_spawn(
         stdin: takes_input,
         pty: launch.terminal.is_some(),
         timeout_seconds: None,
+        start_command: None,
     };
     let process = NewProcess {
         id,

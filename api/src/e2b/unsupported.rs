@@ -18,11 +18,6 @@ pub fn routes() -> Router<Api> {
         .merge(with_all_below("/volumes", any(volumes)))
         .merge(with_all_below("/volumecontent", any(volumes)))
         .merge(with_all_below("/secrets", any(secrets)))
-        .merge(with_all_below("/v2/templates", any(templates)))
-        .merge(with_all_below("/v3/templates", any(templates)))
-        .route("/templates", any(templates))
-        .route("/templates/tags", any(templates))
-        .route("/templates/{id}/{*rest}", any(templates))
         .route("/process.Process/{method}", any(method))
         .route("/filesystem.Filesystem/{method}", any(method))
 }
@@ -35,13 +30,6 @@ async fn volumes() -> Error {
 async fn secrets() -> Error {
     Failure::invalid("berm has no store for E2B's secrets. Put a secret in `envVars`, or in `network.rules`.")
         .into()
-}
-
-pub async fn templates() -> Error {
-    Failure::invalid(
-        "berm does not build E2B templates. Use the name of an image or a snapshot as the template.",
-    )
-    .into()
 }
 
 async fn method() -> Error {

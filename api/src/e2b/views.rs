@@ -13,7 +13,10 @@ use crate::http::auth::Caller;
 use crate::state::Api;
 
 /// The SDKs turn features on by the version of E2B's agent. This version has all that they check for.
-const AGENT_VERSION: &str = "0.6.4";
+pub const AGENT_VERSION: &str = "0.6.4";
+
+/// Where E2B's code interpreter listens. It runs any code that it is sent.
+pub const INTERPRETER_PORT: u16 = 49999;
 
 pub fn has_public_ports(api: &Api, sandbox: &E2bSandbox) -> bool {
     sandbox.is_public && api.settings.e2b_public_ports
@@ -36,7 +39,11 @@ fn identity(api: &Api, sandbox: &E2bSandbox) -> Value {
 /// What a client needs to use the sandbox. The caller's token must have a grant for it.
 pub fn with_tokens(caller: &Caller, sandbox: &E2bSandbox) -> Value {
     let issue = |kind: TokenKind| kind.issuer(&caller.api).issue(&sandbox.id, &caller.token.id);
-    let traffic_token = (!has_public_ports(&caller.api, sandbox)).then(|| issue(TokenKind::Traffic));
+    // The code interpreter's port is never public, and its SDK sends no other token to it.
+    let has_interpreter =
+        sandbox.exposed_ports.as_ref().is_some_and(|ports| ports.contains(&INTERPRETER_PORT));
+    let traffic_token =
+        (has_interpreter || !has_public_ports(&caller.api, sandbox)).then(|| issue(TokenKind::Traffic));
     let tokens = json!({ "envdAccessToken": issue(TokenKind::Access), "trafficAccessToken": traffic_token });
     merged(identity(&caller.api, sandbox), tokens)
 }
@@ -74,7 +81,7 @@ pub fn page(page: Page<Value>) -> Response {
     (page.next.map(|cursor| [("x-next-token", cursor)]), Json(page.items)).into_response()
 }
 
-fn merged(mut object: Value, more: Value) -> Value {
+pub fn merged(mut object: Value, more: Value) -> Value {
     if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
         fields.extend(more);
     }

@@ -26,8 +26,6 @@ use crate::state::Api;
 
 /// The port of E2B's own agent. The API answers in that agent's place.
 pub const AGENT_PORT: u16 = 49983;
-/// The port of the code interpreter, which runs any code that it is sent.
-const INTERPRETER_PORT: u16 = 49999;
 const PORT_HEADER: &str = "e2b-sandbox-port";
 
 /// The port that E2B's routing headers name, unless it is the agent's.
@@ -111,7 +109,7 @@ async fn admit(
     request: &mut Request,
 ) -> Result<Option<Admission>> {
     let token = take_sandbox_tokens(api, &sandbox.id, request.headers_mut());
-    if views::has_public_ports(api, sandbox) && label.port.get() != INTERPRETER_PORT {
+    if views::has_public_ports(api, sandbox) && label.port.get() != views::INTERPRETER_PORT {
         return Ok(None);
     }
     if let Some(token) = token

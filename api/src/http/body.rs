@@ -59,6 +59,10 @@ pub fn has_media_type(headers: &HeaderMap, wanted: &str) -> bool {
 pub struct BodyReader {
     stream: BodyDataStream,
     hasher: blake3::Hasher,
+    /// The `Content-Length`, or 0 without one.
+    pub announced_bytes: u64,
+    /// Whether the client sends its body only once the API reads it.
+    waits_for_continue: bool,
     limit: u64,
     /// The error code for a body over `limit`.
     too_large: Code,
@@ -74,17 +78,28 @@ impl BodyReader {
                 "Send the body without a `Content-Encoding`.",
             ));
         }
-        let stream = body.into_data_stream();
-        let reader =
-            Self { stream, hasher: blake3::Hasher::new(), limit, too_large, idle_limit: BODY_TIMEOUT };
         let announced = headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        let Err(refusal) = reader.check_size(announced.unwrap_or(0)) else { return Ok(reader) };
-        // Drain the body. Otherwise a client that is still sending would see a connection reset instead of
-        // the error.
-        if !headers.contains_key(EXPECT) {
-            tokio::spawn(tokio::time::timeout(DISCARD_TIMEOUT, reader.stream.try_for_each(async |_| Ok(()))));
-        }
+        let mut reader = Self {
+            stream: body.into_data_stream(),
+            hasher: blake3::Hasher::new(),
+            announced_bytes: announced.unwrap_or(0),
+            waits_for_continue: headers.contains_key(EXPECT),
+            limit,
+            too_large,
+            idle_limit: BODY_TIMEOUT,
+        };
+        let Err(refusal) = reader.check_size(reader.announced_bytes) else { return Ok(reader) };
+        tokio::spawn(async move { reader.discard_briefly().await });
         Err(refusal)
+    }
+
+    /// Drains a body that is refused. Otherwise a client that is still sending would see a connection reset
+    /// instead of the error.
+    pub async fn discard_briefly(&mut self) {
+        if !self.waits_for_continue {
+            let draining = async { while let Ok(Some(_)) = self.stream.try_next().await {} };
+            tokio::time::timeout(DISCARD_TIMEOUT, draining).await.ok();
+        }
     }
 
     pub fn with_idle_limit(self, idle_limit: Duration) -> Self {

@@ -84,6 +84,7 @@ fn http_status(report: &JobReport) -> Option<u16> {
             | JobKind::Fork
             | JobKind::Checkpoint
             | JobKind::Spawn
+            | JobKind::Build
             | JobKind::PullImage
             | JobKind::ImportImage,
         ) => StatusCode::CREATED,
@@ -112,6 +113,7 @@ fn body(caller: &Caller, report: &JobReport, records: &Records) -> Result<Option
         Outcome::Environment(environment) => to_raw_value(&Data { data: environment }),
         Outcome::Checkpoint(checkpoint) => to_raw_value(&Data { data: checkpoint }),
         Outcome::Image(image) => to_raw_value(&Data { data: image }),
+        Outcome::Layer(_) => return Ok(None),
         Outcome::File(edited) => in_owners_envelope(report, edited),
         Outcome::Import(imported) => in_owners_envelope(report, imported),
         Outcome::Entries(entries) => to_raw_value(&Data { data: entries }),

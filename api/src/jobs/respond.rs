@@ -55,12 +55,7 @@ impl<T> Mutation<T> {
     /// Deletes the upload of job `id` if the request was refused or replayed. Call after trying to record the
     /// job.
     pub async fn delete_upload_if_unused(&self, id: &JobId, recorded: &Result<Receipt>) {
-        let is_unused = match recorded {
-            Ok(receipt) => receipt.job_id.as_ref() != Some(id),
-            // After any other error the job may have been recorded. The scheduler cleans up if it was not.
-            Err(error) => error.0.is::<Failure>(),
-        };
-        if is_unused {
+        if is_upload_unused(id, recorded) {
             self.caller.api.store.delete(&Object::upload(id)).await.ok();
         }
     }
@@ -133,6 +128,15 @@ impl<T> Mutation<T> {
             }
             _ => (location(id), Error::from(waiting::still_running(id))).into_response(),
         })
+    }
+}
+
+/// Whether the request that has stored an upload for the job `id` was refused or replayed.
+pub fn is_upload_unused(id: &JobId, recorded: &Result<Receipt>) -> bool {
+    match recorded {
+        Ok(receipt) => receipt.job_id.as_ref() != Some(id),
+        // After any other error the job may have been recorded. The scheduler cleans up if it was not.
+        Err(error) => error.0.is::<Failure>(),
     }
 }
 

@@ -3,13 +3,15 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::sandboxes;
-use berm_core::environments::{self, Defaults, Filter, Setup, lifetime};
+use berm_core::engine::sandboxes::{self, Sandbox, Spec};
+use berm_core::environments::{self, Defaults, Filter, Setup, lifetime, repositories};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_net::domains::normalize_domains;
 use berm_types::envelopes::{Data, Deleted, List};
-use berm_types::environments::{Environment, NetworkPolicy, NewEnvironment, Repository};
+use berm_types::environments::{
+    Environment, GitCredentials, NetworkPolicy, NewEnvironment, Repository, RepositoryState,
+};
 use berm_types::events::Reason;
 use berm_types::id::{EnvironmentId, JobId, ProjectId};
 use serde::Deserialize;
@@ -35,12 +37,9 @@ pub fn routes() -> Routes {
 
 impl Check for NewEnvironment {
     fn check(&self) -> Checked {
-        let wanted = self.resources.unwrap_or_default();
         check::name(&self.name)?;
         self.image.iter().try_for_each(|image| check::length("image", image, 1..=255))?;
-        check::within("resources.cpus", wanted.cpus, 1..=32)?;
-        check::within("resources.memoryMiB", wanted.memory_mib, 128..=262_144)?;
-        check::within("resources.diskMiB", wanted.disk_mib, 64..=1_048_576)?;
+        self.resources.iter().try_for_each(Check::check)?;
         self.repository.iter().try_for_each(Check::check)?;
         self.network_policy.iter().try_for_each(Check::check)?;
         self.harness.iter().try_for_each(Check::check)?;
@@ -63,7 +62,28 @@ impl Check for Repository {
             "repository.url",
             "must have no query, fragment, backslash or quote",
         )?;
-        self.reference.iter().try_for_each(|name| check::line("repository.ref", name, 255))
+        self.reference.iter().try_for_each(|name| check::line("repository.ref", name, 255))?;
+        check::within("repository.depth", self.depth, 1..=1_000_000)?;
+        self.credentials.iter().try_for_each(Check::check)?;
+        let Some(commit) = &self.commit else { return Ok(()) };
+        let field = "repository.commit";
+        let is_id = (7..=40).contains(&commit.len()) && commit.bytes().all(|byte| byte.is_ascii_hexdigit());
+        check::require(is_id, field, "must be 7 to 40 hex digits. For a branch or a tag, use `ref`")?;
+        check::require(self.reference.is_none(), field, "excludes `ref`")?;
+        check::require(
+            self.depth.is_none() || commit.len() == 40,
+            field,
+            "must have all 40 digits if there is a `depth`",
+        )
+    }
+}
+
+impl Check for GitCredentials {
+    fn check(&self) -> Checked {
+        self.username
+            .iter()
+            .try_for_each(|name| check::line("repository.credentials.username", name, 256))?;
+        check::line("repository.credentials.password", &self.password, 4096)
     }
 }
 
@@ -113,47 +133,56 @@ pub async fn read(caller: &Caller, id: &EnvironmentId) -> Result<Json<Data<Envir
 )]
 async fn create_environment(request: Mutation<NewEnvironment>) -> Result<Response> {
     let caller = &request.caller;
-    let body = &request.body;
     let id = EnvironmentId::random();
     let job = JobId::random();
     let record = async |db: &mut PgConnection| {
-        let account = &caller.scope().account_id;
-        let resources = body.resources.unwrap_or_default();
-        let spec = specs::choose_for_environment(
-            caller,
-            db,
-            body.project_id.as_ref(),
-            body.image.as_deref(),
-            resources,
-        )
-        .await?;
-        usage::require_credit(db, account).await?;
-        let sandbox = sandboxes::create(db, account, id.as_str(), &spec, Reason::Request).await?;
-        let setup = Setup {
-            address_rules: Default::default(),
-            network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
-            harness: body.harness.clone(),
-            repository: body.repository.clone(),
-            defaults: Defaults { env: body.env.clone().unwrap_or_default(), user: body.user.clone() },
-        };
-        environments::create(
-            db,
-            &sandbox,
-            &body.name,
-            &body.labels.clone().unwrap_or_default(),
-            &setup,
-            None,
-        )
-        .await?;
-        if body.ttl_seconds.is_some() {
-            lifetime::set(db, &sandbox, body.ttl_seconds).await?;
-        }
+        let sandbox = record_environment(db, caller, &id, &request.body).await?;
         submit::submit(db, &sandbox, &job, &Work::Initialize).await?;
         Ok(())
     };
     let receipt = request.record_once(Receipt::of(&id, Some(&job)), record).await?;
     let created = async { Ok((StatusCode::CREATED, read(caller, &receipt.resource()?).await?)) };
     Ok(request.respond(&receipt, created).await)
+}
+
+async fn record_environment(
+    db: &mut PgConnection,
+    caller: &Caller,
+    id: &EnvironmentId,
+    body: &NewEnvironment,
+) -> Result<Sandbox> {
+    let account = &caller.scope().account_id;
+    let image = specs::find_image(db, account, body.image.as_deref()).await?;
+    let resources = body.resources.unwrap_or_default();
+    let spec = specs::choose_for_environment(caller, db, body.project_id.as_ref(), &image, resources).await?;
+    usage::require_credit(db, account).await?;
+
+    let image_config = image.image.config;
+    let image_defaults =
+        if body.use_image_defaults == Some(true) { image_config.clone() } else { Default::default() };
+    // A patch of the whole system would be useless.
+    let spec = Spec { workspace: image_defaults.workdir.filter(|folder| folder != "/"), ..spec };
+    let sandbox = sandboxes::create(db, account, id.as_str(), &spec, Reason::Request).await?;
+    let setup = Setup {
+        address_rules: Default::default(),
+        network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
+        harness: body.harness.clone(),
+        repository: body.repository.as_ref().map(RepositoryState::from),
+        defaults: Defaults {
+            env: body.env.clone().unwrap_or_default(),
+            user: body.user.clone().or(image_defaults.user),
+        },
+        image_config,
+    };
+    environments::create(db, &sandbox, &body.name, &body.labels.clone().unwrap_or_default(), &setup, None)
+        .await?;
+    if let Some(login) = body.repository.as_ref().and_then(|repository| repository.credentials.as_ref()) {
+        repositories::store_login(db, &caller.api.key, &sandbox, login).await?;
+    }
+    if body.ttl_seconds.is_some() {
+        lifetime::set(db, &sandbox, body.ttl_seconds).await?;
+    }
+    Ok(sandbox)
 }
 
 /// List Environments

@@ -86,7 +86,7 @@ pub async fn cancel(request: &Mutation, job: &JobId) -> Result<Receipt> {
     Ok(receipt)
 }
 
-/// Cancel a queued job, or a running command, Run, preview, deployment, image pull or image import
+/// Cancel a queued job, or a running command, Run, preview, deployment, build, image pull or image import
 #[utoipa::path(post, path = "/v1/jobs/{id}/cancel", tag = "Jobs", responses((status = 200, body = Data<Job>)))]
 async fn cancel_job(Id(id): Id<JobId>, request: Mutation) -> Result<Response> {
     let receipt = cancel(&request, &id).await?;

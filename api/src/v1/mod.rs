@@ -1,5 +1,7 @@
-//! The `/v1` routes: Environments, jobs, accounts, images and workers. Each resource has a file.
+//! The `/v1` routes: Environments, jobs, accounts, images, builds and workers. Each resource has a file.
 
+pub mod build_contexts;
+pub mod builds;
 pub mod checkpoints;
 pub mod connections;
 pub mod environment_settings;

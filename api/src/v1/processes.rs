@@ -79,6 +79,7 @@ fn spec_of(request: &NewProcess) -> Result<Spec> {
         stdin: request.stdin.unwrap_or(false),
         pty: request.pty.unwrap_or(false),
         timeout_seconds: request.timeout_seconds.map(u32::try_from).transpose()?,
+        start_command: None,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Requests to the API. Each mutation has an idempotency key, and is retried with the same key until its
 //! outcome is known.
 
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
@@ -74,8 +75,8 @@ pub fn with_query<'a>(
 }
 
 impl Api {
-    pub fn new(connection: Connection) -> Result<Self> {
-        let (url, token) = connection.url_and_token()?;
+    pub fn new(connection: Connection, data_dir: &Path) -> Result<Self> {
+        let (url, token) = connection.url_and_token(data_dir)?;
         let is_loopback = match url.host() {
             Some(Host::Ipv4(address)) => address.is_loopback(),
             Some(Host::Ipv6(address)) => address.is_loopback(),

@@ -48,6 +48,9 @@ pub enum Command {
         /// The template that the App starts from [default: `web`, or `blank` with --from]
         #[arg(long)]
         template: Option<String>,
+        /// The name of the image that the App and its deployments run on. It must have Bash and Git
+        #[arg(long)]
+        image: Option<String>,
         /// A local folder to copy into /app, except for the files that Git ignores
         #[arg(long, value_name = "FOLDER")]
         from: Option<PathBuf>,
@@ -144,9 +147,9 @@ impl Command {
     pub async fn run(self, client @ Client { api, printer }: &Client) -> Result<ExitCode> {
         let path_of = async |target: &Target| APP.resolve_path(api, &target.name).await;
         match self {
-            Self::Create { name, slug, template, from, filter } => {
+            Self::Create { name, slug, template, image, from, filter } => {
                 let template_id = template.or(from.as_ref().map(|_| "blank".into()));
-                let app = create(api, NewApp { name, slug, template_id }, from, &filter).await?;
+                let app = create(api, NewApp { name, slug, template_id, image }, from, &filter).await?;
                 printer.summary(&app, app.id.as_str())?;
             }
             Self::List(limit) => limit.print_table(client, APP.root, COLUMNS).await?,
@@ -238,7 +241,7 @@ async fn create(
     if let Some(archive) = archive {
         let app_path = format!("{}/{}", APP.root, app.id);
         let setup = async {
-            copying::upload(api, &format!("{app_path}/archive"), archive).await?;
+            copying::upload::<Untyped>(api, &format!("{app_path}/archive"), archive).await?;
             commit(api, &app_path, "Add the first files".into()).await?;
             Ok(())
         };

@@ -1,13 +1,11 @@
 //! Finds the API's address and a token, from flags or from `client.json`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 use url::Url;
-
-use crate::installation::default_data_dir;
 
 pub const LOGIN_FILE: &str = "client.json";
 
@@ -34,10 +32,6 @@ pub struct Connection {
     #[arg(long, env = "BERM_TOKEN", global = true, hide_env_values = true)]
     token: Option<String>,
 
-    /// The data folder of `berm dev`, which contains `client.json`
-    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
-    data_dir: PathBuf,
-
     /// An idempotency key. Repeating the command with the same key within 30 days does nothing twice
     #[arg(long, global = true, value_parser = parse_key)]
     pub key: Option<String>,
@@ -59,12 +53,12 @@ fn non_blank(setting: &Option<String>) -> Option<String> {
 
 impl Connection {
     /// The token in [`LOGIN_FILE`] is only ever sent to the address in that file.
-    pub fn url_and_token(&self) -> Result<(Url, String)> {
+    pub fn url_and_token(&self, data_dir: &Path) -> Result<(Url, String)> {
         let (url, token) = match (non_blank(&self.url), non_blank(&self.token)) {
             (Some(url), Some(token)) => (url, token),
             (Some(_), None) => bail!("BERM_URL is set, so BERM_TOKEN must be too"),
             (None, token) => {
-                let file = self.data_dir.join(LOGIN_FILE);
+                let file = data_dir.join(LOGIN_FILE);
                 let saved = Login::read(&file).with_context(|| {
                     format!(
                         "start `berm dev`, or set BERM_URL and BERM_TOKEN; cannot read {}",

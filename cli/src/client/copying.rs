@@ -10,7 +10,8 @@ use berm_types::files::Imported;
 use futures::TryStreamExt;
 use indicatif::ProgressBar;
 use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE};
-use reqwest::{Body, Method};
+use reqwest::{Body, Method, RequestBuilder};
+use serde::de::DeserializeOwned;
 use tokio_util::io::ReaderStream;
 
 use super::api::{Api, url_encode, with_query};
@@ -33,8 +34,17 @@ pub struct RemotePath {
 }
 
 impl RemotePath {
-    pub fn parse(kind: &Kind, given: &str) -> Result<Self> {
-        let path = Path::new(given).strip_prefix(kind.working_folder).unwrap_or(given.as_ref());
+    /// Asks the API for the working folder, if the path is absolute and the sandbox may have its own.
+    pub async fn resolve(api: &Api, kind: &Kind, sandbox_path: &str, given: &str) -> Result<Self> {
+        if !kind.takes_absolute_paths || !given.starts_with('/') {
+            return Self::parse(kind, kind.working_folder, given);
+        }
+        let sandbox: Untyped = api.get(sandbox_path).await?;
+        Self::parse(kind, sandbox["workspace"].as_str().unwrap_or(kind.working_folder), given)
+    }
+
+    fn parse(kind: &Kind, working_folder: &str, given: &str) -> Result<Self> {
+        let path = Path::new(given).strip_prefix(working_folder).unwrap_or(given.as_ref());
         let is_from_root = path.is_absolute();
         ensure!(
             kind.takes_absolute_paths || !is_from_root,
@@ -80,13 +90,22 @@ pub async fn push(
         _ => remote.path,
     };
     let archive = packing::pack_files(kind, local, &destination, filter)?;
-    let imported = upload(api, &route, archive).await?;
+    let imported: WithJson<Imported> = upload(api, &route, archive).await?;
     printer.confirm(&imported, &format!("Files copied: {}.", imported.files))
 }
 
 /// `path` is the archive route of a sandbox, with any query.
-pub async fn upload(api: &Api, path: &str, mut archive: File) -> Result<WithJson<Imported>> {
+pub async fn upload<T: DeserializeOwned>(api: &Api, path: &str, archive: File) -> Result<T> {
     let key = api.next_key();
+    upload_with(api, archive, || api.request_with_key(Method::PUT, path, &key)).await
+}
+
+/// Sends the archive as the body of `request`, with retries.
+pub async fn upload_with<T: DeserializeOwned>(
+    api: &Api,
+    mut archive: File,
+    request: impl Fn() -> RequestBuilder,
+) -> Result<T> {
     let length = archive.metadata()?.len();
     let bar = progress_bar("{spinner} {msg} {wide_bar} {bytes}/{total_bytes}", "Copying", length);
     let attempt = async || {
@@ -99,9 +118,8 @@ pub async fn upload(api: &Api, path: &str, mut archive: File) -> Result<WithJson
                 bar.inc(chunk.len() as u64);
             }
         });
-        let request = api
-            .request_with_key(Method::PUT, path, &key)
-            .header(CONTENT_TYPE, "application/zstd")
+        let request = request()
+            .header(CONTENT_TYPE, "application/octet-stream")
             .header(CONTENT_LENGTH, length)
             .body(Body::wrap_stream(chunks));
         Ok(api.send_once(request).await?.json().await?)

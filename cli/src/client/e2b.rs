@@ -30,8 +30,8 @@ pub fn exports(url: &Url, token: &str) -> Result<Vec<String>> {
 }
 
 pub(super) fn print(options: ClientOptions) -> Result<ExitCode> {
-    let (url, token) = options.connection.url_and_token()?;
-    let text = if options.json {
+    let (url, token) = options.api.connection.url_and_token(&options.data_dir)?;
+    let text = if options.api.json {
         serde_json::to_string_pretty(&BTreeMap::from(variables(&url, &token)))?
     } else {
         exports(&url, &token)?.join("\n")

@@ -7,7 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use berm_types::checkpoints::{Checkpoint, NewRollback};
 use berm_types::envelopes::OptionalName;
-use berm_types::environments::{Harness, NewEnvironment, NewFork, Repository, WantedResources};
+use berm_types::environments::{
+    GitCredentials, Harness, NewEnvironment, NewFork, Repository, WantedResources,
+};
 use berm_types::id::{CheckpointId, ProjectId, RunId};
 use berm_types::jobs::JobStatus;
 use berm_types::runs::Run;
@@ -130,24 +132,16 @@ pub struct CreateOptions {
     from: Option<PathBuf>,
     #[command(flatten)]
     filter: FileFilter,
-    /// A public HTTPS repository to clone into /workspace
-    #[arg(long, value_name = "URL")]
-    repository: Option<String>,
-    /// The branch or tag of the repository to clone
-    #[arg(long = "ref", requires = "repository")]
-    reference: Option<String>,
+    #[command(flatten)]
+    repository: RepositoryOptions,
     /// The name of the image to start from. `berm image list` shows the names
     #[arg(long)]
     image: Option<String>,
-    /// The number of CPUs [default: 1]
+    /// Take the default user from the image's USER, and the workspace from its WORKDIR
     #[arg(long)]
-    cpus: Option<u32>,
-    /// The memory, in MiB [default: 2048]
-    #[arg(long)]
-    memory_mib: Option<u32>,
-    /// The writable disk space, in MiB [default: 10240]
-    #[arg(long)]
-    disk_mib: Option<u32>,
+    image_defaults: bool,
+    #[command(flatten)]
+    size: SizeOptions,
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
     label: Vec<(String, String)>,
     /// The command line of a coding agent. The agent receives each prompt on its standard input
@@ -167,6 +161,73 @@ pub struct CreateOptions {
     /// The id of the Project that the Environment belongs to
     #[arg(long, value_name = "ID")]
     project: Option<ProjectId>,
+}
+
+#[derive(Args)]
+struct RepositoryOptions {
+    /// An HTTPS repository to clone into /workspace
+    #[arg(long, value_name = "URL")]
+    repository: Option<String>,
+    /// The branch or tag of the repository to clone
+    #[arg(long = "ref", requires = "repository")]
+    reference: Option<String>,
+    /// The id of the repository's commit to check out
+    #[arg(long, requires = "repository", conflicts_with = "reference")]
+    commit: Option<String>,
+    /// Fetch only this many commits of the repository's history
+    #[arg(long, requires = "repository")]
+    depth: Option<u32>,
+    /// Also clone the repository's submodules
+    #[arg(long, requires = "repository")]
+    submodules: bool,
+    /// The user name for a private repository [default: git]
+    #[arg(long, env = "BERM_GIT_USERNAME")]
+    git_username: Option<String>,
+    /// The password or access token for a private repository. The Environment never gets it
+    #[arg(long, env = "BERM_GIT_PASSWORD", hide_env_values = true)]
+    git_password: Option<String>,
+}
+
+impl RepositoryOptions {
+    fn into_request(self) -> Option<Repository> {
+        let password = self
+            .git_password
+            .map(|password| password.trim().to_owned())
+            .filter(|password| !password.is_empty());
+        Some(Repository {
+            url: self.repository?,
+            reference: self.reference,
+            commit: self.commit,
+            depth: self.depth,
+            submodules: self.submodules.then_some(true),
+            credentials: password.map(|password| GitCredentials { username: self.git_username, password }),
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct SizeOptions {
+    /// The number of CPUs [default: 1]
+    #[arg(long)]
+    cpus: Option<u32>,
+    /// The memory, in MiB [default: 2048]
+    #[arg(long)]
+    memory_mib: Option<u32>,
+    /// The writable disk space, in MiB. A sandbox from a built image has that of its build [default: 10240]
+    #[arg(long)]
+    disk_mib: Option<u32>,
+}
+
+impl SizeOptions {
+    pub fn wanted(&self) -> WantedResources {
+        // A number that does not fit stays too large, and the API reports the allowed range.
+        let saturate = |number: u32| i32::try_from(number).unwrap_or(i32::MAX);
+        WantedResources {
+            cpus: self.cpus.map(saturate),
+            memory_mib: self.memory_mib.map(saturate),
+            disk_mib: self.disk_mib.map(saturate),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -207,19 +268,14 @@ async fn resolve_checkpoint(api: &Api, environment_path: &str, name: &str) -> Re
 
 impl CreateOptions {
     fn into_request(self) -> NewEnvironment {
-        // A number that does not fit stays too large, and the API reports the allowed range.
-        let saturate = |number: u32| i32::try_from(number).unwrap_or(i32::MAX);
         NewEnvironment {
             name: self.name,
             image: self.image,
-            resources: Some(WantedResources {
-                cpus: self.cpus.map(saturate),
-                memory_mib: self.memory_mib.map(saturate),
-                disk_mib: self.disk_mib.map(saturate),
-            }),
+            use_image_defaults: self.image_defaults.then_some(true),
+            resources: Some(self.size.wanted()),
             labels: Some(self.label.into_iter().collect()),
             project_id: self.project,
-            repository: self.repository.map(|url| Repository { url, reference: self.reference }),
+            repository: self.repository.into_request(),
             network_policy: self.network.into_policy(),
             env: (!self.env.is_empty()).then(|| self.env.into_iter().collect()),
             user: self.user,
@@ -240,14 +296,18 @@ impl CreateOptions {
             let job = with_spinner("Creating", api.wait_for_job(&queued.id)).await?;
             ensure!(job.status == JobStatus::Succeeded, "{}", describe(job.raw_field("error")));
             if let Some(archive) = archive {
-                copying::upload(api, &format!("{path}/archive"), archive).await?;
+                copying::upload::<Untyped>(api, &format!("{path}/archive"), archive).await?;
                 let checkpoints = format!("{path}/checkpoints");
                 with_spinner("Saving", api.post::<Untyped>(&checkpoints, &EmptyBody {})).await?;
             }
             Ok(())
         };
         sandboxes::delete_on_failure(api, &path, setup).await?;
-        api.get(&path).await
+        let environment: WithJson<Identified> = api.get(&path).await?;
+        if let Some(notice) = environment.raw_field("platform")["repository"]["notice"].as_str() {
+            note(&format!("berm: {notice}"));
+        }
+        Ok(environment)
     }
 }
 

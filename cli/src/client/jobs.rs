@@ -50,7 +50,7 @@ pub enum Command {
     Show { id: JobId },
     /// Wait for a job to end, and show the job. Exits with an error unless the job succeeded
     Wait { id: JobId },
-    /// Cancel a queued job, or a running command, Run, preview, deployment, image pull or image import
+    /// Cancel a queued job, or a running command, Run, preview, deployment, build, image pull or image import
     Cancel { id: JobId },
 }
 

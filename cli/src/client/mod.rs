@@ -3,6 +3,8 @@
 mod api;
 mod apps;
 mod batch;
+mod build_context;
+pub mod builds;
 pub mod connection;
 mod copying;
 pub mod e2b;
@@ -11,6 +13,7 @@ mod environment_settings;
 mod environments;
 mod errors;
 mod git_dir;
+pub mod images;
 mod interrupt;
 mod jobs;
 mod packing;
@@ -24,6 +27,7 @@ mod shell;
 mod unpacking;
 mod websocket;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -33,6 +37,7 @@ use self::api::Api;
 use self::connection::Connection;
 use self::printing::Printer;
 pub use self::printing::note;
+use crate::installation::default_data_dir;
 
 /// The exit code for berm's own failure, in commands that otherwise pass on a guest program's exit code.
 const BERM_FAILED: u8 = 125;
@@ -74,6 +79,17 @@ pub struct WithArgs<T: Args> {
 #[derive(Args)]
 #[command(next_help_heading = "Client")]
 pub struct ClientOptions {
+    #[command(flatten)]
+    api: ApiOptions,
+
+    /// The data folder of `berm dev`, which contains `client.json`
+    #[arg(long, env = "BERM_DATA_DIR", global = true, default_value_os_t = default_data_dir())]
+    data_dir: PathBuf,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Client")]
+pub struct ApiOptions {
     /// Print JSON with the API's field names, instead of tables and text
     #[arg(long, env = "BERM_JSON", global = true, value_parser = clap::builder::FalseyValueParser::new())]
     json: bool,
@@ -88,7 +104,13 @@ pub struct Client {
 
 impl ClientOptions {
     fn into_client(self) -> Result<Client> {
-        Ok(Client { api: Api::new(self.connection)?, printer: Printer { json: self.json } })
+        self.api.into_client(&self.data_dir)
+    }
+}
+
+impl ApiOptions {
+    pub fn into_client(self, data_dir: &Path) -> Result<Client> {
+        Ok(Client { api: Api::new(self.connection, data_dir)?, printer: Printer { json: self.json } })
     }
 }
 

@@ -238,12 +238,12 @@ impl Command {
             }
             Self::Push { target, local, remote, filter } => {
                 let path = path_of(&target).await?;
-                let remote = RemotePath::parse(kind, &remote)?;
+                let remote = RemotePath::resolve(api, kind, &path, &remote).await?;
                 copying::push(client, kind, &path, &local, remote, &filter).await
             }
             Self::Pull { target, remote, local } => {
                 let path = path_of(&target).await?;
-                let remote = RemotePath::parse(kind, &remote)?;
+                let remote = RemotePath::resolve(api, kind, &path, &remote).await?;
                 copying::pull(client, &path, &remote, local).await
             }
             Self::Events { target, limit } => {

@@ -10,7 +10,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::engine::images;
+use berm_core::engine::images::{self, ResolvedImage};
 use berm_storage::Store;
 use berm_types::images::ImageName;
 use berm_worker::drivers::DriverChoice;
@@ -130,16 +130,17 @@ fn show_progress(step: &str) {
 async fn ensure_default_image(options: &Options, pool: &PgPool, store: &Store) -> Result<()> {
     let cache = &options.worker.cache;
     let mut existing = None;
-    if let Some(digest) = images::resolve(&mut *pool.acquire().await?, ImageName::DEFAULT).await? {
+    if let Some(digest) = images::default_digest(&mut *pool.acquire().await?).await? {
         match cache.image(store, &digest).await {
             Ok(file) => existing = Some((digest, file)),
             Err(error) => tracing::warn!("new sandboxes get a new default image, because {error}"),
         }
     }
-    let (digest, file) = match existing {
-        Some(existing) => existing,
-        None => cache.default_image(false).await?,
-    };
+    if let Some((digest, file)) = existing {
+        return images::upload_as(pool, store, &digest, &file).await;
+    }
+    let (digest, file) = cache.default_image(false).await?;
     images::upload_as(pool, store, &digest, &file).await?;
-    images::record(&mut *pool.acquire().await?, &ImageName::default(), &digest).await
+    let image = ResolvedImage::plain(digest, Default::default());
+    images::record(&mut *pool.acquire().await?, None, &ImageName::default(), &image).await
 }

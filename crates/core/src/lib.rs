@@ -2,7 +2,7 @@
 //! imports only from those below it in this list:
 //!
 //! - [`workflows`]: what each kind of job does to the rows of the other layers.
-//! - [`environments`] and [`apps`]: the two products. Neither imports the other.
+//! - [`environments`] and [`apps`], which are the two products, and [`builds`]. None imports another.
 //! - [`accounts`]: tokens, Projects and usage.
 //! - [`engine`]: sandboxes, jobs, placement and checkpoints. It knows nothing of Apps, Runs or deployments.
 //! - [`db`]: connections, migrations, paging and the master key.
@@ -15,6 +15,7 @@
 
 pub mod accounts;
 pub mod apps;
+pub mod builds;
 pub mod db;
 pub mod engine;
 pub mod environments;

@@ -3,6 +3,7 @@
 use std::io::BufReader;
 
 use anyhow::{Context, Result, bail, ensure};
+use berm_types::images::ImageConfig;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -11,7 +12,7 @@ use crate::tree::Tree;
 use crate::{JSON_LIMIT, Limit};
 
 /// An index may list further indexes.
-const INDEX_DEPTH: usize = 4;
+pub const INDEX_DEPTH: usize = 4;
 
 /// The paths of an image's configuration and layers in its archive, as in `manifest.json` of `docker save`.
 #[derive(Deserialize)]
@@ -23,14 +24,16 @@ struct ImagePaths {
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Document {
+pub enum Document {
     Index { manifests: Vec<Descriptor> },
     Manifest { config: Descriptor, layers: Vec<Descriptor> },
 }
 
 #[derive(Deserialize)]
-struct Descriptor {
-    digest: String,
+pub struct Descriptor {
+    pub digest: String,
+    #[serde(default)]
+    pub size: u64,
     platform: Option<Platform>,
 }
 
@@ -45,7 +48,7 @@ impl Descriptor {
         format!("blobs/{}", self.digest.replace(':', "/"))
     }
 
-    fn is_runnable(&self) -> bool {
+    pub fn is_runnable(&self) -> bool {
         self.platform
             .as_ref()
             .is_none_or(|platform| platform.os == "linux" && platform.architecture == "amd64")
@@ -53,7 +56,7 @@ impl Descriptor {
 }
 
 /// Merges the layers of the image in `archive`. Returns `None` if the archive is a plain root filesystem.
-pub fn merge_layers(archive: &Tree, limit: Limit) -> Result<Option<Tree>> {
+pub fn merge_layers(archive: &Tree, limit: Limit) -> Result<Option<(Tree, ImageConfig)>> {
     let paths = match read_json::<Vec<ImagePaths>>(archive, "manifest.json") {
         Ok(images) if !images.is_empty() => single_image(images)?,
         _ if archive.file_content(b"oci-layout")?.is_some() => oci_image_paths(archive)?,
@@ -61,7 +64,8 @@ pub fn merge_layers(archive: &Tree, limit: Limit) -> Result<Option<Tree>> {
     };
     let configuration: Configuration = read_json(archive, &paths.config)?;
     configuration.check(paths.layers.len())?;
-    configuration.merge(paths.layers.iter().map(|path| open(archive, path)), limit).map(Some)
+    let root = configuration.merge(paths.layers.iter().map(|path| open(archive, path)), limit)?;
+    Ok(Some((root, configuration.image_config()?)))
 }
 
 fn oci_image_paths(archive: &Tree) -> Result<ImagePaths> {

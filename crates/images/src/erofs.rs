@@ -10,8 +10,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, ensure};
-use berm_protocol::agent::SHELLS;
+use anyhow::{Context, Result};
 use bytes::BufMut;
 use tempfile::NamedTempFile;
 
@@ -55,8 +54,6 @@ struct Layout {
 }
 
 pub fn write(mut tree: Tree) -> Result<NamedTempFile> {
-    let has_shell = SHELLS.iter().any(|shell| matches!(tree.file_content(shell.as_bytes()), Ok(Some(_))));
-    ensure!(has_shell, "it has neither bash nor /bin/sh; in a root tarball, `bin` and `etc` are at the top");
     if tree.lookup(b"tmp")?.is_none() {
         tree.add(
             b"tmp",

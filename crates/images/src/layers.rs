@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_protocol::agent::IMAGE_ENV;
+use berm_protocol::agent::{IMAGE_ENV, IMAGE_ENV_LIMIT};
+use berm_protocol::builds::packing::clean_path;
 use berm_protocol::tarballs::{self, Entry};
+use berm_types::images::ImageConfig;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use sha2::{Digest, Sha256};
 use tar::EntryType;
 
@@ -16,7 +19,8 @@ use crate::tree::{self, Attributes, Content, Node, Tree, Whiteout};
 const LAYER_LIMIT: usize = 256;
 const MAX_SYMLINK_BYTES: usize = 4095;
 const MAX_XATTR_BYTES: usize = 3000;
-const MAX_ENV_BYTES: usize = 128 << 10;
+/// The most bytes in an image's user, working folder and commands together.
+const MAX_CONFIG_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 pub struct Configuration {
@@ -26,10 +30,17 @@ pub struct Configuration {
     rootfs: RootFs,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
 struct Process {
-    #[serde(rename = "Env")]
     env: Option<Vec<String>>,
+    user: Option<String>,
+    working_dir: Option<String>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+    exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -53,6 +64,41 @@ impl Configuration {
         Ok(())
     }
 
+    pub fn image_config(&self) -> Result<ImageConfig> {
+        let process = self.config.clone().unwrap_or_default();
+        let ports = process.exposed_ports.unwrap_or_default().into_keys();
+        let config = ImageConfig {
+            user: process.user.filter(|user| !user.is_empty()),
+            workdir: process
+                .working_dir
+                .filter(|path| !path.is_empty())
+                .map(|path| clean_path(path.as_ref()).to_string_lossy().into()),
+            entrypoint: process.entrypoint.filter(|argv| *argv != [""]).unwrap_or_default(),
+            cmd: process.cmd.unwrap_or_default(),
+            ready_command: None,
+            exposed_ports: ports.filter_map(|port| port.trim_end_matches("/tcp").parse().ok()).collect(),
+            shell: process.shell.unwrap_or_default(),
+            has_build_triggers: process.on_build.is_some_and(|triggers| !triggers.is_empty()),
+        };
+        let texts = || {
+            config
+                .user
+                .iter()
+                .chain(&config.workdir)
+                .chain(&config.entrypoint)
+                .chain(&config.cmd)
+                .chain(&config.shell)
+        };
+        ensure!(texts().all(|text| !text.contains('\0')), "the image's configuration holds a NUL character");
+        let bytes: usize = texts().map(|text| text.len() + 1).sum();
+        ensure!(
+            bytes <= MAX_CONFIG_BYTES,
+            "the image's user, folder and commands take over {} KiB",
+            MAX_CONFIG_BYTES >> 10
+        );
+        Ok(config)
+    }
+
     /// Applies the layers in order, and writes the image's variables to [`IMAGE_ENV`].
     pub fn merge<R: Read>(&self, layers: impl Iterator<Item = Result<R>>, limit: Limit) -> Result<Tree> {
         let mut tree = Tree::new(limit)?;
@@ -61,7 +107,11 @@ impl Configuration {
         }
         let variables = self.config.iter().flat_map(|process| process.env.iter().flatten());
         let env: String = variables.flat_map(|variable| [variable, "\0"]).collect();
-        ensure!(env.len() <= MAX_ENV_BYTES, "the image's variables take over {} KiB", MAX_ENV_BYTES >> 10);
+        ensure!(
+            env.len() <= IMAGE_ENV_LIMIT,
+            "the image's variables take over {} KiB",
+            IMAGE_ENV_LIMIT >> 10
+        );
         let content = Content::File(tree.store_content(env.as_bytes(), env.len() as u64)?);
         tree.add(IMAGE_ENV.as_bytes(), Node { attributes: Attributes::owned_by_root(0o644), content })?;
         Ok(tree)
@@ -89,10 +139,26 @@ impl<R: Read> Read for HashingReader<R> {
 /// Adds a layer to `tree`. `digest` is that of the uncompressed layer. Without a digest, only the archive's
 /// end marker shows that the layer is complete.
 pub fn apply(tree: &mut Tree, layer: impl Read, digest: Option<&str>) -> Result<()> {
+    add_archive(tree, layer, digest, Whiteouts::Apply)
+}
+
+/// What to do with the entries whose names begin with `.wh.`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Whiteouts {
+    Apply,
+    KeepAsFiles,
+}
+
+pub fn add_archive(
+    tree: &mut Tree,
+    layer: impl Read,
+    digest: Option<&str>,
+    whiteouts: Whiteouts,
+) -> Result<()> {
     let source = tarballs::decompress(layer)?;
     let mut layer = HashingReader { source, hash: Sha256::new(), bytes: 0, limit: tree.limit };
     tree.begin_layer();
-    let applied = tarballs::each_entry(&mut layer, |path, entry| add_entry(tree, path, entry));
+    let applied = tarballs::each_entry(&mut layer, |path, entry| add_entry(tree, path, entry, whiteouts));
     // The size limit is checked first, because exceeding it also makes `applied` fail, with a vaguer error.
     tree.limit.check(layer.bytes)?;
     let has_end_marker = applied?;
@@ -102,9 +168,9 @@ pub fn apply(tree: &mut Tree, layer: impl Read, digest: Option<&str>) -> Result<
     Ok(())
 }
 
-fn add_entry(tree: &mut Tree, path: &[u8], entry: &mut Entry<impl Read>) -> Result<()> {
+fn add_entry(tree: &mut Tree, path: &[u8], entry: &mut Entry<impl Read>, whiteouts: Whiteouts) -> Result<()> {
     let (folder, name) = tree::split(path);
-    if let Some(hidden) = name.strip_prefix(b".wh.") {
+    if let Some(hidden) = name.strip_prefix(b".wh.").filter(|_| whiteouts == Whiteouts::Apply) {
         let whiteout = if hidden == b".wh..opq" { Whiteout::Opaque } else { Whiteout::Name(hidden) };
         return tree.apply_whiteout(folder, whiteout);
     }

@@ -4,18 +4,24 @@
 //! the host, so no root is needed and no entry can reach the host's files.
 
 mod archive;
+mod context;
 mod erofs;
 mod layers;
+mod reference;
 mod registry;
 mod tree;
 
 use std::io::Read;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use berm_protocol::agent::SHELLS;
+use berm_types::images::ImageConfig;
 use clap::{Args, value_parser};
 use tempfile::NamedTempFile;
 
-pub use self::registry::{Source, pull};
+pub use self::context::BuildContext;
+pub use self::reference::Reference;
+pub use self::registry::{RemoteImage, Source};
 use self::tree::Tree;
 
 /// The largest manifest, index or configuration, in bytes.
@@ -39,14 +45,41 @@ impl Limit {
 #[error("the image is over the limit of {0} MiB")]
 pub struct TooLarge(u64);
 
+/// An image on this host, in the temporary folder.
+pub struct ImageFile {
+    pub file: NamedTempFile,
+    pub config: ImageConfig,
+    has_shell: bool,
+}
+
+impl ImageFile {
+    fn write(tree: Tree, config: ImageConfig) -> Result<Self> {
+        let has_shell = SHELLS.iter().any(|shell| matches!(tree.file_content(shell.as_bytes()), Ok(Some(_))));
+        Ok(Self { file: erofs::write(tree)?, config, has_shell })
+    }
+
+    /// The image that `FROM scratch` stands for.
+    pub fn empty() -> Result<Self> {
+        Self::write(Tree::new(Limit { image_limit_mib: 1 })?, ImageConfig::default())
+    }
+
+    /// Only a build can use an image without a shell.
+    pub fn require_shell(self) -> Result<Self> {
+        ensure!(
+            self.has_shell,
+            "it has neither bash nor /bin/sh; in a root tarball, `bin` and `etc` are at the top"
+        );
+        Ok(self)
+    }
+}
+
 /// Takes an OCI archive, the output of `docker save` or a tarball of a root filesystem, each
 /// plain or compressed. Blocks the thread. The image and all intermediate files are created in the
 /// temporary folder.
-pub fn import(source: impl Read, limit: Limit) -> Result<NamedTempFile> {
+pub fn import(source: impl Read, limit: Limit) -> Result<ImageFile> {
     let mut unpacked = Tree::new(limit)?;
     layers::apply(&mut unpacked, source, None)?;
-    match archive::merge_layers(&unpacked, limit)? {
-        Some(root) => erofs::write(root),
-        None => erofs::write(unpacked),
-    }
+    let (root, config) =
+        archive::merge_layers(&unpacked, limit)?.unwrap_or((unpacked, ImageConfig::default()));
+    ImageFile::write(root, config)?.require_shell()
 }

@@ -148,21 +148,24 @@ impl Tree {
 
     /// The position of the content of the regular file at `path`. Follows symlinks.
     pub fn file_content(&self, path: &[u8]) -> Result<Option<Range<u64>>> {
-        let node = last_node(&self.resolve(path)?);
-        Ok(match node.map(|node| &self.nodes[node].content) {
+        Ok(match self.follow(path)?.map(|node| &self.nodes[node].content) {
             Some(Content::File(range)) => Some(range.clone()),
             _ => None,
         })
+    }
+
+    /// The node that `path` leads to, with all symlinks followed.
+    pub fn follow(&self, path: &[u8]) -> Result<Option<NodeId>> {
+        Ok(last_node(&self.resolve(path)?))
     }
 
     /// The node at `path`. A symlink in the last segment is not followed.
     pub fn lookup(&self, path: &[u8]) -> Result<Option<NodeId>> {
         let (parent, name) = split(path);
         if matches!(name, b"" | b"." | b"..") {
-            return Ok(last_node(&self.resolve(path)?));
+            return self.follow(path);
         }
-        let folder = last_node(&self.resolve(parent)?);
-        Ok(folder.and_then(|folder| self.child(folder, name)))
+        Ok(self.follow(parent)?.and_then(|folder| self.child(folder, name)))
     }
 
     fn child(&self, folder: NodeId, name: &[u8]) -> Option<NodeId> {
@@ -192,7 +195,7 @@ impl Tree {
             name.len() <= NAME_LIMIT && !name.contains(&0),
             "a name is over {NAME_LIMIT} bytes, or holds NUL"
         );
-        ensure!(self.entry_count <= ENTRY_LIMIT, "the image has over {ENTRY_LIMIT} entries");
+        ensure!(self.entry_count <= ENTRY_LIMIT, "it has over {ENTRY_LIMIT} entries");
         let Content::Folder(entries) = &mut self.nodes[folder].content else { bail!("it is below a file") };
         entries.insert(name, DirEntry { node, layer: self.layer });
         Ok(())

@@ -2,7 +2,10 @@
 
 pub mod address_guard;
 pub mod domains;
+pub mod egress_settings;
 pub mod forwarding;
+pub mod guarded_http;
+pub mod interrupt;
 mod keepalive;
 pub mod rpc;
 

@@ -1,6 +1,7 @@
 //! The messages between the API, the worker and the guest agent, and the channels that carry them.
 
 pub mod agent;
+pub mod builds;
 pub mod files;
 pub mod filesystem;
 pub mod link;

@@ -3,82 +3,55 @@
 use std::io::{self, BufReader, Read, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use berm_net::address_guard::{AddressGuard, NoRoute, Route};
+use anyhow::{Result, anyhow, bail, ensure};
+use berm_net::address_guard::AddressGuard;
+use berm_net::guarded_http::{GuardedClient, Schemes};
+use berm_types::environments::GitCredentials;
 use gix_transport::client::blocking_io::http::{GetResponse, Http, PostBodyDataKind, PostResponse};
-use reqwest::blocking::{Client, RequestBuilder, Response};
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::redirect::Policy;
-use url::Url;
+use reqwest::StatusCode;
+use reqwest::blocking::{RequestBuilder, Response};
+use url::{Origin, Url};
 
-const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
-const REDIRECT_LIMIT: usize = 5;
+/// What the requests for a repository and for all its submodules share.
+pub struct Downloads {
+    client: GuardedClient,
+    /// The credentials, and the only server that gets them.
+    login: Option<(Origin, GitCredentials)>,
+    limit_mib: u64,
+    received_bytes: AtomicU64,
+}
 
-/// Returns only the addresses that the guard allows, so that the client connects to the very addresses that
-/// were checked. The proxy's own addresses are always allowed.
-struct Resolver(AddressGuard);
+impl Downloads {
+    pub fn new(
+        guard: AddressGuard,
+        login: Option<(Origin, GitCredentials)>,
+        limit_mib: u64,
+    ) -> Result<Arc<Self>> {
+        let client = GuardedClient::new(Some(guard), Schemes::HttpsOnly)?;
+        Ok(Arc::new(Self { client, login, limit_mib, received_bytes: 0.into() }))
+    }
 
-impl Resolve for Resolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        let address_guard = self.0.clone();
-        Box::pin(async move {
-            let found: Vec<_> =
-                tokio::net::lookup_host((name.as_str(), 0)).await?.map(|address| address.ip()).collect();
-            let is_proxy =
-                address_guard.proxy.as_ref().is_some_and(|proxy| proxy.host_str() == Some(name.as_str()));
-            let allowed = match (AddressGuard { proxy: None, ..address_guard }).choose(found.clone()) {
-                _ if is_proxy => found,
-                Ok(Route::Direct(allowed)) => allowed,
-                _ => return Err(NoRoute::Private.into()),
-            };
-            Ok(Box::new(allowed.into_iter().map(|address| (address, 0u16).into())) as Addrs)
-        })
+    fn credentials_for(&self, url: &str) -> Option<&GitCredentials> {
+        let (origin, credentials) = self.login.as_ref()?;
+        (Url::parse(url).ok()?.origin() == *origin).then_some(credentials)
     }
 }
 
-/// Every URL must be checked too, because [`Resolver`] sees neither literal IP addresses nor the hosts of
-/// requests that go through the proxy.
-fn route(address_guard: &AddressGuard, url: &Url) -> Result<Route, NoRoute> {
-    address_guard.route(url.host_str().unwrap_or_default())
-}
-
+/// The client for one repository.
 #[derive(Clone)]
 pub struct Https(Arc<Shared>);
 
 struct Shared {
-    client: Client,
-    address_guard: AddressGuard,
-    limit_mib: u64,
-    received_bytes: AtomicU64,
+    downloads: Arc<Downloads>,
     /// The repository's URL after the first request's redirects.
     redirected_base: OnceLock<String>,
     first_error: OnceLock<String>,
 }
 
 impl Https {
-    pub fn new(address_guard: AddressGuard, limit_mib: u64) -> Result<Self> {
-        let redirect_guard = address_guard.clone();
-        let redirects = Policy::custom(move |attempt| match route(&redirect_guard, attempt.url()) {
-            Ok(_) => Policy::limited(REDIRECT_LIMIT).redirect(attempt),
-            Err(refusal) => attempt.error(refusal),
-        });
-        let proxy_guard = address_guard.clone();
-        let proxy = reqwest::Proxy::custom(move |url| {
-            proxy_guard.proxy.clone().filter(|_| matches!(route(&proxy_guard, url), Ok(Route::Proxy(_))))
-        });
-        let client =
-            Client::builder().https_only(true).proxy(proxy).redirect(redirects).timeout(IDLE_TIMEOUT);
-        let client = client.dns_resolver(Arc::new(Resolver(address_guard.clone()))).build()?;
-        Ok(Self(Arc::new(Shared {
-            client,
-            address_guard,
-            limit_mib,
-            received_bytes: 0.into(),
-            redirected_base: OnceLock::new(),
-            first_error: OnceLock::new(),
-        })))
+    pub fn new(downloads: Arc<Downloads>) -> Self {
+        Self(Arc::new(Shared { downloads, redirected_base: OnceLock::new(), first_error: OnceLock::new() }))
     }
 
     /// The message of the first request that failed.
@@ -98,7 +71,11 @@ impl Https {
             Some(redirected_base) => format!("{redirected_base}{url_suffix}"),
             None => url.to_owned(),
         };
-        let mut request = self.0.client.request(method, url);
+        let downloads = &self.0.downloads;
+        let mut request = downloads.client.request(method, &url);
+        if let Some(GitCredentials { username, password }) = downloads.credentials_for(&url) {
+            request = request.basic_auth(username.as_deref().unwrap_or("git"), Some(password));
+        }
         for header in headers {
             if let Some((name, value)) =
                 header.as_ref().split_once(':').filter(|(_, value)| !value.trim().is_empty())
@@ -149,14 +126,21 @@ impl Exchange {
     /// Sends `request`, and keeps its response in `state`.
     fn send(&self, request: RequestBuilder, state: &mut State) -> Result<()> {
         let shared = &self.shared;
-        let request = request.body(std::mem::take(&mut state.request_body)).build()?;
-        route(&shared.address_guard, request.url())?;
-        let response = shared
-            .client
-            .execute(request)
-            .map_err(|error| anyhow!(anyhow!(error).root_cause().to_string()))?;
-        let status = response.status();
-        ensure!(status.is_success(), "its server answered {status}; only a public repository can be cloned");
+        let response = shared.downloads.client.send(request.body(std::mem::take(&mut state.request_body)))?;
+        match (response.status(), shared.downloads.credentials_for(response.url().as_str())) {
+            (status, _) if status.is_success() => {}
+            (
+                status @ (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN | StatusCode::NOT_FOUND),
+                credentials,
+            ) => {
+                let advice = match credentials {
+                    Some(_) => "check the URL and the credentials",
+                    None => "check the URL. A private repository needs credentials for its own server",
+                };
+                bail!("its server answered {status}; {advice}")
+            }
+            (status, _) => bail!("its server answered {status}"),
+        }
         if let Some(base) = response.url().as_str().strip_suffix(&state.url_suffix) {
             shared.redirected_base.set(base.into()).ok();
         }
@@ -170,7 +154,7 @@ impl Exchange {
     }
 
     fn receive(&self, buffer: &mut [u8]) -> Result<usize> {
-        let shared = &self.shared;
+        let shared = &self.shared.downloads;
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(request) = state.request.take() {
             self.send(request, &mut state)?;

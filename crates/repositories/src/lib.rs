@@ -2,7 +2,10 @@
 //! repository is never opened, because its configuration could name filter programs to run.
 
 mod clone;
+mod fetch;
+mod files;
 mod https;
+mod submodules;
 pub mod template;
 
 use std::ffi::OsStr;
@@ -13,7 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use gix::{Repository, ThreadSafeRepository, create, open};
 
-pub use self::clone::{Limits, clone};
+pub use self::clone::{Cloned, Limits, clone};
 
 /// The largest object that is read into memory.
 const OBJECT_LIMIT: &str = "gitoxide.objects.allocLimit=256m";

@@ -2,7 +2,7 @@
 //!
 //! The layout is a stored format, at version 1 in each checkpoint's manifest:
 //! `upper/` and `work/` belong to overlayfs, and `state/` holds the file of reserved space, the diff base,
-//! the Sessions' folders and the marker that a template was applied.
+//! the Sessions' folders, Docker's data and the marker that a template was applied.
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, File};

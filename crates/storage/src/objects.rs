@@ -1,7 +1,7 @@
 //! The store's objects other than images and checkpoints: templates, uploads, and the output of Runs.
 
 use anyhow::{Context, Result};
-use berm_types::id::{JobId, RunId, SandboxId};
+use berm_types::id::{JobId, RunId, SandboxId, ScratchFileId};
 use bytes::Bytes;
 use chrono::{DateTime, Utc};
 use futures::stream::BoxStream;
@@ -26,6 +26,11 @@ impl Object {
     /// ends.
     pub fn upload(job: &JobId) -> Self {
         Self(format!("{UPLOADS}/{job}").into())
+    }
+
+    /// A build's context, or an archive to import.
+    pub fn scratch(file: &ScratchFileId) -> Self {
+        Self(format!("scratch/{file}").into())
     }
 
     /// A part of a Run's output or patch.

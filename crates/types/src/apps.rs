@@ -25,12 +25,20 @@ pub struct App {
     /// The App's production URL.
     pub url: String,
     pub template: String,
+    // Stored job outcomes may lack this field.
+    #[serde(default = "default_image")]
+    #[schema(required = true)]
+    pub image: String,
     pub sandbox_status: SandboxStatus,
     pub sandbox_error: Option<SandboxError>,
     /// The live deployment.
     pub production: Option<Deployment>,
     pub created_at: DateTime<Utc>,
     pub updated_at: DateTime<Utc>,
+}
+
+fn default_image() -> String {
+    crate::images::ImageName::DEFAULT.into()
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -42,6 +50,10 @@ pub struct NewApp {
     pub slug: Option<String>,
     #[schema(default = "web")]
     pub template_id: Option<String>,
+    /// The name of the image that the App and its deployments run on. The image must have Bash and Git.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(default = "default")]
+    pub image: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]

@@ -11,6 +11,8 @@ use crate::failure::Failure;
 use crate::id::{CheckpointId, EnvironmentId, ProjectId, WorkerId};
 use crate::sandboxes::{Isolation, Resources};
 
+pub const DEFAULT_WORKSPACE: &str = "/workspace";
+
 pub type Labels = BTreeMap<String, String>;
 /// Environment variables, by name.
 pub type Variables = BTreeMap<String, String>;
@@ -43,6 +45,11 @@ pub struct Environment {
     pub env: Variables,
     /// The default user of Runs, processes and terminals. Null means root.
     pub user: Option<String>,
+    /// The folder that Runs start in, and that their patches cover.
+    // Stored job outcomes may lack this field.
+    #[serde(default = "default_workspace")]
+    #[schema(required = true)]
+    pub workspace: String,
     /// The lifetime that was last set.
     pub ttl_seconds: Option<i32>,
     /// When berm deletes the Environment. Null means never.
@@ -57,6 +64,10 @@ pub struct Environment {
     /// since.
     pub parent_snapshot_id: Option<CheckpointId>,
     pub created_at: DateTime<Utc>,
+}
+
+fn default_workspace() -> String {
+    DEFAULT_WORKSPACE.into()
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -84,7 +95,8 @@ pub struct Harness {
     pub command: String,
 }
 
-/// A public Git repository to clone into `/workspace`.
+/// A Git repository to clone into the workspace.
+// As in `NewEnvironment`, a field must be skipped when it is `None`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Repository {
@@ -94,14 +106,69 @@ pub struct Repository {
     /// A branch or a tag.
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
+    /// The id of the commit to check out, instead of a `ref`. With `depth`, it must have all 40 digits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(min_length = 7, max_length = 40)]
+    pub commit: Option<String>,
+    /// Fetch only this many commits of history, and no other branch or tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(minimum = 1, maximum = 1_000_000)]
+    pub depth: Option<u32>,
+    /// Also clone the submodules, and theirs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(default = false)]
+    pub submodules: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(write_only)]
+    pub credentials: Option<GitCredentials>,
 }
 
+/// The login for a private repository. berm sends it only to the repository's own server, never to the
+/// sandbox, and erases it when the clone ends.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct GitCredentials {
+    /// Most servers take any name together with an access token.
+    #[schema(default = "git")]
+    pub username: Option<String>,
+    /// A password or an access token.
+    #[schema(write_only, min_length = 1, max_length = 4096)]
+    pub password: String,
+}
+
+// This is stored as JSON, so a new field needs a default.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct RepositoryState {
     pub url: String,
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
+    /// Once the repository is cloned, the full id of the commit that was checked out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub submodules: bool,
+    /// What the clone lacks: the content of files that Git LFS stores.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
+    #[serde(default)]
+    #[schema(required = true)]
     pub initialized: bool,
+}
+
+impl From<&Repository> for RepositoryState {
+    fn from(wanted: &Repository) -> Self {
+        Self {
+            url: wanted.url.clone(),
+            reference: wanted.reference.clone(),
+            commit: wanted.commit.as_deref().map(str::to_lowercase),
+            depth: wanted.depth,
+            submodules: wanted.submodules.unwrap_or_default(),
+            notice: None,
+            initialized: false,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
@@ -160,6 +227,10 @@ pub struct NewEnvironment {
     /// to another image.
     #[schema(default = "default")]
     pub image: Option<String>,
+    /// Take the default user from the image's `USER`, and the workspace from its `WORKDIR`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(default = false)]
+    pub use_image_defaults: Option<bool>,
     pub resources: Option<WantedResources>,
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub labels: Option<Labels>,
@@ -249,4 +320,4 @@ pub struct NewFork {
     pub labels: Option<Labels>,
 }
 
-json_column!(ForkedFrom, Harness, NetworkPolicy, Repository);
+json_column!(ForkedFrom, Harness, NetworkPolicy, RepositoryState);

@@ -66,6 +66,7 @@ string_enum! {
         PortClosed,
         Forbidden,
         SandboxNotRunning,
+        NeedsMicrovm,
         // Unknown codes, such as those of a newer server, deserialize to this variant.
         #[serde(other)]
         InternalError,
@@ -90,7 +91,8 @@ impl Code {
             PayloadTooLarge | FileLimit => 413,
             UnsupportedMediaType => 415,
             CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
-            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit | TimedOut => 422,
+            | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit | TimedOut
+            | NeedsMicrovm => 422,
             TooManyJobs | TooManyConnections => 429,
             InternalError => 500,
             ServerFailed | PortClosed | SandboxNotRunning => 502,

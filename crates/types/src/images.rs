@@ -6,6 +6,8 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::id::BuildId;
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Image {
@@ -16,11 +18,44 @@ pub struct Image {
     /// The digest of the image that the name currently refers to.
     pub digest: String,
     pub bytes: i64,
+    /// Whether the image is the operator's, which every account sees.
+    pub shared: bool,
+    pub config: ImageConfig,
+    /// The build that made the image. Null for an image that was pulled or imported.
+    pub build_id: Option<BuildId>,
+    /// The disk size of every sandbox from a built image.
+    #[serde(rename = "diskMiB")]
+    pub disk_mib: Option<i32>,
     pub created_at: DateTime<Utc>,
 }
 
+/// What an image says about running it. Its variables are a file in the image.
+// This is stored as JSON, so a new field needs a default.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageConfig {
+    /// A user's name or id, which `:` and a group may follow.
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// For an E2B template, the script that succeeds once `cmd` is ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_command: Option<String>,
+    /// The TCP ports of `EXPOSE`.
+    pub exposed_ports: Vec<u16>,
+    /// The `SHELL` that builds on this image inherit.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub shell: Vec<String>,
+    /// Whether the image has `ONBUILD` instructions. berm does not build on such an image.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_build_triggers: bool,
+}
+
+json_column!(ImageConfig);
+
 /// An image's name: 1 to 128 characters from `a-z 0-9 . _ : -`, beginning with a letter or digit.
-#[derive(Debug, Clone, Serialize, Deserialize, sqlx::Type, ToSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, sqlx::Type, ToSchema)]
 #[serde(try_from = "String")]
 #[sqlx(transparent)]
 pub struct ImageName(String);
@@ -79,6 +114,15 @@ impl std::fmt::Display for ImageName {
 
 impl ImageName {
     pub const DEFAULT: &str = "default";
+
+    /// The part before the first colon.
+    pub fn without_tag(&self) -> &str {
+        self.0.split_once(':').map_or(&self.0, |(name, _)| name)
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        self.0.split_once(':').map(|(_, tag)| tag)
+    }
 
     pub fn as_str(&self) -> &str {
         &self.0

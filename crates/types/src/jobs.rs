@@ -11,7 +11,7 @@ use crate::id::{AppId, EnvironmentId, JobId, WorkerId};
 string_enum! {
     JobKind {
         Start, Stop, Pause, Command, Write, DeleteFile, MakeFolder, Move, Import, Commit, Restore, Serve, Reload,
-        Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn,
+        Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn, Build, BuildStep,
     }
 }
 
@@ -45,12 +45,12 @@ pub struct Job {
 impl JobKind {
     /// Whether the job waits in a sandbox's queue and is run by a worker. Any other job is an apalis task.
     pub fn has_sandbox(self) -> bool {
-        !matches!(self, Self::PullImage | Self::ImportImage)
+        !matches!(self, Self::PullImage | Self::ImportImage | Self::Build)
     }
 
     /// A job that runs the user's code starts at most once. All other jobs are safe to retry.
     pub fn runs_user_code(self) -> bool {
-        matches!(self, Self::Command | Self::Run | Self::Spawn)
+        matches!(self, Self::Command | Self::Run | Self::Spawn | Self::BuildStep)
     }
 
     /// Whether the job is refused when a metered account has no credit left.
@@ -60,7 +60,7 @@ impl JobKind {
 
     /// Whether the job can still be cancelled after it has started.
     pub fn can_be_killed(self) -> bool {
-        matches!(self, Self::Command | Self::Run | Self::Serve | Self::Deploy)
+        matches!(self, Self::Command | Self::Run | Self::Serve | Self::Deploy | Self::BuildStep)
     }
 
     /// Whether the job may leave changes on the volume that are not in any checkpoint.

@@ -7,6 +7,7 @@ mod macros;
 
 pub mod accounts;
 pub mod apps;
+pub mod builds;
 pub mod checkpoints;
 pub mod connections;
 pub mod e2b;

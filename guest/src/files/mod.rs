@@ -55,12 +55,11 @@ pub struct Workdir {
 
 /// Creates the working folder, on the first start and after a command has removed it.
 pub fn ensure_workdir(sandbox: &Prepare) -> io::Result<()> {
-    match fs::create_dir(&sandbox.workdir) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        created => {
-            created.and_then(|()| chown(&sandbox.workdir, Some(sandbox.user.id), Some(sandbox.user.id)))
-        }
+    if fs::symlink_metadata(&sandbox.workdir).is_ok() {
+        return Ok(());
     }
+    fs::create_dir_all(&sandbox.workdir)?;
+    chown(&sandbox.workdir, Some(sandbox.user.id), Some(sandbox.user.id))
 }
 
 impl Workdir {

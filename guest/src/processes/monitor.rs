@@ -10,6 +10,7 @@ use tokio::time::{Instant, interval_at, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::cgroup::{self, CHECK_INTERVAL, Cgroup};
+use crate::docker;
 use crate::reaper::ChildExit;
 
 const SIGKILL: u8 = 9;
@@ -33,6 +34,7 @@ pub struct Monitor {
     /// The CPU time that starting the process took.
     pub fork_cost: Duration,
     pub oom_kills_at_start: u64,
+    pub is_in_container: bool,
     pub kill: CancellationToken,
 }
 
@@ -48,6 +50,9 @@ impl Monitor {
         match ending.exit {
             Exit::Code(code, None) if self.ran_out_of_memory(code) => {
                 ending.exit = Exit::Code(code, Some(Limit::Memory))
+            }
+            Exit::Code(code @ 1.., None) if self.is_in_container && docker::take_failed_start() => {
+                ending.exit = Exit::Code(code, Some(Limit::Docker))
             }
             Exit::Code(_, None) => {}
             _ => self.cgroup.kill().await,

@@ -95,6 +95,7 @@ impl Process {
             deadline: (!exec.timeout.is_zero()).then(|| Instant::now() + exec.timeout),
             fork_cost: thread_cpu_time() - cpu_time_before,
             oom_kills_at_start,
+            is_in_container: sandbox.is_container,
             kill: process.kill.clone(),
         };
         let exited = CancellationToken::new();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::accounts;
-use berm_core::engine::{garbage, images, retention};
+use berm_core::engine::{garbage, images, layers, retention};
 use berm_storage::Store;
 use berm_storage::manifest::AccountStore;
 use chrono::{DateTime, Utc};
@@ -18,8 +18,11 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     let Some(grace_began) = garbage::claim_collection(pool, period, grace).await? else { return Ok(()) };
 
     // An error in one step must not keep the other steps from running. The first error is reported.
-    let mut results =
-        vec![retention::delete_old_rows(pool).await, images::collect(pool, store, grace_began).await];
+    let mut results = vec![
+        retention::delete_old_rows(pool).await,
+        layers::delete_unused(pool).await,
+        images::collect(pool, store, grace_began).await,
+    ];
     for account in accounts::list(pool).await? {
         results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
     }

@@ -1,6 +1,7 @@
-//! Deletes from the store the uploads of finished jobs, and the Run output of deleted sandboxes.
+//! Deletes from the store the uploads of finished jobs, unused scratch files, and the Run output of deleted sandboxes.
 
 use anyhow::Result;
+use berm_core::builds::scratch_files;
 use berm_core::engine::{jobs, retention};
 use berm_storage::{Object, Store};
 use chrono::{TimeDelta, Utc};
@@ -30,5 +31,5 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
         store.delete_runs(&id).await?;
         retention::mark_purged(pool, &id).await?;
     }
-    Ok(())
+    scratch_files::delete_unused(pool, store, BATCH_SIZE).await
 }

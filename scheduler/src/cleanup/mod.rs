@@ -1,5 +1,5 @@
 //! Duties that delete what is no longer needed.
 
-pub mod deployments;
 pub mod garbage;
 pub mod leftovers;
+pub mod retired_sandboxes;

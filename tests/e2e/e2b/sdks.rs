@@ -1,6 +1,6 @@
 //! The real SDKs, and the suites that other projects ship. The Python tests are in `tests/e2b`.
 
-use berm_harness::{node_tools, output_of};
+use berm_harness::{mirror_addresses, node_tools, output_of};
 
 use super::setup;
 
@@ -25,6 +25,57 @@ fn the_javascript_sdk_works() {
     let report =
         output_of(node.args(["--test", "--test-timeout=180000", "e2b.test.js"]).current_dir(node_tools()));
     assert!(report.contains("# pass 4\n"), "{report}");
+}
+
+#[test]
+fn both_python_sdks_build_templates() {
+    let berm = setup().start();
+    assert_eq!(berm.pytest("current", &["test_templates.py"]), "5 passed");
+    assert_eq!(berm.stranger().pytest("older", &["test_templates.py"]), "5 passed");
+}
+
+#[test]
+#[ignore = "slow: ops/test slow runs it"]
+fn the_code_interpreter_works() {
+    let berm = setup().set("EGRESS_ALLOW_PRIVATE", mirror_addresses()).start();
+    let missing = berm
+        .e2b("POST", "/sandboxes")
+        .json(&serde_json::json!({ "templateID": "code-interpreter-v1" }))
+        .send();
+    assert!(missing.expect(404)["message"].to_string().contains("berm image build code-interpreter-v1"));
+    output_of(&mut berm.cli(&["image", "build", "code-interpreter-v1"]));
+    assert_eq!(berm.pytest("current", &["test_code_interpreter.py"]), "8 passed");
+}
+
+#[test]
+#[ignore = "slow: ops/test slow runs it"]
+fn harbor_scores_its_oracle_1_and_a_wrong_solution_0() {
+    let berm = setup().start();
+    let jobs = tempfile::tempdir().unwrap();
+    for (task, reward) in [("sum", "1"), ("service", "1"), ("wrong", "0")] {
+        let mut harbor = berm.e2b_program("e2b-harbor/bin/harbor");
+        harbor
+            .env("HARBOR_TELEMETRY", "0")
+            .env("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+            .env("HOME", jobs.path());
+        harbor.args([
+            "run",
+            "--agent",
+            "oracle",
+            "--env",
+            "e2b",
+            "--path",
+            &format!("harbor/{task}"),
+            "--job-name",
+            task,
+        ]);
+        let printed = output_of(harbor.arg("--jobs-dir").arg(jobs.path()));
+        let found = berm_harness::bash(
+            &jobs,
+            &format!("cat {task}/*/verifier/reward.txt {task}/*/exception.txt 2>/dev/null || true"),
+        );
+        assert_eq!(found, reward, "{printed}");
+    }
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! Cloning, from Git's own HTTP backend behind nginx on loopback.
 
-use berm_harness::{Client, Environment, Internet, Setup, text, wait_until};
+use berm_harness::{Client, Environment, Internet, Setup, bash, text, wait_until};
 use serde_json::{Value, json};
 
 /// Creates an Environment from a repository. Also returns the clone's error, which is null on success.
 fn clone_into(berm: &Client, host: &str, path: &str, reference: Option<&str>) -> (Environment, Value) {
-    let repository = json!({ "url": format!("https://{host}/{path}"), "ref": reference });
+    clone(berm, json!({ "url": format!("https://{host}/{path}"), "ref": reference }))
+}
+
+fn clone(berm: &Client, repository: Value) -> (Environment, Value) {
     let environment = berm.environment_with(json!({ "name": "x", "repository": repository }));
     wait_until("the clone", || environment.read()["status"] != "updating");
     let read = environment.read();
@@ -70,4 +73,58 @@ fn a_private_address_an_unknown_certificate_and_other_schemes_are_refused() {
     let distrusting = internet.behind(Setup::containers()).expecting(&["certificate"]).start();
     let (_, error) = clone_into(&distrusting, "forged.test", "project.git", None);
     assert!(text(&error).contains("certificate"));
+}
+
+#[test]
+fn a_private_repository_is_cloned_by_commit_shallow_and_with_submodules_and_its_login_stays_outside() {
+    const PASSWORD: &str = "ghp-5d1e8c0a";
+    let internet = Internet::start();
+    let berm = internet.behind(Setup::containers()).start();
+    let id_of = |revision| bash(internet.file("private/app.git"), &format!("git rev-parse {revision}"));
+    let private = |mut options: Value| {
+        options["url"] = "https://git.test/private/app.git".into();
+        options["credentials"] = json!({ "password": PASSWORD });
+        clone(&berm, options)
+    };
+    let describe = "git status --short --branch; git fsck --no-dangling; git log --format=%s | xargs; ls lib";
+    for (options, expected) in [
+        (
+            json!({ "commit": id_of("--short trunk~") }),
+            "## HEAD (no branch)\nfirst\nls: cannot access 'lib': No such file or directory",
+        ),
+        (json!({ "commit": id_of("refs/pull/1/head") }), "## HEAD (no branch)\nproposed lib first"),
+        (json!({ "commit": id_of("refs/pull/1/head"), "depth": 2 }), "## HEAD (no branch)\nproposed lib"),
+        (json!({ "depth": 1 }), "## trunk...origin/trunk\nlib"),
+    ] {
+        let (environment, error) = private(options.clone());
+        assert_eq!(error, json!(null), "{options}");
+        assert_eq!(text(&environment.run(describe)["output"]).trim_end(), expected, "{options}");
+    }
+    let (tagged, _) = clone(&berm, json!({ "url": "https://git.test/project.git", "ref": "v1", "depth": 1 }));
+    assert_eq!(tagged.sh("git describe; git branch --remotes"), "v1");
+
+    // The server of the inner submodule refuses a request that carries the login.
+    let (environment, error) = private(json!({ "submodules": true, "depth": 1 }));
+    assert_eq!(error, json!(null));
+    let script =
+        "git status --short; lib/inner/run; git submodule status --recursive | cut -c1,43- | cut -d' ' -f1,2";
+    assert_eq!(environment.sh(script), "one\n lib\n lib/inner");
+    let repository = &environment.read()["platform"]["repository"];
+    assert_eq!(repository["commit"], id_of("trunk"));
+    assert!(
+        text(&repository["notice"]).contains("Git LFS") && text(&repository["notice"]).contains("model.bin")
+    );
+    berm.require_nowhere(PASSWORD);
+    assert_eq!(berm.database.sql("SELECT id FROM environments WHERE repository_login IS NOT NULL"), [""; 0]);
+
+    let url = "https://git.test/private/app.git";
+    for (repository, cause) in [
+        (json!({ "url": url }), "needs credentials"),
+        (json!({ "url": url, "credentials": { "password": "wrong" } }), "check the URL and the credentials"),
+        (json!({ "url": "https://git.test/project.git", "commit": "a".repeat(40) }), "has no commit"),
+        (json!({ "url": "https://git.test/project.git", "commit": "aaaaaaa" }), "has no commit"),
+    ] {
+        let (_, error) = clone(&berm, repository);
+        assert!(text(&error).contains(cause), "{error}");
+    }
 }

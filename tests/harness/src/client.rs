@@ -46,6 +46,13 @@ impl Client {
         Request(if self.token.is_empty() { request } else { request.bearer_auth(&self.token) })
     }
 
+    /// The binary, as a user of this API runs it.
+    pub fn cli(&self, arguments: &[&str]) -> std::process::Command {
+        let mut command = crate::berm();
+        command.args(arguments).env("BERM_URL", &self.url).env("BERM_TOKEN", &self.token);
+        command
+    }
+
     pub fn get(&self, path: &str) -> Reply {
         self.request("GET", path).send()
     }

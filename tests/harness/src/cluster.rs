@@ -115,7 +115,7 @@ impl Cluster {
     fn start(&mut self, name: &str, role: &str) -> serde_json::Value {
         let mut command = self.berm(&[role]);
         command.env("BERM_WORKER_DIR", self.folder().join(name)).env("PGAPPNAME", name);
-        if let (Some(folder), "worker") = (&self.setup.resolver, role) {
+        if let (Some(folder), "worker" | "api") = (&self.setup.resolver, role) {
             command = crate::internet::with_own_etc(&command, folder, "resolv.conf");
         }
         let log = self.folder().join(format!("{}-{name}.log", self.logs.len()));
@@ -220,6 +220,12 @@ impl Cluster {
     pub fn restart_roles(&mut self) {
         assert!(self.shut_down(), "a process did not end well");
         self.start_roles(1);
+    }
+
+    /// Like [`Self::restart_roles`], with other settings.
+    pub fn reconfigure(&mut self, change: impl FnOnce(Setup) -> Setup) {
+        self.setup = change(std::mem::replace(&mut self.setup, Setup::containers()));
+        self.restart_roles();
     }
 
     fn start_roles(&mut self, workers: usize) {

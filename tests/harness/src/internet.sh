@@ -16,6 +16,22 @@ git -C project.git checkout -q trunk
 head -c 3M /dev/urandom >large.git/data && commit large.git large
 head -c 3M /dev/zero >zeroes.git/data && commit zeroes.git zeroes
 
+
+# `private/app.git` needs a login. It has a pointer of Git LFS, and the submodule `lib`, which has `project.git`
+# as its own. Only a pull request leads to one of its commits.
+submodule() {
+  git -C "$1" config --file .gitmodules "submodule.$2.path" "$2"
+  git -C "$1" config --file .gitmodules "submodule.$2.url" "$3"
+  git -C "$1" update-index --add --cacheinfo "160000,$4,$2"
+  git -C "$1" add .gitmodules && git -C "$1" commit -qm "$2"
+}
+for name in app lib; do git init -q -b trunk private/$name.git; done
+submodule private/lib.git inner https://a.test/project.git "$(git -C project.git rev-parse 'v1^{commit}')"
+printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 5\n' 0 >private/app.git/model.bin
+commit private/app.git first
+submodule private/app.git lib ../lib.git "$(git -C private/lib.git rev-parse HEAD)"
+git -C private/app.git update-ref refs/pull/1/head "$(git -C private/app.git commit-tree -p HEAD -m proposed 'HEAD^{tree}')"
+
 mkdir -p files/{npm,simple/greeting,apt} package wheel/greeting-1.dist-info deb/{DEBIAN,usr/share}
 echo hello >files/hello
 truncate -s 1G files/large
@@ -81,7 +97,14 @@ http { server {
   rewrite ^/away(/.*) https://private.test\$1 permanent;
   location = /who { return 200 "\$host \$http_authorization\n"; }
   location = /guarded { if (\$http_authorization != "Bearer ghp-5d1e8c0a") { return 401; } return 200 "admitted\n"; }
+  # A registry that sends its clients to a private address: for the image itself, or for a token.
+  location /v2/redirected/ { return 307 https://private.test/; }
+  location /v2/tokens/ { add_header WWW-Authenticate 'Bearer realm="https://private.test/token"' always; return 401; }
   location ~ \.git/ {
+    # The login is git:ghp-5d1e8c0a. No other host may be sent any.
+    set \$login "\$host \$uri \$http_authorization";
+    if (\$login ~ "^git.test /private/\S* (?!Basic Z2l0OmdocC01ZDFlOGMwYQ==)") { return 401; }
+    if (\$login ~ "^a.test \S* Basic") { return 400; }
     include /etc/nginx/fastcgi_params; fastcgi_pass unix:$PWD/cgi;
     fastcgi_param SCRIPT_FILENAME $(git --exec-path)/git-http-backend; fastcgi_param PATH_INFO \$uri;
     fastcgi_param GIT_PROJECT_ROOT $PWD; fastcgi_param GIT_HTTP_EXPORT_ALL 1;

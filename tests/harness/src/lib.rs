@@ -7,6 +7,7 @@
 mod audit;
 mod browser;
 mod bucket;
+mod buildah;
 mod client;
 mod cluster;
 mod database;
@@ -29,6 +30,7 @@ use std::time::{Duration, Instant};
 
 pub use self::browser::Browser;
 pub use self::bucket::Bucket;
+pub use self::buildah::{Buildah, start_registry};
 pub use self::client::{Client, Reply, Request};
 pub use self::cluster::Cluster;
 pub use self::database::Database;
@@ -136,6 +138,13 @@ pub fn bash(folder: impl AsRef<std::path::Path>, script: &str) -> String {
 /// An address on loopback that was free a moment ago, for a server that cannot choose its own.
 pub fn free_address() -> std::net::SocketAddr {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
+/// The addresses of this host's package mirrors, for `BERM_EGRESS_ALLOW_PRIVATE`. The default image uses the same.
+pub fn mirror_addresses() -> String {
+    let script = r"{ apt-get indextargets --format '$(REPO_URI)'; echo $BERM_DEBIAN_MIRROR; } | sed -nE 's|^https?://([^/]*@)?([^/:]*).*|\2|p' |
+        sort -u | xargs -rn1 getent ahosts | cut -d' ' -f1 | sort -u | paste -sd,";
+    bash("/", script)
 }
 
 /// For a path or a query.

@@ -59,7 +59,7 @@ impl Setup {
         Self { default_image: DefaultImage::Small, ..self }
     }
 
-    /// Workers use the `resolv.conf` in this folder.
+    /// Workers and APIs use the `resolv.conf` in this folder.
     pub(crate) fn resolving_by(self, folder: &Path) -> Self {
         Self { resolver: Some(folder.into()), ..self }
     }

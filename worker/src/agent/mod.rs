@@ -1,6 +1,7 @@
 //! The worker's side of the agent protocol. The guest is hostile: every answer has a deadline,
 //! a size limit and a check.
 
+mod builds;
 mod filesystem;
 #[cfg(test)]
 mod fuzz;

@@ -1,9 +1,10 @@
-//! How the guests of Apps, deployments and Environments differ.
+//! How the guests of Apps, deployments, Environments and builds differ.
 
 use std::time::SystemTime;
 
 use berm_core::engine::sandboxes::Profile;
 use berm_protocol::agent::{Prepare, TaskLimits, User};
+use berm_types::environments::DEFAULT_WORKSPACE;
 use berm_types::sandboxes::Resources;
 
 /// The `Prepare` request for a guest. It holds the current time and fresh entropy, so never reuse it for
@@ -11,7 +12,8 @@ use berm_types::sandboxes::Resources;
 pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
     let (id, name, home, workdir) = match profile {
         Profile::App | Profile::Production => (1000, "editor", "/home/editor", "/app"),
-        Profile::Environment => (0, "root", "/root", "/workspace"),
+        Profile::Environment => (0, "root", "/root", DEFAULT_WORKSPACE),
+        Profile::Build => (0, "root", "/root", "/"),
     };
     Prepare {
         now: SystemTime::now(),
@@ -23,7 +25,9 @@ pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
         owner: owner.into(),
         workdir: workdir.into(),
         has_reserved_paths: profile == Profile::App,
-        volatile_tmp: profile != Profile::Environment,
+        volatile_tmp: matches!(profile, Profile::App | Profile::Production),
+        may_run_docker: profile == Profile::Environment,
+        is_container: false,
         is_diffed: profile == Profile::Environment,
         is_checkpoint: false,
         ca_certificate: None,

@@ -87,7 +87,8 @@ impl Cache {
             let built = link.with_extension("built");
             DEFAULT_IMAGE.build(mirror, &built).await?;
             let image =
-                berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?;
+                berm_images::import(File::open(&built)?, berm_images::Limit { image_limit_mib: 16_384 })?
+                    .file;
             let digest = images::digest_of(image.path())?;
             let mut copy = NamedTempFile::new_in(self.folder("images")?)?;
             io::copy(&mut image.reopen()?, copy.as_file_mut())?;
@@ -149,14 +150,14 @@ fn pack_initramfs(kernel: &Path, target: &Path) -> Result<()> {
     let entry = |name: &str, kind, bytes: Vec<u8>| {
         (cpio::NewcBuilder::new(name).mode(0o755).set_mode_file_type(kind), Cursor::new(bytes))
     };
-    let mut entries = vec![
-        entry("init", ModeFileType::Regular, AGENT.into()),
-        entry("modules", ModeFileType::Directory, Vec::new()),
-    ];
-    for module in fs::read_dir(kernel.join("modules"))? {
-        let module = module?;
-        let name = format!("modules/{}", module.file_name().display());
-        entries.push(entry(&name, ModeFileType::Regular, fs::read(module.path())?));
+    let mut entries = vec![entry("init", ModeFileType::Regular, AGENT.into())];
+    for folder in ["modules", "on-demand"] {
+        entries.push(entry(folder, ModeFileType::Directory, Vec::new()));
+        for module in fs::read_dir(kernel.join(folder))? {
+            let module = module?;
+            let name = format!("{folder}/{}", module.file_name().display());
+            entries.push(entry(&name, ModeFileType::Regular, fs::read(module.path())?));
+        }
     }
     let mut file = NamedTempFile::new_in(kernel)?;
     let mut archive = cpio::write_cpio(entries.into_iter(), Vec::new())?;

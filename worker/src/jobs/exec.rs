@@ -63,6 +63,10 @@ pub fn explain_limit(limit: Limit, resources: Resources) -> Failure {
             let message = format!("A process was killed: the sandbox ran out of its {mib} MiB of memory.");
             Failure::new(Code::OutOfMemory, message)
         }
+        Limit::Docker => Failure::new(
+            Code::NeedsMicrovm,
+            "Docker cannot run here: it needs a MicroVM, and this sandbox is a container.",
+        ),
         Limit::Tasks => {
             let TaskLimits { command_processes, command_threads, .. } = TaskLimits::for_memory(mib as usize);
             let message = format!(

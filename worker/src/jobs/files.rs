@@ -58,7 +58,7 @@ pub async fn apply_upload(cx: &JobContext<'_>, job: &Job, edit: Edit) -> Result<
     cx.guest.agent.edit(edit, Some(read_upload(cx, job).await?)).await
 }
 
-async fn read_upload(cx: &JobContext<'_>, job: &Job) -> Result<Content> {
+pub async fn read_upload(cx: &JobContext<'_>, job: &Job) -> Result<Content> {
     let unavailable = |error| anyhow::Error::from(Failure::new(Code::StoreUnavailable, error));
     let content = cx.host.store.read(&Object::upload(&job.id), 0).await.map_err(unavailable)?;
     Ok(content.map_err(unavailable).boxed())

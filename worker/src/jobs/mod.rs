@@ -3,6 +3,7 @@
 //! A handler ends its job in the transaction that records the job's effect. If it returns an error
 //! instead, the supervisor fails the job, or restarts the guest if the error is fatal.
 
+mod builds;
 mod checkpoints;
 pub mod commands;
 pub mod commits;
@@ -55,6 +56,7 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Reload => servers::reload(cx, job).await?,
         Work::Deploy(deploy) => deployments::export(cx, job, deploy, writer).await?,
         Work::Build(deploy) => deployments::build(cx, job, deploy).await?,
+        Work::BuildStep { step } => builds::perform(cx, job, step, writer).await?,
         Work::Initialize => initialization::initialize(cx, job).await?,
         Work::Checkpoint { name } => checkpoints::checkpoint(cx, job, name.as_deref()).await?,
         Work::Fork(fork) => checkpoints::fork(cx, job, fork).await?,

@@ -3,10 +3,10 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::{self, Profile};
-use berm_core::environments::processes::{self, Inputs, Launch, services};
+use berm_core::environments::processes::{self, Inputs, Launch, StartCommand, services};
 use berm_core::environments::{self, e2b};
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
@@ -79,7 +79,8 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
         fenced!(cx.db, |db, sandbox| {
             let inputs = processes::inputs(db, &cx.host.key, id).await?;
             let mut defaults = environments::setup(db, sandbox).await?.defaults;
-            if inputs.program.is_some() {
+            let is_for_e2b = inputs.program.is_some() || inputs.spec.start_command.is_some();
+            if is_for_e2b && e2b::is_e2b_sandbox(sandbox) {
                 defaults.env.extend(e2b::variables(db, &cx.host.key, sandbox).await?);
             }
             (inputs, defaults)
@@ -94,6 +95,8 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
         timeout: Duration::from_secs(spec.timeout_seconds.unwrap_or(0).into()),
         ..Exec::default()
     };
+    let ready_command = spec.start_command.and_then(|start| start.ready_command);
+    let readiness_check = ready_command.map(|script| readiness_check(&script, &exec));
     let terminal = spec.pty.then_some(TERMINAL_SIZE);
     let secrets = secret_env.into_iter().collect();
     let mut spawn = Spawn { id: id.to_string(), exec, terminal, secrets, program: None };
@@ -107,7 +110,27 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
     if restart {
         cx.guest.processes.note_service_start();
     }
+    if let Some(check) = readiness_check {
+        let exit = cx.guest.agent.exec(check, None, cx.host.shutdown.cancelled(), |_, _| {}).await?;
+        let message = format!(
+            "The template's ready command did not succeed within {} s.",
+            StartCommand::READY_LIMIT.as_secs()
+        );
+        ensure!(exit == Exit::Code(0, None), Failure::new(Code::StartFailed, message));
+    }
     Ok(pid)
+}
+
+/// Repeats `script` until it succeeds, with the user, the folder and the variables of its service.
+fn readiness_check(script: &str, service: &Exec) -> Exec {
+    Exec {
+        script: format!("until (\n{script}\n); do sleep 0.05; done"),
+        env: service.env.clone(),
+        cwd: service.cwd.clone(),
+        user: service.user.clone(),
+        timeout: StartCommand::READY_LIMIT,
+        ..Exec::default()
+    }
 }
 
 /// Records each process's exit, for as long as the guest runs.

@@ -90,7 +90,7 @@ pub async fn supervise(host: &Host, id: &SandboxId, wakeups: &watch::Receiver<()
     };
     let authority = CertificateAuthority::of(&sandbox.account_id, &host.key)?;
     let certificate = (sandbox.spec.profile == Profile::Environment).then(|| authority.certificate());
-    let (egress, refusals) = Egress::new(host.settings.address_guard(), authority);
+    let (egress, refusals) = Egress::new(host.settings.egress.address_guard(), authority);
     let supervisor = Supervisor {
         host,
         db,

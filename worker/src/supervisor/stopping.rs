@@ -54,7 +54,9 @@ async fn end_processes_and_save(cx: &JobContext<'_>, reason: Reason) -> Result<(
     cx.guest.agent.end_processes().await?;
     match cx.sandbox.spec.profile {
         Profile::App => commits::back_up_before_stop(cx, reason).await,
-        Profile::Production | Profile::Environment => cx.checkpointer().save(CheckpointKind::Auto).await,
+        Profile::Production | Profile::Environment | Profile::Build => {
+            cx.checkpointer().save(CheckpointKind::Auto).await
+        }
     }
 }
 

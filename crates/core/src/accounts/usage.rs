@@ -67,7 +67,7 @@ pub async fn charge_due_sandboxes(pool: &PgPool, limit: i64) -> Result<()> {
                  SELECT extract(epoch FROM ran + greatest(now() - running_since, '0')) AS seconds,
                      stored_bytes * extract(epoch FROM greatest(now() - metered_at, '0')) / 3600 AS byte_hours
              ) used
-             WHERE profile = 'environment' AND meter_at <= now()
+             WHERE profile IN ('environment', 'build') AND meter_at <= now()
              ORDER BY meter_at LIMIT $1 FOR NO KEY UPDATE OF s SKIP LOCKED
          ), reset AS (
              UPDATE sandboxes s SET ran = '0', metered_at = now(),

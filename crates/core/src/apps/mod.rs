@@ -25,6 +25,7 @@ macro_rules! select_apps {
         sqlx::query_as!(
             App,
             r#"SELECT a.id, a.seq, a.name, a.slug, '' AS "url!", a.template, a.created_at, a.updated_at,
+                s.image_name AS image,
                 s.state AS "sandbox_status: SandboxStatus", s.error AS sandbox_error,
                 (SELECT to_jsonb(d) FROM deployments d WHERE d.app_id = a.id AND status = 'live') AS "production: Deployment"
             FROM apps a JOIN sandboxes s ON s.id = a.sandbox_id WHERE "# + $condition,

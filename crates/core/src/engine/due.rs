@@ -118,13 +118,13 @@ pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<PlacedS
     Ok(query.fetch_all(pool).await?)
 }
 
-/// The commands and Runs still running on a worker whose drain deadline has passed.
+/// The commands, Runs and build steps still running on a worker whose drain deadline has passed.
 pub async fn jobs_past_drain_deadline(pool: &PgPool) -> Result<Vec<DueJob>> {
     let query = sqlx::query_as!(
         DueJob,
         "SELECT j.id, s.id AS sandbox_id
         FROM jobs j JOIN sandboxes s ON s.id = sandbox_id JOIN workers w ON w.id = s.worker_id
-        WHERE drain_deadline < now() AND finished_at IS NULL AND j.status = 'running' AND kind IN ('command', 'run')
+        WHERE drain_deadline < now() AND finished_at IS NULL AND j.status = 'running' AND kind IN ('command', 'run', 'build_step')
             AND NOT cancel_requested"
     );
     Ok(query.fetch_all(pool).await?)

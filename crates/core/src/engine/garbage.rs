@@ -1,4 +1,5 @@
-//! Deletes the packs and manifests that no checkpoint needs. A leak is preferred to a loss.
+//! Deletes the packs and manifests that no checkpoint needs. A leak is preferred to a loss. A layer counts as a
+//! checkpoint here, and so does the built image that a sandbox was made from.
 //!
 //! A new checkpoint needs only two kinds of objects: those recorded with it, and those of a checkpoint that
 //! exists while it holds its sandbox's lock. So once no checkpoint needs a recorded object, none ever will,
@@ -75,12 +76,13 @@ pub async fn collect(
 ) -> Result<u64> {
     let account = account_store.account;
     let listed = account_store.list().await?;
-    // One statement, so that both tables are seen at the same moment.
+    // One statement, so that all tables are seen at the same moment.
     let rows = sqlx::query!(
         r#"SELECT
             ARRAY(
-                SELECT DISTINCT c.manifest FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id
-                WHERE s.account_id = $1
+                SELECT c.manifest FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE s.account_id = $1
+                UNION SELECT manifest FROM layers WHERE account_id = $1
+                UNION SELECT image_manifest FROM sandboxes WHERE account_id = $1 AND image_manifest IS NOT NULL
             ) AS "manifests!",
             ARRAY(SELECT path FROM objects WHERE account_id = $1 AND condemned_at IS NULL) AS "recorded!""#,
         account.as_str()

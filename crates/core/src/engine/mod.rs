@@ -10,6 +10,7 @@ pub mod garbage;
 pub mod idempotency;
 pub mod images;
 pub mod jobs;
+pub mod layers;
 pub mod placement;
 pub mod queue_stats;
 pub mod retention;

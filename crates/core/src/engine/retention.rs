@@ -15,7 +15,7 @@ macro_rules! delete_in_batches {
     };
 }
 
-/// Deletes old idempotency keys, jobs, events and deleted sandboxes. A sandbox keeps its newest 100 events.
+/// Deletes old idempotency keys, jobs, builds, events and deleted sandboxes. A sandbox keeps its newest 100 events.
 pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
@@ -28,6 +28,16 @@ pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     delete_in_batches!(
         pool,
         "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE finished_at < $1 LIMIT 10000)",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
+        "DELETE FROM builds WHERE id IN (
+            SELECT id FROM builds b
+            WHERE coalesce(finished_at, created_at) < $1 AND status NOT IN ('queued', 'running')
+                AND NOT EXISTS (SELECT FROM image_names WHERE build_id = b.id)
+            LIMIT 100
+        )",
         cutoff
     );
     delete_in_batches!(

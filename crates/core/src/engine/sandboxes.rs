@@ -1,4 +1,4 @@
-//! The sandbox behind each App, deployment and Environment, and its changes of state.
+//! The sandbox behind each App, deployment, Environment and build, and its changes of state.
 
 use std::time::Duration;
 
@@ -18,8 +18,8 @@ use super::scope::Scope;
 const RETRY_LIMIT_SECONDS: i64 = 300;
 
 string_enum! {
-    /// The only way in which the engine tells Apps, their deployments and Environments apart.
-    Profile { App, Production, Environment }
+    /// The only way in which the engine tells Apps, their deployments, Environments and builds apart.
+    Profile { App, Production, Environment, Build }
 }
 
 string_enum! {
@@ -50,7 +50,7 @@ impl Profile {
     pub fn default_resources(self) -> Resources {
         let disk_mib = match self {
             Self::App | Self::Production => 768,
-            Self::Environment => 10_240,
+            Self::Environment | Self::Build => 10_240,
         };
         Resources { cpus: 1, memory_mib: 2048, disk_mib }
     }
@@ -67,6 +67,10 @@ pub struct Spec {
     pub isolation: Isolation,
     pub image_name: String,
     pub image_digest: String,
+    /// For a built image, the checkpoint that the volume starts as.
+    pub image_manifest: Option<String>,
+    /// An Environment's working folder, if that is not the default.
+    pub workspace: Option<String>,
     pub resources: Resources,
 }
 
@@ -119,6 +123,8 @@ struct Row {
     isolation: Isolation,
     image_name: String,
     image_digest: String,
+    image_manifest: Option<String>,
+    workspace: Option<String>,
     cpus: i32,
     memory_mib: i32,
     disk_mib: i32,
@@ -149,6 +155,8 @@ impl From<Row> for Sandbox {
             isolation: row.isolation,
             image_name: row.image_name,
             image_digest: row.image_digest,
+            image_manifest: row.image_manifest,
+            workspace: row.workspace,
             resources: Resources { cpus: row.cpus, memory_mib: row.memory_mib, disk_mib: row.disk_mib },
         };
         Self {
@@ -183,7 +191,7 @@ macro_rules! select_sandboxes {
             r#"SELECT id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name,
                 image_digest AS "image_digest!", cpus, memory_mib, disk_mib, state, error, start_failures, worker_id,
                 last_worker_id, epoch, checkpoint_id, manifest, unsaved, memory_image, revision, rules_changed,
-                server_host, awake_until, requested_state
+                server_host, awake_until, requested_state, image_manifest, workspace
             FROM sandboxes s WHERE deleted_at IS NULL AND "# + $condition,
             $($argument),+
         )
@@ -201,8 +209,10 @@ pub async fn create(
     let id = SandboxId::random();
     sqlx::query!(
         "INSERT INTO sandboxes (id, account_id, owner_id, profile, isolation, image_name, image_digest, cpus,
-            memory_mib, disk_mib, project_id, template_digest, app_id)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
+            memory_mib, disk_mib, project_id, template_digest, app_id, workspace, image_manifest, manifest,
+            last_worker_id)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $15,
+            (SELECT worker_id FROM layers WHERE account_id = $2 AND manifest = $15 LIMIT 1))",
         id.as_str(),
         account.as_str(),
         owner_id,
@@ -216,6 +226,8 @@ pub async fn create(
         spec.project_id as _,
         spec.template_digest,
         spec.app_id as _,
+        spec.workspace,
+        spec.image_manifest,
     )
     .execute(&mut *db)
     .await?;
@@ -439,7 +451,7 @@ pub async fn mark_deleted(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
         "WITH checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
             events AS (DELETE FROM events WHERE sandbox_id = $1)
         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', purging = true,
-            checkpoint_id = NULL, manifest = NULL, image_digest = NULL,
+            checkpoint_id = NULL, manifest = NULL, image_digest = NULL, image_manifest = NULL,
             ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
         WHERE id = $1",
         sandbox.id.as_str()

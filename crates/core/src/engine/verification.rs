@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use anyhow::Result;
 use berm_storage::manifest::{AccountStore, Depth, Walk};
 use berm_storage::{Store, images};
-use berm_types::id::{AccountId, CheckpointId};
+use berm_types::id::AccountId;
 use sqlx::PgPool;
 
-/// A checkpoint to verify.
+/// A checkpoint or a layer to verify.
 pub struct CheckpointToVerify {
-    pub id: CheckpointId,
-    /// The App, deployment or Environment.
+    pub id: String,
+    /// The App, deployment, Environment or build.
     pub owner_id: String,
     manifest: String,
     image_digest: String,
@@ -50,15 +50,18 @@ pub async fn verify(
 async fn checkpoints_of(pool: &PgPool, account: &AccountId) -> Result<Vec<CheckpointToVerify>> {
     let query = sqlx::query_as!(
         CheckpointToVerify,
-        r#"SELECT c.id, owner_id, c.manifest, image_digest AS "image_digest!"
-        FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE account_id = $1 ORDER BY seq"#,
+        r#"SELECT id AS "id!", owner_id AS "owner_id!", manifest AS "manifest!", image_digest AS "image_digest!" FROM (
+            SELECT c.id, owner_id, c.manifest, image_digest, c.created_at
+            FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE account_id = $1
+            UNION ALL SELECT id, build_id, manifest, image_digest, created_at FROM layers WHERE account_id = $1
+        ) stored ORDER BY created_at"#,
         account.as_str()
     );
     Ok(query.fetch_all(pool).await?)
 }
 
-async fn still_exists(pool: &PgPool, id: &CheckpointId) -> Result<bool> {
-    Ok(sqlx::query!("SELECT id FROM checkpoints WHERE id = $1", id.as_str())
+async fn still_exists(pool: &PgPool, id: &str) -> Result<bool> {
+    Ok(sqlx::query!("SELECT FROM checkpoints WHERE id = $1 UNION SELECT FROM layers WHERE id = $1", id)
         .fetch_optional(pool)
         .await?
         .is_some())

@@ -9,20 +9,22 @@ pub mod network_rules;
 pub mod ports;
 pub mod processes;
 mod reading;
+pub mod repositories;
 pub mod rollbacks;
 pub mod runs;
 pub mod sessions;
 
 use anyhow::{Result, bail, ensure};
-use berm_types::environments::{ForkedFrom, Harness, Labels, NetworkPolicy, Repository, Variables};
+use berm_types::environments::{ForkedFrom, Harness, Labels, NetworkPolicy, RepositoryState, Variables};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{CheckpointId, SandboxId};
+use berm_types::images::ImageConfig;
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
 use self::address_rules::AddressRules;
 pub use self::reading::{Filter, get, list};
-use crate::engine::sandboxes::Sandbox;
+use crate::engine::sandboxes::{self, Sandbox};
 
 /// An Environment's own settings, apart from its sandbox's spec. Forks inherit all of them.
 #[derive(Debug, Default)]
@@ -30,8 +32,19 @@ pub struct Setup {
     pub network_policy: NetworkPolicy,
     pub address_rules: AddressRules,
     pub harness: Option<Harness>,
-    pub repository: Option<Repository>,
+    pub repository: Option<RepositoryState>,
     pub defaults: Defaults,
+    /// As it was when the Environment was created.
+    pub image_config: ImageConfig,
+}
+
+impl Setup {
+    /// The user who must be given the workspace when the Environment is initialized. A workspace that is the
+    /// image's `WORKDIR` already has the owners that the image's user needs.
+    pub fn new_workspace_owner(&self, sandbox: &Sandbox) -> Option<&str> {
+        let is_as_in_image = sandbox.spec.workspace.is_some() && self.defaults.user == self.image_config.user;
+        self.defaults.user.as_deref().filter(|_| !is_as_in_image)
+    }
 }
 
 /// What an Environment's Runs, processes and terminals get unless they name their own.
@@ -61,8 +74,8 @@ pub async fn create(
 ) -> Result<()> {
     sqlx::query!(
         "INSERT INTO environments (id, account_id, sandbox_id, name, labels, forked_from, network_policy, harness,
-            repository, env, default_user, address_rules)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+            repository, env, default_user, address_rules, image_config)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
         sandbox.owner_id,
         sandbox.account_id.as_str(),
         sandbox.id.as_str(),
@@ -74,20 +87,28 @@ pub async fn create(
         setup.repository as _,
         Json(&setup.defaults.env) as _,
         setup.defaults.user,
-        Json(&setup.address_rules) as _
+        Json(&setup.address_rules) as _,
+        setup.image_config as _
     )
     .execute(db)
     .await?;
     Ok(())
 }
 
-pub async fn finish_initialization(
+/// Whether the initial checkpoint will differ from the image.
+pub(crate) async fn needs_guest_to_initialize(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let setup = setup(db, sandbox).await?;
+    let is_e2b_sandbox = e2b::is_e2b_sandbox(&sandboxes::reread(db, &sandbox.id).await?);
+    Ok(is_e2b_sandbox || setup.repository.is_some() || setup.new_workspace_owner(sandbox).is_some())
+}
+
+pub(crate) async fn finish_initialization(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     initial: &CheckpointId,
 ) -> Result<()> {
     sqlx::query!(
-        "UPDATE environments SET initial_checkpoint_id = $2 WHERE sandbox_id = $1",
+        "UPDATE environments SET initial_checkpoint_id = $2, repository_login = NULL WHERE sandbox_id = $1",
         sandbox.id.as_str(),
         initial.as_str()
     )
@@ -102,9 +123,13 @@ pub(crate) async fn fail_initialization(
     sandbox: &SandboxId,
     cause: &str,
 ) -> Result<Failure> {
-    sqlx::query!("UPDATE environments SET initial_error = $2 WHERE sandbox_id = $1", sandbox.as_str(), cause)
-        .execute(db)
-        .await?;
+    sqlx::query!(
+        "UPDATE environments SET initial_error = $2, repository_login = NULL WHERE sandbox_id = $1",
+        sandbox.as_str(),
+        cause
+    )
+    .execute(db)
+    .await?;
     Ok(not_initialized(cause))
 }
 
@@ -126,7 +151,7 @@ fn not_initialized(cause: &str) -> Failure {
 
 pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
     let query = sqlx::query!(
-        "SELECT network_policy, address_rules, harness, repository, env, default_user FROM environments
+        "SELECT network_policy, address_rules, harness, repository, env, default_user, image_config FROM environments
         WHERE sandbox_id = $1",
         sandbox.id.as_str()
     );
@@ -137,6 +162,7 @@ pub async fn setup(db: &mut PgConnection, sandbox: &Sandbox) -> Result<Setup> {
         harness: row.harness,
         repository: row.repository,
         defaults: Defaults { env: row.env.0, user: row.default_user },
+        image_config: row.image_config,
     })
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use berm_types::checkpoints::CheckpointStatus;
 use berm_types::environments::{
-    Environment, EnvironmentStatus, ForkedFrom, Harness, Labels, NetworkPolicy, Platform, Repository,
+    DEFAULT_WORKSPACE, Environment, EnvironmentStatus, ForkedFrom, Harness, Labels, NetworkPolicy, Platform,
     RepositoryState, Runtime, RuntimeState, Variables,
 };
 use berm_types::failure::Failure;
@@ -28,13 +28,14 @@ struct Row {
     default_user: Option<String>,
     ttl_seconds: Option<i32>,
     expires_at: Option<DateTime<Utc>>,
-    repository: Option<Repository>,
+    repository: Option<RepositoryState>,
     initial_checkpoint_id: Option<CheckpointId>,
     initial_error: Option<String>,
     forked_from: Option<ForkedFrom>,
     created_at: DateTime<Utc>,
     isolation: Isolation,
     image_name: String,
+    workspace: Option<String>,
     cpus: i32,
     memory_mib: i32,
     disk_mib: i32,
@@ -54,7 +55,7 @@ macro_rules! select_environments {
         sqlx::query_as!(
             Row,
             r#"SELECT e.id, e.name, e.labels, e.labels_revision, e.network_policy, e.harness, e.repository,
-                e.env, e.default_user, e.ttl_seconds,
+                e.env, e.default_user, e.ttl_seconds, s.workspace,
                 least(e.expires_at, (
                     SELECT ends_at FROM e2b_sandboxes
                     WHERE environment_id = e.id AND (on_timeout = 'kill' OR paused_at IS NOT NULL)
@@ -84,10 +85,9 @@ impl From<Row> for Environment {
             State::Running | State::Stopping => RuntimeState::Running,
             State::Paused | State::Hibernated => RuntimeState::Paused,
         };
-        let repository = row.repository.map(|Repository { url, reference }| RepositoryState {
-            url,
-            reference,
+        let repository = row.repository.map(|repository| RepositoryState {
             initialized: initial == CheckpointStatus::Ready,
+            ..repository
         });
         Self {
             id: row.id,
@@ -108,6 +108,7 @@ impl From<Row> for Environment {
             harness: row.harness,
             env: row.env.0,
             user: row.default_user,
+            workspace: row.workspace.unwrap_or(DEFAULT_WORKSPACE.into()),
             ttl_seconds: row.ttl_seconds,
             expires_at: row.expires_at,
             image: row.image_name,

@@ -24,6 +24,7 @@ pub async fn delete_sandbox(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
         Profile::App => apps::delete(db, sandbox).await?,
         Profile::Production => deployments::forget_sandbox(db, sandbox).await?,
         Profile::Environment => environments::delete(db, sandbox).await?,
+        Profile::Build => {}
     }
     sandboxes::mark_deleted(db, sandbox).await?;
     match &sandbox.worker_id {

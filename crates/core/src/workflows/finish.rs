@@ -13,6 +13,8 @@ use sqlx::PgConnection;
 use super::outcome::Outcome;
 use super::work::Work;
 use crate::apps::{self, deployments};
+use crate::builds;
+use crate::engine::checkpoints::NewCheckpoint;
 use crate::engine::executions::{Execution, Output};
 use crate::engine::jobs::{self, Ending, Job};
 use crate::engine::sandboxes::{Profile, Sandbox};
@@ -36,7 +38,8 @@ pub async fn succeed(db: &mut PgConnection, job: &Job, outcome: Outcome) -> Resu
     end(db, job, JobStatus::Succeeded, Some(outcome), None).await
 }
 
-/// Ends a job whose outcome is the App, deployment or Environment as it is now.
+/// Ends a job whose outcome is the App, deployment or Environment as it is now. In a build's sandbox, such a job
+/// has no outcome.
 pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Result<()> {
     let scope = Scope::of(&sandbox.account_id);
     let owner = &sandbox.owner_id;
@@ -46,8 +49,20 @@ pub async fn succeed_with_owner(db: &mut PgConnection, sandbox: &Sandbox, job: &
         Profile::Environment => {
             Outcome::Environment(environments::get(db, &scope, &owner.parse()?).await?.into())
         }
+        Profile::Build => return end(db, job, JobStatus::Succeeded, None, None).await,
     };
     succeed(db, job, outcome).await
+}
+
+/// Ends an Environment's first job. `initial` must be recorded already.
+pub async fn complete_initialization(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    job: &Job,
+    initial: &NewCheckpoint,
+) -> Result<()> {
+    environments::finish_initialization(db, sandbox, &initial.id).await?;
+    succeed_with_owner(db, sandbox, job).await
 }
 
 /// Ends an App's command. One that could not be started has only an error, and no outcome.
@@ -142,7 +157,8 @@ pub async fn abandon(db: &mut PgConnection, job: &Job, status: JobStatus, failur
     end(db, job, status, None, Some(failure)).await
 }
 
-/// Ends a job that belongs to no sandbox, as `cancelled` or `failed`. Does nothing if the job has ended.
+/// Ends a job that belongs to no sandbox, as `cancelled` or `failed`. Does nothing if the job has ended. Call
+/// this in a transaction.
 pub async fn abandon_without_sandbox(
     db: &mut PgConnection,
     id: &JobId,
@@ -150,7 +166,8 @@ pub async fn abandon_without_sandbox(
     failure: &Failure,
 ) -> Result<()> {
     let status = if failure.code == Code::Cancelled { JobStatus::Cancelled } else { JobStatus::Failed };
-    jobs::finish(db, id, kind, Ending { status, outcome: None, error: Some(failure) }).await
+    jobs::finish(db, id, kind, Ending { status, outcome: None, error: Some(failure) }).await?;
+    builds::abandon(db, id, failure).await
 }
 
 /// Abandons all unfinished jobs of a sandbox.

@@ -7,7 +7,7 @@ use berm_types::checkpoints::Checkpoint;
 use berm_types::envelopes::Deleted;
 use berm_types::environments::Environment;
 use berm_types::files::{Edited, Imported};
-use berm_types::id::{ProcessId, RunId};
+use berm_types::id::{LayerId, ProcessId, RunId};
 use berm_types::images::Image;
 use serde::{Deserialize, Serialize};
 
@@ -34,5 +34,7 @@ pub enum Outcome {
         host: String,
     },
     Image(Image),
+    /// What a step of a build has made. Only the builder reads this.
+    Layer(LayerId),
     Deleted(Deleted),
 }

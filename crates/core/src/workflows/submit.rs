@@ -18,7 +18,7 @@ use crate::engine::jobs::order::QueuedJob;
 use crate::engine::jobs::{self, Job};
 use crate::engine::placement;
 use crate::engine::sandboxes::Sandbox;
-use crate::environments::forks;
+use crate::environments::{self, forks};
 
 /// How many jobs may wait on one sandbox.
 const MAX_QUEUED_JOBS: usize = 1000;
@@ -111,6 +111,14 @@ pub async fn finish_without_guest(
                 NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
             let checkpoint = checkpoints::record_existing(db, sandbox, &new_checkpoint, manifest).await?;
             finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;
+        }
+        // The sandbox has a manifest at this point only if its image was built.
+        (Work::Initialize, Some(manifest))
+            if !environments::needs_guest_to_initialize(db, sandbox).await? =>
+        {
+            let initial = NewCheckpoint::new(CheckpointKind::Initial);
+            checkpoints::record_existing(db, sandbox, &initial, manifest).await?;
+            finish::complete_initialization(db, sandbox, job, &initial).await?;
         }
         (Work::Rollback(rollback), Some(_)) if !has_worker => {
             rollback.apply(db, sandbox).await?;

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::apps::deployments::Deploy;
 use crate::apps::servers::Serve;
+use crate::builds::steps::Step;
 use crate::engine::jobs::{Job, NewJob};
 use crate::environments::forks::Fork;
 use crate::environments::rollbacks::Rollback;
@@ -89,6 +90,10 @@ pub enum Work {
     },
     Fork(Fork),
     Rollback(Rollback),
+    BuildStep {
+        /// Erased when the job ends.
+        step: Box<Step>,
+    },
     Delete,
 }
 
@@ -155,6 +160,7 @@ impl Work {
             Self::Spawn { .. } => JobKind::Spawn,
             Self::Checkpoint { .. } => JobKind::Checkpoint,
             Self::Fork(_) => JobKind::Fork,
+            Self::BuildStep { .. } => JobKind::BuildStep,
             Self::Delete => JobKind::Delete,
         }
     }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use self::processes::{Ending, ProcessRequest, Program};
+use crate::builds::{BuildRequest, ImageFacts};
 use crate::files::{Edit, FileInfo, ListedFile, Query, Refused};
 use crate::filesystem::{Entry, FileEvent, Inspection, PathChange};
 
@@ -25,6 +26,10 @@ pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bas
 /// The file with an image's `ENV` variables: `NAME=value`, each ended by NUL.
 pub const IMAGE_ENV: &str = "/etc/berm/image-env.v1";
 
+/// The largest size of that file, in bytes.
+pub const IMAGE_ENV_LIMIT: usize = 128 << 10;
+/// The `PATH` of an image that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Where the agent finds the cgroup2 tree under which it puts each command.
 pub const CGROUP_DIR: &str = "/run/berm/cgroup";
 /// A file with an `oom_kill N` line that counts for the whole sandbox.
@@ -114,6 +119,7 @@ pub enum Request {
     },
     /// Answered by [`Reply::Usage`].
     MeasureUsage,
+    Build(BuildRequest),
 }
 
 /// What the agent needs to turn a guest into one particular sandbox.
@@ -133,6 +139,11 @@ pub struct Prepare {
     pub has_reserved_paths: bool,
     /// Whether `/tmp` lives in memory, and so outside checkpoints.
     pub volatile_tmp: bool,
+    /// Whether Docker's data folder is set up, in a MicroVM.
+    pub may_run_docker: bool,
+    /// Filled in by the agent.
+    #[serde(skip)]
+    pub is_container: bool,
     /// Whether diffs of `workdir` will be asked for.
     pub is_diffed: bool,
     /// Whether the volume equals a checkpoint, as opposed to being left over from an earlier guest.
@@ -178,9 +189,11 @@ pub struct Exec {
     /// If not empty, a program and its arguments, which are run instead of a shell.
     pub argv: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// Whether the process gets only `PATH`, `HOME` and `env`, as a step of a Dockerfile does.
+    pub has_bare_env: bool,
     /// Relative to the working folder.
     pub cwd: String,
-    /// The name or id of a user in the guest's `/etc/passwd`. `None` is the sandbox's own user.
+    /// A user's name or id, which `:` and a group's name or id may follow. `None` is the sandbox's own user.
     pub user: Option<String>,
     /// Whether standard input follows, as [`Input::Data`] up to an [`Input::End`].
     pub takes_input: bool,
@@ -271,6 +284,7 @@ pub enum Reply {
     Entries(Vec<Entry>),
     Events(Vec<FileEvent>),
     Usage(Usage),
+    ImageFacts(ImageFacts),
 }
 
 /// What a sandbox's processes and files take.
@@ -305,6 +319,8 @@ pub enum Exit {
 pub enum Limit {
     Memory,
     Tasks,
+    /// A Docker daemon could not start, because the sandbox is a container.
+    Docker,
 }
 
 /// What has happened to a volume since it was last frozen.

@@ -5,24 +5,31 @@
 //! needs privileges on the host's kernel.
 
 mod dns;
+mod netlink;
 mod redirect;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_protocol::agent::NetworkRequest;
 use berm_protocol::link::{Duplex, Socket};
-use tokio::io::AsyncReadExt;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpListener, UdpSocket};
 use tokio::sync::Semaphore;
 
 use self::dns::{NameTable, Question};
+use self::netlink::AddressChange;
+use self::redirect::Redirect;
 
-pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+/// In the range for benchmarks (RFC 2544). Docker would not pass a loopback address on to its containers.
+pub const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 53);
+/// Where outbound connections are accepted.
+const LISTENER: (Ipv4Addr, u16) = (Ipv4Addr::new(127, 0, 0, 53), 1);
 /// Concurrent outbound connections per guest. Further connections are reset.
 pub const CONNECTION_LIMIT: usize = 256;
 /// Concurrent DNS lookups per guest. Further queries are dropped, and their senders retry.
@@ -32,22 +39,22 @@ pub const LOOKUP_LIMIT: usize = 64;
 pub struct Sockets {
     listener: std::net::TcpListener,
     name_server: std::net::UdpSocket,
-    /// Connections are redirected to `listener` for as long as this stays open.
-    bpf_link: OwnedFd,
+    address_changes: File,
+    redirect: Redirect,
 }
 
 impl Sockets {
     /// Sets up the network namespace of this thread.
     pub fn open() -> Result<Self> {
-        redirect::route_to_loopback().context("set up the guest's routes")?;
-        let listener = std::net::TcpListener::bind((NAME_SERVER, 1))?;
+        let address_changes = netlink::watch_addresses()?;
+        netlink::route_to_loopback().context("set up the guest's routes")?;
+        let listener = std::net::TcpListener::bind(LISTENER)?;
         let name_server = std::net::UdpSocket::bind((NAME_SERVER, 53))?;
         rustix::net::listen(&listener, 4096)?;
         listener.set_nonblocking(true)?;
         name_server.set_nonblocking(true)?;
-        let bpf_link =
-            redirect::redirect_to(&listener).context("steer the guest's connections, which needs BPF")?;
-        Ok(Self { listener, name_server, bpf_link })
+        let redirect = Redirect::to(&listener).context("steer the guest's connections, which needs BPF")?;
+        Ok(Self { listener, name_server, address_changes, redirect })
     }
 }
 
@@ -58,11 +65,12 @@ pub struct Interceptor {
     hostname: OnceLock<String>,
     connections: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
-    _bpf_link: OwnedFd,
+    address_changes: AsyncFd<File>,
+    redirect: Redirect,
 }
 
 impl Interceptor {
-    pub fn new(Sockets { listener, name_server, bpf_link }: Sockets) -> io::Result<Self> {
+    pub fn new(Sockets { listener, name_server, address_changes, redirect }: Sockets) -> io::Result<Self> {
         Ok(Self {
             listener: TcpListener::from_std(listener)?,
             name_server: Arc::new(UdpSocket::from_std(name_server)?),
@@ -70,7 +78,9 @@ impl Interceptor {
             hostname: OnceLock::new(),
             connections: Arc::new(Semaphore::new(CONNECTION_LIMIT)),
             lookups: Arc::new(Semaphore::new(LOOKUP_LIMIT)),
-            _bpf_link: bpf_link,
+            // SAFETY: the `AsyncFd` owns the descriptor, which nothing closes or replaces.
+            address_changes: unsafe { AsyncFd::register(address_changes) }?,
+            redirect,
         })
     }
 
@@ -92,6 +102,7 @@ impl Interceptor {
                     Ok((length, sender)) => Ok(self.handle_query(&packet[..length], sender)),
                     Err(error) => Err(error),
                 },
+                noted = self.note_next_address_change() => noted.map(|()| None),
             };
             match intercepted {
                 Ok(Some(request)) => return request,
@@ -100,6 +111,13 @@ impl Interceptor {
                 Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
             }
         }
+    }
+
+    async fn note_next_address_change(&self) -> io::Result<()> {
+        let mut message = [0; 512];
+        let length =
+            self.address_changes.async_io(Interest::READABLE, |mut socket| socket.read(&mut message)).await?;
+        AddressChange::parse(&message[..length]).map_or(Ok(()), |change| self.redirect.note(change))
     }
 
     fn handle_connection(

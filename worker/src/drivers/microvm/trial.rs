@@ -185,7 +185,7 @@ fn empty_image() -> Result<NamedTempFile> {
     header.set_gid(0);
     header.set_size(0);
     archive.append_data(&mut header, SHELLS[0].trim_start_matches('/'), std::io::empty())?;
-    berm_images::import(&*archive.into_inner()?, berm_images::Limit { image_limit_mib: 1 })
+    Ok(berm_images::import(&*archive.into_inner()?, berm_images::Limit { image_limit_mib: 1 })?.file)
 }
 
 async fn mount_and_pause(machine: &dyn Machine, agent: &Agent) -> Result<()> {

@@ -190,7 +190,7 @@ pub(crate) async fn finish(
     sqlx::query!(
         "WITH finished AS (
             UPDATE jobs SET status = $2, outcome = $3, error = $4, finished_at = now(),
-                work = (work - 'message') #- '{script,command}' #- '{script,env}' #- '{source,sealed_login}'
+                work = (work - 'message' - 'step' - 'sealed') #- '{script,command}' #- '{script,env}'
             WHERE id = $1 AND finished_at IS NULL RETURNING id, sandbox_id
         ), touched AS (
             UPDATE sandboxes SET active_at = now() WHERE id = (SELECT sandbox_id FROM finished)

@@ -135,6 +135,17 @@ async fn name_and_keep_awake(db: &mut PgConnection, sandbox: &Sandbox) -> Result
     sandboxes::set_requested_state(db, sandbox, RequestedState::Awake).await
 }
 
+/// The job that first runs the start command of the sandbox's image, if the image has one. That is the spawn job
+/// from the transaction that created the sandbox.
+pub async fn start_command_job(db: &mut PgConnection, sandbox: &E2bSandbox) -> Result<Option<JobId>> {
+    let query = sqlx::query_scalar!(
+        "SELECT id FROM jobs
+        WHERE sandbox_id = $1 AND kind = 'spawn' AND created_at = (SELECT min(created_at) FROM jobs WHERE sandbox_id = $1)",
+        sandbox.sandbox_id.as_str()
+    );
+    Ok(query.fetch_optional(db).await?)
+}
+
 /// Only E2B sandboxes have a requested state.
 pub fn is_e2b_sandbox(sandbox: &Sandbox) -> bool {
     sandbox.requested_state.is_some()

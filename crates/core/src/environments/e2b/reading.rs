@@ -26,6 +26,10 @@ pub struct E2bSandbox {
     pub metadata: Json<Metadata>,
     pub labels: Json<Labels>,
     pub default_user: Option<String>,
+    /// The image's `WORKDIR`.
+    pub default_cwd: Option<String>,
+    /// The ports of the image's `EXPOSE`.
+    pub exposed_ports: Option<Json<Vec<u16>>>,
     pub network_policy: NetworkPolicy,
     pub address_rules: Json<AddressRules>,
     pub is_public: bool,
@@ -58,12 +62,13 @@ macro_rules! select_e2b_sandboxes {
     ($condition:literal, $($argument:tt)+) => {
         sqlx::query_as!(
             E2bSandbox,
-            "SELECT e.host_id AS id, e.seq, b.environment_id, s.id AS sandbox_id, s.account_id, b.template_id,
+            r#"SELECT e.host_id AS id, e.seq, b.environment_id, s.id AS sandbox_id, s.account_id, b.template_id,
                 b.metadata, e.labels, e.default_user, e.network_policy, e.address_rules, b.is_public, b.host_mask,
                 b.on_timeout, b.auto_resume, b.timeout_seconds, b.retention_seconds, b.started_at, b.paused_at,
-                b.ends_at, s.state AS guest_state, s.cpus, s.memory_mib, s.disk_mib
+                b.ends_at, s.state AS guest_state, s.cpus, s.memory_mib, s.disk_mib,
+                e.image_config ->> 'workdir' AS default_cwd, e.image_config -> 'exposedPorts' AS "exposed_ports: Json<Vec<u16>>"
             FROM e2b_sandboxes b JOIN environments e ON e.id = b.environment_id JOIN sandboxes s ON s.id = e.sandbox_id
-            WHERE " + $condition,
+            WHERE "# + $condition,
             $($argument)+
         )
     };

@@ -41,6 +41,19 @@ pub struct Spec {
     pub stdin: bool,
     pub pty: bool,
     pub timeout_seconds: Option<u32>,
+    /// Set for the service that an E2B sandbox has from its image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start_command: Option<StartCommand>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StartCommand {
+    /// A Bash script that succeeds once the service is ready. A start of the service waits for that.
+    pub ready_command: Option<String>,
+}
+
+impl StartCommand {
+    pub const READY_LIMIT: Duration = Duration::from_secs(300);
 }
 
 /// What E2B's SDKs run in place of [`Spec::command`], which then only describes the process. This is stored

@@ -1,0 +1,38 @@
+//! The repository that a new Environment is cloned from. Its login is stored only until the initialization ends.
+
+use anyhow::Result;
+use berm_types::environments::{GitCredentials, RepositoryState};
+use sqlx::PgConnection;
+
+use crate::db::master_key::MasterKey;
+use crate::engine::sandboxes::Sandbox;
+
+pub async fn store_login(
+    db: &mut PgConnection,
+    key: &MasterKey,
+    sandbox: &Sandbox,
+    login: &GitCredentials,
+) -> Result<()> {
+    let sealed = key.seal(&sandbox.owner_id, login)?;
+    sqlx::query!("UPDATE environments SET repository_login = $2 WHERE id = $1", sandbox.owner_id, sealed)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+pub async fn login(
+    db: &mut PgConnection,
+    key: &MasterKey,
+    sandbox: &Sandbox,
+) -> Result<Option<GitCredentials>> {
+    let query =
+        sqlx::query_scalar!("SELECT repository_login FROM environments WHERE id = $1", sandbox.owner_id);
+    query.fetch_one(db).await?.map(|sealed| key.unseal(&sandbox.owner_id, &sealed)).transpose()
+}
+
+pub async fn record_clone(db: &mut PgConnection, sandbox: &Sandbox, cloned: &RepositoryState) -> Result<()> {
+    sqlx::query!("UPDATE environments SET repository = $2 WHERE id = $1", sandbox.owner_id, cloned as _)
+        .execute(db)
+        .await?;
+    Ok(())
+}

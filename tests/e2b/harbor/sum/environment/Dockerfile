@@ -1,0 +1,4 @@
+FROM default
+WORKDIR /app
+COPY numbers.txt .
+ENV ANSWER_FILE=/app/sum.txt

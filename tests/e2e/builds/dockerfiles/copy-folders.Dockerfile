@@ -1,0 +1,6 @@
+ARG BASE
+FROM $BASE
+COPY tree /tree
+COPY tree/ /data/
+COPY tree/inner tree/private /merged/
+COPY --link tree/inner /linked

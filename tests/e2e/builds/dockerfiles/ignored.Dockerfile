@@ -1,0 +1,8 @@
+ARG BASE
+FROM $BASE
+LABEL purpose="only a label"
+MAINTAINER someone
+EXPOSE 80 443/tcp
+STOPSIGNAL SIGINT
+HEALTHCHECK CMD true
+COPY . /context/
