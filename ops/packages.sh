@@ -78,7 +78,7 @@ install_buildah() {
   cp ops/images/debian-13-keys.asc "$work"
   rm -rf "$root"
   env --chdir "$work" bash "$PWD/ops/images/debian.sh"
-  mmdebstrap --quiet --variant=extract --include=base-files,buildah --aptopt="$work/apt.conf" --keyring="$work/keys.gpg" \
+  mmdebstrap --quiet --variant=extract --include=base-files,buildah,netavark --aptopt="$work/apt.conf" --keyring="$work/keys.gpg" \
     trixie "$root" - <"$work/sources.list"
   rm -r "$work"
   printf 'root:x:0:0::/root:/bin/sh\n' >"$root/etc/passwd"

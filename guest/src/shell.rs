@@ -64,7 +64,8 @@ pub fn command(
         grouping,
         uid: user.uid,
         gid: user.gid,
-        groups: user.groups.iter().copied().map(Gid::from_raw).collect(),
+        // As after a login, the primary group is among them, so that a setgid program cannot drop it.
+        groups: [user.gid].iter().chain(&user.groups).copied().map(Gid::from_raw).collect(),
         may_gain_privileges: user.may_gain_privileges,
         cpus: sandbox.cpus,
         cgroup_procs: cgroup.open_procs_file()?,

@@ -10,7 +10,7 @@ use berm_core::workflows::work::Work;
 use berm_net::domains::normalize_domains;
 use berm_types::envelopes::{Data, Deleted, List};
 use berm_types::environments::{
-    Environment, GitCredentials, NetworkPolicy, NewEnvironment, Repository, RepositoryState,
+    Checkout, Environment, GitCredentials, NetworkPolicy, NewEnvironment, Repository,
 };
 use berm_types::events::Reason;
 use berm_types::id::{EnvironmentId, JobId, ProjectId};
@@ -167,7 +167,7 @@ async fn record_environment(
         address_rules: Default::default(),
         network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),
         harness: body.harness.clone(),
-        repository: body.repository.as_ref().map(RepositoryState::from),
+        repository: body.repository.as_ref().map(Checkout::from),
         defaults: Defaults {
             env: body.env.clone().unwrap_or_default(),
             user: body.user.clone().or(image_defaults.user),

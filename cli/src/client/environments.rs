@@ -304,7 +304,7 @@ impl CreateOptions {
         };
         sandboxes::delete_on_failure(api, &path, setup).await?;
         let environment: WithJson<Identified> = api.get(&path).await?;
-        if let Some(notice) = environment.raw_field("platform")["repository"]["notice"].as_str() {
+        if let Some(notice) = environment.raw_field("repository")["notice"].as_str() {
             note(&format!("berm: {notice}"));
         }
         Ok(environment)

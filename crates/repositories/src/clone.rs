@@ -9,11 +9,11 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
 use berm_net::address_guard::AddressGuard;
-use berm_types::environments::{GitCredentials, RepositoryState};
+use berm_types::environments::{Checkout, GitCredentials};
 use gix::ObjectId;
 use url::Url;
 
-use crate::fetch::{BRANCHES_REFSPEC, Checkout, Fetcher, Revision};
+use crate::fetch::{BRANCHES_REFSPEC, Fetcher, Head, Revision};
 use crate::files::Archive;
 use crate::https::{Downloads, Https};
 use crate::submodules::{self, Submodule};
@@ -40,7 +40,7 @@ pub struct Cloned {
 
 /// Blocks until the clone is done, or until `interrupt` is set.
 pub fn clone(
-    source: &RepositoryState,
+    source: &Checkout,
     credentials: Option<GitCredentials>,
     limits: &Limits,
     interrupt: &AtomicBool,
@@ -75,7 +75,7 @@ fn lfs_notice(pointers: &[PathBuf]) -> Option<String> {
 }
 
 struct Cloner<'a> {
-    source: &'a RepositoryState,
+    source: &'a Checkout,
     limits: &'a Limits,
     interrupt: &'a AtomicBool,
     downloads: Arc<Downloads>,
@@ -105,7 +105,7 @@ impl Cloner<'_> {
 
         let mut config =
             format!("[remote \"origin\"]\n\turl = {}\n\tfetch = {BRANCHES_REFSPEC}\n", quote(url.as_str()));
-        if let Some(Checkout { commit, branch }) = &checkout {
+        if let Some(Head { commit, branch }) = &checkout {
             self.archive.count_entries(&repository, *commit)?;
             let index = crate::set_head_and_index(&repository, *commit, branch.as_deref())?;
             self.archive.add_files(folder, &repository, &index)?;

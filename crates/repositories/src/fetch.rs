@@ -23,7 +23,7 @@ pub enum Revision<'a> {
     Commit(&'a str),
 }
 
-pub struct Checkout {
+pub struct Head {
     pub commit: ObjectId,
     /// `None` if HEAD is detached.
     pub branch: Option<String>,
@@ -46,20 +46,20 @@ struct Listing {
 
 impl Fetcher<'_> {
     /// Returns `None` for an empty repository.
-    pub fn fetch(&self, revision: Revision) -> Result<Option<Checkout>> {
+    pub fn fetch(&self, revision: Revision) -> Result<Option<Head>> {
         // The HTTPS client's own error is clearer, because gix wraps the cause in several layers.
         self.fetch_revision(revision)
             .map_err(|error| self.https.first_error().map_or(error, anyhow::Error::msg))
     }
 
-    fn fetch_revision(&self, revision: Revision) -> Result<Option<Checkout>> {
+    fn fetch_revision(&self, revision: Revision) -> Result<Option<Head>> {
         let listing = match self.depth {
             None => self.fetch_refspecs(&[BRANCHES_REFSPEC.into()], Tags::All)?,
             Some(_) => self.fetch_refspecs(&[], Tags::None)?,
         };
         let name = match (revision, &listing.default_branch) {
             (Revision::Commit(id), _) => {
-                return Ok(Some(Checkout { commit: self.fetch_commit(id)?, branch: None }));
+                return Ok(Some(Head { commit: self.fetch_commit(id)?, branch: None }));
             }
             (Revision::BranchOrTag(name), _) => name,
             (Revision::DefaultBranch, Some(name)) => name,
@@ -69,7 +69,7 @@ impl Fetcher<'_> {
         self.fetch_branch_or_tag(name).map(Some)
     }
 
-    fn fetch_branch_or_tag(&self, name: &str) -> Result<Checkout> {
+    fn fetch_branch_or_tag(&self, name: &str) -> Result<Head> {
         let missing = || format!("the repository has no branch or tag `{name}`");
         let branch = name.strip_prefix("refs/heads/").unwrap_or(name);
         let local_branch = format!("refs/remotes/origin/{branch}");
@@ -83,8 +83,8 @@ impl Fetcher<'_> {
         }
         let find = |name: &str| Some(self.repository.find_reference(name).ok()?.peel_to_commit().ok()?.id);
         match (find(&local_branch), find(&tag)) {
-            (Some(commit), _) => Ok(Checkout { commit, branch: Some(branch.into()) }),
-            (_, Some(commit)) => Ok(Checkout { commit, branch: None }),
+            (Some(commit), _) => Ok(Head { commit, branch: Some(branch.into()) }),
+            (_, Some(commit)) => Ok(Head { commit, branch: None }),
             _ => bail!(missing()),
         }
     }

@@ -32,6 +32,8 @@ pub struct Environment {
     pub name: String,
     pub status: EnvironmentStatus,
     pub platform: Platform,
+    /// What was cloned into the workspace. Null without a repository.
+    pub repository: Option<Checkout>,
     #[schema(value_type = BTreeMap<String, String>)]
     pub labels: Labels,
     pub labels_revision: i32,
@@ -70,6 +72,8 @@ fn default_workspace() -> String {
     DEFAULT_WORKSPACE.into()
 }
 
+// Clients may refuse a field that they do not know in this object and those inside it. Add fields to
+// `Environment` instead.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Platform {
@@ -85,6 +89,14 @@ pub struct Platform {
     pub forked_from: Option<ForkedFrom>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repository: Option<RepositoryState>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct RepositoryState {
+    pub url: String,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<String>,
+    pub initialized: bool,
 }
 
 /// The command line of a coding agent. The agent receives a Run's `prompt` on its standard input.
@@ -136,9 +148,10 @@ pub struct GitCredentials {
     pub password: String,
 }
 
+/// The part of a repository that an Environment starts with.
 // This is stored as JSON, so a new field needs a default.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
-pub struct RepositoryState {
+pub struct Checkout {
     pub url: String,
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     pub reference: Option<String>,
@@ -152,12 +165,9 @@ pub struct RepositoryState {
     /// What the clone lacks: the content of files that Git LFS stores.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notice: Option<String>,
-    #[serde(default)]
-    #[schema(required = true)]
-    pub initialized: bool,
 }
 
-impl From<&Repository> for RepositoryState {
+impl From<&Repository> for Checkout {
     fn from(wanted: &Repository) -> Self {
         Self {
             url: wanted.url.clone(),
@@ -166,7 +176,6 @@ impl From<&Repository> for RepositoryState {
             depth: wanted.depth,
             submodules: wanted.submodules.unwrap_or_default(),
             notice: None,
-            initialized: false,
         }
     }
 }
@@ -320,4 +329,4 @@ pub struct NewFork {
     pub labels: Option<Labels>,
 }
 
-json_column!(ForkedFrom, Harness, NetworkPolicy, RepositoryState);
+json_column!(ForkedFrom, Harness, NetworkPolicy, Checkout);

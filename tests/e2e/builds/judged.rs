@@ -8,15 +8,16 @@ use serde_json::{Value, json};
 
 use super::{Project, run_in, setup};
 
-/// Prints each path with its type, mode, owner and link target, and each file's links and hash. It leaves out what
-/// a runtime puts into any image.
+/// Prints each path with its type, mode, owner and link target, each file's links and hash, and small files' text. It leaves out what
+/// a runtime puts into any image, such as berm's certificate.
 const LIST_FILES: &str = r#"cd /; paths() {
     find . -mindepth 1 \( -path ./dev -o -path ./proc -o -path ./sys -o -path ./run -o -path ./workspace \
-        -o -path ./etc/berm -o -path ./etc/hosts -o -path ./etc/hostname -o -path ./etc/resolv.conf \) -prune -o "$@"
+        -o -path ./etc/ssl -o -path ./usr/local/share -o -path ./etc/berm -o -path ./etc/hosts -o -path ./etc/hostname -o -path ./etc/resolv.conf \) -prune -o "$@"
 }
 paths -exec stat -c '%N %F %a %u:%g' {} +
 paths -type f -exec stat -c '%n has %h links' {} +
-paths -type f -exec md5sum {} +"#;
+paths -type f -exec md5sum {} +
+paths -type f -size -2 -exec grep -H '^[ -~]*$' {} + || true"#;
 
 fn lines(listing: &str) -> BTreeSet<String> {
     listing.lines().map(String::from).collect()
@@ -60,7 +61,12 @@ fn files_modes_owners_and_variables_equal_buildahs() {
         );
 
         buildah.run(
-            &[&["build", "--quiet", "--format=docker", "--tag", &name], &flags[..], &[context]].concat(),
+            &[
+                &["build", "--quiet", "--format=docker", "--http-proxy=false", "--tag", &name],
+                &flags[..],
+                &[context],
+            ]
+            .concat(),
         );
         let container = buildah.run(&["from", "--pull=never", &name]);
         let mut theirs = lines(&buildah.run(&[
@@ -86,4 +92,15 @@ fn files_modes_owners_and_variables_equal_buildahs() {
         differences.extend(theirs.difference(&ours).map(|line| format!("{name}, only buildah: {line}")));
     }
     assert!(differences.is_empty(), "\n{}", differences.join("\n"));
+}
+
+/// The expected results follow Docker's reference.
+#[test]
+fn what_buildah_cannot_build_here_is_built_too() {
+    let berm = setup().start();
+    let project = Project::new(
+        "FROM default\nCOPY --link Dockerfile /linked/\nRUN <<END\n#!/usr/bin/awk -f\nBEGIN { print \"from awk\" >\"/awk\" }\nEND\n",
+    );
+    project.build(&berm, "unjudged", &[]);
+    assert_eq!(run_in(&berm, "unjudged", "ls /linked; cat /awk"), "Dockerfile\nfrom awk");
 }

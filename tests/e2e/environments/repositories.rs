@@ -109,7 +109,7 @@ fn a_private_repository_is_cloned_by_commit_shallow_and_with_submodules_and_its_
     let script =
         "git status --short; lib/inner/run; git submodule status --recursive | cut -c1,43- | cut -d' ' -f1,2";
     assert_eq!(environment.sh(script), "one\n lib\n lib/inner");
-    let repository = &environment.read()["platform"]["repository"];
+    let repository = &environment.read()["repository"];
     assert_eq!(repository["commit"], id_of("trunk"));
     assert!(
         text(&repository["notice"]).contains("Git LFS") && text(&repository["notice"]).contains("model.bin")

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Writes the folder `base`, from which buildah makes a small base image.
 set -eu
-mkdir -p base/root/{bin,etc,home/ada,root,tmp,data/{folder,renamed}}
+mkdir -p base/root/{bin,etc,home/ada,root,tmp,usr/local,data/{folder,renamed}}
 cd base/root
 cp "$(command -v busybox)" bin
 for applet in $(busybox --list); do [ -e "bin/$applet" ] || ln -s busybox "bin/$applet"; done

@@ -14,7 +14,7 @@ use berm_protocol::agent::{Exec, Exit};
 use berm_protocol::files::Edit;
 use berm_repositories::Cloned;
 use berm_types::checkpoints::CheckpointKind;
-use berm_types::environments::{DEFAULT_WORKSPACE, GitCredentials, RepositoryState};
+use berm_types::environments::{Checkout, DEFAULT_WORKSPACE, GitCredentials};
 use berm_types::failure::{Code, Failure};
 use tokio::time::timeout;
 
@@ -100,7 +100,7 @@ async fn set_up(cx: &JobContext<'_>, exec: Exec, message: &str) -> Result<()> {
 
 async fn clone_repository(
     cx: &JobContext<'_>,
-    repository: RepositoryState,
+    repository: Checkout,
     login: Option<GitCredentials>,
 ) -> Result<Cloned> {
     let settings = &cx.host.settings;

@@ -15,7 +15,7 @@ pub mod runs;
 pub mod sessions;
 
 use anyhow::{Result, bail, ensure};
-use berm_types::environments::{ForkedFrom, Harness, Labels, NetworkPolicy, RepositoryState, Variables};
+use berm_types::environments::{Checkout, ForkedFrom, Harness, Labels, NetworkPolicy, Variables};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{CheckpointId, SandboxId};
 use berm_types::images::ImageConfig;
@@ -32,7 +32,7 @@ pub struct Setup {
     pub network_policy: NetworkPolicy,
     pub address_rules: AddressRules,
     pub harness: Option<Harness>,
-    pub repository: Option<RepositoryState>,
+    pub repository: Option<Checkout>,
     pub defaults: Defaults,
     /// As it was when the Environment was created.
     pub image_config: ImageConfig,

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use berm_types::checkpoints::CheckpointStatus;
 use berm_types::environments::{
-    DEFAULT_WORKSPACE, Environment, EnvironmentStatus, ForkedFrom, Harness, Labels, NetworkPolicy, Platform,
-    RepositoryState, Runtime, RuntimeState, Variables,
+    Checkout, DEFAULT_WORKSPACE, Environment, EnvironmentStatus, ForkedFrom, Harness, Labels, NetworkPolicy,
+    Platform, RepositoryState, Runtime, RuntimeState, Variables,
 };
 use berm_types::failure::Failure;
 use berm_types::id::{CheckpointId, EnvironmentId, ProjectId, WorkerId};
@@ -28,7 +28,7 @@ struct Row {
     default_user: Option<String>,
     ttl_seconds: Option<i32>,
     expires_at: Option<DateTime<Utc>>,
-    repository: Option<RepositoryState>,
+    repository: Option<Checkout>,
     initial_checkpoint_id: Option<CheckpointId>,
     initial_error: Option<String>,
     forked_from: Option<ForkedFrom>,
@@ -85,9 +85,10 @@ impl From<Row> for Environment {
             State::Running | State::Stopping => RuntimeState::Running,
             State::Paused | State::Hibernated => RuntimeState::Paused,
         };
-        let repository = row.repository.map(|repository| RepositoryState {
+        let repository = row.repository.as_ref().map(|checkout| RepositoryState {
+            url: checkout.url.clone(),
+            reference: checkout.reference.clone(),
             initialized: initial == CheckpointStatus::Ready,
-            ..repository
         });
         Self {
             id: row.id,
@@ -101,6 +102,7 @@ impl From<Row> for Environment {
                 forked_from: row.forked_from,
                 repository,
             },
+            repository: row.repository,
             labels: row.labels.0,
             labels_revision: row.labels_revision,
             network_policy: row.network_policy,

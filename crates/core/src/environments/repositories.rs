@@ -1,7 +1,7 @@
 //! The repository that a new Environment is cloned from. Its login is stored only until the initialization ends.
 
 use anyhow::Result;
-use berm_types::environments::{GitCredentials, RepositoryState};
+use berm_types::environments::{Checkout, GitCredentials};
 use sqlx::PgConnection;
 
 use crate::db::master_key::MasterKey;
@@ -30,7 +30,7 @@ pub async fn login(
     query.fetch_one(db).await?.map(|sealed| key.unseal(&sandbox.owner_id, &sealed)).transpose()
 }
 
-pub async fn record_clone(db: &mut PgConnection, sandbox: &Sandbox, cloned: &RepositoryState) -> Result<()> {
+pub async fn record_clone(db: &mut PgConnection, sandbox: &Sandbox, cloned: &Checkout) -> Result<()> {
     sqlx::query!("UPDATE environments SET repository = $2 WHERE id = $1", sandbox.owner_id, cloned as _)
         .execute(db)
         .await?;

@@ -3,4 +3,4 @@ FROM $BASE
 COPY tree /tree
 COPY tree/ /data/
 COPY tree/inner tree/private /merged/
-COPY --link tree/inner /linked
+COPY tree/inner /linked

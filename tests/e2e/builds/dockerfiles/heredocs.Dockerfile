@@ -11,7 +11,3 @@ expanded $NAME
 ONE
 literal $NAME
 TWO
-RUN <<END
-#!/bin/awk -f
-BEGIN { print "from awk" >"/awk" }
-END

@@ -8,4 +8,6 @@ FROM scratch
 COPY --from=base /bin /bin
 COPY --from=base /etc/passwd /etc/group /etc/
 COPY --from=files /tree/inner /inner
+WORKDIR /usr/local
+RUN mkdir -p -m 1777 /tmp
 RUN echo works >/ran
