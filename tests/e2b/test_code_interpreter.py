@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pytest
 from e2b import TimeoutException
-from e2b_code_interpreter import Sandbox
+from e2b_code_interpreter.code_interpreter_sync import Sandbox
 
 from conftest import visit
 
@@ -78,6 +78,7 @@ def test_a_cell_is_interrupted_at_its_timeout(interpreter: Sandbox) -> None:
     with pytest.raises(TimeoutException):
         interpreter.run_code("kept = 1\nimport time; time.sleep(1000)", timeout=2)
     assert interpreter.run_code("kept", timeout=200).text == "1"
+
 
 def test_a_visitor_without_a_token_runs_no_code(interpreter: Sandbox) -> None:
     assert visit(interpreter, 49999).status_code in (401, 403)

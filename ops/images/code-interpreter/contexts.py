@@ -114,7 +114,8 @@ class Context:
                 continue
             if message["content"].get("execution_state") == "idle":
                 # The replies say nothing new, but would pile up.
-                self.client.shell_channel.get_msgs()
+                while self.client.shell_channel.msg_ready():
+                    self.client.get_shell_msg()
                 return True
             if event := event_of(message["msg_type"], message["content"]):
                 send(event)

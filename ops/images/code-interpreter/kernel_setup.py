@@ -7,18 +7,22 @@ def _set_up() -> _Callable[[dict[str, str]], None]:
     """Everything is inside this function, so that the user's cells start with no names of berm's."""
     import json
     import os
-    from typing import Any
+    from typing import TYPE_CHECKING
 
     from IPython.core.formatters import BaseFormatter
     from IPython.core.getipython import get_ipython
+    from IPython.lib.pretty import RepresentationPrinter
     from traitlets import Unicode
+
+    if TYPE_CHECKING:
+        from pandas import DataFrame
 
     class TableFormatter(BaseFormatter):  # type: ignore[misc]
         format_type = Unicode("application/x-table+json")
         print_method = Unicode("_repr_table_")
         _return_type = dict
 
-    def columns(frame: Any) -> dict[str, list[Any]]:
+    def columns(frame: "DataFrame") -> dict[str, list[object]]:
         """pandas's own JSON takes care of dates, missing values and NumPy's types."""
         table = json.loads(frame.to_json(orient="split", date_format="iso", double_precision=15, default_handler=str))
         return {str(name): [row[index] for row in table["data"]] for index, name in enumerate(table["columns"])}
@@ -38,7 +42,7 @@ def _set_up() -> _Callable[[dict[str, str]], None]:
         display.formatters["application/json"].for_type(container, as_json)
 
     # The SDK's users expect the text of a string to be the string itself, without quotes.
-    def plain_string(value: str, printer: Any, _is_cycle: bool) -> None:
+    def plain_string(value: str, printer: RepresentationPrinter, _is_cycle: bool) -> None:
         is_whole_result = len(printer.stack) == 1
         printer.text(value if is_whole_result else repr(value))
 

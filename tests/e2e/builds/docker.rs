@@ -26,14 +26,14 @@ fn docker_runs_in_a_microvm_within_its_policy_and_is_refused_in_a_container() {
     let refused = berm.environment_with(json!({ "name": "x", "image": "docker" })).run("dockerd");
     assert_eq!(refused["error"]["code"], "needs_microvm", "{refused}");
 
+    // The worker may have to build the guest's kernel, which it cannot do behind the test's name server.
+    berm.reconfigure(|setup| setup.set("DRIVER", microvm_driver()).set("ISOLATION", "microvm"));
     let internet = Internet::start();
-    berm.reconfigure(|setup| {
-        internet.behind(setup).set("DRIVER", microvm_driver()).set("ISOLATION", "microvm")
-    });
+    berm.reconfigure(|setup| internet.behind(setup));
     let policy = json!({ "mode": "block-all", "domainExceptions": ["a.test"] });
     let environment =
         berm.environment_with(json!({ "name": "x", "image": "docker", "networkPolicy": policy }));
-    let devices = "ip tuntap add probe mode tun; truncate -s 1M /tmp/disk; losetup --find --show /tmp/disk";
+    let devices = "ip tuntap add probe mode tun; truncate -s 1M /tmp/disk; busybox losetup -f /tmp/disk; busybox losetup -a | cut -d: -f1";
     assert_eq!(environment.sh(&format!("set -e; {devices}")), "/dev/loop0");
     start_daemon(&environment);
 
