@@ -12,7 +12,7 @@ from conftest import visit
 
 @pytest.fixture(scope="module")
 def interpreter() -> Iterator[Sandbox]:
-    created = Sandbox.create(timeout=900, envs={"OF_SANDBOX": "one"})
+    created = Sandbox.create(timeout=900, envs={"OF_SANDBOX": "one", "PYTHONPATH": "/srv"})
     yield created
     created.kill()
 
@@ -72,6 +72,15 @@ def test_a_cells_variables_last_for_that_cell(interpreter: Sandbox) -> None:
     code = "import os; os.environ['OF_SANDBOX'] + os.environ.get('OF_CELL', '')"
     assert interpreter.run_code(code, envs={"OF_SANDBOX": "two", "OF_CELL": "'"}).text == "two'"
     assert interpreter.run_code(code).text == "one"
+
+
+def test_cells_run_as_root_and_commands_as_user(interpreter: Sandbox) -> None:
+    assert interpreter.run_code("import os, sys; os.getuid(), '/srv' in sys.path").text == "(0, True)"
+    assert interpreter.commands.run("whoami").stdout == "user\n"
+    interpreter.run_code("open('shared', 'w').write('cell')")
+    assert interpreter.files.read("shared") == "cell"
+    interpreter.files.write("shared", "sdk")
+    assert interpreter.run_code("open('shared').read()").text == "sdk"
 
 
 def test_a_cell_is_interrupted_at_its_timeout(interpreter: Sandbox) -> None:

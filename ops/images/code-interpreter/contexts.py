@@ -12,7 +12,7 @@ from typing import Any
 from results import Event, error_event, event_of
 
 LANGUAGE = "python"
-DEFAULT_CWD = str(Path.home())
+DEFAULT_CWD = "/home/user"
 CONTEXT_LIMIT = 64
 START_SECONDS = 300
 POLL_SECONDS = 0.1
@@ -148,8 +148,8 @@ class Contexts:
             return self.by_id[self.default_id]
 
     def create(self, cwd: str) -> Context:
-        if not os.path.isdir(cwd) or not os.access(cwd, os.X_OK):
-            raise RequestError(HTTPStatus.BAD_REQUEST, f"`cwd` is no folder that the user can enter: {cwd}")
+        if not os.path.isdir(cwd):
+            raise RequestError(HTTPStatus.BAD_REQUEST, f"`cwd` is not a folder: {cwd}")
         with self.lock:
             if len(self.by_id) >= CONTEXT_LIMIT:
                 raise RequestError(HTTPStatus.CONFLICT, f"The sandbox already has {CONTEXT_LIMIT} contexts.")

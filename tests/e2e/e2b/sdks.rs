@@ -44,7 +44,7 @@ fn the_code_interpreter_works() {
         .send();
     assert!(missing.expect(404)["message"].to_string().contains("berm image build code-interpreter-v1"));
     output_of(&mut berm.cli(&["image", "build", "code-interpreter-v1"]));
-    assert_eq!(berm.pytest("current", &["test_code_interpreter.py"]), "8 passed");
+    assert_eq!(berm.pytest("current", &["test_code_interpreter.py"]), "9 passed");
 }
 
 #[test]
