@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from e2b import FileType, Sandbox, SandboxException, Template, Volume
+from e2b import FileType, Sandbox, SandboxException, Volume
 
 
 def test_forks_get_the_same_files_and_go_their_own_ways(sandbox: Sandbox) -> None:
@@ -56,10 +56,8 @@ def test_a_symlink_is_told_from_its_target(sandbox: Sandbox) -> None:
     assert sandbox.files.exists("link/passwd")
 
 
-def test_volumes_templates_and_snapshots_of_memory_are_refused(sandbox: Sandbox) -> None:
+def test_volumes_and_snapshots_of_memory_are_refused(sandbox: Sandbox) -> None:
     with pytest.raises(Exception, match="berm has no volumes"):
         Volume.create("shared")
-    with pytest.raises(Exception, match="does not build E2B templates"):
-        Template.build(Template().from_image("debian"), "mine")
     with pytest.raises(SandboxException, match="holds only files"):
         sandbox.create_snapshot(mode="full")
