@@ -29,7 +29,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use berm_core::db;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::jobs::FINISHED_CHANNEL;
 use berm_net::address_guard::AddressGuard;
 use berm_net::rpc::ConnectionPool;
@@ -47,7 +47,7 @@ use self::waiters::Waiters;
 pub async fn run(
     pool: PgPool,
     store: Store,
-    key: MasterKey,
+    key: RootKey,
     listener: TcpListener,
     settings: Settings,
     address_guard: AddressGuard,

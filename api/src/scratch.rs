@@ -27,7 +27,7 @@ pub async fn store(
     sha256: Option<&str>,
 ) -> Result<ScratchFile> {
     let id = ScratchFileId::random();
-    let mut writer = api.store.writer(&Object::scratch(&id));
+    let mut writer = api.store.writer(&Object::scratch(account, &id)).await?;
     let file = match write(api, account, name, &id, body, &mut writer).await {
         Ok((file, found)) if sha256.is_none_or(|wanted| wanted == found) => Ok(file),
         Ok((_, found)) => {
@@ -89,7 +89,7 @@ pub async fn download(api: &Api, account: &AccountId, name: &str) -> Result<File
     let found = scratch_files::take_into_use(&mut *api.pool.acquire().await?, account, name).await?;
     let found = found.ok_or(Failure::invalid("The uploaded files have expired. Upload them again."))?;
     let mut file = tempfile::tempfile()?;
-    let mut chunks = api.store.read(&Object::scratch(&found.id), 0).await?;
+    let mut chunks = api.store.read(&Object::scratch(account, &found.id), 0).await?;
     while let Some(chunk) = chunks.try_next().await? {
         file.write_all(&chunk)?;
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::environments::ports::PortLabel;
 use berm_net::address_guard::AddressGuard;
 use berm_net::rpc::ConnectionPool;
@@ -26,7 +26,7 @@ pub type Routes = OpenApiRouter<Api>;
 pub struct ApiState {
     pub pool: PgPool,
     pub store: Store,
-    pub key: MasterKey,
+    pub key: RootKey,
     pub workers: Arc<ConnectionPool>,
     pub settings: Settings,
     pub public_url: Url,

@@ -34,8 +34,7 @@ pub struct CopyStore {
 impl CopyStore {
     pub async fn run(self) -> Result<()> {
         let pool = self.installation.database().await?;
-        let store = self.installation.store(&pool).await?;
-        let copied = store.copy_to(&self.target).await?;
+        let copied = self.installation.backend(&pool).await?.copy_to(&self.target).await?;
         Ok(writeln!(stdout(), "Copied {copied} objects.")?)
     }
 }

@@ -201,11 +201,11 @@ async fn check_dev_prerequisites(
 async fn check_installation(report: &mut Report, installation: &Installation) -> Result<()> {
     let (database, store) = match installation.database().await {
         Ok(pool) => {
-            let key = installation.master_key(&pool).await.map(|_| "it is this database's".into());
-            let fix = "copy the file from a host that has it; without it, Secrets are lost";
+            let key = installation.root_key(&pool).await.map(|_| "it is this database's".into());
+            let fix = "copy the file from a host that has it; without it, nothing that is stored can be read";
             report.add("master key", Fault, key, fix)?;
             let database = berm_core::db::check(&pool).await;
-            let store = async { installation.store(&pool).await?.check().await }.await;
+            let store = async { installation.backend(&pool).await?.check().await }.await;
             (database, store)
         }
         Err(error) => (Err(error), Err(anyhow!(NEEDS_DATABASE))),

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use berm_core::apps::templates;
-use berm_core::db::master_key::MasterKey;
-use berm_core::db::{self, store_pairing};
+use berm_core::db::root_key::RootKey;
+use berm_core::db::{self, catalog, master_key, store_pairing};
+use berm_core::workflows::key_setup;
 use berm_repositories::template::BUILT_IN;
-use berm_storage::Store;
+use berm_storage::{Backend, Store};
 use berm_worker::sys::files;
 use clap::{Args, value_parser};
 use sqlx::PgPool;
@@ -35,8 +36,8 @@ pub struct Installation {
     #[arg(long, env = "BERM_STORE_URL", global = true)]
     pub store_url: Option<String>,
 
-    /// The file with the master key, which encrypts Secrets and calls to workers. The API and all workers
-    /// need the same key [default: `master.key` in the data folder]
+    /// The file with a master key, which protects Secrets, the store and calls to workers. Every role needs
+    /// a key that the database accepts [default: `master.key` in the data folder]
     #[arg(long, env = "BERM_MASTER_KEY_FILE", global = true)]
     pub master_key_file: Option<PathBuf>,
 }
@@ -70,7 +71,7 @@ impl Installation {
     /// Sets up the database, the store and the master key, or brings them up to this version.
     pub async fn migrate(&self, pool: &PgPool) -> Result<Store> {
         db::migrate(pool).await?;
-        self.master_key(pool).await?;
+        key_setup::create_root_key(&self.master_key_path(), pool).await?;
         let store = self.store(pool).await?;
         for template in &BUILT_IN {
             templates::publish(pool, &store, template.id, template.description, template.pack()?).await?;
@@ -78,12 +79,21 @@ impl Installation {
         Ok(store)
     }
 
-    pub async fn master_key(&self, pool: &PgPool) -> Result<MasterKey> {
-        let default_file = self.data_dir.join("master.key");
-        MasterKey::open(self.master_key_file.as_ref().unwrap_or(&default_file), pool).await
+    pub fn master_key_path(&self) -> PathBuf {
+        self.master_key_file.clone().unwrap_or_else(|| self.data_dir.join("master.key"))
+    }
+
+    pub async fn root_key(&self, pool: &PgPool) -> Result<RootKey> {
+        master_key::open_root_key(&self.master_key_path(), pool).await
     }
 
     pub async fn store(&self, pool: &PgPool) -> Result<Store> {
+        let root_key = self.root_key(pool).await?;
+        catalog::open_store(self.backend(pool).await?, pool, &root_key).await
+    }
+
+    /// The store's objects as they are stored. This needs no key.
+    pub async fn backend(&self, pool: &PgPool) -> Result<Backend> {
         store_pairing::open(&self.store_url()?, pool).await
     }
 

@@ -7,6 +7,7 @@ mod dev;
 mod doctor;
 mod images;
 mod installation;
+mod master_keys;
 pub mod postgres;
 mod roles;
 mod telemetry;
@@ -51,6 +52,8 @@ enum Command {
     AdoptStore(Installation),
     /// Make a database safe to use after restoring it from a backup. Stop every API and worker first
     AfterRestore(Installation),
+    /// Add, list and retire master keys
+    MasterKey(admin::WithInstallation<master_keys::Command>),
     /// Create and list accounts, set their prices and grant them credit
     Account(admin::WithInstallation<admin::Account>),
     /// Create, list and revoke tokens
@@ -117,6 +120,7 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
             Command::CopyStore(copy) => copy.run().await,
             Command::AdoptStore(installation) => backups::adopt_store(&installation).await,
             Command::AfterRestore(installation) => backups::after_restore(&installation).await,
+            Command::MasterKey(args) => args.command.run(&args.installation).await,
             Command::Account(args) => args.command.run(&args.installation).await,
             Command::Token(args) => args.command.run(&args.installation).await,
             Command::Template(args) => args.command.run(&args.installation).await,

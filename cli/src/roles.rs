@@ -52,7 +52,7 @@ impl Api {
         };
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;
-        let key = self.installation.master_key(&pool).await?;
+        let key = self.installation.root_key(&pool).await?;
         let listener = TcpListener::from_std(listener)?;
         berm_api::run(pool, store, key, listener, self.settings, self.egress.address_guard(), on_signal()?)
             .await
@@ -77,7 +77,7 @@ impl Worker {
         self.telemetry.start().await?;
         let pool = self.installation.database().await?;
         let store = self.installation.store(&pool).await?;
-        let key = self.installation.master_key(&pool).await?;
+        let key = self.installation.root_key(&pool).await?;
         let folder = self.worker_dir.unwrap_or(self.installation.data_dir.join("worker"));
         berm_worker::run(pool, store, key, &folder, self.settings, on_signal()?).await
     }

@@ -1,6 +1,7 @@
 //! Reports metrics about the whole fleet. Every scheduler reports the same values.
 
 use anyhow::Result;
+use berm_core::db::catalog;
 use berm_core::engine::queue_stats;
 use berm_types::workers::WorkerStatus;
 use metrics::gauge;
@@ -27,5 +28,6 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
     gauge!("berm_used_bytes").set(fleet.used_mib as f64 * MIB);
     gauge!("berm_demand_bytes").set(fleet.demand_mib as f64 * MIB);
     gauge!("berm_workers_out_of_disk").set(fleet.workers_out_of_disk as f64);
+    gauge!("berm_store_has_plain_objects").set(u8::from(catalog::has_plain_objects(pool).await?));
     Ok(())
 }

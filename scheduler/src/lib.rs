@@ -32,6 +32,7 @@ const LONG_PAUSE: Duration = Duration::from_secs(5);
 
 pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: CancellationToken) {
     metrics::counter!("berm_collected_bytes_total").increment(0);
+    metrics::counter!("berm_repacked_bytes_total").increment(0);
     metrics::counter!("berm_workers_lost_total").increment(0);
     berm_core::workflows::recovery::register_metrics();
     let health = DatabaseHealth::default();

@@ -45,6 +45,11 @@ pub struct Settings {
     /// backup is this old. A checkpoint that takes longer than this to save fails
     #[arg(long, env = "BERM_GRACE_SECONDS", default_value_t = 86_400)]
     pub grace_seconds: u32,
+
+    /// Delete each Run, with its output and its patch, this many days after it has ended [default: a Run is
+    /// kept for as long as its Environment]
+    #[arg(long, env = "BERM_RUN_RETENTION_DAYS", value_parser = value_parser!(u32).range(1..=36_500))]
+    pub run_retention_days: Option<u32>,
 }
 
 impl Settings {

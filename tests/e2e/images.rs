@@ -104,7 +104,8 @@ fn every_form_of_archive_gives_the_same_image() {
     let mut piped = berm.berm(&["image", "import", "piped", "-"]);
     let archive = fs::File::open(folder.path().join("oci.tar")).unwrap();
     assert_eq!(output_of(piped.stdin(archive)), text(&digest));
-    let stored = berm.folder().join(format!("store/images/{}.erofs", text(&digest)));
+    let stored = berm.folder().join("stored.erofs");
+    berm.download_image(text(&digest), &stored);
     output_of(Command::new("fsck.erofs").arg("--extract").arg(stored));
 }
 

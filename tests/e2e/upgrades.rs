@@ -34,9 +34,12 @@ fn require_within(old: &Value, new: &Value, place: &str) {
 }
 
 /// Reads and retries get what they got from the release.
-fn require_same_answers(berm: &Cluster, release: &Path) {
+fn require_same_answers(berm: &Cluster, release: &Path, is_wanted: impl Fn(&Value) -> bool) {
     for line in fs::read_to_string(release.join("answers.jsonl")).unwrap().lines() {
         let recorded: Value = line.parse().unwrap();
+        if !is_wanted(&recorded) {
+            continue;
+        }
         let method = text(&recorded["method"]);
         let path = text(&recorded["path"]);
         let key = text(&recorded["key"]);
@@ -68,7 +71,7 @@ fn environment_named(client: &Client, name: &str) -> Environment {
 fn all_that_release_438060e_stored_opens_whole() {
     let release = source("tests/formats/release-438060e");
     let berm = Setup::containers().upgraded_from(release.clone()).start();
-    require_same_answers(&berm, &release);
+    require_same_answers(&berm, &release, |_| true);
     let succeeded = berm.get("/v1/jobs?status=succeeded&limit=100").data(200);
     for job in succeeded.as_array().unwrap() {
         // A Run is deleted with its Environment, as it was in the release.
@@ -112,6 +115,41 @@ fn all_that_release_438060e_stored_opens_whole() {
     user.sh(&format!("cp -r {release:?}/batch {release:?}/tasks .; echo 'tail -1 a | tee result' >>tasks"));
     user.fails("berm batch work tasks --out batch", 1, "3 of 4 tasks exited with 0");
     assert_eq!(user.sh("cat batch/*/output | xargs; git apply batch/3/patch; cat result"), "1 2 3 two\n3");
+}
+
+#[test]
+fn what_release_438060e_stored_is_sealed_in_the_background_and_its_plain_form_stays_for_the_grace() {
+    let release = source("tests/formats/release-438060e");
+    let berm = Setup::containers().upgraded_from(release.clone()).start();
+    let store = berm.folder().join("store");
+    let plain_objects = || {
+        let others = "find * -type f ! -name '*.sealed' ! -name store.json ! -path '*/packs/*'";
+        bash(&store, &format!("{{ {others}; grep -rl bermpk1 accounts || true; }} | sort"))
+    };
+    let has_plain_objects = || berm.database.sql("SELECT has_plain_objects FROM installation") == ["t"];
+    // The recording is older than the retention of its records, and than the grace period.
+    berm.database.sql(
+        "UPDATE idempotency_keys SET created_at = now(); UPDATE events SET created_at = now(); UPDATE images SET needed_at = now();
+         UPDATE jobs SET finished_at = now() WHERE finished_at IS NOT NULL",
+    );
+    wait_until("the queued jobs", || {
+        berm.database.sql("SELECT 1 FROM jobs WHERE finished_at IS NULL").is_empty()
+    });
+    let plain_before = plain_objects();
+    crate::fleet::collect(&berm);
+    assert_eq!(plain_objects(), plain_before);
+    assert!(has_plain_objects());
+
+    berm.database.sql("UPDATE objects SET condemned_at = condemned_at - interval '2 days'");
+    bash(&store, "find images templates runs -name '*.sealed' -exec touch -d '2 days ago' {} +");
+    crate::fleet::collect(&berm);
+    assert_eq!(plain_objects(), "");
+    assert!(!has_plain_objects());
+
+    assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
+    require_same_answers(&berm, &release, |recorded| !recorded["sha256"].is_null());
+    crate::fleet::clear_cache(&berm, 1);
+    assert_eq!(environment_named(&berm, "work").sh("cat a /etc/b"), "one\ntwo\nkept");
 }
 
 /// Uses most of the API's statements, so that each connection has them prepared.

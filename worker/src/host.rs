@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use berm_core::db;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::workers::{self, Registration};
 use berm_storage::Store;
 use berm_types::id::WorkerId;
@@ -33,7 +33,7 @@ pub struct Host {
     pub home: String,
     pub pool: PgPool,
     pub store: Store,
-    pub key: MasterKey,
+    pub key: RootKey,
     pub rpc: Arc<Endpoints>,
     pub settings: Settings,
     pub driver_choice: DriverChoice,
@@ -49,7 +49,7 @@ impl Host {
     pub async fn open(
         pool: PgPool,
         store: Store,
-        key: MasterKey,
+        key: RootKey,
         folder: &Path,
         settings: Settings,
         shutdown: CancellationToken,

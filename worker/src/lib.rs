@@ -33,7 +33,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_net::rpc::Acceptor;
 use berm_storage::Store;
 use berm_types::workers::WorkerStatus;
@@ -56,7 +56,7 @@ pub const SAVE_LIMIT: Duration = Duration::from_secs(300);
 pub async fn run(
     pool: PgPool,
     store: Store,
-    key: MasterKey,
+    key: RootKey,
     folder: &Path,
     settings: Settings,
     shutdown: CancellationToken,

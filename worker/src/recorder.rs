@@ -9,13 +9,11 @@ use std::os::unix::fs::FileExt;
 use anyhow::Result;
 use berm_core::engine::executions::{OUTPUT_LIMIT, Output};
 use berm_core::environments::runs::streams::{SWITCH_LIMIT, stream_after};
-use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordKind};
+use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordAddress};
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_storage::{Object, Store};
-use berm_types::id::{RunId, SandboxId};
 use berm_types::processes::OutputStream;
-use futures::TryStreamExt;
 use tokio::sync::watch;
 
 use crate::agent::content_of;
@@ -151,9 +149,7 @@ impl SpoolReader {
 
 /// Copies a spool to the store, a part at a time.
 pub struct Uploader {
-    pub run: RunId,
-    sandbox: SandboxId,
-    kind: RecordKind,
+    pub address: RecordAddress,
     reader: SpoolReader,
     /// Describes everything copied so far. The caller saves it in the Run's row.
     pub record: Record,
@@ -163,15 +159,8 @@ pub struct Uploader {
 }
 
 impl Uploader {
-    pub fn new(sandbox: &SandboxId, run: &RunId, kind: RecordKind, reader: SpoolReader) -> Self {
-        Self {
-            run: run.clone(),
-            sandbox: sandbox.clone(),
-            kind,
-            reader,
-            record: Record::default(),
-            unconfirmed_end: None,
-        }
+    pub fn new(address: RecordAddress, reader: SpoolReader) -> Self {
+        Self { address, reader, record: Record::default(), unconfirmed_end: None }
     }
 
     /// Whether the record covers the whole spool.
@@ -202,7 +191,7 @@ impl Uploader {
                 return Ok(());
             };
             self.unconfirmed_end = Some(end);
-            self.upload(store, start..end).await?;
+            self.record.stored_bytes += self.upload(store, start..end).await?.cast_signed();
             self.unconfirmed_end = None;
             self.record.part_ends.push(end as i64);
             self.record.bytes = end as i64;
@@ -210,8 +199,9 @@ impl Uploader {
         }
     }
 
-    async fn upload(&self, store: &Store, part: Range<u64>) -> Result<()> {
-        let mut writer = store.writer(&self.kind.part(&self.sandbox, &self.run, part.start));
+    /// Returns what the part takes in the store.
+    async fn upload(&self, store: &Store, part: Range<u64>) -> Result<u64> {
+        let mut writer = store.writer(&self.address.part(part.start)).await?;
         for start in part.clone().step_by(MAX_PAYLOAD_BYTES) {
             let end = part.end.min(start + MAX_PAYLOAD_BYTES as u64);
             writer.write(self.reader.read(start..end)?.into()).await?;
@@ -222,10 +212,5 @@ impl Uploader {
 
 pub async fn store_file(store: &Store, object: &Object, mut file: File) -> Result<()> {
     file.rewind()?;
-    let mut pieces = content_of(file);
-    let mut writer = store.writer(object);
-    while let Some(piece) = pieces.try_next().await? {
-        writer.write(piece).await?;
-    }
-    writer.finish().await
+    store.put_stream(object, content_of(file)).await
 }

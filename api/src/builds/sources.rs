@@ -17,7 +17,6 @@ use berm_protocol::builds::packing::{self, Files, Link, Packer};
 use berm_protocol::tarballs;
 use berm_storage::Object;
 use berm_types::id::{AccountId, JobId};
-use futures::TryStreamExt;
 use sha2::{Digest, Sha256};
 use tokio_util::io::ReaderStream;
 use url::Url;
@@ -85,12 +84,8 @@ impl<'a> Sources<'a> {
     }
 
     pub async fn store_as_upload(&self, packed: Packed, job: &JobId) -> Result<()> {
-        let mut pieces = ReaderStream::with_capacity(tokio::fs::File::from(packed.archive), 1 << 20);
-        let mut writer = self.api.store.writer(&Object::upload(job));
-        while let Some(piece) = pieces.try_next().await? {
-            writer.write(piece).await?;
-        }
-        writer.finish().await
+        let pieces = ReaderStream::with_capacity(tokio::fs::File::from(packed.archive), 1 << 20);
+        self.api.store.put_stream(&Object::upload(self.account, job), pieces).await
     }
 }
 

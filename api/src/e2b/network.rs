@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use axum::http::StatusCode;
 use axum::http::uri::Authority;
-use berm_core::db::master_key::SecretValues;
+use berm_core::db::root_key::SecretValues;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::environments;
 use berm_core::environments::address_rules::AddressRules;

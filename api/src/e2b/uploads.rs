@@ -42,7 +42,7 @@ pub async fn upload(
     let reader = decoded(headers.clone(), body, disk_bytes)?;
 
     let job = JobId::random();
-    let mut writer = caller.api.store.writer(&Object::upload(&job));
+    let mut writer = caller.api.store.writer(&Object::upload(&caller.sandbox.account_id, &job)).await?;
     let stored = if has_media_type(&headers, "multipart/form-data") {
         let content_type =
             headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();

@@ -5,7 +5,7 @@ use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::header::{IF_MATCH, IF_NONE_MATCH};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue};
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::idempotency::{self, Key, Receipt};
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::environments::network_rules::Rules;
@@ -101,11 +101,11 @@ fn given_key(parts: &Parts) -> Result<Option<String>, Failure> {
 /// Hashes a request. Fingerprints are stored, so changing this function would turn retries of earlier
 /// requests into conflicts. The hash is keyed, because a Secret in a request could be guessed from a plain
 /// hash.
-fn fingerprint(key: &MasterKey, parts: &Parts, body: &Value) -> [u8; 32] {
+fn fingerprint(key: &RootKey, parts: &Parts, body: &Value) -> [u8; 32] {
     let conditions = [IF_MATCH, IF_NONE_MATCH].map(|name| parts.headers.get(name).map(HeaderValue::as_bytes));
     let query = parts.uri.query().unwrap_or_default();
     let request = serde_json::json!([parts.method.as_str(), parts.uri.path(), query, conditions, body]);
-    blake3::keyed_hash(&key.derive("berm requests 1"), request.to_string().as_bytes()).into()
+    blake3::keyed_hash(&key.request_key, request.to_string().as_bytes()).into()
 }
 
 fn prefers_async(headers: &HeaderMap) -> bool {

@@ -56,7 +56,7 @@ impl<T> Mutation<T> {
     /// job.
     pub async fn delete_upload_if_unused(&self, id: &JobId, recorded: &Result<Receipt>) {
         if is_upload_unused(id, recorded) {
-            self.caller.api.store.delete(&Object::upload(id)).await.ok();
+            self.caller.api.store.delete(&Object::upload(&self.caller.scope().account_id, id)).await.ok();
         }
     }
 

@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use berm_core::engine::executions::unfinished_character_bytes;
 use berm_core::engine::sandboxes;
 use berm_core::environments::runs::streams::StreamFilter;
-use berm_core::environments::runs::{self, RecordKind};
+use berm_core::environments::runs::{self, RecordAddress, RecordKind};
 use berm_protocol::agent::Reply;
 use berm_protocol::rpc::{Call, Operation};
 use berm_types::failure::{Code, Failure};
@@ -160,12 +160,17 @@ impl OutputReader {
     async fn read_record(&mut self) -> Result<BoxStream<'static, anyhow::Result<Bytes>>> {
         let store = &self.caller.api.store;
         let mut output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
-        let part = |start| RecordKind::Output.part(&self.sandbox, &self.id, start);
-        let Some(stream) = self.stream else { return Ok(output.read(store, part, self.offset).await?) };
+        let address = RecordAddress {
+            account: self.caller.scope().account_id.clone(),
+            sandbox: self.sandbox.clone(),
+            run: self.id.clone(),
+            kind: RecordKind::Output,
+        };
+        let Some(stream) = self.stream else { return Ok(output.read(store, &address, self.offset).await?) };
 
         let switches = std::mem::take(&mut output.stream_switches);
         let mut filter = StreamFilter::new(stream, self.offset);
-        let combined = output.read(store, part, 0).await?;
+        let combined = output.read(store, &address, 0).await?;
         Ok(combined.map_ok(move |chunk| filter.apply(&chunk, &switches).into()).boxed())
     }
 }
@@ -301,6 +306,6 @@ async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<NoFields>) -> 
     // `Content-Length` lets a client detect a patch that was truncated in transit.
     let headers = [(CONTENT_TYPE, "text/x-diff".into()), (CONTENT_LENGTH, patch.bytes.to_string())];
     let content =
-        patch.read(&caller.api.store, |start| RecordKind::Patch.part(&sandbox.id, &id, start), 0).await?;
+        patch.read(&caller.api.store, &RecordAddress::new(&sandbox, &id, RecordKind::Patch), 0).await?;
     Ok((headers, Body::from_stream(content)).into_response())
 }

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures::TryStreamExt;
-use object_store::ObjectStoreExt;
-use object_store::buffered::BufWriter;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio_util::io::ReaderStream;
 
-use crate::{Object, Store, image_path, read_error};
+use crate::objects::Object;
+use crate::store::Store;
 
 /// Blocks while it reads the file.
 pub fn digest_of(file: &Path) -> Result<String> {
@@ -17,27 +17,22 @@ pub fn digest_of(file: &Path) -> Result<String> {
 
 /// Does nothing if the store already has the image.
 pub async fn upload(store: &Store, digest: &str, file: &Path) -> Result<()> {
-    let source = tokio::fs::File::open(file).await?;
-    let bytes = source.metadata().await?.len();
-    let path = image_path(digest);
-    if store.backend.head(&path).await.is_ok_and(|stored| stored.size == bytes) {
+    let object = Object::image(digest);
+    if store.find_sealed(&object).await?.is_some() {
         return Ok(());
     }
-    let mut upload = BufWriter::new(store.backend.clone(), path).with_max_concurrency(2);
-    tokio::io::copy(&mut tokio::io::BufReader::with_capacity(1 << 20, source), &mut upload).await?;
-    upload.shutdown().await.context("write the image to the store")
+    store.put_stream(&object, ReaderStream::with_capacity(tokio::fs::File::open(file).await?, 1 << 20)).await
 }
 
 pub async fn delete(store: &Store, digest: &str) -> Result<()> {
-    store.delete(&Object(image_path(digest))).await
+    store.delete(&Object::image(digest)).await
 }
 
 /// Copies an image to `target`. Fails after the last byte if the content does not match the digest.
 pub async fn read(store: &Store, digest: &str, target: &mut (impl AsyncWrite + Unpin)) -> Result<()> {
-    let object = store.backend.get(&image_path(digest)).await;
-    let mut parts = object.map_err(read_error(format!("the image {digest}")))?.into_stream();
+    let mut parts = store.read(&Object::image(digest), 0).await?;
     let mut hasher = blake3::Hasher::new();
-    while let Some(part) = parts.try_next().await.map_err(read_error(format!("the image {digest}")))? {
+    while let Some(part) = parts.try_next().await? {
         hasher.update(&part);
         target.write_all(&part).await?;
     }

@@ -5,12 +5,15 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, bail, ensure};
 use berm_types::id::random_text;
 use futures::{StreamExt, TryStreamExt, stream};
+use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{ObjectStoreExt, PutMode};
 use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
 
-use crate::{Object, Store, one_line_error};
+use crate::backend::{Backend, one_line_error};
 
+/// The version of the layout of folders. Each object has the version of its own format.
 const LAYOUT_VERSION: u32 = 1;
 const COPIES_AT_ONCE: usize = 8;
 
@@ -28,9 +31,9 @@ fn marker_path() -> Path {
     "store.json".into()
 }
 
-impl Store {
+impl Backend {
     pub async fn marker(&self) -> Result<Option<Marker>> {
-        let bytes = match self.backend.get(&marker_path()).await {
+        let bytes = match self.0.get(&marker_path()).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             other => other.map_err(one_line_error)?.bytes().await?,
         };
@@ -43,10 +46,10 @@ impl Store {
     pub async fn claim(&self, url: &str) -> Result<Marker> {
         let marker = Marker { version: LAYOUT_VERSION, id: random_text(24), copy: None };
         let content = serde_json::to_vec(&marker)?.into();
-        match self.backend.put_opts(&marker_path(), content, PutMode::Create.into()).await {
+        match self.0.put_opts(&marker_path(), content, PutMode::Create.into()).await {
             Ok(_) => {}
             Err(object_store::Error::AlreadyExists { .. }) => ensure!(
-                self.backend.list(Some(&"accounts".into())).try_next().await?.is_none(),
+                self.0.list(Some(&"accounts".into())).try_next().await?.is_none(),
                 "{url} has the checkpoints of another database; restore that one, or take an empty store"
             ),
             Err(error) => bail!("cannot write to the store {url}: {}", one_line_error(error)),
@@ -77,7 +80,7 @@ impl Store {
         copies.buffer_unordered(COPIES_AT_ONCE).try_collect::<()>().await?;
 
         target
-            .backend
+            .0
             .put(&marker_path(), serde_json::to_vec(&target_marker)?.into())
             .await
             .map_err(one_line_error)?;
@@ -85,7 +88,7 @@ impl Store {
     }
 
     async fn paths_and_sizes(&self) -> Result<HashSet<(Path, u64)>> {
-        self.backend
+        self.0
             .list(None)
             .map_ok(|object| (object.location, object.size))
             .try_collect()
@@ -94,15 +97,15 @@ impl Store {
     }
 
     async fn copy_object(&self, target: &Self, path: Path) -> Result<()> {
-        let mut pieces = match self.backend.get(&path).await {
+        let mut pieces = match self.0.get(&path).await {
             // The collector has deleted the object since the listing.
             Err(object_store::Error::NotFound { .. }) => return Ok(()),
             found => found?.into_stream(),
         };
-        let mut writer = target.writer(&Object(path));
+        let mut writer = BufWriter::new(target.0.clone(), path).with_max_concurrency(2);
         while let Some(piece) = pieces.try_next().await? {
-            writer.write(piece).await?;
+            writer.put(piece).await.context("write to the store")?;
         }
-        writer.finish().await
+        writer.shutdown().await.context("write to the store")
     }
 }

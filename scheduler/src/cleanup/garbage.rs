@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::accounts;
-use berm_core::engine::{garbage, images, layers, retention};
+use berm_core::engine::{garbage, images, layers, retention, sealing};
 use berm_storage::Store;
 use berm_storage::manifest::AccountStore;
 use chrono::{DateTime, Utc};
@@ -26,6 +26,7 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     for account in accounts::list(pool).await? {
         results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
     }
+    results.push(sealing::seal_plain_objects(pool, store, grace_began).await);
     results.into_iter().collect()
 }
 

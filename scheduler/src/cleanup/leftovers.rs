@@ -1,9 +1,11 @@
-//! Deletes from the store the uploads of finished jobs, unused scratch files, and the Run output of deleted sandboxes.
+//! Deletes from the store the uploads of finished jobs, unused scratch files, the Run output of deleted sandboxes,
+//! and Runs that have expired.
 
 use anyhow::Result;
 use berm_core::builds::scratch_files;
 use berm_core::engine::{jobs, retention};
-use berm_storage::{Object, Store};
+use berm_core::environments::runs;
+use berm_storage::{Store, Upload};
 use chrono::{TimeDelta, Utc};
 use sqlx::PgPool;
 
@@ -16,20 +18,23 @@ const UPLOADS_PER_PASS: usize = 20_000;
 
 pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
     let recording_limit = RECORDING_LIMIT.min(TimeDelta::seconds(settings.grace_seconds.into()));
-    for (job, stored_at) in store.uploads(UPLOADS_PER_PASS).await? {
+    for Upload { job, object } in store.uploads(UPLOADS_PER_PASS).await? {
         let has_finished = jobs::has_finished(&mut *pool.acquire().await?, &job).await?;
         let is_unused = match has_finished {
             Some(has_finished) => has_finished,
             // No such job is recorded.
-            None => stored_at + recording_limit < Utc::now(),
+            None => object.stored_at + recording_limit < Utc::now(),
         };
         if is_unused {
-            store.delete(&Object::upload(&job)).await?;
+            store.delete_listed(&object).await?;
         }
     }
     for id in retention::sandboxes_to_purge(pool, BATCH_SIZE).await? {
         store.delete_runs(&id).await?;
         retention::mark_purged(pool, &id).await?;
+    }
+    if let Some(days) = settings.run_retention_days {
+        runs::expiry::delete_older_than(pool, store, days, 10 * BATCH_SIZE).await?;
     }
     scratch_files::delete_unused(pool, store, BATCH_SIZE).await
 }

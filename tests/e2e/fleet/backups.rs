@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 /// Runs one section's commands, with a fleet's variables.
-fn follow(heading: &str, berm: &Cluster, variables: &[(&str, &str)]) {
+pub fn follow(heading: &str, berm: &Cluster, variables: &[(&str, &str)]) {
     let page = include_str!("../../../docs/operators/backups.md");
     let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
     let path = format!("{}:{}", binary().with_file_name("").display(), std::env::var("PATH").unwrap());
@@ -20,7 +20,7 @@ fn follow(heading: &str, berm: &Cluster, variables: &[(&str, &str)]) {
 }
 
 /// Processes that start from now on use a new, empty database.
-fn use_new_database(berm: &mut Cluster) {
+pub fn use_new_database(berm: &mut Cluster) {
     berm.database.sql("CREATE DATABASE fresh");
     berm.set("DATABASE_URL", format!("{}fresh", berm.database.url().strip_suffix("postgres").unwrap()));
 }

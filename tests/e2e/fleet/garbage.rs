@@ -7,7 +7,7 @@ use berm_harness::{Cluster, Environment, Setup, bash, in_parallel, output_of, te
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::{clear_cache, verify};
+use super::{clear_cache, collect, verify};
 
 /// Lists the store's files that are neither an image, a template nor the store's marker.
 fn sandbox_data(berm: &Cluster) -> String {
@@ -15,16 +15,6 @@ fn sandbox_data(berm: &Cluster) -> String {
         berm.folder().join("store"),
         "find . -type f ! -path './images/*' ! -path './templates/*' ! -name store.json || true",
     )
-}
-
-/// Returns once a collection that began after the call has ended. There must be one scheduler.
-fn collect(berm: &Cluster) {
-    for _ in 0..2 {
-        berm.database.sql("UPDATE installation SET collected_at = 'epoch'");
-        wait_until("a collection", || {
-            !berm.database.sql("SELECT 1 FROM installation WHERE collected_at > 'epoch'").is_empty()
-        });
-    }
 }
 
 fn delete(environment: &Environment) {
@@ -113,7 +103,7 @@ fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
 fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
     let berm = Setup::containers().start();
     bash(berm.folder(), "mkdir -p root/bin; cp /bin/busybox root/bin/sh; tar -C root -cf root.tar .");
-    let digest = output_of(berm.berm(&["image", "import", "small", "root.tar"]).current_dir(berm.folder()));
+    output_of(berm.berm(&["image", "import", "small", "root.tar"]).current_dir(berm.folder()));
     let doomed = berm.environment_with(json!({ "name": "x", "image": "small" }));
     let kept = berm.app();
     doomed.sh("echo x >f");
@@ -121,7 +111,8 @@ fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
     let command = || kept.command("echo x >>n; wc -l <n").key("old").send().expect(200)["output"].take();
     assert_eq!(command(), "1\n");
     berm.request("DELETE", "/v1/images/small").send().expect(200);
-    let image = berm.folder().join(format!("store/images/{digest}.erofs"));
+    // The other image is the default one.
+    let has_image = || berm.folder().join("store/images").read_dir().unwrap().count() == 2;
     // Moves the records' timestamps into the past, and collects.
     let age = |time: &str| {
         let columns = "images.needed_at objects.condemned_at jobs.finished_at idempotency_keys.created_at sandboxes.deleted_at";
@@ -133,9 +124,9 @@ fn garbage_stays_for_the_grace_and_records_for_thirty_days() {
     age("2 days");
     delete(&doomed);
     collect(&berm);
-    assert!(image.exists() && !sandbox_data(&berm).is_empty());
+    assert!(has_image() && !sandbox_data(&berm).is_empty());
     age("2 days");
-    assert!(!image.exists() && sandbox_data(&berm).is_empty());
+    assert!(!has_image() && sandbox_data(&berm).is_empty());
     assert_eq!(command(), "1\n");
 
     wait_until("the Environment to be purged", || {

@@ -108,8 +108,8 @@ impl Cluster {
     #[track_caller]
     pub fn require_nowhere(&self, value: &str) {
         self.require_nowhere_in_rows(value);
-        let script = "for pack in store/accounts/*/packs/*; do tail -c +9 $pack | zstd -d || exit; done; cat *.log; cat store/runs/*/* || true";
-        assert!(!bash(self.folder(), script).contains(value), "a log or the store holds the value");
+        assert!(!bash(self.folder(), "cat *.log").contains(value), "a log holds the value");
+        assert!(!self.store_holds(value), "the store holds the value");
     }
 
     fn start(&mut self, name: &str, role: &str) -> serde_json::Value {

@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 
 use crate::Tap;
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+pub(crate) static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 pub struct Database {
     postgres: Postgres,

@@ -20,6 +20,7 @@ mod project;
 mod release;
 mod sandboxes;
 mod setup;
+mod store;
 mod tap;
 mod template;
 mod visitors;

@@ -8,6 +8,9 @@ use crate::{Cluster, bash};
 /// The recording leaves out the release's default image for its size, so today's stands in for it.
 pub fn restore(release: &Path, cluster: &Cluster) {
     let todays = cluster.database.sql("SELECT format('%L, %s', digest, bytes) FROM images").remove(0);
+    let digest = cluster.database.sql("SELECT digest FROM images").remove(0);
+    // The release stored its images in plain.
+    cluster.download_image(&digest, &cluster.folder().join(format!("store/images/{digest}.erofs")));
     cluster.database.sql("DROP SCHEMA public, apalis CASCADE");
     cluster.database.sql(&fs::read_to_string(release.join("database.sql")).unwrap());
     cluster.database.sql(&format!(

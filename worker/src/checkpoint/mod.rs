@@ -112,8 +112,7 @@ impl<'a> Checkpointer<'a> {
         let storing = host.lease.timeout(STORE_TIMEOUT, host.volumes.store(account_store, volume, snapshot));
         let (stored, snapshot) = storing.await.context("write to the store in time")??;
 
-        let bytes = stored.packs.iter().map(|(_, bytes)| bytes.unsigned_abs()).sum();
-        metrics::counter!("berm_checkpoint_bytes_total").increment(bytes);
+        metrics::counter!("berm_checkpoint_bytes_total").increment(stored.new_bytes().unsigned_abs());
         Ok((stored, snapshot))
     }
 

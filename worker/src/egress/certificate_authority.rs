@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_types::id::AccountId;
 use chrono::{Datelike, Utc};
 use rcgen::{
@@ -20,7 +20,7 @@ pub struct CertificateAuthority(CertifiedIssuer<'static, KeyPair>);
 
 impl CertificateAuthority {
     /// Derived from the master key, so every worker has the same authority for an account.
-    pub fn of(account: &AccountId, key: &MasterKey) -> Result<Self> {
+    pub fn of(account: &AccountId, key: &RootKey) -> Result<Self> {
         let mut authority = CertificateParams::default();
         authority.distinguished_name.push(DnType::CommonName, "berm egress");
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));

@@ -28,7 +28,7 @@ pub struct Printed {
 
 pub struct Git<'a> {
     pub agent: &'a Agent,
-    pub secrets: berm_core::db::master_key::SecretValues,
+    pub secrets: berm_core::db::root_key::SecretValues,
 }
 
 fn step(name: &str, argument: &str, output_limit: usize) -> Exec {

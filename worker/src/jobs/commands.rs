@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use berm_core::apps::secrets;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::executions::{Execution, OUTPUT_LIMIT, Output};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::Sandbox;
@@ -41,7 +41,7 @@ pub(super) async fn run(cx: &JobContext<'_>, job: &Job, id: &CommandId, script: 
 /// Ends the command that was running when its guest died. `raw` is what it had printed.
 pub async fn interrupt(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     raw: &[u8],
     reason: Reason,
@@ -61,7 +61,7 @@ pub async fn interrupt(
 /// Output that `is_cut` may end in the middle of a Secret. The start of that Secret is then left out.
 async fn mask_output(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     raw: &[u8],
     is_cut: bool,

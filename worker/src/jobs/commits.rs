@@ -4,7 +4,7 @@ use std::fs::File;
 
 use anyhow::Result;
 use berm_core::apps::commits;
-use berm_core::db::master_key::SecretValues;
+use berm_core::db::root_key::SecretValues;
 use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::events;
 use berm_core::engine::jobs::{self, Job};

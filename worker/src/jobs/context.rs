@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use berm_core::apps::secrets;
-use berm_core::db::master_key::SecretValues;
+use berm_core::db::root_key::SecretValues;
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::workflows::finish;

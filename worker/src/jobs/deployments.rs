@@ -31,7 +31,7 @@ pub async fn export(cx: &JobContext<'_>, job: &Job, deploy: &Deploy, writer: Opt
     let git = git(cx).await?;
     let make_archive = || git.run_into_file("archive", &commit.commit_sha, cx.host.volumes.scratch_file());
     let archive = retry_from_backup(cx, &git, &commit, Code::GitFailed, make_archive).await?;
-    store_file(&cx.host.store, &Object::upload(&job.id), archive).await?;
+    store_file(&cx.host.store, &Object::upload(&cx.sandbox.account_id, &job.id), archive).await?;
     fenced!(cx.db, |db, sandbox| deploy::hand_over(db, sandbox, job, deploy, &commit).await?)
 }
 

@@ -60,7 +60,8 @@ pub async fn apply_upload(cx: &JobContext<'_>, job: &Job, edit: Edit) -> Result<
 
 pub async fn read_upload(cx: &JobContext<'_>, job: &Job) -> Result<Content> {
     let unavailable = |error| anyhow::Error::from(Failure::new(Code::StoreUnavailable, error));
-    let content = cx.host.store.read(&Object::upload(&job.id), 0).await.map_err(unavailable)?;
+    let upload = Object::upload(&cx.sandbox.account_id, &job.id);
+    let content = cx.host.store.read(&upload, 0).await.map_err(unavailable)?;
     Ok(content.map_err(unavailable).boxed())
 }
 

@@ -58,7 +58,7 @@ impl LiveOutput {
         // The Run may print more.
         let is_complete = false;
         fenced!(fenced_db, |db, _sandbox| {
-            runs::save_output(db, &uploader.run, &uploader.record, is_complete).await?
+            runs::save_output(db, &uploader.address.run, &uploader.record, is_complete).await?
         })?;
         uploaded
     }
@@ -70,7 +70,12 @@ impl LiveOutput {
             tracing::warn!("a Run's output was not stored: {error:#}");
         }
         let is_complete = uploader.is_complete();
-        fenced!(fenced_db, |db, _sandbox| runs::save_output(db, &uploader.run, &uploader.record, is_complete)
-            .await?)
+        fenced!(fenced_db, |db, _sandbox| runs::save_output(
+            db,
+            &uploader.address.run,
+            &uploader.record,
+            is_complete
+        )
+        .await?)
     }
 }

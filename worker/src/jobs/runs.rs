@@ -6,7 +6,7 @@ use berm_core::engine::executions::{Execution, Output};
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes;
 use berm_core::environments::connections::{self, McpConfig};
-use berm_core::environments::runs::{self, Changes, Record, RecordKind};
+use berm_core::environments::runs::{self, Changes, Record, RecordAddress, RecordKind};
 use berm_core::workflows::finish;
 use berm_core::workflows::work::Script;
 use berm_protocol::agent::{Exec, MCP_CONFIG, SESSIONS_DIR};
@@ -51,7 +51,8 @@ pub async fn run(
     let live = &cx.state.output;
     let mut recorder = new_recorder(cx, &secrets)?;
     let _published = cx.host.rpc.publish_output(&cx.sandbox.id, id, recorder.reader()?);
-    *live.run.lock().await = Some(Uploader::new(&cx.sandbox.id, id, RecordKind::Output, recorder.reader()?));
+    let address = RecordAddress::new(cx.sandbox, id, RecordKind::Output);
+    *live.run.lock().await = Some(Uploader::new(address, recorder.reader()?));
 
     let diff_base = cx.guest.agent.update_diff_base(cx.guest.machine.filesystem()).await;
     let diff_base = catch_failure(Code::DiffFailed, diff_base)?;
@@ -199,7 +200,7 @@ async fn store_patch(cx: &JobContext<'_>, mut patch: Recorder, id: &RunId) -> Re
         return Ok(Record::in_row(head.bytes));
     }
     ensure!(!patch.is_truncated(), "the worker's disk is full, or the guest sent too much");
-    let mut uploader = Uploader::new(&cx.sandbox.id, id, RecordKind::Patch, patch.reader()?);
+    let mut uploader = Uploader::new(RecordAddress::new(cx.sandbox, id, RecordKind::Patch), patch.reader()?);
     uploader.catch_up(&cx.host.store).await?;
     Ok(uploader.record)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berm_core::apps::secrets;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::sandboxes::{self, State};
 use berm_core::environments;
 use berm_protocol::agent::{Exec, Reply, Request, SERVER_PORT, TerminalSize};
@@ -90,7 +90,7 @@ impl GuestHandle {
     }
 
     /// The replies are Git's output, and then a count of 1 if that was cut or 0 if not.
-    pub(super) async fn query_git(&self, key: &MasterKey, mode: GitMode) -> Result<Vec<Reply>> {
+    pub(super) async fn query_git(&self, key: &RootKey, mode: GitMode) -> Result<Vec<Reply>> {
         let _slot = self.readers.acquire().await?;
         let secrets = secrets::values(&mut *self.db.pool.acquire().await?, key, &self.owner_id).await?;
         let git = Git { agent: &self.agent, secrets };

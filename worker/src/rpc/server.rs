@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::environments::runs::streams::StreamFilter;
 use berm_net::rpc::{Acceptor, next_call};
 use berm_protocol::agent::processes::ProcessRequest;
@@ -23,7 +23,7 @@ use crate::recorder::SpoolReader;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY_AFTER: Duration = Duration::from_millis(100);
 
-pub async fn serve(listener: TcpListener, acceptor: Acceptor, endpoints: Arc<Endpoints>, key: MasterKey) {
+pub async fn serve(listener: TcpListener, acceptor: Acceptor, endpoints: Arc<Endpoints>, key: RootKey) {
     let mut connections = JoinSet::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -44,7 +44,7 @@ async fn serve_connection(
     stream: TcpStream,
     acceptor: Acceptor,
     endpoints: Arc<Endpoints>,
-    key: MasterKey,
+    key: RootKey,
 ) -> Result<()> {
     let mut channel = timeout(HANDSHAKE_LIMIT, acceptor.accept(stream)).await??;
     metrics::counter!("berm_rpc_connections_total").increment(1);
@@ -60,7 +60,7 @@ async fn serve_connection(
 /// After an error the connection is closed without a last reply, and the API looks for the sandbox again.
 async fn answer(
     endpoints: &Endpoints,
-    key: &MasterKey,
+    key: &RootKey,
     call: Call,
     channel: &mut Channel,
 ) -> Result<ConnectionAction> {

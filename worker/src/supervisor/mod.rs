@@ -122,7 +122,12 @@ pub async fn supervise(host: &Host, id: &SandboxId, wakeups: &watch::Receiver<()
 
 async fn read_if_held(host: &Host, id: &SandboxId) -> Result<Option<Sandbox>> {
     loop {
-        let reading = async { sandboxes::read(&mut *host.pool.acquire().await?, id).await };
+        let reading = async {
+            let sandbox = sandboxes::read(&mut *host.pool.acquire().await?, id).await?;
+            // Loading the key now lets the sandbox's data be stored while Postgres is away.
+            host.store.key(sandbox.as_ref().map(|sandbox| &sandbox.account_id)).await?;
+            anyhow::Ok(sandbox)
+        };
         match reading.await {
             Err(error) if wait_if_transient(&error).await => {}
             result => return Ok(result?.filter(|sandbox| sandbox.worker_id.as_ref() == Some(&host.id))),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use berm_core::db::master_key::MasterKey;
+use berm_core::db::root_key::RootKey;
 use berm_core::engine::events;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::environments::network_rules::Rules;
@@ -17,12 +17,12 @@ use crate::fenced_db::FencedDb;
 
 pub struct Network<'a> {
     egress: Arc<Egress>,
-    key: &'a MasterKey,
+    key: &'a RootKey,
     has_rules: AtomicBool,
 }
 
 impl<'a> Network<'a> {
-    pub fn new(egress: Arc<Egress>, key: &'a MasterKey) -> Self {
+    pub fn new(egress: Arc<Egress>, key: &'a RootKey) -> Self {
         Self { egress, key, has_rules: false.into() }
     }
 

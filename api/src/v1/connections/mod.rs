@@ -6,7 +6,7 @@ mod mcp_servers;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::db::master_key::SecretValues;
+use berm_core::db::root_key::SecretValues;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::environments::connections::{self, Definition, Settings};

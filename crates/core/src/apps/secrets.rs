@@ -7,21 +7,21 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::SandboxId;
 use sqlx::{PgConnection, PgPool};
 
-use crate::db::master_key::{MasterKey, SecretValues};
 use crate::db::page::{Page, Window};
+use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::sandboxes::Sandbox;
 
 /// The most Secrets that an App can have.
 const MAX_SECRETS: i64 = 100;
 
 /// The name that a Secret is sealed for. It binds the ciphertext to its row.
-fn holder(sandbox: &str, name: &str) -> String {
+pub(crate) fn holder(sandbox: &str, name: &str) -> String {
     format!("{sandbox}/{name}")
 }
 
 pub async fn put(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     name: &str,
     value: &str,
@@ -75,7 +75,7 @@ pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<
     Ok(window.page(query.fetch_all(pool).await?, |secret| secret.seq))
 }
 
-pub async fn values(db: &mut PgConnection, key: &MasterKey, app: &str) -> Result<SecretValues> {
+pub async fn values(db: &mut PgConnection, key: &RootKey, app: &str) -> Result<SecretValues> {
     let rows = sqlx::query!(
         "SELECT s.sandbox_id, s.name, s.value FROM secrets s JOIN apps a USING (sandbox_id) WHERE a.id = $1",
         app

@@ -116,12 +116,11 @@ pub async fn delete_unused(pool: &PgPool, store: &Store, limit: i64) -> Result<(
     )
     .execute(pool)
     .await?;
-    for id in sqlx::query_scalar!("SELECT id FROM scratch_files WHERE name IS NULL LIMIT $1", limit)
-        .fetch_all(pool)
-        .await?
-    {
-        store.delete(&Object::scratch(&id)).await?;
-        sqlx::query!("DELETE FROM scratch_files WHERE id = $1", id.as_str()).execute(pool).await?;
+    let given_up =
+        sqlx::query!("SELECT id, account_id FROM scratch_files WHERE name IS NULL LIMIT $1", limit);
+    for file in given_up.fetch_all(pool).await? {
+        store.delete(&Object::scratch(&file.account_id, &file.id)).await?;
+        sqlx::query!("DELETE FROM scratch_files WHERE id = $1", file.id.as_str()).execute(pool).await?;
     }
     Ok(())
 }

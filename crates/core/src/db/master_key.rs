@@ -1,102 +1,121 @@
-//! The master key. It is kept in a file and never in the database, which holds only a fingerprint.
+//! Master keys. A master key is kept in a file and never in the database. Its only use is to open the
+//! [root key](super::root_key), so replacing it rewrites one row.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use chacha20poly1305::aead::{Aead, KeyInit, Payload};
-use chacha20poly1305::{XChaCha20Poly1305, XNonce};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use sqlx::PgPool;
+use chrono::{DateTime, Utc};
+use sqlx::{PgConnection, PgPool};
 
-/// A sealed value is this byte, a nonce, and JSON under XChaCha20-Poly1305.
-const SEALED_VERSION: u8 = 1;
-const NONCE_BYTES: usize = 24;
-/// What PKCS #8 puts before the seed of an Ed25519 key (RFC 8410).
-const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+use super::root_key::RootKey;
 
-/// Names with their secret values: variables or HTTP headers.
-pub type SecretValues = BTreeMap<String, String>;
+const HINT: &str = "set BERM_MASTER_KEY_FILE to a key that this database accepts";
+const HOLDER: &str = "the root key";
+/// A key's id is this much of its fingerprint, in hex.
+const ID_BYTES: usize = 8;
 
-#[derive(Clone)]
-pub struct MasterKey([u8; 32]);
+/// A master key seals values in the same way as the root key does.
+pub struct MasterKey(pub(crate) RootKey);
+
+/// A master key that the database accepts.
+pub struct AcceptedKey {
+    pub id: String,
+    pub created_at: DateTime<Utc>,
+}
 
 impl MasterKey {
-    /// Reads the key and checks that it belongs to this database. The first process to do so records the
-    /// key's fingerprint, after creating the key file if there is none.
-    pub async fn open(path: &Path, pool: &PgPool) -> Result<Self> {
-        let mut db = pool.begin().await?;
-        sqlx::query!("LOCK master_key").execute(&mut *db).await?;
-        let recorded: Option<Vec<u8>> =
-            sqlx::query_scalar!("SELECT fingerprint FROM master_key").fetch_optional(&mut *db).await?;
-        if recorded.is_none() && !path.exists() {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = fs::read_to_string(path)
+            .with_context(|| format!("cannot read the master key {} ({HINT})", path.display()))?;
+        let secret = hex::FromHex::from_hex(text.trim_start_matches('\u{feff}').trim())
+            .map_err(|_| anyhow!("{} is not a master key, which is 64 hex digits", path.display()))?;
+        Ok(Self(RootKey::from_secret(secret)))
+    }
+
+    pub fn read_or_create(path: &Path) -> Result<Self> {
+        if !path.exists() {
             create(path).with_context(|| format!("cannot create the master key {}", path.display()))?;
         }
-        let hint = "set BERM_MASTER_KEY_FILE to the file that this database was set up with";
-        let text = fs::read_to_string(path)
-            .with_context(|| format!("cannot read the master key {} ({hint})", path.display()))?;
-        let key = hex::FromHex::from_hex(text.trim_start_matches('\u{feff}').trim());
-        let key =
-            Self(key.map_err(|_| anyhow!("{} is not a master key, which is 64 hex digits", path.display()))?);
-        let fingerprint = key.derive("berm fingerprint 1");
-        ensure!(
-            recorded.is_none_or(|recorded| recorded == fingerprint),
-            "{} is another master key; {hint}",
-            path.display()
-        );
+        Self::read(path)
+    }
+
+    pub fn id(&self) -> String {
+        hex::encode(&self.fingerprint()[..ID_BYTES])
+    }
+
+    pub(crate) fn fingerprint(&self) -> [u8; 32] {
+        self.0.derive("berm fingerprint 1")
+    }
+
+    /// Makes the database accept this key too.
+    pub async fn add(&self, db: &mut PgConnection, root_key: &RootKey) -> Result<()> {
         sqlx::query!(
-            "INSERT INTO master_key (fingerprint) VALUES ($1) ON CONFLICT DO NOTHING",
-            &fingerprint[..]
+            "INSERT INTO master_keys (fingerprint, wrapped_root_key) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+            &self.fingerprint()[..],
+            self.0.seal(HOLDER, root_key)?
         )
-        .execute(&mut *db)
+        .execute(db)
         .await?;
-        db.commit().await?;
-        Ok(key)
+        Ok(())
     }
 
-    /// Derives a subkey. Stored data depends on the `purpose` strings, so never change them.
-    pub fn derive(&self, purpose: &str) -> [u8; 32] {
-        blake3::derive_key(purpose, &self.0)
+    /// Makes the database refuse the key with the given id. This key must be another accepted key, so the
+    /// operator always keeps one that works.
+    pub async fn retire_other(&self, pool: &PgPool, id: &str) -> Result<()> {
+        ensure!(
+            id != self.id(),
+            "{id} is the key that this command uses; name a newer key in BERM_MASTER_KEY_FILE"
+        );
+        let mut db = pool.begin().await?;
+        lock(&mut db).await?;
+        ensure!(
+            list(&mut db).await?.iter().any(|key| key.id == self.id()),
+            "this is another master key; {HINT}"
+        );
+        let deleted = sqlx::query!(
+            "DELETE FROM master_keys WHERE encode(substr(fingerprint, 1, $2), 'hex') = $1",
+            id,
+            ID_BYTES as i32
+        );
+        let deleted = deleted.execute(&mut *db).await?.rows_affected();
+        ensure!(deleted > 0, "there is no master key {id}; see `berm master-key list`");
+        Ok(db.commit().await?)
     }
+}
 
-    /// Derives a key pair. Ed25519 signatures are deterministic, so every process makes the same certificate.
-    pub fn derive_pair(&self, purpose: &str) -> Result<rcgen::KeyPair> {
-        let private = [PKCS8_PREFIX, &self.derive(purpose)].concat();
-        Ok(rcgen::KeyPair::from_pkcs8_der_and_sign_algo(&private.into(), &rcgen::PKCS_ED25519)?)
-    }
+/// Opens the root key with the master key in the file at `path`.
+pub async fn open_root_key(path: &Path, pool: &PgPool) -> Result<RootKey> {
+    let mut db = pool.acquire().await?;
+    ensure!(!list(&mut db).await?.is_empty(), "the database has no keys yet; run `berm migrate`");
+    let key = MasterKey::read(path)?;
+    let wrapped = sqlx::query_scalar!(
+        "SELECT wrapped_root_key FROM master_keys WHERE fingerprint = $1",
+        &key.fingerprint()[..]
+    );
+    let wrapped = wrapped.fetch_optional(&mut *db).await?.ok_or_else(|| not_accepted(path))?;
+    key.0.unseal(HOLDER, &wrapped)
+}
 
-    /// The identity with which the API and the workers authenticate each other.
-    pub fn rpc_key_pair(&self) -> Result<rcgen::KeyPair> {
-        self.derive_pair("berm calls 1")
-    }
+pub(crate) fn not_accepted(path: &Path) -> anyhow::Error {
+    anyhow!("{} is another master key, or one that was retired; {HINT}", path.display())
+}
 
-    fn cipher(&self) -> XChaCha20Poly1305 {
-        XChaCha20Poly1305::new(&self.derive("berm sealed values 1").into())
-    }
+/// Oldest first.
+pub async fn list(db: &mut PgConnection) -> Result<Vec<AcceptedKey>> {
+    let query = sqlx::query_as!(
+        AcceptedKey,
+        r#"SELECT encode(substr(fingerprint, 1, $1), 'hex') AS "id!", created_at FROM master_keys ORDER BY created_at"#,
+        ID_BYTES as i32
+    );
+    Ok(query.fetch_all(db).await?)
+}
 
-    /// Encrypts a value. It can be unsealed only with the same `holder`, so it is useless if copied to
-    /// another row.
-    pub fn seal(&self, holder: &str, value: &impl Serialize) -> Result<Vec<u8>> {
-        let nonce = rand::random::<[u8; NONCE_BYTES]>();
-        let json = serde_json::to_vec(value)?;
-        let sealed = self.cipher().encrypt(&nonce.into(), Payload { msg: &json, aad: holder.as_bytes() });
-        Ok([&[SEALED_VERSION][..], &nonce, &sealed.map_err(|_| anyhow!("a value is too long to seal"))?]
-            .concat())
-    }
-
-    pub fn unseal<T: DeserializeOwned>(&self, holder: &str, sealed: &[u8]) -> Result<T> {
-        let open = || {
-            let (nonce, msg) = sealed.strip_prefix(&[SEALED_VERSION])?.split_first_chunk::<NONCE_BYTES>()?;
-            let json =
-                self.cipher().decrypt(&XNonce::from(*nonce), Payload { msg, aad: holder.as_bytes() }).ok()?;
-            serde_json::from_slice(&json).ok()
-        };
-        open().with_context(|| format!("a sealed value of {holder} is damaged"))
-    }
+pub(crate) async fn lock(db: &mut PgConnection) -> Result<()> {
+    sqlx::query!("LOCK master_keys IN EXCLUSIVE MODE").execute(db).await?;
+    Ok(())
 }
 
 fn create(path: &Path) -> Result<()> {
@@ -106,26 +125,4 @@ fn create(path: &Path) -> Result<()> {
     writeln!(file, "{}", hex::encode(rand::random::<[u8; 32]>()))?;
     file.sync_all()?;
     Ok(File::open(folder)?.sync_all()?)
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_sealed_value_opens_only_whole_with_its_key_and_for_its_holder(value: String, flipped: prop::sample::Index) {
-            let key = MasterKey([1; 32]);
-            let mut sealed = key.seal("row", &value).unwrap();
-            prop_assert_eq!(key.unseal::<String>("row", &sealed).unwrap(), value);
-            prop_assert!(key.unseal::<String>("other", &sealed).is_err());
-            prop_assert!(MasterKey([2; 32]).unseal::<String>("row", &sealed).is_err());
-            *flipped.get_mut(&mut sealed) ^= 1;
-            prop_assert!(key.unseal::<String>("row", &sealed).is_err());
-        }
-    }
 }

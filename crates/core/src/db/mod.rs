@@ -1,8 +1,10 @@
 //! Connecting to Postgres and listening to it. This is the lowest layer.
 
+pub mod catalog;
 pub mod master_key;
 mod migrations;
 pub mod page;
+pub mod root_key;
 pub mod store_pairing;
 mod watchdog;
 

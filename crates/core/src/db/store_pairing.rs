@@ -1,7 +1,7 @@
 //! Makes sure that a database is used with its own store, and with the right copy of that store.
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_storage::{Marker, Store};
+use berm_storage::{Backend, Marker};
 use sqlx::PgPool;
 
 /// What the database has recorded of its store's [`Marker`].
@@ -11,8 +11,8 @@ struct Pairing {
 }
 
 /// Opens the store, and checks that it is this database's. The first process to open it records the pairing.
-pub async fn open(url: &str, pool: &PgPool) -> Result<Store> {
-    let store = Store::from_url(url)?;
+pub async fn open(url: &str, pool: &PgPool) -> Result<Backend> {
+    let store = Backend::from_url(url)?;
     if recorded(pool).await?.is_none() {
         let marker = store.claim(url).await?;
         sqlx::query!(
@@ -33,7 +33,7 @@ pub async fn open(url: &str, pool: &PgPool) -> Result<Store> {
 
 /// Pairs the database with this copy of its store from now on.
 pub async fn adopt(url: &str, pool: &PgPool) -> Result<()> {
-    let (marker, _) = require_same_installation(&Store::from_url(url)?, url, pool).await?;
+    let (marker, _) = require_same_installation(&Backend::from_url(url)?, url, pool).await?;
     sqlx::query!("UPDATE installation SET store_copy = $1", marker.copy).execute(pool).await?;
     Ok(())
 }
@@ -42,7 +42,7 @@ async fn recorded(pool: &PgPool) -> Result<Option<Pairing>> {
     Ok(sqlx::query_as!(Pairing, "SELECT store_id, store_copy FROM installation").fetch_optional(pool).await?)
 }
 
-async fn require_same_installation(store: &Store, url: &str, pool: &PgPool) -> Result<(Marker, Pairing)> {
+async fn require_same_installation(store: &Backend, url: &str, pool: &PgPool) -> Result<(Marker, Pairing)> {
     let marker = store.marker().await.with_context(|| format!("cannot read the store {url}"))?;
     let detail = if marker.is_none() { ": it has no store.json" } else { "" };
     match (marker, recorded(pool).await?) {

@@ -71,7 +71,6 @@ pub async fn record(
         return Ok(recorded);
     }
     garbage::claim(db, sandbox, stored).await?;
-    let new_bytes: i64 = stored.packs.iter().map(|(_, bytes)| bytes).sum();
     let checkpoint = sqlx::query_as!(
         Checkpoint,
         "WITH sandbox AS (
@@ -89,7 +88,7 @@ pub async fn record(
         label.run_id as _,
         stored.manifest,
         coverage == Coverage::Complete,
-        new_bytes
+        stored.new_bytes()
     )
     .fetch_one(&mut *db)
     .await?;

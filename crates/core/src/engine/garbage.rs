@@ -8,18 +8,23 @@
 //!
 //! An object without a row is an *orphan*: its checkpoint has failed, or has yet to commit. An old orphan
 //! gets a condemned row, which makes the checkpoint fail if it tries to commit after all.
+//!
+//! The same read tells which blobs of each pack are needed, so a collection also [repacks](super::repacking).
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use berm_storage::manifest::{AccountStore, Depth, ListedObject, StoredVolume, Walk};
+use berm_storage::ListedObject;
+use berm_storage::manifest::{AccountStore, Depth, StoredVolume, Walk};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use chrono::{DateTime, Utc};
 use futures::{StreamExt, TryStreamExt, stream};
+use sqlx::types::Json;
 use sqlx::{PgConnection, PgPool};
 
+use super::repacking::{self, RecordedObject};
 use super::sandboxes::Sandbox;
 
 const CONCURRENT_DELETES: usize = 8;
@@ -33,10 +38,11 @@ pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &Sto
         )
     };
     ensure!(stored.parent.is_none() || stored.parent == sandbox.manifest, collected());
-    if stored.packs.is_empty() {
+    if stored.new_objects.is_empty() {
         return Ok(());
     }
-    let (paths, sizes): (Vec<_>, Vec<_>) = stored.new_objects(&sandbox.account_id).into_iter().unzip();
+    let (paths, sizes): (Vec<_>, Vec<_>) =
+        stored.new_objects.iter().map(|object| (object.path.clone(), object.bytes)).unzip();
     let inserted = sqlx::query!(
         "INSERT INTO objects (account_id, sandbox_id, path, bytes)
         SELECT $1, $2, path, bytes FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes)
@@ -84,7 +90,12 @@ pub async fn collect(
                 UNION SELECT manifest FROM layers WHERE account_id = $1
                 UNION SELECT image_manifest FROM sandboxes WHERE account_id = $1 AND image_manifest IS NOT NULL
             ) AS "manifests!",
-            ARRAY(SELECT path FROM objects WHERE account_id = $1 AND condemned_at IS NULL) AS "recorded!""#,
+            ARRAY(
+                SELECT to_json(o) FROM (
+                    SELECT path, coalesce(original_path, path) AS original_path, bytes, is_sealed FROM objects
+                    WHERE account_id = $1 AND condemned_at IS NULL
+                ) o
+            ) AS "recorded!: Vec<Json<RecordedObject>>""#,
         account.as_str()
     )
     .fetch_one(pool)
@@ -93,20 +104,23 @@ pub async fn collect(
     for manifest in &rows.manifests {
         walk.visit(manifest).await?;
     }
-    let needed = walk.reached();
-    let recorded: HashSet<String> = rows.recorded.into_iter().collect();
+    let needed = walk.into_needed().await?;
+    let recorded: Vec<_> = rows.recorded.into_iter().map(|object| object.0).collect();
 
     // One row at a time, so that no row stays locked while waiting for a checkpoint that has locked another.
-    for path in recorded.difference(&needed) {
-        condemn(pool, path).await?;
+    for object in recorded.iter().filter(|object| !needed.contains_key(&object.original_path)) {
+        condemn(pool, &object.path).await?;
     }
+    let recorded_paths: HashSet<_> = recorded.iter().map(|object| &object.path).collect();
     for object in &listed {
-        let is_orphan = !recorded.contains(&object.path) && !needed.contains(&object.path);
+        let is_orphan = !recorded_paths.contains(&object.path) && !needed.contains_key(&object.path);
         if is_orphan && object.stored_at < grace_began {
             condemn_orphan(pool, account, &object.path).await?;
         }
     }
-    delete_condemned(pool, account_store, listed, grace_began).await
+    let freed = delete_condemned(pool, account_store, listed, grace_began).await?;
+    repacking::replace_sparse_and_plain(pool, account_store, &recorded, &needed).await?;
+    Ok(freed)
 }
 
 async fn condemn(pool: &PgPool, path: &str) -> Result<()> {
@@ -145,7 +159,8 @@ async fn delete_condemned(
     listed.retain(|object| due_paths.contains(&object.path));
 
     let bytes = listed.iter().map(|object| object.bytes).sum();
-    let deletes = stream::iter(listed).map(|object| async move { account_store.delete(&object).await });
+    let deletes =
+        stream::iter(listed).map(|object| async move { account_store.store.delete_listed(&object).await });
     deletes.buffer_unordered(CONCURRENT_DELETES).try_collect::<()>().await?;
 
     // An orphan's row stays, so that its checkpoint cannot commit. Retention deletes the row along with old

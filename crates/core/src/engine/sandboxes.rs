@@ -450,7 +450,7 @@ pub async fn mark_deleted(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
     sqlx::query!(
         "WITH checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
             events AS (DELETE FROM events WHERE sandbox_id = $1)
-        UPDATE sandboxes SET deleted_at = now(), state = 'stopped', purging = true,
+        UPDATE sandboxes SET deleted_at = now(), state = 'stopped', purging = true, run_bytes = 0,
             checkpoint_id = NULL, manifest = NULL, image_digest = NULL, image_manifest = NULL,
             ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
         WHERE id = $1",

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use sqlx::PgConnection;
 use sqlx::types::Json;
 
-use crate::db::master_key::{MasterKey, SecretValues};
 use crate::db::page::{Page, Window};
+use crate::db::root_key::{RootKey, SecretValues};
 
 /// The most connections of each kind that an Environment can have.
 const MAX_PER_KIND: usize = 32;
@@ -75,7 +75,7 @@ impl Row {
         })
     }
 
-    fn into_definition<S: Settings>(self, key: &MasterKey) -> Result<Definition<S>> {
+    fn into_definition<S: Settings>(self, key: &RootKey) -> Result<Definition<S>> {
         let secrets = match &self.sealed {
             Some(sealed) => key.unseal(&self.id, sealed)?,
             None => SecretValues::new(),
@@ -87,7 +87,7 @@ impl Row {
 /// Creates or replaces a connection. The Environment's sandbox must be locked.
 pub async fn put<S: Settings>(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     environment: &EnvironmentId,
     id: &str,
     definition: &Definition<S>,
@@ -164,7 +164,7 @@ pub async fn get<S: Settings>(
 
 pub async fn definition<S: Settings>(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     environment: &EnvironmentId,
     id: &str,
 ) -> Result<Definition<S>> {
@@ -174,7 +174,7 @@ pub async fn definition<S: Settings>(
 /// Oldest first.
 pub(crate) async fn definitions<S: Settings>(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     environment: &str,
 ) -> Result<Vec<Definition<S>>> {
     rows::<S>(db, environment, Window::ALL)
@@ -219,7 +219,7 @@ pub struct McpConfig {
     pub secrets: Vec<(String, String)>,
 }
 
-pub async fn mcp_config(db: &mut PgConnection, key: &MasterKey, environment: &str) -> Result<McpConfig> {
+pub async fn mcp_config(db: &mut PgConnection, key: &RootKey, environment: &str) -> Result<McpConfig> {
     let mut servers = serde_json::Map::new();
     let mut to_mask = Vec::new();
     for Definition { name, settings, secrets } in definitions::<McpServer>(db, key, environment).await? {

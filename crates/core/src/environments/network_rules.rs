@@ -12,7 +12,7 @@ use sqlx::PgConnection;
 use super::address_rules::AddressRules;
 use super::connections;
 use super::e2b::{self, HeaderRules};
-use crate::db::master_key::{MasterKey, SecretValues};
+use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::placement;
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::environments;
@@ -54,7 +54,7 @@ impl Rules {
 
     /// Loads the rules and clears `rules_changed`. The caller must apply them before committing, because the
     /// commit tells the request that changed them that they are enforced.
-    pub async fn load(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Self> {
+    pub async fn load(db: &mut PgConnection, key: &RootKey, sandbox: &Sandbox) -> Result<Self> {
         if sandbox.spec.profile != Profile::Environment {
             return Ok(Self::default());
         }

@@ -4,12 +4,12 @@ use anyhow::Result;
 use berm_types::environments::{Checkout, GitCredentials};
 use sqlx::PgConnection;
 
-use crate::db::master_key::MasterKey;
+use crate::db::root_key::RootKey;
 use crate::engine::sandboxes::Sandbox;
 
 pub async fn store_login(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     login: &GitCredentials,
 ) -> Result<()> {
@@ -22,7 +22,7 @@ pub async fn store_login(
 
 pub async fn login(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
 ) -> Result<Option<GitCredentials>> {
     let query =

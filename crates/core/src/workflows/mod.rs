@@ -10,6 +10,7 @@ pub mod deploy;
 pub mod e2b;
 pub mod finish;
 pub mod image_jobs;
+pub mod key_setup;
 pub mod outcome;
 pub mod recovery;
 pub mod reports;

@@ -1,14 +1,16 @@
-//! The checkpoint format, version 1.
+//! The checkpoint format.
 //!
 //! A volume is cut into chunks, and a radix tree of pages maps each chunk's number to its bytes.
-//! Chunks and pages are both *blobs*: compressed with zstd, appended to immutable packs, and
+//! Chunks and pages are both *blobs*: compressed, sealed, appended to immutable packs, and
 //! checked against their BLAKE3 hash when read. A chunk of zeroes, and a page with nothing under
 //! it, is absent. The manifest is a JSON object that holds each volume's root, and is named by its
 //! own hash. A new checkpoint stores the changed chunks and the pages above them, and shares the
 //! rest with its predecessor without depending on the predecessor's row or manifest.
 
 mod blobs;
+mod packs;
 mod read;
+mod repack;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -17,18 +19,20 @@ mod write;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use berm_types::id::{AccountId, PackId};
-use chrono::{DateTime, Utc};
+use berm_types::id::AccountId;
 use futures::TryStreamExt;
-use object_store::ObjectStoreExt;
 use serde::{Deserialize, Serialize};
 
 use self::blobs::Blob;
 pub use self::read::restore;
-pub use self::walk::{Depth, Walk};
+pub use self::repack::LivePack;
+pub use self::walk::{Depth, Needed, Walk};
 pub use self::write::save;
-use crate::{Object, Store, account_path, manifest_path, pack_path, read_error};
+use crate::key::StoreKey;
+use crate::objects::Object;
+use crate::store::{ListedObject, Store};
 
+/// The version of manifests and pages. Packs have a version of their own.
 const VERSION: u32 = 1;
 pub const CHUNK_BYTES: u64 = 128 << 10;
 /// Entries in a page.
@@ -47,21 +51,26 @@ pub struct AccountStore<'a> {
 #[derive(Debug, Clone)]
 pub struct StoredVolume {
     pub manifest: String,
-    /// The id and size of each pack that was written for this manifest.
-    pub packs: Vec<(PackId, i64)>,
+    /// The packs that were written for this volume, and then the manifest. Empty if nothing had changed.
+    pub new_objects: Vec<NewObject>,
     /// The previous manifest, whose packs this manifest shares.
     pub parent: Option<String>,
 }
 
+#[derive(Debug, Clone)]
+pub struct NewObject {
+    pub path: String,
+    /// A manifest's size counts as 0.
+    pub bytes: i64,
+}
+
 impl StoredVolume {
     pub fn existing(manifest: String) -> Self {
-        Self { manifest, packs: Vec::new(), parent: None }
+        Self { manifest, new_objects: Vec::new(), parent: None }
     }
 
-    /// The paths and sizes of the objects that were written for this volume. The manifest's size counts as 0.
-    pub fn new_objects(&self, account: &AccountId) -> Vec<(String, i64)> {
-        let packs = self.packs.iter().map(|(pack, bytes)| (pack_path(account, pack).to_string(), *bytes));
-        packs.chain([(manifest_path(account, &self.manifest).to_string(), 0)]).collect()
+    pub fn new_bytes(&self) -> i64 {
+        self.new_objects.iter().map(|object| object.bytes).sum()
     }
 }
 
@@ -102,26 +111,32 @@ impl Node {
     }
 }
 
-/// A pack or a manifest in the store.
-pub struct ListedObject {
-    pub path: String,
-    pub bytes: u64,
-    pub stored_at: DateTime<Utc>,
-}
-
 impl AccountStore<'_> {
+    /// All of the account's packs and manifests.
     pub async fn list(self) -> Result<Vec<ListedObject>> {
-        let found = self.store.backend.list(Some(&account_path(self.account)));
-        let listed = found.map_ok(|object| ListedObject {
-            path: object.location.to_string(),
-            bytes: object.size,
-            stored_at: object.last_modified,
-        });
-        Ok(listed.try_collect().await?)
+        Ok(self.store.list(&format!("accounts/{}", self.account)).try_collect().await?)
     }
 
-    pub async fn delete(self, object: &ListedObject) -> Result<()> {
-        self.store.delete(&Object(object_store::path::Path::parse(&object.path)?)).await
+    /// Writes a sealed copy of a manifest that is stored in format 1.
+    pub async fn seal_manifest(self, name: &str) -> Result<NewObject> {
+        self.write_manifest(name, self.read_manifest(name).await?).await
+    }
+
+    async fn key(self) -> Result<StoreKey> {
+        self.store.key(Some(self.account)).await
+    }
+
+    async fn write_manifest(self, name: &str, json: Vec<u8>) -> Result<NewObject> {
+        let object = Object::manifest(self.account, name);
+        self.store.put(&object, json).await.context("write a manifest to the store")?;
+        Ok(NewObject { path: object.sealed_path(&self.key().await?).into(), bytes: 0 })
+    }
+
+    async fn read_manifest(self, name: &str) -> Result<Vec<u8>> {
+        let pieces = self.store.read(&Object::manifest(self.account, name), 0).await?;
+        let json = pieces.try_collect::<Vec<_>>().await?.concat();
+        ensure!(blake3::hash(&json).to_string() == name, "the manifest {name} is damaged in the store");
+        Ok(json)
     }
 
     async fn read_root_volume(self, name: &str) -> Result<Volume> {
@@ -129,9 +144,7 @@ impl AccountStore<'_> {
         struct Versioned {
             version: u32,
         }
-        let read = async { self.store.backend.get(&manifest_path(self.account, name)).await?.bytes().await };
-        let bytes = read.await.map_err(read_error(format!("the manifest {name}")))?;
-        ensure!(blake3::hash(&bytes).to_string() == name, "the manifest {name} is damaged in the store");
+        let bytes = self.read_manifest(name).await?;
         let Versioned { version } = serde_json::from_slice(&bytes)?;
         ensure!(version == VERSION, "the checkpoint has format {version}, which needs a newer berm");
         let mut manifest: Manifest = serde_json::from_slice(&bytes)?;
@@ -139,6 +152,7 @@ impl AccountStore<'_> {
     }
 
     async fn read_page(self, blob: &Blob) -> Result<Page> {
-        Ok(postcard::from_bytes(&self.read_blob(blob).await?)?)
+        let frame = self.read_frames(&blob.pack, &[blob.range()]).await?.concat();
+        Ok(postcard::from_bytes(&blob.decode(&self.key().await?, &frame)?)?)
     }
 }

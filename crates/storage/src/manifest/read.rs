@@ -52,11 +52,12 @@ async fn restore_chunks(
     let restore = async |(pack, chunks): (PackId, Vec<(u8, Blob)>)| {
         let ranges: Vec<_> = chunks.iter().map(|(_, blob)| blob.range()).collect();
         let frames = account_store.read_frames(&pack, &ranges).await?;
+        let key = account_store.key().await?;
         let target = target.clone();
         tokio::task::spawn_blocking(move || {
             chunks.iter().zip(frames).try_for_each(|((position, blob), frame)| {
                 let offset = node.child(*position).first_chunk * CHUNK_BYTES;
-                target.write_all_at(&blob.decode(&frame)?, offset).context("write the volume")
+                target.write_all_at(&blob.decode(&key, &frame)?, offset).context("write the volume")
             })
         })
         .await?

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, stream};
-use object_store::ObjectStoreExt;
 
-use super::blobs::{Blob, EntryUpdate, PackWriter};
+use super::blobs::{Blob, EntryUpdate};
+use super::packs::PackWriter;
 use super::{
     AccountStore, CHUNK_BYTES, FANOUT, Manifest, Node, Page, ROOT_VOLUME, StoredVolume, VERSION, Volume,
 };
-use crate::manifest_path;
+use crate::key::StoreKey;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 
@@ -38,27 +38,28 @@ pub async fn save(
 
     let mut writer = TreeWriter {
         account_store,
+        key: account_store.key().await?,
         pack_writer: PackWriter::new(account_store),
         volume,
         bytes,
         changed: chunks.collect(),
     };
     let root = writer.update(Node::root(bytes), old.root).await?;
-    let packs = writer.pack_writer.finish().await?;
+    let mut new_objects = writer.pack_writer.finish().await?;
 
     // The manifest goes last, so that no manifest ever points at a missing pack.
     let volumes = BTreeMap::from([(ROOT_VOLUME.to_owned(), Volume { bytes, root })]);
     let json = serde_json::to_vec(&Manifest { version: VERSION, volumes })?;
     let manifest = blake3::hash(&json).to_string();
     if parent != Some(&manifest) {
-        let path = manifest_path(account_store.account, &manifest);
-        account_store.store.backend.put(&path, json.into()).await.context("write a manifest to the store")?;
+        new_objects.push(account_store.write_manifest(&manifest, json).await?);
     }
-    Ok(StoredVolume { manifest, packs, parent: parent.map(String::from) })
+    Ok(StoredVolume { manifest, new_objects, parent: parent.map(String::from) })
 }
 
 struct TreeWriter<'a> {
     account_store: AccountStore<'a>,
+    key: StoreKey,
     pack_writer: PackWriter<'a>,
     volume: Arc<File>,
     bytes: u64,
@@ -84,11 +85,16 @@ impl TreeWriter<'_> {
 
         if node.span == FANOUT {
             let volume = self.volume.clone();
+            let key = self.key.clone();
             let bytes = self.bytes;
             let spawn_read = move |(position, old): (u8, Option<Blob>)| {
                 let volume = volume.clone();
+                let key = key.clone();
                 tokio::task::spawn_blocking(move || {
-                    let entry = read_chunk(&volume, bytes, node.child(position).first_chunk, old.as_ref())?;
+                    let entry = match read_chunk(&volume, bytes, node.child(position).first_chunk)? {
+                        Some(chunk) => EntryUpdate::for_content(&key, &chunk, old.as_ref())?,
+                        None => EntryUpdate::Absent,
+                    };
                     anyhow::Ok((position, entry, old))
                 })
             };
@@ -109,16 +115,17 @@ impl TreeWriter<'_> {
         let entry = if page.is_empty() {
             EntryUpdate::Absent
         } else {
-            EntryUpdate::for_content(&postcard::to_stdvec(&page)?, old.as_ref())?
+            EntryUpdate::for_content(&self.key, &postcard::to_stdvec(&page)?, old.as_ref())?
         };
         self.pack_writer.put(entry, old).await
     }
 }
 
-fn read_chunk(volume: &File, bytes: u64, number: u64, old: Option<&Blob>) -> Result<EntryUpdate> {
+/// Returns `None` for a chunk of zeroes.
+fn read_chunk(volume: &File, bytes: u64, number: u64) -> Result<Option<Vec<u8>>> {
     static ZEROES: [u8; CHUNK_BYTES as usize] = [0; CHUNK_BYTES as usize];
     let offset = number * CHUNK_BYTES;
     let mut chunk = vec![0; CHUNK_BYTES.min(bytes - offset) as usize];
     volume.read_exact_at(&mut chunk, offset).context("read the volume")?;
-    if ZEROES.starts_with(&chunk) { Ok(EntryUpdate::Absent) } else { EntryUpdate::for_content(&chunk, old) }
+    Ok(Some(chunk).filter(|chunk| !ZEROES.starts_with(chunk)))
 }

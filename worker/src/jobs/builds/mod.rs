@@ -157,13 +157,14 @@ async fn save_layer(
 
 async fn pack(cx: &JobContext<'_>, sources: &[String], upload: &JobId) -> Result<()> {
     let max_bytes = u64::try_from(cx.sandbox.spec.resources.disk_mib)? << 20;
-    let mut archive = cx.host.store.writer(&Object::upload(upload));
+    let mut archive = cx.host.store.writer(&Object::upload(&cx.sandbox.account_id, upload)).await?;
     if let Err(error) = cx.guest.agent.pack(sources.into(), max_bytes, &mut archive).await {
         archive.abort().await;
         return Err(error);
     }
-    Ok(archive
+    archive
         .finish()
         .await
-        .map_err(|error| Failure::new(Code::StoreUnavailable, format!("could not {error}")))?)
+        .map_err(|error| Failure::new(Code::StoreUnavailable, format!("could not {error}")))?;
+    Ok(())
 }

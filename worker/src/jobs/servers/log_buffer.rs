@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use berm_core::apps::logs::KEPT_LINES;
-use berm_core::db::master_key::SecretValues;
+use berm_core::db::root_key::SecretValues;
 use berm_protocol::masking::Masker;
 
 const LINE_BYTES: usize = 2000;

@@ -18,7 +18,7 @@ use sqlx::types::Json;
 
 use self::deadlines::Timeout;
 pub use self::reading::{E2bSandbox, Filter, find, find_in_any_account, list, made_by};
-use crate::db::master_key::{MasterKey, SecretValues};
+use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::sandboxes::{self, RequestedState, Sandbox};
 
 /// The user that processes run as by default. The sandbox's first job adds this user.
@@ -73,7 +73,7 @@ pub enum ForkPurpose {
 /// Makes a new Environment into an E2B sandbox. `job` is the job that starts it.
 pub async fn create(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     job: &JobId,
     settings: &Settings,
@@ -152,7 +152,7 @@ pub fn is_e2b_sandbox(sandbox: &Sandbox) -> bool {
 }
 
 /// The variables of every process that E2B's SDKs start in the sandbox.
-pub async fn variables(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox) -> Result<Variables> {
+pub async fn variables(db: &mut PgConnection, key: &RootKey, sandbox: &Sandbox) -> Result<Variables> {
     let query = sqlx::query!(
         "SELECT host_id, template_id, sealed_env FROM e2b_sandboxes JOIN environments e ON e.id = environment_id
         WHERE environment_id = $1",
@@ -171,7 +171,7 @@ pub async fn variables(db: &mut PgConnection, key: &MasterKey, sandbox: &Sandbox
 /// Empty for any other Environment.
 pub(crate) async fn header_rules(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
 ) -> Result<HeaderRules> {
     if !is_e2b_sandbox(sandbox) {
@@ -187,7 +187,7 @@ pub(crate) async fn header_rules(
 /// The caller must tell the sandbox's worker.
 pub async fn replace_header_rules(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     rules: &HeaderRules,
 ) -> Result<()> {

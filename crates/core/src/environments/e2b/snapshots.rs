@@ -5,8 +5,8 @@ use berm_types::environments::Variables;
 use berm_types::id::{CheckpointId, EnvironmentId};
 use sqlx::{PgConnection, PgPool};
 
-use crate::db::master_key::MasterKey;
 use crate::db::page::{Page, Window};
+use crate::db::root_key::RootKey;
 use crate::engine::sandboxes::Sandbox;
 use crate::engine::scope::Scope;
 
@@ -80,7 +80,7 @@ pub async fn list(
 }
 
 /// The variables that the snapshot's source was created with. `snapshot` is the snapshot's own sandbox.
-pub async fn variables(db: &mut PgConnection, key: &MasterKey, snapshot: &Sandbox) -> Result<Variables> {
+pub async fn variables(db: &mut PgConnection, key: &RootKey, snapshot: &Sandbox) -> Result<Variables> {
     let query = sqlx::query_scalar!(
         "SELECT sealed_env FROM e2b_snapshots WHERE environment_id = $1",
         snapshot.owner_id

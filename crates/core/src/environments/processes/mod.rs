@@ -23,7 +23,7 @@ use sqlx::PgConnection;
 use sqlx::types::Json;
 
 pub use self::reading::{get, list, with_ids};
-use crate::db::master_key::{MasterKey, SecretValues};
+use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::jobs::FINISHED_CHANNEL;
 use crate::engine::sandboxes::{Profile, Sandbox};
 
@@ -78,7 +78,7 @@ pub struct NewProcess<'a> {
 /// Records a process that a job is about to start. The sandbox must be locked.
 pub async fn create(
     db: &mut PgConnection,
-    key: &MasterKey,
+    key: &RootKey,
     sandbox: &Sandbox,
     process: NewProcess<'_>,
 ) -> Result<()> {
@@ -124,7 +124,7 @@ pub struct Inputs {
     pub restart: bool,
 }
 
-pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &ProcessId) -> Result<Inputs> {
+pub async fn inputs(db: &mut PgConnection, key: &RootKey, id: &ProcessId) -> Result<Inputs> {
     let query = sqlx::query!(
         "SELECT spec, program, secret_env, keep_awake, restart FROM processes WHERE id = $1",
         id.as_str()

@@ -1,5 +1,6 @@
 //! Runs: an Environment's commands, each followed by a diff and a checkpoint.
 
+pub mod expiry;
 mod records;
 pub mod streams;
 
@@ -11,9 +12,9 @@ use berm_types::runs::{Diff, ExecStatus, Run, RunCheckpoint};
 use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, PgPool};
 
-pub use self::records::{RECORD_LIMIT, Record, RecordKind, output, patch, save_output};
-use crate::db::master_key::{MasterKey, SecretValues};
+pub use self::records::{RECORD_LIMIT, Record, RecordAddress, RecordKind, output, patch, save_output};
 use crate::db::page::{Page, RowSize, Window};
+use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::executions::{Execution, Output};
 use crate::engine::scope::Scope;
 
@@ -104,7 +105,7 @@ pub struct NewRun<'a> {
     pub separate_streams: bool,
 }
 
-pub async fn create(db: &mut PgConnection, key: &MasterKey, run: NewRun<'_>) -> Result<()> {
+pub async fn create(db: &mut PgConnection, key: &RootKey, run: NewRun<'_>) -> Result<()> {
     let sealed_env = run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?;
     sqlx::query!(
         "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env, separate_streams)
@@ -133,7 +134,7 @@ pub struct Inputs {
     pub separate_streams: bool,
 }
 
-pub async fn inputs(db: &mut PgConnection, key: &MasterKey, id: &RunId) -> Result<Inputs> {
+pub async fn inputs(db: &mut PgConnection, key: &RootKey, id: &RunId) -> Result<Inputs> {
     let row = sqlx::query!(
         "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env, separate_streams FROM runs WHERE id = $1",
         id.as_str()
@@ -180,11 +181,18 @@ pub(crate) async fn finish(
     changes: &Changes,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<bool> {
-    let updated = sqlx::query!(
-        "UPDATE runs SET status = $2, exit_code = $3, error = $4, diff = $5::jsonb,
-            diff_bytes = coalesce(octet_length($5::jsonb::text), 0), checkpoint_id = $6, revision = $7,
-            patch = $8, patch_bytes = $9, patch_error = $10, secret_env = NULL, stdin = NULL, finished_at = now()
-        WHERE id = $1 AND finished_at IS NULL",
+    let finished = sqlx::query!(
+        "WITH finished AS (
+            UPDATE runs SET status = $2, exit_code = $3, error = $4, diff = $5::jsonb,
+                diff_bytes = coalesce(octet_length($5::jsonb::text), 0), checkpoint_id = $6, revision = $7,
+                patch = $8, patch_bytes = $9, patch_error = $10, stored_bytes = stored_bytes + $11,
+                secret_env = NULL, stdin = NULL, finished_at = now()
+            WHERE id = $1 AND finished_at IS NULL RETURNING environment_id, stored_bytes
+        ), counted AS (
+            UPDATE sandboxes SET run_bytes = run_bytes + f.stored_bytes, meter_at = now() FROM finished f
+            WHERE owner_id = f.environment_id AND f.stored_bytes > 0
+        )
+        SELECT FROM finished",
         id.as_str(),
         execution.status.as_str(),
         execution.exit_code,
@@ -194,11 +202,10 @@ pub(crate) async fn finish(
         checkpoint.map(|checkpoint| checkpoint.revision),
         changes.patch.head,
         changes.patch.bytes,
-        changes.patch_error
-    )
-    .execute(db)
-    .await?;
-    Ok(updated.rows_affected() == 1)
+        changes.patch_error,
+        changes.patch.stored_bytes
+    );
+    Ok(finished.fetch_optional(db).await?.is_some())
 }
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &RunId) -> Result<Run> {

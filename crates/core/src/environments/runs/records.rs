@@ -6,12 +6,14 @@
 use anyhow::Result;
 use berm_storage::{Object, Store};
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{RunId, SandboxId};
+use berm_types::id::{AccountId, RunId, SandboxId};
 use berm_types::string_enum;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use sqlx::PgConnection;
+
+use crate::engine::sandboxes::Sandbox;
 
 /// How much of a Run's output is kept, and the longest patch.
 pub const RECORD_LIMIT: usize = berm_types::runs::OUTPUT_LIMIT_BYTES;
@@ -34,13 +36,28 @@ pub struct Record {
     pub tail: Vec<u8>,
     /// See [`super::streams`].
     pub stream_switches: Vec<i32>,
+    /// What the parts take in the store.
+    pub stored_bytes: i64,
 }
 
-impl RecordKind {
+/// Where the parts of one record are in the store.
+#[derive(Clone)]
+pub struct RecordAddress {
+    pub account: AccountId,
+    pub sandbox: SandboxId,
+    pub run: RunId,
+    pub kind: RecordKind,
+}
+
+impl RecordAddress {
+    pub fn new(sandbox: &Sandbox, run: &RunId, kind: RecordKind) -> Self {
+        Self { account: sandbox.account_id.clone(), sandbox: sandbox.id.clone(), run: run.clone(), kind }
+    }
+
     /// The part that begins at the offset `start`.
-    pub fn part(self, sandbox: &SandboxId, run: &RunId, start: u64) -> Object {
-        let name = if start == 0 { self.to_string() } else { format!("{self}.{start}") };
-        Object::of_run(sandbox, run, &name)
+    pub fn part(&self, start: u64) -> Object {
+        let name = if start == 0 { self.kind.to_string() } else { format!("{}.{start}", self.kind) };
+        Object::of_run(&self.account, &self.sandbox, &self.run, &name)
     }
 }
 
@@ -50,11 +67,11 @@ impl Record {
         Self { bytes: head.len() as i64, head, ..Self::default() }
     }
 
-    /// The bytes from `offset` on. `part` names the part that begins at an offset.
+    /// The bytes from `offset` on.
     pub async fn read(
         self,
         store: &Store,
-        part: impl Fn(u64) -> Object,
+        address: &RecordAddress,
         offset: u64,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let rest_of = |bytes: Vec<u8>, skipped: u64| {
@@ -68,7 +85,7 @@ impl Record {
         let mut start = 0;
         for end in self.part_ends.iter().map(|end| end.unsigned_abs()) {
             if offset < end {
-                parts.push((part(start), offset.saturating_sub(start)));
+                parts.push((address.part(start), offset.saturating_sub(start)));
             }
             start = end;
         }
@@ -88,7 +105,8 @@ impl Record {
 pub async fn output(db: &mut PgConnection, id: &RunId) -> Result<Record> {
     let query = sqlx::query_as!(
         Record,
-        "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail, stream_switches
+        "SELECT output AS head, output_bytes AS bytes, output_parts AS part_ends, output_tail AS tail, stream_switches,
+            stored_bytes
         FROM runs WHERE id = $1",
         id.as_str()
     );
@@ -121,9 +139,10 @@ pub async fn save_output(
     sqlx::query!(
         "UPDATE runs SET output = CASE WHEN octet_length(output) = octet_length($2::bytea) THEN output ELSE $2 END,
             truncated = $3::bigint > octet_length($2), output_bytes = $3, output_parts = $4, output_tail = $5,
-            output_incomplete = NOT $6, stream_switches = $7
+            output_incomplete = NOT $6, stream_switches = $7, stored_bytes = $8
         WHERE id = $1 AND finished_at IS NULL",
-        id.as_str(), output.head, output.bytes, &output.part_ends, output.tail, is_complete, &output.stream_switches
+        id.as_str(), output.head, output.bytes, &output.part_ends, output.tail, is_complete, &output.stream_switches,
+        output.stored_bytes
     ).execute(db).await?;
     Ok(())
 }

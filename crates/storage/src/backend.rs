@@ -1,20 +1,43 @@
-//! Opens a store from its URL, which names a local folder or an S3 bucket.
+//! The local folder or the S3 bucket that holds a store.
 
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use berm_types::id::random_text;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, RetryConfig};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use url::Url;
 
-use crate::Store;
+/// The objects as they are stored. A [`crate::Store`] adds the keys that open them.
+#[derive(Clone)]
+pub struct Backend(pub(crate) Arc<dyn ObjectStore>);
 
-impl Store {
+/// Flattens a store error. Its text already includes its causes, and may quote a server's multi-line reply.
+pub(crate) fn one_line_error(error: object_store::Error) -> anyhow::Error {
+    anyhow::anyhow!(error.to_string().replace('\n', " "))
+}
+
+impl Backend {
+    /// Checks that the store works, by writing, reading and deleting an object.
+    pub async fn check(&self) -> Result<()> {
+        let path = Path::from(format!("check-{}", random_text(16)));
+        let content = random_text(64);
+        self.0
+            .put(&path, content.clone().into())
+            .await
+            .map_err(one_line_error)
+            .context("it takes no writes")?;
+        let read = self.0.get(&path).await?.bytes().await?;
+        self.0.delete(&path).await?;
+        ensure!(read == content, "it gave back other bytes than were written");
+        Ok(())
+    }
+
     /// Opens the store at `url`. Does not check which installation the store belongs to.
     pub fn from_url(url: &str) -> Result<Self> {
         let store = match &Url::parse(url.trim()) {
@@ -39,7 +62,7 @@ impl Store {
 
     pub(crate) fn in_folder(folder: &std::path::Path) -> Result<Self> {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        Ok(Self { backend: Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)) })
+        Ok(Self(Arc::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true))))
     }
 
     /// The endpoint, region and credentials are in the usual `AWS_*` variables.
@@ -60,6 +83,6 @@ impl Store {
                 ..Default::default()
             })
             .build()?;
-        Ok(Self { backend: Arc::new(PrefixStore::new(bucket, Path::from_url_path(prefix)?)) })
+        Ok(Self(Arc::new(PrefixStore::new(bucket, Path::from_url_path(prefix)?))))
     }
 }
