@@ -93,6 +93,6 @@ async function show() {
   document.title = `${chosen?.label ?? "Not found"} · berm`;
 }
 
-addEventListener("unauthenticated", () => forget("The token is unknown or revoked."));
+addEventListener("unauthenticated", () => forget("The token is unknown, revoked or expired."));
 addEventListener("hashchange", show);
 show();

@@ -1,11 +1,8 @@
-//! Runs builds, pulls and imports as apalis tasks. All API processes share one queue, so a job outlives its
-//! request, and another process retries the job if this process exits.
+//! Runs builds, pulls and imports as apalis tasks. So a job outlives its request, and its API process.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
-use apalis_postgres::{Config, PostgresStorage};
 use berm_core::accounts::tokens;
 use berm_core::db;
 use berm_core::engine::images::ResolvedImage;
@@ -13,55 +10,30 @@ use berm_core::engine::jobs;
 use berm_core::workflows::image_jobs::{self, ImageJob, ImageSource, ImageTask};
 use berm_net::interrupt::Interruptible;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{JobId, random_text};
+use berm_types::id::JobId;
+use serde_json::Value;
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use crate::state::Api;
+use crate::task_queue::Queue;
 use crate::{builds, image_files, scratch};
 
 const MAX_ATTEMPTS: i32 = 5;
 /// Multiplied by the attempts so far to give the pause before a retry. apalis has no backoff.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 const POLL_EVERY: Duration = Duration::from_secs(1);
-/// A process that misses this many heartbeats has its jobs given to others.
-const MISSED_HEARTBEATS: usize = 5;
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(2);
 
-/// Runs for as long as the API does.
-pub async fn run(api: &Api) {
-    loop {
-        if let Err(error) = run_worker(api.clone()).await {
-            tracing::debug!(%error, "the queue of images is restarted shortly");
-        }
-        sleep(POLL_EVERY).await;
-    }
-}
+pub const QUEUE: Queue = Queue {
+    name: image_jobs::QUEUE,
+    handler: |api, payload| Box::pin(handle(api, payload)),
+    wakeup: |api| &api.image_job_submitted,
+};
 
-/// Runs an apalis worker until Postgres becomes unreachable. apalis's limit on concurrent tasks is not used,
-/// because a process at that limit stops sending heartbeats.
-async fn run_worker(api: Api) -> Result<(), BoxDynError> {
-    let config = Config::default()
-        .queue(image_jobs::QUEUE)
-        .heartbeat_interval(HEARTBEAT_EVERY)
-        .missed_heartbeats(MISSED_HEARTBEATS);
-    let wakeups = futures::stream::unfold(api.clone(), |api| async move {
-        timeout(POLL_EVERY, api.image_job_submitted.notified()).await.ok();
-        Some(((), api))
-    });
-    let backend =
-        PostgresStorage::<ImageTask>::new(&api.pool).with_config(config).poll_with_stream(Box::pin(wakeups));
-    let handler = move |task: ImageTask| {
-        let span = tracing::info_span!("job", id = %task.job);
-        // Spawned, so that the job's blocking steps cannot delay the heartbeat.
-        let handling =
-            AbortOnDropHandle::new(tokio::spawn(attempt_job(api.clone(), task.job).instrument(span)));
-        async move { Ok::<_, BoxDynError>(handling.await??) }
-    };
-    // The name must be new. If it were reused, apalis would never release the earlier worker's tasks.
-    let name = format!("api-{}", random_text(16));
-    Ok(WorkerBuilder::new(name.as_str()).backend(backend).build(handler).run().await?)
+async fn handle(api: Api, payload: Value) -> Result<()> {
+    let task: ImageTask = serde_json::from_value(payload)?;
+    let span = tracing::info_span!("job", id = %task.job);
+    attempt_job(api, task.job).instrument(span).await
 }
 
 /// Makes one attempt at a job. apalis retries on `Err`, so a permanent failure returns `Ok`.
@@ -145,11 +117,14 @@ async fn until_cancelled(api: &Api, job: &ImageJob) -> Failure {
         sleep(POLL_EVERY).await;
         let is_wanted = async {
             let is_unfinished = jobs::is_unfinished(&mut *api.pool.acquire().await?, &job.id).await?;
-            anyhow::Ok(is_unfinished && tokens::exists(&api.pool, &job.work.token).await?)
+            anyhow::Ok(is_unfinished && tokens::is_valid(&api.pool, &job.work.token).await?)
         };
         // Errors are ignored: nothing can be cancelled while Postgres is unreachable.
         if let Ok(false) = is_wanted.await {
-            return Failure::new(Code::Cancelled, "The token that asked for the image was revoked.");
+            return Failure::new(
+                Code::Cancelled,
+                "The token that asked for the image was revoked, or has expired.",
+            );
         }
     }
 }

@@ -6,6 +6,7 @@ mod builds;
 mod console;
 mod e2b;
 mod events;
+mod fairness;
 mod files;
 mod gateway;
 mod http;
@@ -22,8 +23,11 @@ mod service;
 mod settings;
 mod specs;
 mod state;
+mod task_queue;
 mod v1;
 mod waiters;
+mod webhook_queue;
+mod webhook_slots;
 
 use std::sync::Arc;
 
@@ -32,6 +36,7 @@ use berm_core::db;
 use berm_core::db::root_key::RootKey;
 use berm_core::engine::jobs::FINISHED_CHANNEL;
 use berm_net::address_guard::AddressGuard;
+use berm_net::guarded_post::GuardedPoster;
 use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use sqlx::PgPool;
@@ -42,8 +47,9 @@ use tokio_util::sync::CancellationToken;
 pub use self::settings::Settings;
 use self::state::ApiState;
 use self::waiters::Waiters;
+use self::webhook_slots::WebhookSlots;
 
-/// Serves requests and runs image jobs until `shutdown` is cancelled.
+/// Serves requests, runs image jobs and delivers webhooks until `shutdown` is cancelled.
 pub async fn run(
     pool: PgPool,
     store: Store,
@@ -55,6 +61,9 @@ pub async fn run(
 ) -> Result<()> {
     let address = listener.local_addr()?;
     let public_url = settings.public_url.clone().unwrap_or(format!("http://{address}").parse()?);
+    for outcome in ["delivered", "failed"] {
+        metrics::counter!("berm_webhook_attempts_total", "outcome" => outcome).increment(0);
+    }
     let api = Arc::new(ApiState {
         pool,
         store,
@@ -63,6 +72,10 @@ pub async fn run(
         settings,
         public_url,
         waiters: Waiters::default(),
+        fairness: Default::default(),
+        webhook_client: GuardedPoster::new(address_guard.clone()),
+        webhook_slots: WebhookSlots::new(),
+        delivery_ended: Notify::new(),
         address_guard,
         image_job_submitted: Notify::new(),
         image_conversions: Semaphore::new(image_files::CONVERSIONS_AT_ONCE),
@@ -76,7 +89,8 @@ pub async fn run(
     tracing::info!(%address, "ready");
     tokio::select! {
         () = http::server::serve(listener, router, &shutdown) => {}
-        () = image_queue::run(&api) => {}
+        () = image_queue::QUEUE.run(&api) => {}
+        () = webhook_queue::QUEUE.run(&api) => {}
         () = db::listen(&api.pool, FINISHED_CHANNEL, |job| api.waiters.wake(job)) => {}
     }
     Ok(())

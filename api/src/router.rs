@@ -11,11 +11,13 @@ use utoipa::OpenApi;
 use crate::http::reply::{self, Error};
 use crate::http::revocation;
 use crate::state::{Api, Routes};
-use crate::{apps, console, e2b, events, files, mcp, openapi, service, v1};
+use crate::{apps, console, e2b, events, fairness, files, mcp, openapi, service, v1};
 
 pub fn router(api: Api) -> anyhow::Result<Router> {
     let resources = [
         apps::resource::routes(),
+        v1::account_events::routes(),
+        v1::audit::routes(),
         v1::build_contexts::routes(),
         v1::builds::routes(),
         v1::checkpoints::routes(),
@@ -46,6 +48,7 @@ pub fn router(api: Api) -> anyhow::Result<Router> {
         v1::terminal::routes(),
         v1::tokens::routes(),
         v1::usage::routes(),
+        v1::webhooks::routes(),
         v1::workers::routes(),
     ];
     let all =
@@ -71,6 +74,7 @@ fn with_middleware(router: Router<Api>, api: Api) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             Error::from(Failure::new(Code::MethodNotAllowed, format!("This route does not take {method}.")))
         })
+        .layer(middleware::from_fn(fairness::hold_turn))
         .layer(middleware::from_fn(revocation::enforce))
         .layer(middleware::from_fn(reply::observe))
         .with_state(api)

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use axum::body::{Body, Bytes};
+use berm_core::accounts::credit;
 use berm_core::engine::jobs;
-use berm_core::engine::sandboxes::{self, RequestedState, Sandbox, State};
+use berm_core::engine::sandboxes::{self, Profile, RequestedState, Sandbox, State};
 use berm_core::engine::scope::Scope;
 use berm_core::environments::e2b::E2bSandbox;
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::work::Work;
 use berm_net::rpc::Connection;
 use berm_protocol::agent::Reply;
@@ -22,6 +24,7 @@ use sqlx::PgConnection;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::backoff::Backoff;
+use crate::fairness;
 use crate::http::auth::Caller;
 use crate::http::reply::Result;
 use crate::jobs::{admission, waiting};
@@ -41,6 +44,7 @@ pub struct ReplyStream {
 impl ReplyStream {
     /// Sends the call. Returns `None` if the worker is unreachable, or cannot serve the call right now.
     pub async fn open(api: &Api, address: &str, call: &Call) -> Option<Self> {
+        fairness::end_turn();
         let connected = timeout(CONNECT_TIMEOUT, api.workers.call(address, call))
             .await
             .unwrap_or_else(|elapsed| Err(elapsed.into()));
@@ -216,7 +220,7 @@ pub async fn call(api: &Api, callee: &Callee, operation: Operation) -> Result<Re
             return Ok(replies);
         }
         if start_job.is_none() && address.is_none() {
-            start_job = find_or_submit_start(api, callee).await?;
+            start_job = find_or_submit_start(api, callee, &call.operation).await?;
         }
         let Some(job_id) = &start_job else {
             sleep(backoff.next()).await;
@@ -249,7 +253,7 @@ pub async fn connect_to_port(api: &Api, callee: &Callee, port: NonZeroU16) -> Re
 }
 
 /// Finds or submits a job that starts the sandbox. Returns `None` if the sandbox is already running.
-async fn find_or_submit_start(api: &Api, callee: &Callee) -> Result<Option<JobId>> {
+async fn find_or_submit_start(api: &Api, callee: &Callee, operation: &Operation) -> Result<Option<JobId>> {
     let mut db = api.pool.begin().await?;
     let sandbox = callee.lock(&mut db).await?;
     let queue = jobs::queue(&mut db, &sandbox.id).await?;
@@ -260,7 +264,15 @@ async fn find_or_submit_start(api: &Api, callee: &Callee) -> Result<Option<JobId
     }
     let id = JobId::random();
     admission::require_retry_due(&sandbox)?;
-    admission::submit(
+    // Any other operation reads or ends something, which an account may always do.
+    if matches!(operation, Operation::ConnectToPort(_)) {
+        account_checks::require(&mut db, &sandbox, Demand::Run).await?;
+    }
+    if sandbox.spec.profile == Profile::Environment {
+        let has_credit = credit::can_pay_for(&mut db, &sandbox.account_id, Profile::Environment).await?;
+        credit::set_woken_without_credit(&mut db, &sandbox, !has_credit).await?;
+    }
+    admission::submit_regardless_of_account(
         &mut db,
         &sandbox,
         &id,

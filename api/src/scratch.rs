@@ -11,6 +11,7 @@ use berm_types::id::{AccountId, ScratchFileId};
 use futures::TryStreamExt;
 use sha2::{Digest, Sha256};
 
+use crate::fairness;
 use crate::files::write::store_failure;
 use crate::http::body::BodyReader;
 use crate::state::Api;
@@ -26,6 +27,7 @@ pub async fn store(
     body: &mut BodyReader,
     sha256: Option<&str>,
 ) -> Result<ScratchFile> {
+    fairness::end_turn();
     let id = ScratchFileId::random();
     let mut writer = api.store.writer(&Object::scratch(account, &id)).await?;
     let file = match write(api, account, name, &id, body, &mut writer).await {

@@ -53,6 +53,10 @@ pub struct Settings {
     #[arg(long, env = "BERM_SCRATCH_MIB", default_value_t = 32_768, value_parser = value_parser!(u64).range(1..=1 << 30))]
     pub scratch_mib: u64,
 
+    /// The pause before a failed delivery to a webhook is first tried again. Later pauses double
+    #[arg(long, env = "BERM_WEBHOOK_RETRY_SECONDS", default_value_t = 5, value_parser = value_parser!(u64).range(1..=3600))]
+    pub webhook_retry_seconds: u64,
+
     #[command(flatten)]
     pub images: berm_images::Limit,
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use berm_core::db::root_key::RootKey;
 use berm_core::environments::ports::PortLabel;
 use berm_net::address_guard::AddressGuard;
+use berm_net::guarded_post::GuardedPoster;
 use berm_net::rpc::ConnectionPool;
 use berm_storage::Store;
 use berm_types::apps::{App, Stage};
@@ -14,8 +15,10 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::fairness::Fairness;
 use crate::settings::Settings;
 use crate::waiters::Waiters;
+use crate::webhook_slots::WebhookSlots;
 
 /// A preview's host name is `<slug>.preview.<domain>`.
 pub const PREVIEW_LABEL: &str = "preview";
@@ -31,6 +34,11 @@ pub struct ApiState {
     pub settings: Settings,
     pub public_url: Url,
     pub waiters: Waiters,
+    pub fairness: Fairness,
+    pub webhook_client: GuardedPoster,
+    pub webhook_slots: WebhookSlots,
+    /// Wakes this process's queue of deliveries, which otherwise polls.
+    pub delivery_ended: Notify,
     /// Wakes this process's queue of image jobs, which otherwise polls.
     pub image_job_submitted: Notify,
     /// Limits the pulls and imports, each of which needs much temporary space.

@@ -8,6 +8,8 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use crate::fairness;
+
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -38,6 +40,7 @@ impl Waiters {
 impl Waiter<'_> {
     /// Returns when the job ends, when `limit` has passed, or when the next poll is due.
     pub async fn wait(&mut self, limit: Duration) {
+        fairness::end_turn();
         timeout(limit.min(POLL_EVERY), self.ended.changed()).await.ok();
     }
 }

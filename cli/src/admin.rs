@@ -3,12 +3,14 @@
 use std::io::{Write, stdout};
 
 use anyhow::{Context, Result};
-use berm_core::accounts::usage::{self, Prices};
-use berm_core::accounts::{self, tokens};
+use berm_core::accounts::audit::Action;
+use berm_core::accounts::credit::{self, Prices};
+use berm_core::accounts::{self, limits, tokens};
 use berm_core::db::page::Window;
 use berm_core::engine::scope::Scope;
+use berm_types::accounts::{Limits, LimitsReport, TOKEN_LIFETIME_LIMIT_SECONDS};
 use berm_types::id::{AccountId, TokenId};
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, value_parser};
 use sqlx::PgPool;
 
 use crate::installation::Installation;
@@ -39,6 +41,73 @@ fn parse_price(text: &str) -> Result<f64, &'static str> {
     if price >= 0.0 { Ok(price) } else { Err("a price is not negative") }
 }
 
+/// The value of a limit's flag. `None` removes the limit.
+#[derive(Clone, Copy)]
+pub struct Limit(Option<i32>);
+
+fn parse_limit(text: &str) -> Result<Limit, &'static str> {
+    match (text.trim(), text.trim().parse::<i32>()) {
+        (word, _) if word.eq_ignore_ascii_case("none") => Ok(Limit(None)),
+        (_, Ok(number @ 0..=1_000_000_000)) => Ok(Limit(Some(number))),
+        _ => Err("expected a whole number of at most 10^9, or `none`"),
+    }
+}
+
+#[derive(Args)]
+pub struct LimitFlags {
+    /// How many Environments, Apps, deployments and running builds the account may have
+    #[arg(long, value_name = "N", value_parser = parse_limit)]
+    sandboxes: Option<Limit>,
+    /// The memory of the sandboxes that may run or be paused in memory at once
+    #[arg(long, value_name = "N", value_parser = parse_limit)]
+    memory_mib: Option<Limit>,
+    /// The CPUs of those sandboxes
+    #[arg(long, value_name = "N", value_parser = parse_limit)]
+    cpus: Option<Limit>,
+    /// What the account may have in the store before new work is refused
+    #[arg(long, value_name = "N", value_parser = parse_limit)]
+    stored_gib: Option<Limit>,
+    /// Across all API processes
+    #[arg(long, value_name = "N", value_parser = parse_limit)]
+    requests_per_second: Option<Limit>,
+}
+
+impl LimitFlags {
+    /// Returns `None` if no flag was given.
+    fn applied_to(&self, present: Limits) -> Option<Limits> {
+        let flags = [self.sandboxes, self.memory_mib, self.cpus, self.stored_gib, self.requests_per_second];
+        flags.iter().any(Option::is_some).then(|| Limits {
+            sandboxes: self.sandboxes.map_or(present.sandboxes, |limit| limit.0),
+            memory_mib: self.memory_mib.map_or(present.memory_mib, |limit| limit.0.map(i64::from)),
+            cpus: self.cpus.map_or(present.cpus, |limit| limit.0),
+            stored_bytes: self
+                .stored_gib
+                .map_or(present.stored_bytes, |limit| limit.0.map(|gib| i64::from(gib) << 30)),
+            requests_per_second: self
+                .requests_per_second
+                .map_or(present.requests_per_second, |limit| limit.0),
+        })
+    }
+}
+
+fn print_limits(LimitsReport { limits, used }: LimitsReport) -> Result<()> {
+    let rows = [
+        ("sandboxes", limits.sandboxes.map(i64::from), used.sandboxes.to_string()),
+        ("memory-mib", limits.memory_mib, used.memory_mib.to_string()),
+        ("cpus", limits.cpus.map(i64::from), used.cpus.to_string()),
+        (
+            "stored-gib",
+            limits.stored_bytes.map(|bytes| bytes >> 30),
+            format!("{:.3}", used.stored_bytes as f64 / f64::from(1 << 30)),
+        ),
+        ("requests-per-second", limits.requests_per_second.map(i64::from), "-".into()),
+    ];
+    for (name, limit, used) in rows {
+        writeln!(stdout(), "{name}\t{}\t{used}", limit.map_or("none".into(), |limit| limit.to_string()))?;
+    }
+    Ok(())
+}
+
 async fn find_account_id(pool: &PgPool, account: &str) -> Result<AccountId> {
     let found = accounts::find(pool, account.trim()).await?;
     Ok(found.with_context(|| format!("there is no account {account}; see `berm account list`"))?.id)
@@ -53,13 +122,29 @@ pub enum Account {
     },
     /// Print each account's id and name, and the balance of each metered account
     List,
-    /// Set the prices of an account's Environments, in any currency. Give no price to stop metering
+    /// Change the limits that you name, and print each limit with what is in use. `none` removes a limit
+    Limits {
+        /// The account's name or id
+        account: String,
+        #[command(flatten)]
+        flags: LimitFlags,
+    },
+    /// Set all the prices of an account's Environments and builds, in any currency. Give no price to stop metering
     Prices {
         /// The account's name or id
         account: String,
-        /// The price of each hour that an Environment runs
+        /// The price of each hour that a sandbox runs
         #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         running_hour: f64,
+        /// The price of each of its CPUs for that hour
+        #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
+        cpu_hour: f64,
+        /// The price of each GiB of its memory for that hour
+        #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
+        memory_gib_hour: f64,
+        /// Also charge for Apps and their deployments
+        #[arg(long)]
+        apps: bool,
         /// The price of storing 1 GiB for a month (730 hours)
         #[arg(long, default_value_t = 0.0, value_parser = parse_price)]
         gib_month: f64,
@@ -84,22 +169,48 @@ impl Account {
             }
             Self::List => {
                 for account in accounts::list(&pool).await? {
-                    let credit = usage::balance(&mut *pool.acquire().await?, &account.id).await?;
+                    let credit = credit::balance(&mut *pool.acquire().await?, &account.id).await?;
                     let balance =
                         if credit.metered { credit.balance.to_string() } else { "unmetered".into() };
                     writeln!(stdout(), "{}\t{}\t{balance}", account.id, account.name)?;
                 }
             }
-            Self::Prices { account, running_hour, gib_month } => {
-                let is_metered = running_hour + gib_month > 0.0;
-                let prices =
-                    is_metered.then_some(Prices { per_running_hour: running_hour, per_gib_month: gib_month });
-                usage::set_prices(&pool, &find_account_id(&pool, &account).await?, prices).await?;
+            Self::Limits { account, flags } => {
+                let account = find_account_id(&pool, &account).await?;
+                let mut db = pool.begin().await?;
+                if let Some(changed) = flags.applied_to(limits::read(&mut db, &account).await?) {
+                    limits::set(&mut db, &account, &changed).await?;
+                    let command = format!("berm account limits {}", serde_json::to_string(&changed)?);
+                    Action::of_command(&account, command).record(&mut db, None, None).await?;
+                }
+                db.commit().await?;
+                print_limits(limits::report(&mut *pool.acquire().await?, &account).await?)?;
+            }
+            Self::Prices { account, running_hour, cpu_hour, memory_gib_hour, gib_month, apps } => {
+                let account = find_account_id(&pool, &account).await?;
+                let prices = Prices {
+                    per_running_hour: running_hour,
+                    per_cpu_hour: cpu_hour,
+                    per_memory_gib_hour: memory_gib_hour,
+                    per_gib_month: gib_month,
+                    applies_to_apps: apps,
+                };
+                let mut db = pool.begin().await?;
+                credit::set_prices(&mut db, &account, prices).await?;
+                Action::of_command(&account, "berm account prices".into())
+                    .record(&mut db, None, None)
+                    .await?;
+                db.commit().await?;
             }
             Self::Credit { account, amount } => {
                 let account = find_account_id(&pool, &account).await?;
-                usage::grant(&pool, &account, amount).await?;
-                let credit = usage::balance(&mut *pool.acquire().await?, &account).await?;
+                let mut db = pool.begin().await?;
+                credit::grant(&mut db, &account, amount).await?;
+                Action::of_command(&account, format!("berm account credit {amount}"))
+                    .record(&mut db, None, None)
+                    .await?;
+                let credit = credit::balance(&mut db, &account).await?;
+                db.commit().await?;
                 writeln!(stdout(), "{}", credit.balance)?;
             }
         }
@@ -119,6 +230,9 @@ pub enum Token {
         /// Let the token also see workers and change images
         #[arg(long)]
         operator: bool,
+        /// Let the token expire after this long [default: never]
+        #[arg(long, value_name = "SECONDS", value_parser = value_parser!(i64).range(1..=TOKEN_LIFETIME_LIMIT_SECONDS))]
+        expires_in_seconds: Option<i64>,
     },
     /// Print each token's id, account, role and name
     List,
@@ -130,10 +244,23 @@ impl Token {
     pub async fn run(self, installation: &Installation) -> Result<()> {
         let pool = installation.database().await?;
         match self {
-            Self::Create { account, name, operator } => {
-                let scope = Scope::of(&find_account_id(&pool, &account).await?);
-                let db = &mut *pool.acquire().await?;
-                let secret = tokens::create(db, &TokenId::random(), &scope, &name, operator).await?;
+            Self::Create { account, name, operator, expires_in_seconds } => {
+                let account = find_account_id(&pool, &account).await?;
+                let id = TokenId::random();
+                let token = tokens::NewToken {
+                    id: &id,
+                    scope: &Scope::of(&account),
+                    name: &name,
+                    operator,
+                    maker: None,
+                    lifetime_seconds: expires_in_seconds,
+                };
+                let mut db = pool.begin().await?;
+                let secret = tokens::create(&mut db, token).await?;
+                Action::of_command(&account, "berm token create".into())
+                    .record(&mut db, Some(id.as_str()), None)
+                    .await?;
+                db.commit().await?;
                 writeln!(stdout(), "{secret}")?;
             }
             Self::List => {
@@ -147,9 +274,12 @@ impl Token {
                 }
             }
             Self::Revoke { id } => {
-                let db = &mut *pool.acquire().await?;
-                let token = tokens::get(db, None, &id).await?;
-                tokens::revoke(db, &token).await?;
+                let mut db = pool.begin().await?;
+                let token = tokens::get(&mut db, None, &id).await?;
+                tokens::revoke(&mut db, &token).await?;
+                let action = Action::of_command(&token.scope.account_id, "berm token revoke".into());
+                action.record(&mut db, Some(id.as_str()), None).await?;
+                db.commit().await?;
             }
         }
         Ok(())

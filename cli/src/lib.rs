@@ -54,7 +54,7 @@ enum Command {
     AfterRestore(Installation),
     /// Add, list and retire master keys
     MasterKey(admin::WithInstallation<master_keys::Command>),
-    /// Create and list accounts, set their prices and grant them credit
+    /// Create and list accounts, set their limits and prices, and grant them credit
     Account(admin::WithInstallation<admin::Account>),
     /// Create, list and revoke tokens
     Token(admin::WithInstallation<admin::Token>),

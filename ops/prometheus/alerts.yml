@@ -62,3 +62,18 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "Over 5% of requests fail."}
+      - alert: BermWebhooksLag
+        expr: max(berm_webhook_lag_seconds) > 120
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Deliveries to webhooks are due, and no API process sends them."}
+      - alert: BermAccountsHeldBack
+        expr: max(berm_sandboxes_held_back) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations: {summary: "For an hour, jobs have waited for their accounts' limits or fair shares."}
+      - alert: BermStoreNotSealed
+        expr: max(berm_store_has_plain_objects) > 0
+        for: 7d
+        labels: {severity: warning}
+        annotations: {summary: "After a week, the store still has objects that are not encrypted. Run `berm verify`."}

@@ -1,6 +1,7 @@
 //! Reports metrics about the whole fleet. Every scheduler reports the same values.
 
 use anyhow::Result;
+use berm_core::accounts::deliveries;
 use berm_core::db::catalog;
 use berm_core::engine::queue_stats;
 use berm_types::workers::WorkerStatus;
@@ -28,6 +29,8 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
     gauge!("berm_used_bytes").set(fleet.used_mib as f64 * MIB);
     gauge!("berm_demand_bytes").set(fleet.demand_mib as f64 * MIB);
     gauge!("berm_workers_out_of_disk").set(fleet.workers_out_of_disk as f64);
+    gauge!("berm_sandboxes_held_back").set(fleet.held_back_sandboxes as f64);
+    gauge!("berm_webhook_lag_seconds").set(deliveries::lag_seconds(pool).await?);
     gauge!("berm_store_has_plain_objects").set(u8::from(catalog::has_plain_objects(pool).await?));
     Ok(())
 }

@@ -5,13 +5,14 @@ mod cleanup;
 mod gauges;
 mod lifecycle;
 mod locking;
+mod metering;
 mod placement;
 mod settings;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use berm_core::accounts::usage;
+use berm_core::accounts::deliveries;
 use berm_core::db;
 use berm_core::engine::{retention, usage_samples};
 use berm_storage::Store;
@@ -53,7 +54,13 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),
             repeat("garbage", MEDIUM_PAUSE, async || garbage::pass(&pool, &store, &settings).await),
             repeat("retiring", MEDIUM_PAUSE, async || retired_sandboxes::pass(&pool).await),
-            repeat("usage", MEDIUM_PAUSE, async || usage::charge_due_sandboxes(&pool, BATCH_SIZE).await),
+            repeat("usage", MEDIUM_PAUSE, async || metering::charge(&pool).await),
+            repeat("credit", MEDIUM_PAUSE, async || metering::pause_unpaid(&pool, &settings).await),
+            repeat("full_accounts", MEDIUM_PAUSE, async || garbage::collect_full_accounts(
+                &pool, &store, &settings
+            )
+            .await),
+            repeat("webhooks", LONG_PAUSE, async || deliveries::requeue_lost(&pool, BATCH_SIZE).await),
             repeat("leftovers", LONG_PAUSE, async || leftovers::pass(&pool, &store, &settings).await),
             repeat("deliveries", LONG_PAUSE, async || retention::clear_task_queue(&pool).await),
         )
@@ -65,6 +72,7 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
 /// Runs `pass` for ever, with `pause` between passes. `duty` is its label in logs and metrics.
 async fn repeat(duty: &'static str, pause: Duration, pass: impl AsyncFn() -> Result<()>) {
     loop {
+        let began = Instant::now();
         let outcome = match pass().await {
             Ok(()) => "done",
             // `DatabaseHealth` reports an outage, once for all duties.
@@ -75,6 +83,7 @@ async fn repeat(duty: &'static str, pause: Duration, pass: impl AsyncFn() -> Res
             }
         };
         metrics::counter!("berm_scheduler_passes_total", "duty" => duty, "outcome" => outcome).increment(1);
+        metrics::histogram!("berm_scheduler_pass_seconds", "duty" => duty).record(began.elapsed());
         tokio::time::sleep(pause).await;
     }
 }

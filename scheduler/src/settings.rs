@@ -50,6 +50,10 @@ pub struct Settings {
     /// kept for as long as its Environment]
     #[arg(long, env = "BERM_RUN_RETENTION_DAYS", value_parser = value_parser!(u32).range(1..=36_500))]
     pub run_retention_days: Option<u32>,
+
+    /// How long the entries of the audit log are kept
+    #[arg(long, env = "BERM_AUDIT_RETENTION_DAYS", default_value_t = 400, value_parser = value_parser!(u32).range(1..=36_500))]
+    pub audit_retention_days: u32,
 }
 
 impl Settings {

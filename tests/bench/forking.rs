@@ -7,6 +7,7 @@ use std::time::Instant;
 use berm_harness::{Environment, bash, in_parallel, text};
 use serde_json::json;
 
+use crate::encryption::{self, Direction};
 use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
 use crate::saving::checkpoint;
 use crate::workspace::{CHANGE, Workspace, change_one_file};
@@ -45,6 +46,9 @@ pub fn many(workspace: &mut Workspace) {
 }
 
 pub fn fetching(workspace: &mut Workspace) {
+    let source_bytes =
+        format!("SELECT stored_bytes FROM sandboxes WHERE owner_id = '{}'", workspace.source.id);
+    let source_bytes = workspace.berm.database.sql(&source_bytes)[0].parse().unwrap();
     let workspace = RefCell::new(workspace);
     let ours = || {
         let mut workspace = workspace.borrow_mut();
@@ -57,6 +61,7 @@ pub fn fetching(workspace: &mut Workspace) {
     let theirs = || copying(&workspace.borrow(), "tar --zstd -xf ../tree.tar.zst");
     let times = in_turns(3, [&ours, &theirs]);
     print_sooner("a first Run on a worker with nothing cached", "unpacking a tar.zst", &times);
+    encryption::print_share(Direction::Open, source_bytes, times[0].median());
 }
 
 /// The time from `began` until a Run's first output has come.

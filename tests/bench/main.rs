@@ -7,13 +7,16 @@ mod building;
 mod commands;
 mod delivery;
 mod e2b;
+mod encryption;
 mod figures;
+mod fleet;
 mod forking;
 mod recovering;
 mod relaying;
 mod runc;
 mod saving;
 mod searching;
+mod sharing;
 mod starting;
 mod workspace;
 
@@ -33,6 +36,8 @@ fn main() {
         ("delivery", delivery::run),
         ("history", commands::history),
         ("throughput", commands::throughput),
+        ("sharing", sharing::run),
+        ("fleet", fleet::run),
         ("searching", searching::run),
         ("relaying", relaying::run),
         ("recovering", recovering::run),

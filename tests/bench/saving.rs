@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::fs;
 
-use berm_harness::{Environment, bash};
+use berm_harness::Environment;
 use serde_json::json;
 
+use crate::encryption::{self, Direction};
 use crate::figures::{in_turns, milliseconds, print_as_long, print_sooner};
 use crate::runc::Runc;
 use crate::workspace::{CHANGE, Workspace, change_one_file};
@@ -48,7 +49,7 @@ pub fn runs(workspace: &mut Workspace) {
 pub fn checkpoints(workspace: &mut Workspace) {
     let environment = workspace.source.fork();
     let most_added = Cell::new(0);
-    let stored = || bash(workspace.berm.folder(), "du -sb store | cut -f1").parse::<u64>().unwrap();
+    let stored = || workspace.stored_bytes();
     let ours = || {
         let before = stored();
         let time = checkpoint(workspace, &environment);
@@ -60,8 +61,10 @@ pub fn checkpoints(workspace: &mut Workspace) {
         fs::write(workspace.tree().join("data"), random_mib()).unwrap();
         milliseconds(|| workspace.restic_backup())
     };
-    print_sooner("a checkpoint of 1 MiB", "restic", &in_turns(9, [&ours, &theirs]));
+    let times = in_turns(9, [&ours, &theirs]);
+    print_sooner("a checkpoint of 1 MiB", "restic", &times);
     println!("  it stores at most {:.1} MiB", most_added.get() as f64 / f64::from(1 << 20));
+    encryption::print_share(Direction::Seal, most_added.get(), times[0].median());
     workspace.delete(&[environment]);
 }
 

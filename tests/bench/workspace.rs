@@ -40,6 +40,11 @@ fn fill(folder: &Path) {
 }
 
 impl Workspace {
+    /// What all checkpoints have ever added to the store.
+    pub fn stored_bytes(&self) -> u64 {
+        self.berm.database.sql("SELECT sum(bytes) FROM objects")[0].parse().unwrap()
+    }
+
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         fill(folder.path());

@@ -166,6 +166,7 @@ fn the_manuals_examples_print_what_they_say() {
         "deploying",
         "api",
         "accounts",
+        "events",
     ];
     let mut pages = vec!["README.md".to_owned(), "docs/tutorial.md".to_owned()];
     pages.extend(for_users.map(|name| format!("docs/users/{name}.md")));

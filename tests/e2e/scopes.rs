@@ -84,8 +84,9 @@ fn a_tokens_value_is_shown_once_and_an_apps_token_works_until_it_is_revoked() {
 /// owner's token gets through with. A new route fails this test until it is given what it needs.
 #[test]
 fn no_token_reaches_anything_of_another_account_project_or_app() {
-    let berm = Setup::containers().start();
+    let berm = Setup::containers().set("EGRESS_ALLOW_PRIVATE", "127.0.0.1").start();
     let project_id = project(&berm);
+    let webhook = json!({ "url": "http://127.0.0.1:1/", "eventTypes": ["deployment.failed"] });
     let app = berm.app();
     let environment = berm.environment_with(json!({ "name": "x", "projectId": project_id }));
     let run = environment.run("touch f");
@@ -101,6 +102,7 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
     berm.request("PUT", &format!("/v1/build-contexts/{context}")).send().expect(201);
     let parameters = [
         ("/builds/{id}", text(&build["id"]).into()),
+        ("/webhooks/{id}", id_of(berm.post("/v1/webhooks", webhook.clone()))),
         ("/apps/{id}", app.id.clone()),
         ("/environments/{id}", environment.id.clone()),
         ("/projects/{id}", project_id.clone()),
@@ -121,13 +123,14 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         ("/build-contexts/{sha256}", context.into()),
         ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
-    // The first eleven values are ids, which no reply to an outsider may show.
-    let private_ids = &parameters[..11];
+    // The first twelve values are ids, which no reply to an outsider may show.
+    let private_ids = &parameters[..12];
     // An account's token may do these, to resources of its own.
     let own_operations = [
         "create_app",
         "create_project",
         "create_build",
+        "create_webhook",
         "pull_image",
         "import_image",
         "upload_build_context",
@@ -138,6 +141,7 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         "create_commit" => json!({ "message": "x" }),
         "restore_commit" => json!({ "commit_id": commit["id"] }),
         "roll_back" => json!({ "snapshotId": run["checkpoint"]["snapshotId"] }),
+        "create_webhook" => webhook.clone(),
         "put_secret" => json!({ "value": "x" }),
         "write_app_file" | "write_environment_file" => json!({ "content": "" }),
         "replace_labels" => json!({ "labels": {}, "labelsRevision": 0 }),

@@ -5,6 +5,7 @@ use axum::response::Response;
 use berm_core::apps::{self, templates};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{Profile, Spec};
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::work::Work;
 use berm_types::apps::{App, AppChanges, NewApp, Stage, Template};
 use berm_types::envelopes::{Deleted, Results};
@@ -87,7 +88,8 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
             template,
             is_reserved: &|slug| caller.api.is_reserved(slug),
         };
-        Ok(apps::create(db, account, app, &Spec { template_digest: Some(digest), ..spec }).await?)
+        let sandbox = apps::create(db, account, app, &Spec { template_digest: Some(digest), ..spec }).await?;
+        Ok(account_checks::require(db, &sandbox, Demand::JUST_CREATED).await?)
     };
     let receipt = request.record_once(Receipt::of(&id, None), record).await?;
     Ok(request.respond(&receipt, read(caller, &receipt.resource()?)).await)

@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 use berm_builds::recipe::Recipe;
 use berm_builds::template::Template;
 use berm_builds::{dockerfile, template};
-use berm_core::accounts::usage;
+use berm_core::accounts::{credit, limits};
 use berm_core::builds::{self, scratch_files};
+use berm_core::engine::sandboxes::Profile;
 use berm_core::workflows::image_jobs::{self, ImageSource, ImageWork};
 use berm_types::builds::Registry;
 use berm_types::environments::Variables;
@@ -88,7 +89,9 @@ impl BuildRequest {
         job: &JobId,
     ) -> Result<()> {
         let account = &caller.scope().account_id;
-        usage::require_credit(db, account).await?;
+        credit::require(db, account, Profile::Build).await?;
+        let limits = limits::read(db, account).await?;
+        limits::require_room_for_sandboxes(db, account, &limits, 1).await?;
         let work = ImageWork {
             name: name.clone(),
             source: ImageSource::Build { id: build.clone() },

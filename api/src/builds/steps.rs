@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use berm_builds::recipe::Origin;
+use berm_core::accounts::limits;
 use berm_core::builds::progress::Attempt;
 use berm_core::builds::steps::{Action, Step};
 use berm_core::builds::{self, logs};
@@ -193,6 +194,9 @@ impl<'a> Steps<'a> {
             Start::Layer(layer) => (layer.image_digest.clone(), Some(layer.manifest.clone()), layer.disk_mib),
         };
         let resources = Resources { disk_mib, ..self.resources };
+        let limits = limits::read(db, self.account).await?;
+        limits::require_fit(&limits, resources)?;
+        limits::require_room_for_sandboxes(db, self.account, &limits, 1).await?;
         let spec = Spec {
             project_id: None,
             app_id: None,

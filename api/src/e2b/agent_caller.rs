@@ -6,6 +6,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use berm_core::accounts::audit::Action;
 use berm_core::accounts::tokens;
 use berm_core::engine::sandboxes::Sandbox;
 use berm_core::environments::e2b::grants::Grant;
@@ -42,6 +43,8 @@ pub struct AgentCaller {
     pub sandbox: E2bSandbox,
     /// The user in the sandbox that the client acts as. The client may name any user.
     pub user: String,
+    /// The request, as the audit log records it if it is a mutation.
+    pub action: Action,
     callee: Callee,
 }
 
@@ -49,7 +52,7 @@ impl FromRequestParts<Api> for AgentCaller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        let grant = grant_by_access_token(api, &parts.headers).await?;
+        let grant = grant_by_access_token(api, &parts.headers)?;
         Self::admit(api, parts, grant, basic_user(&parts.headers)?).await
     }
 }
@@ -57,13 +60,18 @@ impl FromRequestParts<Api> for AgentCaller {
 impl AgentCaller {
     async fn admit(api: &Api, parts: &Parts, grant: Grant, user: Option<String>) -> Result<Self> {
         user.as_deref().map_or(Ok(()), check::user)?;
+        let token =
+            tokens::authenticate_derived(&api.pool, &grant.token).await?.ok_or_else(revocation::failure)?;
+        api.fairness.admit(&api.pool, &token).await?;
         if let Some(revocation) = parts.extensions.get::<Revocation>() {
             revocation.watch(&api.pool, &grant.token);
         }
         let sandbox = find_sandbox(api, &grant.sandbox).await?;
         lifecycle::resume_on_demand(api, &sandbox).await.map_err(as_not_running)?;
         let user = user.or(sandbox.default_user.clone()).unwrap_or("root".into());
-        Ok(Self { api: api.clone(), callee: Callee::of_e2b(&sandbox), sandbox, user })
+        let environment = sandbox.environment_id.to_string();
+        let action = Action::of_request(&token, parts.method.as_str(), parts.uri.path(), Some(environment));
+        Ok(Self { api: api.clone(), callee: Callee::of_e2b(&sandbox), sandbox, user, action })
     }
 
     pub async fn call(&self, operation: Operation) -> Result<ReplyStream> {
@@ -81,7 +89,9 @@ impl AgentCaller {
         work: &Work,
         prepare: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
     ) -> Result<()> {
+        self.api.fairness.take_turn(&self.sandbox.account_id).await?;
         let mut db = self.api.pool.begin().await?;
+        self.action.record(&mut db, None, Some(job)).await?;
         let sandbox = self.callee.lock(&mut db).await.map_err(as_not_running)?;
         prepare(&mut db, &sandbox).await?;
         admission::submit(&mut db, &sandbox, job, work, Client::Waits).await?;
@@ -156,7 +166,7 @@ impl FromRequestParts<Api> for FileCaller {
                 };
                 request.find_grant(api, sandbox_id(&parts.headers).ok()).await?
             }
-            None => grant_by_access_token(api, &parts.headers).await?,
+            None => grant_by_access_token(api, &parts.headers)?,
         };
         Ok(Self { caller: AgentCaller::admit(api, parts, grant, query.username).await?, path: query.path })
     }
@@ -191,7 +201,7 @@ fn sandbox_id(headers: &HeaderMap) -> Result<&str, Failure> {
     id.ok_or_else(|| Failure::invalid("Name the sandbox in the header `E2b-Sandbox-Id`."))
 }
 
-async fn grant_by_access_token(api: &Api, headers: &HeaderMap) -> Result<Grant> {
+fn grant_by_access_token(api: &Api, headers: &HeaderMap) -> Result<Grant> {
     if !headers.contains_key(TokenKind::Access.header()) {
         let message = "Send the sandbox's access token in the header `X-Access-Token`.";
         return Err(Failure::new(Code::Unauthenticated, message).into());
@@ -199,9 +209,6 @@ async fn grant_by_access_token(api: &Api, headers: &HeaderMap) -> Result<Grant> 
     let sandbox = sandbox_id(headers)?;
     // With a wrong token, a sandbox that exists looks like one that does not.
     let token = TokenKind::Access.verify(api, sandbox, headers).ok_or_else(rpc::not_running)?;
-    if !tokens::exists(&api.pool, &token).await? {
-        return Err(revocation::failure().into());
-    }
     Ok(Grant { sandbox: sandbox.into(), token })
 }
 

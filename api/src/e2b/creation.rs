@@ -3,7 +3,6 @@
 use anyhow::Context;
 use axum::Json;
 use axum::http::StatusCode;
-use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::environments::e2b::snapshots::{self, Snapshot};
@@ -11,6 +10,7 @@ use berm_core::environments::e2b::{self, DEFAULT_USER, E2bSandbox, Metadata, OnT
 use berm_core::environments::forks::{self, Fork};
 use berm_core::environments::processes::{self as process_rows, NewProcess, Spec, StartCommand};
 use berm_core::environments::{self, Defaults, Setup};
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_types::environments::{Labels, Variables, WantedResources};
@@ -157,11 +157,11 @@ async fn record_sandbox(
     snapshot: Option<Snapshot>,
     job: &JobId,
 ) -> Result<()> {
-    usage::require_credit(db, &caller.scope().account_id).await?;
     let Draft { sandbox, mut env, first_work, start_command } = match snapshot {
         Some(snapshot) => draft_from_snapshot(db, caller, body, snapshot).await?,
         None => draft_from_image(db, caller, body).await?,
     };
+    account_checks::require(db, &sandbox, Demand::JUST_CREATED).await?;
     env.extend(body.env_vars.clone().unwrap_or_default());
     processes::check_variables("envVars", &env)?;
 

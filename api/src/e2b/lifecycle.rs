@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use axum::Json;
 use axum::http::StatusCode;
-use berm_core::accounts::usage;
+use berm_core::accounts::credit;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{self, RequestedState, Sandbox};
 use berm_core::engine::scope::Scope;
@@ -191,7 +191,7 @@ pub async fn set_timeout(Id(id): Id<String>, request: Mutation<NewTimeout>) -> R
         let paused =
             Failure::new(Code::NotFound, format!("The sandbox {id} is paused. Connect to it first."));
         ensure!(locked.requested_state == Some(RequestedState::Awake), paused);
-        usage::require_credit(db, &locked.account_id).await?;
+        credit::require(db, &locked.account_id, locked.spec.profile).await?;
         deadlines::set(db, locked, request.body.timeout.try_into()?).await
     };
     request.change(sandbox.environment_id.as_str(), &id, set).await?;

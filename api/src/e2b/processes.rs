@@ -370,6 +370,7 @@ pub async fn send_signal(caller: AgentCaller, Unary(request): Unary<ProcessReque
 /// Even empty input fails if the process has ended.
 async fn write(caller: &AgentCaller, process: &Selector, input: Input) -> Result<()> {
     let mut bytes = input.bytes()?;
+    caller.action.record_repeated(&caller.api.pool).await?;
     loop {
         let piece = bytes.split_to(bytes.len().min(MAX_PAYLOAD_BYTES));
         caller
@@ -384,6 +385,7 @@ async fn write(caller: &AgentCaller, process: &Selector, input: Input) -> Result
 }
 
 async fn control(caller: &AgentCaller, process: Selector, control: Control) -> Result<Json<Value>> {
+    caller.action.record_repeated(&caller.api.pool).await?;
     caller.call(Operation::ControlProcess(process)).await?.deliver(&control).await?;
     Ok(Json(json!({})))
 }

@@ -19,6 +19,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::agent_caller::{FileCaller, check_path};
 use super::multipart::Parts;
+use crate::fairness;
 use crate::files::write::store_failure;
 use crate::http::body::{BodyReader, has_media_type};
 use crate::http::check;
@@ -41,6 +42,7 @@ pub async fn upload(
     let disk_bytes = u64::from(caller.sandbox.disk_mib.unsigned_abs()) << 20;
     let reader = decoded(headers.clone(), body, disk_bytes)?;
 
+    fairness::end_turn();
     let job = JobId::random();
     let mut writer = caller.api.store.writer(&Object::upload(&caller.sandbox.account_id, &job)).await?;
     let stored = if has_media_type(&headers, "multipart/form-data") {

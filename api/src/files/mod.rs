@@ -15,7 +15,8 @@ use serde::Deserialize;
 
 use crate::http::auth::Caller;
 use crate::http::check::{self, Check};
-use crate::http::input::{self, Query};
+use crate::http::input::Query;
+use crate::http::path::parameter;
 use crate::http::reply::{Error, Result};
 use crate::http::surface::Surface;
 use crate::state::Api;
@@ -92,7 +93,7 @@ impl FilePath {
         } else {
             PathRules::Environment
         };
-        let path = String::from_utf8(input::parameter(parts, 1))
+        let path = String::from_utf8(parameter(parts, 1))
             .map_err(|_| Failure::new(Code::InvalidPath, "The path is not UTF-8."))?;
         Ok(Self(Base::of(absolute, rules)?.resolve(&path, rules, access)?))
     }

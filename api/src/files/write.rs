@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 
 use super::{Base, PathRules};
+use crate::fairness;
 use crate::http::body::{self, BodyReader};
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::Upload;
@@ -86,6 +87,7 @@ fn file_edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
 
 /// Stores the body as the job's upload, and returns its SHA-256.
 pub async fn store(upload: &Upload, job: &JobId, reader: &mut BodyReader) -> Result<String> {
+    fairness::end_turn();
     let object = Object::upload(&upload.caller.scope().account_id, job);
     let mut writer = upload.caller.api.store.writer(&object).await?;
     let mut hash = Sha256::new();

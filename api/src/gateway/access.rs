@@ -85,7 +85,7 @@ pub async fn admit(api: &Api, site: PrivateSite<'_>, host: &str, request: &mut R
         .filter(|_| !is_cross_origin(request, host));
     let has_valid_link = from_link.is_some();
     let token = match from_link.or(from_cookie) {
-        Some(token) if tokens::exists(&api.pool, &token).await? => token,
+        Some(token) if tokens::is_valid(&api.pool, &token).await? => token,
         _ => return Err(Failure::new(Code::Unauthenticated, site.advice).into()),
     };
     if query.values.is_empty() {

@@ -113,7 +113,7 @@ async fn admit(
         return Ok(None);
     }
     if let Some(token) = token
-        && tokens::exists(&api.pool, &token).await?
+        && tokens::is_valid(&api.pool, &token).await?
     {
         return Ok(Some(Admission::Granted(token)));
     }

@@ -4,6 +4,7 @@ use axum::extract::FromRequestParts;
 use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, SEC_WEBSOCKET_PROTOCOL};
 use axum::http::request::Parts;
+use berm_core::accounts::audit::Action;
 use berm_core::accounts::tokens::{self, StoredToken};
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::engine::scope::Scope;
@@ -13,6 +14,7 @@ use berm_types::id::AccountId;
 use sqlx::Postgres;
 use sqlx::pool::PoolConnection;
 
+use super::path::text_parameter;
 use super::reply::{Error, Result};
 use super::revocation::{self, Revocation};
 use super::surface::Surface;
@@ -23,6 +25,8 @@ pub struct Caller {
     pub api: Api,
     pub token: StoredToken,
     pub revocation: Revocation,
+    /// The request, as the audit log records it if it is a mutation.
+    pub action: Action,
 }
 
 impl Caller {
@@ -91,6 +95,9 @@ impl FromRequestParts<Api> for Caller {
         let token = tokens::authenticate(&api.pool, secret.trim()).await?.ok_or_else(revocation::failure)?;
         let revocation = parts.extensions.get::<Revocation>().cloned().unwrap_or_default();
         revocation.watch(&api.pool, &token.id);
-        Ok(Self { api: api.clone(), token, revocation })
+        api.fairness.admit(&api.pool, &token).await?;
+        let target = Some(text_parameter(parts, 0)).filter(|id| !id.is_empty());
+        let action = Action::of_request(&token, parts.method.as_str(), parts.uri.path(), target);
+        Ok(Self { api: api.clone(), token, revocation, action })
     }
 }

@@ -21,6 +21,7 @@ use super::input::{NoFields, Query};
 use super::reply::{Error, Result};
 use super::surface::Surface;
 use crate::backoff::Backoff;
+use crate::fairness;
 use crate::state::Api;
 
 pub const KEY_HEADER: &str = "idempotency-key";
@@ -128,16 +129,19 @@ impl<T> Mutation<T> {
         Key { scope: self.caller.scope().name(), key: &self.key, fingerprint: self.fingerprint }
     }
 
-    /// Claims the idempotency key and runs `record` in one transaction. If an earlier request holds the key,
-    /// skips `record` and returns the earlier receipt.
+    /// Claims the idempotency key, adds an entry to the audit log and runs `record`, in one transaction. If an
+    /// earlier request holds the key, only returns the earlier receipt.
     pub async fn record_once(
         &self,
         receipt: Receipt,
         record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
     ) -> Result<Receipt> {
-        let mut db = self.caller.api.pool.begin().await?;
+        let Caller { api, action, .. } = &self.caller;
+        api.fairness.take_turn(&self.caller.scope().account_id).await?;
+        let mut db = api.pool.begin().await?;
         let earlier = idempotency::claim(&mut db, &self.key(), &receipt).await?;
         if earlier.is_none() {
+            action.record(&mut db, receipt.resource_id.as_deref(), receipt.job_id.as_ref()).await?;
             record(&mut db).await?;
         }
         db.commit().await?;
@@ -171,6 +175,7 @@ impl<T> Mutation<T> {
             Rules::notify_worker(db, sandbox).await
         };
         let receipt = self.change(owner, resource, record_and_announce).await?;
+        fairness::end_turn();
         let mut backoff = Backoff::default();
         let enforced = async {
             let sandbox = self.caller.sandbox(owner).await?.id;

@@ -4,10 +4,11 @@ use std::num::NonZeroU16;
 use std::str::FromStr;
 use std::time::Duration;
 
-use axum::extract::{FromRequestParts, MatchedPath};
+use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use berm_core::db::page::Window;
 use berm_types::failure::{Code, Failure};
+use chrono::{DateTime, Datelike, NaiveDate, NaiveTime, Utc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
@@ -15,25 +16,9 @@ use utoipa::IntoParams;
 use super::auth::Caller;
 use super::check::{self, Check, Checked};
 use super::parse_errors::to_failure;
+use super::path::text_parameter;
 use super::reply::{Error, Result};
 use crate::state::Api;
-
-/// Returns the route's path parameter at `position`, counted from 0 and percent-decoded once. A wildcard
-/// takes the rest of the path.
-pub fn parameter(parts: &Parts, position: usize) -> Vec<u8> {
-    let route = parts.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
-    let mut parameters = route.split('/').enumerate().filter(|(_, segment)| segment.starts_with('{'));
-    let Some((index, name)) = parameters.nth(position) else { return Vec::new() };
-    let path = parts.uri.path();
-    let is_wildcard = name.starts_with("{*");
-    let encoded =
-        if is_wildcard { path.splitn(index + 1, '/').nth(index) } else { path.split('/').nth(index) };
-    percent_encoding::percent_decode_str(encoded.unwrap_or_default()).collect()
-}
-
-fn text_parameter(parts: &Parts, position: usize) -> String {
-    String::from_utf8_lossy(&parameter(parts, position)).replace('\0', "\u{fffd}")
-}
 
 /// The parameter that follows `{id}`.
 pub struct ItemId(pub String);
@@ -152,5 +137,30 @@ impl Wait {
 impl Check for Wait {
     fn check(&self) -> Checked {
         check::within("wait", self.wait, 0..=60)
+    }
+}
+
+/// A time in a query: RFC 3339, or a date, which means its start in UTC.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Moment(DateTime<Utc>);
+
+impl TryFrom<String> for Moment {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        // In a URL that was not encoded, the `+` of an offset has become a space.
+        let with_plus = || text.rsplit_once(' ').map(|(time, offset)| format!("{time}+{offset}"));
+        let time = (text.parse().ok())
+            .or_else(|| with_plus()?.parse().ok())
+            .or_else(|| Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc()));
+        let time = time.filter(|time: &DateTime<Utc>| (1970..=9999).contains(&time.year()));
+        time.map(Self).ok_or("expected a date such as 2030-01-31, or a time such as 2030-01-31T12:00:00Z")
+    }
+}
+
+impl From<Moment> for DateTime<Utc> {
+    fn from(moment: Moment) -> Self {
+        moment.0
     }
 }

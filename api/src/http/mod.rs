@@ -7,6 +7,7 @@ pub mod connect;
 pub mod idempotency;
 pub mod input;
 pub mod parse_errors;
+pub mod path;
 pub mod reply;
 pub mod revocation;
 pub mod server;

@@ -116,6 +116,7 @@ fn with_error_body(response: Response, failure: Failure, request_id: RequestId, 
     parts.headers.remove(CONTENT_LENGTH);
     parts.headers.extend(match failure.code {
         Code::Unauthenticated => Some((WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        Code::RateLimited => Some((RETRY_AFTER, 1.into())),
         Code::TooManyJobs
         | Code::TooManyConnections
         | Code::DatabaseUnavailable

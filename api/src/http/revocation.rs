@@ -1,4 +1,4 @@
-//! Closes a revoked token's waiting requests, streams, terminals and preview traffic. Each request polls
+//! Closes a revoked or expired token's waiting requests, streams, terminals and preview traffic. Each request polls
 //! Postgres itself, so revocation works across API processes.
 
 use std::sync::{Arc, OnceLock};
@@ -29,7 +29,7 @@ pub struct Revocation {
 }
 
 pub fn failure() -> Failure {
-    Failure::new(Code::Unauthenticated, "The token is unknown or revoked.")
+    Failure::new(Code::Unauthenticated, "The token is unknown, revoked or expired.")
 }
 
 impl Revocation {
@@ -40,7 +40,7 @@ impl Revocation {
             loop {
                 tokio::time::sleep(CHECK_EVERY).await;
                 // Errors are ignored: nothing can be revoked while Postgres is unreachable.
-                if let Ok(false) = tokens::exists(&pool, &token).await {
+                if let Ok(false) = tokens::is_valid(&pool, &token).await {
                     return revoked.cancel();
                 }
             }

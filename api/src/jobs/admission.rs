@@ -1,10 +1,10 @@
 //! The checks that a job must pass to be accepted.
 
 use anyhow::{Result, bail};
-use berm_core::accounts::usage;
 use berm_core::engine::sandboxes::{Profile, Sandbox};
 use berm_core::engine::workers;
 use berm_core::environments;
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::submit::{self, Submitted};
 use berm_core::workflows::work::Work;
 use berm_types::failure::{Code, Failure};
@@ -26,11 +26,22 @@ pub async fn submit(
     work: &Work,
     client: Client,
 ) -> Result<()> {
+    if let Some(demand) = Demand::of(work) {
+        account_checks::require(db, sandbox, demand).await?;
+    }
+    submit_regardless_of_account(db, sandbox, id, work, client).await
+}
+
+/// Like [`submit`], whatever the account's credit and limits are.
+pub async fn submit_regardless_of_account(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    id: &JobId,
+    work: &Work,
+    client: Client,
+) -> Result<()> {
     if sandbox.spec.profile == Profile::Environment && !matches!(work, Work::Delete | Work::Stop { .. }) {
         environments::require_usable(db, sandbox).await?;
-    }
-    if work.kind().needs_credit() {
-        usage::require_credit(db, &sandbox.account_id).await?;
     }
     let submitted = submit::submit(db, sandbox, id, work).await?;
     if submitted == Submitted::Finished || client == Client::DoesNotWait {

@@ -1,13 +1,15 @@
 //! Turns a job's stored outcome into the HTTP status and body that `/v1` and `/api` return.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use axum::http::StatusCode;
 use berm_core::environments::{processes, runs};
 use berm_core::workflows::outcome::Outcome;
-use berm_core::workflows::reports::JobReport;
+use berm_core::workflows::reports::{self, JobReport};
 use berm_types::envelopes::Data;
-use berm_types::id::EnvironmentId;
-use berm_types::jobs::{Job, JobKind};
+use berm_types::id::{EnvironmentId, JobId};
+use berm_types::jobs::{Job, JobKind, JobStatus, WaitingFor};
 use berm_types::processes::Process;
 use berm_types::runs::Run;
 use serde::Serialize;
@@ -25,21 +27,24 @@ pub async fn jobs(caller: &Caller, reports: Vec<JobReport>) -> Result<Vec<Job>> 
     reports.into_iter().map(|report| render(caller, report, &records)).collect()
 }
 
-/// The Runs and processes of some jobs, whose outcomes hold only their ids.
+/// What the rows of some jobs do not hold: their Runs, their processes, and why they wait.
 #[derive(Default)]
 struct Records {
     runs: Vec<Run>,
     processes: Vec<Process>,
+    waiting_for: HashMap<JobId, WaitingFor>,
 }
 
 impl Records {
     async fn of(caller: &Caller, reports: &[JobReport]) -> Result<Self> {
         let mut run_ids = Vec::new();
         let mut process_ids = Vec::new();
+        let mut queued_ids = Vec::new();
         for report in reports {
             match &report.outcome {
                 Some(Outcome::Run(id)) => run_ids.push(id.to_string()),
                 Some(Outcome::Process(id)) => process_ids.push(id.to_string()),
+                None if report.status == JobStatus::Queued => queued_ids.push(report.id.to_string()),
                 _ => {}
             }
         }
@@ -49,6 +54,11 @@ impl Records {
         }
         if !process_ids.is_empty() {
             records.processes = processes::with_ids(&caller.api.pool, &process_ids).await?;
+        }
+        if !queued_ids.is_empty() {
+            let builds_at_once = caller.api.settings.builds_per_account;
+            records.waiting_for =
+                reports::reasons_for_waiting(&caller.api.pool, &queued_ids, builds_at_once).await?;
         }
         Ok(records)
     }
@@ -62,6 +72,7 @@ fn render(caller: &Caller, report: JobReport, records: &Records) -> Result<Job> 
         result: body(caller, &report, records)?,
         app_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
         environment_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
+        waiting_for: records.waiting_for.get(&report.id).copied(),
         id: report.id,
         kind: report.kind,
         status: report.status,

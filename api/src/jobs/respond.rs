@@ -65,7 +65,11 @@ impl<T> Mutation<T> {
             let sandbox = sandboxes::find_and_lock(db, self.caller.scope(), owner).await?;
             Ok(admission::submit(db, &sandbox, id, work, self.client()).await?)
         };
-        self.record_once(Receipt { job_id: Some(id.clone()), resource_id: None }, record).await
+        let resource_id = match work {
+            Work::Fork(fork) => Some(fork.child.to_string()),
+            _ => None,
+        };
+        self.record_once(Receipt { job_id: Some(id.clone()), resource_id }, record).await
     }
 
     pub fn client(&self) -> Client {

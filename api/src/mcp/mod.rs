@@ -25,6 +25,7 @@ use serde_json::Value;
 use tower_service::Service;
 
 use self::tools::Tool;
+use crate::fairness;
 use crate::http::auth::Caller;
 use crate::state::Api;
 
@@ -59,7 +60,11 @@ pub fn route(routes: Router, document: &Value) -> anyhow::Result<MethodRouter<Ap
         Arc::new(NeverSessionManager::default()),
         config,
     );
-    Ok(any(async move |_: Caller, request: Request| service.handle(request).await.map(Body::new)))
+    Ok(any(async move |_: Caller, request: Request| {
+        // The tool's own request takes a turn.
+        fairness::end_turn();
+        service.handle(request).await.map(Body::new)
+    }))
 }
 
 impl Server {

@@ -44,6 +44,7 @@ async fn upload_build_context(
     check_sha256("sha256", &sha256)?;
     let mut body =
         BodyReader::new(&headers, body, caller.api.settings.build_context_mib << 20, Code::PayloadTooLarge)?;
+    caller.action.record_alone(&caller.api.pool).await?;
     let file = scratch::store(&caller.api, account, &sha256, &mut body, Some(&sha256)).await?;
     Ok((StatusCode::CREATED, reply::data(BuildContext { sha256, bytes: file.bytes })))
 }

@@ -1,10 +1,10 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
-use berm_core::accounts::usage;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{self, Sandbox, Spec};
 use berm_core::environments::{self, Defaults, Filter, Setup, lifetime, repositories};
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_net::domains::normalize_domains;
@@ -155,7 +155,6 @@ async fn record_environment(
     let image = specs::find_image(db, account, body.image.as_deref()).await?;
     let resources = body.resources.unwrap_or_default();
     let spec = specs::choose_for_environment(caller, db, body.project_id.as_ref(), &image, resources).await?;
-    usage::require_credit(db, account).await?;
 
     let image_config = image.image.config;
     let image_defaults =
@@ -163,6 +162,7 @@ async fn record_environment(
     // A patch of the whole system would be useless.
     let spec = Spec { workspace: image_defaults.workdir.filter(|folder| folder != "/"), ..spec };
     let sandbox = sandboxes::create(db, account, id.as_str(), &spec, Reason::Request).await?;
+    account_checks::require(db, &sandbox, Demand::JUST_CREATED).await?;
     let setup = Setup {
         address_rules: Default::default(),
         network_policy: body.network_policy.as_ref().map(normalized).unwrap_or_default(),

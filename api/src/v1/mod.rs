@@ -1,5 +1,7 @@
 //! The `/v1` routes: Environments, jobs, accounts, images, builds and workers. Each resource has a file.
 
+pub mod account_events;
+pub mod audit;
 pub mod build_contexts;
 pub mod builds;
 pub mod checkpoints;
@@ -20,4 +22,5 @@ pub mod sessions;
 pub mod terminal;
 pub mod tokens;
 pub mod usage;
+pub mod webhooks;
 pub mod workers;

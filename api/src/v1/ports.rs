@@ -79,6 +79,7 @@ async fn open_tunnel(
 ) -> Result<Response> {
     let callee = Callee::of(&caller.sandbox(id.as_str()).await?);
     let upgrade = websocket::require(upgrade)?.max_message_size(MESSAGE_LIMIT).max_frame_size(MESSAGE_LIMIT);
+    caller.action.record_repeated(&caller.api.pool).await?;
     let connection = rpc::connect_to_port(&caller.api, &callee, port).await?;
     Ok(upgrade.on_upgrade(async move |mut socket| {
         let close = tokio::select! {

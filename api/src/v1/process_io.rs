@@ -6,6 +6,8 @@ use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use berm_core::accounts::credit;
+use berm_core::engine::sandboxes::Profile;
 use berm_core::environments::processes::services;
 use berm_protocol::agent::Reply;
 use berm_protocol::agent::processes::{Control, OutputRequest, Selector, Stream};
@@ -137,6 +139,9 @@ async fn send_process_input(
 ) -> Result<Json<Data<Delivered>>> {
     let process = read(&caller, &environment, &id).await?;
     require_alive(&process)?;
+    // The process may be a shell, so input can start new work.
+    credit::require(&mut *caller.db().await?, &caller.scope().account_id, Profile::Environment).await?;
+    caller.action.record_repeated(&caller.api.pool).await?;
     let mut reader = BodyReader::new(&headers, body, INPUT_LIMIT, Code::PayloadTooLarge)?;
     let mut delivered = Delivered { bytes: 0 };
     while let Some(mut chunk) = reader.next().await? {
@@ -170,6 +175,7 @@ async fn signal_process(
     let request: NewSignal = body::json(&headers, body).await?.body;
     let (name, number) = find_signal(request.signal.as_deref().unwrap_or("TERM"))?;
     let process = read(&caller, &environment, &id).await?;
+    caller.action.record_alone(&caller.api.pool).await?;
     // This comes first, because the sandbox may stop while the service is still exiting.
     let has_ended = ENDING_SIGNALS.contains(&name)
         && services::disable_restart(&mut *caller.db().await?, &process.id).await?;
@@ -198,6 +204,7 @@ async fn resize_process(
     let size = terminal::size(Some(cols), Some(rows))?;
     check::require(process.pty, "pty", "was not set for this process, so it has no size")?;
     require_alive(&process)?;
+    caller.action.record_repeated(&caller.api.pool).await?;
     control(&caller, &process, Control::Resize(size)).await?;
     Ok(reply::data(process))
 }

@@ -7,6 +7,7 @@ use axum::extract::ws::rejection::WebSocketUpgradeRejection;
 use axum::extract::ws::{Message, WebSocket, WebSocketUpgrade, close_code};
 use axum::response::Response;
 use berm_core::engine::sandboxes;
+use berm_core::workflows::account_checks::{self, Demand};
 use berm_protocol::agent::{Exit, Input, Reply, TerminalSize};
 use berm_protocol::link::{Channel, MESSAGE_LIMIT};
 use berm_protocol::rpc::Operation;
@@ -79,9 +80,11 @@ async fn open_terminal(
     Query(query): Query<TerminalQuery>,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response> {
-    let sandbox = caller.sandbox(id.as_str()).await?.id;
+    let sandbox = caller.sandbox(id.as_str()).await?;
     let size = size(query.cols, query.rows)?;
     let upgrade = websocket::require(upgrade)?;
+    account_checks::require(&mut *caller.db().await?, &sandbox, Demand::Write).await?;
+    caller.action.record_alone(&caller.api.pool).await?;
     let mut replies = rpc::call_sandbox(
         &caller,
         id.as_str(),
@@ -96,7 +99,7 @@ async fn open_terminal(
         .max_message_size(MESSAGE_LIMIT / 2)
         .max_frame_size(MESSAGE_LIMIT / 2);
     Ok(upgrade.on_upgrade(async move |mut socket| {
-        let close = relay(&caller, &sandbox, &mut socket, Channel::new(replies.connection)).await;
+        let close = relay(&caller, &sandbox.id, &mut socket, Channel::new(replies.connection)).await;
         close.send(socket).await;
     }))
 }

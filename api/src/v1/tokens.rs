@@ -8,7 +8,7 @@ use berm_core::accounts::tokens::{self, StoredToken};
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes;
 use berm_core::engine::scope::Scope;
-use berm_types::accounts::{NewToken, Token};
+use berm_types::accounts::{NewToken, TOKEN_LIFETIME_LIMIT_SECONDS, Token};
 use berm_types::envelopes::{Data, Deleted, List};
 use berm_types::id::TokenId;
 use sqlx::PgConnection;
@@ -30,18 +30,22 @@ pub fn routes() -> Routes {
 impl Check for NewToken {
     fn check(&self) -> Checked {
         check::require(self.project_id.is_none() || self.app_id.is_none(), "projectId", "excludes `appId`")?;
+        check::within("expiresInSeconds", self.expires_in_seconds, 1..=TOKEN_LIFETIME_LIMIT_SECONDS)?;
         check::line("name", &self.name, 100)
     }
 }
 
-fn without_secret(StoredToken { id, name, scope, operator, created_at, .. }: StoredToken) -> Token {
+fn without_secret(stored: StoredToken) -> Token {
     Token {
-        id,
-        name,
-        project_id: scope.narrowed_to(),
-        app_id: scope.narrowed_to(),
-        operator,
-        created_at,
+        id: stored.id,
+        name: stored.name,
+        project_id: stored.scope.narrowed_to(),
+        app_id: stored.scope.narrowed_to(),
+        operator: stored.operator,
+        created_at: stored.created_at,
+        created_by: stored.created_by,
+        expires_at: stored.expires_at,
+        last_used_at: stored.last_used_at,
         token: None,
     }
 }
@@ -68,7 +72,15 @@ async fn create_token(request: Mutation<NewToken>) -> Result<Response> {
             }
             _ => None,
         };
-        token = Some(tokens::create(db, &id, &Scope { account_id, within }, &body.name, false).await?);
+        let new_token = tokens::NewToken {
+            id: &id,
+            scope: &Scope { account_id, within },
+            name: &body.name,
+            operator: false,
+            maker: Some(&caller.token),
+            lifetime_seconds: body.expires_in_seconds,
+        };
+        token = Some(tokens::create(db, new_token).await?);
         Ok(())
     };
     let receipt = request.record_once(Receipt::of(&id, None), record).await?;

@@ -24,10 +24,14 @@ impl ErrorResponse {
         let code = Code::deserialize(&error["code"]).ok();
         let is_transient = match code {
             None => matches!(status.as_u16(), 502..=504),
-            Some(Code::DatabaseUnavailable | Code::RequestTimeout) => true,
+            Some(Code::DatabaseUnavailable | Code::RequestTimeout | Code::RateLimited) => true,
             // If a job was created, the error is the job's final outcome, which a retry would only replay.
             Some(
-                Code::ExecutionUnavailable | Code::StoreUnavailable | Code::TooManyJobs | Code::Interrupted,
+                Code::ExecutionUnavailable
+                | Code::StoreUnavailable
+                | Code::TooManyJobs
+                | Code::TooManyConnections
+                | Code::Interrupted,
             ) => !has_job,
             Some(_) => false,
         };

@@ -7,8 +7,8 @@ use berm_types::id::JobId;
 use tokio_util::sync::CancellationToken;
 
 use super::api::Api;
-use super::jobs;
 use super::printing::note;
+use super::{jobs, waiting};
 use crate::on_signal;
 
 /// How long a submission may still take after Ctrl-C.
@@ -36,7 +36,7 @@ impl InterruptHandler {
         }
     }
 
-    /// Awaits `completion`. The first signal cancels the job and keeps waiting for the job to finish. A
+    /// Awaits `completion`, and says why if the job has to wait. The first signal cancels the job and keeps waiting for the job to finish. A
     /// second signal stops the wait.
     pub async fn wait_or_cancel<T>(
         &self,
@@ -55,6 +55,7 @@ impl InterruptHandler {
         tokio::select! {
             result = completion => result,
             result = handle_signals => result,
+            never = waiting::explain(api, job) => never,
         }
     }
 }

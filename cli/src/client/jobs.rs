@@ -21,6 +21,7 @@ const COLUMNS: Columns = &[
     ("ID", "/id"),
     ("KIND", "/kind"),
     ("STATUS", "/status"),
+    ("WAITING FOR", "/waitingFor"),
     ("APP", "/appId"),
     ("ENVIRONMENT", "/environmentId"),
     ("CREATED", "/createdAt"),

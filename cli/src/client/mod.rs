@@ -1,5 +1,6 @@
 //! The client. It uses the HTTP API and nothing else, so it works from any machine.
 
+mod account;
 mod api;
 mod apps;
 mod batch;
@@ -12,6 +13,7 @@ mod environment_connections;
 mod environment_settings;
 mod environments;
 mod errors;
+mod events;
 mod git_dir;
 pub mod images;
 mod interrupt;
@@ -25,6 +27,8 @@ mod runs;
 mod sandboxes;
 mod shell;
 mod unpacking;
+mod waiting;
+mod webhooks;
 mod websocket;
 
 use std::path::{Path, PathBuf};
@@ -56,6 +60,16 @@ pub enum Command {
     Batch(WithArgs<batch::Command>),
     /// List, follow and cancel jobs
     Job(WithSubcommand<jobs::Command>),
+    /// List the account's events, or follow them
+    Events(WithArgs<events::Command>),
+    /// Have the account's events sent to a URL
+    Webhook(WithSubcommand<webhooks::Command>),
+    /// List who has changed what in the account
+    Audit(WithArgs<account::Audit>),
+    /// Add up the account's usage and costs
+    Usage(WithArgs<account::Usage>),
+    /// Show the account's limits, and what counts against them
+    Limits(ClientOptions),
     /// Print the variables that point E2B's SDKs at berm. Use it as: eval "$(berm e2b)"
     E2b(ClientOptions),
 }
@@ -131,6 +145,11 @@ impl Command {
             Self::App(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Env(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Job(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Events(WithArgs { command, options }) => command.run(&options.into_client()?).await,
+            Self::Webhook(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Audit(WithArgs { command, options }) => command.run(&options.into_client()?).await,
+            Self::Usage(WithArgs { command, options }) => command.run(&options.into_client()?).await,
+            Self::Limits(options) => account::show_limits(&options.into_client()?).await,
             Self::E2b(options) => e2b::print(options),
             Self::Run(WithArgs { command, options }) => command.run(&options.into_client()?).await,
             Self::Shell(WithArgs { command, options }) => command.run(&options.into_client()?).await,

@@ -34,8 +34,15 @@ pub async fn write_login(pool: &PgPool, data_dir: &Path, address: SocketAddr) ->
             accounts::create(pool, ACCOUNT).await?;
             let account = accounts::find(pool, ACCOUNT).await?.context("the account is gone")?;
             let db = &mut *pool.acquire().await?;
-            let is_operator = true;
-            tokens::create(db, &TokenId::random(), &Scope::of(&account.id), "berm dev", is_operator).await?
+            let token = tokens::NewToken {
+                id: &TokenId::random(),
+                scope: &Scope::of(&account.id),
+                name: "berm dev",
+                operator: true,
+                maker: None,
+                lifetime_seconds: None,
+            };
+            tokens::create(db, token).await?
         }
     };
     let login = Login { url: url(address), token };

@@ -47,14 +47,16 @@ impl GuardedClient {
 
     /// An error has only its root cause, which holds no URL and so no token.
     pub fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let root_cause =
-            |error: reqwest::Error| anyhow!(anyhow!(error.without_url()).root_cause().to_string());
         let request = request.build().map_err(root_cause)?;
         if let Some(guard) = &self.guard {
             route(guard, request.url())?;
         }
         self.client.execute(request).map_err(root_cause)
     }
+}
+
+pub(crate) fn root_cause(error: reqwest::Error) -> anyhow::Error {
+    anyhow!(anyhow!(error.without_url()).root_cause().to_string())
 }
 
 /// Every URL must be checked, because [`Resolver`] sees neither literal IP addresses nor the hosts of requests
@@ -78,7 +80,7 @@ fn proxy(guard: AddressGuard) -> Proxy {
 
 /// Returns only the addresses that the guard allows, so that the client connects to the very addresses that
 /// were checked. The proxy's own addresses are always allowed.
-struct Resolver(AddressGuard);
+pub(crate) struct Resolver(pub AddressGuard);
 
 impl Resolve for Resolver {
     fn resolve(&self, name: Name) -> Resolving {

@@ -5,6 +5,7 @@ pub mod domains;
 pub mod egress_settings;
 pub mod forwarding;
 pub mod guarded_http;
+pub mod guarded_post;
 pub mod interrupt;
 mod keepalive;
 pub mod rpc;

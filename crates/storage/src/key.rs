@@ -29,7 +29,7 @@ impl StoreKey {
     }
 
     /// The frame opens only with the same `context`.
-    pub(crate) fn seal(&self, context: &[u8], content: &[u8]) -> Result<Vec<u8>> {
+    pub fn seal(&self, context: &[u8], content: &[u8]) -> Result<Vec<u8>> {
         let salt: [u8; SALT_BYTES] = rand::random();
         let mut frame = Vec::with_capacity(content.len() + FRAME_OVERHEAD);
         frame.push(VERSION);

@@ -4,7 +4,10 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::id::EventId;
+use crate::id::{EventId, ProjectId};
+
+/// The media type that asks for a stream of server-sent events.
+pub const EVENT_STREAM: &str = "text/event-stream";
 
 string_enum! {
     EventKind {
@@ -41,6 +44,8 @@ string_enum! {
         Capacity,
         /// Preempted, because another account had waited too long for a worker.
         Turn,
+        /// A read had woken the sandbox, and its account has no credit.
+        NoCredit,
         Drain,
         Shutdown,
         Recovery,
@@ -79,4 +84,36 @@ pub struct EnvironmentEvent {
     pub reason: Reason,
     pub message: Option<String>,
     pub created_at: DateTime<Utc>,
+}
+
+/// An event of an account. This is also the body of a webhook's request.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct AccountEvent {
+    pub id: EventId,
+    /// The sort key that pagination cursors are made from. Not serialized.
+    #[serde(skip)]
+    pub seq: i64,
+    /// Such as `environment.paused` or `run.finished`.
+    #[serde(rename = "type")]
+    pub event_type: String,
+    /// The App, Environment or build that the event belongs to.
+    pub resource_id: String,
+    pub project_id: Option<ProjectId>,
+    /// The details, which depend on the type.
+    #[schema(value_type = Object)]
+    pub data: serde_json::Value,
+    pub created_at: DateTime<Utc>,
+}
+
+/// Whether `pattern` is the type of some events, or the first part of such a type with `.*`.
+pub fn is_event_pattern(pattern: &str) -> bool {
+    match pattern.split_once('.') {
+        Some(("run" | "build" | "deployment", "finished" | "*")) => true,
+        Some(("environment" | "app" | "deployment", name)) => {
+            let is_lifecycle = name.parse().is_ok_and(|kind: EventKind| kind != EventKind::EgressRefused);
+            is_lifecycle || matches!(name, "deleted" | "*")
+        }
+        _ => false,
+    }
 }

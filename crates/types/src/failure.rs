@@ -47,6 +47,7 @@ string_enum! {
         BuildFailed,
         TooManyJobs,
         TooManyConnections,
+        RateLimited,
         ServerFailed,
         DatabaseUnavailable,
         StoreUnavailable,
@@ -93,7 +94,7 @@ impl Code {
             CommitFailed | ExecFailed | ImageRefused | GitFailed | RestoreFailed | CloneFailed
             | PreviewFailed | BuildFailed | DiffFailed | OutOfMemory | ProcessLimit | TimedOut
             | NeedsMicrovm => 422,
-            TooManyJobs | TooManyConnections => 429,
+            TooManyJobs | TooManyConnections | RateLimited => 429,
             InternalError => 500,
             ServerFailed | PortClosed | SandboxNotRunning => 502,
             DatabaseUnavailable | StoreUnavailable | ExecutionUnavailable | CapacityUnavailable

@@ -86,6 +86,7 @@ ids! {
     ScratchFileId "scr",
     SessionId "ses",
     TokenId "tok",
+    WebhookId "whk",
     WorkerId "wrk",
 }
 

@@ -19,12 +19,35 @@ string_enum! {
     JobStatus { Queued, Running, Succeeded, Failed, Cancelled, Interrupted }
 }
 
+string_enum! {
+    /// Why a job has not started.
+    WaitingFor {
+        /// The account's sandboxes hold all the memory that its limit allows.
+        AccountMemory,
+        /// The account's sandboxes hold all the CPUs that its limit allows.
+        AccountCpus,
+        /// The account runs as many builds, pulls and imports as it may at once.
+        AccountBuilds,
+        /// The account holds all of the fleet's memory but the part that is kept for other accounts.
+        FairShare,
+        /// No worker that could run the sandbox has enough free memory.
+        WorkerMemory,
+        /// No worker that could run the sandbox is up and has spare disk.
+        Worker,
+        /// An earlier job of the same sandbox has not ended.
+        EarlierJob,
+    }
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Job {
     pub id: JobId,
     pub kind: JobKind,
     pub status: JobStatus,
+    /// Set while the job is queued, unless it is about to start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting_for: Option<WaitingFor>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub app_id: Option<AppId>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,11 +74,6 @@ impl JobKind {
     /// A job that runs the user's code starts at most once. All other jobs are safe to retry.
     pub fn runs_user_code(self) -> bool {
         matches!(self, Self::Command | Self::Run | Self::Spawn | Self::BuildStep)
-    }
-
-    /// Whether the job is refused when a metered account has no credit left.
-    pub fn needs_credit(self) -> bool {
-        matches!(self, Self::Fork | Self::Run | Self::Spawn)
     }
 
     /// Whether the job can still be cancelled after it has started.

@@ -7,6 +7,7 @@ mod macros;
 
 pub mod accounts;
 pub mod apps;
+pub mod audit;
 pub mod builds;
 pub mod checkpoints;
 pub mod connections;
@@ -24,6 +25,7 @@ pub mod processes;
 pub mod runs;
 pub mod sandboxes;
 pub mod terminal;
+pub mod webhooks;
 pub mod workers;
 
 #[cfg(test)]

@@ -3,14 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::accounts;
+use berm_core::accounts::{self, limits};
+use berm_core::db;
 use berm_core::engine::{garbage, images, layers, retention, sealing};
 use berm_storage::Store;
 use berm_storage::manifest::AccountStore;
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use sqlx::PgPool;
 
 use crate::settings::Settings;
+
+/// The time between two collections for an account that is at its limit on stored bytes.
+const FULL_ACCOUNT_PERIOD: Duration = Duration::from_secs(60);
 
 pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
     let period = Duration::from_secs(settings.garbage_seconds.into());
@@ -20,6 +24,7 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
     // An error in one step must not keep the other steps from running. The first error is reported.
     let mut results = vec![
         retention::delete_old_rows(pool).await,
+        retention::delete_old_audit_entries(pool, settings.audit_retention_days).await,
         layers::delete_unused(pool).await,
         images::collect(pool, store, grace_began).await,
     ];
@@ -27,6 +32,17 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
         results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
     }
     results.push(sealing::seal_plain_objects(pool, store, grace_began).await);
+    results.into_iter().collect()
+}
+
+/// Frees what it can for the accounts that are at their limit on stored bytes, their build caches included.
+pub async fn collect_full_accounts(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
+    let mut results = Vec::new();
+    for account in limits::claim_full_accounts(pool, FULL_ACCOUNT_PERIOD).await? {
+        let grace_began = db::now(pool).await? - TimeDelta::seconds(settings.grace_seconds.into());
+        results.push(layers::delete_cached(pool, &account).await);
+        results.push(collect_account(pool, AccountStore { store, account: &account }, grace_began).await);
+    }
     results.into_iter().collect()
 }
 

@@ -1,29 +1,42 @@
-//! Frees memory for waiting sandboxes, by hibernating or stopping idle sandboxes.
+//! Frees memory for waiting sandboxes, by hibernating or stopping idle sandboxes. A sandbox that waits for its
+//! account's allowance displaces only sandboxes of that account.
+
+use std::collections::HashMap;
 
 use anyhow::Result;
+use berm_core::engine::allowance::Footprint;
 use berm_core::engine::capacity::{self, IdleSandbox, WaitingSandbox, WorkerMemory};
 use berm_core::engine::jobs;
 use berm_core::engine::sandboxes::Profile;
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_types::events::Reason;
+use berm_types::jobs::WaitingFor;
 use sqlx::PgPool;
 
-use crate::locking::{BATCH_SIZE, try_lock_sandbox};
+use super::waiting::{self, HeldBack, Waiting};
+use crate::locking::try_lock_sandbox;
 use crate::settings::Settings;
 
 pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
-    let waiting = capacity::waiting_sandboxes(pool, settings.turn_duration(), BATCH_SIZE).await?;
-    if waiting.is_empty() {
+    let Waiting { for_workers, held_back } = waiting::find(pool, settings).await?;
+    if for_workers.is_empty() && held_back.is_empty() {
         return Ok(());
     }
-    // A waiting sandbox that has a worker is hibernated there.
-    let own_workers: Vec<String> =
-        waiting.iter().filter_map(|sandbox| sandbox.worker_id.clone()).map(String::from).collect();
-    let workers = capacity::workers_after_pending_stops(pool, &own_workers).await?;
-    let idle = capacity::evictable_sandboxes(pool).await?;
+    let mut idle = capacity::evictable_sandboxes(pool).await?;
+    let mut victims = Vec::new();
+    if !held_back.is_empty() {
+        victims = choose_within_accounts(&held_back, &capacity::releasing_sandboxes(pool).await?, &mut idle);
+    }
+    if !for_workers.is_empty() {
+        // A waiting sandbox that has a worker is hibernated there.
+        let own_workers: Vec<String> =
+            for_workers.iter().filter_map(|sandbox| sandbox.worker_id.clone()).map(String::from).collect();
+        let workers = capacity::workers_after_pending_stops(pool, &own_workers).await?;
+        victims.extend(choose_victims(&for_workers, workers, idle));
+    }
 
-    for victim in choose_victims(&waiting, workers, idle) {
+    for victim in victims {
         let Some((mut db, sandbox)) = try_lock_sandbox(pool, &victim.id).await? else { continue };
         if sandbox.worker_id == Some(victim.worker_id) && jobs::queue(&mut db, &sandbox.id).await?.is_empty()
         {
@@ -36,6 +49,41 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Takes from the front of `idle` the sandboxes that stand in the way of their own account's waiting sandboxes.
+/// The `releasing` sandboxes count as gone.
+fn choose_within_accounts(
+    held_back: &[HeldBack],
+    releasing: &[IdleSandbox],
+    idle: &mut Vec<IdleSandbox>,
+) -> Vec<IdleSandbox> {
+    let footprint_of = |sandbox: &IdleSandbox| Footprint::new(sandbox.memory_mib, sandbox.cpus);
+    let mut chosen = Vec::new();
+    let mut allowances = HashMap::new();
+    for HeldBack { sandbox, allowance, .. } in held_back {
+        let allowance =
+            allowances.entry((&sandbox.account_id, sandbox.isolation.as_str())).or_insert_with(|| {
+                let mut allowance = allowance.clone();
+                for other in releasing.iter().filter(|other| other.account_id == sandbox.account_id) {
+                    allowance.give_back(footprint_of(other), other.isolation == sandbox.isolation);
+                }
+                allowance
+            });
+        let wanted = Footprint::new(sandbox.memory_mib, sandbox.cpus);
+        while let Some(obstacle) = allowance.obstacle(wanted) {
+            let is_in_the_way = |other: &IdleSandbox| {
+                other.account_id == sandbox.account_id
+                    && (obstacle != WaitingFor::FairShare || other.isolation == sandbox.isolation)
+            };
+            let Some(position) = idle.iter().position(is_in_the_way) else { break };
+            let victim = idle.remove(position);
+            allowance.give_back(footprint_of(&victim), victim.isolation == sandbox.isolation);
+            chosen.push(victim);
+        }
+        allowance.take(wanted);
+    }
+    chosen
 }
 
 /// For each waiting sandbox, picks the worker that needs the fewest evictions, and takes the victims from
@@ -82,7 +130,7 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    use berm_types::id::{SandboxId, WorkerId};
+    use berm_types::id::{AccountId, SandboxId, WorkerId};
     use berm_types::sandboxes::Isolation;
 
     use super::*;
@@ -101,10 +149,12 @@ mod tests {
                 WorkerMemory { memory_mib: 99, id: WorkerId::random(), isolation: Isolation::Container, free_mib: 99 },
                 WorkerMemory { memory_mib: 99, id: here.clone(), isolation, free_mib: free },
             ];
-            let idle = sizes.iter().map(|size| IdleSandbox { id: SandboxId::random(), worker_id: here.clone(), memory_mib: *size });
+            let idle = sizes.iter().map(|size| IdleSandbox {
+                id: SandboxId::random(), account_id: AccountId::random(), worker_id: here.clone(), isolation, memory_mib: *size, cpus: 1,
+            });
             let waiting: Vec<_> = wanted.iter().map(|size| WaitingSandbox {
-                id: SandboxId::random(), account_id: berm_types::id::AccountId::random(), isolation, memory_mib: *size,
-                worker_id: None, share_mib: 0, is_overdue: false,
+                id: SandboxId::random(), account_id: AccountId::random(), isolation, memory_mib: *size,
+                cpus: 1, held_back_by: None, worker_id: None, share_mib: 0, is_overdue: false,
             }).collect();
             let chosen: Vec<_> = choose_victims(&waiting, workers, idle.collect()).iter().map(|it| it.memory_mib).collect();
 

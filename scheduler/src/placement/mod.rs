@@ -4,3 +4,4 @@ pub mod draining;
 pub mod eviction;
 pub mod placing;
 pub mod preemption;
+mod waiting;

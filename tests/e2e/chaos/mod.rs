@@ -6,9 +6,10 @@ mod clients;
 mod faults;
 mod witness;
 
+use std::collections::HashSet;
 use std::time::Instant;
 
-use berm_harness::{Bucket, Internet, Setup, output_of, wait_until};
+use berm_harness::{Bucket, Cluster, Internet, Receiver, Setup, output_of, wait_until};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustix::process::Signal;
@@ -47,13 +48,16 @@ fn run(plan: &Plan) -> Vec<String> {
         .set("APP_IDLE_SECONDS", 5)
         .set("HIBERNATE_SECONDS", 5)
         .set("GARBAGE_SECONDS", 2)
-        .set("GRACE_SECONDS", 10);
+        .set("GRACE_SECONDS", 10)
+        .set("WEBHOOK_RETRY_SECONDS", 1);
     // `Nemesis::new` starts the workers.
     let setup = internet.behind(setup.workers(0));
     let mut berm = bucket.behind(setup).start();
     berm.database.sql(include_str!("journal.sql"));
     berm.database.sql(plan.sabotage);
     let witness = Witness::start(internet.address);
+    let receiver = Receiver::start(internet.address);
+    berm.post("/v1/webhooks", serde_json::json!({ "url": receiver.url() })).send().data(201);
     let shared = Shared::new(&berm, witness.port);
     let mut nemesis = Nemesis::new(&mut berm, &bucket, &shared);
 
@@ -100,6 +104,7 @@ fn run(plan: &Plan) -> Vec<String> {
         (1..=Role::Worker.count()).all(is_bare) && bucket.sandbox_data().is_empty()
     });
 
+    require_all_events_delivered(&berm, &receiver);
     let history = shared.into_history();
     println!(
         "{} operations and {} faults in {} s: {struck:?}",
@@ -111,6 +116,18 @@ fn run(plan: &Plan) -> Vec<String> {
         AND what IN ('succeeded', 'failed', 'interrupted', 'state_lost', 'cold_restart') GROUP BY what";
     println!("{:?}", berm.database.sql(tally));
     checker::check(&history, &berm.database, &witness.heard(), &worker_names)
+}
+
+fn require_all_events_delivered(berm: &Cluster, receiver: &Receiver) {
+    wait_until("the deliveries", || {
+        berm.database.sql("SELECT 1 FROM webhook_deliveries WHERE status = 'pending'").is_empty()
+    });
+    let received: HashSet<_> =
+        receiver.received().iter().map(|request| request.headers["webhook-id"].clone()).collect();
+    let recorded: HashSet<_> = berm.database.sql("SELECT id FROM account_events").into_iter().collect();
+    assert!(!recorded.is_empty());
+    assert_eq!(received.symmetric_difference(&recorded).collect::<Vec<_>>(), [""; 0]);
+    println!("{} events were delivered.", received.len());
 }
 
 #[test]

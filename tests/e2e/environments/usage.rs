@@ -1,6 +1,6 @@
 //! The ledger, prices and credit.
 
-use berm_harness::{Environment, output_of, wait_until};
+use berm_harness::{Environment, wait_until};
 use serde_json::json;
 
 use super::start;
@@ -34,16 +34,16 @@ fn the_ledger_counts_running_time_and_stored_bytes_and_an_account_is_unmetered()
     assert_eq!(total(&environment, "cost"), 0.0);
     assert_eq!(
         berm.get("/v1/balance").data(200),
-        json!({ "metered": false, "balance": 0.0, "pricePerRunningHour": null, "pricePerGiBMonth": null })
+        json!({ "metered": false, "balance": 0.0, "pricePerRunningHour": null, "pricePerGiBMonth": null,
+            "pricePerCpuHour": null, "pricePerMemoryGiBHour": null, "appsMetered": false })
     );
 }
 
 #[test]
 fn at_zero_credit_new_work_is_402_and_replays_reads_and_deletes_still_work() {
     let (berm, environment) = start();
-    let account = |arguments: &str| output_of(&mut berm.berm(&arguments.split(' ').collect::<Vec<_>>()));
-    account("account credit test 1");
-    account("account prices test --running-hour 3600 --gib-month 0.02");
+    berm.operate("account credit test 1");
+    berm.operate("account prices test --running-hour 3600 --gib-month 0.02");
     let submit = || environment.post("/runs", json!({ "command": "sleep 2" })).key("paid").send();
     environment.settled(&submit().data(202));
     environment.stop();
@@ -66,9 +66,9 @@ fn at_zero_credit_new_work_is_402_and_replays_reads_and_deletes_still_work() {
     }
     submit().expect(202);
     environment.get("/files").expect(200);
-    account("account credit test 1000");
+    berm.operate("account credit test 1000");
     let statuses = request_new_work().map(|reply| reply.status);
     assert_eq!(statuses, [201, 201, 202]);
-    account("account credit test -5000");
+    berm.operate("account credit test -5000");
     environment.request("DELETE", "").send().expect(200);
 }

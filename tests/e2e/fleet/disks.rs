@@ -48,6 +48,29 @@ fn a_full_ext4_gives_a_clear_error_and_damages_no_checkpoint() {
 }
 
 #[test]
+fn on_full_disks_the_account_that_fills_them_makes_room_for_another() {
+    let setup = Setup::containers()
+        .set("TURN_SECONDS", 1)
+        .set("CACHE_MIB", 1)
+        .set("HIBERNATE_SECONDS", 3600)
+        .lease(3);
+    let Some(mut berm) = on_small_disk("mkfs.xfs", setup) else { return };
+    berm.stop_worker(1);
+    berm.set("DISK_RESERVE_MIB", 250);
+    berm.start_worker(1);
+    let hog = berm.environment();
+    hog.sh("yes | head -c 230M >/data");
+    berm_harness::wait_until("the disk to be full", || {
+        berm.database.sql("SELECT spare_disk_mib FROM workers") == ["0"]
+    });
+
+    let other = berm.stranger();
+    let job = other.app().command("true").queue();
+    assert_eq!(other.job_ended(&job)["status"], "succeeded");
+    assert_eq!(hog.events().last().unwrap(), "stopped:turn");
+}
+
+#[test]
 fn a_guest_whose_memory_would_fill_the_disk_is_stopped_with_its_files() {
     let setup = Setup::new(&microvm_driver()).set("HIBERNATE_SECONDS", 1).expecting(&["the disk lacks"]);
     let Some(berm) = on_small_disk("mkfs.xfs", setup) else { return };

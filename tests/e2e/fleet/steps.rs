@@ -1,5 +1,6 @@
 //! Each step of a lifecycle job, failed and repeated in turn. A step is a commit in Postgres or a
-//! request to the store, by the API or the worker.
+//! request to the store, by the API or the worker. Each step meets one of the faults, and every fault if
+//! `BERM_TEST_EVERY_FAULT` is set.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -19,6 +20,15 @@ enum Fault {
     GoesUnanswered,
     /// The worker dies as the step is made.
     EndsTheWorker,
+}
+
+/// The faults for the step that is tried after `earlier_steps` others.
+fn faults_for(earlier_steps: usize) -> Vec<Fault> {
+    let all = [Fault::Fails, Fault::GoesUnanswered, Fault::EndsTheWorker];
+    if std::env::var_os("BERM_TEST_EVERY_FAULT").is_some() {
+        return all.to_vec();
+    }
+    vec![all[earlier_steps % all.len()]]
 }
 
 /// A kind of step.
@@ -175,29 +185,29 @@ fn each_step(create: fn(&Client) -> String, round: fn(&mut Rig, &str, &str, Atte
     let client = berm.start_api("tapped");
     let mut rig = Rig { berm, bucket, client };
     let path = create(&rig.berm);
-    for fault in [Fault::Fails, Fault::GoesUnanswered, Fault::EndsTheWorker] {
-        let mut hits = 0;
-        for kind in KINDS {
-            let Kind { verb, part, most } = kind;
-            for nth in 0..most {
-                let step = Step { kind, nth };
-                let mut is_hit = false;
+    let mut hits = 0;
+    for kind in KINDS {
+        let Kind { verb, part, most } = kind;
+        for nth in 0..most {
+            let step = Step { kind, nth };
+            let mut is_hit = false;
+            for fault in faults_for(hits) {
                 let mut attempt = |rig: &mut Rig, rest: &str, body: Value| {
                     let outcome = rig.attempt(&format!("{path}{rest}"), &body, fault, step);
-                    is_hit = outcome.is_hit;
+                    is_hit |= outcome.is_hit;
                     outcome.job
                 };
                 let content = format!("{fault:?} at {verb} {part} {nth}");
                 round(&mut rig, &path, &content, &mut attempt);
-                if !is_hit {
-                    // The job has no more steps of this kind.
-                    break;
-                }
-                hits += 1;
             }
+            if !is_hit {
+                // The job has no more steps of this kind.
+                break;
+            }
+            hits += 1;
         }
-        assert!(hits > 5, "only {hits} steps were seen");
     }
+    assert!(hits > 5, "only {hits} steps were seen");
 
     verify(&rig.berm);
     rig.berm.request("DELETE", &path).send().expect(200);

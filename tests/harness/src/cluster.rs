@@ -86,6 +86,12 @@ impl Cluster {
         command
     }
 
+    /// Runs an operator's command, whose words have no spaces, and returns what it prints.
+    #[track_caller]
+    pub fn operate(&self, command: &str) -> String {
+        output_of(&mut self.berm(&command.split(' ').collect::<Vec<_>>()))
+    }
+
     /// A client with an ordinary token of a new account.
     pub fn stranger(&self) -> Client {
         let account = output_of(&mut self.berm(&["account", "create", &berm_types::id::random_text(8)]));

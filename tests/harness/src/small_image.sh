@@ -4,7 +4,7 @@ set -euo pipefail
 mkdir -p root/{etc,home/editor,root,run,tmp,usr/bin,var/tmp}
 ln -s usr/bin root/bin
 ln -s bash root/usr/bin/sh
-for program in basename bash cat cp env find git grep ls mkdir mktemp mv rm sed seq sleep sync tee tr; do
+for program in basename bash cat cp env find git grep head ls mkdir mktemp mv rm sed seq sha1sum sleep sync tee tr; do
   mapfile -t libraries < <(ldd "/usr/bin/$program" | grep -o '/[^ ]*')
   cp --dereference --parents "/usr/bin/$program" "${libraries[@]}" root
 done

@@ -17,7 +17,7 @@ use crate::guest::Guest;
 /// is using the guest, something keeps it awake, or a job has arrived meanwhile. None of these prevents a
 /// forced pause.
 pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {
-    if reason == Reason::Request {
+    if matches!(reason, Reason::Request | Reason::NoCredit) {
         // Clients would otherwise wait for the frozen processes.
         supervisor.host.rpc.disconnect_guest(&supervisor.sandbox.id);
     }
@@ -38,7 +38,7 @@ pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: 
 }
 
 fn is_forced(reason: Reason) -> bool {
-    matches!(reason, Reason::Shutdown | Reason::Request)
+    matches!(reason, Reason::Shutdown | Reason::Request | Reason::NoCredit)
 }
 
 async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {

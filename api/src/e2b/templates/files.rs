@@ -4,7 +4,8 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::HOST;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, Uri};
+use berm_core::accounts::audit::Action;
 use berm_core::accounts::tokens;
 use berm_core::builds::scratch_files;
 use berm_types::failure::{Code, Failure};
@@ -71,15 +72,16 @@ pub async fn upload(
     State(api): State<Api>,
     ItemId(hash): ItemId,
     Query(signed): Query<Signed>,
+    uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<StatusCode> {
     let token = signer(&api, &signed.account, &hash).verify(&signed.signature, Utc::now().timestamp());
     let token =
         token.ok_or(Failure::new(Code::Unauthenticated, "The upload's URL is not valid, or has expired."))?;
-    if !tokens::exists(&api.pool, &token).await? {
-        return Err(revocation::failure().into());
-    }
+    let token = tokens::authenticate_derived(&api.pool, &token).await?.ok_or_else(revocation::failure)?;
+    api.fairness.admit(&api.pool, &token).await?;
+    Action::of_request(&token, "PUT", uri.path(), None).record_alone(&api.pool).await?;
     let mut body =
         BodyReader::new(&headers, body, api.settings.build_context_mib << 20, Code::PayloadTooLarge)?;
     scratch::store(&api, &signed.account, &template_files_name(&hash), &mut body, None).await?;

@@ -1,8 +1,13 @@
 //! Accounts, which own everything else.
 
+pub mod audit;
+pub mod credit;
+pub mod deliveries;
+pub mod limits;
 pub mod projects;
 pub mod tokens;
 pub mod usage;
+pub mod webhooks;
 
 use anyhow::Result;
 use berm_types::id::AccountId;

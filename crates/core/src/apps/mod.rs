@@ -43,7 +43,12 @@ pub struct NewApp<'a> {
     pub is_reserved: &'a (dyn Fn(&str) -> bool + Sync),
 }
 
-pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>, spec: &Spec) -> Result<()> {
+pub async fn create(
+    db: &mut PgConnection,
+    account: &AccountId,
+    app: NewApp<'_>,
+    spec: &Spec,
+) -> Result<Sandbox> {
     let sandbox = sandboxes::create(db, account, app.id.as_str(), spec, Reason::Request).await?;
     let stem = slug_from(app.name);
     let mut candidates = match app.slug {
@@ -58,7 +63,7 @@ pub async fn create(db: &mut PgConnection, account: &AccountId, app: NewApp<'_>,
             app.id.as_str(), account.as_str(), sandbox.id.as_str(), app.name, slug, app.template
         ).execute(&mut *db).await?;
         if inserted.rows_affected() == 1 {
-            return Ok(());
+            return Ok(sandbox);
         }
     }
     bail!(taken(app.slug.unwrap_or(&stem)))

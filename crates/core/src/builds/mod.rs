@@ -12,10 +12,12 @@ pub mod templates;
 use anyhow::{Result, ensure};
 use berm_types::builds::BuildStatus;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{AccountId, BuildId, JobId, LayerId, SandboxId};
+use berm_types::id::{AccountId, BuildId, EventId, JobId, LayerId, SandboxId};
 use berm_types::images::{ImageConfig, ImageName};
 use berm_types::sandboxes::Resources;
 use sqlx::{PgConnection, PgPool};
+
+use crate::engine::account_events::{self, Subject};
 
 pub use self::reading::{Filter, StoredBuild, find_by_uuid, get, list};
 
@@ -71,22 +73,29 @@ pub(crate) async fn succeed(
         layer.as_str(),
         config as _
     )
-    .execute(db)
+    .execute(&mut *db)
     .await?;
-    Ok(())
+    publish_end(db, id, BuildStatus::Succeeded).await
+}
+
+async fn publish_end(db: &mut PgConnection, id: &BuildId, status: BuildStatus) -> Result<()> {
+    let data = serde_json::json!({ "status": status });
+    account_events::publish(db, &EventId::random(), Subject::Build(id), "finished", data).await
 }
 
 /// Ends the job's build as `failed` or `cancelled`. Does nothing if the build has ended.
 pub(crate) async fn abandon(db: &mut PgConnection, job: &JobId, failure: &Failure) -> Result<()> {
     let status = if failure.code == Code::Cancelled { BuildStatus::Cancelled } else { BuildStatus::Failed };
-    sqlx::query!(
-        "UPDATE builds SET status = $2, error = $3, finished_at = now() WHERE job_id = $1 AND finished_at IS NULL",
+    let ended = sqlx::query_scalar!(
+        "UPDATE builds SET status = $2, error = $3, finished_at = now() WHERE job_id = $1 AND finished_at IS NULL
+        RETURNING id",
         job.as_str(),
         status.as_str(),
         failure as _
-    )
-    .execute(db)
-    .await?;
+    );
+    if let Some(id) = ended.fetch_optional(&mut *db).await? {
+        publish_end(db, &id, status).await?;
+    }
     Ok(())
 }
 

@@ -6,6 +6,7 @@ mod migrations;
 pub mod page;
 pub mod root_key;
 pub mod store_pairing;
+pub mod tasks;
 mod watchdog;
 
 use std::time::Duration;

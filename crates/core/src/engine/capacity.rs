@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_types::id::{AccountId, SandboxId, WorkerId};
+use berm_types::jobs::WaitingFor;
 use berm_types::sandboxes::Isolation;
 use sqlx::PgPool;
 
@@ -15,6 +16,9 @@ pub struct WaitingSandbox {
     pub account_id: AccountId,
     pub isolation: Isolation,
     pub memory_mib: i32,
+    pub cpus: i32,
+    /// What of its account's allowance the sandbox was last found to wait for.
+    pub held_back_by: Option<WaitingFor>,
     /// The worker that has the sandbox's memory image, if the sandbox is hibernated.
     pub worker_id: Option<WorkerId>,
     /// The memory that its account holds, plus what the account's earlier waiting sandboxes will take.
@@ -31,20 +35,26 @@ pub async fn waiting_sandboxes(
 ) -> Result<Vec<WaitingSandbox>> {
     let query = sqlx::query_as!(
         WaitingSandbox,
-        r#"SELECT id AS "id!: SandboxId", account_id AS "account_id!: AccountId", isolation AS "isolation!: Isolation",
-            memory_mib AS "memory_mib!", worker_id AS "worker_id?: WorkerId",
-            since + interval '1 s' * $1 < now() AS "is_overdue!",
-            coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib
-                AS "share_mib!"
-        FROM (
-            SELECT s.id, s.account_id, isolation, memory_mib, s.worker_id, greatest(min(created_at), moved_at) AS since
+        r#"WITH waiting AS (
+            SELECT s.id, s.account_id, isolation, memory_mib, cpus, held_back_by, s.worker_id,
+                greatest(min(created_at), moved_at) AS since
             FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
             WHERE finished_at IS NULL AND (
                 s.worker_id IS NULL
                 OR state = 'hibernated' AND kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback')
             )
             GROUP BY s.id
-        ) waiting LEFT JOIN account_shares USING (account_id)
+        ), shares AS MATERIALIZED (
+            SELECT account_id, (SELECT held_mib FROM account_shares WHERE account_id = w.account_id)
+            FROM waiting w GROUP BY account_id
+        )
+        SELECT cpus AS "cpus!", held_back_by AS "held_back_by?: WaitingFor",
+            id AS "id!: SandboxId", account_id AS "account_id!: AccountId", isolation AS "isolation!: Isolation",
+            memory_mib AS "memory_mib!", worker_id AS "worker_id?: WorkerId",
+            since + interval '1 s' * $1 < now() AS "is_overdue!",
+            coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib
+                AS "share_mib!"
+        FROM waiting JOIN shares USING (account_id)
         ORDER BY "share_mib!", (SELECT served_at FROM accounts WHERE id = account_id), since LIMIT $2"#,
         time_slice.as_secs_f64(),
         limit
@@ -92,8 +102,11 @@ pub async fn workers_after_pending_stops(pool: &PgPool, also: &[String]) -> Resu
 #[derive(Debug, Clone)]
 pub struct IdleSandbox {
     pub id: SandboxId,
+    pub account_id: AccountId,
     pub worker_id: WorkerId,
+    pub isolation: Isolation,
     pub memory_mib: i32,
+    pub cpus: i32,
 }
 
 /// The sandboxes that hold memory and have no job: paused sandboxes first, and among those the ones that have
@@ -102,13 +115,56 @@ pub struct IdleSandbox {
 pub async fn evictable_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
     let query = sqlx::query_as!(
         IdleSandbox,
-        r#"SELECT id, worker_id AS "worker_id!", memory_mib FROM sandboxes s
+        r#"SELECT id, account_id, worker_id AS "worker_id!", isolation, memory_mib, cpus FROM sandboxes s
         WHERE worker_id IS NOT NULL
             AND (state = 'paused' OR state = 'running' AND active_at < now() - interval '1 s' AND NOT is_kept_awake(s))
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
         ORDER BY state = 'paused' DESC, state = 'paused' AND paused_with_processes, active_at"#
     );
     Ok(query.fetch_all(pool).await?)
+}
+
+/// The sandboxes that hold memory, and whose only jobs will release it.
+pub async fn releasing_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
+    let query = sqlx::query_as!(
+        IdleSandbox,
+        r#"SELECT id, account_id, worker_id AS "worker_id!", isolation, memory_mib, cpus FROM sandboxes
+        WHERE worker_id IS NOT NULL AND state <> 'hibernated' AND id IN (
+            SELECT sandbox_id FROM jobs WHERE finished_at IS NULL
+            GROUP BY sandbox_id HAVING bool_and(kind = 'stop' OR work @> '{"to_disk": true}')
+        )"#
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
+/// Picks a sandbox of another account to give up its place on a full disk, if no worker for `waiting` has spare
+/// disk. The victim is of the account that has the most on those disks, and is idle if possible. Returns `None`
+/// if a sandbox was picked in the last 10 s, because a worker reports its free space only with its heartbeat.
+pub async fn disk_victim(pool: &PgPool, waiting: &WaitingSandbox) -> Result<Option<SandboxId>> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT id AS "id!" FROM (
+            SELECT s.id, account_id, state, profile, sum(bytes) OVER (PARTITION BY account_id) AS account_bytes, bytes
+            FROM sandboxes s JOIN workers w ON w.id = s.worker_id,
+                LATERAL (SELECT stored_bytes + (state = 'hibernated')::int * (s.memory_mib::bigint << 20) AS bytes) size
+            WHERE s.isolation = $2 AND w.memory_mib >= $3 AND status = 'ready' AND account_id <> $1
+        ) candidates
+        WHERE profile <> 'production' AND $4::text IS NULL
+            AND NOT EXISTS (SELECT FROM live_workers WHERE isolation = $2 AND memory_mib >= $3 AND spare_disk_mib > 0)
+            AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = candidates.id AND finished_at IS NULL AND ahead)
+            AND NOT EXISTS (
+                SELECT FROM account_events
+                WHERE created_at > now() - interval '10 s' AND type LIKE '%.stopped' AND data ->> 'reason' = 'turn'
+            )
+            AND NOT EXISTS (
+                SELECT FROM jobs WHERE finished_at IS NULL AND work ->> 'reason' = 'turn' AND created_at > now() - interval '10 s'
+            )
+        ORDER BY account_bytes DESC, state = 'running', bytes DESC LIMIT 1"#,
+        waiting.account_id.as_str(),
+        waiting.isolation.as_str(),
+        waiting.memory_mib,
+        waiting.worker_id as _
+    );
+    Ok(query.fetch_optional(pool).await?)
 }
 
 /// Picks a busy sandbox of another account to give its memory to `waiting`. The victim's account must not end

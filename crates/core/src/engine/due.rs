@@ -26,12 +26,13 @@ pub async fn idle_sandboxes(
     let query = sqlx::query_scalar!(
         "SELECT id FROM sandboxes s
         WHERE worker_id IS NOT NULL AND ($1::text IS NULL OR id = $1)
-            AND active_at + interval '1 s' * CASE
-                WHEN state = 'running' AND profile <> 'environment' THEN $2::bigint
-                WHEN state = 'running' THEN $3::bigint
-                WHEN state = 'paused' AND NOT paused_with_processes THEN $4::bigint
-                WHEN state IN ('paused', 'hibernated') THEN $5::bigint
-            END < now()
+            AND (
+                state = 'running' AND profile <> 'environment' AND active_at < now() - interval '1 s' * $2::bigint
+                OR state = 'running' AND profile = 'environment' AND active_at < now() - interval '1 s' * $3::bigint
+                OR state = 'paused' AND NOT paused_with_processes AND active_at < now() - interval '1 s' * $4::bigint
+                OR state = 'paused' AND paused_with_processes AND active_at < now() - interval '1 s' * $5::bigint
+                OR state = 'hibernated' AND active_at < now() - interval '1 s' * $5::bigint
+            )
             AND (state <> 'running' OR awake_until < now() AND NOT is_kept_awake(s))
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
         LIMIT $6",

@@ -4,8 +4,10 @@ use anyhow::Result;
 use berm_types::events::{EventKind, Reason};
 use berm_types::id::{EventId, SandboxId};
 use chrono::{DateTime, Utc};
+use serde_json::json;
 use sqlx::{PgConnection, PgPool};
 
+use super::account_events::{self, Subject};
 use crate::db::page::{Page, Window};
 
 #[derive(Debug)]
@@ -18,6 +20,7 @@ pub struct Event {
     pub created_at: DateTime<Utc>,
 }
 
+/// Also publishes the event to the sandbox's account.
 pub async fn record(
     db: &mut PgConnection,
     sandbox: &SandboxId,
@@ -25,9 +28,23 @@ pub async fn record(
     reason: Reason,
     message: Option<&str>,
 ) -> Result<()> {
+    let id = EventId::random();
+    insert(db, &id, sandbox, kind, reason, message).await?;
+    let data = json!({ "reason": reason, "message": message });
+    account_events::publish(db, &id, Subject::Sandbox(sandbox), kind.as_str(), data).await
+}
+
+async fn insert(
+    db: &mut PgConnection,
+    id: &EventId,
+    sandbox: &SandboxId,
+    kind: EventKind,
+    reason: Reason,
+    message: Option<&str>,
+) -> Result<()> {
     sqlx::query!(
         "INSERT INTO events (id, sandbox_id, kind, reason, message) VALUES ($1, $2, $3, $4, $5)",
-        EventId::random() as _,
+        id.as_str(),
         sandbox.as_str(),
         kind.as_str(),
         reason.as_str(),
@@ -39,14 +56,14 @@ pub async fn record(
 }
 
 /// Records a refused outbound connection. A guest can cause any number of these events, so only the newest
-/// 200 are kept.
+/// 200 are kept, and none is published.
 pub async fn record_refusal(
     db: &mut PgConnection,
     sandbox: &SandboxId,
     reason: Reason,
     target: &str,
 ) -> Result<()> {
-    record(db, sandbox, EventKind::EgressRefused, reason, Some(target)).await?;
+    insert(db, &EventId::random(), sandbox, EventKind::EgressRefused, reason, Some(target)).await?;
     sqlx::query!(
         "DELETE FROM events WHERE id IN (
             SELECT id FROM events WHERE sandbox_id = $1 AND kind = 'egress_refused' ORDER BY seq DESC OFFSET 200

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use berm_protocol::builds::ImageFacts;
 use berm_types::environments::Variables;
-use berm_types::id::{BuildId, LayerId};
+use berm_types::id::{AccountId, BuildId, LayerId};
 use sqlx::types::Json;
 use sqlx::{PgConnection, PgPool};
 
@@ -69,6 +69,19 @@ pub async fn delete_unused(pool: &PgPool) -> Result<()> {
         "DELETE FROM layers l
         WHERE used_at < now() - interval '1 day' * $1::int AND NOT EXISTS (SELECT FROM image_names WHERE layer_id = l.id)",
         CACHE_DAYS
+    )
+    .execute(pool)
+    .await?;
+    Ok(())
+}
+
+/// Empties the account's cache, unless one of its builds is under way.
+pub async fn delete_cached(pool: &PgPool, account: &AccountId) -> Result<()> {
+    sqlx::query!(
+        "DELETE FROM layers l
+        WHERE account_id = $1 AND NOT EXISTS (SELECT FROM image_names WHERE layer_id = l.id)
+            AND NOT EXISTS (SELECT FROM jobs WHERE account_id = $1 AND sandbox_id IS NULL AND finished_at IS NULL)",
+        account.as_str()
     )
     .execute(pool)
     .await?;

@@ -1,6 +1,8 @@
 //! The engine: sandboxes, their jobs, placement and checkpoints. It treats Apps, deployments and Environments
 //! as sandboxes that differ only in their [`sandboxes::Profile`].
 
+pub mod account_events;
+pub mod allowance;
 pub mod capacity;
 pub mod checkpoints;
 pub mod due;

@@ -4,14 +4,18 @@ use anyhow::Result;
 use berm_types::id::{JobId, SandboxId, WorkerId};
 use sqlx::{PgConnection, PgPool};
 
+use super::allowance::{self, Allowance, Footprint};
 use super::jobs;
-use super::sandboxes::{Sandbox, Spec};
+use super::sandboxes::{Sandbox, Spec, State};
 
 /// An advisory lock that serializes placements, so that two cannot take the same free memory.
 const PLACEMENT_LOCK: i64 = 0x6265_726d_0001;
+/// A placement first compares only this many workers, so that its cost does not grow with the fleet.
+const SAMPLED_WORKERS: i64 = 8;
 
-/// Notifies the sandbox's worker. A sandbox without a worker is placed now, unless no worker has capacity or
-/// other sandboxes are waiting. In those cases the scheduler places it later.
+/// Notifies the sandbox's worker. A sandbox without a worker is placed now, unless no worker has capacity, its
+/// account has none, or other sandboxes are waiting for the same room. In those cases the scheduler places it
+/// later.
 pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     if let Some(worker) = &sandbox.worker_id {
         return notify(db, worker, &sandbox.id).await;
@@ -20,49 +24,102 @@ pub async fn dispatch(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
         r#"SELECT EXISTS (
             SELECT FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
             WHERE j.finished_at IS NULL AND s.worker_id IS NULL AND s.id <> $1 AND s.isolation = $2
+                AND (held_back_by IS NULL OR s.account_id = $3)
         ) AS "exists!""#,
         sandbox.id.as_str(),
-        sandbox.spec.isolation.as_str()
+        sandbox.spec.isolation.as_str(),
+        sandbox.account_id.as_str()
     )
     .fetch_one(&mut *db)
     .await?;
-    if others_wait { Ok(()) } else { place(db, sandbox, &[]).await }
+    if others_wait {
+        check_allowance(db, sandbox).await?;
+    } else {
+        place(db, sandbox, &[]).await?;
+    }
+    Ok(())
+}
+
+/// Returns whether the account may start the sandbox. If not, notes the reason on the sandbox.
+async fn check_allowance(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
+    let Spec { isolation, resources, .. } = sandbox.spec;
+    let allowance = Allowance::read(db, &sandbox.account_id, isolation).await?;
+    let obstacle = allowance.obstacle(Footprint::new(resources.memory_mib, resources.cpus));
+    if obstacle.is_some() {
+        allowance::set_held_back(db, &sandbox.id, obstacle).await?;
+    }
+    Ok(obstacle.is_none())
 }
 
 pub async fn dispatch_if_waiting(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     if jobs::queue(db, &sandbox.id).await?.is_empty() { Ok(()) } else { dispatch(db, sandbox).await }
 }
 
-/// Gives the sandbox to the worker that has the lowest score among those with capacity. The score is the
-/// worker's load, plus the share of its spare disk that the sandbox could fill, minus a half if the worker
-/// is likely to have the checkpoint cached. The `reserved` workers are left out.
-pub async fn place(db: &mut PgConnection, sandbox: &Sandbox, reserved: &[WorkerId]) -> Result<()> {
+/// Gives the sandbox to a worker, and returns the worker. The `reserved` workers are left out.
+pub async fn place(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    reserved: &[WorkerId],
+) -> Result<Option<WorkerId>> {
     lock(db).await?;
+    if !check_allowance(db, sandbox).await? {
+        return Ok(None);
+    }
+    for sample_size in [Some(SAMPLED_WORKERS), None] {
+        if let Some(worker) = assign_best_worker(db, sandbox, reserved, sample_size).await? {
+            sqlx::query!("UPDATE accounts SET served_at = now() WHERE id = $1", sandbox.account_id.as_str())
+                .execute(&mut *db)
+                .await?;
+            notify(db, &worker, &sandbox.id).await?;
+            return Ok(Some(worker));
+        }
+    }
+    Ok(None)
+}
+
+/// Picks the worker that has the lowest score among those with capacity. The score is the worker's load, plus
+/// the share of its spare disk that the sandbox could fill, minus a half if the worker is likely to have the
+/// checkpoint cached. A sample has that worker, and others at random.
+async fn assign_best_worker(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    reserved: &[WorkerId],
+    sample_size: Option<i64>,
+) -> Result<Option<WorkerId>> {
     let Spec { isolation, resources, .. } = sandbox.spec;
     let reserved: Vec<String> = reserved.iter().map(WorkerId::to_string).collect();
     let chosen = sqlx::query_scalar!(
-        r#"UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1, moved_at = now()
+        r#"UPDATE sandboxes SET worker_id = chosen.id, last_worker_id = chosen.id, epoch = epoch + 1, moved_at = now(),
+            held_back_by = NULL
         FROM (
             SELECT id FROM live_workers
-            WHERE isolation = $2 AND free_mib >= $3 AND spare_disk_mib > 0 AND id <> ALL ($6)
+            WHERE free_mib >= $3 AND id = ANY (ARRAY(
+                SELECT id FROM workers WHERE status = 'ready' AND isolation = $2 AND spare_disk_mib > 0 AND id <> ALL ($6)
+                ORDER BY id IS NOT DISTINCT FROM $4 DESC, random() LIMIT $7
+            ))
             ORDER BY load + least($5::float8 / spare_disk_mib, 1) - 0.5 * (id IS NOT DISTINCT FROM $4)::int, seq
             LIMIT 1
         ) chosen
         WHERE sandboxes.id = $1 RETURNING sandboxes.worker_id AS "worker_id!: WorkerId""#,
-        sandbox.id.as_str(), isolation.as_str(), i64::from(resources.memory_mib), sandbox.last_worker_id as _, f64::from(resources.disk_mib), &reserved
-    ).fetch_optional(&mut *db).await?;
-    let Some(worker) = chosen else { return Ok(()) };
-    sqlx::query!("UPDATE accounts SET served_at = now() WHERE id = $1", sandbox.account_id.as_str())
-        .execute(&mut *db)
-        .await?;
-    notify(db, &worker, &sandbox.id).await
+        sandbox.id.as_str(),
+        isolation.as_str(),
+        i64::from(resources.memory_mib),
+        sandbox.last_worker_id as _,
+        f64::from(resources.disk_mib),
+        &reserved,
+        sample_size
+    );
+    Ok(chosen.fetch_optional(db).await?)
 }
 
-/// Counts a hibernated sandbox against its worker's memory again. Returns false if it does not fit.
+/// Counts a hibernated sandbox against its worker's memory and its account's allowance again. Returns false if it does not fit.
 pub async fn readmit(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
     lock(db).await?;
+    if sandbox.state == State::Hibernated && !check_allowance(db, sandbox).await? {
+        return Ok(false);
+    }
     let updated = sqlx::query!(
-        "UPDATE sandboxes s SET state = 'paused'
+        "UPDATE sandboxes s SET state = 'paused', held_back_by = NULL
         WHERE id = $1 AND (state = 'paused' OR memory_mib <= (SELECT free_mib FROM live_workers WHERE id = s.worker_id))",
         sandbox.id.as_str()
     ).execute(db).await?;

@@ -8,7 +8,7 @@ pub async fn measure(pool: &PgPool) -> Result<QueueSample> {
     let row = sqlx::query!(
         r#"WITH unfinished AS (
             SELECT status = 'queued' AS is_queued,
-                s.worker_id IS NULL OR state = 'hibernated' AS needs_worker,
+                (s.worker_id IS NULL OR state = 'hibernated') AND coalesce(held_back_by = 'fair_share', true) AS needs_worker,
                 extract(epoch FROM now() - CASE
                     WHEN s.worker_id IS NULL THEN greatest(created_at, moved_at) ELSE created_at
                 END)::float8 AS seconds
@@ -60,22 +60,28 @@ pub struct FleetCapacity {
     /// The memory of the live workers that have disk to spare.
     pub capacity_mib: i64,
     pub used_mib: i64,
-    /// The memory of all sandboxes that have unfinished jobs.
+    /// The memory of all sandboxes that have unfinished jobs, and do not wait for their accounts' limits.
     pub demand_mib: i64,
     pub workers_out_of_disk: i64,
+    /// How many sandboxes wait for their accounts' limits or fair shares.
+    pub held_back_sandboxes: i64,
 }
 
 pub async fn capacity(pool: &PgPool) -> Result<FleetCapacity> {
     let query = sqlx::query_as!(
         FleetCapacity,
         r#"SELECT coalesce(sum(memory_mib) FILTER (WHERE spare_disk_mib > 0), 0) AS "capacity_mib!",
-            coalesce(sum(used_mib), 0)::bigint AS "used_mib!",
+            coalesce(sum(reported_used_mib), 0)::bigint AS "used_mib!",
             (
                 SELECT coalesce(sum(memory_mib), 0) FROM sandboxes
-                WHERE id IN (SELECT sandbox_id FROM jobs WHERE finished_at IS NULL)
+                WHERE id IN (SELECT sandbox_id FROM jobs WHERE finished_at IS NULL) AND coalesce(held_back_by = 'fair_share', true)
             ) AS "demand_mib!",
+            (
+                SELECT count(*) FROM sandboxes
+                WHERE id IN (SELECT sandbox_id FROM jobs WHERE finished_at IS NULL) AND held_back_by IS NOT NULL
+            ) AS "held_back_sandboxes!",
             count(*) FILTER (WHERE spare_disk_mib = 0) AS "workers_out_of_disk!"
-        FROM live_workers"#
+        FROM workers WHERE status = 'ready' AND heartbeat_at + lease > now()"#
     );
     Ok(query.fetch_one(pool).await?)
 }

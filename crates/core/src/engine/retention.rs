@@ -16,6 +16,7 @@ macro_rules! delete_in_batches {
 }
 
 /// Deletes old idempotency keys, jobs, builds, events and deleted sandboxes. A sandbox keeps its newest 100 events.
+/// A deleted sandbox stays for as long as a fork or an image needs data that the sandbox has stored.
 pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
@@ -57,14 +58,31 @@ pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     );
     delete_in_batches!(
         pool,
+        "DELETE FROM account_events WHERE id IN (SELECT id FROM account_events WHERE created_at < $1 LIMIT 10000)",
+        cutoff
+    );
+    delete_in_batches!(
+        pool,
         "WITH old AS (
             SELECT id FROM sandboxes s
-            WHERE deleted_at < $1 AND NOT purging AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id)
+            WHERE deleted_at < $1 AND NOT purging AND stored_bytes = 0
+                AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id)
             LIMIT 10000
         ), usage AS (
             DELETE FROM usage WHERE sandbox_id IN (SELECT id FROM old)
         )
         DELETE FROM sandboxes WHERE id IN (SELECT id FROM old)",
+        cutoff
+    );
+    Ok(())
+}
+
+pub async fn delete_old_audit_entries(pool: &PgPool, kept_days: u32) -> Result<()> {
+    let cutoff = crate::db::now(pool).await? - TimeDelta::days(kept_days.into());
+    delete_in_batches!(
+        pool,
+        "DELETE FROM audit_entries
+        WHERE (account_id, seq) IN (SELECT account_id, seq FROM audit_entries WHERE created_at < $1 LIMIT 10000)",
         cutoff
     );
     Ok(())

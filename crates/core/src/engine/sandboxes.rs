@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use berm_types::events::{EventKind, Reason};
 use berm_types::failure::Failure;
-use berm_types::id::{AccountId, AppId, CheckpointId, ProjectId, SandboxId, WorkerId};
+use berm_types::id::{AccountId, AppId, CheckpointId, EventId, ProjectId, SandboxId, WorkerId};
 use berm_types::sandboxes::{Isolation, Resources, SandboxError};
 use berm_types::string_enum;
 use chrono::{DateTime, TimeDelta, Utc};
 use sqlx::PgConnection;
 
+use super::account_events::{self, Subject};
 use super::events;
 use super::scope::Scope;
 
@@ -456,7 +457,8 @@ pub async fn mark_deleted(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
         WHERE id = $1",
         sandbox.id.as_str()
     )
-    .execute(db)
+    .execute(&mut *db)
     .await?;
-    Ok(())
+    let subject = Subject::Sandbox(&sandbox.id);
+    account_events::publish(db, &EventId::random(), subject, "deleted", serde_json::json!({})).await
 }

@@ -67,6 +67,7 @@ pub async fn heartbeat(
 ) -> Result<bool> {
     let updated = sqlx::query!(
         "UPDATE workers SET heartbeat_at = now(), spare_disk_mib = $3, leaving = $2 <> 'ready',
+            reported_used_mib = (SELECT used_mib FROM worker_loads WHERE id = $1),
             status = CASE
                 WHEN $2 <> 'ready' OR NOT drain THEN $2
                 WHEN EXISTS (SELECT FROM sandboxes WHERE worker_id = $1) THEN 'draining'

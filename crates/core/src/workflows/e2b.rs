@@ -5,9 +5,9 @@ use berm_types::events::Reason;
 use berm_types::id::JobId;
 use sqlx::PgConnection;
 
+use super::account_checks::{self, Demand};
 use super::submit;
 use super::work::Work;
-use crate::accounts::usage;
 use crate::engine::sandboxes::{RequestedState, Sandbox};
 use crate::environments::e2b::OnTimeout;
 use crate::environments::e2b::deadlines::{self, Timeout};
@@ -38,7 +38,7 @@ pub async fn resume(
     timeout: Timeout,
     memory: Memory,
 ) -> Result<Option<JobId>> {
-    usage::require_credit(db, &sandbox.account_id).await?;
+    account_checks::require(db, sandbox, Demand::Run).await?;
     if sandbox.requested_state != Some(RequestedState::Paused) {
         deadlines::extend(db, sandbox, timeout.seconds).await?;
         return Ok(None);

@@ -4,16 +4,18 @@ use anyhow::Result;
 use berm_types::apps::Command;
 use berm_types::checkpoints::Checkpoint;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{CommandId, JobId, RunId};
+use berm_types::id::{CommandId, EventId, JobId, RunId};
 use berm_types::jobs::{JobKind, JobStatus};
 use berm_types::runs::ExecStatus;
 use chrono::{SubsecRound, Utc};
+use serde_json::json;
 use sqlx::PgConnection;
 
 use super::outcome::Outcome;
 use super::work::Work;
 use crate::apps::{self, deployments};
 use crate::builds;
+use crate::engine::account_events::{self, Subject};
 use crate::engine::checkpoints::NewCheckpoint;
 use crate::engine::executions::{Execution, Output};
 use crate::engine::jobs::{self, Ending, Job};
@@ -101,6 +103,9 @@ pub async fn end_run(
 ) -> Result<()> {
     if runs::finish(db, id, execution, changes, checkpoint).await? {
         end_execution(db, job, execution, Some(Outcome::Run(id.clone()))).await?;
+        let data = json!({ "runId": id, "jobId": job.id, "status": execution.status, "exitCode": execution.exit_code });
+        account_events::publish(db, &EventId::random(), Subject::RunIn(&job.sandbox_id), "finished", data)
+            .await?;
     }
     Ok(())
 }
@@ -214,5 +219,18 @@ async fn end(
     error: Option<&Failure>,
 ) -> Result<()> {
     let outcome = outcome.as_ref().map(serde_json::to_string).transpose()?;
+    if let Ok(Work::Deploy(deploy) | Work::Build(deploy)) = Work::of(job)
+        && jobs::is_unfinished(db, &job.id).await?
+    {
+        let data = json!({ "deploymentId": deploy.id, "jobId": job.id, "status": status });
+        account_events::publish(
+            db,
+            &EventId::random(),
+            Subject::DeploymentOf(&job.sandbox_id),
+            "finished",
+            data,
+        )
+        .await?;
+    }
     jobs::finish(db, &job.id, job.kind, Ending { status, outcome, error }).await
 }

@@ -2,7 +2,6 @@
 //! in `jobs`, which clients read, and a task in an apalis queue, which runs and retries the job.
 
 use anyhow::{Result, ensure};
-use apalis::prelude::TaskBuilder;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{AccountId, BuildId, JobId, TokenId};
 use berm_types::images::ImageName;
@@ -13,7 +12,9 @@ use sqlx::{PgConnection, PgPool};
 
 use super::finish;
 use super::outcome::Outcome;
+use crate::accounts::limits;
 use crate::builds::{self, scratch_files};
+use crate::db::tasks;
 use crate::engine::images::{self, ResolvedImage};
 use crate::engine::jobs::{self, Ending};
 
@@ -76,6 +77,9 @@ pub async fn submit(db: &mut PgConnection, account: &AccountId, id: &JobId, work
         work.is_shared() || work.name.as_str() != ImageName::DEFAULT,
         Failure::invalid("Only an operator's pull or import can have the name `default`.")
     );
+    if !work.is_shared() {
+        limits::require_free_storage(db, account).await?;
+    }
     // The lock also makes an account's jobs commit in the order of their `seq`.
     scratch_files::lock_account(db, account).await?;
     let inserted = sqlx::query!(
@@ -90,14 +94,7 @@ pub async fn submit(db: &mut PgConnection, account: &AccountId, id: &JobId, work
     );
     let message = format!("The account already has {UNFINISHED_LIMIT} unfinished builds, pulls and imports.");
     ensure!(inserted.execute(&mut *db).await?.rows_affected() == 1, Failure::new(Code::TooManyJobs, message));
-    // Left unset, apalis takes the time from this host's clock, which may be ahead of Postgres.
-    let task =
-        TaskBuilder::new(serde_json::to_vec(&ImageTask { job: id.clone() })?).run_at_timestamp(0).build();
-    match apalis_postgres::queries::push_tasks(db, QUEUE, vec![task]).await {
-        // Return the inner error, so that `db::is_transient` recognizes an outage of Postgres.
-        Err(apalis_postgres::Error::Database(error)) => Err(error.into()),
-        pushed => Ok(pushed?),
-    }
+    tasks::push(db, QUEUE, &[ImageTask { job: id.clone() }], None).await
 }
 
 /// Whether the job is queued behind `concurrency` or more unfinished jobs of its account.

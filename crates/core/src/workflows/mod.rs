@@ -4,6 +4,7 @@
 //! A job is accepted by [`submit`] with its [`work::Work`], and ended by [`finish`] with an
 //! [`outcome::Outcome`]. The API reads it through [`reports`].
 
+pub mod account_checks;
 pub mod cancel;
 pub mod deletion;
 pub mod deploy;

@@ -1,9 +1,11 @@
 //! Reading jobs for clients, whether or not they belong to a sandbox.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use berm_types::failure::Failure;
 use berm_types::id::{JobId, WorkerId};
-use berm_types::jobs::{JobKind, JobStatus};
+use berm_types::jobs::{JobKind, JobStatus, WaitingFor};
 use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, PgPool};
 
@@ -60,6 +62,37 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<Job
         id.as_str(), scope.account_id.as_str(), scope.within
     );
     Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("job"))?)
+}
+
+/// Why each of these queued jobs has not started. A job that is about to start is left out. The caller must have
+/// checked the token's scope.
+pub async fn reasons_for_waiting(
+    pool: &PgPool,
+    ids: &[String],
+    builds_at_once: u32,
+) -> Result<HashMap<JobId, WaitingFor>> {
+    let query = sqlx::query!(
+        r#"SELECT j.id AS "id!", CASE
+            WHEN s.id IS NULL THEN (
+                SELECT 'account_builds' FROM jobs
+                WHERE account_id = j.account_id AND sandbox_id IS NULL AND finished_at IS NULL AND seq < j.seq
+                HAVING count(*) >= $2
+            )
+            WHEN s.worker_id IS NOT NULL AND state <> 'hibernated' THEN (
+                SELECT 'earlier_job' FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL AND seq < j.seq LIMIT 1
+            )
+            WHEN held_back_by IS NOT NULL THEN held_back_by
+            ELSE (
+                SELECT CASE WHEN count(*) = 0 THEN 'worker' WHEN max(free_mib) < s.memory_mib THEN 'worker_memory' END
+                FROM live_workers w WHERE w.isolation = s.isolation AND w.memory_mib >= s.memory_mib
+                    AND coalesce(w.id = s.worker_id, spare_disk_mib > 0)
+            )
+        END AS "reason: WaitingFor"
+        FROM jobs j LEFT JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.id = ANY ($1) AND status = 'queued'"#,
+        ids,
+        i64::from(builds_at_once)
+    );
+    Ok(query.fetch_all(pool).await?.into_iter().filter_map(|row| Some((row.id, row.reason?))).collect())
 }
 
 #[derive(Default)]

@@ -1,0 +1,146 @@
+//! Keeps one account's requests from crowding out those of others in this process.
+//!
+//! A request takes a *turn* before it uses the database for more than its token. An account has only a few turns,
+//! so its further requests wait here, and not in the queue for connections that all accounts share. A request
+//! ends its turn when it begins to wait for a job, a worker or its client.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use berm_core::accounts::limits;
+use berm_core::accounts::tokens::StoredToken;
+use berm_types::failure::{Code, Failure};
+use berm_types::id::AccountId;
+use sqlx::PgPool;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+
+/// An account's turns while no other account uses this process. They are enough to use every connection.
+const TURNS_WHEN_ALONE: u32 = 24;
+const TURNS_WHEN_SHARING: u32 = 2;
+/// The process counts as shared for this long after requests of two accounts have followed one another.
+const SHARED_FOR: Duration = Duration::from_secs(60);
+/// A turn ends by itself within this time, so that a slow client cannot block its own account.
+const TURN_LIMIT: Duration = Duration::from_secs(1);
+const WAIT_LIMIT: Duration = Duration::from_secs(30);
+const EVENT_STREAMS_PER_ACCOUNT: usize = 100;
+
+tokio::task_local! {
+    static TURN: RefCell<Option<OwnedSemaphorePermit>>;
+}
+
+/// Middleware that holds the request's turn.
+pub async fn hold_turn(request: Request, next: Next) -> Response {
+    let handling = async {
+        let mut response = std::pin::pin!(next.run(request));
+        loop {
+            tokio::select! {
+                response = &mut response => return response,
+                () = sleep(TURN_LIMIT) => end_turn(),
+            }
+        }
+    };
+    TURN.scope(RefCell::new(None), handling).await
+}
+
+/// Does nothing if the current task has no turn.
+pub fn end_turn() {
+    TURN.try_with(RefCell::take).ok();
+}
+
+#[derive(Default)]
+pub struct Fairness(Mutex<Accounts>);
+
+#[derive(Default)]
+struct Accounts {
+    by_id: HashMap<AccountId, Arc<Account>>,
+    latest_request: Option<(AccountId, Instant)>,
+    shared_at: Option<Instant>,
+}
+
+struct Account {
+    /// When sharing, a turn takes several permits.
+    turns: Arc<Semaphore>,
+    event_streams: Arc<Semaphore>,
+    requests: tokio::sync::Mutex<RequestBudget>,
+}
+
+/// This process's part of the account's requests in the present second.
+struct RequestBudget {
+    left: i32,
+    /// Whether the database had no more to give.
+    is_final: bool,
+    valid_until: Instant,
+}
+
+impl Fairness {
+    /// Counts a request against its account's rate, and waits for its turn.
+    pub async fn admit(&self, pool: &PgPool, token: &StoredToken) -> Result<()> {
+        let account = &token.scope.account_id;
+        if let Some(per_second) = token.requests_per_second {
+            self.count_request(pool, account, per_second).await?;
+        }
+        self.take_turn(account).await
+    }
+
+    /// Does nothing if the request has a turn.
+    pub async fn take_turn(&self, account: &AccountId) -> Result<()> {
+        if TURN.try_with(|turn| turn.borrow().is_some()).unwrap_or(true) {
+            return Ok(());
+        }
+        let permits = if self.note_request(account) { TURNS_WHEN_ALONE / TURNS_WHEN_SHARING } else { 1 };
+        let busy =
+            |_| Failure::new(Code::TooManyConnections, "Too many requests of this account are waiting.");
+        let waiting = self.account(account).turns.clone().acquire_many_owned(permits);
+        let turn = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
+        TURN.with(|held| held.replace(Some(turn)));
+        Ok(())
+    }
+
+    /// The stream counts as open until the permit is dropped.
+    pub fn open_event_stream(&self, account: &AccountId) -> Result<OwnedSemaphorePermit, Failure> {
+        let message = format!("The account already has {EVENT_STREAMS_PER_ACCOUNT} streams of events open.");
+        let permit = self.account(account).event_streams.clone().try_acquire_owned();
+        permit.map_err(|_| Failure::new(Code::TooManyConnections, message))
+    }
+
+    async fn count_request(&self, pool: &PgPool, id: &AccountId, per_second: i32) -> Result<()> {
+        let account = self.account(id);
+        let mut budget = account.requests.lock().await;
+        if budget.valid_until <= Instant::now() || (budget.left == 0 && !budget.is_final) {
+            let grant = limits::reserve_requests(pool, id, per_second).await?;
+            let valid_until = Instant::now() + grant.valid_for;
+            *budget = RequestBudget { left: grant.requests, is_final: grant.requests == 0, valid_until };
+        }
+        let message = format!("The account may make {per_second} requests a second.");
+        ensure!(budget.left > 0, Failure::new(Code::RateLimited, message));
+        budget.left -= 1;
+        Ok(())
+    }
+
+    /// Returns whether the process is shared.
+    fn note_request(&self, account: &AccountId) -> bool {
+        let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let previous = accounts.latest_request.replace((account.clone(), Instant::now()));
+        if previous.is_some_and(|(other, at)| other != *account && at.elapsed() < SHARED_FOR) {
+            accounts.shared_at = Some(Instant::now());
+        }
+        accounts.shared_at.is_some_and(|at| at.elapsed() < SHARED_FOR)
+    }
+
+    fn account(&self, id: &AccountId) -> Arc<Account> {
+        let new_account = || Account {
+            turns: Arc::new(Semaphore::new(TURNS_WHEN_ALONE as usize)),
+            event_streams: Arc::new(Semaphore::new(EVENT_STREAMS_PER_ACCOUNT)),
+            requests: RequestBudget { left: 0, is_final: false, valid_until: Instant::now() }.into(),
+        };
+        let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        accounts.by_id.entry(id.clone()).or_insert_with(|| Arc::new(new_account())).clone()
+    }
+}
