@@ -27,7 +27,8 @@ const ROWS: &str = "
     INSERT INTO environments (id, account_id, sandbox_id, name, labels, network_policy)
         SELECT owner_id, account_id, id, 'x', '{}', '{}' FROM sandboxes;
     INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate, status, finished_at)
-        SELECT replace(id, 'sbx', 'job'), id, account_id, owner_id, 'start', '{}', false, false, 'succeeded', now() FROM sandboxes";
+        SELECT replace(id, 'sbx', 'job'), id, account_id, owner_id, 'start', '{}', false, false, 'succeeded', now() - interval '1 day'
+        FROM sandboxes";
 
 const WATCH_TIME: Duration = Duration::from_secs(20);
 

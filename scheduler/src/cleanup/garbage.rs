@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use berm_core::accounts::{self, limits};
+use berm_core::accounts::limits;
 use berm_core::db;
 use berm_core::engine::{garbage, images, layers, retention, sealing};
 use berm_storage::Store;
@@ -28,8 +28,8 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
         layers::delete_unused(pool).await,
         images::collect(pool, store, grace_began).await,
     ];
-    for account in accounts::list(pool).await? {
-        results.push(collect_account(pool, AccountStore { store, account: &account.id }, grace_began).await);
+    for account in garbage::pick_accounts(pool, period, grace_began).await? {
+        results.push(collect_account(pool, AccountStore { store, account: &account }, grace_began).await);
     }
     results.push(sealing::seal_plain_objects(pool, store, grace_began).await);
     results.into_iter().collect()

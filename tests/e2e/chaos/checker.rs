@@ -61,7 +61,7 @@ fn executions(history: &[Entry], heard: &[String]) -> Vec<String> {
         if job["status"] != "succeeded" && lacks_reason {
             findings.push(format!("a job ended without a reason: {job}"));
         }
-        let Deed::Execute(token) = &entry.deed else { continue };
+        let (Deed::Execute(token) | Deed::Spawn(token)) = &entry.deed else { continue };
         let count = counts.get(token).copied().unwrap_or(0);
         let attempts = job["attempts"].as_u64().unwrap();
         let ran_too_often = count > attempts || attempts > 1;

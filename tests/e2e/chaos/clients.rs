@@ -24,6 +24,8 @@ pub const LATE: &str = "-late";
 pub enum Deed {
     /// A command or Run that tells the witness its token, writes it and prints all files.
     Execute(String),
+    /// The start of a process that only tells the witness its token.
+    Spawn(String),
     Write(String),
     /// A commit, checkpoint or stop.
     Save,
@@ -245,6 +247,15 @@ impl<'a> Customer<'a> {
         }
     }
 
+    /// Starts a process, which may still be running during the sandbox's next jobs.
+    fn spawn(&mut self, own: &Own) {
+        let token = self.token();
+        let port = self.shared.witness_port;
+        let command = format!("exec 3<>/dev/tcp/a.test/{port} && echo {token} >&3 && read <&3 && sleep 1");
+        let path = format!("{}/processes", own.path);
+        self.perform("POST", &path, json!({ "command": command }), Deed::Spawn(token));
+    }
+
     /// Whether any of ten reads, 200 ms apart, finds the file.
     fn file_appears(&self, path: &str) -> bool {
         for _ in 0..10 {
@@ -344,6 +355,7 @@ impl<'a> Customer<'a> {
                 self.execute(own, 3);
             }
             (11..13, _) if !own.is_app() => self.outlive_a_run(own),
+            (13..15, _) if !own.is_app() => self.spawn(own),
             _ => {
                 self.execute(own, 1);
             }

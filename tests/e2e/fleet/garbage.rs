@@ -169,3 +169,23 @@ fn verify_names_each_checkpoint_that_cannot_be_restored() {
         assert!(String::from_utf8_lossy(&output.stderr).contains("2 of 5 checkpoints"));
     }
 }
+
+#[test]
+fn a_collection_covers_the_accounts_with_recent_jobs_and_the_others_take_turns() {
+    let berm = Setup::containers().with_small_image().start();
+    berm.database.sql(
+        "INSERT INTO accounts (id, name) SELECT 'acc_' || lpad(n::text, 24, '0'), n FROM generate_series(1, 120) n",
+    );
+    berm.database.sql("UPDATE accounts SET collected_at = now() WHERE id NOT LIKE 'acc_0000%'");
+    let environment = berm.environment();
+    environment.sh("true");
+    delete(&environment);
+    let never_visited = || berm.database.sql("SELECT 1 FROM accounts WHERE collected_at = 'epoch'").len();
+
+    collect(&berm);
+    assert!(berm.database.sql("SELECT 1 FROM objects WHERE condemned_at IS NULL").is_empty());
+    // The second of the two collections may still be under way.
+    assert!((20..=70).contains(&never_visited()));
+    collect(&berm);
+    assert_eq!(never_visited(), 0);
+}

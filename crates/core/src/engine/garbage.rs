@@ -28,6 +28,8 @@ use super::repacking::{self, RecordedObject};
 use super::sandboxes::Sandbox;
 
 const CONCURRENT_DELETES: usize = 8;
+/// How many accounts a collection visits with no sign that they have garbage.
+const ACCOUNTS_VISITED_IN_TURN: i64 = 50;
 
 /// Records the objects that a new checkpoint has uploaded. Fails if any may have been collected.
 pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &StoredVolume) -> Result<()> {
@@ -73,6 +75,26 @@ pub async fn claim_collection(
     Ok(query.fetch_optional(pool).await?)
 }
 
+/// Picks the accounts for a collection that comes every `period`: those with a recent job, and those with objects
+/// to delete. Orphans leave no sign in the database, so the other accounts take turns.
+pub async fn pick_accounts(
+    pool: &PgPool,
+    period: Duration,
+    grace_began: DateTime<Utc>,
+) -> Result<Vec<AccountId>> {
+    let query = sqlx::query_scalar!(
+        "SELECT id FROM accounts WHERE id IN (
+            SELECT account_id FROM jobs WHERE finished_at > now() - interval '2 s' * $1
+            UNION SELECT account_id FROM objects WHERE condemned_at < $2 AND sandbox_id IS NOT NULL
+            UNION (SELECT id FROM accounts ORDER BY collected_at LIMIT $3)
+        )",
+        period.as_secs_f64(),
+        grace_began,
+        ACCOUNTS_VISITED_IN_TURN
+    );
+    Ok(query.fetch_all(pool).await?)
+}
+
 /// Collects one account's garbage, and returns the bytes freed. Skips objects condemned since `grace_began`,
 /// and orphans stored since then.
 pub async fn collect(
@@ -81,6 +103,10 @@ pub async fn collect(
     grace_began: DateTime<Utc>,
 ) -> Result<u64> {
     let account = account_store.account;
+    // This comes first, so that an account whose collection fails does not take the turns of others.
+    sqlx::query!("UPDATE accounts SET collected_at = now() WHERE id = $1", account.as_str())
+        .execute(pool)
+        .await?;
     let listed = account_store.list().await?;
     // One statement, so that all tables are seen at the same moment.
     let rows = sqlx::query!(
