@@ -5,6 +5,7 @@
 
 mod building;
 mod commands;
+mod database_cost;
 mod delivery;
 mod e2b;
 mod encryption;
@@ -38,6 +39,7 @@ fn main() {
         ("throughput", commands::throughput),
         ("sharing", sharing::run),
         ("fleet", fleet::run),
+        ("database", database_cost::run),
         ("searching", searching::run),
         ("relaying", relaying::run),
         ("recovering", recovering::run),

@@ -70,6 +70,10 @@ impl Database {
         }
     }
 
+    pub fn cpu_milliseconds(&self) -> u64 {
+        crate::Pid::of(self.server.as_ref().unwrap().id()).unwrap().cpu_milliseconds()
+    }
+
     /// The first column of each row, as text.
     pub fn sql(&self, statement: &str) -> Vec<String> {
         RUNTIME.block_on(async {

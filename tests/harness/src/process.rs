@@ -74,6 +74,18 @@ impl Pid {
             .any(|fields| matches!(&*fields[0], "R" | "D"))
     }
 
+    /// The CPU time of the process and of all its descendants, ended ones included.
+    pub fn cpu_milliseconds(&self) -> u64 {
+        const MILLISECONDS_PER_TICK: u64 = 10;
+        let mut ticks = 0;
+        for process in self.descendants().iter().chain([self]) {
+            let Some(fields) = stat(process.id) else { continue };
+            // User and system time, of the process itself and of the children that it has reaped.
+            ticks += fields[11..15].iter().map(|field| field.parse::<u64>().unwrap()).sum::<u64>();
+        }
+        ticks * MILLISECONDS_PER_TICK
+    }
+
     /// A line of `/proc/ID/status`, less its name.
     pub fn status(&self, name: &str) -> String {
         self.field("status", name)
