@@ -1,8 +1,8 @@
 //! Keeps one account's requests from crowding out those of others in this process.
 //!
-//! A request takes a *turn* before it uses the database for more than its token. An account has only a few turns,
+//! A request takes a *slot* before it uses the database for more than its token. An account has only a few slots,
 //! so its further requests wait here, and not in the queue for connections that all accounts share. A request
-//! ends its turn when it begins to wait for a job, a worker or its client.
+//! releases its slot when it begins to wait for a job, a worker or its client.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -21,37 +21,37 @@ use sqlx::PgPool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-/// An account's turns while no other account uses this process. They are enough to use every connection.
-const TURNS_WHEN_ALONE: u32 = 24;
-const TURNS_WHEN_SHARING: u32 = 2;
-/// The process counts as shared for this long after requests of two accounts have followed one another.
+/// An account's slots while no other account uses this process. They are enough to use every connection.
+const SLOTS_WHEN_ALONE: u32 = 24;
+const SLOTS_WHEN_SHARING: u32 = 2;
+/// The process counts as shared for this long after it has served two different accounts.
 const SHARED_FOR: Duration = Duration::from_secs(60);
-/// A turn ends by itself within this time, so that a slow client cannot block its own account.
-const TURN_LIMIT: Duration = Duration::from_secs(1);
+/// A slot is released within this time, so that a slow client cannot block its own account.
+const SLOT_LIMIT: Duration = Duration::from_secs(1);
 const WAIT_LIMIT: Duration = Duration::from_secs(30);
 const EVENT_STREAMS_PER_ACCOUNT: usize = 100;
 
 tokio::task_local! {
-    static TURN: RefCell<Option<OwnedSemaphorePermit>>;
+    static SLOT: RefCell<Option<OwnedSemaphorePermit>>;
 }
 
-/// Middleware that holds the request's turn.
-pub async fn hold_turn(request: Request, next: Next) -> Response {
+/// Middleware that holds the request's slot.
+pub async fn hold_slot(request: Request, next: Next) -> Response {
     let handling = async {
         let mut response = std::pin::pin!(next.run(request));
         loop {
             tokio::select! {
                 response = &mut response => return response,
-                () = sleep(TURN_LIMIT) => end_turn(),
+                () = sleep(SLOT_LIMIT) => release_slot(),
             }
         }
     };
-    TURN.scope(RefCell::new(None), handling).await
+    SLOT.scope(RefCell::new(None), handling).await
 }
 
-/// Does nothing if the current task has no turn.
-pub fn end_turn() {
-    TURN.try_with(RefCell::take).ok();
+/// Does nothing if the current task has no slot.
+pub fn release_slot() {
+    SLOT.try_with(RefCell::take).ok();
 }
 
 #[derive(Default)]
@@ -65,8 +65,8 @@ struct Accounts {
 }
 
 struct Account {
-    /// When sharing, a turn takes several permits.
-    turns: Arc<Semaphore>,
+    /// When sharing, a slot takes several permits.
+    slots: Arc<Semaphore>,
     event_streams: Arc<Semaphore>,
     requests: tokio::sync::Mutex<RequestBudget>,
 }
@@ -75,31 +75,31 @@ struct Account {
 struct RequestBudget {
     left: i32,
     /// Whether the database had no more to give.
-    is_final: bool,
+    is_exhausted: bool,
     valid_until: Instant,
 }
 
 impl Fairness {
-    /// Counts a request against its account's rate, and waits for its turn.
+    /// Counts a request against its account's rate, and waits for a slot.
     pub async fn admit(&self, pool: &PgPool, token: &StoredToken) -> Result<()> {
         let account = &token.scope.account_id;
         if let Some(per_second) = token.requests_per_second {
             self.count_request(pool, account, per_second).await?;
         }
-        self.take_turn(account).await
+        self.take_slot(account).await
     }
 
-    /// Does nothing if the request has a turn.
-    pub async fn take_turn(&self, account: &AccountId) -> Result<()> {
-        if TURN.try_with(|turn| turn.borrow().is_some()).unwrap_or(true) {
+    /// Does nothing if the request has a slot.
+    pub async fn take_slot(&self, account: &AccountId) -> Result<()> {
+        if SLOT.try_with(|slot| slot.borrow().is_some()).unwrap_or(true) {
             return Ok(());
         }
-        let permits = if self.note_request(account) { TURNS_WHEN_ALONE / TURNS_WHEN_SHARING } else { 1 };
+        let permits = if self.note_request(account) { SLOTS_WHEN_ALONE / SLOTS_WHEN_SHARING } else { 1 };
         let busy =
             |_| Failure::new(Code::TooManyConnections, "Too many requests of this account are waiting.");
-        let waiting = self.account(account).turns.clone().acquire_many_owned(permits);
-        let turn = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
-        TURN.with(|held| held.replace(Some(turn)));
+        let waiting = self.account(account).slots.clone().acquire_many_owned(permits);
+        let slot = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
+        SLOT.with(|held| held.replace(Some(slot)));
         Ok(())
     }
 
@@ -113,10 +113,10 @@ impl Fairness {
     async fn count_request(&self, pool: &PgPool, id: &AccountId, per_second: i32) -> Result<()> {
         let account = self.account(id);
         let mut budget = account.requests.lock().await;
-        if budget.valid_until <= Instant::now() || (budget.left == 0 && !budget.is_final) {
+        if budget.valid_until <= Instant::now() || (budget.left == 0 && !budget.is_exhausted) {
             let grant = limits::reserve_requests(pool, id, per_second).await?;
             let valid_until = Instant::now() + grant.valid_for;
-            *budget = RequestBudget { left: grant.requests, is_final: grant.requests == 0, valid_until };
+            *budget = RequestBudget { left: grant.requests, is_exhausted: grant.requests == 0, valid_until };
         }
         let message = format!("The account may make {per_second} requests a second.");
         ensure!(budget.left > 0, Failure::new(Code::RateLimited, message));
@@ -136,9 +136,9 @@ impl Fairness {
 
     fn account(&self, id: &AccountId) -> Arc<Account> {
         let new_account = || Account {
-            turns: Arc::new(Semaphore::new(TURNS_WHEN_ALONE as usize)),
+            slots: Arc::new(Semaphore::new(SLOTS_WHEN_ALONE as usize)),
             event_streams: Arc::new(Semaphore::new(EVENT_STREAMS_PER_ACCOUNT)),
-            requests: RequestBudget { left: 0, is_final: false, valid_until: Instant::now() }.into(),
+            requests: RequestBudget { left: 0, is_exhausted: false, valid_until: Instant::now() }.into(),
         };
         let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         accounts.by_id.entry(id.clone()).or_insert_with(|| Arc::new(new_account())).clone()

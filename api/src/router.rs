@@ -74,7 +74,7 @@ fn with_middleware(router: Router<Api>, api: Api) -> Router {
         .method_not_allowed_fallback(async |method: Method| {
             Error::from(Failure::new(Code::MethodNotAllowed, format!("This route does not take {method}.")))
         })
-        .layer(middleware::from_fn(fairness::hold_turn))
+        .layer(middleware::from_fn(fairness::hold_slot))
         .layer(middleware::from_fn(revocation::enforce))
         .layer(middleware::from_fn(reply::observe))
         .with_state(api)

@@ -44,7 +44,7 @@ pub struct ReplyStream {
 impl ReplyStream {
     /// Sends the call. Returns `None` if the worker is unreachable, or cannot serve the call right now.
     pub async fn open(api: &Api, address: &str, call: &Call) -> Option<Self> {
-        fairness::end_turn();
+        fairness::release_slot();
         let connected = timeout(CONNECT_TIMEOUT, api.workers.call(address, call))
             .await
             .unwrap_or_else(|elapsed| Err(elapsed.into()));

@@ -27,7 +27,7 @@ pub async fn store(
     body: &mut BodyReader,
     sha256: Option<&str>,
 ) -> Result<ScratchFile> {
-    fairness::end_turn();
+    fairness::release_slot();
     let id = ScratchFileId::random();
     let mut writer = api.store.writer(&Object::scratch(account, &id)).await?;
     let file = match write(api, account, name, &id, body, &mut writer).await {

@@ -38,7 +38,7 @@ pub async fn find_image(
     name: Option<&str>,
 ) -> Result<NamedImage> {
     let name = name.unwrap_or(ImageName::DEFAULT);
-    let image = images::resolve(db, account, name).await?.ok_or_else(|| match name {
+    let image = images::resolve_with_implied_tag(db, account, name).await?.ok_or_else(|| match name {
         ImageName::DEFAULT => Failure::new(
             Code::ExecutionUnavailable,
             "There is no default image yet. The operator makes it with `berm image build`.",

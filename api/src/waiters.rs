@@ -40,7 +40,7 @@ impl Waiters {
 impl Waiter<'_> {
     /// Returns when the job ends, when `limit` has passed, or when the next poll is due.
     pub async fn wait(&mut self, limit: Duration) {
-        fairness::end_turn();
+        fairness::release_slot();
         timeout(limit.min(POLL_EVERY), self.ended.changed()).await.ok();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use berm_core::accounts::audit::Action;
 use berm_core::accounts::credit::{self, Prices};
 use berm_core::accounts::{self, limits, tokens};
@@ -10,9 +10,11 @@ use berm_core::db::page::Window;
 use berm_core::engine::scope::Scope;
 use berm_types::accounts::{Limits, LimitsReport, TOKEN_LIFETIME_LIMIT_SECONDS};
 use berm_types::id::{AccountId, TokenId};
+use chrono::{DateTime, Utc};
 use clap::{Args, Subcommand, value_parser};
 use sqlx::PgPool;
 
+use crate::client::note;
 use crate::installation::Installation;
 
 #[derive(Args)]
@@ -188,6 +190,8 @@ impl Account {
             }
             Self::Prices { account, running_hour, cpu_hour, memory_gib_hour, gib_month, apps } => {
                 let account = find_account_id(&pool, &account).await?;
+                let is_metered = running_hour + cpu_hour + memory_gib_hour + gib_month > 0.0;
+                ensure!(is_metered || !apps, "this command sets all prices anew, so name them beside --apps");
                 let prices = Prices {
                     per_running_hour: running_hour,
                     per_cpu_hour: cpu_hour,
@@ -197,10 +201,20 @@ impl Account {
                 };
                 let mut db = pool.begin().await?;
                 credit::set_prices(&mut db, &account, prices).await?;
-                Action::of_command(&account, "berm account prices".into())
+                let apps_flag = if apps { " --apps" } else { "" };
+                let flags = format!(
+                    "--running-hour {running_hour} --cpu-hour {cpu_hour} --memory-gib-hour {memory_gib_hour} \
+                     --gib-month {gib_month}{apps_flag}"
+                );
+                Action::of_command(&account, format!("berm account prices {flags}"))
                     .record(&mut db, None, None)
                     .await?;
                 db.commit().await?;
+                if is_metered {
+                    note(&format!("The prices are now {flags}"));
+                } else {
+                    note("The account is no longer metered.");
+                }
             }
             Self::Credit { account, amount } => {
                 let account = find_account_id(&pool, &account).await?;
@@ -227,17 +241,21 @@ pub enum Token {
         account: String,
         #[arg(long, default_value = "token", value_parser = parse_name)]
         name: String,
-        /// Let the token also see workers and change images
+        /// Let the token also manage workers and shared images, and see every account's usage
         #[arg(long)]
         operator: bool,
         /// Let the token expire after this long [default: never]
         #[arg(long, value_name = "SECONDS", value_parser = value_parser!(i64).range(1..=TOKEN_LIFETIME_LIMIT_SECONDS))]
         expires_in_seconds: Option<i64>,
     },
-    /// Print each token's id, account, role and name
+    /// Print each token's id, account, role, name, expiry, last use and maker
     List,
     /// Revoke a token, with immediate effect
     Revoke { id: TokenId },
+}
+
+fn time_or_never(time: Option<DateTime<Utc>>) -> String {
+    time.map_or("never".into(), |time| time.format("%FT%TZ").to_string())
 }
 
 impl Token {
@@ -270,7 +288,18 @@ impl Token {
                         None if token.operator => "operator",
                         None => "account",
                     };
-                    writeln!(stdout(), "{}\t{}\t{role}\t{}", token.id, token.account_name, token.name)?;
+                    let [expiry, last_use] = [token.expires_at, token.last_used_at].map(time_or_never);
+                    let maker = token.created_by.as_ref().map_or("operator", TokenId::as_str);
+                    let fields = [
+                        token.id.as_str(),
+                        &token.account_name,
+                        role,
+                        &token.name,
+                        &expiry,
+                        &last_use,
+                        maker,
+                    ];
+                    writeln!(stdout(), "{}", fields.join("\t"))?;
                 }
             }
             Self::Revoke { id } => {

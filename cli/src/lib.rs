@@ -10,6 +10,7 @@ mod installation;
 mod master_keys;
 pub mod postgres;
 mod roles;
+mod signals;
 mod telemetry;
 mod templates;
 
@@ -18,8 +19,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use self::installation::Installation;
 
@@ -130,20 +129,6 @@ fn start(command: Command, matches: &ArgMatches) -> Result<ExitCode> {
     });
     runtime.shutdown_background();
     result
-}
-
-/// Returns a token that the next SIGINT, SIGTERM or SIGHUP cancels.
-fn on_signal() -> Result<CancellationToken> {
-    let token = CancellationToken::new();
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let mut signals = signal(kind)?;
-        let token = token.clone();
-        tokio::spawn(async move {
-            signals.recv().await;
-            token.cancel();
-        });
-    }
-    Ok(token)
 }
 
 #[cfg(test)]

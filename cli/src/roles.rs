@@ -10,7 +10,7 @@ use clap::Args;
 use tokio::net::TcpListener;
 
 use crate::installation::Installation;
-use crate::on_signal;
+use crate::signals::on_signal;
 use crate::telemetry::{self, Telemetry};
 
 #[derive(Args)]

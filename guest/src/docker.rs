@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
-use berm_protocol::agent::STATE_DIR;
+use berm_protocol::agent::{DEFAULT_PATH, STATE_DIR};
 use rustix::mount::mount_bind;
 
 const DATA_DIR: &str = "/var/lib/docker";
@@ -25,5 +25,6 @@ pub fn mount_data_folder() -> io::Result<()> {
 
 /// Whether a daemon has tried to start since the last call. For containers only, where every such try fails.
 pub fn take_failed_start() -> bool {
-    fs::remove_dir_all(RUNTIME_DIR).is_ok()
+    let is_installed = || std::env::split_paths(DEFAULT_PATH).any(|folder| folder.join("dockerd").exists());
+    Path::new(RUNTIME_DIR).exists() && is_installed() && fs::remove_dir_all(RUNTIME_DIR).is_ok()
 }

@@ -11,6 +11,7 @@ use berm_protocol::link::{Channel, relay};
 use berm_sandbox_os::interceptor::{Interceptor, NAME_SERVER};
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
+const HOSTS: &str = "/etc/hosts";
 const CA_CERTIFICATE: &str = "/run/berm/authority.pem";
 /// When `update-ca-certificates` rebuilds the system bundle, it takes berm's certificate from this path.
 const LOCAL_CA_CERTIFICATE: &str = "/usr/local/share/ca-certificates/berm.crt";
@@ -23,13 +24,17 @@ fn system_bundle() -> &'static str {
     if Path::new(RED_HAT_BUNDLE).exists() { RED_HAT_BUNDLE } else { DEFAULT_BUNDLE }
 }
 
-/// Sets the name server and installs the CA certificate. Writes only what is missing, and ignores errors,
-/// because a sandbox whose volume is full must still start.
+/// Sets the name server, names `localhost` and installs the CA certificate. Writes only what is missing, and
+/// ignores errors, because a sandbox whose volume is full must still start.
 pub fn prepare(sandbox: &Prepare) {
     let resolver = format!("nameserver {NAME_SERVER}\n");
     if fs::read_to_string(RESOLV_CONF).ok().as_ref() != Some(&resolver) {
         fs::remove_file(RESOLV_CONF).ok();
         append_if_missing(RESOLV_CONF, &resolver).ok();
+    }
+    // Images from registries often have an empty file or none, because Docker supplies it.
+    if !fs::metadata(HOSTS).is_ok_and(|hosts| hosts.len() > 0) {
+        append_if_missing(HOSTS, "127.0.0.1 localhost\n::1 localhost\n").ok();
     }
     if let Some(certificate) = &sandbox.ca_certificate {
         for path in [CA_CERTIFICATE, LOCAL_CA_CERTIFICATE, system_bundle()] {

@@ -11,6 +11,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::Path;
 
 use berm_protocol::agent::STORED_RUN_DIR;
+use walkdir::WalkDir;
 
 const RUN_DIR: &str = "/run";
 const LOCK_DIR: &str = "/run/lock";
@@ -37,6 +38,17 @@ pub fn restore() -> io::Result<()> {
 /// Copies `/run` to the volume. Writes only differences, so that a volume with no unsaved changes gets none.
 pub fn store() {
     mirror(RUN_DIR.as_ref(), STORED_RUN_DIR.as_ref());
+}
+
+/// Deletes the files in `/run`, which no checkpoint keeps.
+pub fn delete_files() {
+    let agent_folder = Path::new(RUN_DIR).join(AGENT_FOLDER);
+    let entries = WalkDir::new(RUN_DIR).same_file_system(true).into_iter();
+    for entry in entries.filter_entry(|entry| entry.path() != agent_folder).flatten() {
+        if !entry.file_type().is_dir() && !entry.file_type().is_symlink() {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
 }
 
 /// Makes the folders and symlinks in `target` match `source`. Errors are ignored, because a sandbox whose
@@ -106,6 +118,6 @@ fn copy_folder(source: &Metadata, target: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn remove(path: &Path) {
+pub fn remove(path: &Path) {
     fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)).ok();
 }

@@ -104,7 +104,25 @@ fn add_usual_variables(
     command.envs(network::trust_variables(sandbox)).envs(image_variables());
 }
 
+/// The shell command that puts the `PATH` of the image or of the request back in front, if either has one.
+/// A login shell needs this, because its profile may replace `PATH`.
+fn path_restoration(exec: &Exec) -> Option<String> {
+    let requested = exec.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, value)| value.clone());
+    let path = requested.or_else(|| image_variables().remove("PATH")).filter(|path| path != DEFAULT_PATH)?;
+    Some(format!("PATH={}:$PATH; ", shlex::try_quote(&path).ok()?))
+}
+
 fn command_line(exec: &Exec) -> Result<Command> {
+    // This is how E2B's SDKs run every command.
+    if let [program, login, dash_c, script] = &exec.argv[..]
+        && [program, login, dash_c] == ["/bin/bash", "-l", "-c"]
+        && !exec.has_bare_env
+        && let Some(restoration) = path_restoration(exec)
+    {
+        let mut command = Command::new(program);
+        command.args([login, dash_c]).arg(restoration + script);
+        return Ok(command);
+    }
     if let [program, arguments @ ..] = &exec.argv[..] {
         let mut command = Command::new(program);
         command.args(arguments);

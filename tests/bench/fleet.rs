@@ -10,8 +10,8 @@ use rustix::process::Signal;
 
 use crate::figures::{Samples, milliseconds, print_as_long};
 
-/// Of the sandboxes, one in twenty runs and one in twenty hibernates. Each has one finished job, and nothing is
-/// due. The workers are only rows, whose leases outlast the benchmark.
+/// Of the sandboxes, one in twenty runs and one in twenty hibernates. Each has one finished job and one old
+/// event, and nothing is due. The workers are only rows, whose leases outlast the benchmark.
 const ROWS: &str = "
     INSERT INTO accounts (id, name) SELECT 'acc_' || lpad(n::text, 24, '0'), n FROM generate_series(0, ACCOUNTS - 1) n;
     INSERT INTO workers (id, hostname, pid, home, address, driver, isolation, status, cpus, memory_mib, spare_disk_mib, lease)
@@ -28,7 +28,9 @@ const ROWS: &str = "
         SELECT owner_id, account_id, id, 'x', '{}', '{}' FROM sandboxes;
     INSERT INTO jobs (id, sandbox_id, account_id, owner_id, kind, work, ahead, immediate, status, finished_at)
         SELECT replace(id, 'sbx', 'job'), id, account_id, owner_id, 'start', '{}', false, false, 'succeeded', now() - interval '1 day'
-        FROM sandboxes";
+        FROM sandboxes;
+    INSERT INTO events (id, sandbox_id, kind, reason, created_at, is_kept)
+        SELECT replace(id, 'sbx', 'evt'), id, 'stopped', 'idle', now() - interval '90 days', true FROM sandboxes";
 
 const WATCH_TIME: Duration = Duration::from_secs(20);
 

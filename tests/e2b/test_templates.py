@@ -38,7 +38,9 @@ def test_steps_follow_e2bs_rules_and_are_cached(tmp_path: Path) -> None:
     assert any("Step 2 (RUN" in entry.message for entry in entries)
     script = "echo $(whoami) $PWD $PLACE; cat /home/user/{where,in-home.txt} /path; stat -c '%U %a' copied/* texts/*"
     assert output_of("steps", script) == "ada /srv/app /srv/app\nuser /home/user\none\n/opt/bin\nuser 750\nroot 644\n"
+    assert output_of("steps", "echo $PATH").startswith("/opt/bin:")
     sandbox = Sandbox.create("steps")
+    assert sandbox.commands.run("echo $PATH", envs={"PATH": "/a b:/bin"}).stdout.startswith("/a b:/bin:")
     assert (sandbox.get_info().cpu_count, sandbox.get_info().memory_mb) == (2, 512)
     random = sandbox.files.read("/random")
     sandbox.kill()

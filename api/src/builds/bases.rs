@@ -31,10 +31,7 @@ impl Bases<'_> {
     /// One of berm's images comes before a registry's image of the same name.
     pub(super) async fn named(&self, steps: &mut Steps<'_>, name: &str) -> Result<Image> {
         let mut db = self.api.pool.acquire().await?;
-        let mut found = images::resolve(&mut db, &self.job.account, name).await?;
-        if let (None, Some(untagged)) = (&found, name.strip_suffix(":latest")) {
-            found = images::resolve(&mut db, &self.job.account, untagged).await?;
-        }
+        let found = images::resolve_with_implied_tag(&mut db, &self.job.account, name).await?;
         if let Some(ResolvedImage { built: Some(built), config, .. }) = found {
             let layer = layers::take_into_use(&mut db, &built.layer).await?;
             return Ok(image(layer.context("a built image's layer is gone")?, config));

@@ -83,7 +83,7 @@ fn failure(cause: impl std::fmt::Display) -> Failure {
 
 impl Builder<'_> {
     async fn build(&mut self, recipe: &Recipe) -> Result<Image> {
-        self.steps.introduce(&recipe.warnings).await?;
+        self.steps.note_start(&recipe.warnings).await?;
         let mut last = None;
         for stage in &recipe.stages {
             let image = self.build_stage(stage).await?;
@@ -96,7 +96,7 @@ impl Builder<'_> {
         ensure!(image.layer.has_shell, failure(no_shell));
         // Variables are stored with each change to the files, but some may have been set since.
         if *image.layer.variables != image.state.variables {
-            image.layer = self.change(&image, Action::Nothing).await?;
+            image.layer = self.change(&image, Action::KeepFiles).await?;
         }
         Ok(image)
     }
@@ -145,7 +145,9 @@ impl Builder<'_> {
         match effect {
             Effect::Run(command) => self.change(image, Action::Run(command)).await,
             Effect::Try(command) => {
-                self.change(image, Action::Run(command)).await.map(|_| image.layer.clone())
+                // The command must succeed, but the image does not get what it wrote.
+                self.change(image, Action::Run(command)).await?;
+                Ok(image.layer.clone())
             }
             Effect::MakeFolder { path, owner } => {
                 self.change(image, Action::MakeFolder { path, owner }).await
@@ -181,7 +183,8 @@ impl Builder<'_> {
 
     /// For an action that reads nothing from outside its sandbox.
     async fn change(&mut self, image: &Image, action: Action) -> Result<Layer> {
-        let change = Change::new(&image.layer, action, &image.state.variables, &())?;
+        let no_input = ();
+        let change = Change::new(&image.layer, action, &image.state.variables, &no_input)?;
         match self.steps.reuse(&change.key).await? {
             Some(layer) => Ok(layer),
             None => self.steps.run(Start::Layer(&image.layer), &JobId::random(), change).await,

@@ -39,8 +39,8 @@ pub enum Instructions {
     Template(Template),
 }
 
-/// The name of the scratch file with the files of a template's step. The client chooses the hash, so it must
-/// never be taken for that of a context.
+/// The name of the scratch file with the files of a template's step. berm cannot check the client's hash of
+/// them, so the prefix keeps these files apart from contexts, whose hashes berm does check.
 pub fn template_files_name(hash: &str) -> String {
     format!("template-{hash}")
 }

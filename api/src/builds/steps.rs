@@ -25,13 +25,13 @@ use crate::jobs::waiting;
 use crate::specs;
 use crate::state::Api;
 
-/// Part of every key. Raise it when the same step would make different files.
+/// Part of every step's cache key. Raise it when the same step would make different files.
 const KEY_VERSION: u32 = 1;
 
 /// The files that a step starts from.
 #[derive(Clone, Copy)]
 pub enum Start<'a> {
-    /// The digest of an image that was not built.
+    /// The digest of a pulled or imported image.
     Image(&'a str),
     Layer(&'a Layer),
 }
@@ -55,9 +55,9 @@ impl Change {
         Ok(Self { key, action, variables: Some(variables.clone()) })
     }
 
-    /// The first step on an image that was not built. It changes nothing, and reads the image's variables.
+    /// The first step on a pulled or imported image. It changes nothing, and reads the image's variables.
     pub fn first(image_id: &str, disk_mib: i32) -> Result<Self> {
-        Ok(Self { key: key_of(&(image_id, disk_mib))?, action: Action::Nothing, variables: None })
+        Ok(Self { key: key_of(&(image_id, disk_mib))?, action: Action::KeepFiles, variables: None })
     }
 }
 
@@ -96,7 +96,8 @@ impl<'a> Steps<'a> {
         logs::note(&mut *self.api.pool.acquire().await?, &self.attempt.build, text).await
     }
 
-    pub async fn introduce(&self, warnings: &[String]) -> Result<()> {
+    /// Logs the warnings, or on a later attempt that the build goes on.
+    pub async fn note_start(&self, warnings: &[String]) -> Result<()> {
         if !self.attempt.is_first() {
             return self.note("The build was interrupted, and goes on. No step runs twice.").await;
         }
@@ -132,14 +133,15 @@ impl<'a> Steps<'a> {
 
     /// Like [`Self::reuse`], for [`Change::first`], which always gives the same layer.
     pub async fn reuse_first(&self, key: &str) -> Result<Option<Layer>> {
-        self.find(key, true).await
+        let uses_cache = true;
+        self.find(key, uses_cache).await
     }
 
     async fn find(&self, key: &str, uses_cache: bool) -> Result<Option<Layer>> {
-        if let Some((job, _)) =
-            self.attempt.earlier_step.as_ref().filter(|(_, earlier_key)| earlier_key == key)
+        if let Some(earlier) = &self.attempt.earlier_step
+            && earlier.cache_key == key
         {
-            return self.wait_for_layer(job).await.map(Some);
+            return self.wait_for_layer(&earlier.job).await.map(Some);
         }
         let mut db = self.api.pool.acquire().await?;
         match self.attempt.find_layer(&mut db, key, uses_cache).await? {
@@ -151,7 +153,7 @@ impl<'a> Steps<'a> {
     pub async fn run(&mut self, start: Start<'_>, job: &JobId, change: Change) -> Result<Layer> {
         let Change { key, action, variables } = change;
         let build = self.attempt.build.clone();
-        // The builder's own limit ends the step sooner. This one holds if no API process is left.
+        // The builder ends a slow build itself. The step's timeout matters only if no API process is left.
         let timeout_seconds = self.api.settings.build_seconds;
         let step = Step::Change { build, key: key.clone(), action, variables, timeout_seconds };
         self.submit(start, job, step, Some(&key)).await?;

@@ -89,7 +89,7 @@ impl AgentCaller {
         work: &Work,
         prepare: impl AsyncFnOnce(&mut PgConnection, &Sandbox) -> anyhow::Result<()>,
     ) -> Result<()> {
-        self.api.fairness.take_turn(&self.sandbox.account_id).await?;
+        self.api.fairness.take_slot(&self.sandbox.account_id).await?;
         let mut db = self.api.pool.begin().await?;
         self.action.record(&mut db, None, Some(job)).await?;
         let sandbox = self.callee.lock(&mut db).await.map_err(as_not_running)?;

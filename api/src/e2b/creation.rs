@@ -126,10 +126,11 @@ pub async fn create(request: Mutation<NewSandbox>) -> Result<(StatusCode, Json<V
     let caller = &request.caller;
     let snapshot = find_snapshot(caller, request.body.template()).await?;
     let job = JobId::random();
+    let id = EnvironmentId::random();
     let record =
-        async |db: &mut PgConnection| record_sandbox(db, caller, &request.body, snapshot, &job).await;
-    let receipt =
-        request.record_once(Receipt { job_id: Some(job.clone()), resource_id: None }, record).await?;
+        async |db: &mut PgConnection| record_sandbox(db, caller, &request.body, snapshot, &id, &job).await;
+    let receipt = Receipt { job_id: Some(job.clone()), resource_id: Some(id.to_string()) };
+    let receipt = request.record_once(receipt, record).await?;
     let job = receipt.job_id.context("the key has no job")?;
 
     let started = waiting::until_succeeded(&caller.api, caller.scope(), &job, Default::default()).await;
@@ -155,11 +156,12 @@ async fn record_sandbox(
     caller: &Caller,
     body: &NewSandbox,
     snapshot: Option<Snapshot>,
+    id: &EnvironmentId,
     job: &JobId,
 ) -> Result<()> {
     let Draft { sandbox, mut env, first_work, start_command } = match snapshot {
-        Some(snapshot) => draft_from_snapshot(db, caller, body, snapshot).await?,
-        None => draft_from_image(db, caller, body).await?,
+        Some(snapshot) => draft_from_snapshot(db, caller, body, snapshot, id).await?,
+        None => draft_from_image(db, caller, body, id).await?,
     };
     account_checks::require(db, &sandbox, Demand::JUST_CREATED).await?;
     env.extend(body.env_vars.clone().unwrap_or_default());
@@ -236,7 +238,12 @@ struct Draft {
     start_command: Option<Spec>,
 }
 
-async fn draft_from_image(db: &mut PgConnection, caller: &Caller, body: &NewSandbox) -> Result<Draft> {
+async fn draft_from_image(
+    db: &mut PgConnection,
+    caller: &Caller,
+    body: &NewSandbox,
+    id: &EnvironmentId,
+) -> Result<Draft> {
     let image = templates::require_image(db, caller, body.template()).await?;
     let built_with = image.image.built.as_ref().map(|built| built.resources);
     let resources = WantedResources {
@@ -248,7 +255,6 @@ async fn draft_from_image(db: &mut PgConnection, caller: &Caller, body: &NewSand
     let image_config = image.image.config;
     let start_command = start_command_of(&image_config)?;
     let user = image_config.user.clone().unwrap_or(DEFAULT_USER.into());
-    let id = EnvironmentId::random();
     let sandbox =
         sandboxes::create(db, &caller.scope().account_id, id.as_str(), &spec, Reason::Request).await?;
     let setup = Setup {
@@ -265,13 +271,13 @@ async fn draft_from_snapshot(
     caller: &Caller,
     body: &NewSandbox,
     snapshot: Snapshot,
+    id: &EnvironmentId,
 ) -> Result<Draft> {
     let source = sandboxes::find_and_lock(db, caller.scope(), snapshot.environment_id.as_str()).await?;
     lifecycle::check_same_size(source.spec.resources, body.cpu_count, body.memory_mib)?;
-    let child = EnvironmentId::random();
     let fork = Fork {
-        name: child.to_string(),
-        child,
+        name: id.to_string(),
+        child: id.clone(),
         labels: body.labels(),
         snapshot_id: Some(snapshot.checkpoint_id.into()),
         e2b: None,

@@ -42,7 +42,7 @@ pub async fn upload(
     let disk_bytes = u64::from(caller.sandbox.disk_mib.unsigned_abs()) << 20;
     let reader = decoded(headers.clone(), body, disk_bytes)?;
 
-    fairness::end_turn();
+    fairness::release_slot();
     let job = JobId::random();
     let mut writer = caller.api.store.writer(&Object::upload(&caller.sandbox.account_id, &job)).await?;
     let stored = if has_media_type(&headers, "multipart/form-data") {

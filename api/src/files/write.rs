@@ -87,7 +87,7 @@ fn file_edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
 
 /// Stores the body as the job's upload, and returns its SHA-256.
 pub async fn store(upload: &Upload, job: &JobId, reader: &mut BodyReader) -> Result<String> {
-    fairness::end_turn();
+    fairness::release_slot();
     let object = Object::upload(&upload.caller.scope().account_id, job);
     let mut writer = upload.caller.api.store.writer(&object).await?;
     let mut hash = Sha256::new();

@@ -137,7 +137,7 @@ impl<T> Mutation<T> {
         record: impl AsyncFnOnce(&mut PgConnection) -> Result<()>,
     ) -> Result<Receipt> {
         let Caller { api, action, .. } = &self.caller;
-        api.fairness.take_turn(&self.caller.scope().account_id).await?;
+        api.fairness.take_slot(&self.caller.scope().account_id).await?;
         let mut db = api.pool.begin().await?;
         let earlier = idempotency::claim(&mut db, &self.key(), &receipt).await?;
         if earlier.is_none() {
@@ -175,7 +175,7 @@ impl<T> Mutation<T> {
             Rules::notify_worker(db, sandbox).await
         };
         let receipt = self.change(owner, resource, record_and_announce).await?;
-        fairness::end_turn();
+        fairness::release_slot();
         let mut backoff = Backoff::default();
         let enforced = async {
             let sandbox = self.caller.sandbox(owner).await?.id;

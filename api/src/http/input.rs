@@ -159,6 +159,11 @@ impl TryFrom<String> for Moment {
     }
 }
 
+pub fn check_period(from: Option<Moment>, to: Option<Moment>) -> Checked {
+    let is_reversed = from.zip(to).is_some_and(|(from, to)| from.0 > to.0);
+    check::require(!is_reversed, "from", "must not be later than `to`")
+}
+
 impl From<Moment> for DateTime<Utc> {
     fn from(moment: Moment) -> Self {
         moment.0

@@ -61,8 +61,8 @@ pub fn route(routes: Router, document: &Value) -> anyhow::Result<MethodRouter<Ap
         config,
     );
     Ok(any(async move |_: Caller, request: Request| {
-        // The tool's own request takes a turn.
-        fairness::end_turn();
+        // The tool's own request takes a slot.
+        fairness::release_slot();
         service.handle(request).await.map(Body::new)
     }))
 }

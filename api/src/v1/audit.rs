@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{Check, Checked};
-use crate::http::input::{Moment, Paging, Query};
+use crate::http::input::{Moment, Paging, Query, check_period};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -43,6 +43,7 @@ impl AuditQuery {
 
 impl Check for AuditQuery {
     fn check(&self) -> Checked {
+        check_period(self.from, self.to)?;
         self.paging().check()
     }
 }

@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::check::{Check, Checked};
-use crate::http::input::{Id, Moment, NoFields, Paging, Query};
+use crate::http::input::{Id, Moment, NoFields, Paging, Query, check_period};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -52,6 +52,7 @@ impl TotalsQuery {
 
 impl Check for TotalsQuery {
     fn check(&self) -> Checked {
+        check_period(self.from, self.to)?;
         self.paging().check()
     }
 }

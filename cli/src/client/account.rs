@@ -2,14 +2,14 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::Client;
-use super::api::with_query;
+use super::api::{Api, with_query};
 use super::printing::Columns;
 use super::reply::Untyped;
-use super::sandboxes::Limit;
+use super::sandboxes::{APP, ENVIRONMENT, Limit};
 
 const AUDIT_COLUMNS: Columns = &[
     ("TIME", "/createdAt"),
@@ -46,7 +46,7 @@ pub struct Audit {
     /// List only what the token with this id has done
     #[arg(long, value_name = "ID")]
     token_id: Option<String>,
-    /// List only what was done to the App, Environment or other resource with this id
+    /// List only what was done to the resource with this id, or to the App or Environment with this name
     #[arg(long, value_name = "ID")]
     resource: Option<String>,
     #[command(flatten)]
@@ -55,15 +55,27 @@ pub struct Audit {
 
 impl Audit {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
+        let resource = match self.resource {
+            Some(name) => Some(resource_id(&client.api, name).await?),
+            None => None,
+        };
         let filters = [
             ("from", self.period.from.as_deref()),
             ("to", self.period.to.as_deref()),
             ("tokenId", self.token_id.as_deref()),
-            ("resourceId", self.resource.as_deref()),
+            ("resourceId", resource.as_deref()),
         ];
         self.limit.print_table(client, &with_query("/v1/audit", filters), AUDIT_COLUMNS).await?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Turns the name of an App or an Environment into its id, and leaves any other text as it is.
+async fn resource_id(api: &Api, name: String) -> Result<String> {
+    let mut ids = ENVIRONMENT.ids_with_name(api, &name).await?;
+    ids.extend(APP.ids_with_name(api, &name).await?);
+    ensure!(ids.len() <= 1, "several are named {name:?}, so give an id: {}", ids.join(", "));
+    Ok(ids.pop().unwrap_or(name))
 }
 
 #[derive(Args)]

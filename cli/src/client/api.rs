@@ -20,6 +20,7 @@ use url::Host;
 use super::connection::Connection;
 use super::errors::{ErrorResponse, NoResponse};
 use super::reply::{JobProgress, WithJson};
+use super::waiting::{self, ShownReasons, Subject};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_BACKOFF: Duration = Duration::from_millis(50);
@@ -40,6 +41,7 @@ pub struct Api {
     /// Whether the user passed `--key`, in which case this command may be a repeat.
     pub is_key_given: bool,
     keys_used: AtomicU32,
+    pub shown_reasons: ShownReasons,
 }
 
 /// The body `{}`.
@@ -102,6 +104,7 @@ impl Api {
             is_key_given: connection.key.is_some(),
             key_prefix: connection.key.unwrap_or_else(|| random_text(24)),
             keys_used: 0.into(),
+            shown_reasons: ShownReasons::default(),
         })
     }
 
@@ -119,9 +122,18 @@ impl Api {
         self.request(method, path).header("Idempotency-Key", key)
     }
 
-    /// Sends a request without retries. An error status becomes an [`ErrorResponse`].
+    /// Sends a request without retries, and says why if it has to wait for a job. An error status becomes an
+    /// [`ErrorResponse`].
     pub async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await?;
+        let request = request.build()?;
+        let subject = request.url().as_str().strip_prefix(&self.url).and_then(Subject::of_path);
+        let response = match subject {
+            None => self.http.execute(request).await?,
+            Some(subject) => tokio::select! {
+                response = self.http.execute(request) => response?,
+                never = waiting::explain(self, subject) => never,
+            },
+        };
         self.has_answered.store(true, Relaxed);
         let status = response.status();
         if status.is_success() || status.is_informational() {

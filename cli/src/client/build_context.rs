@@ -33,9 +33,11 @@ type Archive = tar::Builder<zstd::Encoder<'static, File>>;
 impl BuildInputs {
     /// `dockerfile` is relative to the current folder, as in `docker build -f`.
     pub fn of_folder(folder: &Path, dockerfile: Option<&Path>) -> Result<Self> {
+        ensure!(folder.exists(), "the folder {} does not exist", folder.display());
         ensure!(folder.is_dir(), "{} is not a folder; to choose the Dockerfile, use -f", folder.display());
         let dockerfile = dockerfile.map_or_else(|| default_dockerfile(folder), PathBuf::from);
-        let text = read_text(&dockerfile)?;
+        let text =
+            read_text(if dockerfile == Path::new("-") { Path::new("/dev/stdin") } else { &dockerfile })?;
         let rules = ignore_rules(folder, &dockerfile)?;
         let _spinner = spinner("Packing");
         Self::new(text, |archive| {
@@ -78,7 +80,9 @@ fn read_text(file: &Path) -> Result<String> {
         text.lines().position(|line| line.contains('\0') || (is_malformed && line.contains('\u{fffd}')));
     match bad_line {
         Some(index) => bail!("line {} of {} is not UTF-8; save the file as that", index + 1, file.display()),
-        None => Ok(text.into()),
+        None if text.contains('\n') => Ok(text.into()),
+        // Some editors end lines with a carriage return alone.
+        None => Ok(text.replace('\r', "\n")),
     }
 }
 

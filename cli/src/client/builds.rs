@@ -36,7 +36,7 @@ pub struct BuildOptions {
     pub name: Option<ImageName>,
     /// The folder that the Dockerfile copies from
     folder: Option<PathBuf>,
-    /// The Dockerfile [default: `Dockerfile` in the folder]
+    /// The Dockerfile, or `-` for standard input [default: `Dockerfile` in the folder]
     #[arg(long, short, requires = "folder")]
     file: Option<PathBuf>,
     /// The value of an ARG. Without `=VALUE`, the value is that of your own variable
@@ -107,7 +107,7 @@ impl BuildOptions {
         )?;
         upload_context(api, inputs).await?;
 
-        let interrupts = InterruptHandler::install()?;
+        let interrupts = InterruptHandler::install_without_hangup()?;
         let build: WithJson<Build> = interrupts.submit(api.post("/v1/builds", &request)).await?;
         if self.detach {
             return printer.summary(&build, build.id.as_str());

@@ -213,7 +213,7 @@ pub struct SizeOptions {
     /// The memory, in MiB [default: 2048]
     #[arg(long)]
     memory_mib: Option<u32>,
-    /// The writable disk space, in MiB. A sandbox from a built image has that of its build [default: 10240]
+    /// The writable disk space, in MiB. A built image fixes the size at what its build had [default: 10240]
     #[arg(long)]
     disk_mib: Option<u32>,
 }

@@ -31,8 +31,8 @@ pub struct Command {
     /// Print each new event as one line of JSON, until interrupted
     #[arg(long, short, conflicts_with = "limit")]
     follow: bool,
-    /// With --follow, begin after the event with this id. `0` begins with the oldest event
-    #[arg(long, value_name = "ID", requires = "follow")]
+    /// Follow the events after the one with this id. `0` begins with the oldest event
+    #[arg(long, value_name = "ID", conflicts_with = "limit")]
     after: Option<String>,
     #[command(flatten)]
     limit: Limit,
@@ -40,7 +40,7 @@ pub struct Command {
 
 impl Command {
     pub async fn run(self, client: &Client) -> Result<ExitCode> {
-        if !self.follow {
+        if !self.follow && self.after.is_none() {
             self.limit.print_table(client, "/v1/events", COLUMNS).await?;
             return Ok(ExitCode::SUCCESS);
         }

@@ -7,9 +7,10 @@ use berm_types::id::JobId;
 use tokio_util::sync::CancellationToken;
 
 use super::api::Api;
+use super::jobs;
 use super::printing::note;
-use super::{jobs, waiting};
-use crate::on_signal;
+use super::waiting::{self, Subject};
+use crate::signals::{on_interrupt, on_signal};
 
 /// How long a submission may still take after Ctrl-C.
 const SUBMIT_GRACE: Duration = Duration::from_secs(5);
@@ -24,6 +25,11 @@ impl InterruptHandler {
         Ok(Self { interrupted: on_signal()? })
     }
 
+    /// For a job that should go on when the user's terminal hangs up.
+    pub fn install_without_hangup() -> Result<Self> {
+        Ok(Self { interrupted: on_interrupt()? })
+    }
+
     /// Awaits `submission`, even for a short time after Ctrl-C, because cancelling the job takes its id.
     pub async fn submit<T>(&self, submission: impl Future<Output = Result<T>>) -> Result<T> {
         let grace_expired = async {
@@ -36,8 +42,8 @@ impl InterruptHandler {
         }
     }
 
-    /// Awaits `completion`, and says why if the job has to wait. The first signal cancels the job and keeps waiting for the job to finish. A
-    /// second signal stops the wait.
+    /// Awaits `completion`, and says why if the job has to wait. The first signal cancels the job and keeps
+    /// waiting for the job to finish. A second signal stops the wait.
     pub async fn wait_or_cancel<T>(
         &self,
         api: &Api,
@@ -55,7 +61,7 @@ impl InterruptHandler {
         tokio::select! {
             result = completion => result,
             result = handle_signals => result,
-            never = waiting::explain(api, job) => never,
+            never = waiting::explain(api, Subject::Job(job.clone())) => never,
         }
     }
 }

@@ -18,7 +18,7 @@ use super::printing::note;
 use super::reply::WithJson;
 use super::sandboxes::{ENVIRONMENT, Target};
 use super::{Client, websocket};
-use crate::on_signal;
+use crate::signals::on_signal;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -68,7 +68,7 @@ pub const ENVIRONMENT: Kind = Kind {
 };
 
 impl Kind {
-    async fn ids_with_name(&self, api: &Api, name: &str) -> Result<Vec<String>> {
+    pub async fn ids_with_name(&self, api: &Api, name: &str) -> Result<Vec<String>> {
         ensure!(!name.is_empty(), "the {}'s name is empty", self.noun);
         let found: Vec<Identified> = api.list(&with_query(self.root, [("name", Some(name))]), 10).await?;
         Ok(found.into_iter().map(|sandbox| sandbox.id).collect())

@@ -18,7 +18,7 @@ use super::printing::with_spinner;
 use super::sandboxes::{ENVIRONMENT, Target};
 use super::websocket::{Socket, connect};
 use super::{Client, runs};
-use crate::on_signal;
+use crate::signals::on_signal;
 
 /// Ctrl-D twice: the first flushes an unfinished line, and the second signals the end of input.
 const END_OF_INPUT: &[u8] = b"\x04\x04";

@@ -1,34 +1,93 @@
 //! Tells the user why a job has not started.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use berm_types::id::JobId;
-use berm_types::jobs::{JobStatus, WaitingFor};
+use anyhow::Result;
+use berm_types::id::{AppId, EnvironmentId, JobId};
+use berm_types::jobs::WaitingFor;
+use reqwest::Method;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::api::Api;
 use super::printing::note;
-use super::reply::{JobProgress, WithJson};
 
 const CHECK_EVERY: Duration = Duration::from_secs(3);
 
-/// Prints the reason each time that it changes. Never returns.
-pub async fn explain<T>(api: &Api, job: &JobId) -> T {
-    let mut shown = None;
-    loop {
-        tokio::time::sleep(CHECK_EVERY).await;
-        let reason = match api.get::<WithJson<JobProgress>>(&format!("/v1/jobs/{job}")).await {
-            Ok(job) if job.status == JobStatus::Queued => {
-                WaitingFor::deserialize(job.raw_field("waitingFor")).ok()
-            }
-            // Whoever waits for the job reports any error.
-            _ => return std::future::pending().await,
-        };
-        if let Some(reason) = reason.filter(|reason| shown != Some(*reason)) {
-            note(&format!("berm: waiting, because {}", describe(reason)));
-            shown = Some(reason);
+/// What a request may have to wait for.
+pub enum Subject {
+    Job(JobId),
+    JobsOfApp(AppId),
+    JobsOfEnvironment(EnvironmentId),
+}
+
+impl Subject {
+    pub fn of_path(path: &str) -> Option<Self> {
+        match path.split(['/', '?']).collect::<Vec<_>>()[..] {
+            ["", "v1", "jobs", id, ..] => id.parse().ok().map(Self::Job),
+            ["", "api", "apps", id, ..] => id.parse().ok().map(Self::JobsOfApp),
+            ["", "v1", "environments", id, ..] => id.parse().ok().map(Self::JobsOfEnvironment),
+            _ => None,
         }
     }
+}
+
+/// A command prints each reason only once.
+#[derive(Default)]
+pub struct ShownReasons(Mutex<Vec<WaitingFor>>);
+
+impl ShownReasons {
+    /// Returns whether the reason is new.
+    pub fn insert(&self, reason: WaitingFor) -> bool {
+        let mut shown = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_new = !shown.contains(&reason);
+        if is_new {
+            shown.push(reason);
+        }
+        is_new
+    }
+}
+
+/// Prints each new reason. Never returns.
+pub async fn explain<T>(api: &Api, subject: Subject) -> T {
+    loop {
+        tokio::time::sleep(CHECK_EVERY).await;
+        // Whoever waits for the job reports any error.
+        let Ok(Some(job)) = find_queued_job(api, &subject).await else { continue };
+        if let Ok(reason) = WaitingFor::deserialize(&job["waitingFor"])
+            && api.shown_reasons.insert(reason)
+        {
+            note(&format!("berm: waiting, because {}", describe(reason)));
+        }
+    }
+}
+
+async fn find_queued_job(api: &Api, subject: &Subject) -> Result<Option<Value>> {
+    let filter = match subject {
+        Subject::JobsOfApp(id) => format!("appId={id}"),
+        Subject::JobsOfEnvironment(id) => format!("environmentId={id}"),
+        Subject::Job(id) => {
+            let job = read(api, &format!("/v1/jobs/{id}")).await?;
+            if job["status"] == "queued" {
+                return Ok(Some(job));
+            }
+            if job["kind"] != "build" {
+                return Ok(None);
+            }
+            // A running build waits in the jobs of its steps.
+            "kind=build_step".into()
+        }
+    };
+    // The list has the newest job first. The last is at the front of the queue.
+    let mut jobs = read(api, &format!("/v1/jobs?status=queued&{filter}")).await?;
+    Ok(jobs.as_array_mut().and_then(Vec::pop))
+}
+
+/// Unlike [`Api::get`], this neither retries nor explains its own wait.
+async fn read(api: &Api, path: &str) -> Result<Value> {
+    let mut body: Value = api.request(Method::GET, path).send().await?.error_for_status()?.json().await?;
+    Ok(body.get_mut("data").map(Value::take).unwrap_or_default())
 }
 
 fn describe(reason: WaitingFor) -> &'static str {

@@ -20,9 +20,9 @@ use sqlx::PgPool;
 
 use self::processes::{Processes, Role};
 use crate::installation::Installation;
-use crate::on_signal;
 use crate::postgres::{self, Postgres};
 use crate::roles::Listen;
+use crate::signals::on_signal;
 use crate::telemetry::{self, Telemetry};
 
 #[derive(Args)]

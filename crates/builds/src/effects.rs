@@ -9,7 +9,7 @@ use berm_protocol::builds::{Command, Destination};
 use berm_types::environments::Variables;
 use berm_types::images::ImageConfig;
 
-/// Linux takes no longer argument.
+/// The most bytes that Linux allows in one argument.
 const ARGUMENT_LIMIT: usize = (128 << 10) - 1;
 /// The most bytes in a command's arguments and script together.
 const COMMAND_LIMIT: usize = 256 << 10;

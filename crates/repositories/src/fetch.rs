@@ -70,7 +70,9 @@ impl Fetcher<'_> {
     }
 
     fn fetch_branch_or_tag(&self, name: &str) -> Result<Head> {
-        let missing = || format!("the repository has no branch or tag `{name}`");
+        let looks_like_commit = name.len() >= 7 && name.chars().all(|c| c.is_ascii_hexdigit());
+        let advice = if looks_like_commit { "; give a commit's id as `commit`, not as `ref`" } else { "" };
+        let missing = || format!("the repository has no branch or tag `{name}`{advice}");
         let branch = name.strip_prefix("refs/heads/").unwrap_or(name);
         let local_branch = format!("refs/remotes/origin/{branch}");
         let tag = format!("refs/tags/{}", name.strip_prefix("refs/tags/").unwrap_or(name));

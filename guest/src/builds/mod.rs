@@ -18,8 +18,8 @@ use berm_protocol::link::MAX_PAYLOAD_BYTES;
 
 use self::root_files::RootFiles;
 use crate::blocking_channel::BlockingChannel;
-use crate::shell;
 use crate::users::Owner;
+use crate::{run_folders, shell};
 
 pub fn answer(request: BuildRequest, channel: &mut BlockingChannel) -> Result<Reply> {
     match request {
@@ -45,6 +45,7 @@ pub fn answer(request: BuildRequest, channel: &mut BlockingChannel) -> Result<Re
             Ok(Reply::Done)
         }
         BuildRequest::FinishStep { variables } => {
+            delete_files_in_memory();
             if let Some(variables) = variables.filter(|variables| *variables != shell::image_variables()) {
                 write_variables(&variables).context("store the image's variables")?;
             }
@@ -52,6 +53,14 @@ pub fn answer(request: BuildRequest, channel: &mut BlockingChannel) -> Result<Re
                 ImageFacts { variables: shell::image_variables(), has_shell: shell::find().is_some() };
             Ok(Reply::ImageFacts(facts))
         }
+    }
+}
+
+/// No layer has these files. Without them, the next step sees the same whether or not this one was cached.
+fn delete_files_in_memory() {
+    run_folders::delete_files();
+    for entry in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        run_folders::remove(&entry.path());
     }
 }
 

@@ -47,11 +47,13 @@ impl Monitor {
     pub async fn until_ended(&self, child_exit: oneshot::Receiver<ChildExit>) -> Ending {
         let watched = self.kill.run_until_cancelled(self.watch(child_exit)).await;
         let mut ending = watched.unwrap_or(killed(Exit::Killed));
+        // This is asked after every process, so that a later process is not blamed.
+        let docker_failed = self.is_in_container && docker::take_failed_start();
         match ending.exit {
             Exit::Code(code, None) if self.ran_out_of_memory(code) => {
                 ending.exit = Exit::Code(code, Some(Limit::Memory))
             }
-            Exit::Code(code @ 1.., None) if self.is_in_container && docker::take_failed_start() => {
+            Exit::Code(code @ 1.., None) if docker_failed => {
                 ending.exit = Exit::Code(code, Some(Limit::Docker))
             }
             Exit::Code(_, None) => {}

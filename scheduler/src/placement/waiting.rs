@@ -28,7 +28,7 @@ pub struct HeldBack {
 }
 
 /// One account's sandboxes of one isolation, as far as they have been looked at.
-struct Line {
+struct AccountQueue {
     allowance: Allowance,
     /// Once a sandbox is held back, so are all later ones. Otherwise small sandboxes could starve a large one.
     obstacle: Option<WaitingFor>,
@@ -36,25 +36,25 @@ struct Line {
 
 pub async fn find(pool: &PgPool, settings: &Settings) -> Result<Waiting> {
     let mut waiting = Waiting::default();
-    let mut lines = HashMap::new();
+    let mut queues = HashMap::new();
     for sandbox in capacity::waiting_sandboxes(pool, settings.turn_duration(), BATCH_SIZE).await? {
-        let line = match lines.entry((sandbox.account_id.clone(), sandbox.isolation.as_str())) {
+        let queue = match queues.entry((sandbox.account_id.clone(), sandbox.isolation.as_str())) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let allowance =
                     Allowance::read(&mut *pool.acquire().await?, &sandbox.account_id, sandbox.isolation)
                         .await?;
-                new.insert(Line { allowance, obstacle: None })
+                new.insert(AccountQueue { allowance, obstacle: None })
             }
         };
         let footprint = Footprint::new(sandbox.memory_mib, sandbox.cpus);
-        line.obstacle = line.obstacle.or(line.allowance.obstacle(footprint));
-        match line.obstacle {
+        queue.obstacle = queue.obstacle.or(queue.allowance.obstacle(footprint));
+        match queue.obstacle {
             Some(obstacle) => {
-                waiting.held_back.push(HeldBack { sandbox, obstacle, allowance: line.allowance.clone() })
+                waiting.held_back.push(HeldBack { sandbox, obstacle, allowance: queue.allowance.clone() })
             }
             None => {
-                line.allowance.take(footprint);
+                queue.allowance.take(footprint);
                 waiting.for_workers.push(sandbox);
             }
         }

@@ -21,6 +21,13 @@ fn a_token_shows_its_maker_and_last_use_and_ends_with_all_it_has_made_when_it_ex
         .error(400, "invalid_request");
 
     let sandbox = ci.e2b_sandbox(json!({}));
+    let name = sandbox.environment().read()["name"].take();
+    let audited = berm_harness::output_of(&mut berm.cli(&["audit", "--resource", text(&name)]));
+    assert!(audited.contains("sandboxes"), "{audited}");
+    berm.get("/v1/audit?from=2030-01-02&to=2030-01-01").error(400, "invalid_request");
+    let listed = berm.operate("token list");
+    assert!(listed.contains(&format!("\tci\t{}", &text(&created["expiresAt"])[..19])), "{listed}");
+
     let mut terminal = sandbox.environment().terminal("").unwrap();
     berm.database.sql("UPDATE tokens SET expires_at = now() WHERE name = 'ci'");
     assert!(ci.get("/api/me").error(401, "unauthenticated").contains("expired"));

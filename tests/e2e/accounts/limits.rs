@@ -74,8 +74,11 @@ fn work_past_the_running_memory_or_cpus_waits_and_says_why_and_idle_sandboxes_ma
 
         berm.operate("account limits test --memory-mib none --cpus 1");
         wait_until("the new reason", || user.sh("cat notes").contains("all the CPUs of its limit"));
+        let listing = scope.spawn(|| user.sh(&format!("berm env files {} 2>read-notes", second.id)));
+        wait_until("a read to say why", || user.sh("cat read-notes 2>&1 || true").contains("all the CPUs"));
         release(&first);
         assert_eq!(running.join().unwrap(), "ran");
+        listing.join().unwrap();
     });
     assert_eq!(first.events().last().unwrap(), "stopped:capacity");
 

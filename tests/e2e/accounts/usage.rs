@@ -95,6 +95,10 @@ fn without_credit_no_route_starts_metered_work_but_reads_and_production_go_on() 
     environment.await_state("paused");
     assert!(environment.events().contains(&"paused:no_credit".into()));
 
+    assert!(
+        berm_harness::refusal_of(&mut berm.berm(&["account", "prices", "test", "--apps"]))
+            .contains("all prices")
+    );
     berm.operate("account prices test --running-hour 1 --apps");
     app.command("true").send().error(402, "platform_balance_insufficient");
     berm.post("/api/apps", json!({ "name": "x" })).send().error(402, "platform_balance_insufficient");

@@ -26,7 +26,7 @@ fn a_failed_step_names_its_line_shows_its_output_and_leaves_the_old_image() {
         ),
         (
             "RUN --mount=type=secret,id=a true",
-            "Line 4 (RUN --mount=type=secret,id=a true): berm does not support this `--mount`",
+            "Line 4 (RUN --mount=type=secret,id=a true): berm does not support `--mount`",
         ),
         ("FROM scratch", "neither bash nor /bin/sh"),
     ] {
@@ -85,6 +85,18 @@ fn another_api_takes_a_build_over_and_a_lost_worker_fails_it_but_no_step_runs_tw
     let error = &second.ended(&build)["error"];
     assert_eq!(error["code"], "interrupted");
     assert!(text(&error["message"]).starts_with("Line 2"), "{error}");
+}
+
+#[test]
+fn a_build_goes_on_when_its_clients_terminal_hangs_up() {
+    let berm = setup().start();
+    let project = Project::new("FROM default\nRUN sleep 3\n");
+    let mut client = project.command(&berm, "app").stderr(std::process::Stdio::null()).spawn().unwrap();
+    let builds = || berm.get("/v1/builds").data(200);
+    wait_until("the build", || builds()[0]["status"] == "running");
+    berm_harness::Pid::of(client.id()).unwrap().signal(Signal::HUP);
+    client.wait().unwrap();
+    assert_eq!(berm.ended(&format!("/v1/builds/{}", text(&builds()[0]["id"])))["status"], "succeeded");
 }
 
 #[test]

@@ -189,3 +189,28 @@ fn a_collection_covers_the_accounts_with_recent_jobs_and_the_others_take_turns()
     collect(&berm);
     assert_eq!(never_visited(), 0);
 }
+
+#[test]
+fn a_sandboxs_old_events_are_deleted_except_for_its_newest_hundred() {
+    let berm = Setup::containers().with_small_image().start();
+    let environment = berm.environment();
+    environment.sh("true");
+    environment.stop();
+    berm.database.sql("DELETE FROM events");
+    let add_events = |name: &str, count: u32, days_old: u32| {
+        berm.database.sql(&format!(
+            "INSERT INTO events (id, sandbox_id, kind, reason, message, created_at)
+            SELECT '{name}' || n, id, 'stopped', 'idle', '{name}', now() - interval '{days_old} days'
+            FROM sandboxes, generate_series(1, {count}) n"
+        ));
+    };
+    let counts = || berm.database.sql("SELECT message || count(*) FROM events GROUP BY message ORDER BY 1");
+
+    add_events("first", 150, 40);
+    collect(&berm);
+    assert_eq!(counts(), ["first100"]);
+    add_events("second", 30, 35);
+    add_events("third", 20, 1);
+    collect(&berm);
+    assert_eq!(counts(), ["first50", "second30", "third20"]);
+}

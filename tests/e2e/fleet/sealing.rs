@@ -46,6 +46,10 @@ fn rotating_the_master_key_rewrites_no_data_and_the_old_key_works_until_it_is_re
         |berm: &berm_harness::Cluster| bash(berm.folder(), "find store -type f -printf '%p %T@\\n' | sort");
     let stored_before = stored(&berm);
 
+    let mistyped = berm.folder().join("missing/new.key").display().to_string();
+    assert!(
+        refusal_of(&mut berm.berm(&["master-key", "add", &mistyped])).contains("No such file or directory")
+    );
     let new_file = berm.folder().join("new.key").display().to_string();
     let new_id = output_of(&mut berm.berm(&["master-key", "add", &new_file]));
     let listed = output_of(&mut berm.berm(&["master-key", "list"]));

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 use berm_types::checkpoints::Checkpoint;
 use berm_types::envelopes::OptionalName;
 use berm_types::id::random_text;
+use berm_types::jobs::WaitingFor;
 use berm_types::runs::NewRun;
 use clap::{Args, value_parser};
 
@@ -24,7 +25,7 @@ use super::errors::NoResponse;
 use super::printing::{Columns, Printer, note, with_spinner};
 use super::sandboxes::ENVIRONMENT;
 use super::{Client, runs};
-use crate::on_signal;
+use crate::signals::on_signal;
 
 const COLUMNS: Columns = &[
     ("TASK", "/number"),
@@ -65,6 +66,8 @@ impl Command {
             !api.is_key_given,
             "a batch takes no --key, because its folder keeps it from repeating anything"
         );
+        // The forks of a batch always wait for each other.
+        api.shown_reasons.insert(WaitingFor::EarlierJob);
         let lines =
             self.read_tasks().with_context(|| format!("cannot take tasks from {}", self.tasks.display()))?;
         // Report a missing `--secret-env` variable before anything is created.

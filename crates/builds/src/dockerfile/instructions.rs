@@ -1,6 +1,7 @@
 //! What each instruction of a Dockerfile does. Variables are expanded only here, because their values can come
 //! from the base image.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +13,7 @@ use crate::expansion::{Expander, split_words};
 use crate::recipe;
 
 const DEFAULT_SHELL: [&str; 2] = ["/bin/sh", "-c"];
+const PORT_LIMIT: usize = 16_384;
 /// `RUN` gets these arguments without an `ARG`. They also count in lower case.
 const PROXY_ARGUMENTS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"];
 
@@ -19,7 +21,7 @@ const PROXY_ARGUMENTS: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "N
 pub struct Globals {
     pub escape: char,
     /// The values of `--build-arg`.
-    pub given: Variables,
+    pub build_args: Variables,
     /// The `ARG`s before the first `FROM`, and the predefined ones.
     pub arguments: Variables,
 }
@@ -81,7 +83,7 @@ impl Globals {
             let (name, default) =
                 word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
             ensure!(!name.is_empty(), "an argument needs a name");
-            let value = match (self.given.get(name), default) {
+            let value = match (self.build_args.get(name), default) {
                 (Some(given), _) => Some(given.clone()),
                 (None, Some(default)) => Some(expander.word(default)?),
                 (None, None) => self.arguments.get(name).cloned(),
@@ -129,16 +131,18 @@ impl recipe::Instruction for BoundInstruction {
                     image.config.cmd.clear();
                 }
             }
-            Instruction::Expose(ports) => {
-                for ports in ports {
-                    let tcp_ports = expander.word(ports)?;
-                    let tcp_ports = tcp_ports
-                        .split_whitespace()
-                        .filter_map(|port| port.trim_end_matches("/tcp").parse::<u16>().ok());
-                    image.config.exposed_ports.extend(tcp_ports);
+            Instruction::Expose(words) => {
+                let mut ports = BTreeSet::from_iter(image.config.exposed_ports.iter().copied());
+                for word in words {
+                    for text in expander.word(word)?.split_whitespace() {
+                        ports.extend(tcp_ports(text)?);
+                        ensure!(
+                            ports.len() <= PORT_LIMIT,
+                            "an image can expose at most {PORT_LIMIT} TCP ports"
+                        );
+                    }
                 }
-                image.config.exposed_ports.sort();
-                image.config.exposed_ports.dedup();
+                image.config.exposed_ports = ports.into_iter().collect();
             }
             Instruction::Ignored => {}
         }
@@ -149,7 +153,7 @@ impl recipe::Instruction for BoundInstruction {
 impl BoundInstruction {
     fn command(&self, line: &CommandLine, image: &ImageState) -> Command {
         let mut command = image.command(line.argv(image));
-        for (name, value) in self.globals.given.iter().filter(|(name, _)| is_proxy_argument(name)) {
+        for (name, value) in self.globals.build_args.iter().filter(|(name, _)| is_proxy_argument(name)) {
             command.env.entry(name.clone()).or_insert(value.clone());
         }
         if let CommandLine::Script(script) = line {
@@ -175,6 +179,15 @@ impl CommandLine {
             }
         }
     }
+}
+
+/// Reads a word of `EXPOSE`, such as `80`, `8000-8010/tcp` or `53/udp`. Only TCP can reach a sandbox.
+fn tcp_ports(text: &str) -> Result<Vec<u16>> {
+    let (range, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let number = |digits: &str| digits.parse::<u16>().ok().with_context(|| format!("`{text}` is not a port"));
+    let ports = number(first)?..=number(last)?;
+    Ok(if protocol.eq_ignore_ascii_case("tcp") { ports.collect() } else { Vec::new() })
 }
 
 /// Reads `ENV a=1 b=2`, or the older form `ENV a the value`.

@@ -23,17 +23,17 @@ use crate::recipe::{Recipe, Stage, Step};
 pub const SIZE_LIMIT: usize = 1 << 20;
 const PLATFORM: &str = "linux/amd64";
 
-/// `given` has the values of `--build-arg`. Only the stages that `target` needs are checked and kept.
-pub fn parse(text: &str, given: &Variables, target: Option<&str>) -> Result<Recipe, Failure> {
+/// `build_args` has the values of `--build-arg`. Only the stages that `target` needs are checked and kept.
+pub fn parse(text: &str, build_args: &Variables, target: Option<&str>) -> Result<Recipe, Failure> {
     let as_failure = |error: anyhow::Error| {
         error
             .downcast()
             .unwrap_or_else(|error| Failure::invalid(format!("The Dockerfile is not valid. {error:#}.")))
     };
-    read(text, given, target).map_err(as_failure)
+    read(text, build_args, target).map_err(as_failure)
 }
 
-fn read(text: &str, given: &Variables, target: Option<&str>) -> Result<Recipe> {
+fn read(text: &str, build_args: &Variables, target: Option<&str>) -> Result<Recipe> {
     ensure!(text.len() <= SIZE_LIMIT, "It is over {} MiB", SIZE_LIMIT >> 20);
     let source = Source::new(text)?;
     let file = parse_dockerfile::parse(&source.text).map_err(|error| {
@@ -52,7 +52,7 @@ fn read(text: &str, given: &Variables, target: Option<&str>) -> Result<Recipe> {
     let stage_names =
         file.stages().map(|stage| stage.from.as_.as_ref().map(|(_, name)| name.value.to_lowercase()));
     let reader = Reader {
-        globals: Arc::new(globals(&source, &file, given)?),
+        globals: Arc::new(globals(&source, &file, build_args)?),
         stage_names: stage_names.collect(),
         source: &source,
     };
@@ -66,24 +66,24 @@ fn read(text: &str, given: &Variables, target: Option<&str>) -> Result<Recipe> {
     // A stage refers only to earlier stages, so one pass backwards finds all that are needed.
     let mut needed = BTreeSet::from([last]);
     let mut stages = Vec::new();
-    let mut groups: Vec<_> = file.instructions[file.global_args().len()..]
+    let instructions_by_stage: Vec<_> = file.instructions[file.global_args().len()..]
         .chunk_by(|_, next| !matches!(next, Parsed::From(_)))
         .collect();
-    while let Some(group) = groups.pop() {
-        if needed.contains(&groups.len()) {
-            stages.insert(0, reader.stage(groups.len(), group, &mut needed)?);
+    for (number, instructions) in instructions_by_stage.into_iter().enumerate().rev() {
+        if needed.contains(&number) {
+            stages.insert(0, reader.stage(number, instructions, &mut needed)?);
         }
     }
-    Ok(Recipe { stages, warnings: unused_arguments(&file, given, source.escape) })
+    Ok(Recipe { stages, warnings: unused_arguments(&file, build_args, source.escape) })
 }
 
-fn globals(source: &Source, file: &Dockerfile, given: &Variables) -> Result<Globals> {
+fn globals(source: &Source, file: &Dockerfile, build_args: &Variables) -> Result<Globals> {
     let mut arguments = Variables::new();
     for prefix in ["BUILD", "TARGET"] {
         let platform = [("PLATFORM", PLATFORM), ("OS", "linux"), ("ARCH", "amd64"), ("VARIANT", "")];
         arguments.extend(platform.map(|(name, value)| (format!("{prefix}{name}"), value.into())));
     }
-    let mut globals = Globals { escape: source.escape, given: given.clone(), arguments };
+    let mut globals = Globals { escape: source.escape, build_args: build_args.clone(), arguments };
     for parsed in &file.instructions {
         let Parsed::Arg(arg) = parsed else { break };
         let origin = syntax::origin(source, parsed)?;
@@ -101,14 +101,14 @@ fn globals(source: &Source, file: &Dockerfile, given: &Variables) -> Result<Glob
 }
 
 /// A misspelt `--build-arg` would otherwise go unnoticed.
-fn unused_arguments(file: &Dockerfile, given: &Variables, escape: char) -> Vec<String> {
+fn unused_arguments(file: &Dockerfile, build_args: &Variables, escape: char) -> Vec<String> {
     let declarations = file.instructions.iter().flat_map(|parsed| match parsed {
         Parsed::Arg(arg) => split_words(&arg.arguments.value, escape),
         _ => Vec::new(),
     });
     let declared: BTreeSet<String> =
         declarations.filter_map(|word| word.split('=').next().map(String::from)).collect();
-    let unused = given.keys().filter(|name| !declared.contains(*name) && !is_proxy_argument(name));
+    let unused = build_args.keys().filter(|name| !declared.contains(*name) && !is_proxy_argument(name));
     unused
         .map(|name| format!("The build argument `{name}` is not used: the Dockerfile has no such ARG."))
         .collect()

@@ -95,6 +95,7 @@ impl Source {
             .map_err(|error| anyhow!("Line {line}: {error}"))?;
         let blanked = start..bodies_start + length;
         let line_ends = "\n".repeat(self.text[blanked.clone()].matches('\n').count());
+        // The parser needs some command after `RUN`, so the shell's empty command takes the place.
         self.text.replace_range(blanked, &format!(" :{line_ends}"));
         self.blanked.insert(line, BlankedRun { first_line, command });
         Ok(true)
@@ -137,7 +138,7 @@ fn read_heredocs(first_line: &str, rest: &str) -> Result<(CommandLine, usize)> {
     Ok((command, length))
 }
 
-/// Finds the here-documents of a shell command. Neither quoted text nor a shift in `$((…))` counts.
+/// Finds the here-documents of a shell command. Quoted text, a comment and a shift in `$((…))` do not count.
 fn markers(command: &str) -> Vec<Marker> {
     let mut markers = Vec::new();
     let mut quote = None;
@@ -150,6 +151,7 @@ fn markers(command: &str) -> Vec<Marker> {
             (_, Some(open)) if next == open => quote = None,
             (_, Some(_)) => {}
             ('"' | '\'', None) => quote = Some(next),
+            (' ' | '\t', None) if rest[1..].starts_with('#') => break,
             _ if rest.starts_with("((") => (arithmetic_depth, length) = (arithmetic_depth + 1, 2),
             _ if rest.starts_with("))") => {
                 (arithmetic_depth, length) = (arithmetic_depth.saturating_sub(1), 2)

@@ -5,7 +5,7 @@ use parse_dockerfile::{Command, Flag, Instruction as Parsed, JsonOrStringArray, 
 
 use super::instructions::{CommandLine, Copy, CopySource, Instruction};
 use super::source::Source;
-use crate::effects::Root;
+use crate::effects::{Root, parse_mode};
 use crate::recipe::{Origin, Position};
 
 pub fn origin(source: &Source, parsed: &Parsed) -> Result<Origin> {
@@ -90,7 +90,13 @@ pub fn name_and_value<'a>(flag: &'a Flag) -> (&'a str, &'a str) {
 }
 
 pub fn unsupported(flag: &Flag) -> String {
-    format!("berm does not support this `--{}`", flag.name.value)
+    match name_and_value(flag) {
+        ("mount", _) => {
+            "berm does not support `--mount`; drop a cache mount, and use `COPY` for other files".into()
+        }
+        (name @ ("network" | "security"), value) => format!("berm does not support `--{name}={value}`"),
+        (name, _) => format!("berm does not support `--{name}`"),
+    }
 }
 
 fn strings(parsed: &[UnescapedString]) -> Vec<String> {
@@ -138,7 +144,13 @@ fn with_flags(mut copy: Copy, flags: &[Flag], find_root: &dyn Fn(&str) -> Result
         };
         match (name, copy.is_add) {
             ("chown", _) => copy.owner = Some(required()?),
-            ("chmod", _) => copy.mode = Some(required()?),
+            ("chmod", _) => {
+                copy.mode = Some(required()?);
+                // A mode with a variable can be checked only when its step runs.
+                if !value.contains(['$', '"', '\'']) {
+                    parse_mode(value)?;
+                }
+            }
             ("from", false) => copy.from = Some(find_root(&required()?)?),
             ("checksum", true) => copy.checksum = Some(required()?),
             // This flag only changes how Docker caches the step.

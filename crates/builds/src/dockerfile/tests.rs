@@ -60,10 +60,23 @@ fn here_documents_reach_the_shell_whole() {
 }
 
 #[test]
+fn a_shell_comment_holds_no_here_document() {
+    assert_eq!(scripts("FROM a\nRUN echo a # shift with 1 << 2\n"), ["echo a # shift with 1 << 2"]);
+}
+
+#[test]
+fn exposed_ports_may_be_ranges_and_only_tcp_is_kept() {
+    let (image, _) = plan("FROM a\nEXPOSE 8000-8002 90/TCP\nEXPOSE 80 53/udp 8001/tcp\n").unwrap();
+    assert_eq!(image.config.exposed_ports, [80, 90, 8000, 8001, 8002]);
+    assert!(plan("FROM a\nEXPOSE http\n").unwrap_err().to_string().contains("`http` is not a port"));
+}
+
+#[test]
 fn what_would_change_the_result_is_refused_with_its_line() {
     let refused = [
         "RUN --mount=type=cache,target=/x true",
         "RUN --network=none true",
+        "COPY --chmod=u+x a b",
         "COPY --parents a b",
         "COPY --exclude=*.md a b",
         "COPY --from=1 a b",

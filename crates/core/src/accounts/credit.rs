@@ -27,7 +27,7 @@ impl Prices {
 pub async fn balance(db: &mut PgConnection, account: &AccountId) -> Result<Balance> {
     let query = sqlx::query_as!(
         Balance,
-        r#"SELECT metered AS "metered!", balance::float8 AS "balance!", prices_apps AS apps_metered,
+        r#"SELECT metered AS "metered!", round(balance, 9)::float8 AS "balance!", prices_apps AS apps_metered,
             price_per_running_hour::float8, price_per_gib_month::float8,
             CASE WHEN metered THEN price_per_cpu_hour::float8 END AS price_per_cpu_hour,
             CASE WHEN metered THEN price_per_memory_gib_hour::float8 END AS price_per_memory_gib_hour
@@ -87,7 +87,8 @@ pub async fn grant(db: &mut PgConnection, account: &AccountId, amount: f64) -> R
     Ok(())
 }
 
-/// A read wakes a sandbox even without credit. The mark keeps the sandbox's processes from then keeping it awake.
+/// A read wakes a sandbox even without credit. While `woken_without_credit` is set, the sandbox's processes do not
+/// keep it awake.
 pub async fn set_woken_without_credit(db: &mut PgConnection, sandbox: &Sandbox, value: bool) -> Result<()> {
     sqlx::query!(
         "UPDATE sandboxes SET woken_without_credit = $2 WHERE id = $1 AND woken_without_credit <> $2",
@@ -99,7 +100,7 @@ pub async fn set_woken_without_credit(db: &mut PgConnection, sandbox: &Sandbox, 
     Ok(())
 }
 
-/// The running sandboxes with that mark that have not been read for `idle_seconds`.
+/// The running sandboxes that were woken without credit, and have not been read for `idle_seconds`.
 pub async fn idle_after_waking(pool: &PgPool, idle_seconds: u32, limit: i64) -> Result<Vec<SandboxId>> {
     let query = sqlx::query_scalar!(
         "SELECT id FROM sandboxes s

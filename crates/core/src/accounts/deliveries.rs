@@ -1,5 +1,5 @@
-//! The deliveries of events to webhooks. A delivery's row is the truth. Each try is an apalis task, which queues
-//! the next try if it fails.
+//! The deliveries of events to webhooks. A delivery's row is the truth. Each *round* is an apalis task, which makes
+//! at most one *attempt* to send the event, and queues the next round unless that succeeds.
 
 use std::time::Duration;
 
@@ -54,7 +54,7 @@ pub async fn load(pool: &PgPool, key: &RootKey, task: &DeliveryTask) -> Result<O
 }
 
 /// Ends the task's round, and queues the next round unless the event was delivered or is given up. `attempt` is
-/// `None` if the task did not get its turn. The pause equals the delivery's age, so it doubles each time.
+/// `None` if the task sent nothing because the webhook was busy. The pause equals the delivery's age, so it doubles each time.
 pub async fn end_round(
     pool: &PgPool,
     task: &DeliveryTask,

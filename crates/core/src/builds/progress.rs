@@ -14,8 +14,13 @@ pub struct Attempt {
     /// How long the build had been running when this attempt began.
     pub earlier_time: Duration,
     pub earlier_sandbox: Option<SandboxId>,
-    /// The job and the key of the last step that an earlier attempt gave to its sandbox.
-    pub earlier_step: Option<(JobId, String)>,
+    /// The last step that an earlier attempt gave to its sandbox.
+    pub earlier_step: Option<SubmittedStep>,
+}
+
+pub struct SubmittedStep {
+    pub job: JobId,
+    pub cache_key: String,
 }
 
 const TAKEN_OVER: &str = "the build has ended, or another process has taken it over";
@@ -33,7 +38,10 @@ pub async fn begin(db: &mut PgConnection, build: &BuildId) -> Result<Attempt> {
         number: row.attempt,
         earlier_time: Duration::from_secs(row.seconds.max(0).unsigned_abs()),
         earlier_sandbox: row.sandbox_id,
-        earlier_step: row.step_job_id.zip(row.step_key),
+        earlier_step: row
+            .step_job_id
+            .zip(row.step_key)
+            .map(|(job, cache_key)| SubmittedStep { job, cache_key }),
     })
 }
 

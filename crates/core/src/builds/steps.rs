@@ -24,7 +24,8 @@ pub enum Step {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    Nothing,
+    /// The step only reads or stores the image's variables.
+    KeepFiles,
     Run(Command),
     MakeFolder {
         path: String,

@@ -13,7 +13,7 @@ use sqlx::{PgConnection, PgPool};
 use super::root_key::RootKey;
 
 const HINT: &str = "set BERM_MASTER_KEY_FILE to a key that this database accepts";
-const HOLDER: &str = "the root key";
+const ASSOCIATED_DATA: &str = "the root key";
 /// A key's id is this much of its fingerprint, in hex.
 const ID_BYTES: usize = 8;
 
@@ -29,7 +29,7 @@ pub struct AcceptedKey {
 impl MasterKey {
     pub fn read(path: &Path) -> Result<Self> {
         let text = fs::read_to_string(path)
-            .with_context(|| format!("cannot read the master key {} ({HINT})", path.display()))?;
+            .with_context(|| format!("cannot read the master key {}", path.display()))?;
         let secret = hex::FromHex::from_hex(text.trim_start_matches('\u{feff}').trim())
             .map_err(|_| anyhow!("{} is not a master key, which is 64 hex digits", path.display()))?;
         Ok(Self(RootKey::from_secret(secret)))
@@ -55,7 +55,7 @@ impl MasterKey {
         sqlx::query!(
             "INSERT INTO master_keys (fingerprint, wrapped_root_key) VALUES ($1, $2) ON CONFLICT DO NOTHING",
             &self.fingerprint()[..],
-            self.0.seal(HOLDER, root_key)?
+            self.0.seal(ASSOCIATED_DATA, root_key)?
         )
         .execute(db)
         .await?;
@@ -73,7 +73,7 @@ impl MasterKey {
         lock(&mut db).await?;
         ensure!(
             list(&mut db).await?.iter().any(|key| key.id == self.id()),
-            "this is another master key; {HINT}"
+            "the key that this command uses has been retired; {HINT}"
         );
         let deleted = sqlx::query!(
             "DELETE FROM master_keys WHERE encode(substr(fingerprint, 1, $2), 'hex') = $1",
@@ -90,13 +90,13 @@ impl MasterKey {
 pub async fn open_root_key(path: &Path, pool: &PgPool) -> Result<RootKey> {
     let mut db = pool.acquire().await?;
     ensure!(!list(&mut db).await?.is_empty(), "the database has no keys yet; run `berm migrate`");
-    let key = MasterKey::read(path)?;
+    let key = MasterKey::read(path).map_err(|error| anyhow!("{error:#}; {HINT}"))?;
     let wrapped = sqlx::query_scalar!(
         "SELECT wrapped_root_key FROM master_keys WHERE fingerprint = $1",
         &key.fingerprint()[..]
     );
     let wrapped = wrapped.fetch_optional(&mut *db).await?.ok_or_else(|| not_accepted(path))?;
-    key.0.unseal(HOLDER, &wrapped)
+    key.0.unseal(ASSOCIATED_DATA, &wrapped)
 }
 
 pub(crate) fn not_accepted(path: &Path) -> anyhow::Error {
@@ -120,7 +120,6 @@ pub(crate) async fn lock(db: &mut PgConnection) -> Result<()> {
 
 fn create(path: &Path) -> Result<()> {
     let folder = std::path::absolute(path)?.with_file_name("");
-    fs::create_dir_all(&folder)?;
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
     writeln!(file, "{}", hex::encode(rand::random::<[u8; 32]>()))?;
     file.sync_all()?;

@@ -55,12 +55,13 @@ pub async fn publish(
         DeliveryTask,
         "WITH source AS (
             SELECT account_id, coalesce(app_id, owner_id) AS resource_id, project_id,
-                coalesce($3, replace(profile, 'production', 'deployment')) AS noun
+                coalesce($3, replace(profile, 'production', 'deployment')) AS noun,
+                CASE WHEN profile = 'production' THEN jsonb_build_object('deploymentId', owner_id) ELSE '{}' END AS ids
             FROM sandboxes WHERE id = $2 AND profile <> 'build'
-            UNION ALL SELECT account_id, id, NULL, $3 FROM builds WHERE id = $2
+            UNION ALL SELECT account_id, id, NULL, $3, '{}' FROM builds WHERE id = $2
         ), event AS (
             INSERT INTO account_events (id, account_id, type, resource_id, project_id, data)
-            SELECT $1, account_id, noun || '.' || $4, resource_id, project_id, $5 FROM source
+            SELECT $1, account_id, noun || '.' || $4, resource_id, project_id, ids || $5 FROM source
             RETURNING id, account_id, type
         )
         INSERT INTO webhook_deliveries (webhook_id, event_id)

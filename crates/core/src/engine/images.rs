@@ -88,6 +88,21 @@ pub async fn default_digest(db: &mut PgConnection) -> Result<Option<String>> {
     Ok(query.fetch_optional(db).await?)
 }
 
+/// Like [`resolve`], but `app` and `app:latest` each also find the other, as in Docker.
+pub async fn resolve_with_implied_tag(
+    db: &mut PgConnection,
+    account: &AccountId,
+    name: &str,
+) -> Result<Option<ResolvedImage>> {
+    if let Some(image) = resolve(db, account, name).await? {
+        return Ok(Some(image));
+    }
+    match name.strip_suffix(":latest") {
+        Some(untagged) => resolve(db, account, untagged).await,
+        None => resolve(db, account, &format!("{name}:latest")).await,
+    }
+}
+
 /// The image that a name points at. Until the transaction ends, the layer of a built image cannot expire.
 ///
 /// As in E2B, the name of a template with the id of one of its builds as the tag stands for that build.

@@ -1,7 +1,7 @@
 //! Replaces the packs that are mostly garbage, and the packs and manifests that are not encrypted.
 //!
-//! A blob that no checkpoint needs is never needed again, for the same reason as a whole
-//! [object](super::garbage). So a replacement that has the needed blobs serves every later checkpoint too. The
+//! A new checkpoint reuses blobs only from a checkpoint that still exists, so a blob that no checkpoint needs is
+//! never needed again. So a replacement that has the needed blobs serves every later checkpoint too. The
 //! replaced object is condemned, and stays for the grace period like any other. A replacement that fails to be
 //! recorded is an orphan.
 

@@ -2,36 +2,36 @@
 
 use anyhow::Result;
 use berm_types::id::SandboxId;
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 use sqlx::PgPool;
 
 const KEPT_FOR: TimeDelta = TimeDelta::days(30);
 
-/// Repeats a `DELETE` until it affects no rows. Each statement has a `LIMIT`, so that it holds few locks at a
+/// Repeats a statement until it affects no rows. Each statement has a `LIMIT`, so that it holds few locks at a
 /// time.
-macro_rules! delete_in_batches {
+macro_rules! in_batches {
     ($pool:expr, $statement:literal, $cutoff:expr) => {
         while sqlx::query!($statement, $cutoff).execute($pool).await?.rows_affected() > 0 {}
     };
 }
 
-/// Deletes old idempotency keys, jobs, builds, events and deleted sandboxes. A sandbox keeps its newest 100 events.
+/// Deletes old idempotency keys, jobs, builds, events and deleted sandboxes.
 /// A deleted sandbox stays for as long as a fork or an image needs data that the sandbox has stored.
 pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
-    delete_in_batches!(
+    in_batches!(
         pool,
         "DELETE FROM idempotency_keys
         WHERE (scope, key) IN (SELECT scope, key FROM idempotency_keys WHERE created_at < $1 LIMIT 10000)",
         cutoff
     );
-    delete_in_batches!(
+    in_batches!(
         pool,
         "DELETE FROM jobs WHERE id IN (SELECT id FROM jobs WHERE finished_at < $1 LIMIT 10000)",
         cutoff
     );
-    delete_in_batches!(
+    in_batches!(
         pool,
         "DELETE FROM builds WHERE id IN (
             SELECT id FROM builds b
@@ -41,27 +41,19 @@ pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
         )",
         cutoff
     );
-    delete_in_batches!(
+    in_batches!(
         pool,
         "DELETE FROM objects
         WHERE path IN (SELECT path FROM objects WHERE condemned_at < $1 AND sandbox_id IS NULL LIMIT 10000)",
         cutoff
     );
-    delete_in_batches!(
-        pool,
-        "DELETE FROM events WHERE id IN (
-            SELECT id FROM events e WHERE created_at < $1
-                AND seq < (SELECT seq FROM events WHERE sandbox_id = e.sandbox_id ORDER BY seq DESC OFFSET 99 LIMIT 1)
-            LIMIT 10000
-        )",
-        cutoff
-    );
-    delete_in_batches!(
+    delete_old_events(pool, cutoff).await?;
+    in_batches!(
         pool,
         "DELETE FROM account_events WHERE id IN (SELECT id FROM account_events WHERE created_at < $1 LIMIT 10000)",
         cutoff
     );
-    delete_in_batches!(
+    in_batches!(
         pool,
         "WITH old AS (
             SELECT id FROM sandboxes s
@@ -77,9 +69,32 @@ pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
+/// A sandbox keeps its newest 100 events. The old ones among them are marked, so that a collection visits only
+/// the sandboxes in which another event has grown old.
+async fn delete_old_events(pool: &PgPool, cutoff: DateTime<Utc>) -> Result<()> {
+    in_batches!(
+        pool,
+        "DELETE FROM events WHERE id IN (
+            SELECT e.id
+            FROM (SELECT DISTINCT sandbox_id FROM events WHERE created_at < $1 AND NOT is_kept) due,
+                LATERAL (SELECT id, created_at FROM events WHERE sandbox_id = due.sandbox_id ORDER BY seq DESC OFFSET 100) e
+            WHERE e.created_at < $1
+            LIMIT 10000
+        )",
+        cutoff
+    );
+    in_batches!(
+        pool,
+        "UPDATE events SET is_kept = true
+        WHERE id IN (SELECT id FROM events WHERE created_at < $1 AND NOT is_kept LIMIT 10000)",
+        cutoff
+    );
+    Ok(())
+}
+
 pub async fn delete_old_audit_entries(pool: &PgPool, kept_days: u32) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - TimeDelta::days(kept_days.into());
-    delete_in_batches!(
+    in_batches!(
         pool,
         "DELETE FROM audit_entries
         WHERE (account_id, seq) IN (SELECT account_id, seq FROM audit_entries WHERE created_at < $1 LIMIT 10000)",

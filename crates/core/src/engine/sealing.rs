@@ -1,4 +1,4 @@
-//! Encrypts what is stored in format 1, and notes when nothing of that is left.
+//! Encrypts the objects that version 1 of the store kept in plain form, and records when none are left.
 //! [Repacking](super::repacking) does this for packs and manifests.
 
 use anyhow::Result;

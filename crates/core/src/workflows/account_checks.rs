@@ -17,12 +17,13 @@ pub enum Demand {
     Run,
     /// The sandbox is to run, and its files may grow.
     Write,
-    /// Sandboxes of this one's size are made. `more` leaves out those that the transaction has already made.
-    Create { more: i64 },
+    /// The request will add sandboxes of the same size as this one.
+    Create { new_sandboxes: i64 },
 }
 
 impl Demand {
-    pub const JUST_CREATED: Self = Self::Create { more: 0 };
+    /// The transaction has already inserted the sandbox, so the account's count includes it.
+    pub const JUST_CREATED: Self = Self::Create { new_sandboxes: 0 };
 
     pub fn of(work: &Work) -> Option<Self> {
         match work {
@@ -36,9 +37,9 @@ impl Demand {
             | Work::ChangePaths { .. }
             | Work::Restore { .. } => Some(Self::Write),
             Work::Fork(Fork { e2b: Some(ForkPurpose::Sandbox { siblings, .. }), .. }) => {
-                Some(Self::Create { more: 1 + siblings.len() as i64 })
+                Some(Self::Create { new_sandboxes: 1 + siblings.len() as i64 })
             }
-            Work::Fork(_) | Work::Deploy(_) => Some(Self::Create { more: 1 }),
+            Work::Fork(_) | Work::Deploy(_) => Some(Self::Create { new_sandboxes: 1 }),
             _ => None,
         }
     }
@@ -57,7 +58,9 @@ pub async fn require(db: &mut PgConnection, sandbox: &Sandbox, demand: Demand) -
         limits::require_free_storage(db, account).await?;
     }
     match demand {
-        Demand::Create { more } => limits::require_room_for_sandboxes(db, account, &limits, more).await,
+        Demand::Create { new_sandboxes } => {
+            limits::require_room_for_sandboxes(db, account, &limits, new_sandboxes).await
+        }
         Demand::Run | Demand::Write => Ok(()),
     }
 }

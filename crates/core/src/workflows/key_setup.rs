@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
 
@@ -21,7 +21,12 @@ pub async fn create_root_key(path: &Path, pool: &PgPool) -> Result<()> {
     // The schema of migration 0001 has no root key. There, the master key itself has sealed all values.
     let fingerprint = sqlx::query_scalar!("DELETE FROM master_key RETURNING fingerprint");
     let master = match fingerprint.fetch_optional(&mut *db).await? {
-        None => MasterKey::read_or_create(path)?,
+        None => {
+            let folder = std::path::absolute(path)?.with_file_name("");
+            std::fs::create_dir_all(&folder)
+                .with_context(|| format!("cannot create {}", folder.display()))?;
+            MasterKey::read_or_create(path)?
+        }
         Some(fingerprint) => {
             let master = MasterKey::read(path)?;
             ensure!(fingerprint == master.fingerprint(), master_key::not_accepted(path));

@@ -60,7 +60,7 @@ async fn act(
 ) -> Result<()> {
     let agent = &cx.guest.agent;
     match action {
-        Action::Nothing => Ok(()),
+        Action::KeepFiles => Ok(()),
         Action::MakeFolder { path, owner } => agent.make_folder(path.clone(), owner.clone()).await,
         Action::Unpack(destination) => {
             agent.unpack(destination.clone(), files::read_upload(cx, job).await?).await
