@@ -148,10 +148,14 @@ fn the_guarantees_hold_while_processes_disks_postgres_and_the_store_fail() {
 /// The epoch check compares a worker's epoch with the sandbox's. If the sandbox's epoch never changes,
 /// every worker passes, even a stale worker.
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn the_checker_fails_when_the_epoch_check_has_no_effect() {
     let sabotage = "CREATE FUNCTION keep_epoch() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.epoch = OLD.epoch; RETURN NEW; END';
         CREATE TRIGGER keep_epoch BEFORE UPDATE ON sandboxes FOR EACH ROW EXECUTE FUNCTION keep_epoch()";
-    let plan = Plan { operations: 60, faults: 3, seed: 1, kinds: &[Fault::Freeze(Role::Worker)], sabotage };
-    let findings = run(&plan);
-    assert!(findings.iter().any(|finding| finding.contains("a stale worker's write")), "{findings:#?}");
+    let finds_stale_write = |seed| {
+        let plan = Plan { operations: 60, faults: 3, seed, kinds: &[Fault::Freeze(Role::Worker)], sabotage };
+        run(&plan).iter().any(|finding| finding.contains("a stale worker's write"))
+    };
+    // A worker writes late only if it is frozen during a job, which one run may miss.
+    assert!((1..=3).any(finds_stale_write));
 }
