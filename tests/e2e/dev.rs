@@ -117,6 +117,7 @@ fn a_qemu_that_no_longer_boots_fails_the_doctor_and_auto_does_not_take_the_conta
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn an_ordinary_user_runs_it_with_qemu() {
     let home = tempfile::tempdir().unwrap();
     let user = 65_534; // nobody

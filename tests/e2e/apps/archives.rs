@@ -12,6 +12,7 @@ fn import(app: &App, query: &str, archive: &Path) -> Reply {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_real_project_is_imported_searched_edited_restored_and_exported_intact() {
     let (mut berm, app) = start();
     let folder = tempfile::tempdir().unwrap();

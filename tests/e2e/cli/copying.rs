@@ -33,6 +33,7 @@ fn a_copied_file_that_has_changed_is_newer_than_what_was_built_before() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_repository_arrives_working_wherever_its_parts_are_kept() {
     let berm = Setup::containers().start();
     let user = User::new(&berm);

@@ -11,6 +11,7 @@ fn peak_mib(berm: &Cluster) -> u64 {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn two_hundred_processes_and_endless_output_leave_memory_bounded() {
     let (berm, busy) = start();
     let bystander = berm.e2b_sandbox(json!({}));

@@ -188,6 +188,7 @@ fn a_fork_is_refused_with_each_documented_status_and_a_retry_gets_the_same_child
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_hundred_concurrent_forks_each_run_and_outlive_their_source() {
     let berm =
         Setup::containers().set("CAPACITY_MIB", 128 * 110).set("HIBERNATE_SECONDS", 1).lease(60).start();
@@ -205,6 +206,7 @@ fn a_hundred_concurrent_forks_each_run_and_outlive_their_source() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_volume_that_scattered_writes_have_split_is_compacted_and_loses_nothing() {
     let berm = Setup::containers().start();
     let environment = berm.environment();

@@ -19,6 +19,7 @@ fn apply(environment: &Environment, run: &Value, folder: &Path) -> String {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_patch_reproduces_changes_to_files_of_any_size() {
     let (_berm, environment) = start();
     let copy = tempfile::tempdir().unwrap();
@@ -68,6 +69,7 @@ fn a_file_that_no_patch_can_hold_fails_the_patch_and_is_still_listed() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_page_of_runs_or_jobs_is_bounded_by_size_and_the_pages_have_them_all() {
     let (berm, environment) = start();
     // Rewrites 1,500 files with long paths, so each Run has a large list of changes.

@@ -126,6 +126,7 @@ fn a_process_outlives_its_reader_and_the_api_and_keeps_its_sandbox_awake() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn many_processes_and_one_that_prints_without_end_leave_memory_bounded() {
     let (berm, environment) = start();
     let neighbour = berm.environment();

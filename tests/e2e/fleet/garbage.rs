@@ -24,6 +24,7 @@ fn delete(environment: &Environment) {
 /// With no grace, the collector also takes the packs of checkpoints that are under way. Those
 /// checkpoints must fail, and all others must stay whole.
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn collection_that_races_with_checkpoints_forks_and_deletes_loses_nothing() {
     let mut berm = Setup::containers().set("GRACE_SECONDS", 0).start();
     let extra_schedulers = ["second", "third"];
