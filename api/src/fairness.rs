@@ -19,20 +19,25 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use sqlx::PgPool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep_until, timeout};
 
 /// An account's slots while no other account uses this process. They are enough to use every connection.
 const SLOTS_WHEN_ALONE: u32 = 24;
 const SLOTS_WHEN_SHARING: u32 = 2;
 /// The process counts as shared for this long after it has served two different accounts.
 const SHARED_FOR: Duration = Duration::from_secs(60);
-/// A slot is released within this time, so that a slow client cannot block its own account.
+/// A slot is released this long after it was taken, so that a slow client cannot block its own account.
 const SLOT_LIMIT: Duration = Duration::from_secs(1);
 const WAIT_LIMIT: Duration = Duration::from_secs(30);
 const EVENT_STREAMS_PER_ACCOUNT: usize = 100;
 
 tokio::task_local! {
-    static SLOT: RefCell<Option<OwnedSemaphorePermit>>;
+    static SLOT: RefCell<Option<Slot>>;
+}
+
+struct Slot {
+    _permits: OwnedSemaphorePermit,
+    expires_at: Instant,
 }
 
 /// Middleware that holds the request's slot.
@@ -42,11 +47,18 @@ pub async fn hold_slot(request: Request, next: Next) -> Response {
         loop {
             tokio::select! {
                 response = &mut response => return response,
-                () = sleep(SLOT_LIMIT) => release_slot(),
+                () = release_slot_when_expired() => {}
             }
         }
     };
     SLOT.scope(RefCell::new(None), handling).await
+}
+
+/// Also returns, within `SLOT_LIMIT`, if the request has no slot or has taken a new one in the meantime.
+async fn release_slot_when_expired() {
+    let expires_at = SLOT.with(|held| held.borrow().as_ref().map(|slot| slot.expires_at));
+    sleep_until(expires_at.unwrap_or(Instant::now() + SLOT_LIMIT).into()).await;
+    SLOT.with(|held| held.borrow_mut().take_if(|slot| slot.expires_at <= Instant::now()));
 }
 
 /// Does nothing if the current task has no slot.
@@ -98,7 +110,8 @@ impl Fairness {
         let busy =
             |_| Failure::new(Code::TooManyConnections, "Too many requests of this account are waiting.");
         let waiting = self.account(account).slots.clone().acquire_many_owned(permits);
-        let slot = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
+        let acquired = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
+        let slot = Slot { _permits: acquired, expires_at: Instant::now() + SLOT_LIMIT };
         SLOT.with(|held| held.replace(Some(slot)));
         Ok(())
     }

@@ -52,7 +52,7 @@ fn an_account_whose_requests_pile_up_leaves_database_connections_to_others() {
     );
     in_parallel(40, |_| berm.post("/v1/projects", json!({ "name": "x" })).send().expect(201));
     let largest_crowd: u32 = berm.database.sql("SELECT max(size) FROM crowds")[0].parse().unwrap();
-    // The pool has 12 connections. A turn that has lasted too long lets one more request in.
+    // The pool has 12 connections. A request that holds its slot for over a second lets one more in.
     assert!(largest_crowd <= 6, "{largest_crowd}");
 }
 
