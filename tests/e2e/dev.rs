@@ -84,6 +84,7 @@ fn what_is_missing_or_taken_gives_one_clear_message() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_qemu_that_no_longer_boots_fails_the_doctor_and_auto_does_not_take_the_container() {
     let folder = tempfile::tempdir().unwrap();
     let programs = tempfile::tempdir().unwrap();

@@ -61,6 +61,7 @@ fn a_rollback_saves_the_present_ends_processes_and_keeps_later_checkpoints() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn thirty_rollbacks_to_one_checkpoint_end_well_with_a_worker_killed_in_one() {
     let (mut berm, environment) = start();
     let run = environment.run("head -c 4M /dev/urandom >data; sha1sum data");

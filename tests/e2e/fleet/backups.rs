@@ -26,6 +26,7 @@ pub fn use_new_database(berm: &mut Cluster) {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_dev_install_moves_to_a_fleet_with_all_its_data() {
     let bucket = Bucket::start();
     let folder = tempfile::tempdir().unwrap();

@@ -44,6 +44,7 @@ fn a_guest_also_boots_without_a_snapshot() {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn a_large_guest_with_several_cpus_starts_warm_with_its_memory_in_order() {
     // A slow host takes long to hibernate this guest at the end.
     let berm = setup().set("DRAIN_SECONDS", 900).start();
@@ -72,6 +73,7 @@ print(ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p)(code)(code + 4096) >> 2
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn an_image_that_never_boots_fails_with_a_reason_and_can_be_deleted() {
     let berm = setup().expecting(&["did not start"]).start();
     let digest = "0".repeat(64);

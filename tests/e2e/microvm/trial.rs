@@ -22,6 +22,7 @@ fn qemu_that_refuses(refused: &str) -> (tempfile::TempDir, Setup) {
 }
 
 #[test]
+#[ignore = "slow: ops/test slow runs it"]
 fn with_a_vmm_that_cannot_restore_the_doctor_names_the_step_and_sandboxes_boot() {
     // QEMU restores a guest with `-incoming`.
     let (_programs, setup) = qemu_that_refuses("*-incoming*|*kvm*");
