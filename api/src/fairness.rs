@@ -24,6 +24,9 @@ use tokio::time::{sleep_until, timeout};
 /// An account's slots while no other account uses this process. They are enough to use every connection.
 const SLOTS_WHEN_ALONE: u32 = 24;
 const SLOTS_WHEN_SHARING: u32 = 2;
+/// While sharing, an account with more waiting requests than this is served one request at a time. Two at a time
+/// would keep two CPUs busy without a break.
+const FLOOD_SIZE: usize = 30;
 /// The process counts as shared for this long after it has served two different accounts.
 const SHARED_FOR: Duration = Duration::from_secs(60);
 /// A slot is released this long after it was taken, so that a slow client cannot block its own account.
@@ -79,6 +82,8 @@ struct Accounts {
 struct Account {
     /// When sharing, a slot takes several permits.
     slots: Arc<Semaphore>,
+    /// Each request holds a clone of this while it waits for a slot, so the other references count them.
+    waiting: Arc<()>,
     event_streams: Arc<Semaphore>,
     requests: tokio::sync::Mutex<RequestBudget>,
 }
@@ -106,11 +111,19 @@ impl Fairness {
         if SLOT.try_with(|slot| slot.borrow().is_some()).unwrap_or(true) {
             return Ok(());
         }
-        let permits = if self.note_request(account) { SLOTS_WHEN_ALONE / SLOTS_WHEN_SHARING } else { 1 };
+        let is_shared = self.note_request(account);
+        let account = self.account(account);
+        let waiting = account.waiting.clone();
+        let is_flooding = Arc::strong_count(&waiting) - 1 > FLOOD_SIZE;
+        let slots = match (is_shared, is_flooding) {
+            (false, _) => SLOTS_WHEN_ALONE,
+            (true, false) => SLOTS_WHEN_SHARING,
+            (true, true) => 1,
+        };
         let busy =
             |_| Failure::new(Code::TooManyConnections, "Too many requests of this account are waiting.");
-        let waiting = self.account(account).slots.clone().acquire_many_owned(permits);
-        let acquired = timeout(WAIT_LIMIT, waiting).await.map_err(busy)??;
+        let acquiring = account.slots.clone().acquire_many_owned(SLOTS_WHEN_ALONE / slots);
+        let acquired = timeout(WAIT_LIMIT, acquiring).await.map_err(busy)??;
         let slot = Slot { _permits: acquired, expires_at: Instant::now() + SLOT_LIMIT };
         SLOT.with(|held| held.replace(Some(slot)));
         Ok(())
@@ -150,6 +163,7 @@ impl Fairness {
     fn account(&self, id: &AccountId) -> Arc<Account> {
         let new_account = || Account {
             slots: Arc::new(Semaphore::new(SLOTS_WHEN_ALONE as usize)),
+            waiting: Arc::default(),
             event_streams: Arc::new(Semaphore::new(EVENT_STREAMS_PER_ACCOUNT)),
             requests: RequestBudget { left: 0, is_exhausted: false, valid_until: Instant::now() }.into(),
         };
