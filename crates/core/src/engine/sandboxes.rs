@@ -368,6 +368,7 @@ pub async fn transition(
             start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
             ran = ran + greatest(now() - running_since, '0'),
             running_since = CASE WHEN $2 IN ('running', 'stopping') THEN now() END,
+            hibernated_while_kept_awake = ($2 = 'hibernated' AND is_kept_awake(sandboxes)),
             meter_at = now()
         WHERE id = $1",
         sandbox.id.as_str(), state.as_str(), error as _

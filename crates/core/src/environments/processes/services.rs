@@ -88,7 +88,7 @@ pub async fn sandboxes_to_wake(db: &mut PgConnection, limit: i64) -> Result<Vec<
     let query = sqlx::query_scalar!(
         r#"SELECT s.id FROM sandboxes s JOIN workers w ON w.id = s.worker_id
         WHERE s.state = 'hibernated' AND w.status = 'ready' AND w.heartbeat_at + w.lease > now()
-            AND is_kept_awake(s)
+            AND (hibernated_while_kept_awake OR requested_state = 'awake') AND is_kept_awake(s)
             AND NOT EXISTS (
                 SELECT FROM jobs WHERE sandbox_id = s.id
                     AND (finished_at IS NULL OR (status = 'failed' AND finished_at > now() - interval '1 min'))
