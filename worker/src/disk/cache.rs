@@ -177,6 +177,7 @@ mod tests {
         let kernel = tempfile::tempdir().unwrap();
         let target = kernel.path().join("initramfs");
         fs::create_dir(kernel.path().join("modules")).unwrap();
+        fs::create_dir(kernel.path().join("on-demand")).unwrap();
         for module_bytes in [1, 1000, 3500] {
             fs::write(kernel.path().join("modules/a.ko"), vec![1; module_bytes]).unwrap();
             pack_initramfs(kernel.path(), &target).unwrap();
