@@ -17,6 +17,8 @@ const RUN_DIR: &str = "/run";
 const LOCK_DIR: &str = "/run/lock";
 /// The agent's own folder, which is made anew for each guest.
 const AGENT_FOLDER: &str = "berm";
+/// These are not preserved. The daemons make them, and cannot start a container whose old folder is still there.
+const DOCKER_FOLDERS: [&str; 2] = ["containerd", "docker"];
 /// Folders and links past these limits are left out.
 const DEPTH_LIMIT: usize = 8;
 const ENTRY_LIMIT: usize = 4096;
@@ -79,13 +81,15 @@ fn mirror_folder(source: &Path, target: &Path, depth: usize, entries_left: &mut 
     Ok(())
 }
 
-/// The subfolders and symlinks in `folder`, sorted by name. Leaves out mount points and the agent's folder.
+/// The subfolders and symlinks in `folder`, sorted by name. Leaves out mount points, and the folders of the agent
+/// and of Docker.
 fn folders_and_links(folder: &Path, depth: usize) -> io::Result<Vec<(OsString, Metadata)>> {
     let device = folder.metadata()?.dev();
     let mut found = Vec::new();
-    for entry in
-        fs::read_dir(folder)?.flatten().filter(|entry| depth > 0 || entry.file_name() != AGENT_FOLDER)
-    {
+    let is_left_out = |name: OsString| {
+        depth == 0 && (name == AGENT_FOLDER || DOCKER_FOLDERS.iter().any(|docker| name == *docker))
+    };
+    for entry in fs::read_dir(folder)?.flatten().filter(|entry| !is_left_out(entry.file_name())) {
         if let Ok(metadata) = entry.metadata()
             && (metadata.is_symlink() || metadata.is_dir() && metadata.dev() == device)
         {

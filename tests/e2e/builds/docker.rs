@@ -9,7 +9,8 @@ const DOCKERFILE: &str = "FROM default\nRUN apt-get update -qq && DEBIAN_FRONTEN
     apt-get install -qq --no-install-recommends docker.io docker-cli docker-buildx busybox-static iptables\n";
 
 fn start_daemon(environment: &Environment) {
-    environment.spawn(json!({ "command": "dockerd", "restart": true }));
+    // dockerd gives up if containerd takes over 15 s to start, which can happen under emulation on a busy host.
+    environment.spawn(json!({ "command": "until dockerd; do sleep 1; done", "restart": true }));
     wait_for_daemon(environment);
 }
 
