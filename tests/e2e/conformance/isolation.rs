@@ -1,6 +1,6 @@
 use std::net::TcpListener;
 
-use berm_harness::text;
+use berm_harness::{driver, text};
 
 use super::setup;
 
@@ -13,11 +13,13 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_another() {
     let port = listener.local_addr().unwrap().port();
     let folder = berm.folder().display();
     app.sh("touch /app/mine /tmp/mine /dev/shm/mine; sleep 777 &");
+    // In a MicroVM, `/dev/loop-control` belongs to the guest's own kernel.
+    let loop_devices = if driver() == "container" { "/dev/loop*" } else { "/dev/loop[0-9]*" };
 
     // Runs as the guest's root. Each line but `hostname` prints only if something leaks: files,
     // processes, the host's port, variables or network devices.
     let look = format!(
-        "ls -d {folder} /app/mine /tmp/mine /dev/shm/mine /dev/loop* /dev/kvm 2>/dev/null
+        "ls -d {folder} /app/mine /tmp/mine /dev/shm/mine {loop_devices} /dev/kvm 2>/dev/null
          ps -eo comm | grep -Ex 'sleep|postgres|berm'
          (: </dev/tcp/127.0.0.1/{port}) 2>/dev/null && echo connected
          env | grep -E 'BERM_DATA|postgres|CARGO'
