@@ -170,10 +170,10 @@ fn running_out_of_memory_fails_only_that_command() {
         let fill = || {
             shell.run("dd if=/dev/zero of=/dev/null bs=1G count=1 & dd if=/dev/zero of=/dev/null bs=1G count=1 & tail /dev/zero")
         };
-        // On emulated KVM a page's first use is so slow that several commands may time out before
-        // memory is full.
+        // Under emulation on a busy host, a page's first use is so slow that several commands may time out
+        // before memory is full.
         let mut result = fill();
-        for _ in 2..2 * slowness() {
+        for _ in 0..3 * slowness() {
             if result["status"] != "timed_out" {
                 break;
             }
