@@ -47,17 +47,14 @@ fn runs_keep_their_defaults_unless_asked_and_e2b_sandboxes_follow_the_image() {
 #[test]
 fn a_step_keeps_no_files_in_memory_and_a_sandbox_has_a_hosts_file_and_finds_the_latest_tag() {
     let berm = setup().start();
-    let first = "RUN mkdir /run/docker; touch /run/docker/file /dev/shm/file; rm /etc/hosts";
-    let second = "RUN find /run/docker /dev/shm >/found";
+    let first = "RUN mkdir /run/app; touch /run/app/file /dev/shm/file; rm /etc/hosts";
+    let second = "RUN find /run/app /dev/shm >/found";
     Project::new(&format!("FROM default\n{first}\n{second}\n")).build(&berm, "app", &[]);
     let environment = berm.environment_with(json!({ "name": "x", "image": "app:latest" }));
-    assert_eq!(
-        environment.sh("cat /found; head -n1 /etc/hosts"),
-        "/run/docker\n/dev/shm\n127.0.0.1 localhost"
-    );
+    assert_eq!(environment.sh("cat /found; head -n1 /etc/hosts"), "/run/app\n/dev/shm\n127.0.0.1 localhost");
 
     // Without Docker, this folder is the user's own.
-    assert!(environment.run("touch /run/docker/mine; exit 1")["error"].is_null());
+    assert!(environment.run("mkdir /run/docker; touch /run/docker/mine; exit 1")["error"].is_null());
     assert_eq!(environment.sh("ls /run/docker"), "mine");
 }
 
