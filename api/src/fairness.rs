@@ -6,6 +6,8 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -19,14 +21,19 @@ use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use sqlx::PgPool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{sleep_until, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 /// An account's slots while no other account uses this process. They are enough to use every connection.
 const SLOTS_WHEN_ALONE: u32 = 24;
 const SLOTS_WHEN_SHARING: u32 = 2;
-/// While sharing, an account with more waiting requests than this is served one request at a time. Two at a time
-/// would keep two CPUs busy without a break.
+/// While sharing, an account with more waiting requests than this is *flooding*, and has only one slot.
 const FLOOD_SIZE: usize = 30;
+/// While another account is active, a flooding account's slot rests this many times as long as it was used.
+/// Otherwise the flood would keep a CPU busy, and the requests of others would queue for that CPU.
+const REST_FACTOR: u32 = 4;
+const LONGEST_REST: Duration = Duration::from_millis(100);
+/// Another account counts as active for this long after its last request.
+const ACTIVE_FOR: Duration = Duration::from_secs(1);
 /// The process counts as shared for this long after it has served two different accounts.
 const SHARED_FOR: Duration = Duration::from_secs(60);
 /// A slot is released this long after it was taken, so that a slow client cannot block its own account.
@@ -39,8 +46,29 @@ tokio::task_local! {
 }
 
 struct Slot {
-    _permits: OwnedSemaphorePermit,
-    expires_at: Instant,
+    /// `None` only while the slot is being dropped.
+    permits: Option<OwnedSemaphorePermit>,
+    taken_at: Instant,
+    rests_after_use: bool,
+}
+
+impl Slot {
+    fn expires_at(&self) -> Instant {
+        self.taken_at + SLOT_LIMIT
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if self.rests_after_use {
+            let rest = LONGEST_REST.min(REST_FACTOR * self.taken_at.elapsed());
+            let permits = self.permits.take();
+            tokio::spawn(async move {
+                sleep(rest).await;
+                drop(permits);
+            });
+        }
+    }
 }
 
 /// Middleware that holds the request's slot.
@@ -59,9 +87,9 @@ pub async fn hold_slot(request: Request, next: Next) -> Response {
 
 /// Also returns, within `SLOT_LIMIT`, if the request has no slot or has taken a new one in the meantime.
 async fn release_slot_when_expired() {
-    let expires_at = SLOT.with(|held| held.borrow().as_ref().map(|slot| slot.expires_at));
+    let expires_at = SLOT.with(|held| held.borrow().as_ref().map(Slot::expires_at));
     sleep_until(expires_at.unwrap_or(Instant::now() + SLOT_LIMIT).into()).await;
-    SLOT.with(|held| held.borrow_mut().take_if(|slot| slot.expires_at <= Instant::now()));
+    SLOT.with(|held| held.borrow_mut().take_if(|slot| slot.expires_at() <= Instant::now()));
 }
 
 /// Does nothing if the current task has no slot.
@@ -82,10 +110,26 @@ struct Accounts {
 struct Account {
     /// When sharing, a slot takes several permits.
     slots: Arc<Semaphore>,
-    /// Each request holds a clone of this while it waits for a slot, so the other references count them.
-    waiting: Arc<()>,
+    /// How many requests wait for a slot.
+    waiting: AtomicUsize,
     event_streams: Arc<Semaphore>,
     requests: tokio::sync::Mutex<RequestBudget>,
+}
+
+/// Counts one request as waiting, until it is dropped.
+struct WaitingRequest<'a>(&'a AtomicUsize);
+
+impl<'a> WaitingRequest<'a> {
+    fn count_in(waiting: &'a AtomicUsize) -> Self {
+        waiting.fetch_add(1, Relaxed);
+        Self(waiting)
+    }
+}
+
+impl Drop for WaitingRequest<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
 }
 
 /// This process's part of the account's requests in the present second.
@@ -111,11 +155,11 @@ impl Fairness {
         if SLOT.try_with(|slot| slot.borrow().is_some()).unwrap_or(true) {
             return Ok(());
         }
-        let is_shared = self.note_request(account);
+        self.note_request(account);
         let account = self.account(account);
-        let waiting = account.waiting.clone();
-        let is_flooding = Arc::strong_count(&waiting) - 1 > FLOOD_SIZE;
-        let slots = match (is_shared, is_flooding) {
+        let _waiting = WaitingRequest::count_in(&account.waiting);
+        let is_flooding = account.waiting.load(Relaxed) > FLOOD_SIZE;
+        let slots = match (self.was_shared_within(SHARED_FOR), is_flooding) {
             (false, _) => SLOTS_WHEN_ALONE,
             (true, false) => SLOTS_WHEN_SHARING,
             (true, true) => 1,
@@ -124,7 +168,8 @@ impl Fairness {
             |_| Failure::new(Code::TooManyConnections, "Too many requests of this account are waiting.");
         let acquiring = account.slots.clone().acquire_many_owned(SLOTS_WHEN_ALONE / slots);
         let acquired = timeout(WAIT_LIMIT, acquiring).await.map_err(busy)??;
-        let slot = Slot { _permits: acquired, expires_at: Instant::now() + SLOT_LIMIT };
+        let rests_after_use = is_flooding && self.was_shared_within(ACTIVE_FOR);
+        let slot = Slot { permits: Some(acquired), taken_at: Instant::now(), rests_after_use };
         SLOT.with(|held| held.replace(Some(slot)));
         Ok(())
     }
@@ -150,20 +195,23 @@ impl Fairness {
         Ok(())
     }
 
-    /// Returns whether the process is shared.
-    fn note_request(&self, account: &AccountId) -> bool {
+    fn note_request(&self, account: &AccountId) {
         let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let previous = accounts.latest_request.replace((account.clone(), Instant::now()));
         if previous.is_some_and(|(other, at)| other != *account && at.elapsed() < SHARED_FOR) {
             accounts.shared_at = Some(Instant::now());
         }
-        accounts.shared_at.is_some_and(|at| at.elapsed() < SHARED_FOR)
+    }
+
+    fn was_shared_within(&self, time: Duration) -> bool {
+        let accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        accounts.shared_at.is_some_and(|at| at.elapsed() < time)
     }
 
     fn account(&self, id: &AccountId) -> Arc<Account> {
         let new_account = || Account {
             slots: Arc::new(Semaphore::new(SLOTS_WHEN_ALONE as usize)),
-            waiting: Arc::default(),
+            waiting: AtomicUsize::new(0),
             event_streams: Arc::new(Semaphore::new(EVENT_STREAMS_PER_ACCOUNT)),
             requests: RequestBudget { left: 0, is_exhausted: false, valid_until: Instant::now() }.into(),
         };

@@ -183,8 +183,7 @@ impl Builder<'_> {
 
     /// For an action that reads nothing from outside its sandbox.
     async fn change(&mut self, image: &Image, action: Action) -> Result<Layer> {
-        let no_input = ();
-        let change = Change::new(&image.layer, action, &image.state.variables, &no_input)?;
+        let change = Change::without_input(&image.layer, action, &image.state.variables)?;
         match self.steps.reuse(&change.key).await? {
             Some(layer) => Ok(layer),
             None => self.steps.run(Start::Layer(&image.layer), &JobId::random(), change).await,

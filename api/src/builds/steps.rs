@@ -55,6 +55,11 @@ impl Change {
         Ok(Self { key, action, variables: Some(variables.clone()) })
     }
 
+    /// For an action that reads nothing from outside its sandbox.
+    pub fn without_input(parent: &Layer, action: Action, variables: &Variables) -> Result<Self> {
+        Self::new(parent, action, variables, &())
+    }
+
     /// The first step on a pulled or imported image. It changes nothing, and reads the image's variables.
     pub fn first(image_id: &str, disk_mib: i32) -> Result<Self> {
         Ok(Self { key: key_of(&(image_id, disk_mib))?, action: Action::KeepFiles, variables: None })
@@ -65,12 +70,19 @@ fn key_of(inputs: &impl Serialize) -> Result<String> {
     Ok(blake3::hash(&serde_json::to_vec(&(KEY_VERSION, inputs))?).to_string())
 }
 
+/// Whether a step may reuse a layer of an earlier build.
+#[derive(Clone, Copy, PartialEq)]
+enum Cache {
+    Use,
+    Skip,
+}
+
 pub struct Steps<'a> {
     api: &'a Api,
     account: &'a AccountId,
     attempt: Attempt,
     pub resources: Resources,
-    uses_cache: bool,
+    cache: Cache,
     sandbox: Option<SandboxId>,
     /// The layer that the sandbox's files equal.
     sandbox_layer: Option<LayerId>,
@@ -85,11 +97,12 @@ impl<'a> Steps<'a> {
         uses_cache: bool,
     ) -> Self {
         let sandbox = attempt.earlier_sandbox.clone();
-        Self { api, account, attempt, resources, uses_cache, sandbox, sandbox_layer: None }
+        let cache = if uses_cache { Cache::Use } else { Cache::Skip };
+        Self { api, account, attempt, resources, cache, sandbox, sandbox_layer: None }
     }
 
     pub fn stop_using_cache(&mut self) {
-        self.uses_cache = false;
+        self.cache = Cache::Skip;
     }
 
     pub async fn note(&self, text: &str) -> Result<()> {
@@ -124,7 +137,7 @@ impl<'a> Steps<'a> {
 
     /// The step's layer, if it is cached or an earlier attempt has started the step.
     pub async fn reuse(&self, key: &str) -> Result<Option<Layer>> {
-        let layer = self.find(key, self.uses_cache).await?;
+        let layer = self.find(key, self.cache).await?;
         if layer.is_some() {
             self.note("Cached.").await?;
         }
@@ -133,18 +146,17 @@ impl<'a> Steps<'a> {
 
     /// Like [`Self::reuse`], for [`Change::first`], which always gives the same layer.
     pub async fn reuse_first(&self, key: &str) -> Result<Option<Layer>> {
-        let uses_cache = true;
-        self.find(key, uses_cache).await
+        self.find(key, Cache::Use).await
     }
 
-    async fn find(&self, key: &str, uses_cache: bool) -> Result<Option<Layer>> {
+    async fn find(&self, key: &str, cache: Cache) -> Result<Option<Layer>> {
         if let Some(earlier) = &self.attempt.earlier_step
             && earlier.cache_key == key
         {
             return self.wait_for_layer(&earlier.job).await.map(Some);
         }
         let mut db = self.api.pool.acquire().await?;
-        match self.attempt.find_layer(&mut db, key, uses_cache).await? {
+        match self.attempt.find_layer(&mut db, key, cache == Cache::Use).await? {
             Some(id) => layers::take_into_use(&mut db, &id).await,
             None => Ok(None),
         }
