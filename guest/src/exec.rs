@@ -1,18 +1,43 @@
-//! A command: a process that lasts as long as the request that started it.
+//! A command: a process that lasts as long as the request that started it, unless the worker parks it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, chown, fchown};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use berm_protocol::agent::{Exec, Exit, Input, Prepare, Reply};
+use berm_protocol::agent::{Exec, Input, Prepare, Reply};
 use berm_protocol::link::{Channel, MAX_PAYLOAD_BYTES};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::processes::{BothStreams, Launch, Process, Retention, Streams};
 use crate::reaper::Reaper;
+use crate::secret_holders;
 use crate::users::Identity;
 
-pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &mut Channel) -> Result<Exit> {
+pub struct Command {
+    process: Arc<Process>,
+    output: BothStreams,
+    /// How much more of the output is sent.
+    bytes_left: usize,
+    _input_sender: Option<AbortOnDropHandle<()>>,
+}
+
+/// The command that waits for the guest's next worker, if there is one.
+#[derive(Default)]
+pub struct ParkedCommand(Mutex<Option<Command>>);
+
+enum Forwarded {
+    UntilExit,
+    UntilParked,
+}
+
+pub async fn start(
+    mut exec: Exec,
+    sandbox: &Prepare,
+    reaper: &Reaper,
+    channel: &mut Channel,
+) -> Result<Command> {
     let mut input = Vec::new();
     while exec.takes_input
         && let Input::Data(piece) = channel.receive().await?
@@ -32,28 +57,22 @@ pub async fn run(mut exec: Exec, sandbox: &Prepare, reaper: &Reaper, channel: &m
     if let Some((path, content)) = &exec.file {
         write_private_file(path, content, &Identity::for_process(&exec, sandbox)?)
             .context("write the process's file")?;
+        secret_holders::note_file(path, exec.has_secrets);
     }
 
     let retention = Retention::Unread(MAX_PAYLOAD_BYTES);
     let streams = if exec.has_separate_streams { Streams::Separate } else { Streams::Merged };
     let launch = Launch { exec: &exec, streams, retention, secrets: &[] };
-    let process = Process::start(launch, sandbox, reaper)?;
+    let process = Arc::new(Process::start(launch, sandbox, reaper)?);
     let output = process.output_from_start();
-    let send_input = async {
-        process.write(&mut input.as_slice()).await.ok();
-        process.close_input().await;
-        std::future::pending().await
-    };
-    let forwarded = tokio::select! {
-        biased;
-        never = send_input => never,
-        forwarded = forward_output(&process, output, exec.output_limit, channel) => forwarded,
-    };
-    if forwarded.is_err() {
-        process.cancel();
-    }
-    let exit = process.until_exit().await;
-    forwarded.map(|()| exit)
+    let input_sender = (!input.is_empty()).then(|| {
+        let process = process.clone();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            process.write(&mut input.as_slice()).await.ok();
+            process.close_input().await;
+        }))
+    });
+    Ok(Command { process, output, bytes_left: exec.output_limit, _input_sender: input_sender })
 }
 
 /// The file is always a new one, because the last one's owner may still have that one open.
@@ -64,30 +83,62 @@ fn write_private_file(path: &str, content: &str, owner: &Identity) -> io::Result
     file.write_all(content.as_bytes())
 }
 
-/// Sends up to `bytes_left` of the output, and reads the rest without sending it. Kills the process if the
-/// worker sends anything, or closes the channel.
-async fn forward_output(
-    process: &Process,
-    mut output: BothStreams,
-    mut bytes_left: usize,
-    channel: &mut Channel,
-) -> Result<()> {
-    let mut is_cancelled = false;
-    loop {
-        tokio::select! {
-            biased;
-            _ = channel.receive::<Input>(), if !is_cancelled => {
-                is_cancelled = true;
-                process.cancel();
+impl Command {
+    /// Sends the output until the process has ended or the worker parks the command. Returns the last reply.
+    pub async fn follow(mut self, channel: &mut Channel, parked: &ParkedCommand) -> Result<Reply> {
+        match self.forward_output(channel).await {
+            Ok(Forwarded::UntilExit) => Ok(Reply::Exit(self.process.until_exit().await)),
+            Ok(Forwarded::UntilParked) => {
+                parked.lock().replace(self);
+                Ok(Reply::Parked)
             }
-            piece = output.next() => {
-                let Some(mut piece) = piece else { return Ok(()) };
-                piece.bytes.truncate(bytes_left);
-                bytes_left -= piece.bytes.len();
-                if !piece.bytes.is_empty() {
-                    channel.send(&Reply::from(piece)).await?;
+            Err(error) => {
+                self.kill().await;
+                Err(error)
+            }
+        }
+    }
+
+    pub async fn kill(self) {
+        self.process.cancel();
+        // Without a reader, no output can hold the process's exit back.
+        drop(self.output);
+        self.process.until_exit().await;
+    }
+
+    /// Output past the limit is read, and not sent. Kills the process if the worker closes the channel, or sends
+    /// anything but [`Input::Park`].
+    async fn forward_output(&mut self, channel: &mut Channel) -> Result<Forwarded> {
+        let mut is_cancelled = false;
+        loop {
+            tokio::select! {
+                biased;
+                input = channel.receive::<Input>(), if !is_cancelled => {
+                    if let Ok(Input::Park) = input {
+                        return Ok(Forwarded::UntilParked);
+                    }
+                    is_cancelled = true;
+                    self.process.cancel();
+                }
+                piece = self.output.next() => {
+                    let Some(mut piece) = piece else { return Ok(Forwarded::UntilExit) };
+                    piece.bytes.truncate(self.bytes_left);
+                    self.bytes_left -= piece.bytes.len();
+                    if !piece.bytes.is_empty() {
+                        channel.send(&Reply::from(piece)).await?;
+                    }
                 }
             }
         }
+    }
+}
+
+impl ParkedCommand {
+    pub fn take(&self) -> Option<Command> {
+        self.lock().take()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Command>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

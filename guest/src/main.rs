@@ -22,6 +22,7 @@ mod processes;
 mod reaper;
 mod requests;
 mod run_folders;
+mod secret_holders;
 mod sessions;
 mod shell;
 mod terminal;
@@ -29,6 +30,7 @@ mod transport;
 mod usage;
 mod users;
 mod warm_up;
+mod wiping;
 
 use std::sync::Arc;
 
@@ -77,6 +79,7 @@ fn main() -> Result<()> {
                 // Returning would wait for blocking tasks, which could keep a dead worker's sandbox alive.
                 std::process::exit(0);
             }
+            wiping::wipe_stack();
         }
     })
 }

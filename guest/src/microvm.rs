@@ -18,8 +18,8 @@ use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::time::{ClockId, clock_settime};
 
-use crate::docker;
 use crate::modules::{self, VsockModules};
+use crate::{docker, wiping};
 
 const IMAGE_DEVICE: &str = "/dev/vda";
 pub const VOLUME_DEVICE: &str = "/dev/vdb";
@@ -42,6 +42,7 @@ const SHELL_FILE_BYTES: u64 = 4 << 20;
 
 /// The part of the boot that is the same for every sandbox of an image.
 pub fn boot(vsock: VsockModules) -> Result<()> {
+    wiping::wipe_freed_memory();
     let nosuid_nodev = MountFlags::NOSUID | MountFlags::NODEV;
     mount_new("devtmpfs", "/dev", MountFlags::NOSUID, c"")?;
     mount_new("devpts", "/dev/pts", MountFlags::NOSUID, c"mode=620,gid=5,ptmxmode=666")?;

@@ -13,6 +13,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::async_file::AsyncFile;
 use crate::microvm;
 
+const SKIPPED_AT_ONCE: usize = 8 << 10;
+
 /// How workers connect to the agent.
 pub enum Transport {
     /// A stream that is already connected: a container's standard input, or a virtio-serial port.
@@ -79,13 +81,15 @@ impl Transport {
 }
 
 /// Waits for the worker's greeting and answers it. Skips any bytes left over from the previous worker.
+/// A worker sends nothing after its greeting until it has the answer.
 async fn handshake(file: File) -> io::Result<AsyncFile> {
     let mut stream = AsyncFile::new(file)?;
-    let mut window = [0; GREETING.len()];
-    stream.read_exact(&mut window).await?;
-    while window != *GREETING {
-        window.rotate_left(1);
-        window[GREETING.len() - 1] = stream.read_u8().await?;
+    let mut received = Vec::with_capacity(SKIPPED_AT_ONCE);
+    while !received.ends_with(GREETING) {
+        received.drain(..received.len().saturating_sub(GREETING.len()));
+        if stream.read_buf(&mut received).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
     }
     stream.write_all(GREETING).await?;
     Ok(stream)

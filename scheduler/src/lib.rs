@@ -48,7 +48,7 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("expiry", MEDIUM_PAUSE, async || environments::delete_expired(&pool).await),
             repeat("timeouts", SHORT_PAUSE, async || environments::enforce_e2b_deadlines(&pool).await),
             repeat("samples", LONG_PAUSE, async || usage_samples::delete_old(&pool).await),
-            repeat("waking", MEDIUM_PAUSE, async || environments::wake_after_shutdown(&pool).await),
+            repeat("waking", SHORT_PAUSE, async || environments::wake_those_kept_awake(&pool).await),
             repeat("draining", SHORT_PAUSE, async || draining::pass(&pool).await),
             repeat("turns", MEDIUM_PAUSE, async || preemption::pass(&pool, &settings).await),
             repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),

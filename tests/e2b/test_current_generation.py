@@ -56,8 +56,8 @@ def test_a_symlink_is_told_from_its_target(sandbox: Sandbox) -> None:
     assert sandbox.files.exists("link/passwd")
 
 
-def test_volumes_and_snapshots_of_memory_are_refused(sandbox: Sandbox) -> None:
+def test_volumes_and_snapshots_of_a_containers_memory_are_refused(sandbox: Sandbox) -> None:
     with pytest.raises(Exception, match="berm has no volumes"):
         Volume.create("shared")
-    with pytest.raises(SandboxException, match="holds only files"):
+    with pytest.raises(SandboxException, match="needs a MicroVM"):
         sandbox.create_snapshot(mode="full")

@@ -27,7 +27,7 @@ impl Counter {
     }
 
     pub fn await_hibernation(&self) {
-        wait_until("the memory to be on disk", || {
+        wait_until("the memory to be stored", || {
             self.environment.events().last().unwrap().starts_with("hibernated:")
         });
     }

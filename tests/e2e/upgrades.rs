@@ -239,3 +239,17 @@ fn no_statement_returns_every_column() {
     let stars = r"grep -rnE --include='*.rs' '(SELECT|RETURNING|,) (\w+\.)?\*( FROM|,|.$)' crates/core/src || [ $? = 1 ]";
     assert_eq!(bash(source(""), stars), "");
 }
+
+/// Stored memory holds the agent that started its guest, and a later worker must still understand that agent.
+#[test]
+fn the_agents_messages_change_only_with_the_protocols_version() {
+    // Prints each type that is serialized, and the greeting, without comments and spaces.
+    let script = r"cat agent/mod.rs agent/processes.rs builds/mod.rs files.rs filesystem.rs |
+        sed -n '/^pub const GREETING/p; /^#\[derive(.*Serialize/,/^}/p' | sed 's|//.*||' | tr -d ' \n' | sha256sum";
+    assert_eq!(
+        &bash(source("crates/protocol/src"), script)[..16],
+        "603fe11717f70f49",
+        "The messages have changed. If an agent of the last release would misread them, raise the version in \
+         GREETING, and say in the changelog that stored memory is lost. Then put the new hash here."
+    );
+}

@@ -11,6 +11,7 @@ use berm_core::db;
 use berm_core::db::root_key::RootKey;
 use berm_core::engine::workers::{self, Registration};
 use berm_storage::Store;
+use berm_types::failure::{Code, Failure};
 use berm_types::id::WorkerId;
 use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
@@ -99,6 +100,7 @@ impl Host {
             address,
             driver: self.driver_choice.name.into(),
             isolation: self.driver_choice.isolation(),
+            platform: self.driver.platform().map(String::from),
             cpus: std::thread::available_parallelism()?.get().try_into()?,
             memory_mib: self.settings.capacity_mib.unwrap_or((2 * host_mib).try_into()?),
             spare_disk_mib: self.volumes.spare_mib(),
@@ -116,6 +118,13 @@ impl Host {
         }
         tracing::info!(worker = %self.id, driver = registration.driver, why = self.driver_choice.why, "ready");
         Ok(())
+    }
+
+    /// Fails if this worker cannot save a guest's memory.
+    pub fn require_platform(&self) -> Result<&str, Failure> {
+        let message =
+            "The VMM of the sandbox's worker cannot save memory. `berm doctor` on its host says why.";
+        self.driver.platform().ok_or(Failure::new(Code::CheckpointFailed, message))
     }
 
     /// Renews the lease. Starts a shutdown if this worker was deleted or replaced.

@@ -1,21 +1,21 @@
-//! Starts guests: from a sandbox's volume, or from the memory image of a hibernated sandbox.
+//! Starts guests: from a sandbox's volume, or from the stored memory of a hibernated sandbox.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use berm_core::engine::sandboxes::Sandbox;
+use berm_core::engine::sandboxes::{Sandbox, StoredMemory};
 use berm_protocol::agent::Prepare;
 use berm_protocol::files::Edit;
 use berm_storage::Object;
-use berm_types::sandboxes::Resources;
+use berm_storage::manifest::AccountStore;
 use tempfile::NamedTempFile;
 use tokio::time::{sleep, timeout};
 
 use crate::agent::{Agent, GuestLost, profile};
-use crate::disk::{MemoryImage, Volume, VolumeDamaged};
+use crate::disk::{MemoryFiles, Volume, VolumeDamaged};
 use crate::drivers::spares::Spare;
-use crate::drivers::{GuestSpec, LaunchConfig, Machine, greet, memory_image_timeout};
+use crate::drivers::{GuestSpec, LaunchConfig, Machine, greet};
 use crate::egress::Egress;
 use crate::guest::Guest;
 use crate::host::Host;
@@ -40,7 +40,7 @@ pub struct Disks {
     volume: Volume,
 }
 
-/// A guest that was loaded from a memory image. None of its vCPUs has run yet.
+/// A guest that was loaded from stored memory. None of its vCPUs has run yet.
 pub struct Loaded {
     machine: Box<dyn Machine>,
     volume: Volume,
@@ -68,7 +68,7 @@ impl Launcher<'_> {
         let host = self.host;
         let guest_spec = self.guest_spec(sandbox).await?;
         let is_checkpoint = !host.volumes.has(&sandbox.id, sandbox.epoch);
-        let spare = if is_checkpoint { host.spares.take(&guest_spec) } else { None };
+        let spare = if is_checkpoint { host.spares.take(&guest_spec, sandbox.spec.profile) } else { None };
         let is_spare = spare.is_some();
 
         let (machine, agent, volume) = match spare {
@@ -106,21 +106,29 @@ impl Launcher<'_> {
         Ok(Guest::new(machine, agent, volume, &self.egress))
     }
 
+    /// Fetches the image and the last checkpoint of a hibernated sandbox.
     pub async fn fetch_disks(&self, sandbox: &Sandbox) -> Result<Disks> {
+        // The memory fits only the checkpoint, block for block.
+        self.host.volumes.remove(&sandbox.id, sandbox.epoch);
         Ok(Disks { guest_spec: self.guest_spec(sandbox).await?, volume: self.volume(sandbox, None).await? })
     }
 
-    /// A load that fails has run no vCPU, and its VMM is killed and waited for. So the image is still
+    pub async fn fetch_memory(&self, sandbox: &Sandbox, memory: &StoredMemory) -> Result<MemoryFiles> {
+        let account_store = AccountStore { store: &self.host.store, account: &sandbox.account_id };
+        within_fetch_limit(self.host.volumes.fetch_memory(account_store, memory)).await
+    }
+
+    /// A load that fails has run no vCPU, and its VMM is killed and waited for. So the memory is still
     /// good for another try, and there is never a second guest.
-    pub async fn load(&self, sandbox: &Sandbox, disks: Disks, image: &MemoryImage) -> Result<Loaded> {
+    pub async fn load(&self, sandbox: &Sandbox, disks: Disks, memory: &MemoryFiles) -> Result<Loaded> {
         let Disks { guest_spec, volume } = disks;
         let config =
             LaunchConfig { guest_spec: &guest_spec, volume: &volume.path, sandbox: &self.prepare(sandbox) };
         let mut attempt = 1;
         let machine = loop {
-            match self.host.driver.load(&config, &image.folder).await {
+            match self.host.driver.load(&config, memory).await {
                 Err(error) if attempt < ATTEMPTS => {
-                    tracing::info!("the memory image is loaded again: {error:#}");
+                    tracing::info!("the memory is loaded again: {error:#}");
                     sleep(FIRST_RELOAD_AFTER * attempt * attempt).await;
                     attempt += 1;
                 }
@@ -130,13 +138,28 @@ impl Launcher<'_> {
         Ok(Loaded { machine, volume })
     }
 
-    /// Lets the guest run, with its processes still frozen. Its memory image must not be used again.
-    pub async fn run_loaded(&self, loaded: Loaded) -> Result<Guest> {
+    /// Lets the guest run, with its processes still frozen. Its memory must not be used again.
+    pub async fn run_loaded(&self, Loaded { machine, volume }: Loaded) -> Result<Guest> {
+        let agent = self.reach_agent(&*machine).await?;
+        Ok(Guest::new(machine, agent, volume, &self.egress).with_frozen_processes())
+    }
+
+    /// Lets a guest run again whose memory could not be saved.
+    pub async fn reconnect(&self, guest: Guest) -> Result<Guest> {
+        if guest.agent.is_connected() {
+            guest.set_suspended(false).await?;
+            return Ok(guest);
+        }
+        let agent = self.reach_agent(&*guest.machine).await?;
+        Ok(guest.with_agent(agent, &self.egress))
+    }
+
+    /// Resumes a suspended guest whose agent has detached.
+    async fn reach_agent(&self, machine: &dyn Machine) -> Result<Agent> {
         let lease = &self.host.lease;
-        loaded.machine.set_suspended(false).await?;
-        let greeted = lease.timeout(self.host.settings.boot(), greet(&*loaded.machine)).await;
-        let agent = Agent::new(greeted.context("the guest did not answer")??, lease.clone());
-        Ok(Guest::new(loaded.machine, agent, loaded.volume, &self.egress).with_frozen_processes())
+        machine.set_suspended(false).await?;
+        let greeted = lease.timeout(self.host.settings.boot(), greet(machine)).await;
+        Ok(Agent::new(greeted.context("the guest did not answer")??, lease.clone()))
     }
 
     async fn guest_spec(&self, sandbox: &Sandbox) -> Result<GuestSpec> {
@@ -154,30 +177,6 @@ impl Launcher<'_> {
         let workdir = sandbox.spec.workspace.clone().unwrap_or(of_profile.workdir.clone());
         Prepare { ca_certificate: self.certificate.clone(), workdir, ..of_profile }
     }
-}
-
-/// Writes a paused guest's memory to `image`. The guest has ended when this returns, even after an error.
-pub async fn save_memory_and_end(
-    host: &Host,
-    guest: Guest,
-    resources: Resources,
-    image: &MemoryImage,
-) -> Result<()> {
-    let mut reservation = None;
-    let saving = async {
-        reservation = Some(host.volumes.reserve_for_memory_image(resources).await?);
-        guest.set_suspended(false).await?;
-        guest.agent.detach().await?;
-        guest.set_suspended(true).await?;
-        image.begin()?;
-        guest.machine.save_memory(&image.folder).await?;
-        guest.machine.shut_down().await;
-        Ok(())
-    };
-    let saved = timeout(memory_image_timeout(host.settings.boot(), resources), saving).await;
-    drop(guest);
-    drop(reservation);
-    saved.context("it took too long")?
 }
 
 async fn within_fetch_limit<T>(fetching: impl Future<Output = Result<T>>) -> Result<T> {

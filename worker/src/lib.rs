@@ -108,7 +108,7 @@ pub async fn run(
     warm_up.await.ok();
     host.spares.end_all();
     registry.remove_stale_volumes().await.ok();
-    if !saved? || host.volumes.any_in_use()? {
+    if !saved? || !host.volumes.list()?.is_empty() {
         bail!(
             "some sandboxes could not be saved; their volumes stay in {} for the next start",
             folder.display()

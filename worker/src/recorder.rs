@@ -9,14 +9,15 @@ use std::os::unix::fs::FileExt;
 use anyhow::Result;
 use berm_core::engine::executions::{OUTPUT_LIMIT, Output};
 use berm_core::environments::runs::streams::{SWITCH_LIMIT, stream_after};
-use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordAddress};
+use berm_core::environments::runs::{RECORD_LIMIT, Record, RecordAddress, RecorderState};
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_storage::{Object, Store};
 use berm_types::processes::OutputStream;
+use futures::TryStreamExt;
 use tokio::sync::watch;
 
-use crate::agent::content_of;
+use crate::agent::{Content, content_of};
 
 /// A Run's row holds this much of the start of a record, and at most this much of its end.
 const ROW_BYTES: u64 = OUTPUT_LIMIT as u64;
@@ -64,6 +65,36 @@ impl Recorder {
             spool,
             progress: watch::Sender::default(),
         }
+    }
+
+    /// What another recorder needs besides the output so far, to go on in place of this one.
+    pub fn state(&self) -> RecorderState {
+        RecorderState {
+            held_stdout: self.stdout_masker.held_output(),
+            held_stderr: self.stderr_masker.held_output(),
+            input_bytes: self.input_bytes,
+            is_truncated: self.progress.borrow().is_truncated,
+        }
+    }
+
+    /// Makes a new recorder go on in place of another, which had recorded `output`.
+    pub async fn take_over(
+        &mut self,
+        state: &RecorderState,
+        mut output: Content,
+        stream_switches: Vec<i32>,
+    ) -> Result<()> {
+        let mut bytes = 0;
+        while let Some(piece) = output.try_next().await? {
+            self.spool.write_all(&piece)?;
+            self.head.push(&piece);
+            bytes += piece.len() as u64;
+        }
+        self.progress.send_replace(Progress { bytes, is_truncated: state.is_truncated, stream_switches });
+        self.stdout_masker.take_over(&state.held_stdout);
+        self.stderr_masker.take_over(&state.held_stderr);
+        self.input_bytes = state.input_bytes;
+        Ok(())
     }
 
     pub fn reader(&self) -> Result<SpoolReader> {

@@ -87,6 +87,11 @@ pub struct Settings {
     /// image and size. Each spare speeds up one start, and uses the memory of an idle guest
     #[arg(long, env = "BERM_SPARE_GUESTS", default_value_t = 1, value_parser = value_parser!(u8).range(..=64))]
     pub spare_guests: u8,
+
+    /// The most further spare MicroVMs that a worker keeps, for the images and sizes that were started in the
+    /// last ten minutes
+    #[arg(long, env = "BERM_DEMAND_SPARE_GUESTS", default_value_t = 8, value_parser = value_parser!(u8).range(..=64))]
+    pub demand_spare_guests: u8,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum, strum::IntoStaticStr, strum::Display)]

@@ -6,6 +6,7 @@ mod bases;
 pub mod request;
 mod sources;
 mod steps;
+mod warm_start;
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -73,7 +74,9 @@ pub async fn run(api: &Api, job: &ImageJob, id: &BuildId) -> Result<ResolvedImag
 
     let resources = Resources { disk_mib: layer.disk_mib, ..resources };
     let built = BuiltImage { build: id.clone(), layer: layer.id, manifest: layer.manifest, resources };
-    Ok(ResolvedImage { digest: layer.image_digest, config: state.config, built: Some(built) })
+    let image = ResolvedImage { digest: layer.image_digest, config: state.config, built: Some(built) };
+    warm_start::add(api, &job.account, &image).await?;
+    Ok(image)
 }
 
 /// The failure for a cause that lies in the build's own instructions or files.

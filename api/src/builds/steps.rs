@@ -240,12 +240,22 @@ impl<'a> Steps<'a> {
 
     async fn wait_for(&self, job: &JobId) -> Result<Option<Outcome>> {
         let limit = 2 * Duration::from_secs(self.api.settings.build_seconds);
-        let report = waiting::until_ended_in_scope(self.api, &Scope::of(self.account), job, limit).await?;
-        match (report.finished_at, report.error) {
-            // This process is shutting down, and another takes the build over.
-            (None, _) => std::future::pending().await,
-            (_, Some(failure)) => bail!(failure),
-            (_, None) => Ok(report.outcome),
-        }
+        outcome_of(self.api, self.account, job, limit).await
+    }
+}
+
+/// Waits for one of a build's jobs, which must end well within `limit`.
+pub async fn outcome_of(
+    api: &Api,
+    account: &AccountId,
+    job: &JobId,
+    limit: Duration,
+) -> Result<Option<Outcome>> {
+    let report = waiting::until_ended_in_scope(api, &Scope::of(account), job, limit).await?;
+    match (report.finished_at, report.error) {
+        // This process is shutting down, and another takes the build over.
+        (None, _) => std::future::pending().await,
+        (_, Some(failure)) => bail!(failure),
+        (_, None) => Ok(report.outcome),
     }
 }

@@ -3,21 +3,25 @@
 use anyhow::Context;
 use axum::Json;
 use axum::http::StatusCode;
+use berm_core::builds::warm_starts;
+use berm_core::engine::checkpoints;
 use berm_core::engine::idempotency::Receipt;
+use berm_core::engine::images::ResolvedImage;
 use berm_core::engine::sandboxes::{self, Sandbox};
 use berm_core::environments::e2b::snapshots::{self, Snapshot};
-use berm_core::environments::e2b::{self, DEFAULT_USER, E2bSandbox, Metadata, OnTimeout, Settings};
+use berm_core::environments::e2b::{self, E2bSandbox, Metadata, OnTimeout, Settings};
 use berm_core::environments::forks::{self, Fork};
-use berm_core::environments::processes::{self as process_rows, NewProcess, Spec, StartCommand};
-use berm_core::environments::{self, Defaults, Setup};
+use berm_core::environments::processes::StartCommand;
+use berm_core::environments::{self, memory_checkpoints};
 use berm_core::workflows::account_checks::{self, Demand};
-use berm_core::workflows::submit;
+use berm_core::workflows::e2b::queue_start_command;
 use berm_core::workflows::work::Work;
 use berm_types::environments::{Labels, Variables, WantedResources};
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{EnvironmentId, JobId, ProcessId};
+use berm_types::id::{EnvironmentId, JobId};
 use berm_types::images::ImageConfig;
+use berm_types::sandboxes::Isolation;
 use serde::Deserialize;
 use serde_json::Value;
 use sqlx::PgConnection;
@@ -159,7 +163,7 @@ async fn record_sandbox(
     id: &EnvironmentId,
     job: &JobId,
 ) -> Result<()> {
-    let Draft { sandbox, mut env, first_work, start_command } = match snapshot {
+    let Draft { sandbox, mut env, first_work, cold_image } = match snapshot {
         Some(snapshot) => draft_from_snapshot(db, caller, body, snapshot, id).await?,
         None => draft_from_image(db, caller, body, id).await?,
     };
@@ -184,21 +188,8 @@ async fn record_sandbox(
     };
     e2b::create(db, &caller.api.key, &sandbox, job, &settings).await?;
     admission::submit(db, &sandbox, job, &first_work, Client::Waits).await?;
-    if let Some(spec) = start_command {
-        let id = ProcessId::random();
-        let service = NewProcess {
-            id: &id,
-            name: Some("start"),
-            spec,
-            program: None,
-            secret_env: None,
-            keep_awake: false,
-            restart: true,
-        };
-        process_rows::create(db, &caller.api.key, &sandbox, service).await?;
-        // The first job may have placed the sandbox.
-        let sandbox = sandboxes::reread(db, &sandbox.id).await?;
-        submit::submit_internal(db, &sandbox, &Work::Spawn { id }).await?;
+    if let Some(image_config) = cold_image {
+        queue_start_command(db, &caller.api.key, &sandbox.id, &image_config).await?;
     }
     Ok(())
 }
@@ -210,32 +201,14 @@ async fn until_start_command_is_ready(caller: &Caller, sandbox: &E2bSandbox) -> 
     Ok(())
 }
 
-/// The service that runs an image's `ENTRYPOINT` and `CMD`.
-fn start_command_of(config: &ImageConfig) -> Result<Option<Spec>> {
-    let argv: Vec<_> = config.entrypoint.iter().chain(&config.cmd).map(String::as_str).collect();
-    if argv.is_empty() {
-        return Ok(None);
-    }
-    Ok(Some(Spec {
-        command: format!("exec {}", shlex::try_join(argv)?),
-        env: Variables::new(),
-        cwd: Some(config.workdir.clone().unwrap_or("/".into())),
-        user: None,
-        stdin: false,
-        pty: false,
-        timeout_seconds: None,
-        start_command: Some(StartCommand { ready_command: config.ready_command.clone() }),
-    }))
-}
-
 /// A new Environment that is about to become an E2B sandbox.
 struct Draft {
     sandbox: Sandbox,
     /// The variables that it inherits.
     env: Variables,
     first_work: Work,
-    /// A snapshot has none, because it inherits its source's services.
-    start_command: Option<Spec>,
+    /// The image whose start command is yet to run. A snapshot or a warm start brings its services along.
+    cold_image: Option<ImageConfig>,
 }
 
 async fn draft_from_image(
@@ -252,18 +225,24 @@ async fn draft_from_image(
         disk_mib: None,
     };
     let spec = specs::choose_for_environment(caller, db, None, &image, resources).await?;
-    let image_config = image.image.config;
-    let start_command = start_command_of(&image_config)?;
-    let user = image_config.user.clone().unwrap_or(DEFAULT_USER.into());
-    let sandbox =
-        sandboxes::create(db, &caller.scope().account_id, id.as_str(), &spec, Reason::Request).await?;
-    let setup = Setup {
-        defaults: Defaults { env: Variables::new(), user: Some(user) },
-        image_config,
-        ..Setup::default()
-    };
-    environments::create(db, &sandbox, id.as_str(), &body.labels(), &setup, None).await?;
-    Ok(Draft { sandbox, env: Variables::new(), first_work: Work::Initialize, start_command })
+    let account = &caller.scope().account_id;
+    let sandbox = sandboxes::create(db, account, id.as_str(), &spec, Reason::Request).await?;
+    let ResolvedImage { config, built, .. } = image.image;
+    environments::create(db, &sandbox, id.as_str(), &body.labels(), &e2b::setup(&config), None).await?;
+
+    // A start command that is running already could not get the sandbox's own variables.
+    let has_variables = body.env_vars.as_ref().is_some_and(|variables| !variables.is_empty());
+    let fits_warm_start =
+        spec.isolation == Isolation::Microvm && built_with == Some(spec.resources) && !has_variables;
+    if let Some(built) = built.filter(|_| fits_warm_start)
+        && let Some(warm) = warm_starts::find(db, &built.build).await?
+    {
+        let sandbox =
+            memory_checkpoints::initialize_as_copy(db, &sandbox, &warm.manifest, &warm.memory).await?;
+        let first_work = Work::Start { reason: Reason::Request };
+        return Ok(Draft { sandbox, env: Variables::new(), first_work, cold_image: None });
+    }
+    Ok(Draft { sandbox, env: Variables::new(), first_work: Work::Initialize, cold_image: Some(config) })
 }
 
 async fn draft_from_snapshot(
@@ -275,17 +254,19 @@ async fn draft_from_snapshot(
 ) -> Result<Draft> {
     let source = sandboxes::find_and_lock(db, caller.scope(), snapshot.environment_id.as_str()).await?;
     lifecycle::check_same_size(source.spec.resources, body.cpu_count, body.memory_mib)?;
+    let start = checkpoints::source(db, &source.id, snapshot.checkpoint_id.as_str()).await?;
     let fork = Fork {
         name: id.to_string(),
         child: id.clone(),
         labels: body.labels(),
         snapshot_id: Some(snapshot.checkpoint_id.into()),
+        memory: start.memory.is_some(),
         e2b: None,
     };
     Ok(Draft {
-        sandbox: forks::create_child(db, &source, &fork).await?,
+        sandbox: forks::create_child(db, &source, &fork, &start).await?,
         env: snapshots::variables(db, &caller.api.key, &source).await?,
         first_work: Work::Start { reason: Reason::Request },
-        start_command: None,
+        cold_image: None,
     })
 }

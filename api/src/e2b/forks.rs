@@ -1,11 +1,11 @@
-//! Forks and snapshots. Both hold a sandbox's files, and not its memory.
+//! Forks and snapshots. Both hold a sandbox's files, and on a MicroVM its memory.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::db::page::Window;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::sandboxes;
+use berm_core::engine::sandboxes::{self, State};
 use berm_core::environments::e2b::snapshots::{self, Filter, Snapshot};
 use berm_core::environments::e2b::{self, E2bSandbox, ForkPurpose};
 use berm_core::environments::forks::Fork;
@@ -14,6 +14,7 @@ use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
 use berm_types::failure::Failure;
 use berm_types::id::EnvironmentId;
+use berm_types::sandboxes::Isolation;
 use futures::future::join_all;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -51,7 +52,8 @@ pub async fn fork(Id(id): Id<String>, request: Mutation<NewForks>) -> Result<(St
         siblings: (1..body.count.unwrap_or(1)).map(|_| EnvironmentId::random()).collect(),
         timeout: starting::timeout(&caller.api, body.timeout)?,
     };
-    let (job, _) = request.perform(source.environment_id.as_str(), fork_work(&source, purpose)).await?;
+    let work = fork_work(caller, &source, purpose, None).await?;
+    let (job, _) = request.perform(source.environment_id.as_str(), work).await?;
 
     let children = e2b::made_by(&mut *caller.db().await?, &job).await?;
     let starts = children.iter().map(|child| start_fork(&request, child));
@@ -67,10 +69,27 @@ async fn start_fork(request: &Mutation<NewForks>, child: &E2bSandbox) -> Value {
     }
 }
 
-fn fork_work(source: &E2bSandbox, purpose: ForkPurpose) -> Work {
+/// Unless the client has chosen, the fork gets the source's memory if the source has some that can be saved.
+async fn fork_work(
+    caller: &Caller,
+    source: &E2bSandbox,
+    purpose: ForkPurpose,
+    memory: Option<bool>,
+) -> Result<Work> {
+    let is_microvm =
+        caller.sandbox(source.environment_id.as_str()).await?.spec.isolation == Isolation::Microvm;
+    let has_memory = !matches!(source.guest_state, State::Stopped | State::Failed);
+    let memory = memory.unwrap_or(is_microvm && has_memory);
     let child = EnvironmentId::random();
     let labels = source.labels.0.clone();
-    Work::Fork(Fork { name: child.to_string(), child, labels, snapshot_id: None, e2b: Some(purpose) })
+    Ok(Work::Fork(Fork {
+        name: child.to_string(),
+        child,
+        labels,
+        snapshot_id: None,
+        memory,
+        e2b: Some(purpose),
+    }))
 }
 
 #[derive(Deserialize)]
@@ -82,11 +101,6 @@ pub struct NewSnapshot {
 
 impl Check for NewSnapshot {
     fn check(&self) -> Checked {
-        check::require(
-            self.memory != Some(true),
-            "memory",
-            "cannot be true, because a snapshot holds only files",
-        )?;
         let Some(name) = self.name.as_deref().map(without_default_tag) else { return Ok(()) };
         check::length("name", name, 1..=90)?;
         let is_well_formed = name.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:".contains(c));
@@ -112,7 +126,8 @@ pub async fn create_snapshot(
     let purpose = ForkPurpose::Snapshot {
         name: request.body.name.as_deref().map(without_default_tag).map(String::from),
     };
-    let (_, outcome) = request.perform(source.environment_id.as_str(), fork_work(&source, purpose)).await?;
+    let work = fork_work(&request.caller, &source, purpose, request.body.memory).await?;
+    let (_, outcome) = request.perform(source.environment_id.as_str(), work).await?;
     let Outcome::Environment(environment) = outcome else {
         return Err(anyhow::anyhow!("a fork has made no Environment").into());
     };

@@ -3,8 +3,8 @@ use axum::response::Response;
 use berm_core::engine::checkpoints;
 use berm_core::environments::rollbacks::Rollback;
 use berm_core::workflows::work::Work;
-use berm_types::checkpoints::{Checkpoint, NewRollback};
-use berm_types::envelopes::{Data, Deleted, List, OptionalName};
+use berm_types::checkpoints::{Checkpoint, NewCheckpoint, NewRollback};
+use berm_types::envelopes::{Data, Deleted, List};
 use berm_types::environments::Environment;
 use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
@@ -23,13 +23,20 @@ pub fn routes() -> Routes {
         .routes(routes!(roll_back))
 }
 
-/// Checkpoint an Environment's files
+impl Check for NewCheckpoint {
+    fn check(&self) -> Checked {
+        self.name.as_deref().map_or(Ok(()), check::name)
+    }
+}
+
+/// Checkpoint an Environment's files, and optionally its memory
 #[utoipa::path(
-    post, path = "/v1/environments/{id}/checkpoints", tag = "Environments", request_body = OptionalName,
+    post, path = "/v1/environments/{id}/checkpoints", tag = "Environments", request_body = NewCheckpoint,
     responses((status = 201, body = Data<Checkpoint>))
 )]
-async fn create_checkpoint(Id(id): Id<EnvironmentId>, request: Mutation<OptionalName>) -> Result<Response> {
-    request.submit(id.as_str(), Work::Checkpoint { name: request.body.name.clone() }).await
+async fn create_checkpoint(Id(id): Id<EnvironmentId>, request: Mutation<NewCheckpoint>) -> Result<Response> {
+    let NewCheckpoint { name, memory } = request.body.clone();
+    request.submit(id.as_str(), Work::Checkpoint { name, memory: memory.unwrap_or(false) }).await
 }
 
 /// List an Environment's checkpoints
@@ -79,6 +86,7 @@ async fn roll_back(Id(id): Id<EnvironmentId>, request: Mutation<NewRollback>) ->
     let rollback = Rollback {
         snapshot_id: request.body.snapshot_id.clone(),
         expected_revision: request.body.expected_revision,
+        memory: request.body.memory.unwrap_or(false),
     };
     request.submit(id.as_str(), Work::Rollback(rollback)).await
 }

@@ -36,6 +36,7 @@ async fn fork_environment(Id(id): Id<EnvironmentId>, request: Mutation<NewFork>)
         name: request.body.name.clone(),
         labels: request.body.labels.clone().unwrap_or_default(),
         snapshot_id: request.body.snapshot_id.clone(),
+        memory: request.body.memory.unwrap_or(false),
         e2b: None,
     };
     request.submit(id.as_str(), Work::Fork(fork)).await

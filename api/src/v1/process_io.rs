@@ -104,8 +104,9 @@ async fn get_process_output(
     Query(query): Query<OutputQuery>,
 ) -> Result<Response> {
     let process = read(&caller, &environment, &id).await?;
-    let has_guest = caller.sandbox(environment.as_str()).await?.worker_id.is_some();
-    if !has_guest && !will_restart(&process) {
+    let sandbox = caller.sandbox(environment.as_str()).await?;
+    let has_memory = sandbox.worker_id.is_some() || sandbox.hibernated_memory().is_some();
+    if !has_memory && !will_restart(&process) {
         let message = "The process's output was in the sandbox's memory, and the sandbox has stopped since.";
         return Err(Failure::new(Code::NotFound, message).into());
     }

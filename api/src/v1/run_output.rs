@@ -131,6 +131,10 @@ impl OutputReader {
         } else if self.caller.api.shutdown.is_cancelled() {
             return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
         }
+        // A Run that is being moved has no worker, and all that it has printed is saved.
+        if !self.follow && self.caller.sandbox(run.environment_id.as_str()).await?.worker_id.is_none() {
+            return Ok(Source::Recorded(self.read_record().await?));
+        }
         let operation = Operation::Output {
             run: self.id.clone(),
             stream: self.stream,

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use berm_types::checkpoints::{Checkpoint, NewRollback};
-use berm_types::envelopes::OptionalName;
+use berm_types::checkpoints::{Checkpoint, NewCheckpoint, NewRollback};
 use berm_types::environments::{
     GitCredentials, Harness, NewEnvironment, NewFork, Repository, WantedResources,
 };
@@ -41,8 +40,14 @@ const RUN_COLUMNS: Columns = &[
     ("CHECKPOINT", "/checkpoint/snapshotId"),
     ("COMMAND OR PROMPT", "/command /prompt"),
 ];
-const CHECKPOINT_COLUMNS: Columns =
-    &[("ID", "/id"), ("KIND", "/kind"), ("NAME", "/name"), ("CREATED", "/createdAt"), ("RUN", "/runId")];
+const CHECKPOINT_COLUMNS: Columns = &[
+    ("ID", "/id"),
+    ("KIND", "/kind"),
+    ("NAME", "/name"),
+    ("MEMORY", "/memory"),
+    ("CREATED", "/createdAt"),
+    ("RUN", "/runId"),
+];
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -88,6 +93,9 @@ pub enum Command {
         target: Target,
         /// A name for the checkpoint. A named checkpoint never expires
         checkpoint: Option<String>,
+        /// Also save the memory, with the running processes. Needs a MicroVM
+        #[arg(long)]
+        memory: bool,
     },
     /// List an Environment's checkpoints
     Checkpoints {
@@ -114,6 +122,9 @@ pub enum Command {
         checkpoint: Option<String>,
         #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         label: Vec<(String, String)>,
+        /// Also copy the memory, so that the running processes go on in the fork. Needs a MicroVM
+        #[arg(long)]
+        memory: bool,
     },
     /// Save an Environment's current files, end its processes, and roll back to a checkpoint
     Rollback {
@@ -121,6 +132,9 @@ pub enum Command {
         target: Target,
         /// The checkpoint's name or id. If several checkpoints share the name, the newest is used
         checkpoint: String,
+        /// Also restore the memory of a checkpoint that was taken with --memory, so that its processes go on
+        #[arg(long)]
+        memory: bool,
     },
 }
 
@@ -338,9 +352,9 @@ impl Command {
                 return runs::exit_code_of_run(&*runs::watch(client, &run).await?);
             }
             Self::Diff(target) => print_diff(client, &target.resolve_id(api).await?).await?,
-            Self::Checkpoint { target, checkpoint } => {
+            Self::Checkpoint { target, checkpoint, memory } => {
                 let path = path_of(&target).await? + "/checkpoints";
-                let request = OptionalName { name: checkpoint };
+                let request = NewCheckpoint { name: checkpoint, memory: memory.then_some(true) };
                 let saved: WithJson<Checkpoint> = with_spinner("Saving", api.post(&path, &request)).await?;
                 printer.summary(&saved, saved.id.as_str())?;
             }
@@ -356,22 +370,24 @@ impl Command {
                     "Deleted.",
                 )?;
             }
-            Self::Fork { target, child, checkpoint, label } => {
+            Self::Fork { target, child, checkpoint, label, memory } => {
                 let source_path = path_of(&target).await?;
                 ENVIRONMENT.require_unused_name(api, &child).await?;
                 let snapshot_id = match checkpoint {
                     Some(name) => Some(resolve_checkpoint(api, &source_path, &name).await?.into()),
                     None => None,
                 };
-                let request = NewFork { name: child, snapshot_id, labels: Some(label.into_iter().collect()) };
+                let labels = Some(label.into_iter().collect());
+                let request = NewFork { name: child, snapshot_id, labels, memory: memory.then_some(true) };
                 let path = source_path + "/forks";
                 let fork: WithJson<Identified> = with_spinner("Forking", api.post(&path, &request)).await?;
                 printer.summary(&fork, &fork.id)?;
             }
-            Self::Rollback { target, checkpoint } => {
+            Self::Rollback { target, checkpoint, memory } => {
                 let environment_path = path_of(&target).await?;
                 let snapshot_id = resolve_checkpoint(api, &environment_path, &checkpoint).await?.into();
-                let request = NewRollback { snapshot_id, expected_revision: None };
+                let request =
+                    NewRollback { snapshot_id, expected_revision: None, memory: memory.then_some(true) };
                 let path = environment_path + "/rollbacks";
                 let environment: Untyped = with_spinner("Rolling back", api.post(&path, &request)).await?;
                 printer

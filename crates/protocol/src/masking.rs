@@ -1,5 +1,7 @@
 //! Replaces the values of Secrets in a stream of output with `[secret:NAME]`.
 
+use serde::{Deserialize, Serialize};
+
 use crate::link::MAX_PAYLOAD_BYTES;
 
 /// Each line of a multi-line value that is at least this long is also masked by itself, because Git and
@@ -56,6 +58,13 @@ pub struct Masker {
     covered: usize,
 }
 
+/// What a masker holds back. With this, another masker for the same secrets can go on with the output.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HeldOutput {
+    bytes: Vec<u8>,
+    covered: usize,
+}
+
 impl Masker {
     pub fn new<'a>(secrets: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
         let mut patterns = Vec::new();
@@ -68,6 +77,17 @@ impl Masker {
             patterns.extend(forms.into_iter().map(|form| Pattern::new(name, form)));
         }
         Self { patterns, ..Self::default() }
+    }
+
+    pub fn held_output(&self) -> HeldOutput {
+        HeldOutput { bytes: self.held.clone(), covered: self.covered }
+    }
+
+    /// Call before any output is pushed.
+    pub fn take_over(&mut self, held: &HeldOutput) {
+        // These bytes are all one partial match, so none is released.
+        self.push(&held.bytes);
+        self.covered = held.covered;
     }
 
     /// Whether there is no value to mask.
@@ -178,6 +198,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn another_masker_can_take_over_at_any_byte(
+            values in prop::collection::vec("[xy]{1,5}", 0..4), before in "[xyz]{0,20}", after in "[xyz]{0,20}",
+        ) {
+            let values: Vec<_> = values.iter().map(String::as_str).collect();
+            let mut first = masker(&values);
+            let mut masked = first.push(before.as_bytes());
+            let mut second = masker(&values);
+            second.take_over(&first.held_output());
+            masked.extend(second.mask(after.as_bytes()));
+            prop_assert_eq!(masked, masker(&values).mask((before + &after).as_bytes()));
+        }
 
         #[test]
         fn exactly_the_bytes_of_values_vanish_however_the_output_is_cut(

@@ -16,7 +16,7 @@ pub use self::key::StoreKey;
 pub use self::marker::Marker;
 pub use self::objects::{Object, Upload};
 pub use self::segments::Writer;
-pub use self::store::{Catalog, ListedObject, RepackedPack, Store};
+pub use self::store::{Catalog, DataLost, ListedObject, RepackedPack, Store};
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -10,7 +10,7 @@ use object_store::path::Path;
 
 use crate::key::StoreKey;
 use crate::segments::{self, Writer};
-use crate::store::{ListedObject, Store, read_error};
+use crate::store::{ListedObject, Store, backend_error, read_error};
 
 pub(crate) const SEALED_SUFFIX: &str = ".sealed";
 pub(crate) const IMAGES: &str = "images";
@@ -133,14 +133,15 @@ impl Store {
             Err(object_store::Error::NotFound { .. }) if self.has_plain_objects => {
                 self.read_plain(object).await?
             }
-            Err(error) => return Err(read_error(&object.description, error)),
+            Err(error) => return Err(backend_error(&object.description, error)),
         };
         Ok(segments::skip(pieces, offset))
     }
 
     pub(crate) async fn read_plain(&self, object: &Object) -> Result<BoxStream<'static, Result<Bytes>>> {
         let what = object.description.clone();
-        let found = self.backend.get(&object.plain_path()).await.map_err(|error| read_error(&what, error))?;
+        let found =
+            self.backend.get(&object.plain_path()).await.map_err(|error| backend_error(&what, error))?;
         Ok(found.into_stream().map_err(move |error| read_error(&what, error)).boxed())
     }
 

@@ -6,7 +6,7 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use bytes::{Buf, Bytes};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
@@ -17,7 +17,7 @@ use tokio_util::codec::LengthDelimitedCodec;
 use tokio_util::io::StreamReader;
 
 use crate::key::StoreKey;
-use crate::store::{Store, read_error};
+use crate::store::{DataLost, Store, read_error};
 
 const SEGMENT_BYTES: usize = 256 << 10;
 
@@ -129,7 +129,7 @@ pub(crate) fn read(
             Err(error) if error.kind() == ErrorKind::InvalidData => None,
             Err(error) => return Err(read_error(&what, error)),
         };
-        let segment = segment.ok_or_else(|| anyhow!("{what} is damaged in the store"))?;
+        let segment = segment.ok_or_else(|| DataLost(format!("{what} is damaged in the store")))?;
         Ok(Some((segment.content.into(), (!segment.is_last).then_some((frames, segments, what)))))
     });
     pieces.boxed()

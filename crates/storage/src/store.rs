@@ -119,6 +119,18 @@ impl Store {
     }
 }
 
+/// An object is missing or damaged, so reading it again will not help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DataLost(pub(crate) String);
+
+/// Like [`read_error`], but an object that does not exist counts as [`DataLost`].
+pub(crate) fn backend_error(what: &str, cause: object_store::Error) -> anyhow::Error {
+    let is_missing = matches!(cause, object_store::Error::NotFound { .. });
+    let error = read_error(what, cause);
+    if is_missing { DataLost(error.to_string()).into() } else { error }
+}
+
 /// The error for a failed read of `what`. The cause is only logged, because it names the store's paths and
 /// clients see the error.
 pub(crate) fn read_error(what: &str, cause: impl Display) -> anyhow::Error {

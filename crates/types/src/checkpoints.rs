@@ -30,6 +30,19 @@ pub struct Checkpoint {
     pub parent_id: Option<CheckpointId>,
     pub revision: i64,
     pub created_at: DateTime<Utc>,
+    /// Whether the checkpoint also has the memory, and so the processes that were running.
+    #[serde(default)]
+    pub memory: bool,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewCheckpoint {
+    #[schema(min_length = 1, max_length = 100)]
+    pub name: Option<String>,
+    /// Also save the memory, with the running processes. Needs a MicroVM. False by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
@@ -41,6 +54,9 @@ pub struct NewRollback {
     /// front of the queue.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expected_revision: Option<i64>,
+    /// Also restore the checkpoint's memory, so that its processes go on. False by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 impl CheckpointStatus {

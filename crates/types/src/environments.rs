@@ -327,6 +327,9 @@ pub struct NewFork {
     pub snapshot_id: Option<String>,
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub labels: Option<Labels>,
+    /// Also copy the memory, so that the source's processes go on in the fork. Needs a MicroVM. False by default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<bool>,
 }
 
 json_column!(ForkedFrom, Harness, NetworkPolicy, Checkout);

@@ -15,7 +15,7 @@ string_enum! {
         Starting,
         Running,
         Paused,
-        /// The paused guest's memory was written to disk.
+        /// The paused guest's memory was stored, and the guest has ended.
         Hibernated,
         Stopping,
         Stopped,
@@ -38,6 +38,8 @@ string_enum! {
         Request,
         Fork,
         Rollback,
+        /// A checkpoint or a fork needed the guest's memory.
+        Checkpoint,
         Idle,
         RunEnded,
         /// Another sandbox needed the memory.

@@ -68,6 +68,8 @@ string_enum! {
         Forbidden,
         SandboxNotRunning,
         NeedsMicrovm,
+        NoMemory,
+        SecretsInMemory,
         // Unknown codes, such as those of a newer server, deserialize to this variant.
         #[serde(other)]
         InternalError,
@@ -87,7 +89,7 @@ impl Code {
             MethodNotAllowed => 405,
             IdempotencyConflict | SlugUnavailable | EnvironmentBusy | EnvironmentFailed | NotCancellable
             | Cancelled | StateLost | RevisionConflict | RunUnfinished | DeploymentUnsettled | InUse
-            | NameTaken | LimitReached | ProcessEnded | InputRefused => 409,
+            | NameTaken | LimitReached | ProcessEnded | InputRefused | NoMemory | SecretsInMemory => 409,
             PreconditionFailed => 412,
             PayloadTooLarge | FileLimit => 413,
             UnsupportedMediaType => 415,

@@ -22,6 +22,7 @@ use super::streams::{self, OutputCopier, StreamEnds, Streams};
 use crate::async_file::AsyncFile;
 use crate::cgroup::{self, Cgroup};
 use crate::reaper::Reaper;
+use crate::secret_holders;
 use crate::shell::{self, Interactivity};
 use crate::users::Identity;
 
@@ -76,6 +77,9 @@ impl Process {
         let (input, sources) = (input?, [stdout?, stderr?]);
         let program = exec.argv.first().map_or("the shell", String::as_str);
         let (child, child_exit) = reaper.spawn(command).with_context(|| format!("start {program}"))?;
+        if exec.has_secrets && !sandbox.is_container {
+            secret_holders::add(&cgroup);
+        }
 
         let (ending_sender, ending) = watch::channel(None);
         let mut process = Self {

@@ -1,5 +1,6 @@
 //! The processes that outlive their requests, and the requests about them.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -92,6 +93,20 @@ impl ProcessTable {
             process.cgroup.until_empty().await
         });
         timeout(TERMINATION_GRACE, join_all(terminations)).await.ok();
+    }
+
+    /// Gives the processes with these pids their new ids, and forgets the others, with their output.
+    pub fn hand_over(&self, ids_by_pid: Vec<(u32, String)>) {
+        let mut ids_by_pid: HashMap<_, _> = ids_by_pid.into_iter().collect();
+        let mut entries = self.entries();
+        // From the newest on, because a process that ended long ago may have had the same pid.
+        entries.reverse();
+        entries.retain_mut(|entry| {
+            let Some(id) = ids_by_pid.remove(&entry.process.pid) else { return false };
+            entry.id = id;
+            true
+        });
+        entries.reverse();
     }
 
     /// Returns the pid.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berm_core::accounts::limits;
+use berm_core::builds::warm_starts;
 use berm_core::db;
 use berm_core::engine::{garbage, images, layers, retention, sealing};
 use berm_storage::Store;
@@ -26,6 +27,7 @@ pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<(
         retention::delete_old_rows(pool).await,
         retention::delete_old_audit_entries(pool, settings.audit_retention_days).await,
         layers::delete_unused(pool).await,
+        warm_starts::delete_unused(pool).await,
         images::collect(pool, store, grace_began).await,
     ];
     for account in garbage::pick_accounts(pool, period, grace_began).await? {

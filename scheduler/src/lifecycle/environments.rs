@@ -45,7 +45,7 @@ pub async fn enforce_e2b_deadlines(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
-pub async fn wake_after_shutdown(pool: &PgPool) -> Result<()> {
+pub async fn wake_those_kept_awake(pool: &PgPool) -> Result<()> {
     let candidates = services::sandboxes_to_wake(&mut *pool.acquire().await?, BATCH_SIZE).await?;
     for id in candidates {
         let Some((mut db, sandbox)) = try_lock_sandbox(pool, &id).await? else { continue };

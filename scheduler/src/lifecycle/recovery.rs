@@ -1,5 +1,5 @@
 //! Declares workers lost when they stop renewing their lease, and restarts their sandboxes from the last
-//! checkpoint. A hibernated sandbox waits for its worker to return, until a job needs that sandbox.
+//! checkpoint.
 
 use anyhow::Result;
 use berm_core::engine::{due, workers};

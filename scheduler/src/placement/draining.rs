@@ -1,5 +1,5 @@
 //! Takes the sandboxes off the workers that an operator drains. Each sandbox gets a stop job right
-//! after its running job. Its remaining jobs then run on another worker.
+//! after its running job. Its remaining jobs then run on another worker. A MicroVM takes its memory along.
 
 use anyhow::Result;
 use berm_core::engine::{due, jobs, placement};
@@ -16,7 +16,7 @@ pub async fn pass(pool: &PgPool) -> Result<()> {
         return Ok(());
     }
     queue_stops(pool).await?;
-    kill_jobs_past_deadline(pool).await?;
+    mark_jobs_past_deadline(pool).await?;
     cancel_queued_stops(pool, due::needless_drain_stops(pool).await?).await
 }
 
@@ -33,10 +33,10 @@ async fn queue_stops(pool: &PgPool) -> Result<()> {
     Ok(())
 }
 
-async fn kill_jobs_past_deadline(pool: &PgPool) -> Result<()> {
+async fn mark_jobs_past_deadline(pool: &PgPool) -> Result<()> {
     for job in due::jobs_past_drain_deadline(pool).await? {
         let Some((mut db, sandbox)) = try_lock_sandbox(pool, &job.sandbox_id).await? else { continue };
-        if jobs::request_kill_for_drain(&mut db, &job.id).await? {
+        if sandbox.epoch == job.epoch && jobs::mark_overdue(&mut db, &job.id).await? {
             placement::dispatch(&mut db, &sandbox).await?;
             db.commit().await?;
         }

@@ -29,10 +29,7 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
         victims = choose_within_accounts(&held_back, &capacity::releasing_sandboxes(pool).await?, &mut idle);
     }
     if !for_workers.is_empty() {
-        // A waiting sandbox that has a worker is hibernated there.
-        let own_workers: Vec<String> =
-            for_workers.iter().filter_map(|sandbox| sandbox.worker_id.clone()).map(String::from).collect();
-        let workers = capacity::workers_after_pending_stops(pool, &own_workers).await?;
+        let workers = capacity::workers_after_pending_stops(pool).await?;
         victims.extend(choose_victims(&for_workers, workers, idle));
     }
 
@@ -95,10 +92,7 @@ fn choose_victims(
 ) -> Vec<IdleSandbox> {
     let mut chosen = Vec::new();
     for sandbox in waiting {
-        let suitable = workers.iter_mut().filter(|worker| {
-            worker.isolation == sandbox.isolation
-                && sandbox.worker_id.as_ref().is_none_or(|id| *id == worker.id)
-        });
+        let suitable = workers.iter_mut().filter(|worker| worker.isolation == sandbox.isolation);
         let options = suitable.filter_map(|worker| Some((cost_of_fitting(sandbox, worker, &idle)?, worker)));
         if let Some((cost, worker)) = options.min_by_key(|(cost, _)| cost.evictions) {
             worker.free_mib = cost.free_mib_afterwards;
@@ -154,7 +148,7 @@ mod tests {
             });
             let waiting: Vec<_> = wanted.iter().map(|size| WaitingSandbox {
                 id: SandboxId::random(), account_id: AccountId::random(), isolation, memory_mib: *size,
-                cpus: 1, held_back_by: None, worker_id: None, share_mib: 0, is_overdue: false,
+                cpus: 1, held_back_by: None, share_mib: 0, is_overdue: false,
             }).collect();
             let chosen: Vec<_> = choose_victims(&waiting, workers, idle.collect()).iter().map(|it| it.memory_mib).collect();
 

@@ -24,8 +24,7 @@ pub async fn pass(pool: &PgPool, settings: &Settings) -> Result<()> {
             .filter(|worker| is_suitable(worker, &waiting) && !reserved_workers.contains(&worker.id));
         let Some(most_free) = suitable.max_by_key(|worker| worker.free_mib) else { continue };
 
-        // A hibernated sandbox is not placed: its own worker readmits it.
-        if most_free.free_mib >= waiting.memory_mib.into() && waiting.worker_id.is_none() {
+        if most_free.free_mib >= waiting.memory_mib.into() {
             let chosen = place(pool, &waiting.id, &reserved_workers).await?;
             if let Some(worker) = workers.iter_mut().find(|worker| Some(&worker.id) == chosen.as_ref()) {
                 worker.free_mib -= i64::from(waiting.memory_mib);
@@ -51,9 +50,7 @@ async fn note_obstacles(pool: &PgPool, waiting: &Waiting) -> Result<()> {
 }
 
 fn is_suitable(worker: &WorkerMemory, waiting: &WaitingSandbox) -> bool {
-    worker.isolation == waiting.isolation
-        && worker.memory_mib >= waiting.memory_mib
-        && waiting.worker_id.as_ref().is_none_or(|own| *own == worker.id)
+    worker.isolation == waiting.isolation && worker.memory_mib >= waiting.memory_mib
 }
 
 async fn place(pool: &PgPool, id: &SandboxId, reserved_workers: &[WorkerId]) -> Result<Option<WorkerId>> {

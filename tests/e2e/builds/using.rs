@@ -81,10 +81,6 @@ fn an_app_and_its_deployments_run_on_the_image_that_it_chose() {
 fn the_manuals_example_works() {
     let berm = setup().start();
     let folder = tempfile::tempdir().unwrap();
-    let mut shell = std::process::Command::new("bash");
-    let path =
-        format!("{}:{}", berm_harness::binary().parent().unwrap().display(), std::env::var("PATH").unwrap());
-    shell.current_dir(&folder).env("PATH", path).env("BERM_URL", &berm.url).env("BERM_TOKEN", &berm.token);
     let page = std::fs::read_to_string(source("docs/users/images.md")).unwrap();
-    run_examples(page.split("\n## ").next().unwrap(), "mkdir", &mut shell);
+    run_examples(page.split("\n## ").next().unwrap(), "mkdir", berm.shell().current_dir(&folder));
 }

@@ -42,8 +42,7 @@ fn a_fork_has_the_whole_root_and_then_goes_its_own_way() {
 
 #[test]
 fn sandboxes_come_back_whole_from_the_store_alone() {
-    // A MicroVM's Environment hibernates with the first worker, which never returns.
-    let mut berm = setup().expecting(&["is lost"]).start();
+    let mut berm = setup().start();
     let app = berm.app();
     let environment = berm.environment();
     let fill = "head -c 8M /dev/urandom >data; mkdir -p a/empty; ln -s nowhere a/link; ln data a/twin; chmod 751 data";

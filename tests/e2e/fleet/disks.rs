@@ -1,6 +1,7 @@
 //! A worker whose disk fills up.
 
 use berm_harness::{Cluster, Setup, bash, is_alone, microvm_driver, text};
+use serde_json::json;
 
 use super::verify;
 
@@ -71,12 +72,18 @@ fn on_full_disks_the_account_that_fills_them_makes_room_for_another() {
 }
 
 #[test]
-fn a_guest_whose_memory_would_fill_the_disk_is_stopped_with_its_files() {
+fn a_guest_whose_memory_would_fill_the_disk_stays_paused_until_it_must_stop_with_its_files() {
     let setup = Setup::new(&microvm_driver()).set("HIBERNATE_SECONDS", 1).expecting(&["the disk lacks"]);
-    let Some(berm) = on_small_disk("mkfs.xfs", setup) else { return };
+    let Some(mut berm) = on_small_disk("mkfs.xfs", setup) else { return };
     let environment = berm.environment();
-    environment.sh("echo kept >file");
-    environment.await_state("stopped");
+    environment.sh("echo kept | tee file /dev/shm/file");
+    let refusal =
+        environment.post("/checkpoints", json!({ "memory": true })).send().error(503, "checkpoint_failed");
+    assert!(refusal.contains("room for the memory"), "{refusal}");
+    assert_eq!(environment.sh("cat /dev/shm/file"), "kept");
+
+    berm.stop_worker(1);
+    berm.start_worker(1);
     assert_eq!(environment.events().last().unwrap(), "stopped:hibernation_failed");
     assert_eq!(environment.sh("cat file"), "kept");
 }

@@ -1,13 +1,14 @@
 use std::fs;
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use berm_harness::{Cluster, Internet, Setup, output_of, text, wait_for, wait_until};
+use berm_harness::{Cluster, Internet, Setup, text, wait_for, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::counter::Counter;
+use crate::fleet::{clear_cache, collect};
 use crate::network::set_policy;
 
 fn setup() -> Setup {
@@ -20,10 +21,10 @@ fn hibernating(berm: &Cluster) -> Counter {
     counter
 }
 
-/// The folder of the only memory image on worker 1.
-fn memory_image(berm: &Cluster) -> PathBuf {
-    let mut images = fs::read_dir(berm.worker_folder(1).join("memory")).unwrap();
-    images.next().unwrap().unwrap().path()
+/// Of the packs that hold only the memory of a hibernation.
+fn largest_memory_pack(berm: &Cluster) -> PathBuf {
+    let paths = berm.database.sql("SELECT path FROM objects WHERE NOT is_billed ORDER BY bytes DESC");
+    berm.folder().join("store").join(&paths[0])
 }
 
 /// The next Run finds the saved files and no process, after one restart whose event has `cause`.
@@ -41,7 +42,7 @@ fn require_cold_restart(counter: &Counter, count: usize, cause: &str) {
 }
 
 #[test]
-fn a_counter_carries_on_from_disk_and_the_clock_is_right() {
+fn a_counter_carries_on_from_the_store_and_the_clock_is_right() {
     let berm = setup().start();
     let counter = hibernating(&berm);
     assert!(berm.guests(1).is_empty());
@@ -87,48 +88,34 @@ fn paused_and_running_environments_resume_after_everything_has_restarted() {
 }
 
 #[test]
-fn a_missing_or_damaged_memory_image_leads_to_one_cold_restart() {
-    let berm = setup().expecting(&["the memory image cannot be used"]).start();
+fn stored_memory_that_is_missing_damaged_or_of_another_vmm_leads_to_one_cold_restart() {
+    let berm =
+        setup().expecting(&["the stored memory cannot be used", "cannot be read from the store"]).start();
     let counter = hibernating(&berm);
-    fs::remove_dir_all(memory_image(&berm)).unwrap();
-    require_cold_restart(&counter, 1, "it is missing");
+    fs::remove_file(largest_memory_pack(&berm)).unwrap();
+    clear_cache(&berm, 1);
+    require_cold_restart(&counter, 1, "cannot be read from the store");
 
     counter.await_hibernation();
-    let files = fs::read_dir(memory_image(&berm)).unwrap().flatten();
-    let largest = files.max_by_key(|file| file.metadata().unwrap().len()).unwrap().path();
-    fs::File::options().write(true).open(largest).unwrap().write_all_at(b"damage", 20 << 20).unwrap();
-    require_cold_restart(&counter, 2, "it is damaged");
-    assert_eq!(counter.environment.read()["platform"]["workspaceRevision"], 3);
+    berm.database.sql("UPDATE sandboxes SET memory = jsonb_set(memory, '{platform}', '\"QEMU 1.0\"')");
+    require_cold_restart(&counter, 2, "it was saved by QEMU 1.0");
+
+    berm.database.sql("DELETE FROM objects WHERE NOT is_billed");
+    counter.await_hibernation();
+    let pack = fs::File::options().write(true).open(largest_memory_pack(&berm)).unwrap();
+    pack.write_all_at(b"damage", 1 << 20).unwrap();
+    clear_cache(&berm, 1);
+    require_cold_restart(&counter, 3, "is damaged in the store");
 }
 
 #[test]
-fn a_memory_image_from_another_vmm_version_leads_to_one_cold_restart() {
-    let mut berm = setup().expecting(&["the memory image cannot be used"]).start();
-    let counter = hibernating(&berm);
-    berm.stop_worker(1);
-
-    // The same program stands in for the earlier version, by the name in the image's seal.
-    let seal = memory_image(&berm).join("seal.json");
-    let mut content: serde_json::Value = serde_json::from_slice(&fs::read(&seal).unwrap()).unwrap();
-    content["platform"] = text(&content["platform"]).replacen('.', ".99.", 1).into();
-    fs::write(seal, content.to_string()).unwrap();
-    berm.start_worker(1);
-    require_cold_restart(&counter, 1, "another version of the VMM");
-}
-
-#[test]
-fn a_memory_image_is_never_used_twice() {
+fn stored_memory_is_never_used_twice() {
     let mut berm = setup().start();
     let counter = hibernating(&berm);
-    let image = memory_image(&berm);
-    let copy = berm.folder().join("copy");
-    output_of(std::process::Command::new("cp").arg("-a").arg(&image).arg(&copy));
     counter.environment.submit(json!({ "command": "echo new >file" }));
     counter.environment.post("/start", json!({})).send().expect(200);
+    // The store and the worker's cache still have the memory that the guest woke from.
     berm.kill_worker(1);
-
-    // Put back the image that the guest has already woken from.
-    fs::rename(copy, image).unwrap();
     berm.start_worker(1);
     wait_until("the restart", || counter.environment.events().last().unwrap() == "running:recovery");
     assert_eq!(counter.environment.sh("cat file; pgrep -cx sleep; true"), "new\n0");
@@ -154,39 +141,43 @@ fn a_restore_that_does_not_answer_keeps_its_job_and_starts_no_second_guest() {
 }
 
 #[test]
-fn a_hibernating_environment_waits_for_its_worker_until_it_is_needed() {
-    let mut berm = setup().lease(10).expecting(&["the worker is lost"]).start();
+fn a_hibernated_environment_outlives_its_worker_and_that_workers_disk() {
+    let mut berm = setup().expecting(&["the worker is lost"]).start();
     let counter = hibernating(&berm);
     berm.kill_worker(1);
+    fs::remove_dir_all(berm.worker_folder(1)).unwrap();
+    // The lost worker would otherwise be given the sandbox until its lease has run out.
+    berm.database.sql("UPDATE workers SET status = 'lost'");
     berm.start_worker(2);
-    wait_until("the loss", || berm.get("/v1/workers").data(200)[1]["status"] == "lost");
-    assert_eq!(counter.environment.read()["runtime"]["state"], "paused");
-    require_cold_restart(&counter, 1, "worker was lost");
+    counter.require_counting();
+    assert_eq!(counter.environment.read()["runtime"]["coldRestarts"], 0);
 }
 
 #[test]
-fn a_stop_a_delete_and_long_idleness_each_free_the_memory_image() {
-    let berm = setup().set("MEMORY_IMAGE_SECONDS", 20).start();
-    let stopped = hibernating(&berm).environment;
-    let deleted = hibernating(&berm).environment;
-    let idle = hibernating(&berm).environment;
-    let images = berm.worker_folder(1).join("memory");
-    // Only the owner may reach the memory images.
-    let mode = fs::metadata(&images).unwrap().permissions().mode();
-    assert_eq!(mode & 0o077, 0);
+fn memory_is_not_billed_and_is_freed_by_a_stop_a_delete_or_long_idleness() {
+    let berm = setup().set("MEMORY_IMAGE_SECONDS", 3600).set("GARBAGE_SECONDS", 3600).start();
+    let [stopped, deleted, idle] = [(); 3].map(|()| hibernating(&berm).environment);
+    let kept_mib = || {
+        collect(&berm);
+        let query = "SELECT coalesce(sum(bytes), 0)::bigint >> 20 FROM objects WHERE condemned_at IS NULL";
+        berm.database.sql(query)[0].parse::<u64>().unwrap()
+    };
+    let billed_bytes =
+        || berm.database.sql("SELECT sum(stored_bytes) FROM sandboxes")[0].parse::<i64>().unwrap();
+    assert!(kept_mib() > 15);
+    assert!(billed_bytes() < 5 << 20);
+
     stopped.stop();
     deleted.request("DELETE", "").send().expect(200);
+    berm.database.sql("UPDATE sandboxes SET active_at = now() - interval '2 h'");
     idle.await_state("stopped");
-    wait_until("the images to go", || is_empty(&images));
+    assert!(kept_mib() < 5);
+    assert!(billed_bytes() > 0);
     assert_eq!(stopped.sh("test -s count && pgrep -cx sleep; true"), "0");
 }
 
-fn is_empty(folder: &Path) -> bool {
-    fs::read_dir(folder).unwrap().next().is_none()
-}
-
 #[test]
-fn production_wakes_from_disk_with_the_same_server() {
+fn production_wakes_from_the_store_with_the_same_server() {
     let berm =
         setup().set("APP_IDLE_SECONDS", 2).set("SERVER_SECONDS", 60 * berm_harness::slowness()).start();
     let app = berm.app();
@@ -194,25 +185,8 @@ fn production_wakes_from_disk_with_the_same_server() {
     app.deploy().send().expect(200);
     let instance = || app.production().get("/").expect(200)["instance"].take();
     let before = instance();
-    wait_until("the memory to be on disk", || {
+    wait_until("the memory to be stored", || {
         berm.database.sql("SELECT state FROM sandboxes WHERE profile = 'production'") == ["hibernated"]
     });
     assert_eq!(instance(), before);
-}
-
-#[test]
-fn a_worker_that_is_ending_hands_over_a_hibernating_sandbox_once_a_job_wants_it() {
-    let mut berm = setup().set("DRAIN_SECONDS", 3600).start();
-    let counter = Counter::start(&berm);
-    // This App's long command keeps worker 1 from finishing its drain.
-    let slow = berm.app();
-    let job = slow.command("sleep 110").queue();
-    wait_until("the command to start", || berm.job(&job)["status"] == "running");
-    berm.start_worker(2);
-    berm.worker(1).pid.signal(Signal::TERM);
-    counter.await_hibernation();
-    counter.environment.sh("test -s count");
-    assert!(counter.environment.events().contains(&"stopped:shutdown".into()));
-    let cancelled = berm.post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().data(200);
-    assert_eq!(cancelled["workerId"], berm.worker_id(1));
 }

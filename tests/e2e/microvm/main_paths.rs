@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use berm_harness::{Internet, Pid, microvm_driver, output_of, text, wait_until};
+use berm_harness::{Cluster, Internet, Pid, microvm_driver, output_of, text, wait_until};
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::setup;
 
@@ -13,8 +13,13 @@ fn uses_aio(vmm: &Pid) -> bool {
     fs::read_to_string(format!("/proc/{}/maps", vmm.id)).unwrap().contains("[aio]")
 }
 
+fn await_output(berm: &Cluster, run: &Value) {
+    let path = format!("/v1/runs/{}/output", text(&run["id"]));
+    wait_until("the Run's output", || !berm.get(&path).bytes.is_empty());
+}
+
 #[test]
-fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
+fn a_sandbox_starts_runs_pauses_hibernates_forks_moves_and_recovers() {
     let internet = Internet::start();
     let settings = setup()
         .set("HIBERNATE_SECONDS", 3600)
@@ -43,21 +48,33 @@ fn a_sandbox_starts_runs_pauses_hibernates_forks_and_recovers() {
     assert_eq!(source.sh(fetch), "hello");
     source.await_state("paused");
 
-    // A worker that ends writes the memory of its paused guests to disk.
+    // A worker that ends stores the memory of its guests.
     berm.stop_worker(1);
     berm.start_worker(1);
     assert_eq!(source.sh("cat /dev/shm/c; cat /proc/$(</dev/shm/pid)/comm"), "in memory\nsleep");
     assert!(source.events().contains(&"hibernated:shutdown".into()), "{:?}", source.events());
     assert_eq!(source.read()["runtime"]["coldRestarts"], 0);
 
-    // A fork gets the files on disk, and nothing from memory.
+    // A fork with memory gets the process too, and takes it along when its worker is drained in the middle of a Run.
+    let twin = source.fork_with(json!({ "name": "twin", "memory": true }));
+    let waiting = "echo begun; until [ -e /tmp/go ]; do sleep 1; done; cat /proc/$(</dev/shm/pid)/comm";
+    let moved = twin.submit(json!({ "command": waiting, "timeoutSeconds": 9000 }));
+    await_output(&berm, &moved);
+    let worker = format!("/v1/workers/{}", berm.worker_id(1));
+    berm.post(&format!("{worker}/drain"), json!({ "deadlineSeconds": 0 })).send().expect(200);
+    wait_until("the drain", || berm.get(&worker).data(200)["status"] == "drained");
+    berm.post(&format!("{worker}/undrain"), json!({})).send().expect(200);
+    twin.spawn(json!({ "command": "touch /tmp/go" }));
+    assert_eq!(twin.settled(&moved)["output"], "begun\nsleep\n");
+    twin.request("DELETE", "").send().expect(200);
+
+    // Any other fork gets the files on disk, and nothing from memory.
     let child = source.fork();
     source.stop();
     assert_eq!(child.sh("cat a /etc/b; ls /dev/shm"), "one\ntwo");
     // When the guest is killed during a Run, the Run's output and the saved files survive.
     let doomed = child.submit(json!({ "command": "echo begun; sleep 9000", "timeoutSeconds": 9000 }));
-    let output_path = format!("/v1/runs/{}/output", text(&doomed["id"]));
-    wait_until("the Run", || !berm.get(&output_path).bytes.is_empty());
+    await_output(&berm, &doomed);
     berm.guests(1)[0].signal(Signal::KILL);
     assert_eq!(child.settled(&doomed)["output"], "begun\n");
     assert_eq!(child.sh("cat a"), "one");

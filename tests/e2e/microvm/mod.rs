@@ -3,6 +3,8 @@
 mod confinement;
 mod hibernation;
 mod main_paths;
+mod memory;
+mod moving;
 mod starting;
 mod trial;
 

@@ -53,6 +53,15 @@ impl Client {
         command
     }
 
+    /// Bash, in which `berm` is the binary under test and acts as this client.
+    pub fn shell(&self) -> std::process::Command {
+        let path =
+            format!("{}:{}", crate::binary().parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let mut shell = std::process::Command::new("bash");
+        shell.env("PATH", path).env("BERM_URL", &self.url).env("BERM_TOKEN", &self.token);
+        shell
+    }
+
     pub fn get(&self, path: &str) -> Reply {
         self.request("GET", path).send()
     }

@@ -4,8 +4,8 @@
 
 use std::cell::Cell;
 
-use berm_protocol::agent::NetworkRequest;
 use berm_protocol::agent::processes::Spawn;
+use berm_protocol::agent::{Exec, Exit, NetworkRequest};
 use berm_protocol::files::FileInfo;
 use berm_protocol::filesystem::PathChange;
 use berm_protocol::link::MESSAGE_LIMIT;

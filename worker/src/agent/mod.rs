@@ -2,6 +2,7 @@
 //! a size limit and a check.
 
 mod builds;
+mod commands;
 mod filesystem;
 #[cfg(test)]
 mod fuzz;
@@ -13,13 +14,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use berm_protocol::agent::{
-    self, DIFF_FILE_LIMIT, Exec, Exit, FREEZE_LIMIT, Input, Prepare, Reply, Request, Usage, VolumeChanges,
+    self, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, Resume, Usage, VolumeChanges,
 };
 use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, RefusalKind, Refused};
 use berm_protocol::link::{Channel, Client, MAX_PAYLOAD_BYTES};
 use berm_sandbox_os::volume::Filesystem;
 use berm_types::failure::Failure;
-use berm_types::processes::OutputStream;
 use berm_types::runs::{Change, ChangedFile, Diff};
 use bytes::Bytes;
 use futures::stream::BoxStream;
@@ -27,6 +27,7 @@ use futures::{StreamExt, TryStreamExt};
 use tokio::net::UnixStream;
 use tokio_util::io::ReaderStream;
 
+pub use self::commands::Interruption;
 pub use self::network::NotListening;
 use crate::lease::Lease;
 
@@ -86,6 +87,11 @@ impl Agent {
         lost(anyhow!("the guest ended"))
     }
 
+    /// False once the agent has detached or the guest has ended.
+    pub fn is_connected(&self) -> bool {
+        !self.link.is_closed()
+    }
+
     pub async fn prepare(&self, prepare: Prepare) -> Result<()> {
         expect_done(self.call(Request::Prepare(prepare), SLOW_TIMEOUT).await?)
     }
@@ -106,12 +112,31 @@ impl Agent {
         .await
     }
 
+    /// Freezes the volume until [`Self::resume`].
+    pub async fn freeze_until_resume(&self) -> Result<()> {
+        expect_done(self.call(Request::FreezeUntilResume, SLOW_TIMEOUT).await?)
+    }
+
+    pub async fn resume(&self, resume: Resume) -> Result<()> {
+        expect_done(self.call(Request::Resume(resume), SLOW_TIMEOUT).await?)
+    }
+
+    /// Whether a process that was given secrets is still there.
+    pub async fn has_secret_holders(&self) -> Result<bool> {
+        self.has_any(Request::HasSecretHolders).await
+    }
+
     pub async fn set_processes_frozen(&self, frozen: bool) -> Result<()> {
         expect_done(self.call(Request::SetProcessesFrozen(frozen), SLOW_TIMEOUT).await?)
     }
 
     pub async fn has_running_processes(&self) -> Result<bool> {
-        match self.call(Request::HasRunningProcesses, FAST_TIMEOUT).await? {
+        self.has_any(Request::HasRunningProcesses).await
+    }
+
+    /// Sends a request that is answered by a count.
+    async fn has_any(&self, request: Request) -> Result<bool> {
+        match self.call(request, FAST_TIMEOUT).await? {
             Reply::Count(count) => Ok(count > 0),
             _ => Err(protocol_error()),
         }
@@ -146,35 +171,6 @@ impl Agent {
             channel.send(&Input::Thaw).await.map_err(lost)?;
             expect_done(receive_reply(&mut channel).await?)?;
             result
-        })
-        .await
-    }
-
-    /// Runs a process to its end, or kills it once `kill` resolves. Its output goes to `on_output`.
-    pub async fn exec(
-        &self,
-        exec: Exec,
-        input: Option<Content>,
-        kill: impl Future<Output = ()>,
-        mut on_output: impl FnMut(OutputStream, &[u8]),
-    ) -> Result<Exit> {
-        let limit = exec.timeout + FAST_TIMEOUT;
-        let mut bytes_left = exec.output_limit;
-        let request = Request::Exec(Exec { takes_input: input.is_some(), ..exec });
-        let mut channel = self.open(request).await?;
-        if let Some(input) = input {
-            self.send_content(&mut channel, input).await?;
-        }
-        self.with_timeout(limit, async {
-            tokio::select! {
-                exit = collect_output(&mut channel, &mut bytes_left, &mut on_output) => return exit,
-                () = kill => {}
-            }
-            let killing = async {
-                channel.send(&Input::Kill).await.ok();
-                collect_output(&mut channel, &mut bytes_left, &mut on_output).await
-            };
-            self.with_timeout(FAST_TIMEOUT, killing).await
         })
         .await
     }
@@ -337,22 +333,4 @@ async fn receive_reply(channel: &mut Channel) -> Result<Reply> {
 
 fn expect_done(reply: Reply) -> Result<()> {
     if reply == Reply::Done { Ok(()) } else { Err(protocol_error()) }
-}
-
-/// Passes a process's output on until the process exits. More than `bytes_left` breaks the protocol.
-async fn collect_output(
-    channel: &mut Channel,
-    bytes_left: &mut usize,
-    on_output: &mut impl FnMut(OutputStream, &[u8]),
-) -> Result<Exit> {
-    loop {
-        let (stream, piece) = match receive_reply(channel).await? {
-            Reply::Output(piece) => (OutputStream::Stdout, piece),
-            Reply::ErrorOutput(piece) => (OutputStream::Stderr, piece),
-            Reply::Exit(exit) => return Ok(exit),
-            _ => return Err(protocol_error()),
-        };
-        *bytes_left = bytes_left.checked_sub(piece.len()).ok_or_else(protocol_error)?;
-        on_output(stream, &piece);
-    }
 }

@@ -7,6 +7,10 @@ use berm_protocol::agent::{Prepare, TaskLimits, User};
 use berm_types::environments::DEFAULT_WORKSPACE;
 use berm_types::sandboxes::Resources;
 
+pub fn hostname_of(owner: &str) -> String {
+    owner.replace('_', "-").to_lowercase()
+}
+
 /// The `Prepare` request for a guest. It holds the current time and fresh entropy, so never reuse it for
 /// another guest.
 pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
@@ -18,7 +22,7 @@ pub fn prepare(profile: Profile, resources: Resources, owner: &str) -> Prepare {
     Prepare {
         now: SystemTime::now(),
         entropy: rand::random(),
-        hostname: owner.replace('_', "-").to_lowercase(),
+        hostname: hostname_of(owner),
         user: User { id, name: name.into(), home: home.into() },
         cpus: resources.cpus as usize,
         task_limits: TaskLimits::for_memory(resources.memory_mib as usize),

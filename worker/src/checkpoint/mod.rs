@@ -1,5 +1,6 @@
 //! Takes checkpoints of a running guest. The data goes to the store first, and the row is written last.
 
+mod memory;
 mod pending;
 
 use std::convert::Infallible;
@@ -31,6 +32,14 @@ pub struct Checkpointer<'a> {
     pub account: &'a AccountId,
 }
 
+/// When the guest's volume thaws, after it was frozen for a checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+enum Thaw {
+    AtOnce,
+    /// When the guest is next resumed. Until then, the volume equals the checkpoint block for block.
+    OnResume,
+}
+
 impl<'a> Checkpointer<'a> {
     /// Takes a checkpoint and records it, unless the last one has the same content.
     pub async fn save(self, kind: CheckpointKind) -> Result<()> {
@@ -60,13 +69,13 @@ impl<'a> Checkpointer<'a> {
 
     /// The first half of a checkpoint, for a caller that records it together with something else.
     pub async fn store_volume(self) -> Result<PendingCheckpoint<'a>> {
-        match self.try_store_volume().await {
+        match self.try_store_volume(Thaw::AtOnce).await {
             Err(error) if !is_fatal(&error) => Err(self.report(&error).into()),
             result => result,
         }
     }
 
-    async fn try_store_volume(self) -> Result<PendingCheckpoint<'a>> {
+    async fn try_store_volume(self, thaw: Thaw) -> Result<PendingCheckpoint<'a>> {
         let guest = self.guest;
         let mut volume = guest.volume.lock().await;
         let is_unconfirmed = guest.saves.state().is_unconfirmed();
@@ -83,11 +92,11 @@ impl<'a> Checkpointer<'a> {
         }
         let (stored, snapshot) = match (guest.flush().await?, volume.manifest()) {
             (VolumeChanges::Damaged, _) => bail!(VolumeDamaged),
-            (VolumeChanges::Nothing, Some(manifest)) if !is_unconfirmed => {
+            (VolumeChanges::Nothing, Some(manifest)) if !is_unconfirmed && thaw == Thaw::AtOnce => {
                 (StoredVolume::existing(manifest.into()), None)
             }
             _ => {
-                let (stored, snapshot) = self.store_changes(&volume).await?;
+                let (stored, snapshot) = self.store_changes(&volume, thaw).await?;
                 metrics::histogram!("berm_checkpoint_seconds").record(began.elapsed());
                 (stored, Some(snapshot))
             }
@@ -103,10 +112,16 @@ impl<'a> Checkpointer<'a> {
         })
     }
 
-    async fn store_changes(self, volume: &Volume) -> Result<(StoredVolume, StoredSnapshot)> {
+    async fn store_changes(self, volume: &Volume, thaw: Thaw) -> Result<(StoredVolume, StoredSnapshot)> {
         let host = self.host;
         self.guest.saves.state().volume_will_be_frozen();
-        let snapshot = self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?;
+        let snapshot = match thaw {
+            Thaw::AtOnce => self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?,
+            Thaw::OnResume => {
+                self.guest.agent.freeze_until_resume().await?;
+                host.volumes.capture(volume)?
+            }
+        };
 
         let account_store = AccountStore { store: &host.store, account: self.account };
         let storing = host.lease.timeout(STORE_TIMEOUT, host.volumes.store(account_store, volume, snapshot));
@@ -117,7 +132,7 @@ impl<'a> Checkpointer<'a> {
     }
 
     /// Logs the whole error, and returns what a client may see. The causes can name the store's paths.
-    fn report(self, error: &anyhow::Error) -> Failure {
+    pub fn report(self, error: &anyhow::Error) -> Failure {
         tracing::warn!("a checkpoint failed: {error:#}");
         metrics::counter!("berm_checkpoint_failures_total").increment(1);
         let disk_is_full = self.host.volumes.spare_mib() == 0;

@@ -9,7 +9,7 @@ mod compaction;
 mod disk_reservation;
 mod eviction;
 mod extents;
-mod memory_images;
+mod memory;
 mod patches;
 mod pool;
 mod volume_snapshot;
@@ -32,8 +32,8 @@ use tokio::task::block_in_place;
 
 use self::cache_locks::{CacheLock, CacheLocks};
 use self::compaction::{Compaction, Compactor};
-use self::disk_reservation::{Reservation, Reservations};
-pub use self::memory_images::MemoryImage;
+use self::disk_reservation::Reservations;
+pub use self::memory::MemoryFiles;
 use self::pool::Pool;
 pub use self::pool::check_cloning;
 pub use self::volume_snapshot::StoredSnapshot;
@@ -43,11 +43,10 @@ use crate::sys::{files, programs};
 #[error("the volume is damaged")]
 pub struct VolumeDamaged;
 
-/// All volumes, memory images and cached checkpoints of one worker.
+/// All volumes and cached checkpoints of one worker.
 pub struct Volumes {
     pool: Pool,
     reserve_mib: u64,
-    memory_images: PathBuf,
     reservations: Reservations,
     cache_locks: CacheLocks,
     compactor: Compactor,
@@ -105,14 +104,11 @@ impl Volumes {
         for name in ["live", "cached", "partial"] {
             files::create_private_folder(&pool.root.join(name))?;
         }
-        let memory_images = folder.join("memory");
-        files::create_private_folder(&memory_images)?;
         Ok(Self {
             compactor: Compactor::new(pool.root.join("partial")),
             next_measurement: Mutex::new(Instant::now()),
             pool,
             reserve_mib,
-            memory_images,
             reservations: Reservations::default(),
             cache_locks: CacheLocks::default(),
         })
@@ -143,40 +139,18 @@ impl Volumes {
         self.live_path(sandbox, epoch).exists()
     }
 
-    pub fn memory_image(&self, sandbox: &SandboxId, epoch: i64) -> MemoryImage {
-        MemoryImage {
-            folder: self.memory_images.join(volume_name(sandbox, epoch)),
-            volume: self.live_path(sandbox, epoch),
-        }
-    }
-
-    /// Reserves twice the guest's memory, because cloud-hypervisor writes all of the memory to a file, which
-    /// is then copied.
-    pub async fn reserve_for_memory_image(&self, resources: Resources) -> Result<Reservation<'_>> {
-        self.reservations.reserve(2 * i64::from(resources.memory_mib), || self.spare_mib()).await
-    }
-
     /// The free space beyond the reserve.
     pub fn spare_mib(&self) -> i64 {
         self.pool.free_mib().saturating_sub(self.reserve_mib).cast_signed()
     }
 
-    /// Whether any volume is left, other than those of hibernating sandboxes.
-    pub fn any_in_use(&self) -> Result<bool> {
-        Ok(fs::read_dir(self.live_folder())?
-            .flatten()
-            .any(|volume| !self.memory_images.join(volume.file_name()).exists()))
-    }
-
     pub fn remove(&self, sandbox: &SandboxId, epoch: i64) {
-        self.memory_image(sandbox, epoch).remove();
         block_in_place(|| fs::remove_file(self.live_path(sandbox, epoch)).ok());
     }
 
-    /// Every live volume and memory image.
+    /// Every live volume.
     pub fn list(&self) -> Result<Vec<PathBuf>> {
-        let entries = fs::read_dir(&self.memory_images)?.chain(fs::read_dir(self.live_folder())?);
-        Ok(entries.flatten().map(|entry| entry.path()).collect())
+        Ok(fs::read_dir(self.live_folder())?.flatten().map(|entry| entry.path()).collect())
     }
 
     /// Removes each path in `found`, from [`Self::list`], unless `held` has its sandbox and epoch.
@@ -189,7 +163,7 @@ impl Volumes {
             held.map(|(sandbox, epoch)| OsString::from(volume_name(sandbox, epoch))).collect();
         for stale in found.iter().filter(|path| path.file_name().is_some_and(|name| !held.contains(name))) {
             // The sandbox's own task may be removing it too.
-            block_in_place(|| fs::remove_file(stale).or_else(|_| fs::remove_dir_all(stale)).ok());
+            block_in_place(|| fs::remove_file(stale).ok());
         }
     }
 

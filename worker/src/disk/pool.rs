@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -50,8 +49,7 @@ impl Pool {
         if self.can_reflink {
             return Ok(ioctl_ficlone(target, source)?);
         }
-        target.set_len(source.metadata()?.len())?;
-        sparse::for_each_nonzero_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
+        sparse::copy(source, target)
     }
 
     pub fn free_mib(&self) -> u64 {

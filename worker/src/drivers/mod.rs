@@ -7,6 +7,7 @@ mod microvm;
 mod selection;
 pub(crate) mod spares;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ use self::console::Console;
 pub use self::container::check_host as check_containers;
 pub use self::microvm::{MicroVms, NoEmulation, NoKvm, check_cgroups, check_landlock, forget_passed_trials};
 pub use self::selection::DriverChoice;
+use crate::disk::MemoryFiles;
 
 /// A guest's image and size. Guests with equal specs can share a boot snapshot.
 #[derive(Debug, Clone, PartialEq)]
@@ -53,15 +55,15 @@ pub(crate) trait Driver: Send + Sync {
     /// Discards what [`Self::warm_up`] made, because a guest launched from it did not work.
     fn discard_warm_up(&self, _guest_spec: &GuestSpec) {}
 
-    /// Identifies everything that a memory image depends on besides its sandbox, such as the VMM's version.
-    /// `None` if this driver makes no memory images.
+    /// Identifies everything that saved memory depends on besides its sandbox, such as the VMM's version.
+    /// `None` if this driver cannot save memory.
     fn platform(&self) -> Option<&str> {
         None
     }
 
     /// Loads what [`Machine::save_memory`] wrote. The guest is suspended, and has not run.
-    async fn load(&self, _config: &LaunchConfig<'_>, _memory: &Path) -> Result<Box<dyn Machine>> {
-        bail!("this driver keeps no memory images")
+    async fn load(&self, _config: &LaunchConfig<'_>, _memory: &MemoryFiles) -> Result<Box<dyn Machine>> {
+        bail!("this driver cannot load memory")
     }
 }
 
@@ -79,9 +81,16 @@ pub(crate) trait Machine: Send + Sync {
         1
     }
 
-    /// Writes the memory and devices of a suspended guest into an empty folder.
-    async fn save_memory(&self, _folder: &Path) -> Result<()> {
-        bail!("this driver keeps no memory images")
+    /// Overwrites what the guest's kernel still holds of the worker's messages, which may include secrets. The
+    /// guest must be running, and its agent must have detached.
+    async fn overwrite_link_buffers(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Writes the memory of a suspended guest into empty files. Returns the ranges of the RAM that may differ from
+    /// the memory that the guest was loaded from.
+    async fn save_memory(&self, _target: &MemoryFiles) -> Result<Vec<Range<u64>>> {
+        bail!("this driver cannot save memory")
     }
 
     /// Lets the VMM finish its writes and exit by itself.
@@ -103,7 +112,7 @@ pub(crate) trait Machine: Send + Sync {
 
 /// How long a guest's memory may take to be written or read: 200 s or as long as a boot, and a second
 /// more for each 50 MiB.
-pub(crate) fn memory_image_timeout(boot: Duration, resources: Resources) -> Duration {
+pub(crate) fn memory_timeout(boot: Duration, resources: Resources) -> Duration {
     Duration::from_secs(boot.as_secs().max(200) + u64::from(resources.memory_mib.unsigned_abs()) / 50)
 }
 

@@ -30,25 +30,41 @@ pub struct Guest {
     pub volume: Mutex<Volume>,
     pub saves: SaveTracker,
     pub processes: KnownProcesses,
+    /// Whether this worker has sent the guest a secret, or a prompt of a Session.
+    pub was_sent_secrets: AtomicBool,
     processes_frozen: AtomicBool,
+}
+
+fn serve_egress(
+    egress: &Arc<Egress>,
+    machine: &dyn Machine,
+    agent: &Arc<Agent>,
+) -> AbortOnDropHandle<Result<()>> {
+    AbortOnDropHandle::new(tokio::spawn(egress.clone().serve(machine.interceptor(), agent.clone())))
 }
 
 impl Guest {
     pub fn new(machine: Box<dyn Machine>, agent: Agent, volume: Volume, egress: &Arc<Egress>) -> Self {
         let agent = Arc::new(agent);
-        let egress_task = tokio::spawn(egress.clone().serve(machine.interceptor(), agent.clone()));
         Self {
-            _egress: AbortOnDropHandle::new(egress_task),
+            _egress: serve_egress(egress, &*machine, &agent),
             machine,
             agent,
             volume: Mutex::new(volume),
             saves: SaveTracker::default(),
             processes: KnownProcesses::default(),
+            was_sent_secrets: false.into(),
             processes_frozen: false.into(),
         }
     }
 
-    /// For a guest that was loaded from a memory image, in which its processes are frozen.
+    /// For a guest whose agent has detached, and has been greeted again.
+    pub fn with_agent(self, agent: Agent, egress: &Arc<Egress>) -> Self {
+        let agent = Arc::new(agent);
+        Self { _egress: serve_egress(egress, &*self.machine, &agent), agent, ..self }
+    }
+
+    /// For a guest that was loaded from stored memory, in which its processes are frozen.
     pub fn with_frozen_processes(self) -> Self {
         Self { processes_frozen: true.into(), ..self }
     }

@@ -4,10 +4,13 @@ use anyhow::Result;
 use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::jobs::{self, Job};
 use berm_core::environments::forks::Fork;
-use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
+use berm_core::workflows::work::Work;
+use berm_core::workflows::{finish, submit};
 use berm_types::checkpoints::CheckpointKind;
+use berm_types::events::Reason;
 
+use super::Handled;
 use super::context::JobContext;
 
 pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> Result<()> {
@@ -20,6 +23,18 @@ pub async fn checkpoint(cx: &JobContext<'_>, job: &Job, name: Option<&str>) -> R
     })?;
     pending.committed();
     Ok(())
+}
+
+/// Readies a checkpoint or a fork that needs the guest's memory. The sandbox hibernates for that, and the job
+/// then needs no guest. Unless other jobs decide, a start is queued so that the sandbox runs on afterwards.
+pub async fn prepare_for_memory(cx: &JobContext<'_>) -> Result<Handled> {
+    cx.host.require_platform()?;
+    fenced!(cx.db, |db, sandbox| {
+        if jobs::queue(db, &sandbox.id).await?.len() == 1 {
+            submit::submit_internal(db, sandbox, &Work::Start { reason: Reason::Checkpoint }).await?;
+        }
+    })?;
+    Ok(Handled::Pause(Reason::Checkpoint))
 }
 
 /// The fork itself is only rows. The guest's part is to save what no checkpoint has yet.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use berm_core::apps::secrets;
 use berm_core::db::root_key::SecretValues;
 use berm_core::engine::jobs::Job;
-use berm_core::engine::sandboxes::Sandbox;
+use berm_core::engine::sandboxes::{Profile, Sandbox};
 use berm_core::workflows::finish;
 
 use super::kill_switch::KillSwitch;
@@ -48,6 +48,12 @@ impl JobState {
 impl<'a> JobContext<'a> {
     pub fn checkpointer(&self) -> Checkpointer<'a> {
         Checkpointer { host: self.host, db: self.db, guest: self.guest, account: &self.sandbox.account_id }
+    }
+
+    /// Whether the sandbox hibernates when it has to leave its worker, and does not stop.
+    pub fn moves_with_memory(&self) -> bool {
+        let keeps_processes = matches!(self.sandbox.spec.profile, Profile::Environment | Profile::Production);
+        keeps_processes && self.host.driver.platform().is_some()
     }
 
     /// The Secrets of the sandbox's App, as they are now.

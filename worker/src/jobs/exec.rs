@@ -37,8 +37,12 @@ pub async fn execute(
     input: Option<Content>,
     on_output: impl FnMut(OutputStream, &[u8]),
 ) -> Result<Execution> {
-    let kill_switch = &cx.state.kill_switch;
-    let ended = cx.guest.agent.exec(exec, input, kill_switch.triggered(cx.host, job), on_output).await;
+    let killed = cx.state.kill_switch.triggered(cx.host, job);
+    describe_end(cx, job, cx.guest.agent.exec(exec, input, killed, on_output).await)
+}
+
+/// Returns only the errors that end the guest.
+pub fn describe_end(cx: &JobContext<'_>, job: &Job, ended: Result<Exit>) -> Result<Execution> {
     let (status, exit_code, error) = match catch_failure(Code::ExecFailed, ended)? {
         Ok(Exit::Code(code, limit)) => {
             let error = limit.map(|limit| explain_limit(limit, cx.sandbox.spec.resources));
@@ -46,7 +50,7 @@ pub async fn execute(
         }
         Ok(Exit::TimedOut) => (ExecStatus::TimedOut, None, None),
         Ok(Exit::Killed) => {
-            let cause = kill_switch.cause(job);
+            let cause = cx.state.kill_switch.cause(job);
             let status =
                 if cause.code == Code::Cancelled { ExecStatus::Cancelled } else { ExecStatus::Interrupted };
             (status, None, Some(cause))

@@ -34,15 +34,17 @@ pub enum Handled {
     Done,
     /// Stop the guest, and then end the job.
     Stop(Reason),
-    /// Pause the guest, if a client has asked for that or the guest is still idle, and then end the job.
+    /// Pause the guest, unless the reason is that it was idle and it no longer is. The job goes on from there.
     Pause(Reason),
+    /// Move the guest to another worker, where the job goes on.
+    Parked,
 }
 
 /// `writer` is set for a job that may write. A handler that ends with a checkpoint drops it before that.
 pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> Result<Handled> {
     match &Work::of(job)? {
         Work::Command { id, script } => commands::run(cx, job, id, script).await?,
-        Work::Run { id, script } => runs::run(cx, job, id, script, writer).await?,
+        Work::Run { id, script } => return runs::run(cx, job, id, script, writer).await,
         Work::Write { file, sha256 } => files::write(cx, job, file, sha256).await?,
         Work::DeleteFile { file } => files::delete(cx, job, file).await?,
         Work::ChangePaths { user, change } => files::change_paths(cx, job, user, change).await?,
@@ -58,11 +60,16 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Build(deploy) => deployments::build(cx, job, deploy).await?,
         Work::BuildStep { step } => builds::perform(cx, job, step, writer).await?,
         Work::Initialize => initialization::initialize(cx, job).await?,
-        Work::Checkpoint { name } => checkpoints::checkpoint(cx, job, name.as_deref()).await?,
+        work if work.takes_current_memory() => return checkpoints::prepare_for_memory(cx).await,
+        Work::Checkpoint { name, .. } => checkpoints::checkpoint(cx, job, name.as_deref()).await?,
         Work::Fork(fork) => checkpoints::fork(cx, job, fork).await?,
         Work::Rollback(rollback) => {
             fenced!(cx.db, |db, sandbox| rollback.check(db, sandbox).await?)?;
             return Ok(Handled::Stop(Reason::Rollback));
+        }
+        Work::Stop { reason } if job.ahead && cx.moves_with_memory() => {
+            servers::drain_requests(cx).await;
+            return Ok(Handled::Pause(*reason));
         }
         Work::Stop { reason } => {
             // A stop for idleness gives way to a client that is reading files or is connected.

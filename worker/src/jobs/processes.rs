@@ -1,6 +1,7 @@
 //! An Environment's processes: starts them, starts its services again, and records how each ends.
 
 use std::convert::Infallible;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -32,7 +33,7 @@ pub(super) async fn spawn(cx: &JobContext<'_>, job: &Job, id: &ProcessId) -> Res
     })
 }
 
-/// Call before a guest takes jobs or connections. A guest from a memory image has running processes to
+/// Call before a guest takes jobs or connections. A guest from stored memory has running processes to
 /// learn of. A new guest has services to start.
 pub async fn load(cx: &JobContext<'_>) -> Result<()> {
     if cx.sandbox.spec.profile == Profile::Environment && !cx.guest.processes.is_loaded() {
@@ -89,6 +90,7 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
     let exec = Exec {
         script: spec.command,
         env: settings.env.into_iter().chain(secret_env.clone()).collect(),
+        has_secrets: !secret_env.is_empty(),
         cwd: spec.cwd.unwrap_or_default(),
         user: settings.user,
         takes_input: spec.stdin,
@@ -105,6 +107,7 @@ async fn start(cx: &JobContext<'_>, id: &ProcessId) -> Result<i32> {
         spawn.terminal = terminal;
         spawn.exec.timeout = timeout.unwrap_or_default();
     }
+    cx.guest.was_sent_secrets.fetch_or(spawn.exec.has_secrets, SeqCst);
     let pid = cx.guest.agent.spawn(spawn).await?;
     cx.guest.processes.add(id, keep_awake);
     if restart {

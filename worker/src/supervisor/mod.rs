@@ -1,24 +1,27 @@
 //! The state machine of one sandbox on this worker, from its placement until its epoch ends.
 //!
 //! ```text
-//!             start              pause             hibernate
-//! Stopped ───────────> Running <───────> Paused ─────────────> Hibernated
-//!    ^                  │  ^     resume                          │
-//!    └── guest is lost ─┘  └──────────────── wake ───────────────┘
+//!          start or wake          pause
+//! Stopped ──────────────> Running <─────> Paused
+//!  ^  ^                     │     resume    │
+//!  │  └─── guest is lost ───┘               │
+//!  └──── hibernate for a checkpoint ────────┘
 //! ```
 //!
-//! A stop leads from any of these phases to `Released`. Each phase has a file. What a job does inside a
-//! running guest is in [`crate::jobs`].
+//! A stop leads from any of these phases to `Released`, and so does any other hibernation. Each phase has a file,
+//! as do the longer steps between them. What a job does inside a running guest is in [`crate::jobs`].
 
-mod hibernated;
+mod hibernating;
 mod lanes;
 mod needs;
 mod network;
 mod paused;
 mod recovery;
 mod running;
+mod starting;
 mod stopped;
 mod stopping;
+mod waking;
 
 use anyhow::Result;
 use berm_core::engine::jobs::Job;
@@ -52,13 +55,11 @@ struct Supervisor<'a> {
 }
 
 enum Phase {
-    /// The worker holds the sandbox, and has no guest for it.
+    /// The worker holds the sandbox, and has no guest for it. The sandbox may be hibernated.
     Stopped,
     Running(Guest),
     /// The guest is halted in memory, and equals its last checkpoint.
     Paused(Guest),
-    /// The guest's memory is on disk, and its VMM has ended.
-    Hibernated,
     /// Final: the sandbox is no longer this worker's.
     Released,
     /// Final: the worker still holds the sandbox, and keeps its volume for a later supervisor.
@@ -140,10 +141,9 @@ impl Supervisor<'_> {
         let mut phase = recovery::first_phase(self).await?;
         loop {
             phase = match phase {
-                Phase::Stopped => stopped::start_when_needed(self).await?,
+                Phase::Stopped => stopped::start_if_needed(self).await?,
                 Phase::Running(guest) => self.next_phase(running::run(self, &guest).await, guest).await?,
                 Phase::Paused(guest) => self.next_phase(paused::wait(self, &guest).await, guest).await?,
-                Phase::Hibernated => hibernated::wait(self).await?,
                 Phase::Released | Phase::LeftOnDisk => return Ok(phase),
             };
         }
@@ -153,7 +153,7 @@ impl Supervisor<'_> {
         match transition {
             Ok(Transition::Pause) => Ok(Phase::Paused(guest)),
             Ok(Transition::Resume) => Ok(Phase::Running(guest)),
-            Ok(Transition::Hibernate(stop)) => hibernated::enter(self, guest, stop).await,
+            Ok(Transition::Hibernate(stop)) => hibernating::hibernate(self, guest, stop).await,
             Ok(Transition::Stop(stop)) => {
                 guest.machine.shut_down().await;
                 drop(guest);

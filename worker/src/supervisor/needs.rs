@@ -1,4 +1,4 @@
-//! The jobs of a sandbox that is stopped or paused. Those that need no guest do not wake it.
+//! The jobs of a sandbox that is stopped, paused or hibernated. Those that need no guest do not wake it.
 
 use anyhow::Result;
 use berm_core::engine::jobs::{self, order};
@@ -6,7 +6,8 @@ use berm_core::engine::sandboxes::{self, Sandbox, State};
 use berm_core::workflows::work::Work;
 use berm_core::workflows::{finish, submit};
 use berm_types::events::Reason;
-use berm_types::jobs::{JobKind, JobStatus};
+use berm_types::jobs::JobStatus;
+use berm_types::sandboxes::Isolation;
 use sqlx::PgConnection;
 
 use super::Stop;
@@ -16,6 +17,7 @@ pub(super) enum Need {
     Nothing,
     Guest(Reason),
     Stop(Stop),
+    /// A guest whose memory cannot be saved is stopped instead.
     Hibernation(Stop),
 }
 
@@ -27,13 +29,8 @@ pub(super) async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(San
         let queue = jobs::queue(db, &sandbox.id).await?;
         let Some(next) = order::first(&queue) else { return Ok((sandbox, Need::Nothing)) };
         let guest = Need::Guest(if next.ahead { Reason::Recovery } else { Reason::Request });
-        // A job that writes stays `queued` until there is a guest, so that it survives a failed worker. So
-        // does a job that may have to wait for capacity, so that it can still be ended.
-        let may_need_none = matches!(
-            next.kind,
-            JobKind::Stop | JobKind::Pause | JobKind::Fork | JobKind::Checkpoint | JobKind::Rollback
-        );
-        if next.kind.writes() || (sandbox.memory_image.is_some() && !may_need_none) {
+        // A job that writes stays `queued` until there is a guest, so that it survives a failed worker.
+        if next.kind.writes() {
             return Ok((sandbox, guest));
         }
         let job = finish::begin(db, &sandbox, &next.id).await?;
@@ -41,6 +38,16 @@ pub(super) async fn next(db: &mut PgConnection, locked: &Sandbox) -> Result<(San
         let stop = |reason| Stop { job: Some(job.clone()), reason };
         let work = Work::of(&job)?;
         match &work {
+            // The stop is only meant to take the sandbox off this worker.
+            Work::Stop { reason } if job.ahead && paused && sandbox.spec.isolation == Isolation::Microvm => {
+                return Ok((sandbox, Need::Hibernation(stop(*reason))));
+            }
+            _ if work.takes_current_memory() && sandbox.state == State::Paused => {
+                return Ok((sandbox, Need::Hibernation(stop(Reason::Checkpoint))));
+            }
+            Work::Fork(fork) if let Err(refusal) = fork.check_current_memory(&sandbox) => {
+                finish::abandon(db, &job, JobStatus::Failed, &refusal.downcast()?).await?
+            }
             Work::Stop { reason } if !sandbox.unsaved => return Ok((sandbox, Need::Stop(stop(*reason)))),
             Work::Rollback(rollback) if !sandbox.unsaved => match rollback.check(db, &sandbox).await {
                 Ok(()) => return Ok((sandbox, Need::Stop(stop(Reason::Rollback)))),

@@ -38,7 +38,8 @@ pub(super) async fn prepare(supervisor: &Supervisor<'_>, guest: &Guest, reason: 
 }
 
 fn is_forced(reason: Reason) -> bool {
-    matches!(reason, Reason::Shutdown | Reason::Request | Reason::NoCredit)
+    let leaves_worker = matches!(reason, Reason::Shutdown | Reason::Drain | Reason::Turn);
+    leaves_worker || matches!(reason, Reason::Request | Reason::NoCredit | Reason::Checkpoint)
 }
 
 async fn save_and_record(supervisor: &Supervisor<'_>, guest: &Guest, reason: Reason) -> Result<bool> {

@@ -17,9 +17,6 @@ const FULL_DISK_MIB: i64 = 128;
 /// Takes over from whatever an earlier process of this worker has left.
 pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
     let Supervisor { host, sandbox, .. } = supervisor;
-    if sandbox.memory_image.is_some() {
-        return Ok(Phase::Hibernated);
-    }
     // The worker's driver was changed. A MicroVM's volume must never be mounted on the host.
     if sandbox.spec.isolation != host.driver_choice.isolation() {
         fenced!(supervisor.db, |db, sandbox| {
@@ -27,7 +24,7 @@ pub(super) async fn first_phase(supervisor: &Supervisor<'_>) -> Result<Phase> {
         })?;
         return Ok(Phase::Released);
     }
-    let had_guest = !matches!(sandbox.state, State::Stopped | State::Failed);
+    let had_guest = !matches!(sandbox.state, State::Stopped | State::Failed | State::Hibernated);
     if had_guest && !host.shutdown.is_cancelled() {
         recover(supervisor, Reason::WorkerRestarted).await?;
     }

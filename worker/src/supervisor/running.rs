@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use berm_core::engine::jobs::order::{self, Lane};
 use berm_core::engine::jobs::{self, Job};
-use berm_core::engine::sandboxes::{Profile, RequestedState, State};
+use berm_core::engine::sandboxes::{RequestedState, State};
 use berm_core::workflows::finish;
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
@@ -14,7 +14,7 @@ use berm_types::jobs::{JobKind, JobStatus};
 use chrono::Utc;
 use tracing::Instrument;
 
-use super::{Supervisor, Transition, paused, stopping};
+use super::{Stop, Supervisor, Transition, paused, stopping};
 use crate::errors::{catch_failure, is_fatal};
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
@@ -112,8 +112,9 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
 
 async fn save_for_shutdown(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Transition> {
     let _no_immediate_job = supervisor.lanes.immediate_job.lock().await;
-    let can_hibernate = supervisor.host.driver.platform().is_some();
-    if can_hibernate && supervisor.sandbox.spec.profile == Profile::Environment {
+    let cx = supervisor.job_context(guest);
+    if cx.moves_with_memory() {
+        servers::drain_requests(&cx).await;
         paused::prepare(supervisor, guest, Reason::Shutdown).await?;
         return Ok(Transition::Pause);
     }
@@ -204,7 +205,16 @@ async fn handle(
             cx.succeed_with_owner(job).await?;
             Ok(None)
         }
+        Handled::Parked => pause_with_parked_run(supervisor, guest).await,
     }
+}
+
+/// If the pause fails, the Run is the next job again. It then finds that it has not moved, and is killed.
+async fn pause_with_parked_run(supervisor: &Supervisor<'_>, guest: &Guest) -> Result<Option<Transition>> {
+    let _no_immediate_job = supervisor.lanes.immediate_job.lock().await;
+    let reason = if supervisor.host.shutdown.is_cancelled() { Reason::Shutdown } else { Reason::Drain };
+    let paused = catch_failure(Code::CheckpointFailed, paused::prepare(supervisor, guest, reason).await)?;
+    Ok(paused.is_ok().then_some(Transition::Hibernate(Stop { job: None, reason })))
 }
 
 async fn fail_job(fenced_db: &FencedDb, job: &Job, error: anyhow::Error) -> Result<()> {

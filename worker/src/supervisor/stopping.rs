@@ -2,11 +2,9 @@
 
 use anyhow::Result;
 use berm_core::engine::jobs::Job;
-use berm_core::engine::placement;
 use berm_core::engine::sandboxes::{self, Profile, State};
-use berm_core::environments::processes::{mark_all_lost, services};
-use berm_core::workflows::work::Work;
-use berm_core::workflows::{finish, submit};
+use berm_core::environments::processes::mark_all_lost;
+use berm_core::workflows::ending;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::Reason;
 use berm_types::failure::Code;
@@ -60,27 +58,9 @@ async fn end_processes_and_save(cx: &JobContext<'_>, reason: Reason) -> Result<(
     }
 }
 
-/// Call once the guest has ended. Jobs that arrived during the stop get a new placement.
+/// Call once the guest has ended.
 pub(super) async fn finish(supervisor: &Supervisor<'_>, stop: Stop) -> Result<Phase> {
     supervisor.remove_volume();
-    fenced!(supervisor.db, |db, sandbox| {
-        sandboxes::transition(db, sandbox, State::Stopped, stop.reason, None).await?;
-        mark_all_lost(db, sandbox).await?;
-        if let Some(job) = &stop.job
-            && let Work::Rollback(rollback) = Work::of(job)?
-        {
-            rollback.apply(db, sandbox).await?;
-        }
-        placement::release(db, sandbox).await?;
-        let released = sandboxes::reread(db, &sandbox.id).await?;
-        if let Some(job) = &stop.job {
-            finish::succeed_with_owner(db, &released, job).await?;
-        }
-        // Unless a client asked for the stop, services that should be running come back by themselves.
-        if stop.reason != Reason::Request && services::has_awake_service_to_restart(db, &released).await? {
-            submit::queue_restart(db, &released).await?;
-        }
-        placement::dispatch_if_waiting(db, &released).await?;
-    })?;
+    fenced!(supervisor.db, |db, sandbox| ending::stop(db, sandbox, stop.job.as_ref(), stop.reason).await?)?;
     Ok(Phase::Released)
 }

@@ -1,6 +1,7 @@
 //! Private folders, file locks and atomic writes.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -55,6 +56,11 @@ pub fn publish(file: NamedTempFile, path: &Path) -> Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())
+}
+
+/// A path that opens `file` anew, even if it has been deleted.
+pub fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Marks a cached file or folder as used, for [`newest_first`].

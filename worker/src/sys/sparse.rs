@@ -1,4 +1,4 @@
-//! Reading files that are mostly holes or zeroes.
+//! Reading and copying files that are mostly holes or zeroes.
 
 use std::fs::File;
 use std::ops::Range;
@@ -23,9 +23,15 @@ pub fn data_ranges(file: &File) -> Result<Vec<Range<u64>>> {
     }
 }
 
+/// Copies a file into an empty one. Pages of zeroes become holes.
+pub fn copy(source: &File, target: &File) -> Result<()> {
+    target.set_len(source.metadata()?.len())?;
+    for_each_nonzero_run(source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))
+}
+
 /// Calls `visit` with the offset and bytes of each run of pages that are not all zeroes. The runs
 /// depend on the file's content alone, and not on where its holes are.
-pub fn for_each_nonzero_run(file: &File, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+fn for_each_nonzero_run(file: &File, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
     let length = file.metadata()?.len();
     let mut buffer = vec![0; BUFFER_BYTES];
     let covering =

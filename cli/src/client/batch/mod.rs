@@ -11,7 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_types::checkpoints::Checkpoint;
-use berm_types::envelopes::OptionalName;
+use berm_types::checkpoints::NewCheckpoint;
 use berm_types::id::random_text;
 use berm_types::jobs::WaitingFor;
 use berm_types::runs::NewRun;
@@ -131,7 +131,7 @@ impl Command {
         let environment_id = ENVIRONMENT.resolve_id(api, &self.base).await?;
         let path = format!("{}/{environment_id}/checkpoints", ENVIRONMENT.root);
         // A named checkpoint never expires.
-        let request = OptionalName { name: Some(format!("batch-{id}")) };
+        let request = NewCheckpoint { name: Some(format!("batch-{id}")), memory: None };
         let checkpoint: Checkpoint = with_spinner("Saving the base", api.post(&path, &request)).await?;
         Ok(Plan {
             version: folder::VERSION,

@@ -188,6 +188,7 @@ impl Runner<'_> {
             name: format!("batch-{id}-{number}"),
             snapshot_id: Some(snapshot_id.clone()),
             labels: Some(Labels::from([("batch".into(), id.clone()), ("task".into(), number.to_string())])),
+            memory: None,
         };
         loop {
             match self.api.post::<Fork>(&path, &request).await {

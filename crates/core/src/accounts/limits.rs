@@ -46,7 +46,7 @@ pub async fn report(db: &mut PgConnection, account: &AccountId) -> Result<Limits
         Holdings,
         r#"SELECT count_sandboxes($1) AS "sandboxes!", count_stored_bytes($1) AS "stored_bytes!",
             coalesce(sum(memory_mib), 0) AS "memory_mib!", coalesce(sum(cpus), 0) AS "cpus!"
-        FROM sandboxes WHERE account_id = $1 AND worker_id IS NOT NULL AND state <> 'hibernated'"#,
+        FROM sandboxes WHERE account_id = $1 AND worker_id IS NOT NULL"#,
         account.as_str()
     );
     Ok(LimitsReport { used: used.fetch_one(&mut *db).await?, limits: read(db, account).await? })

@@ -8,6 +8,7 @@ mod reading;
 pub mod scratch_files;
 pub mod steps;
 pub mod templates;
+pub mod warm_starts;
 
 use anyhow::{Result, ensure};
 use berm_types::builds::BuildStatus;

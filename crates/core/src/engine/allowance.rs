@@ -51,7 +51,7 @@ impl Allowance {
             ) fleet, LATERAL (
                 SELECT sum(memory_mib) AS memory_mib, sum(cpus) AS cpus,
                     sum(memory_mib) FILTER (WHERE isolation = $2) AS isolation_mib
-                FROM sandboxes WHERE account_id = $1 AND worker_id IS NOT NULL AND state <> 'hibernated'
+                FROM sandboxes WHERE account_id = $1 AND worker_id IS NOT NULL
                     AND num_nonnulls(limit_memory_mib, limit_cpus, fleet_mib) > 0
             ) held
             WHERE a.id = $1"#,
@@ -116,7 +116,7 @@ pub async fn set_held_back(
     sqlx::query!(
         "UPDATE sandboxes SET held_back_by = $2 WHERE id = (
             SELECT id FROM sandboxes
-            WHERE id = $1 AND held_back_by IS DISTINCT FROM $2 AND (worker_id IS NULL OR state = 'hibernated')
+            WHERE id = $1 AND held_back_by IS DISTINCT FROM $2 AND worker_id IS NULL
             FOR NO KEY UPDATE SKIP LOCKED
         )",
         sandbox.as_str(),

@@ -19,8 +19,6 @@ pub struct WaitingSandbox {
     pub cpus: i32,
     /// What of its account's allowance the sandbox was last found to wait for.
     pub held_back_by: Option<WaitingFor>,
-    /// The worker that has the sandbox's memory image, if the sandbox is hibernated.
-    pub worker_id: Option<WorkerId>,
     /// The memory that its account holds, plus what the account's earlier waiting sandboxes will take.
     pub share_mib: i64,
     /// Whether the sandbox has waited for longer than one time slice.
@@ -36,13 +34,10 @@ pub async fn waiting_sandboxes(
     let query = sqlx::query_as!(
         WaitingSandbox,
         r#"WITH waiting AS (
-            SELECT s.id, s.account_id, isolation, memory_mib, cpus, held_back_by, s.worker_id,
+            SELECT s.id, s.account_id, isolation, memory_mib, cpus, held_back_by,
                 greatest(min(created_at), moved_at) AS since
             FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
-            WHERE finished_at IS NULL AND (
-                s.worker_id IS NULL
-                OR state = 'hibernated' AND kind NOT IN ('stop', 'pause', 'fork', 'checkpoint', 'rollback')
-            )
+            WHERE finished_at IS NULL AND s.worker_id IS NULL
             GROUP BY s.id
         ), shares AS MATERIALIZED (
             SELECT account_id, (SELECT held_mib FROM account_shares WHERE account_id = w.account_id)
@@ -50,7 +45,7 @@ pub async fn waiting_sandboxes(
         )
         SELECT cpus AS "cpus!", held_back_by AS "held_back_by?: WaitingFor",
             id AS "id!: SandboxId", account_id AS "account_id!: AccountId", isolation AS "isolation!: Isolation",
-            memory_mib AS "memory_mib!", worker_id AS "worker_id?: WorkerId",
+            memory_mib AS "memory_mib!",
             since + interval '1 s' * $1 < now() AS "is_overdue!",
             coalesce(held_mib, 0) + sum(memory_mib) OVER (PARTITION BY account_id ORDER BY since, id) - memory_mib
                 AS "share_mib!"
@@ -80,21 +75,19 @@ pub async fn open_workers(pool: &PgPool) -> Result<Vec<WorkerMemory>> {
     Ok(query.fetch_all(pool).await?)
 }
 
-/// Like [`open_workers`], but memory that pending stops and hibernations will release counts as free. The
-/// workers in `also` are listed even if their disks are full.
-pub async fn workers_after_pending_stops(pool: &PgPool, also: &[String]) -> Result<Vec<WorkerMemory>> {
+/// Like [`open_workers`], but memory that pending stops and hibernations will release counts as free.
+pub async fn workers_after_pending_stops(pool: &PgPool) -> Result<Vec<WorkerMemory>> {
     let query = sqlx::query_as!(
         WorkerMemory,
         r#"SELECT id AS "id!", isolation AS "isolation!", memory_mib AS "memory_mib!",
             free_mib + (
                 SELECT coalesce(sum(memory_mib), 0) FROM sandboxes s
-                WHERE worker_id = w.id AND state <> 'hibernated' AND (
+                WHERE worker_id = w.id AND (
                     SELECT bool_and(kind = 'stop' OR work @> '{"to_disk": true}') FROM jobs
                     WHERE sandbox_id = s.id AND finished_at IS NULL
                 )
             ) AS "free_mib!"
-        FROM live_workers w WHERE spare_disk_mib > 0 OR id = ANY ($1)"#,
-        also
+        FROM live_workers w WHERE spare_disk_mib > 0"#
     );
     Ok(query.fetch_all(pool).await?)
 }
@@ -129,7 +122,7 @@ pub async fn releasing_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
     let query = sqlx::query_as!(
         IdleSandbox,
         r#"SELECT id, account_id, worker_id AS "worker_id!", isolation, memory_mib, cpus FROM sandboxes
-        WHERE worker_id IS NOT NULL AND state <> 'hibernated' AND id IN (
+        WHERE worker_id IS NOT NULL AND id IN (
             SELECT sandbox_id FROM jobs WHERE finished_at IS NULL
             GROUP BY sandbox_id HAVING bool_and(kind = 'stop' OR work @> '{"to_disk": true}')
         )"#
@@ -143,17 +136,17 @@ pub async fn releasing_sandboxes(pool: &PgPool) -> Result<Vec<IdleSandbox>> {
 pub async fn disk_victim(pool: &PgPool, waiting: &WaitingSandbox) -> Result<Option<SandboxId>> {
     let query = sqlx::query_scalar!(
         r#"SELECT id AS "id!" FROM (
-            SELECT s.id, account_id, state, profile, sum(bytes) OVER (PARTITION BY account_id) AS account_bytes, bytes
-            FROM sandboxes s JOIN workers w ON w.id = s.worker_id,
-                LATERAL (SELECT stored_bytes + (state = 'hibernated')::int * (s.memory_mib::bigint << 20) AS bytes) size
+            SELECT s.id, account_id, state, profile, stored_bytes AS bytes,
+                sum(stored_bytes) OVER (PARTITION BY account_id) AS account_bytes
+            FROM sandboxes s JOIN workers w ON w.id = s.worker_id
             WHERE s.isolation = $2 AND w.memory_mib >= $3 AND status = 'ready' AND account_id <> $1
         ) candidates
-        WHERE profile <> 'production' AND $4::text IS NULL
+        WHERE profile <> 'production'
             AND NOT EXISTS (SELECT FROM live_workers WHERE isolation = $2 AND memory_mib >= $3 AND spare_disk_mib > 0)
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = candidates.id AND finished_at IS NULL AND ahead)
             AND NOT EXISTS (
                 SELECT FROM account_events
-                WHERE created_at > now() - interval '10 s' AND type LIKE '%.stopped' AND data ->> 'reason' = 'turn'
+                WHERE created_at > now() - interval '10 s' AND data ->> 'reason' = 'turn'
             )
             AND NOT EXISTS (
                 SELECT FROM jobs WHERE finished_at IS NULL AND work ->> 'reason' = 'turn' AND created_at > now() - interval '10 s'
@@ -161,8 +154,7 @@ pub async fn disk_victim(pool: &PgPool, waiting: &WaitingSandbox) -> Result<Opti
         ORDER BY account_bytes DESC, state = 'running', bytes DESC LIMIT 1"#,
         waiting.account_id.as_str(),
         waiting.isolation.as_str(),
-        waiting.memory_mib,
-        waiting.worker_id as _
+        waiting.memory_mib
     );
     Ok(query.fetch_optional(pool).await?)
 }
@@ -177,7 +169,7 @@ pub async fn preemption_victim(
 ) -> Result<Option<SandboxId>> {
     let query = sqlx::query_scalar!(
         r#"SELECT s.id AS "id!" FROM sandboxes s JOIN account_shares USING (account_id) JOIN live_workers w ON w.id = s.worker_id
-        WHERE account_id <> $1 AND s.isolation = $2 AND w.memory_mib >= $3 AND s.worker_id = coalesce($6, s.worker_id)
+        WHERE account_id <> $1 AND s.isolation = $2 AND w.memory_mib >= $3
             AND ($4::bigint = 0 OR held_mib - s.memory_mib >= $4 + $3)
             AND state = 'running' AND profile <> 'production' AND moved_at + interval '1 s' * $5 < now()
             AND coalesce(
@@ -192,8 +184,7 @@ pub async fn preemption_victim(
         waiting.isolation.as_str(),
         waiting.memory_mib,
         waiting.share_mib,
-        time_slice.as_secs_f64(),
-        waiting.worker_id as _
+        time_slice.as_secs_f64()
     );
     Ok(query.fetch_optional(pool).await?)
 }

@@ -5,10 +5,12 @@ use berm_storage::manifest::StoredVolume;
 use berm_types::checkpoints::{Checkpoint, CheckpointKind};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{CheckpointId, RunId, SandboxId};
+use serde_json::Value;
+use sqlx::types::Json;
 use sqlx::{PgConnection, PgPool};
 
-use super::garbage;
-use super::sandboxes::Sandbox;
+use super::garbage::{self, Billing};
+use super::sandboxes::{Sandbox, StoredMemory};
 use crate::db::page::{Page, Window};
 
 /// How many unnamed checkpoints a sandbox keeps, besides its newest automatic checkpoint.
@@ -21,11 +23,20 @@ pub struct NewCheckpoint {
     pub kind: CheckpointKind,
     pub name: Option<String>,
     pub run_id: Option<RunId>,
+    pub memory: Option<CheckpointMemory>,
+}
+
+/// What a checkpoint with memory has besides its volume.
+#[derive(Debug, Clone)]
+pub struct CheckpointMemory {
+    pub stored: StoredMemory,
+    /// The records of the processes in that memory, which the engine does not read.
+    pub processes: Value,
 }
 
 impl NewCheckpoint {
     pub fn new(kind: CheckpointKind) -> Self {
-        Self { id: CheckpointId::random(), kind, name: None, run_id: None }
+        Self { id: CheckpointId::random(), kind, name: None, run_id: None, memory: None }
     }
 }
 
@@ -33,6 +44,15 @@ impl NewCheckpoint {
 pub struct Source {
     pub id: CheckpointId,
     pub manifest: String,
+    pub memory: Option<CheckpointMemory>,
+}
+
+impl Source {
+    pub fn require_memory(&self) -> Result<&CheckpointMemory, Failure> {
+        let message =
+            "The checkpoint has only files. Leave `memory` out, or take a checkpoint with `memory`.";
+        self.memory.as_ref().ok_or(Failure::new(Code::NoMemory, message))
+    }
 }
 
 /// Whether a checkpoint holds everything that its sandbox has written.
@@ -64,23 +84,26 @@ pub async fn record(
 ) -> Result<Checkpoint> {
     let earlier = sqlx::query_as!(
         Checkpoint,
-        "SELECT id, seq, kind, name, run_id, parent_id, revision, created_at FROM checkpoints WHERE id = $1",
+        r#"SELECT id, seq, kind, name, run_id, parent_id, revision, created_at, memory IS NOT NULL AS "memory!"
+        FROM checkpoints WHERE id = $1"#,
         label.id.as_str()
     );
     if let Some(recorded) = earlier.fetch_optional(&mut *db).await? {
         return Ok(recorded);
     }
-    garbage::claim(db, sandbox, stored).await?;
+    ensure!(stored.parent.is_none() || stored.parent == sandbox.manifest, garbage::maybe_collected());
+    garbage::claim(db, sandbox, &stored.new_objects, Billing::Billed).await?;
     let checkpoint = sqlx::query_as!(
         Checkpoint,
-        "WITH sandbox AS (
+        r#"WITH sandbox AS (
             UPDATE sandboxes SET checkpoint_id = $1, manifest = $6, unsaved = unsaved AND NOT $7,
                 revision = revision + ($3 = 'run')::int, stored_bytes = stored_bytes + $8, meter_at = now()
             WHERE id = $2 RETURNING revision
         )
-        INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, revision, parent_id)
-        SELECT $1, $2, $3, $4, $5, $6, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2) FROM sandbox
-        RETURNING id, seq, kind, name, run_id, parent_id, revision, created_at",
+        INSERT INTO checkpoints (id, sandbox_id, kind, name, run_id, manifest, memory, processes, revision, parent_id)
+        SELECT $1, $2, $3, $4, $5, $6, $9, $10, revision, (SELECT checkpoint_id FROM sandboxes WHERE id = $2)
+        FROM sandbox
+        RETURNING id, seq, kind, name, run_id, parent_id, revision, created_at, memory IS NOT NULL AS "memory!""#,
         label.id.as_str(),
         sandbox.id.as_str(),
         label.kind.as_str(),
@@ -88,7 +111,9 @@ pub async fn record(
         label.run_id as _,
         stored.manifest,
         coverage == Coverage::Complete,
-        stored.new_bytes()
+        stored.new_bytes(),
+        label.memory.as_ref().map(|memory| Json(&memory.stored)) as _,
+        label.memory.as_ref().map(|memory| &memory.processes)
     )
     .fetch_one(&mut *db)
     .await?;
@@ -149,20 +174,25 @@ pub async fn mark_saved(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> 
 
 /// Fails unless the sandbox has a checkpoint with this id.
 pub async fn source(db: &mut PgConnection, sandbox: &SandboxId, id: &str) -> Result<Source> {
-    let query = sqlx::query_as!(
-        Source,
-        "SELECT id, manifest FROM checkpoints WHERE id = $1 AND sandbox_id = $2",
+    let query = sqlx::query!(
+        r#"SELECT id, manifest, memory AS "memory: Json<StoredMemory>", processes FROM checkpoints
+        WHERE id = $1 AND sandbox_id = $2"#,
         id,
         sandbox.as_str()
     );
-    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("checkpoint in this Environment"))?)
+    let row = query.fetch_optional(db).await?.ok_or(Failure::not_found("checkpoint in this Environment"))?;
+    let memory = row
+        .memory
+        .zip(row.processes)
+        .map(|(stored, processes)| CheckpointMemory { stored: stored.0, processes });
+    Ok(Source { id: row.id, manifest: row.manifest, memory })
 }
 
 pub async fn list(pool: &PgPool, sandbox: &SandboxId, window: Window) -> Result<Page<Checkpoint>> {
     let query = sqlx::query_as!(
         Checkpoint,
-        "SELECT id, seq, kind, name, run_id, parent_id, revision, created_at FROM checkpoints
-        WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3",
+        r#"SELECT id, seq, kind, name, run_id, parent_id, revision, created_at, memory IS NOT NULL AS "memory!"
+        FROM checkpoints WHERE sandbox_id = $1 AND seq < $2 ORDER BY seq DESC LIMIT $3"#,
         sandbox.as_str(),
         window.before,
         window.rows_to_fetch()

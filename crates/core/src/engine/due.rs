@@ -12,7 +12,7 @@ pub struct IdleLimits {
     pub running_app_seconds: u32,
     pub running_environment_seconds: u32,
     pub paused_seconds: u32,
-    /// Also for a container that has paused with processes.
+    /// Also for a container that has paused with processes. Not for a MicroVM that a client has paused.
     pub hibernated_seconds: u32,
 }
 
@@ -25,13 +25,16 @@ pub async fn idle_sandboxes(
 ) -> Result<Vec<SandboxId>> {
     let query = sqlx::query_scalar!(
         "SELECT id FROM sandboxes s
-        WHERE worker_id IS NOT NULL AND ($1::text IS NULL OR id = $1)
+        WHERE ($1::text IS NULL OR id = $1)
             AND (
-                state = 'running' AND profile <> 'environment' AND active_at < now() - interval '1 s' * $2::bigint
-                OR state = 'running' AND profile = 'environment' AND active_at < now() - interval '1 s' * $3::bigint
-                OR state = 'paused' AND NOT paused_with_processes AND active_at < now() - interval '1 s' * $4::bigint
-                OR state = 'paused' AND paused_with_processes AND active_at < now() - interval '1 s' * $5::bigint
-                OR state = 'hibernated' AND active_at < now() - interval '1 s' * $5::bigint
+                worker_id IS NOT NULL AND (
+                    state = 'running' AND profile <> 'environment' AND active_at < now() - interval '1 s' * $2::bigint
+                    OR state = 'running' AND profile = 'environment' AND active_at < now() - interval '1 s' * $3::bigint
+                    OR state = 'paused' AND NOT paused_with_processes AND active_at < now() - interval '1 s' * $4::bigint
+                    OR state = 'paused' AND paused_with_processes AND active_at < now() - interval '1 s' * $5::bigint
+                )
+                OR state = 'hibernated' AND requested_state IS DISTINCT FROM 'paused'
+                    AND active_at < now() - interval '1 s' * $5::bigint
             )
             AND (state <> 'running' OR awake_until < now() AND NOT is_kept_awake(s))
             AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL)
@@ -49,6 +52,19 @@ pub async fn idle_sandboxes(
 pub struct DueJob {
     pub id: JobId,
     pub sandbox_id: SandboxId,
+}
+
+/// The running jobs whose sandbox has hibernated, and has been without a worker for `time`.
+pub async fn jobs_stranded_for(pool: &PgPool, time: Duration, limit: i64) -> Result<Vec<DueJob>> {
+    let query = sqlx::query_as!(
+        DueJob,
+        "SELECT j.id, s.id AS sandbox_id FROM jobs j JOIN sandboxes s ON s.id = j.sandbox_id
+        WHERE finished_at IS NULL AND status = 'running' AND s.worker_id IS NULL AND moved_at + interval '1 s' * $1 < now()
+        LIMIT $2",
+        time.as_secs_f64(),
+        limit
+    );
+    Ok(query.fetch_all(pool).await?)
 }
 
 pub async fn jobs_queued_for(pool: &PgPool, time: Duration, limit: i64) -> Result<Vec<DueJob>> {
@@ -81,14 +97,11 @@ pub async fn is_any_worker_silent(pool: &PgPool) -> Result<bool> {
     Ok(query.fetch_one(pool).await?)
 }
 
-/// A hibernated sandbox waits for its worker to return, so it is listed only once a job needs it.
 pub async fn sandboxes_on_lost_workers(pool: &PgPool, limit: i64) -> Result<Vec<PlacedSandbox>> {
     let query = sqlx::query_as!(
         PlacedSandbox,
         "SELECT s.id, w.id AS worker_id, s.epoch FROM sandboxes s JOIN workers w ON w.id = s.worker_id
-        WHERE w.status = 'lost'
-            AND (memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))
-        LIMIT $1",
+        WHERE w.status = 'lost' LIMIT $1",
         limit
     );
     Ok(query.fetch_all(pool).await?)
@@ -119,14 +132,21 @@ pub async fn sandboxes_to_drain(pool: &PgPool, limit: i64) -> Result<Vec<PlacedS
     Ok(query.fetch_all(pool).await?)
 }
 
+/// A running job, and the epoch under which it runs.
+pub struct RunningJob {
+    pub id: JobId,
+    pub sandbox_id: SandboxId,
+    pub epoch: i64,
+}
+
 /// The commands, Runs and build steps still running on a worker whose drain deadline has passed.
-pub async fn jobs_past_drain_deadline(pool: &PgPool) -> Result<Vec<DueJob>> {
+pub async fn jobs_past_drain_deadline(pool: &PgPool) -> Result<Vec<RunningJob>> {
     let query = sqlx::query_as!(
-        DueJob,
-        "SELECT j.id, s.id AS sandbox_id
+        RunningJob,
+        "SELECT j.id, s.id AS sandbox_id, s.epoch
         FROM jobs j JOIN sandboxes s ON s.id = sandbox_id JOIN workers w ON w.id = s.worker_id
         WHERE drain_deadline < now() AND finished_at IS NULL AND j.status = 'running' AND kind IN ('command', 'run', 'build_step')
-            AND NOT cancel_requested"
+            AND NOT overdue"
     );
     Ok(query.fetch_all(pool).await?)
 }

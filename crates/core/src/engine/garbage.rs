@@ -1,5 +1,6 @@
 //! Deletes the packs and manifests that no checkpoint needs. A leak is preferred to a loss. A layer counts as a
-//! checkpoint here, and so does the built image that a sandbox was made from.
+//! checkpoint here. So do a template's warm start, the built image that a sandbox was made from, and the memory that
+//! a sandbox last stored.
 //!
 //! A new checkpoint needs only two kinds of objects: those recorded with it, and those of a checkpoint that
 //! exists while it holds its sandbox's lock. So once no checkpoint needs a recorded object, none ever will,
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berm_storage::ListedObject;
-use berm_storage::manifest::{AccountStore, Depth, StoredVolume, Walk};
+use berm_storage::manifest::{AccountStore, Depth, NewObject, Walk};
 use berm_types::failure::{Code, Failure};
 use berm_types::id::AccountId;
 use chrono::{DateTime, Utc};
@@ -31,32 +32,42 @@ const CONCURRENT_DELETES: usize = 8;
 /// How many accounts a collection visits with no sign that they have garbage.
 const ACCOUNTS_VISITED_IN_TURN: i64 = 50;
 
+/// Whether objects count among their sandbox's stored bytes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Billing {
+    Billed,
+    Free,
+}
+
+pub(crate) fn maybe_collected() -> Failure {
+    Failure::new(Code::CheckpointFailed, "The checkpoint was not stored: its data may have been collected.")
+}
+
 /// Records the objects that a new checkpoint has uploaded. Fails if any may have been collected.
-pub(crate) async fn claim(db: &mut PgConnection, sandbox: &Sandbox, stored: &StoredVolume) -> Result<()> {
-    let collected = || {
-        Failure::new(
-            Code::CheckpointFailed,
-            "The checkpoint was not stored: its data may have been collected.",
-        )
-    };
-    ensure!(stored.parent.is_none() || stored.parent == sandbox.manifest, collected());
-    if stored.new_objects.is_empty() {
+pub(crate) async fn claim(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    objects: &[NewObject],
+    billing: Billing,
+) -> Result<()> {
+    if objects.is_empty() {
         return Ok(());
     }
     let (paths, sizes): (Vec<_>, Vec<_>) =
-        stored.new_objects.iter().map(|object| (object.path.clone(), object.bytes)).unzip();
+        objects.iter().map(|object| (object.path.clone(), object.bytes)).unzip();
     let inserted = sqlx::query!(
-        "INSERT INTO objects (account_id, sandbox_id, path, bytes)
-        SELECT $1, $2, path, bytes FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes)
+        "INSERT INTO objects (account_id, sandbox_id, path, bytes, is_billed)
+        SELECT $1, $2, path, bytes, $5 FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes)
         ON CONFLICT DO NOTHING",
         sandbox.account_id.as_str(),
         sandbox.id.as_str(),
         &paths,
-        &sizes
+        &sizes,
+        billing == Billing::Billed
     )
     .execute(db)
     .await?;
-    ensure!(inserted.rows_affected() == paths.len() as u64, collected());
+    ensure!(inserted.rows_affected() == paths.len() as u64, maybe_collected());
     Ok(())
 }
 
@@ -114,7 +125,13 @@ pub async fn collect(
             ARRAY(
                 SELECT c.manifest FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE s.account_id = $1
                 UNION SELECT manifest FROM layers WHERE account_id = $1
+                UNION SELECT manifest FROM warm_starts WHERE account_id = $1
                 UNION SELECT image_manifest FROM sandboxes WHERE account_id = $1 AND image_manifest IS NOT NULL
+                UNION SELECT unnest(ARRAY[memory ->> 'ram', memory ->> 'devices']) FROM (
+                    SELECT c.memory FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE s.account_id = $1
+                    UNION ALL SELECT memory FROM sandboxes WHERE account_id = $1
+                    UNION ALL SELECT memory FROM warm_starts WHERE account_id = $1
+                ) memories WHERE memory IS NOT NULL
             ) AS "manifests!",
             ARRAY(
                 SELECT to_json(o) FROM (
@@ -152,11 +169,15 @@ pub async fn collect(
 async fn condemn(pool: &PgPool, path: &str) -> Result<()> {
     sqlx::query!(
         "WITH condemned AS (
-            UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL RETURNING sandbox_id, bytes
+            UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL
+            RETURNING sandbox_id, bytes, is_billed
         )
-        UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned WHERE s.id = sandbox_id AND bytes > 0",
+        UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned
+        WHERE s.id = sandbox_id AND bytes > 0 AND is_billed",
         path
-    ).execute(pool).await?;
+    )
+    .execute(pool)
+    .await?;
     Ok(())
 }
 

@@ -13,6 +13,7 @@ pub mod idempotency;
 pub mod images;
 pub mod jobs;
 pub mod layers;
+pub mod memory;
 pub mod placement;
 pub mod queue_stats;
 pub mod repacking;

@@ -6,7 +6,7 @@ use sqlx::{PgConnection, PgPool};
 
 use super::allowance::{self, Allowance, Footprint};
 use super::jobs;
-use super::sandboxes::{Sandbox, Spec, State};
+use super::sandboxes::{Sandbox, Spec};
 
 /// An advisory lock that serializes placements, so that two cannot take the same free memory.
 const PLACEMENT_LOCK: i64 = 0x6265_726d_0001;
@@ -79,7 +79,8 @@ pub async fn place(
 
 /// Picks the worker that has the lowest score among those with capacity. The score is the worker's load, plus
 /// the share of its spare disk that the sandbox could fill, minus a half if the worker is likely to have the
-/// checkpoint cached. A sample has that worker, and others at random.
+/// checkpoint cached. A sample has that worker, and others at random. For a hibernated sandbox, the workers that
+/// can load its memory come before all others.
 async fn assign_best_worker(
     db: &mut PgConnection,
     sandbox: &Sandbox,
@@ -95,9 +96,10 @@ async fn assign_best_worker(
             SELECT id FROM live_workers
             WHERE free_mib >= $3 AND id = ANY (ARRAY(
                 SELECT id FROM workers WHERE status = 'ready' AND isolation = $2 AND spare_disk_mib > 0 AND id <> ALL ($6)
-                ORDER BY id IS NOT DISTINCT FROM $4 DESC, random() LIMIT $7
+                ORDER BY (platform = $8) IS TRUE DESC, id IS NOT DISTINCT FROM $4 DESC, random() LIMIT $7
             ))
-            ORDER BY load + least($5::float8 / spare_disk_mib, 1) - 0.5 * (id IS NOT DISTINCT FROM $4)::int, seq
+            ORDER BY (platform = $8) IS TRUE DESC,
+                load + least($5::float8 / spare_disk_mib, 1) - 0.5 * (id IS NOT DISTINCT FROM $4)::int, seq
             LIMIT 1
         ) chosen
         WHERE sandboxes.id = $1 RETURNING sandboxes.worker_id AS "worker_id!: WorkerId""#,
@@ -107,23 +109,10 @@ async fn assign_best_worker(
         sandbox.last_worker_id as _,
         f64::from(resources.disk_mib),
         &reserved,
-        sample_size
+        sample_size,
+        sandbox.hibernated_memory().map(|memory| &memory.platform)
     );
     Ok(chosen.fetch_optional(db).await?)
-}
-
-/// Counts a hibernated sandbox against its worker's memory and its account's allowance again. Returns false if it does not fit.
-pub async fn readmit(db: &mut PgConnection, sandbox: &Sandbox) -> Result<bool> {
-    lock(db).await?;
-    if sandbox.state == State::Hibernated && !check_allowance(db, sandbox).await? {
-        return Ok(false);
-    }
-    let updated = sqlx::query!(
-        "UPDATE sandboxes s SET state = 'paused', held_back_by = NULL
-        WHERE id = $1 AND (state = 'paused' OR memory_mib <= (SELECT free_mib FROM live_workers WHERE id = s.worker_id))",
-        sandbox.id.as_str()
-    ).execute(db).await?;
-    Ok(updated.rows_affected() == 1)
 }
 
 pub(crate) async fn lock(db: &mut PgConnection) -> Result<()> {
@@ -139,11 +128,10 @@ pub async fn notify(db: &mut PgConnection, worker: &WorkerId, sandbox: &SandboxI
 }
 
 /// Takes the sandbox from its worker, and raises the epoch so that the worker's later writes are refused.
-/// Only the last checkpoint remains.
+/// Only the last checkpoint remains, and the memory of a hibernated sandbox.
 pub async fn release(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
-        "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, moved_at = now(), unsaved = false, memory_image = NULL
-        WHERE id = $1",
+        "UPDATE sandboxes SET worker_id = NULL, epoch = epoch + 1, moved_at = now(), unsaved = false WHERE id = $1",
         sandbox.id.as_str()
     ).execute(db).await?;
     Ok(())
@@ -197,8 +185,8 @@ pub async fn urgent_requests(
         r#"SELECT job_to_kill AS "job_to_kill: JobId", is_drain_deadline AS "is_drain_deadline!",
             has_immediate_job AS "has_immediate_job!", rules_changed
         FROM sandboxes, LATERAL (
-            SELECT min(id) FILTER (WHERE cancel_requested) AS job_to_kill,
-                coalesce(bool_or(overdue), false) AS is_drain_deadline,
+            SELECT min(id) FILTER (WHERE cancel_requested OR overdue) AS job_to_kill,
+                coalesce(bool_or(overdue AND NOT cancel_requested), false) AS is_drain_deadline,
                 coalesce(bool_or(immediate), false) AS has_immediate_job
             FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
         ) unfinished

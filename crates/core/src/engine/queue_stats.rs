@@ -8,7 +8,7 @@ pub async fn measure(pool: &PgPool) -> Result<QueueSample> {
     let row = sqlx::query!(
         r#"WITH unfinished AS (
             SELECT status = 'queued' AS is_queued,
-                (s.worker_id IS NULL OR state = 'hibernated') AND coalesce(held_back_by = 'fair_share', true) AS needs_worker,
+                s.worker_id IS NULL AND coalesce(held_back_by = 'fair_share', true) AS needs_worker,
                 extract(epoch FROM now() - CASE
                     WHEN s.worker_id IS NULL THEN greatest(created_at, moved_at) ELSE created_at
                 END)::float8 AS seconds

@@ -9,7 +9,9 @@ use berm_types::id::{AccountId, AppId, CheckpointId, EventId, ProjectId, Sandbox
 use berm_types::sandboxes::{Isolation, Resources, SandboxError};
 use berm_types::string_enum;
 use chrono::{DateTime, TimeDelta, Utc};
+use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
+use sqlx::types::Json;
 
 use super::account_events::{self, Subject};
 use super::events;
@@ -30,7 +32,7 @@ string_enum! {
         Running,
         /// The guest is halted in memory, and equals its last checkpoint.
         Paused,
-        /// Paused, with the guest's memory on its worker's disk.
+        /// Paused, with the guest's memory in the store. Any worker can resume it.
         Hibernated,
         Stopping,
         Failed,
@@ -75,6 +77,20 @@ pub struct Spec {
     pub resources: Resources,
 }
 
+/// A guest's memory in the store. This is stored as JSON, in format 1: a new field needs a default, and any
+/// other change needs a migration.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredMemory {
+    /// The manifest of the guest's RAM.
+    pub ram: String,
+    /// The manifest of the state of the guest's CPUs and devices.
+    pub devices: String,
+    /// Names the VMM, the CPU and the agent's protocol. Only a worker with the same platform can load the memory.
+    pub platform: String,
+    /// Whether a process that was given secrets was still there.
+    pub has_secrets: bool,
+}
+
 #[derive(Debug, Clone)]
 pub struct Sandbox {
     pub id: SandboxId,
@@ -93,8 +109,8 @@ pub struct Sandbox {
     pub manifest: Option<String>,
     /// Whether user code may have written since the last checkpoint.
     pub unsaved: bool,
-    /// The digest of the memory image that the sandbox may resume from, once.
-    pub memory_image: Option<String>,
+    /// The memory that was stored last, if the guest has lived on since. See [`super::memory`].
+    pub memory: Option<StoredMemory>,
     pub revision: i64,
     /// Whether the network rules have changed since the worker last loaded them.
     pub rules_changed: bool,
@@ -109,6 +125,11 @@ impl Sandbox {
     /// The id of the App or Environment under which clients see this sandbox.
     pub fn client_id(&self) -> &str {
         self.spec.app_id.as_ref().map_or(&self.owner_id, AppId::as_str)
+    }
+
+    /// The memory to resume from, if the sandbox is hibernated.
+    pub fn hibernated_memory(&self) -> Option<&StoredMemory> {
+        self.memory.as_ref().filter(|_| self.state == State::Hibernated)
     }
 }
 
@@ -138,7 +159,7 @@ struct Row {
     checkpoint_id: Option<CheckpointId>,
     manifest: Option<String>,
     unsaved: bool,
-    memory_image: Option<String>,
+    memory: Option<Json<StoredMemory>>,
     revision: i64,
     rules_changed: bool,
     server_host: Option<String>,
@@ -174,7 +195,7 @@ impl From<Row> for Sandbox {
             checkpoint_id: row.checkpoint_id,
             manifest: row.manifest,
             unsaved: row.unsaved,
-            memory_image: row.memory_image,
+            memory: row.memory.map(|memory| memory.0),
             revision: row.revision,
             rules_changed: row.rules_changed,
             server_host: row.server_host,
@@ -191,7 +212,7 @@ macro_rules! select_sandboxes {
             Row,
             r#"SELECT id, account_id, owner_id, project_id, app_id, template_digest, profile, isolation, image_name,
                 image_digest AS "image_digest!", cpus, memory_mib, disk_mib, state, error, start_failures, worker_id,
-                last_worker_id, epoch, checkpoint_id, manifest, unsaved, memory_image, revision, rules_changed,
+                last_worker_id, epoch, checkpoint_id, manifest, unsaved, memory AS "memory: _", revision, rules_changed,
                 server_host, awake_until, requested_state, image_manifest, workspace
             FROM sandboxes s WHERE deleted_at IS NULL AND "# + $condition,
             $($argument),+
@@ -364,6 +385,7 @@ pub async fn transition(
     sqlx::query!(
         "UPDATE sandboxes SET state = $2, error = $3, active_at = now(),
             server_host = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN server_host END,
+            memory = CASE WHEN $2 NOT IN ('stopped', 'starting', 'failed') THEN memory END,
             awake_until = CASE WHEN $2 IN ('stopped', 'failed') THEN 'epoch' ELSE awake_until END,
             start_failures = CASE $2 WHEN 'failed' THEN start_failures + 1 WHEN 'running' THEN 0 ELSE start_failures END,
             ran = ran + greatest(now() - running_since, '0'),
@@ -422,13 +444,6 @@ pub async fn set_paused_with_processes(db: &mut PgConnection, sandbox: &Sandbox,
     Ok(())
 }
 
-pub async fn set_memory_image(db: &mut PgConnection, sandbox: &Sandbox, digest: Option<&str>) -> Result<()> {
-    sqlx::query!("UPDATE sandboxes SET memory_image = $2 WHERE id = $1", sandbox.id.as_str(), digest)
-        .execute(db)
-        .await?;
-    Ok(())
-}
-
 /// Raises the revision, for a change to files that no checkpoint records.
 pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!("UPDATE sandboxes SET revision = revision + 1 WHERE id = $1", sandbox.id.as_str())
@@ -441,9 +456,12 @@ pub async fn raise_revision(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
 /// revision.
 pub async fn count_cold_restart(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
-        "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1, memory_image = NULL WHERE id = $1",
-        sandbox.id.as_str(), i64::from(sandbox.unsaved)
-    ).execute(db).await?;
+        "UPDATE sandboxes SET revision = revision + $2, cold_restarts = cold_restarts + 1 WHERE id = $1",
+        sandbox.id.as_str(),
+        i64::from(sandbox.unsaved)
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 
@@ -453,7 +471,7 @@ pub async fn mark_deleted(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()
         "WITH checkpoints AS (DELETE FROM checkpoints WHERE sandbox_id = $1),
             events AS (DELETE FROM events WHERE sandbox_id = $1)
         UPDATE sandboxes SET deleted_at = now(), state = 'stopped', purging = true, run_bytes = 0,
-            checkpoint_id = NULL, manifest = NULL, image_digest = NULL, image_manifest = NULL,
+            checkpoint_id = NULL, manifest = NULL, memory = NULL, image_digest = NULL, image_manifest = NULL,
             ran = ran + greatest(now() - running_since, '0'), running_since = NULL, meter_at = now()
         WHERE id = $1",
         sandbox.id.as_str()

@@ -13,7 +13,8 @@ pub struct CheckpointToVerify {
     pub id: String,
     /// The App, deployment, Environment or build.
     pub owner_id: String,
-    manifest: String,
+    /// That of the volume, and those of any memory.
+    manifests: Vec<String>,
     image_digest: String,
 }
 
@@ -34,7 +35,10 @@ pub async fn verify(
                 let read = images::read(store, digest, &mut tokio::io::sink()).await;
                 image_faults.insert(digest.clone(), read.err().map(describe));
             }
-            let own_fault = walk.visit(&checkpoint.manifest).await.err().map(describe);
+            let mut own_fault = None;
+            for manifest in &checkpoint.manifests {
+                own_fault = own_fault.or(walk.visit(manifest).await.err().map(describe));
+            }
             checked += 1;
             // A checkpoint that was deleted meanwhile may have been collected, which is no fault.
             if let Some(fault) = own_fault.as_ref().or(image_faults[digest].as_ref())
@@ -50,10 +54,12 @@ pub async fn verify(
 async fn checkpoints_of(pool: &PgPool, account: &AccountId) -> Result<Vec<CheckpointToVerify>> {
     let query = sqlx::query_as!(
         CheckpointToVerify,
-        r#"SELECT id AS "id!", owner_id AS "owner_id!", manifest AS "manifest!", image_digest AS "image_digest!" FROM (
-            SELECT c.id, owner_id, c.manifest, image_digest, c.created_at
+        r#"SELECT id AS "id!", owner_id AS "owner_id!", image_digest AS "image_digest!",
+            array_remove(ARRAY[manifest, memory ->> 'ram', memory ->> 'devices'], NULL) AS "manifests!"
+        FROM (
+            SELECT c.id, owner_id, c.manifest, c.memory, image_digest, c.created_at
             FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE account_id = $1
-            UNION ALL SELECT id, build_id, manifest, image_digest, created_at FROM layers WHERE account_id = $1
+            UNION ALL SELECT id, build_id, manifest, NULL, image_digest, created_at FROM layers WHERE account_id = $1
         ) stored ORDER BY created_at"#,
         account.as_str()
     );

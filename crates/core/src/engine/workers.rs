@@ -22,6 +22,8 @@ pub struct Registration {
     pub address: String,
     pub driver: &'static str,
     pub isolation: Isolation,
+    /// Which stored memory the worker can load.
+    pub platform: Option<String>,
     pub cpus: i32,
     pub memory_mib: i32,
     pub spare_disk_mib: i64,
@@ -44,14 +46,15 @@ pub async fn register(pool: &PgPool, worker: &Registration) -> Result<bool> {
         worker.driver
     );
     let registered = sqlx::query!(
-        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib, home)
-        VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, interval '1 s' * $8, $9, $10, $11)
+        "INSERT INTO workers (id, hostname, pid, driver, isolation, status, cpus, memory_mib, lease, address, spare_disk_mib, home,
+            platform)
+        VALUES ($1, $2, $3, $4, $5, 'ready', $6, $7, interval '1 s' * $8, $9, $10, $11, $12)
         ON CONFLICT (id) DO UPDATE SET hostname = $2, pid = $3, driver = $4, isolation = $5, cpus = $6, memory_mib = $7,
             lease = excluded.lease, address = $9, spare_disk_mib = $10, home = $11, heartbeat_at = now(), leaving = false,
-            status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END
+            platform = $12, status = CASE WHEN workers.drain THEN 'draining' ELSE 'ready' END
         WHERE workers.home = $11 OR workers.heartbeat_at + workers.lease < now()",
         worker.id.as_str(), worker.hostname, std::process::id().cast_signed(), worker.driver, worker.isolation.as_str(), worker.cpus,
-        worker.memory_mib, worker.lease.as_secs_f64(), worker.address, worker.spare_disk_mib, worker.home
+        worker.memory_mib, worker.lease.as_secs_f64(), worker.address, worker.spare_disk_mib, worker.home, worker.platform
     ).execute(pool).await?;
     Ok(registered.rows_affected() == 1)
 }
@@ -86,7 +89,7 @@ pub async fn heartbeat(
 
 /// Marks the workers whose lease had expired by `now` as lost, and returns them. Only a lease shorter than
 /// `observed_for` counts, because a worker cannot renew its lease while Postgres is unreachable. A worker
-/// that exited cleanly is skipped, as long as it holds only hibernated sandboxes that no job needs.
+/// that exited cleanly is skipped, as long as it holds no sandbox.
 pub async fn declare_lost(
     pool: &PgPool,
     now: DateTime<Utc>,
@@ -95,12 +98,10 @@ pub async fn declare_lost(
     let query = sqlx::query_scalar!(
         "UPDATE workers w SET status = 'lost'
         WHERE status <> 'lost' AND heartbeat_at + lease < $1 AND lease < interval '1 s' * $2
-            AND (status <> 'drained' OR EXISTS (
-                SELECT FROM sandboxes s WHERE worker_id = w.id
-                    AND (memory_image IS NULL OR EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL))
-            ))
+            AND (status <> 'drained' OR EXISTS (SELECT FROM sandboxes WHERE worker_id = w.id))
         RETURNING id",
-        now, observed_for.as_secs_f64()
+        now,
+        observed_for.as_secs_f64()
     );
     Ok(query.fetch_all(pool).await?)
 }

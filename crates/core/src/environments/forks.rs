@@ -10,10 +10,10 @@ use berm_types::jobs::JobKind;
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
 
-use super::connections;
 use super::e2b::ForkPurpose;
 use super::processes::services;
-use crate::engine::checkpoints::{self, NewCheckpoint};
+use super::{connections, memory_checkpoints};
+use crate::engine::checkpoints::{self, CheckpointMemory, NewCheckpoint, Source};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::sandboxes::{self, Sandbox};
 use crate::environments;
@@ -25,15 +25,30 @@ pub struct Fork {
     pub labels: Labels,
     /// The checkpoint to fork. `None` means the source's current files.
     pub snapshot_id: Option<String>,
+    /// Whether the fork also gets the memory, and so the running processes.
+    #[serde(default)]
+    pub memory: bool,
     /// Set if the source is an E2B sandbox, and the fork was asked for through E2B's protocol.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub e2b: Option<ForkPurpose>,
 }
 
 impl Fork {
-    /// Whether the source's guest may hold files that the fork needs and no checkpoint has.
-    pub fn needs_checkpoint(&self, source: &Sandbox) -> bool {
-        self.snapshot_id.is_none() && source.unsaved
+    /// Whether the source's guest may hold files or memory that the fork needs and the store lacks.
+    pub fn needs_guest(&self, source: &Sandbox) -> bool {
+        let lacks_memory = self.memory && source.hibernated_memory().is_none();
+        self.snapshot_id.is_none() && (source.unsaved || lacks_memory)
+    }
+
+    /// Whether the fork is to get the memory that its source has now.
+    pub fn takes_current_memory(&self) -> bool {
+        self.memory && self.snapshot_id.is_none()
+    }
+
+    /// Fails if the source has hibernated with memory that this fork wants, and must not get.
+    pub fn check_current_memory(&self, source: &Sandbox) -> Result<()> {
+        let wanted = source.hibernated_memory().filter(|_| self.takes_current_memory());
+        wanted.map_or(Ok(()), memory_checkpoints::require_no_secrets)
     }
 }
 
@@ -44,8 +59,11 @@ pub(crate) async fn admit(
     queue: &[QueuedJob],
     fork: &Fork,
 ) -> Result<()> {
+    if fork.memory {
+        memory_checkpoints::require_microvm(source)?;
+    }
     if let Some(id) = &fork.snapshot_id {
-        checkpoints::source(db, &source.id, id).await?;
+        memory_to_copy(&checkpoints::source(db, &source.id, id).await?, fork)?;
     }
     let conflicting = [JobKind::Initialize, JobKind::Run, JobKind::Rollback, JobKind::Checkpoint];
     if let Some(job) = queue.iter().find(|job| conflicting.contains(&job.kind)) {
@@ -56,12 +74,40 @@ pub(crate) async fn admit(
     Ok(())
 }
 
-/// The checkpoint that the fork needs must be recorded already.
-pub async fn create_child(db: &mut PgConnection, source: &Sandbox, fork: &Fork) -> Result<Sandbox> {
-    let (mode, manifest) = match &fork.snapshot_id {
-        Some(id) => (ForkMode::Checkpoint, checkpoints::source(db, &source.id, id).await?.manifest),
-        None => (ForkMode::Current, source.manifest.clone().context("the source has no checkpoint")?),
-    };
+/// The checkpoint's memory, if the fork wants it. Fails if there is none, or if it holds secrets.
+fn memory_to_copy<'a>(checkpoint: &'a Source, fork: &Fork) -> Result<Option<&'a CheckpointMemory>> {
+    if !fork.memory {
+        return Ok(None);
+    }
+    let memory = checkpoint.require_memory()?;
+    memory_checkpoints::require_no_secrets(&memory.stored)?;
+    Ok(Some(memory))
+}
+
+/// The checkpoint that the fork starts from. For the current memory, the source gets a new checkpoint.
+pub async fn starting_point(db: &mut PgConnection, source: &Sandbox, fork: &Fork) -> Result<Source> {
+    if let Some(id) = &fork.snapshot_id {
+        return checkpoints::source(db, &source.id, id).await;
+    }
+    if fork.memory {
+        let recorded =
+            memory_checkpoints::record(db, source, NewCheckpoint::new(CheckpointKind::Fork)).await?;
+        return checkpoints::source(db, &source.id, recorded.id.as_str()).await;
+    }
+    let (id, manifest) =
+        source.checkpoint_id.clone().zip(source.manifest.clone()).context("the source has no checkpoint")?;
+    Ok(Source { id, manifest, memory: None })
+}
+
+/// `start` is the fork's [`starting_point`].
+pub async fn create_child(
+    db: &mut PgConnection,
+    source: &Sandbox,
+    fork: &Fork,
+    start: &Source,
+) -> Result<Sandbox> {
+    let memory = memory_to_copy(start, fork)?;
+    let mode = if fork.snapshot_id.is_some() { ForkMode::Checkpoint } else { ForkMode::Current };
     let origin = ForkedFrom {
         environment_id: source.owner_id.parse()?,
         mode,
@@ -73,21 +119,24 @@ pub async fn create_child(db: &mut PgConnection, source: &Sandbox, fork: &Fork) 
     let setup = environments::setup(db, source).await?;
     environments::create(db, &child, &fork.name, &fork.labels, &setup, Some(&origin)).await?;
     connections::inherit(db, &source.owner_id, &fork.child).await?;
-    services::inherit(db, source, &fork.child).await?;
 
     // The source's worker has the files cached. The source's checkpoint becomes the parent of the child's first
     // checkpoint.
     sqlx::query!(
-        "UPDATE sandboxes SET last_worker_id = $2, checkpoint_id = coalesce($3, $4) WHERE id = $1",
+        "UPDATE sandboxes SET last_worker_id = $2, checkpoint_id = $3 WHERE id = $1",
         child.id.as_str(),
         source.last_worker_id as _,
-        fork.snapshot_id,
-        source.checkpoint_id as _
+        start.id.as_str()
     )
     .execute(&mut *db)
     .await?;
-    let new_checkpoint = NewCheckpoint::new(CheckpointKind::Initial);
-    checkpoints::record_existing(db, &child, &new_checkpoint, manifest).await?;
-    environments::finish_initialization(db, &child, &new_checkpoint.id).await?;
+
+    if let Some(memory) = memory {
+        return memory_checkpoints::initialize_as_copy(db, &child, &start.manifest, memory).await;
+    }
+    services::inherit(db, source, &fork.child).await?;
+    let initial = NewCheckpoint::new(CheckpointKind::Initial);
+    checkpoints::record_existing(db, &child, &initial, start.manifest.clone()).await?;
+    environments::finish_initialization(db, &child, &initial.id).await?;
     sandboxes::reread(db, &child.id).await
 }

@@ -5,6 +5,7 @@ pub mod connections;
 pub mod e2b;
 pub mod forks;
 pub mod lifetime;
+pub mod memory_checkpoints;
 pub mod network_rules;
 pub mod ports;
 pub mod processes;

@@ -10,6 +10,7 @@ use crate::accounts::{credit, limits};
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::environments::e2b::ForkPurpose;
 use crate::environments::forks::Fork;
+use crate::environments::rollbacks::Rollback;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Demand {
@@ -28,6 +29,7 @@ impl Demand {
     pub fn of(work: &Work) -> Option<Self> {
         match work {
             Work::Start { reason: Reason::Request } | Work::Serve(_) => Some(Self::Run),
+            Work::Rollback(Rollback { memory: true, .. }) => Some(Self::Run),
             Work::ChangePaths { change: PathChange::Remove { .. }, .. } => None,
             Work::Command { .. }
             | Work::Run { .. }
@@ -35,6 +37,7 @@ impl Demand {
             | Work::Write { .. }
             | Work::Import { .. }
             | Work::ChangePaths { .. }
+            | Work::Checkpoint { memory: true, .. }
             | Work::Restore { .. } => Some(Self::Write),
             Work::Fork(Fork { e2b: Some(ForkPurpose::Sandbox { siblings, .. }), .. }) => {
                 Some(Self::Create { new_sandboxes: 1 + siblings.len() as i64 })

@@ -30,6 +30,10 @@ pub async fn cancel(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<
             let failure = Failure::new(Code::Cancelled, "The job was cancelled before it started.");
             finish::abandon(db, &job, JobStatus::Cancelled, &failure).await
         }
+        // The Run is parked in stored memory. Its processes are killed before the guest resumes any.
+        _ if kind == JobKind::Run && sandbox.worker_id.is_none() => {
+            finish::abandon(db, &job, JobStatus::Cancelled, &cancelled()).await
+        }
         _ if kind.can_be_killed() => {
             jobs::request_kill(db, id).await?;
             placement::dispatch(db, &sandbox).await

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use berm_types::apps::Command;
 use berm_types::checkpoints::Checkpoint;
+use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::{CommandId, EventId, JobId, RunId};
 use berm_types::jobs::{JobKind, JobStatus};
@@ -19,7 +20,7 @@ use crate::engine::account_events::{self, Subject};
 use crate::engine::checkpoints::NewCheckpoint;
 use crate::engine::executions::{Execution, Output};
 use crate::engine::jobs::{self, Ending, Job};
-use crate::engine::sandboxes::{Profile, Sandbox};
+use crate::engine::sandboxes::{self, Profile, Sandbox, State};
 use crate::engine::scope::Scope;
 use crate::environments;
 use crate::environments::e2b::{self, ForkPurpose};
@@ -112,17 +113,21 @@ pub async fn end_run(
 
 /// Creates the fork and ends its job. The source must be saved, if the fork needs its current files.
 pub async fn complete_fork(db: &mut PgConnection, source: &Sandbox, job: &Job, fork: &Fork) -> Result<()> {
-    let child = forks::create_child(db, source, fork).await?;
+    let start = forks::starting_point(db, source, fork).await?;
+    let child = forks::create_child(db, source, fork, &start).await?;
     match &fork.e2b {
         None => {}
         Some(ForkPurpose::Snapshot { name }) => {
+            // A snapshot never runs. Its initial checkpoint keeps any memory.
+            sandboxes::transition(db, &child, State::Stopped, Reason::Fork, None).await?;
+            processes::mark_all_lost(db, &child).await?;
             e2b::snapshots::create(db, source, &child, name.as_deref()).await?
         }
         Some(ForkPurpose::Sandbox { siblings, timeout }) => {
             e2b::inherit(db, source, &child, &job.id, *timeout).await?;
             for id in siblings {
-                let sibling =
-                    forks::create_child(db, source, &Fork { child: id.clone(), ..fork.clone() }).await?;
+                let sibling_fork = Fork { child: id.clone(), ..fork.clone() };
+                let sibling = forks::create_child(db, source, &sibling_fork, &start).await?;
                 e2b::inherit(db, source, &sibling, &job.id, *timeout).await?;
             }
         }

@@ -9,6 +9,7 @@ pub mod cancel;
 pub mod deletion;
 pub mod deploy;
 pub mod e2b;
+pub mod ending;
 pub mod finish;
 pub mod image_jobs;
 pub mod key_setup;

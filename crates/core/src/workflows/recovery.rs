@@ -8,7 +8,7 @@ use berm_types::jobs::{JobKind, JobStatus};
 use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
 
-use super::{finish, submit};
+use super::{ending, finish, submit};
 use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
 use crate::engine::{events, placement, workers};
@@ -37,6 +37,10 @@ pub async fn recover(
     reason: Reason,
     restart_from: RestartFrom,
 ) -> Result<()> {
+    if sandbox.state == State::Hibernated {
+        // The store has everything, so nothing is lost with the worker.
+        return ending::release_hibernated(db, sandbox, None).await;
+    }
     recover_from(db, sandbox, reason, restart_from, cause_of(reason)).await
 }
 
@@ -51,7 +55,7 @@ pub fn cause_of(reason: Reason) -> &'static str {
     }
 }
 
-/// Like [`recover`], with a custom `cause`: a sentence for clients.
+/// Like [`recover`], with a custom `cause`: a sentence for clients. A hibernated sandbox loses its memory.
 pub async fn recover_from(
     db: &mut PgConnection,
     sandbox: &Sandbox,
@@ -92,8 +96,8 @@ pub async fn recover_from(
         placement::release(db, sandbox).await?;
     }
 
-    // A sandbox that was running restarts by itself. A paused sandbox waits for its next job, unless it had
-    // paused only because its worker shut down.
+    // A sandbox that was running restarts by itself. A paused sandbox waits for its next job, unless a service
+    // was keeping it awake.
     let needs_restart = match job_ahead {
         None => had_guest || was_kept_awake,
         // The scheduler may yet cancel this stop as needless, and nothing would then start the services.
@@ -141,7 +145,7 @@ async fn record_loss(db: &mut PgConnection, sandbox: &Sandbox, reason: Reason, c
     sandboxes::count_cold_restart(db, sandbox).await
 }
 
-/// Deletes a worker that is drained or lost. Sandboxes that waited for its return resume from their checkpoints.
+/// Deletes a worker that is drained or lost. Any sandboxes that it still held restart from their checkpoints.
 pub async fn delete_worker(db: &mut PgConnection, id: &WorkerId) -> Result<()> {
     let in_use = Failure::new(
         Code::InUse,

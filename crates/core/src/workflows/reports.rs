@@ -78,14 +78,14 @@ pub async fn reasons_for_waiting(
                 WHERE account_id = j.account_id AND sandbox_id IS NULL AND finished_at IS NULL AND seq < j.seq
                 HAVING count(*) >= $2
             )
-            WHEN s.worker_id IS NOT NULL AND state <> 'hibernated' THEN (
+            WHEN s.worker_id IS NOT NULL THEN (
                 SELECT 'earlier_job' FROM jobs WHERE sandbox_id = s.id AND finished_at IS NULL AND seq < j.seq LIMIT 1
             )
             WHEN held_back_by IS NOT NULL THEN held_back_by
             ELSE (
                 SELECT CASE WHEN count(*) = 0 THEN 'worker' WHEN max(free_mib) < s.memory_mib THEN 'worker_memory' END
                 FROM live_workers w WHERE w.isolation = s.isolation AND w.memory_mib >= s.memory_mib
-                    AND coalesce(w.id = s.worker_id, spare_disk_mib > 0)
+                    AND spare_disk_mib > 0
             )
         END AS "reason: WaitingFor"
         FROM jobs j LEFT JOIN sandboxes s ON s.id = j.sandbox_id WHERE j.id = ANY ($1) AND status = 'queued'"#,

@@ -11,14 +11,14 @@ use sqlx::PgConnection;
 
 use super::outcome::Outcome;
 use super::work::Work;
-use super::{deletion, finish};
+use super::{deletion, ending, finish};
 use crate::apps::{commits, deployments};
 use crate::engine::checkpoints::{self, NewCheckpoint};
 use crate::engine::jobs::order::QueuedJob;
 use crate::engine::jobs::{self, Job};
 use crate::engine::placement;
-use crate::engine::sandboxes::Sandbox;
-use crate::environments::{self, forks};
+use crate::engine::sandboxes::{Sandbox, State};
+use crate::environments::{self, forks, memory_checkpoints};
 
 /// How many jobs may wait on one sandbox.
 const MAX_QUEUED_JOBS: usize = 1000;
@@ -66,9 +66,8 @@ async fn admit(db: &mut PgConnection, sandbox: &Sandbox, queue: &[QueuedJob], wo
         Work::Fork(fork) => forks::admit(db, sandbox, queue, fork).await?,
         Work::Rollback(rollback) if queue.is_empty() => rollback.check(db, sandbox).await?,
         // Earlier jobs may still produce the expected revision, so only the checkpoint is checked here.
-        Work::Rollback(rollback) => {
-            checkpoints::source(db, &sandbox.id, &rollback.snapshot_id).await?;
-        }
+        Work::Rollback(rollback) => rollback.check_target(db, sandbox).await?,
+        Work::Checkpoint { memory: true, .. } => memory_checkpoints::require_microvm(sandbox)?,
         Work::Deploy(deploy) => deployments::create(db, sandbox, deploy).await?,
         Work::Restore { commit_id } => {
             commits::get(db, &sandbox.owner_id, commit_id).await?;
@@ -96,20 +95,30 @@ pub async fn finish_without_guest(
 ) -> Result<bool> {
     let saved_manifest = sandbox.manifest.clone().filter(|_| !sandbox.unsaved);
     let has_worker = sandbox.worker_id.is_some();
+    let is_hibernated = sandbox.state == State::Hibernated;
     match (work, saved_manifest) {
+        (Work::Stop { reason }, _) if is_hibernated && !has_worker => {
+            ending::stop(db, sandbox, Some(job), *reason).await?
+        }
+        (Work::Rollback(_), _) if is_hibernated && !has_worker => {
+            ending::stop(db, sandbox, Some(job), Reason::Rollback).await?
+        }
         (Work::Stop { .. } | Work::Pause { .. }, _) if !has_worker => {
             finish::succeed_with_owner(db, sandbox, job).await?
         }
         (Work::Reload, _) if sandbox.server_host.is_none() => {
             finish::succeed_with_owner(db, sandbox, job).await?
         }
-        (Work::Fork(fork), _) if !fork.needs_checkpoint(sandbox) => {
+        (Work::Fork(fork), _) if !fork.needs_guest(sandbox) => {
             finish::complete_fork(db, sandbox, job, fork).await?
         }
-        (Work::Checkpoint { name }, Some(manifest)) => {
+        (Work::Checkpoint { name, memory }, Some(manifest)) if is_hibernated || !memory => {
             let new_checkpoint =
                 NewCheckpoint { name: name.clone(), ..NewCheckpoint::new(CheckpointKind::Manual) };
-            let checkpoint = checkpoints::record_existing(db, sandbox, &new_checkpoint, manifest).await?;
+            let checkpoint = match memory {
+                true => memory_checkpoints::record(db, sandbox, new_checkpoint).await?,
+                false => checkpoints::record_existing(db, sandbox, &new_checkpoint, manifest).await?,
+            };
             finish::succeed(db, job, Outcome::Checkpoint(checkpoint)).await?;
         }
         // The sandbox has a manifest at this point only if its image was built.

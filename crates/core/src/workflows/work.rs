@@ -87,6 +87,8 @@ pub enum Work {
     },
     Checkpoint {
         name: Option<String>,
+        #[serde(default)]
+        memory: bool,
     },
     Fork(Fork),
     Rollback(Rollback),
@@ -170,6 +172,15 @@ impl Work {
             self,
             Self::Start { reason: Reason::Recovery } | Self::Stop { reason: Reason::Drain | Reason::Turn }
         )
+    }
+
+    /// Whether the job needs the sandbox's present memory in the store, and so makes the sandbox hibernate.
+    pub fn takes_current_memory(&self) -> bool {
+        match self {
+            Self::Checkpoint { memory, .. } => *memory,
+            Self::Fork(fork) => fork.takes_current_memory(),
+            _ => false,
+        }
     }
 
     pub fn is_immediate(&self) -> bool {

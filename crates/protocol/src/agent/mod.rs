@@ -15,8 +15,9 @@ use crate::builds::{BuildRequest, ImageFacts};
 use crate::files::{Edit, FileInfo, ListedFile, Query, Refused};
 use crate::filesystem::{Entry, FileEvent, Inspection, PathChange};
 
-/// Names the protocol and its version.
-pub const GREETING: &[u8; 8] = b"berm/1\r\n";
+/// Names the protocol and its version. Stored memory holds the agent of the build that started the guest, so raise
+/// the version with any change that such an agent would misread. That makes all stored memory unusable.
+pub const GREETING: &[u8; 8] = b"berm/2\r\n";
 /// Where an agent started with `--vsock` listens.
 pub const VSOCK_PORT: u32 = 1024;
 /// Where an App's server listens.
@@ -120,6 +121,30 @@ pub enum Request {
     /// Answered by [`Reply::Usage`].
     MeasureUsage,
     Build(BuildRequest),
+    /// Goes on with the command that [`Input::Park`] set aside. The channel is then like that of an `Exec`.
+    ContinueExec,
+    /// Answered by a [`Reply::Count`] of 0 if all processes that were given secrets have ended, with their
+    /// descendants. The agent then also deletes the `file` that such a process was given.
+    HasSecretHolders,
+    /// Like `Freeze`, but answered at once. The volume stays frozen until `Resume`, so that the guest's memory can
+    /// be saved beside a volume that matches it.
+    FreezeUntilResume,
+    /// Comes first when a guest runs again after `FreezeUntilResume`. The processes stay frozen.
+    Resume(Resume),
+}
+
+/// Which sandbox a guest is to go on as. Stored memory may be resumed by a fork.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    pub now: SystemTime,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    /// If this differs from the guest's owner so far, all that belonged only to that owner is erased.
+    pub owner: String,
+    /// The pid and the id of each process in the table that counts as running.
+    pub processes: Vec<(u32, String)>,
+    /// If false, a parked command is killed.
+    pub keeps_parked_command: bool,
 }
 
 /// What the agent needs to turn a guest into one particular sandbox.
@@ -189,6 +214,8 @@ pub struct Exec {
     /// If not empty, a program and its arguments, which are run instead of a shell.
     pub argv: Vec<String>,
     pub env: Vec<(String, String)>,
+    /// Whether `env` or `file` holds a secret, which no fork may get.
+    pub has_secrets: bool,
     /// Whether the process gets only `PATH`, `HOME` and `env`, as a step of a Dockerfile does.
     pub has_bare_env: bool,
     /// Relative to the working folder.
@@ -240,6 +267,9 @@ pub enum Input {
     Data(Bytes),
     End,
     Resize(TerminalSize),
+    /// Sets a command aside until [`Request::ContinueExec`], with its processes alive and their further output
+    /// unread. Answered by [`Reply::Parked`], unless the command ends first.
+    Park,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -285,6 +315,7 @@ pub enum Reply {
     Events(Vec<FileEvent>),
     Usage(Usage),
     ImageFacts(ImageFacts),
+    Parked,
 }
 
 /// What a sandbox's processes and files take.

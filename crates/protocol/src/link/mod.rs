@@ -85,6 +85,10 @@ impl Client {
         channel.await.ok().context("the guest is gone")
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.requests.is_closed()
+    }
+
     /// Resolves once the guest has closed the stream or broken the protocol.
     pub async fn closed(&self) {
         self.requests.closed().await;

@@ -11,7 +11,7 @@ mod redirect;
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,7 +20,7 @@ use berm_protocol::link::{Duplex, Socket};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpListener, UdpSocket};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use self::dns::{NameTable, Question};
 use self::netlink::AddressChange;
@@ -62,7 +62,7 @@ pub struct Interceptor {
     listener: TcpListener,
     name_server: Arc<UdpSocket>,
     names: Arc<Mutex<NameTable>>,
-    hostname: OnceLock<String>,
+    hostname: watch::Sender<Option<String>>,
     connections: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
     address_changes: AsyncFd<File>,
@@ -75,7 +75,7 @@ impl Interceptor {
             listener: TcpListener::from_std(listener)?,
             name_server: Arc::new(UdpSocket::from_std(name_server)?),
             names: Arc::default(),
-            hostname: OnceLock::new(),
+            hostname: watch::Sender::default(),
             connections: Arc::new(Semaphore::new(CONNECTION_LIMIT)),
             lookups: Arc::new(Semaphore::new(LOOKUP_LIMIT)),
             // SAFETY: the `AsyncFd` owns the descriptor, which nothing closes or replaces.
@@ -86,7 +86,7 @@ impl Interceptor {
 
     /// Makes the sandbox's own name resolve to loopback, whatever its image and its policy.
     pub fn set_hostname(&self, hostname: &str) {
-        self.hostname.set(hostname.into()).ok();
+        self.hostname.send_replace(Some(hostname.into()));
     }
 
     /// Waits for the guest's next lookup or connection, and returns it with its byte stream.
@@ -141,7 +141,8 @@ impl Interceptor {
     /// Returns `None` if the DNS query was answered locally, or dropped.
     fn handle_query(&self, packet: &[u8], sender: SocketAddr) -> Option<(NetworkRequest, Box<dyn Duplex>)> {
         let question = Question::parse(packet)?;
-        if let Some(answer) = question.local_answer(self.hostname.get()) {
+        let local_answer = question.local_answer(self.hostname.borrow().as_ref());
+        if let Some(answer) = local_answer {
             self.name_server.try_send_to(&answer, sender).ok();
             return None;
         }

@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use berm_types::id::PackId;
 use serde::{Deserialize, Serialize};
 
 use super::CHUNK_BYTES;
 use crate::key::StoreKey;
+use crate::store::DataLost;
 
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
 /// The same for all blobs, so that a frame can move to another pack.
@@ -41,7 +42,7 @@ impl Blob {
             key.open(SEALING_CONTEXT, frame).and_then(|compressed| decompress(&compressed))
         };
         let verified = bytes.filter(|bytes| blake3::hash(bytes) == self.hash);
-        verified.with_context(|| format!("the pack {} is damaged in the store", self.pack))
+        Ok(verified.ok_or_else(|| DataLost(format!("the pack {} is damaged in the store", self.pack)))?)
     }
 }
 

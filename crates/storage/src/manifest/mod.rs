@@ -6,6 +6,8 @@
 //! it, is absent. The manifest is a JSON object that holds each volume's root, and is named by its
 //! own hash. A new checkpoint stores the changed chunks and the pages above them, and shares the
 //! rest with its predecessor without depending on the predecessor's row or manifest.
+//!
+//! A guest's RAM and the state of its devices are each stored in the same way, as if they were volumes.
 
 mod blobs;
 mod packs;
@@ -30,7 +32,7 @@ pub use self::walk::{Depth, Needed, Walk};
 pub use self::write::save;
 use crate::key::StoreKey;
 use crate::objects::Object;
-use crate::store::{ListedObject, Store};
+use crate::store::{DataLost, ListedObject, Store};
 
 /// The version of manifests and pages. Packs have a version of their own.
 const VERSION: u32 = 1;
@@ -135,7 +137,8 @@ impl AccountStore<'_> {
     async fn read_manifest(self, name: &str) -> Result<Vec<u8>> {
         let pieces = self.store.read(&Object::manifest(self.account, name), 0).await?;
         let json = pieces.try_collect::<Vec<_>>().await?.concat();
-        ensure!(blake3::hash(&json).to_string() == name, "the manifest {name} is damaged in the store");
+        let is_intact = blake3::hash(&json).to_string() == name;
+        ensure!(is_intact, DataLost(format!("the manifest {name} is damaged in the store")));
         Ok(json)
     }
 

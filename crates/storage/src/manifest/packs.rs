@@ -11,7 +11,7 @@ use object_store::path::Path;
 
 use super::blobs::{Blob, EntryUpdate, SealedBlob};
 use super::{AccountStore, NewObject};
-use crate::store::{RepackedPack, read_error};
+use crate::store::{RepackedPack, backend_error, read_error};
 
 const MAGIC: &[u8; 8] = b"bermpk2\n";
 pub const LENGTH_BYTES: usize = 4;
@@ -110,11 +110,11 @@ impl AccountStore<'_> {
                 }
             };
             let Err(missing @ object_store::Error::NotFound { .. }) = read else {
-                return read.map_err(|error| read_error(&what(), error));
+                return read.map_err(|error| backend_error(&what(), error));
             };
             let current = self.store.find_repacked(&original).await?;
             if current == repacked {
-                return Err(read_error(&what(), missing));
+                return Err(backend_error(&what(), missing));
             }
             repacked = current;
         }

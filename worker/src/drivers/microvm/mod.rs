@@ -1,9 +1,10 @@
-//! What the MicroVM drivers share: warm starts and memory images.
+//! What the MicroVM drivers share: warm starts, and loading saved memory.
 
 mod boot_snapshots;
 mod cloud_hypervisor;
 mod confinement;
 mod limits;
+mod private_pages;
 mod qemu;
 mod trial;
 mod vmm;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
+use berm_protocol::agent::GREETING;
 use berm_types::sandboxes::Resources;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
@@ -28,22 +30,27 @@ use self::trial::Step;
 pub use self::trial::forget_passed_trials;
 use self::vmm::Launcher;
 pub(super) use self::vmm::clean_up_leftovers;
-use super::{Driver, GuestSpec, LaunchConfig, Machine, greet, memory_image_timeout};
+use super::{Driver, GuestSpec, LaunchConfig, Machine, greet, memory_timeout};
 use crate::agent::Agent;
 use crate::disk::cache::Kernel;
-use crate::disk::device_bytes;
+use crate::disk::{MemoryFiles, device_bytes};
 use crate::lease::Lease;
 use crate::settings::Settings;
 use crate::sys::short_hash;
 
-/// Raise this with any change to the virtual hardware. It invalidates older boot snapshots and memory images.
-const REVISION: u32 = 3;
-const KERNEL_CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check";
+/// Raise this with any change to the virtual hardware. It invalidates older boot snapshots and stored memory.
+const REVISION: u32 = 4;
+/// With `init_on_free`, memory that the guest has freed holds no secret, and is not stored.
+const KERNEL_CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check init_on_free=1";
+/// A boot gets one second more for each this many MiB, because the kernel then zeroes all of its memory.
+const ZEROED_MIB_PER_SECOND: u64 = 200;
+/// The most bytes that the saved state of a guest's devices may take.
+const DEVICES_LIMIT: u64 = 16 << 20;
 
 /// A machine's configuration. The files are given as paths inside the VMM, which are the same for every VMM.
 struct Hardware {
     resources: Resources,
-    memory_image_timeout: Duration,
+    memory_timeout: Duration,
     kernel: String,
     initramfs: String,
     image: String,
@@ -55,12 +62,19 @@ struct Hardware {
 enum Memory<'a> {
     /// Empty, for a boot.
     Blank,
-    /// Empty, for a boot that is to be saved in this folder.
-    ForBootSnapshot(&'a Path),
-    /// The boot snapshot in this folder, shared with other guests copy-on-write.
-    BootSnapshot(&'a Path),
-    /// The memory image of a hibernated guest, in this folder.
-    Image(&'a Path),
+    BootSnapshot(&'a MemoryFiles),
+    /// What a sandbox's guest had when it hibernated.
+    OfSandbox(&'a MemoryFiles),
+}
+
+impl<'a> Memory<'a> {
+    /// The guest shares this RAM with other guests, copy-on-write.
+    fn files(self) -> Option<&'a MemoryFiles> {
+        match self {
+            Self::Blank => None,
+            Self::BootSnapshot(files) | Self::OfSandbox(files) => Some(files),
+        }
+    }
 }
 
 #[async_trait]
@@ -69,6 +83,11 @@ trait Hypervisor: Send + Sync {
 
     /// The program's name and version.
     fn version(&self) -> &str;
+
+    /// The part of the version that must be the same for saved memory to load.
+    fn snapshot_version(&self) -> String {
+        self.version().into()
+    }
 
     fn uses_kvm(&self) -> bool {
         true
@@ -97,6 +116,7 @@ pub struct NoEmulation;
 pub struct MicroVms {
     hypervisor: Arc<dyn Hypervisor>,
     kernel: Kernel,
+    /// What saved memory depends on. That memory has its own kernel and agent, so they are no part of this.
     platform: String,
     /// Where each VMM gets a folder of its own.
     vmms_folder: PathBuf,
@@ -133,11 +153,13 @@ impl MicroVms {
         let kernel = settings.cache.kernel(false).await?;
         let cpus = fs::read_to_string("/proc/cpuinfo")?;
         let cpu = cpus.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
-        let fingerprint =
-            short_hash(format!("{REVISION} {} {} {cpu}", hypervisor.uses_kvm(), kernel.version));
-        let platform = format!("{} ({fingerprint})", hypervisor.version());
-        let snapshots =
-            if settings.warm_start { Some(BootSnapshots::new(&settings.cache, &platform)?) } else { None };
+        let hardware = short_hash(format!("{REVISION} {} {cpu}", hypervisor.uses_kvm()));
+        let protocol = GREETING.trim_ascii().escape_ascii();
+        let platform = format!("{}, protocol {protocol}, hardware {hardware}", hypervisor.snapshot_version());
+        let snapshots = match settings.warm_start {
+            true => Some(BootSnapshots::new(&settings.cache, &format!("{platform} {}", kernel.version))?),
+            false => None,
+        };
         Ok(Self {
             snapshots,
             hypervisor: Arc::new(hypervisor),
@@ -171,14 +193,14 @@ impl MicroVms {
         let mut launcher = Launcher::new(self.hypervisor.program(), &self.vmms_folder, resources)?;
         let hardware = Hardware {
             resources,
-            memory_image_timeout: memory_image_timeout(self.boot_timeout, resources),
+            memory_timeout: memory_timeout(self.boot_timeout, resources),
             kernel: launcher.share_read_only(&self.kernel.vmlinux)?,
             initramfs: launcher.share_read_only(&self.kernel.initramfs)?,
             image: launcher.share_read_only(&guest_spec.image)?,
             volume: launcher.share_writable(volume)?,
         };
         let limit = match memory {
-            Memory::Image(_) => hardware.memory_image_timeout,
+            Memory::OfSandbox(_) => hardware.memory_timeout,
             _ => self.boot_timeout,
         };
         let started = timeout(limit, self.hypervisor.start(launcher, &hardware, memory)).await;
@@ -194,9 +216,12 @@ impl MicroVms {
     ) -> Result<(Box<dyn Machine>, UnixStream)> {
         let machine = self.start(guest_spec, volume, memory).await?;
         machine.set_suspended(false).await?;
-        let timeout_message = || format!("the guest did not boot within {} s", self.boot_timeout.as_secs());
+        let zeroed_mib = if let Memory::Blank = memory { guest_spec.resources.memory_mib } else { 0 };
+        let limit =
+            self.boot_timeout + Duration::from_secs(u64::try_from(zeroed_mib)? / ZEROED_MIB_PER_SECOND);
+        let timeout_message = || format!("the guest did not boot within {} s", limit.as_secs());
         let greeted = tokio::select! {
-            greeted = timeout(self.boot_timeout, greet(&*machine)) => {
+            greeted = timeout(limit, greet(&*machine)) => {
                 greeted.ok().with_context(timeout_message).flatten()
             }
             // QEMU does not exit after this.
@@ -212,7 +237,7 @@ impl MicroVms {
     async fn take_boot_snapshot(&self, guest_spec: &GuestSpec, folder: &Path) -> Result<()> {
         let placeholder_volume = tempfile::NamedTempFile::new_in(folder)?;
         placeholder_volume.as_file().set_len(device_bytes(guest_spec.resources.disk_mib))?;
-        let booted = self.run(guest_spec, placeholder_volume.path(), Memory::ForBootSnapshot(folder)).await;
+        let booted = self.run(guest_spec, placeholder_volume.path(), Memory::Blank).await;
         let (machine, stream) = booted.context(Step::Boot)?;
         self.save(&*machine, &Agent::new(stream, Lease::default()), guest_spec, folder).await
     }
@@ -228,12 +253,10 @@ impl MicroVms {
     ) -> Result<()> {
         agent.detach().await.context(Step::Pause)?;
         machine.set_suspended(true).await.context(Step::Pause)?;
-        let saved = timeout(
-            memory_image_timeout(self.boot_timeout, guest_spec.resources),
-            machine.save_memory(folder),
-        )
-        .await;
-        saved.context("it took too long").flatten().context(Step::Snapshot)
+        let target = MemoryFiles::create_in(folder)?;
+        let limit = memory_timeout(self.boot_timeout, guest_spec.resources);
+        let saved = timeout(limit, machine.save_memory(&target)).await;
+        saved.context("it took too long").flatten().map(drop).context(Step::Snapshot)
     }
 
     async fn boot_snapshot(&self, snapshots: &BootSnapshots, guest_spec: &GuestSpec) -> Result<PathBuf> {
@@ -245,8 +268,12 @@ impl MicroVms {
         snapshots: &BootSnapshots,
         config: &LaunchConfig<'_>,
     ) -> Result<(Box<dyn Machine>, UnixStream)> {
-        let snapshot = self.boot_snapshot(snapshots, config.guest_spec).await?;
-        let restored = self.run(config.guest_spec, config.volume, Memory::BootSnapshot(&snapshot)).await;
+        let folder = self.boot_snapshot(snapshots, config.guest_spec).await?;
+        let restoring = async {
+            let snapshot = MemoryFiles::open_in(&folder)?;
+            self.run(config.guest_spec, config.volume, Memory::BootSnapshot(&snapshot)).await
+        };
+        let restored = restoring.await;
         if restored.is_err() {
             snapshots.discard(config.guest_spec);
         }
@@ -285,7 +312,7 @@ impl Driver for MicroVms {
         self.snapshot_fault.is_none().then_some(&self.platform)
     }
 
-    async fn load(&self, config: &LaunchConfig<'_>, memory: &Path) -> Result<Box<dyn Machine>> {
-        self.start(config.guest_spec, config.volume, Memory::Image(memory)).await
+    async fn load(&self, config: &LaunchConfig<'_>, memory: &MemoryFiles) -> Result<Box<dyn Machine>> {
+        self.start(config.guest_spec, config.volume, Memory::OfSandbox(memory)).await
     }
 }

@@ -15,6 +15,7 @@ use tempfile::NamedTempFile;
 use super::{Memory, MicroVms, clean_up_leftovers};
 use crate::agent::{Agent, content_from, profile};
 use crate::disk;
+use crate::disk::MemoryFiles;
 use crate::disk::cache::Cache;
 use crate::drivers::{GuestSpec, Machine};
 use crate::lease::Lease;
@@ -101,7 +102,10 @@ impl MicroVms {
 
     fn outcome_file(&self, extension: &str) -> Result<PathBuf> {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let name = short_hash(format!("{} {} {boot}", self.platform, self.hypervisor.program().display()));
+        let Self { hypervisor, platform, kernel, .. } = self;
+        let program = hypervisor.program().display();
+        let name =
+            short_hash(format!("{program} {} {platform} {} {boot}", hypervisor.version(), kernel.version));
         Ok(self.vmms_folder.with_file_name(name).with_extension(extension))
     }
 }
@@ -130,19 +134,21 @@ impl Trial {
     /// Starts a guest from a boot snapshot, hibernates it, and wakes it.
     async fn with_snapshots(&self) -> Result<()> {
         let boot_snapshot = self.new_folder("boot")?;
-        let memory_image = self.new_folder("memory")?;
+        let saved_memory = self.new_folder("memory")?;
         self.microvms.take_boot_snapshot(&self.guest_spec, &boot_snapshot).await?;
 
         let volume = self.new_volume().await?;
+        let boot_snapshot = MemoryFiles::open_in(&boot_snapshot)?;
         let (machine, agent) =
             self.start(volume.path(), Memory::BootSnapshot(&boot_snapshot)).await.context(Step::Restore)?;
         mount_and_pause(&*machine, &agent).await?;
-        self.microvms.save(&*machine, &agent, &self.guest_spec, &memory_image).await?;
+        self.microvms.save(&*machine, &agent, &self.guest_spec, &saved_memory).await?;
         machine.shut_down().await;
         drop((machine, agent));
 
+        let saved_memory = MemoryFiles::open_in(&saved_memory)?;
         let (_machine, agent) =
-            self.start(volume.path(), Memory::Image(&memory_image)).await.context(Step::Restore)?;
+            self.start(volume.path(), Memory::OfSandbox(&saved_memory)).await.context(Step::Restore)?;
         require_marker_file(&agent).await.context(Step::Restore)
     }
 

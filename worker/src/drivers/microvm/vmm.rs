@@ -1,7 +1,7 @@
 //! The process of a virtual machine monitor: its files, its start and its end.
 
 use std::fs::{self, File, Permissions};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -52,7 +52,7 @@ pub struct VmmFolder {
 impl VmmFolder {
     /// The worker's path to a file in the folder. Short enough for a socket address, wherever the folder is.
     pub fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.handle.as_raw_fd()).into()
+        files::path_of(&self.handle).join(name)
     }
 }
 
@@ -131,6 +131,12 @@ pub struct Vmm {
     pub console: Console,
     _limits: Limits,
     pub vmm_folder: VmmFolder,
+}
+
+impl Vmm {
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
 }
 
 impl Drop for Vmm {

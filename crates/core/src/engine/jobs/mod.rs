@@ -160,17 +160,27 @@ pub(crate) async fn request_kill(db: &mut PgConnection, id: &JobId) -> Result<()
     Ok(())
 }
 
-/// Asks the worker to kill a running job at a drain's deadline. Returns false if the job has finished, or a
-/// kill was already requested.
-pub async fn request_kill_for_drain(db: &mut PgConnection, id: &JobId) -> Result<bool> {
+/// Tells the worker that a running job has reached a drain's deadline, and must be moved or killed. Returns false
+/// if the job has finished, or is marked already.
+pub async fn mark_overdue(db: &mut PgConnection, id: &JobId) -> Result<bool> {
     let updated = sqlx::query!(
-        "UPDATE jobs SET cancel_requested = true, overdue = true
-        WHERE id = $1 AND finished_at IS NULL AND NOT cancel_requested",
+        "UPDATE jobs SET overdue = true WHERE id = $1 AND finished_at IS NULL AND NOT overdue",
         id.as_str()
     )
     .execute(db)
     .await?;
     Ok(updated.rows_affected() == 1)
+}
+
+/// Call when a sandbox has left its worker, whose deadline then no longer applies.
+pub(crate) async fn clear_overdue(db: &mut PgConnection, sandbox: &SandboxId) -> Result<()> {
+    sqlx::query!(
+        "UPDATE jobs SET overdue = false WHERE sandbox_id = $1 AND finished_at IS NULL AND overdue",
+        sandbox.as_str()
+    )
+    .execute(db)
+    .await?;
+    Ok(())
 }
 
 pub(crate) async fn is_kill_requested(db: &mut PgConnection, id: &JobId) -> Result<bool> {

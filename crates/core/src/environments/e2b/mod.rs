@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use berm_types::environments::Variables;
 use berm_types::id::{EnvironmentId, JobId};
+use berm_types::images::ImageConfig;
 use berm_types::string_enum;
 use serde::{Deserialize, Serialize};
 use sqlx::PgConnection;
@@ -18,6 +19,7 @@ use sqlx::types::Json;
 
 use self::deadlines::Timeout;
 pub use self::reading::{E2bSandbox, Filter, find, find_in_any_account, list, made_by};
+use super::{Defaults, Setup};
 use crate::db::root_key::{RootKey, SecretValues};
 use crate::engine::sandboxes::{self, RequestedState, Sandbox};
 
@@ -68,6 +70,16 @@ pub enum ForkPurpose {
     Snapshot {
         name: Option<String>,
     },
+}
+
+/// The settings of the Environment behind a new E2B sandbox.
+pub fn setup(image_config: &ImageConfig) -> Setup {
+    let user = image_config.user.clone().unwrap_or(DEFAULT_USER.into());
+    Setup {
+        defaults: Defaults { env: Variables::new(), user: Some(user) },
+        image_config: image_config.clone(),
+        ..Setup::default()
+    }
 }
 
 /// Makes a new Environment into an E2B sandbox. `job` is the job that starts it.

@@ -6,7 +6,10 @@
 //!                v  │ a service, when its sandbox next starts
 //!                lost
 //! ```
+//!
+//! A rollback with memory also makes the processes in that memory `running` again.
 
+pub mod in_memory;
 mod reading;
 pub mod services;
 

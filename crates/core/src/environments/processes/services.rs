@@ -43,6 +43,17 @@ pub async fn disable_restart(db: &mut PgConnection, id: &ProcessId) -> Result<bo
     Ok(query.fetch_optional(db).await? == Some(true))
 }
 
+/// Turns all services of the sandbox into ordinary processes. None may be running.
+pub(crate) async fn disable_all_restarts(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    sqlx::query!(
+        "UPDATE processes SET restart = false, secret_env = NULL WHERE environment_id = $1 AND restart AND status = 'lost'",
+        sandbox.owner_id
+    )
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
 /// Gives a fork its source's services, under new ids. A service that needs secrets stays stopped.
 pub(crate) async fn inherit(db: &mut PgConnection, source: &Sandbox, child: &EnvironmentId) -> Result<()> {
     let query = sqlx::query_scalar!(
@@ -82,13 +93,15 @@ pub async fn has_awake_service_to_restart(db: &mut PgConnection, sandbox: &Sandb
     Ok(query.fetch_one(db).await?)
 }
 
-/// The sandboxes that hibernated for their worker's shutdown, though a process was keeping them awake, and
-/// whose worker is back.
+/// The hibernated sandboxes that something keeps awake, and that a worker could take. Such a sandbox has left a
+/// worker that was drained or shut down, or has got its memory from a checkpoint.
 pub async fn sandboxes_to_wake(db: &mut PgConnection, limit: i64) -> Result<Vec<SandboxId>> {
     let query = sqlx::query_scalar!(
-        r#"SELECT s.id FROM sandboxes s JOIN workers w ON w.id = s.worker_id
-        WHERE s.state = 'hibernated' AND w.status = 'ready' AND w.heartbeat_at + w.lease > now()
-            AND (hibernated_while_kept_awake OR requested_state = 'awake') AND is_kept_awake(s)
+        r#"SELECT s.id FROM sandboxes s
+        WHERE state = 'hibernated' AND (hibernated_while_kept_awake OR requested_state = 'awake') AND is_kept_awake(s)
+            AND EXISTS (
+                SELECT FROM workers WHERE isolation = s.isolation AND status = 'ready' AND heartbeat_at + lease > now()
+            )
             AND NOT EXISTS (
                 SELECT FROM jobs WHERE sandbox_id = s.id
                     AND (finished_at IS NULL OR (status = 'failed' AND finished_at > now() - interval '1 min'))

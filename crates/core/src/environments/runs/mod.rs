@@ -1,6 +1,7 @@
 //! Runs: an Environment's commands, each followed by a diff and a checkpoint.
 
 pub mod expiry;
+mod handover;
 mod records;
 pub mod streams;
 
@@ -12,6 +13,7 @@ use berm_types::runs::{Diff, ExecStatus, Run, RunCheckpoint};
 use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, PgPool};
 
+pub use self::handover::{Handover, RecorderState};
 pub use self::records::{RECORD_LIMIT, Record, RecordAddress, RecordKind, output, patch, save_output};
 use crate::db::page::{Page, RowSize, Window};
 use crate::db::root_key::{RootKey, SecretValues};
@@ -132,11 +134,13 @@ pub struct Inputs {
     pub stdin: Option<String>,
     pub secret_env: SecretValues,
     pub separate_streams: bool,
+    /// Set if the Run has begun already, and was parked to be moved.
+    pub handover: Option<Handover>,
 }
 
 pub async fn inputs(db: &mut PgConnection, key: &RootKey, id: &RunId) -> Result<Inputs> {
     let row = sqlx::query!(
-        "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env, separate_streams FROM runs WHERE id = $1",
+        "SELECT session_id, coalesce(prompt, stdin) AS stdin, secret_env, separate_streams, handover FROM runs WHERE id = $1",
         id.as_str()
     )
     .fetch_one(db)
@@ -150,6 +154,7 @@ pub async fn inputs(db: &mut PgConnection, key: &RootKey, id: &RunId) -> Result<
         stdin: row.stdin,
         secret_env,
         separate_streams: row.separate_streams,
+        handover: row.handover.map(|sealed| key.unseal(id.as_str(), &sealed)).transpose()?,
     })
 }
 
@@ -165,7 +170,7 @@ pub struct Changes {
 /// The output counts as incomplete until the worker has saved its end.
 pub(crate) async fn mark_running(db: &mut PgConnection, id: &RunId) -> Result<()> {
     sqlx::query!(
-        "UPDATE runs SET status = 'running', started_at = now(), output_incomplete = true WHERE id = $1",
+        "UPDATE runs SET status = 'running', started_at = coalesce(started_at, now()), output_incomplete = true WHERE id = $1",
         id.as_str()
     )
     .execute(db)
@@ -186,7 +191,7 @@ pub(crate) async fn finish(
             UPDATE runs SET status = $2, exit_code = $3, error = $4, diff = $5::jsonb,
                 diff_bytes = coalesce(octet_length($5::jsonb::text), 0), checkpoint_id = $6, revision = $7,
                 patch = $8, patch_bytes = $9, patch_error = $10, stored_bytes = stored_bytes + $11,
-                secret_env = NULL, stdin = NULL, finished_at = now()
+                secret_env = NULL, stdin = NULL, handover = NULL, finished_at = now()
             WHERE id = $1 AND finished_at IS NULL RETURNING environment_id, stored_bytes
         ), counted AS (
             UPDATE sandboxes SET run_bytes = run_bytes + f.stored_bytes, meter_at = now() FROM finished f

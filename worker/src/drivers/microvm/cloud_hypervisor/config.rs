@@ -13,8 +13,7 @@ pub const VSOCK: &str = "vsock";
 /// The lowest vsock address that a guest can have. Guests never see each other, so all use the same address.
 const GUEST_CID: i64 = 3;
 
-/// With `shared` memory, a snapshot writes only the pages that the guest has touched.
-pub fn vm_config(hardware: &Hardware, shared: bool) -> VmConfig {
+pub fn vm_config(hardware: &Hardware) -> VmConfig {
     let cpus = hardware.resources.cpus;
     let bytes = i64::from(hardware.resources.memory_mib) << 20;
     let disk = |path: &String, readonly| DiskConfig {
@@ -29,7 +28,7 @@ pub fn vm_config(hardware: &Hardware, shared: bool) -> VmConfig {
         cpus: Some(CpusConfig { nested: Some(false), ..CpusConfig::new(cpus, cpus) }),
         memory: Some(MemoryConfig {
             zones: Some(vec![MemoryZoneConfig {
-                shared: Some(shared),
+                shared: Some(false),
                 ..MemoryZoneConfig::new("ram".into(), bytes)
             }]),
             ..MemoryConfig::new(0)

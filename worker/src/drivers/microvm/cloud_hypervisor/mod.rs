@@ -3,6 +3,7 @@
 mod config;
 mod snapshot;
 
+use std::ops::Range;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -21,6 +22,7 @@ use tokio::time::{sleep, timeout};
 
 use super::vmm::{Launcher, VMM_FOLDER, Vmm, query_program};
 use super::{Hardware, Hypervisor, Memory};
+use crate::disk::MemoryFiles;
 use crate::drivers::{Console, Machine};
 use crate::settings::Settings;
 use crate::sys::programs;
@@ -71,7 +73,7 @@ pub struct CloudHypervisor {
 struct Guest {
     vmm: Vmm,
     api: SocketBasedApiClient,
-    memory_image_timeout: Duration,
+    memory_timeout: Duration,
     /// Tracked because the VMM refuses to pause a paused guest. `None` after a call that was never answered.
     suspended: Mutex<Option<bool>>,
 }
@@ -114,9 +116,9 @@ impl Hypervisor for CloudHypervisor {
         let source = format!("file://{VMM_FOLDER}");
         let listener = launcher.pass(UnixListener::bind(&socket)?);
         launcher.command.args(["--api-socket", &format!("fd={listener}"), "--seccomp", "true"]);
-        let restoring = matches!(memory, Memory::BootSnapshot(_) | Memory::Image(_));
-        if let Memory::BootSnapshot(folder) | Memory::Image(folder) = memory {
-            snapshot::stage(folder, &mut launcher, self.restore)?;
+        let restoring = memory.files().is_some();
+        if let Some(saved) = memory.files() {
+            snapshot::stage(saved, &mut launcher, self.restore)?;
             if self.restore == Restore::CopyOnWrite {
                 // The client crate cannot name this mode.
                 launcher
@@ -128,12 +130,12 @@ impl Hypervisor for CloudHypervisor {
         let guest = Guest {
             vmm: launcher.spawn()?,
             api: socket_based_api_client(socket),
-            memory_image_timeout: hardware.memory_image_timeout,
+            memory_timeout: hardware.memory_timeout,
             suspended: Mutex::new(Some(restoring)),
         };
 
         if !restoring {
-            let config = config::vm_config(hardware, matches!(memory, Memory::ForBootSnapshot(_)));
+            let config = config::vm_config(hardware);
             guest.call("create the guest", API_TIMEOUT, guest.api.create_vm(config)).await?;
             guest.call("boot", API_TIMEOUT, guest.api.boot_vm()).await?;
         } else if self.restore == Restore::CopyOnWrite {
@@ -143,11 +145,7 @@ impl Hypervisor for CloudHypervisor {
             ensure!(guest.is_paused().await?, "{PROGRAM} did not restore");
         } else {
             guest
-                .call(
-                    "restore",
-                    guest.memory_image_timeout,
-                    guest.api.vm_restore_put(RestoreConfig::new(source)),
-                )
+                .call("restore", guest.memory_timeout, guest.api.vm_restore_put(RestoreConfig::new(source)))
                 .await?;
         }
         Ok(Box::new(guest))
@@ -229,12 +227,15 @@ impl Machine for Guest {
         5
     }
 
-    async fn save_memory(&self, folder: &Path) -> Result<()> {
+    /// The VMM can only write all of the RAM, so all of it counts as changed. The store still takes only the
+    /// chunks that differ.
+    async fn save_memory(&self, target: &MemoryFiles) -> Result<Vec<Range<u64>>> {
         let destination = VmSnapshotConfig { destination_url: Some(format!("file://{VMM_FOLDER}")) };
         snapshot::unstage(&self.vmm.vmm_folder);
-        self.call("take a snapshot", self.memory_image_timeout, self.api.vm_snapshot_put(destination))
-            .await?;
-        block_in_place(|| snapshot::collect(&self.vmm.vmm_folder, folder))
+        self.call("take a snapshot", self.memory_timeout, self.api.vm_snapshot_put(destination)).await?;
+        block_in_place(|| snapshot::collect(&self.vmm.vmm_folder, target))?;
+        let all_ram = 0..target.ram.metadata()?.len();
+        Ok(vec![all_ram])
     }
 
     async fn shut_down(&self) {

@@ -1,28 +1,37 @@
-//! Moves a snapshot's three files into and out of a VMM's folder.
+//! Moves a snapshot's three files into and out of a VMM's folder. Outside it, the two JSON files are one.
 
 use std::fs::{self, File};
-use std::io::Read;
-use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::io::{Read, Write};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Restore;
+use crate::disk::MemoryFiles;
+use crate::drivers::microvm::DEVICES_LIMIT;
 use crate::drivers::microvm::vmm::{Launcher, VmmFolder};
+use crate::sys::files::path_of;
 use crate::sys::sparse;
 
 const CONFIG: &str = "config.json";
 const STATE: &str = "state.json";
 /// The guest's memory from its lowest address up, less the gap for devices.
 const MEMORY: &str = "memory-ranges";
-const JSON_LIMIT: u64 = 16 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Devices {
+    config: Value,
+    state: Value,
+}
 
 /// Puts a snapshot in the VMM's folder, rewritten so that the guest's memory is private.
-pub fn stage(folder: &Path, launcher: &mut Launcher, restore: Restore) -> Result<()> {
-    let memory = launcher.share_read_only(&folder.join(MEMORY))?;
-    let mut config = read_json(&folder.join(CONFIG))?;
-    let mut state = read_json(&folder.join(STATE))?;
+pub fn stage(saved: &MemoryFiles, launcher: &mut Launcher, restore: Restore) -> Result<()> {
+    let memory = launcher.share_read_only(&path_of(&saved.ram))?;
+    let Devices { mut config, mut state } = read_json(&path_of(&saved.devices))?;
     let zone = config
         .pointer_mut("/memory/zones/0")
         .and_then(Value::as_object_mut)
@@ -54,9 +63,9 @@ fn map_from_zone(state: &mut Value) -> Option<()> {
     Some(())
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(JSON_LIMIT).read_to_end(&mut bytes)?;
+    File::open(path)?.take(DEVICES_LIMIT).read_to_end(&mut bytes)?;
     serde_json::from_slice(&bytes).context("the snapshot is damaged")
 }
 
@@ -68,12 +77,11 @@ pub fn unstage(vmm_folder: &VmmFolder) {
 }
 
 /// Copies a snapshot out of the VMM's reach. Pages of zeroes become holes.
-pub fn collect(vmm_folder: &VmmFolder, folder: &Path) -> Result<()> {
-    for name in [CONFIG, STATE, MEMORY] {
-        let source = File::open(vmm_folder.path(name))?;
-        let target = File::create_new(folder.join(name))?;
-        target.set_len(source.metadata()?.len())?;
-        sparse::for_each_nonzero_run(&source, |offset, bytes| Ok(target.write_all_at(bytes, offset)?))?;
-    }
+pub fn collect(vmm_folder: &VmmFolder, target: &MemoryFiles) -> Result<()> {
+    let devices =
+        Devices { config: read_json(&vmm_folder.path(CONFIG))?, state: read_json(&vmm_folder.path(STATE))? };
+    (&target.devices).write_all(&serde_json::to_vec(&devices)?)?;
+    sparse::copy(&File::open(vmm_folder.path(MEMORY))?, &target.ram)?;
+    unstage(vmm_folder);
     Ok(())
 }

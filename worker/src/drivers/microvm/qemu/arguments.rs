@@ -1,14 +1,14 @@
 //! QEMU's command line.
 
-use std::fs::File;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{MEMORY_FILE, Qemu};
+use super::Qemu;
 use crate::drivers::microvm::vmm::Launcher;
 use crate::drivers::microvm::{Hardware, KERNEL_CMDLINE, Memory};
+use crate::sys::files::path_of;
 
 /// Earlier releases open a memory file for writing even if they map it privately.
 const FIRST_WITH_READ_ONLY_MEMORY: (u32, u32) = (8, 2);
@@ -35,7 +35,7 @@ impl Qemu {
     ) -> Result<()> {
         let cpus = hardware.resources.cpus;
         let mib = hardware.resources.memory_mib;
-        let backend = self.memory_backend(launcher, memory, mib)?;
+        let backend = self.memory_backend(launcher, memory)?;
         let mut kernel_cmdline = format!("{KERNEL_CMDLINE} pci=off");
         let (accelerator, cpu) = match self.kvm {
             true => ("kvm", "host,-vmx,-svm"),
@@ -68,26 +68,21 @@ impl Qemu {
                   -chardev socket,id=agent,fd={agent} -device virtio-serial-device,max_ports=2
                   -device virtserialport,chardev=agent,name=berm"
 );
-        if let Memory::BootSnapshot(_) | Memory::Image(_) = memory {
-            arguments += " -incoming defer -S";
+        if memory.files().is_some() {
+            // The saved state of the devices lacks the first and the last section of a whole migration.
+            arguments +=
+                " -incoming defer -S -global migration.send-configuration=off -machine suppress-vmdesc=on";
         }
         launcher.command.args(arguments.split_whitespace()).args(["-append", &kernel_cmdline]);
         Ok(())
     }
 
-    fn memory_backend(&self, launcher: &mut Launcher, memory: Memory, mib: i32) -> Result<String> {
-        let (options, path) = match memory {
-            Memory::Blank | Memory::Image(_) => return Ok("memory-backend-ram".into()),
-            Memory::ForBootSnapshot(folder) => {
-                File::create(folder.join(MEMORY_FILE))?.set_len((mib as u64) << 20)?;
-                ("share=on", launcher.share_writable(&folder.join(MEMORY_FILE))?)
-            }
-            Memory::BootSnapshot(folder) if self.release < FIRST_WITH_READ_ONLY_MEMORY => {
-                ("share=off", launcher.share_as_if_writable(&folder.join(MEMORY_FILE))?)
-            }
-            Memory::BootSnapshot(folder) => {
-                ("share=off,readonly=on,rom=off", launcher.share_read_only(&folder.join(MEMORY_FILE))?)
-            }
+    fn memory_backend(&self, launcher: &mut Launcher, memory: Memory) -> Result<String> {
+        let Some(files) = memory.files() else { return Ok("memory-backend-ram".into()) };
+        let ram = path_of(&files.ram);
+        let (options, path) = match self.release < FIRST_WITH_READ_ONLY_MEMORY {
+            true => ("share=off", launcher.share_as_if_writable(&ram)?),
+            false => ("share=off,readonly=on,rom=off", launcher.share_read_only(&ram)?),
         };
         Ok(format!("memory-backend-file,{options},mem-path={path}"))
     }

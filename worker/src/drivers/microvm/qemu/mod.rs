@@ -3,7 +3,9 @@
 mod arguments;
 mod qmp;
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 
@@ -11,19 +13,23 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use rustix::thread::disable_transparent_huge_pages;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
+use tokio::task::block_in_place;
 
 use self::arguments::SocketFds;
 use self::qmp::Qmp;
-use super::vmm::{Launcher, Vmm, query_program};
-use super::{Hardware, Hypervisor, Memory};
+use super::vmm::{Launcher, VMM_FOLDER, Vmm, query_program};
+use super::{DEVICES_LIMIT, Hardware, Hypervisor, Memory, private_pages};
+use crate::disk::MemoryFiles;
 use crate::drivers::{ChildSocket, Console, Machine};
-use crate::sys::programs;
+use crate::sys::{files, programs};
 
-/// A snapshot's devices, and in a memory image also the memory.
-const STATE_FILE: &str = "state";
-/// A boot snapshot's memory.
-const MEMORY_FILE: &str = "memory";
+/// The file in the VMM's folder to which QEMU writes the state of the devices.
+const DEVICES_FILE: &str = "devices";
+/// The guest's serial driver receives into a ring of pages, which it reuses without clearing them.
+const RECEIVE_RING_PAGES: usize = 1024;
+const PAGE_BYTES: usize = 4096;
 
 #[derive(Clone)]
 pub struct Qemu {
@@ -37,8 +43,9 @@ struct Guest {
     vmm: Vmm,
     qmp: Qmp,
     agent: ChildSocket,
-    /// Whether the memory is a file that is part of the snapshot already.
-    memory_is_saved: bool,
+    ram_bytes: u64,
+    /// The file that the guest's RAM maps privately. `None` for a guest that has booted.
+    mapped_ram: Option<File>,
 }
 
 impl Qemu {
@@ -69,6 +76,11 @@ impl Hypervisor for Qemu {
         &self.version
     }
 
+    /// The fixes to one release of QEMU can load each other's state.
+    fn snapshot_version(&self) -> String {
+        format!("QEMU {}.{}", self.release.0, self.release.1)
+    }
+
     fn uses_kvm(&self) -> bool {
         self.kvm
     }
@@ -91,15 +103,16 @@ impl Hypervisor for Qemu {
         let vmm = launcher.spawn()?;
         let starting = async {
             let qmp = Qmp::connect(qmp.stream()?).await?;
-            if let Memory::BootSnapshot(folder) | Memory::Image(folder) = memory {
-                let skip_shared_memory = matches!(memory, Memory::BootSnapshot(_));
-                qmp.migrate("migrate-incoming", File::open(folder.join(STATE_FILE))?, skip_shared_memory)
-                    .await?;
+            if let Some(saved) = memory.files() {
+                // Opened anew, so that QEMU reads from the start and cannot write.
+                qmp.load_devices(&File::open(files::path_of(&saved.devices))?).await?;
             }
             Ok(qmp)
         };
         let qmp = vmm.console.explain(starting.await).await?;
-        Ok(Box::new(Guest { vmm, qmp, agent, memory_is_saved: matches!(memory, Memory::ForBootSnapshot(_)) }))
+        let ram_bytes = u64::from(hardware.resources.memory_mib.unsigned_abs()) << 20;
+        let mapped_ram = memory.files().map(|saved| saved.ram.try_clone()).transpose()?;
+        Ok(Box::new(Guest { vmm, qmp, agent, ram_bytes, mapped_ram }))
     }
 }
 
@@ -113,8 +126,26 @@ impl Machine for Guest {
         self.agent.stream()
     }
 
-    async fn save_memory(&self, folder: &Path) -> Result<()> {
-        self.qmp.migrate("migrate", File::create_new(folder.join(STATE_FILE))?, self.memory_is_saved).await
+    async fn overwrite_link_buffers(&self) -> Result<()> {
+        // An agent that waits for a greeting skips everything else. Each write is a whole page, so that QEMU fills
+        // each page of the ring. The second round pushes the first out of the socket's buffer.
+        let mut stream = self.agent.stream()?;
+        for _ in 0..2 * RECEIVE_RING_PAGES {
+            stream.write_all(&[0; PAGE_BYTES]).await?;
+        }
+        Ok(())
+    }
+
+    async fn save_memory(&self, target: &MemoryFiles) -> Result<Vec<Range<u64>>> {
+        // Despite its name this command needs no Xen. It is the only one that leaves private RAM out.
+        let arguments = json!({ "filename": format!("{VMM_FOLDER}/{DEVICES_FILE}"), "live": false });
+        self.qmp.call("xen-save-devices-state", arguments).await?;
+        block_in_place(|| {
+            let devices = self.vmm.vmm_folder.path(DEVICES_FILE);
+            io::copy(&mut File::open(&devices)?.take(DEVICES_LIMIT), &mut &target.devices)?;
+            fs::remove_file(devices)?;
+            private_pages::save(self.vmm.pid(), self.ram_bytes, self.mapped_ram.as_ref(), &target.ram)
+        })
     }
 
     async fn shut_down(&self) {

@@ -60,19 +60,18 @@ impl Qmp {
         self.call("getfd", json!({ "fdname": name })).await.map(drop)
     }
 
-    /// Saves or loads the machine. With `skip_shared_memory`, memory that is in a shared file is left out.
-    /// The caller sets the time limit, because QEMU answers nothing while it loads from a file.
-    pub async fn migrate(&self, command: &str, file: File, skip_shared_memory: bool) -> Result<()> {
-        self.send_descriptor(&file, "state").await?;
-        let capabilities = json!([{ "capability": "x-ignore-shared", "state": skip_shared_memory }]);
-        self.call("migrate-set-capabilities", json!({ "capabilities": capabilities })).await?;
-        self.call("migrate-set-parameters", json!({ "max-bandwidth": 1u64 << 40 })).await?;
-        self.exchange(command, json!({ "uri": "fd:state" })).await?;
+    /// Loads the state of the devices. The caller sets the time limit, because QEMU answers nothing while it
+    /// loads from a file.
+    pub async fn load_devices(&self, state: &File) -> Result<()> {
+        self.send_descriptor(state, "state").await?;
+        self.exchange("migrate-incoming", json!({ "uri": "fd:state" })).await?;
         loop {
             let progress = self.exchange("query-migrate", json!({})).await?;
             match progress["status"].as_str() {
                 Some("completed") => return Ok(()),
-                Some("failed" | "cancelled") => bail!("QEMU's {command} failed: {}", progress["error-desc"]),
+                Some("failed" | "cancelled") => {
+                    bail!("QEMU did not load the devices: {}", progress["error-desc"])
+                }
                 _ => sleep(Duration::from_millis(2)).await,
             }
         }
