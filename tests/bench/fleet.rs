@@ -22,7 +22,7 @@ const ROWS: &str = "
         SELECT 'sbx_' || lpad(n::text, 24, '0'), 'acc_' || lpad((n / 100)::text, 24, '0'), 'env_' || lpad(n::text, 24, '0'),
             'environment', 'container', name, digest, 1, 2048, 10240,
             CASE n % 20 WHEN 0 THEN 'running' WHEN 1 THEN 'hibernated' ELSE 'stopped' END,
-            CASE WHEN n % 20 < 2 THEN 'wrk_' || lpad((n / 20 % WORKERS)::text, 24, '0') END, now() + '1 h'
+            CASE WHEN n % 20 = 0 THEN 'wrk_' || lpad((n / 20 % WORKERS)::text, 24, '0') END, now() + '1 h'
         FROM generate_series(0, ACCOUNTS * 100 - 1) n, image_names;
     INSERT INTO environments (id, account_id, sandbox_id, name, labels, network_policy)
         SELECT owner_id, account_id, id, 'x', '{}', '{}' FROM sandboxes;

@@ -12,6 +12,7 @@ mod encryption;
 mod figures;
 mod fleet;
 mod forking;
+mod memory;
 mod recovering;
 mod relaying;
 mod runc;
@@ -31,6 +32,8 @@ fn main() {
     let alone: [(_, fn()); _] = [
         ("starting", starting::run),
         ("idling", starting::idling),
+        ("memory-forks", memory::forks),
+        ("memory-checkpoints", memory::checkpoints),
         ("commands", commands::latency),
         ("e2b", e2b::run),
         ("building", building::run),
