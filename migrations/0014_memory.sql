@@ -17,8 +17,9 @@ ALTER TABLE checkpoints
     ADD COLUMN memory jsonb,
     ADD COLUMN processes jsonb;
 
--- False for the memory of a hibernation, until a checkpoint has it too.
-ALTER TABLE objects ADD COLUMN is_billed boolean NOT NULL DEFAULT true;
+-- For an object that a hibernation has stored, the manifest of that hibernation's RAM. Such an object is not billed.
+-- This is cleared once a checkpoint needs the object.
+ALTER TABLE objects ADD COLUMN free_for text;
 
 -- Sealed. What a worker needs to go on with a Run that was moved. Kept only until the Run ends.
 ALTER TABLE runs ADD COLUMN handover bytea;

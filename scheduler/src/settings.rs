@@ -16,12 +16,12 @@ pub struct Settings {
     #[arg(long, env = "BERM_ENV_IDLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u32).range(1..))]
     pub env_idle_seconds: u32,
 
-    /// Hibernate a sandbox that has been paused for this long, by writing its memory to disk. A container is
+    /// Hibernate a sandbox that has been paused for this long, by storing its memory. A container is
     /// stopped instead, unless it is an Environment that has processes
     #[arg(long, env = "BERM_HIBERNATE_SECONDS", default_value_t = 30)]
     pub hibernate_seconds: u32,
 
-    /// Stop a sandbox that has hibernated for this long, to free the disk space that its memory takes. A
+    /// Stop a sandbox that has hibernated for this long, to free the space that its memory takes. A
     /// container that has paused with processes is stopped after the same time
     #[arg(long, env = "BERM_MEMORY_IMAGE_SECONDS", default_value_t = 604_800, value_parser = value_parser!(u32).range(1..))]
     pub memory_image_seconds: u32,

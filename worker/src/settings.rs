@@ -43,8 +43,8 @@ pub struct Settings {
     #[arg(long, env = "BERM_BOOT_SECONDS", default_value_t = 90, value_parser = value_parser!(u64).range(1..=3600))]
     pub boot_seconds: u64,
 
-    /// How long running commands may continue after their worker is asked to shut down. The worker then
-    /// interrupts the commands [default: 600, or 10 in `berm dev`]
+    /// How long running commands may continue after their worker is asked to shut down. A Run in a MicroVM then
+    /// moves to another worker, and other commands are interrupted [default: 600, or 10 in `berm dev`]
     #[arg(long, env = "BERM_DRAIN_SECONDS", value_parser = value_parser!(u64).range(..=86_400))]
     pub drain_seconds: Option<u64>,
 

@@ -87,7 +87,7 @@ pub enum Command {
     Output(RunTarget),
     /// Print what a Run changed in /workspace, as a patch for `git apply`
     Diff(RunTarget),
-    /// Save an Environment's files as a checkpoint, and print the checkpoint's id
+    /// Save an Environment's files, and optionally its memory, as a checkpoint, and print the checkpoint's id
     Checkpoint {
         #[command(flatten)]
         target: Target,
@@ -111,7 +111,7 @@ pub enum Command {
         /// The checkpoint's name or id. If several checkpoints share the name, the newest is deleted
         checkpoint: String,
     },
-    /// Create a new Environment from an Environment's files, and print the new Environment's id
+    /// Create a new Environment from an Environment's files, and optionally its memory, and print the new Environment's id
     Fork {
         #[command(flatten)]
         target: Target,
@@ -126,7 +126,7 @@ pub enum Command {
         #[arg(long)]
         memory: bool,
     },
-    /// Save an Environment's current files, end its processes, and roll back to a checkpoint
+    /// Save an Environment's current files, end its current processes, and roll back to a checkpoint
     Rollback {
         #[command(flatten)]
         target: Target,

@@ -23,7 +23,7 @@ fn hibernating(berm: &Cluster) -> Counter {
 
 /// Of the packs that hold only the memory of a hibernation.
 fn largest_memory_pack(berm: &Cluster) -> PathBuf {
-    let paths = berm.database.sql("SELECT path FROM objects WHERE NOT is_billed ORDER BY bytes DESC");
+    let paths = berm.database.sql("SELECT path FROM objects WHERE free_for IS NOT NULL ORDER BY bytes DESC");
     berm.folder().join("store").join(&paths[0])
 }
 
@@ -100,7 +100,7 @@ fn stored_memory_that_is_missing_damaged_or_of_another_vmm_leads_to_one_cold_res
     berm.database.sql("UPDATE sandboxes SET memory = jsonb_set(memory, '{platform}', '\"QEMU 1.0\"')");
     require_cold_restart(&counter, 2, "it was saved by QEMU 1.0");
 
-    berm.database.sql("DELETE FROM objects WHERE NOT is_billed");
+    berm.database.sql("DELETE FROM objects WHERE free_for IS NOT NULL");
     counter.await_hibernation();
     let pack = fs::File::options().write(true).open(largest_memory_pack(&berm)).unwrap();
     pack.write_all_at(b"damage", 1 << 20).unwrap();
@@ -167,13 +167,34 @@ fn memory_is_not_billed_and_is_freed_by_a_stop_a_delete_or_long_idleness() {
     assert!(kept_mib() > 15);
     assert!(billed_bytes() < 5 << 20);
 
+    // A checkpoint shares most of its memory with the hibernation before it, which is then billed too.
+    deleted.sh("true");
+    deleted.post("/checkpoints", json!({ "memory": true })).send().expect(201);
+    let at_first = billed_bytes();
+    collect(&berm);
+    assert!(billed_bytes() > at_first.max(10 << 20));
+
     stopped.stop();
     deleted.request("DELETE", "").send().expect(200);
     berm.database.sql("UPDATE sandboxes SET active_at = now() - interval '2 h'");
     idle.await_state("stopped");
     assert!(kept_mib() < 5);
-    assert!(billed_bytes() > 0);
+    assert!((1..5 << 20).contains(&billed_bytes()));
     assert_eq!(stopped.sh("test -s count && pgrep -cx sleep; true"), "0");
+}
+
+#[test]
+fn a_service_that_was_paused_for_lack_of_credit_stays_hibernated() {
+    let berm = setup().set("ENV_IDLE_SECONDS", 1).start();
+    let environment = berm.environment_with(json!({ "name": "x", "resources": { "memoryMiB": 512 } }));
+    environment.spawn(json!({ "command": "sleep 9000", "restart": true }));
+    environment.stop();
+    berm.database.sql("UPDATE accounts SET price_per_running_hour = 1, price_per_gib_month = 0");
+    environment.get("/files").expect(200);
+    let counter = Counter { environment };
+    counter.await_hibernation();
+    std::thread::sleep(Duration::from_secs(2));
+    assert!(counter.environment.events().ends_with(&["paused:no_credit".into(), "hibernated:idle".into()]));
 }
 
 #[test]

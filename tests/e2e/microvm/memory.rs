@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use berm_harness::{Bucket, Cluster, Environment, Fate, Setup, Spawned, column, output_of, text, wait_for};
+use berm_harness::{
+    Bucket, Cluster, Environment, Fate, Internet, Setup, Spawned, column, encode, output_of, text, wait_for,
+};
 use serde_json::{Value, json};
 
 use super::setup;
@@ -96,6 +98,26 @@ fn processes_go_on_in_forks_and_after_a_rollback_from_the_store_alone() {
     assert!(output_of(&mut berm.berm(&["verify"])).ends_with("checkpoints can be restored."));
 }
 
+#[test]
+fn connections_and_terminals_end_inside_the_guest_too() {
+    let internet = Internet::start();
+    let berm = internet.behind(setup()).start();
+    let source = small_environment(&berm);
+    let reading = "exec 3<>/dev/tcp/a.test/80; printf 'GET /hello HTTP/1.1\\r\\nHost: a.test\\r\\n\\r\\n' >&3; cat <&3 2>&1";
+    source.spawn(json!({ "name": "reader", "command": reading })).await_output("hello");
+    let mut terminal =
+        source.terminal(&format!("command={}", encode("echo open; exec tail -f /dev/null"))).unwrap();
+    terminal.await_output("open");
+    let child = fork_with_memory(&source, None);
+    for environment in [&source, &child] {
+        let reader = environment.process_named("reader");
+        assert_eq!(reader.ended()["exitCode"], 1);
+        assert!(reader.output("").contains("reset by peer"));
+        environment.sh("timeout 60 sh -c 'while pgrep -x tail; do sleep 0.2; done'");
+        environment.stop();
+    }
+}
+
 /// Which of the `values` are anywhere in the RAM of the only guest, as its host sees it.
 fn found_in_ram<'a>(berm: &Cluster, values: &[&'a str]) -> Vec<&'a str> {
     let [vmm] = &berm.guests(1)[..] else { panic!("there must be one guest") };
@@ -146,6 +168,7 @@ fn a_forks_memory_has_no_secret_or_session_of_its_source() {
     let leaving = "echo $KEY; cat $BERM_MCP_CONFIG; mkfifo /tmp/end; cat /tmp/end &";
     source.settled(&source.submit(json!({ "command": leaving, "secretEnv": { "KEY": of_run } })));
     assert_eq!(found_in_ram(&berm, &[of_run, of_mcp_server, prompt]).len(), 3);
+    source.await_state("paused");
     refused_fork(&source, None, 409, "secrets_in_memory");
     let ending = json!({ "command": "echo $KEY >/tmp/end; sleep 1", "secretEnv": { "KEY": of_run } });
     source.settled(&source.submit(ending));

@@ -60,7 +60,7 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Build(deploy) => deployments::build(cx, job, deploy).await?,
         Work::BuildStep { step } => builds::perform(cx, job, step, writer).await?,
         Work::Initialize => initialization::initialize(cx, job).await?,
-        work if work.takes_current_memory() => return checkpoints::prepare_for_memory(cx).await,
+        work if work.takes_current_memory() => return checkpoints::prepare_for_memory(cx, job).await,
         Work::Checkpoint { name, .. } => checkpoints::checkpoint(cx, job, name.as_deref()).await?,
         Work::Fork(fork) => checkpoints::fork(cx, job, fork).await?,
         Work::Rollback(rollback) => {

@@ -33,10 +33,11 @@ const CONCURRENT_DELETES: usize = 8;
 const ACCOUNTS_VISITED_IN_TURN: i64 = 50;
 
 /// Whether objects count among their sandbox's stored bytes.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Billing {
+#[derive(Clone, Copy)]
+pub(crate) enum Billing<'a> {
     Billed,
-    Free,
+    /// They belong to the hibernation whose RAM has this manifest.
+    FreeFor(&'a str),
 }
 
 pub(crate) fn maybe_collected() -> Failure {
@@ -48,22 +49,26 @@ pub(crate) async fn claim(
     db: &mut PgConnection,
     sandbox: &Sandbox,
     objects: &[NewObject],
-    billing: Billing,
+    billing: Billing<'_>,
 ) -> Result<()> {
     if objects.is_empty() {
         return Ok(());
     }
     let (paths, sizes): (Vec<_>, Vec<_>) =
         objects.iter().map(|object| (object.path.clone(), object.bytes)).unzip();
+    let free_for = match billing {
+        Billing::Billed => None,
+        Billing::FreeFor(manifest) => Some(manifest),
+    };
     let inserted = sqlx::query!(
-        "INSERT INTO objects (account_id, sandbox_id, path, bytes, is_billed)
+        "INSERT INTO objects (account_id, sandbox_id, path, bytes, free_for)
         SELECT $1, $2, path, bytes, $5 FROM unnest($3::text[], $4::bigint[]) AS new (path, bytes)
         ON CONFLICT DO NOTHING",
         sandbox.account_id.as_str(),
         sandbox.id.as_str(),
         &paths,
         &sizes,
-        billing == Billing::Billed
+        free_for
     )
     .execute(db)
     .await?;
@@ -129,13 +134,18 @@ pub async fn collect(
                 UNION SELECT image_manifest FROM sandboxes WHERE account_id = $1 AND image_manifest IS NOT NULL
                 UNION SELECT unnest(ARRAY[memory ->> 'ram', memory ->> 'devices']) FROM (
                     SELECT c.memory FROM checkpoints c JOIN sandboxes s ON s.id = c.sandbox_id WHERE s.account_id = $1
-                    UNION ALL SELECT memory FROM sandboxes WHERE account_id = $1
                     UNION ALL SELECT memory FROM warm_starts WHERE account_id = $1
                 ) memories WHERE memory IS NOT NULL
             ) AS "manifests!",
             ARRAY(
+                SELECT unnest(ARRAY[memory ->> 'ram', memory ->> 'devices']) FROM sandboxes
+                WHERE account_id = $1 AND memory IS NOT NULL
+            ) AS "hibernation_manifests!",
+            ARRAY(
                 SELECT to_json(o) FROM (
-                    SELECT path, coalesce(original_path, path) AS original_path, bytes, is_sealed FROM objects
+                    SELECT path, coalesce(original_path, path) AS original_path, bytes, is_sealed,
+                        free_for IS NULL AS is_billed
+                    FROM objects
                     WHERE account_id = $1 AND condemned_at IS NULL
                 ) o
             ) AS "recorded!: Vec<Json<RecordedObject>>""#,
@@ -147,8 +157,17 @@ pub async fn collect(
     for manifest in &rows.manifests {
         walk.visit(manifest).await?;
     }
-    let needed = walk.into_needed().await?;
     let recorded: Vec<_> = rows.recorded.into_iter().map(|object| object.0).collect();
+    let packs_of_checkpoints = walk.pack_paths();
+    for object in &recorded {
+        if !object.is_billed && packs_of_checkpoints.contains(&object.original_path) {
+            bill(pool, &object.path).await?;
+        }
+    }
+    for manifest in &rows.hibernation_manifests {
+        walk.visit(manifest).await?;
+    }
+    let needed = walk.into_needed().await?;
 
     // One row at a time, so that no row stays locked while waiting for a checkpoint that has locked another.
     for object in recorded.iter().filter(|object| !needed.contains_key(&object.original_path)) {
@@ -166,14 +185,29 @@ pub async fn collect(
     Ok(freed)
 }
 
+/// For an object that a hibernation has stored, and that a checkpoint needs.
+async fn bill(pool: &PgPool, path: &str) -> Result<()> {
+    sqlx::query!(
+        "WITH billed AS (
+            UPDATE objects SET free_for = NULL WHERE path = $1 AND free_for IS NOT NULL AND condemned_at IS NULL
+            RETURNING sandbox_id, bytes
+        )
+        UPDATE sandboxes s SET stored_bytes = stored_bytes + bytes, meter_at = now() FROM billed WHERE s.id = sandbox_id",
+        path
+    )
+    .execute(pool)
+    .await?;
+    Ok(())
+}
+
 async fn condemn(pool: &PgPool, path: &str) -> Result<()> {
     sqlx::query!(
         "WITH condemned AS (
             UPDATE objects SET condemned_at = now() WHERE path = $1 AND condemned_at IS NULL
-            RETURNING sandbox_id, bytes, is_billed
+            RETURNING sandbox_id, bytes, free_for
         )
         UPDATE sandboxes s SET stored_bytes = stored_bytes - bytes FROM condemned
-        WHERE s.id = sandbox_id AND bytes > 0 AND is_billed",
+        WHERE s.id = sandbox_id AND bytes > 0 AND free_for IS NULL",
         path
     )
     .execute(pool)

@@ -26,7 +26,7 @@ pub async fn record(db: &mut PgConnection, sandbox: &Sandbox, new: &NewMemory, r
     let base = sandbox.memory.as_ref().map(|memory| &memory.ram);
     ensure!(new.ram.parent.is_none() || new.ram.parent.as_ref() == base, garbage::maybe_collected());
     for stored in [&new.ram, &new.devices] {
-        garbage::claim(db, sandbox, &stored.new_objects, Billing::Free).await?;
+        garbage::claim(db, sandbox, &stored.new_objects, Billing::FreeFor(&new.ram.manifest)).await?;
     }
     let memory = StoredMemory {
         ram: new.ram.manifest.clone(),
@@ -59,18 +59,24 @@ pub async fn consume(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     Ok(())
 }
 
-/// Counts the memory that the sandbox has stored among its stored bytes, because a checkpoint now keeps it.
-pub(crate) async fn start_billing(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+/// Bills what the sandbox's last hibernation has stored, because a checkpoint now keeps it. The garbage collector
+/// finds out what that memory also needs of earlier hibernations.
+pub(crate) async fn start_billing(
+    db: &mut PgConnection,
+    sandbox: &Sandbox,
+    memory: &StoredMemory,
+) -> Result<()> {
     sqlx::query!(
         "WITH billed AS (
-            UPDATE objects SET is_billed = true
-            WHERE account_id = $1 AND sandbox_id = $2 AND NOT is_billed AND condemned_at IS NULL RETURNING bytes
+            UPDATE objects SET free_for = NULL
+            WHERE account_id = $1 AND sandbox_id = $2 AND free_for = $3 AND condemned_at IS NULL RETURNING bytes
         )
         UPDATE sandboxes SET stored_bytes = stored_bytes + (SELECT coalesce(sum(bytes), 0)::bigint FROM billed),
             meter_at = now()
         WHERE id = $2",
         sandbox.account_id.as_str(),
-        sandbox.id.as_str()
+        sandbox.id.as_str(),
+        memory.ram
     )
     .execute(db)
     .await?;

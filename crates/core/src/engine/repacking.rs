@@ -28,6 +28,7 @@ pub(super) struct RecordedObject {
     pub original_path: String,
     bytes: i64,
     is_sealed: bool,
+    pub is_billed: bool,
 }
 
 impl RecordedObject {
@@ -96,15 +97,15 @@ async fn record(
 ) -> Result<()> {
     sqlx::query!(
         "WITH old AS (
-            SELECT account_id, sandbox_id, bytes, is_billed FROM objects WHERE path = $1 AND condemned_at IS NULL FOR UPDATE
+            SELECT account_id, sandbox_id, bytes, free_for FROM objects WHERE path = $1 AND condemned_at IS NULL FOR UPDATE
         ), new AS (
-            INSERT INTO objects (account_id, sandbox_id, path, bytes, original_path, original_offsets, blob_ends, is_billed)
-            SELECT account_id, sandbox_id, $2, $3, $4, $5, $6, is_billed FROM old ON CONFLICT DO NOTHING RETURNING bytes
+            INSERT INTO objects (account_id, sandbox_id, path, bytes, original_path, original_offsets, blob_ends, free_for)
+            SELECT account_id, sandbox_id, $2, $3, $4, $5, $6, free_for FROM old ON CONFLICT DO NOTHING RETURNING bytes
         ), condemned AS (
             UPDATE objects SET condemned_at = now() WHERE path = $1 AND EXISTS (SELECT FROM new)
         )
         UPDATE sandboxes s SET stored_bytes = stored_bytes - old.bytes + new.bytes FROM old, new
-        WHERE s.id = old.sandbox_id AND old.bytes <> new.bytes AND old.is_billed",
+        WHERE s.id = old.sandbox_id AND old.bytes <> new.bytes AND old.free_for IS NULL",
         old.path,
         new.path,
         new.bytes,

@@ -19,11 +19,15 @@ pub fn require_microvm(sandbox: &Sandbox) -> Result<()> {
     Ok(())
 }
 
-pub fn require_no_secrets(memory: &StoredMemory) -> Result<()> {
+pub fn secrets_in_memory() -> Failure {
     let message = "A fork never gets secrets, and the memory has a process that was given some, through \
-        `secretEnv` or an MCP server's settings. End that process and use the memory from then, or fork without \
+        `secretEnv` or an MCP server's credentials. End that process and save the memory again, or fork without \
         `memory`.";
-    ensure!(!memory.has_secrets, Failure::new(Code::SecretsInMemory, message));
+    Failure::new(Code::SecretsInMemory, message)
+}
+
+pub fn require_no_secrets(memory: &StoredMemory) -> Result<()> {
+    ensure!(!memory.has_secrets, secrets_in_memory());
     Ok(())
 }
 
@@ -36,7 +40,7 @@ pub(crate) async fn record(
     let stored = sandbox.hibernated_memory().context("the sandbox is not hibernated")?.clone();
     let manifest = sandbox.manifest.clone().context("the sandbox has no checkpoint")?;
     let memory = CheckpointMemory { stored, processes: in_memory::save(db, sandbox).await? };
-    memory::start_billing(db, sandbox).await?;
+    memory::start_billing(db, sandbox, &memory.stored).await?;
     checkpoints::record_existing(
         db,
         sandbox,

@@ -31,6 +31,7 @@ pub enum Work {
     /// Unless a client has asked for it, this yields to any job that arrives before the pause is complete.
     Pause {
         reason: Reason,
+        /// Whether the sandbox goes on to hibernate.
         to_disk: bool,
     },
     Command {

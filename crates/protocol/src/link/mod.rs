@@ -2,6 +2,7 @@
 
 mod channel;
 mod relay;
+mod severable;
 mod socket;
 
 use std::collections::VecDeque;
@@ -12,10 +13,12 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::channel::Channel;
 pub use self::relay::relay;
+use self::severable::Severable;
 pub use self::socket::Socket;
 
 /// The largest message, in bytes. With the limits below, this bounds what a guest can make the worker buffer.
@@ -96,16 +99,20 @@ impl Client {
 }
 
 /// The agent's end of a link: calls `accept` with each channel that the worker opens. Returns true once
-/// `detach` has resolved and the worker is told, and false if the stream ends first.
+/// `detach` has resolved and the worker is told, and false if the stream ends first. Either way, the channels that
+/// are still open are then reset.
 pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     mut accept: impl FnMut(Channel),
     detach: impl Future<Output = ()>,
 ) -> bool {
     let mut connection = connect(stream, yamux::Mode::Server);
+    // yamux leaves the channels of a connection that it has closed waiting for ever.
+    let ended = CancellationToken::new();
+    let _reset_channels = ended.drop_guard_ref();
     let serving = async {
         while let Some(Ok(stream)) = poll_fn(|cx| connection.poll_next_inbound(cx)).await {
-            accept(Channel::new(stream.compat()));
+            accept(Channel::new(Severable::new(stream.compat(), &ended)));
         }
     };
     tokio::select! {

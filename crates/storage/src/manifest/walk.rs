@@ -57,6 +57,11 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    /// The original path of each pack that the manifests visited so far need.
+    pub fn pack_paths(&self) -> HashSet<String> {
+        self.packs.keys().map(|id| self.account_store.pack_path(id).into()).collect()
+    }
+
     /// The visited manifests and all packs that they need, by path. A pack is under its original path. A
     /// manifest is under both its plain path and its sealed path.
     pub async fn into_needed(self) -> Result<HashMap<String, Needed>> {

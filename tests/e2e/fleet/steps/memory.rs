@@ -62,7 +62,8 @@ fn each_step_of_moving_a_run_can_fail_or_be_repeated() {
         let environment = environment_at(rig, path);
         let restarts = cold_restarts(&environment);
         environment.sh(&format!("rm -f starts go; printf '{content}' | tee f >/dev/shm/f"));
-        let script = "echo started | tee -a starts; sync; until [ -e go ]; do sleep 0.2; done; echo ended";
+        let script =
+            "echo started >>starts; sync; echo started; until [ -e go ]; do sleep 0.2; done; echo ended";
         let run = environment.submit(json!({ "command": script }));
         let run_path = format!("/v1/runs/{}", text(&run["id"]));
         wait_for("the Run", || rig.berm.get(&format!("{run_path}/output")).bytes.pop());
@@ -85,12 +86,7 @@ fn each_step_of_moving_a_run_can_fail_or_be_repeated() {
         rig.disarm();
 
         wait_for("the Run's release", || {
-            environment
-                .post("/processes", json!({ "command": "touch go" }))
-                .send()
-                .status
-                .eq(&201)
-                .then_some(())
+            environment.post("/processes", json!({ "command": ": >go" })).send().status.eq(&201).then_some(())
         });
         let ended = environment.settled(&run);
         match text(&ended["status"]) {

@@ -39,7 +39,7 @@ use crate::settings::Settings;
 use crate::sys::short_hash;
 
 /// Raise this with any change to the virtual hardware. It invalidates older boot snapshots and stored memory.
-const REVISION: u32 = 4;
+const REVISION: u32 = 5;
 /// With `init_on_free`, memory that the guest has freed holds no secret, and is not stored.
 const KERNEL_CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t no_timer_check init_on_free=1";
 /// A boot gets one second more for each this many MiB, because the kernel then zeroes all of its memory.

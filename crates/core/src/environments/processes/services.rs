@@ -99,6 +99,7 @@ pub async fn sandboxes_to_wake(db: &mut PgConnection, limit: i64) -> Result<Vec<
     let query = sqlx::query_scalar!(
         r#"SELECT s.id FROM sandboxes s
         WHERE state = 'hibernated' AND (hibernated_while_kept_awake OR requested_state = 'awake') AND is_kept_awake(s)
+            AND NOT woken_without_credit
             AND EXISTS (
                 SELECT FROM workers WHERE isolation = s.isolation AND status = 'ready' AND heartbeat_at + lease > now()
             )

@@ -45,7 +45,8 @@ impl Qemu {
                 if self.release < FIRST_WITH_SOUND_CX16 {
                     kernel_cmdline += KERNEL_WITHOUT_CX16;
                 }
-                ("tcg,tb-size=128", "max,-la57,-svm")
+                // With `erms` and `fsrm` the guest copies and zeroes with instructions that are emulated byte by byte.
+                ("tcg,tb-size=128", "max,-la57,-svm,-erms,-fsrm")
             }
         };
         kernel_cmdline += " -- --serial";

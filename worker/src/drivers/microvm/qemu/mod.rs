@@ -95,8 +95,9 @@ impl Hypervisor for Qemu {
         let (qmp, qmp_end) = ChildSocket::pair()?;
         let sockets = SocketFds { agent: launcher.pass(agent_end), qmp: launcher.pass(qmp_end) };
         self.add_arguments(&mut launcher, hardware, memory, sockets)?;
-        if !self.kvm {
-            // QEMU asks for huge pages. They round each of its buffers up, and emulation is no faster for it.
+        if !self.kvm && memory.files().is_some() {
+            // QEMU asks for huge pages. They round each of its buffers up, and speed up only a boot, which writes to
+            // all of the RAM.
             // SAFETY: the closure makes one system call, and allocates nothing.
             unsafe { launcher.command.pre_exec(|| Ok(disable_transparent_huge_pages(true)?)) };
         }
