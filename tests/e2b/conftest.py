@@ -13,6 +13,15 @@ for variable in ["E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL", "E2B_DO
     if not os.environ.get(variable, "").removeprefix("http://").startswith("127.0.0.1:"):
         raise pytest.UsageError(f"{variable} must be a loopback address. Run these tests through ops/test.")
 
+# A web server on port 8000 that answers with the number of its visits, which is only in its memory.
+SERVER = """perl -MIO::Socket::INET -e '
+    $listener = IO::Socket::INET->new(LocalAddr => "127.0.0.1:8000", Listen => 5) or die;
+    while ($client = $listener->accept) {
+        1 while <$client> =~ /\\S/;
+        print $client "HTTP/1.0 200 OK\\r\\n\\r\\n", ++$visits;
+        close $client;
+    }'"""
+
 
 @pytest.fixture
 def sandbox() -> Iterator[Sandbox]:

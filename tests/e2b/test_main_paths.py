@@ -4,15 +4,7 @@ import httpx
 import pytest
 from e2b import CommandExitException, FileType, PtySize, Sandbox
 
-from conftest import visit, wait_until
-
-SERVER = """perl -MIO::Socket::INET -e '
-    $listener = IO::Socket::INET->new(LocalAddr => "127.0.0.1:8000", Listen => 5) or die;
-    while ($client = $listener->accept) {
-        1 while <$client> =~ /\\S/;
-        print $client "HTTP/1.0 200 OK\\r\\n\\r\\n", ++$visits;
-        close $client;
-    }'"""
+from conftest import SERVER, visit, wait_until
 
 
 def test_commands_files_ports_pauses_and_snapshots(sandbox: Sandbox) -> None:

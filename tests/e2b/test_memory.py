@@ -2,12 +2,11 @@
 
 from e2b import Sandbox, Template
 
-from conftest import visit
-from test_main_paths import SERVER
+from conftest import SERVER, visit
 
 
 def test_a_server_goes_on_in_every_copy() -> None:
-    # The server counts its visits in memory. The ready command makes the first.
+    # The ready command makes the first visit.
     ready = "exec 3<>/dev/tcp/127.0.0.1/8000 && printf '\\r\\n' >&3 && cat <&3"
     start = f"cat /proc/sys/kernel/random/uuid >start-id; {SERVER}"
     Template.build(Template().from_base_image().set_start_cmd(start, ready), "counter", memory_mb=512)
