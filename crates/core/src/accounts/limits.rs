@@ -13,15 +13,33 @@ use sqlx::{PgConnection, PgPool};
 /// The first key of the advisory lock under which an account's sandboxes are counted.
 const COUNTING_LOCK: i32 = 0x6265_726d;
 
-pub async fn read(db: &mut PgConnection, account: &AccountId) -> Result<Limits> {
-    let query = sqlx::query_as!(
-        Limits,
-        "SELECT limit_sandboxes AS sandboxes, limit_memory_mib AS memory_mib, limit_cpus AS cpus,
-            limit_stored_bytes AS stored_bytes, limit_requests_per_second AS requests_per_second
-        FROM accounts WHERE id = $1",
+/// What the operator has set for an account.
+pub struct Terms {
+    pub limits: Limits,
+    /// Whether the account has prices, and so may run out of credit.
+    pub is_metered: bool,
+}
+
+pub async fn terms(db: &mut PgConnection, account: &AccountId) -> Result<Terms> {
+    let query = sqlx::query!(
+        r#"SELECT limit_sandboxes, limit_memory_mib, limit_cpus, limit_stored_bytes, limit_requests_per_second,
+            price_per_running_hour IS NOT NULL AS "is_metered!"
+        FROM accounts WHERE id = $1"#,
         account.as_str()
     );
-    Ok(query.fetch_one(db).await?)
+    let row = query.fetch_one(db).await?;
+    let limits = Limits {
+        sandboxes: row.limit_sandboxes,
+        memory_mib: row.limit_memory_mib,
+        cpus: row.limit_cpus,
+        stored_bytes: row.limit_stored_bytes,
+        requests_per_second: row.limit_requests_per_second,
+    };
+    Ok(Terms { limits, is_metered: row.is_metered })
+}
+
+pub async fn read(db: &mut PgConnection, account: &AccountId) -> Result<Limits> {
+    Ok(terms(db, account).await?.limits)
 }
 
 pub async fn set(db: &mut PgConnection, account: &AccountId, limits: &Limits) -> Result<()> {

@@ -6,7 +6,8 @@ use berm_types::events::Reason;
 use sqlx::PgConnection;
 
 use super::work::Work;
-use crate::accounts::{credit, limits};
+use crate::accounts::credit;
+use crate::accounts::limits::{self, Terms};
 use crate::engine::sandboxes::{Profile, Sandbox};
 use crate::environments::e2b::ForkPurpose;
 use crate::environments::forks::Fork;
@@ -54,8 +55,10 @@ pub async fn require(db: &mut PgConnection, sandbox: &Sandbox, demand: Demand) -
     if sandbox.spec.profile == Profile::Production {
         return Ok(());
     }
-    credit::require(db, account, sandbox.spec.profile).await?;
-    let limits = limits::read(db, account).await?;
+    let Terms { limits, is_metered } = limits::terms(db, account).await?;
+    if is_metered {
+        credit::require(db, account, sandbox.spec.profile).await?;
+    }
     limits::require_fit(&limits, sandbox.spec.resources)?;
     if demand != Demand::Run && limits.stored_bytes.is_some() {
         limits::require_free_storage(db, account).await?;

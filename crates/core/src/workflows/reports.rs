@@ -56,12 +56,23 @@ macro_rules! select_reports {
 }
 
 pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<JobReport> {
-    let query = select_reports!(
-        "id = $1 AND account_id = $2
-            AND ($3::text IS NULL OR EXISTS (SELECT FROM sandboxes s WHERE s.id = j.sandbox_id AND in_scope(s, $2, $3)))",
-        id.as_str(), scope.account_id.as_str(), scope.within
-    );
-    Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("job"))?)
+    let account = scope.account_id.as_str();
+    // Postgres would plan one statement for both cases anew at every call.
+    let report = match &scope.within {
+        None => {
+            select_reports!("id = $1 AND account_id = $2", id.as_str(), account).fetch_optional(db).await?
+        }
+        Some(within) => {
+            let query = select_reports!(
+                "id = $1 AND EXISTS (SELECT FROM sandboxes s WHERE s.id = j.sandbox_id AND in_scope(s, $2, $3))",
+                id.as_str(),
+                account,
+                within
+            );
+            query.fetch_optional(db).await?
+        }
+    };
+    Ok(report.ok_or(Failure::not_found("job"))?)
 }
 
 /// Why each of these queued jobs has not started. A job that is about to start is left out. The caller must have

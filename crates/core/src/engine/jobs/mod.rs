@@ -191,6 +191,9 @@ pub(crate) async fn is_kill_requested(db: &mut PgConnection, id: &JobId) -> Resu
 
 /// Ends a job and notifies its waiters. Erases the parts of its work that can hold a user's text or
 /// credentials. Does nothing if the job has already finished.
+///
+/// `active_at` is indexed, so changing it rewrites every index entry of the sandbox's row. It may therefore lag
+/// by half a second.
 pub(crate) async fn finish(
     db: &mut PgConnection,
     id: &JobId,
@@ -203,7 +206,8 @@ pub(crate) async fn finish(
                 work = (work - 'message' - 'step' - 'sealed') #- '{script,command}' #- '{script,env}'
             WHERE id = $1 AND finished_at IS NULL RETURNING id, sandbox_id
         ), touched AS (
-            UPDATE sandboxes SET active_at = now() WHERE id = (SELECT sandbox_id FROM finished)
+            UPDATE sandboxes SET active_at = now()
+            WHERE id = (SELECT sandbox_id FROM finished) AND active_at < now() - interval '500 ms'
         )
         SELECT pg_notify($5, id) FROM finished",
         id.as_str(),
