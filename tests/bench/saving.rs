@@ -68,6 +68,21 @@ pub fn checkpoints(workspace: &mut Workspace) {
     workspace.delete(&[environment]);
 }
 
+/// Each round of Runs without a wait is long enough for the work that they put off to catch up with them.
+fn compare_with_rested_runs(workspace: &Workspace, environment: &Environment, script: &str) {
+    let mean_of = |count: u32, time_run: &dyn Fn() -> f64| {
+        workspace.settle();
+        (0..count).map(|_| time_run()).sum::<f64>() / f64::from(count)
+    };
+    let at_once = || milliseconds(|| environment.sh(script));
+    let rested = || {
+        workspace.settle();
+        at_once()
+    };
+    let times = in_turns(3, [&|| mean_of(50, &at_once), &|| mean_of(8, &rested)]);
+    print_as_long("a further Run with no wait before it", "after a rest", &times);
+}
+
 pub fn aging(workspace: &mut Workspace) {
     for (verb, edit) in EDITS {
         let script =
@@ -82,8 +97,9 @@ pub fn aging(workspace: &mut Workspace) {
             "  {EARLIER_CHECKPOINTS} Runs that {verb} scattered files took {:.0} ms each",
             time / EARLIER_CHECKPOINTS as f64
         );
+        compare_with_rested_runs(workspace, &old, &script);
         let new = workspace.source.fork();
-        let times = in_turns(49, [&|| checkpoint(workspace, &old), &|| checkpoint(workspace, &new)]);
+        let times = in_turns(29, [&|| checkpoint(workspace, &old), &|| checkpoint(workspace, &new)]);
         print_as_long("a checkpoint after those", "when new", &times);
         workspace.delete(&[old, new]);
     }

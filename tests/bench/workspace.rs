@@ -73,6 +73,8 @@ impl Workspace {
 
     /// Waits out what the worker does after it has answered, which would else slow the other side.
     pub fn settle(&self) {
+        // Most compaction begins half a second after a checkpoint.
+        std::thread::sleep(std::time::Duration::from_millis(550));
         berm_harness::wait_until("a quiet worker", || self.worker_stays_quiet());
     }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use berm_storage::manifest::{self, AccountStore};
 use berm_types::id::AccountId;
+use rustix::fs::{OFlags, fcntl_setfl};
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
@@ -16,6 +17,14 @@ use super::cache_locks::Sharing;
 use super::patches::{self, Undo};
 use super::{Volumes, eviction};
 use crate::sys::files;
+
+/// What a fetched file is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// A clone shares no page cache with its source, so the download goes straight to the disk.
+    Cloning,
+    Mapping,
+}
 
 pub fn undo_path(whole: &Path) -> PathBuf {
     whole.with_added_extension("undo")
@@ -27,7 +36,12 @@ impl Volumes {
     }
 
     /// A checkpoint's file: from the cache, else rebuilt from undo patches, else downloaded from the store.
-    pub(super) async fn fetch(&self, account_store: AccountStore<'_>, manifest: &str) -> Result<Arc<File>> {
+    pub(super) async fn fetch(
+        &self,
+        account_store: AccountStore<'_>,
+        manifest: &str,
+        purpose: Purpose,
+    ) -> Result<Arc<File>> {
         self.open_or_create(&self.cached_path(account_store.account, manifest), async {
             match self.rebuild(account_store.account, manifest).await {
                 Ok(Some(rebuilt)) => return Ok(rebuilt),
@@ -36,7 +50,11 @@ impl Volumes {
             }
             metrics::counter!("berm_checkpoint_fetches_total").increment(1);
             let target = self.partial_file()?;
-            manifest::restore(account_store, manifest, Arc::new(target.reopen()?)).await?;
+            let file = target.reopen()?;
+            if purpose == Purpose::Cloning && self.pool.can_reflink {
+                fcntl_setfl(&file, OFlags::DIRECT).ok();
+            }
+            manifest::restore(account_store, manifest, Arc::new(file)).await?;
             Ok(target)
         })
         .await

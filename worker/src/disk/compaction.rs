@@ -3,6 +3,9 @@
 //! Every write after a clone splits an extent. The most fragmented regions of a checkpoint are copied, and
 //! the kernel is asked to deduplicate the checkpoint and the volume against the copy. The kernel shares
 //! blocks only where the bytes are equal, so the guest may go on writing.
+//!
+//! Copying competes with the sandbox's next Run for the disk. So only badly split regions are copied right after
+//! a checkpoint, and the others once no further checkpoint has followed for a while.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -14,12 +17,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Result;
 use berm_sandbox_os::sys::ioctl;
 use linux_raw_sys::ioctl::FIDEDUPERANGE;
 use tokio::sync::Mutex;
 use tokio::task::{AbortHandle, spawn_blocking};
+use tokio::time::{Instant, sleep_until};
 
 use super::extents;
 
@@ -30,6 +35,10 @@ const SPLITS_LIMIT: usize = 256;
 /// A changed range makes at most two splits, and earns credit to remove this many. So the work is in
 /// proportion to the change, and a fork does not copy what it shares with its source.
 const SPLITS_PER_CHANGE: usize = 4;
+/// A region with fewer splits waits until the volume rests.
+const URGENT_SPLITS: usize = 24;
+/// A volume rests once this long has passed since its last checkpoint.
+const RESTS_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Compactor {
     scratch: Arc<Path>,
@@ -78,10 +87,14 @@ impl Compactor {
         let copy_lock = self.copy_lock.clone();
         let credit = compaction.credit.clone();
         let volume = Arc::downgrade(volume);
+        let rests_at = Instant::now() + RESTS_AFTER;
         let compacting = async move {
             let mapped = checkpoint.clone();
             let regions = most_fragmented(&spawn_blocking(move || extents::in_file(&mapped)).await??);
             for region in regions.into_iter().take((max_bytes / REGION_BYTES) as usize) {
+                if splits(&region) < URGENT_SPLITS {
+                    sleep_until(rests_at).await;
+                }
                 let copy_guard = copy_lock.clone().lock_owned().await;
                 let spent = credit.try_update(Relaxed, Relaxed, |credit| credit.checked_sub(splits(&region)));
                 if spent.is_err() {

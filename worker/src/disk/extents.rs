@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::thread;
 
 use anyhow::{Context, Result};
 use berm_sandbox_os::sys::ioctl;
@@ -45,7 +46,13 @@ struct Fiemap {
 
 /// The byte ranges outside which the files hold the same bytes, in order.
 pub fn unshared(old: &File, new: &File) -> Result<Vec<Range<u64>>> {
-    Ok(difference(&written_extents(old)?, &written_extents(new)?))
+    // Mapping takes time for each extent, and the guest is frozen meanwhile.
+    thread::scope(|scope| {
+        let mapping_old = scope.spawn(|| written_extents(old));
+        let new = written_extents(new)?;
+        let old = mapping_old.join().ok().context("map the last checkpoint's extents")??;
+        Ok(difference(&old, &new))
+    })
 }
 
 /// The byte ranges outside which both files are all zeroes.
@@ -104,7 +111,8 @@ fn difference(old: &[Extent], new: &[Extent]) -> Vec<Range<u64>> {
 
     let mut edges: Vec<_> =
         old.iter().chain(new).flat_map(|extent| [extent.logical, extent.logical + extent.length]).collect();
-    edges.sort_unstable();
+    // The edges are two sorted runs, which the stable sort merges in linear time.
+    edges.sort();
     edges.dedup();
     let pieces = edges.windows(2).map(|pair| pair[0]..pair[1]);
     pieces

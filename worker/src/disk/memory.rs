@@ -14,6 +14,7 @@ use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
 use super::Volumes;
+use super::checkpoint_cache::Purpose;
 use super::disk_reservation::Reservation;
 use crate::sys::{files, sparse};
 
@@ -102,8 +103,8 @@ impl Volumes {
         account_store: AccountStore<'_>,
         memory: &StoredMemory,
     ) -> Result<MemoryFiles> {
-        let ram = self.fetch(account_store, &memory.ram).await?;
-        let devices = self.fetch(account_store, &memory.devices).await?;
+        let ram = self.fetch(account_store, &memory.ram, Purpose::Mapping).await?;
+        let devices = self.fetch(account_store, &memory.devices, Purpose::Mapping).await?;
         Ok(MemoryFiles { ram: ram.try_clone()?, devices: devices.try_clone()? })
     }
 }

@@ -31,6 +31,7 @@ use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
 use self::cache_locks::{CacheLock, CacheLocks};
+use self::checkpoint_cache::Purpose;
 use self::compaction::{Compaction, Compactor};
 use self::disk_reservation::Reservations;
 pub use self::memory::MemoryFiles;
@@ -177,7 +178,8 @@ impl Volumes {
     ) -> Result<Volume> {
         let base = match &sandbox.manifest {
             Some(manifest) => {
-                let file = self.fetch(AccountStore { store, account: &sandbox.account_id }, manifest).await?;
+                let account_store = AccountStore { store, account: &sandbox.account_id };
+                let file = self.fetch(account_store, manifest, Purpose::Cloning).await?;
                 Some(Base { file, lock: None })
             }
             None => None,

@@ -35,13 +35,21 @@ impl Blob {
 
     /// Opens, decompresses and verifies the blob's frame.
     pub fn decode(&self, key: &StoreKey, frame: &[u8]) -> Result<Vec<u8>> {
-        let decompress = |compressed: &[u8]| zstd::bulk::decompress(compressed, CHUNK_BYTES as usize).ok();
-        let bytes = if frame.starts_with(ZSTD_MAGIC) {
+        let mut bytes = vec![0; CHUNK_BYTES as usize];
+        let length = self.decode_into(key, frame, &mut bytes)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    /// Like [`Self::decode`], and returns how much of `buffer` it has filled.
+    pub fn decode_into(&self, key: &StoreKey, frame: &[u8], buffer: &mut [u8]) -> Result<usize> {
+        let mut decompress = |compressed: &[u8]| zstd::bulk::decompress_to_buffer(compressed, buffer).ok();
+        let length = if frame.starts_with(ZSTD_MAGIC) {
             decompress(frame)
         } else {
             key.open(SEALING_CONTEXT, frame).and_then(|compressed| decompress(&compressed))
         };
-        let verified = bytes.filter(|bytes| blake3::hash(bytes) == self.hash);
+        let verified = length.filter(|length| blake3::hash(&buffer[..*length]) == self.hash);
         Ok(verified.ok_or_else(|| DataLost(format!("the pack {} is damaged in the store", self.pack)))?)
     }
 }
