@@ -32,6 +32,9 @@ const LIFETIME_SECONDS: i32 = 900;
 /// because the image also works without a warm start.
 pub async fn add(api: &Api, account: &AccountId, image: &ResolvedImage) -> Result<()> {
     let Some(BuiltImage { build, resources, .. }) = &image.built else { return Ok(()) };
+    if image.config.ready_command.is_none() {
+        return Ok(());
+    }
     let named = NamedImage { name: build.to_string(), image: image.clone() };
     let wanted = WantedResources {
         cpus: Some(resources.cpus),
@@ -39,11 +42,13 @@ pub async fn add(api: &Api, account: &AccountId, image: &ResolvedImage) -> Resul
         disk_mib: None,
     };
     let spec =
-        specs::choose(api, &mut *api.pool.acquire().await?, Profile::Environment, &named, wanted).await?;
-    if image.config.ready_command.is_none() || spec.isolation != Isolation::Microvm {
-        return Ok(());
-    }
-    let note = match start_and_save(api, account, &spec, image, build).await {
+        specs::choose(api, &mut *api.pool.acquire().await?, Profile::Environment, &named, wanted).await;
+    let saved = match spec {
+        Ok(spec) if spec.isolation != Isolation::Microvm => return Ok(()),
+        Ok(spec) => start_and_save(api, account, &spec, image, build).await,
+        Err(error) => Err(error),
+    };
+    let note = match saved {
         Ok(()) => "Saved the memory of a sandbox whose start command is ready.".into(),
         Err(error) => {
             let cause: Failure = error.downcast()?;

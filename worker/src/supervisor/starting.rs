@@ -8,7 +8,6 @@ use berm_core::workflows::finish;
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::jobs::JobStatus;
-use sqlx::PgConnection;
 
 use super::recovery::recover;
 use super::{Phase, Supervisor};
@@ -36,7 +35,8 @@ pub(super) async fn start(supervisor: &Supervisor<'_>, sandbox: &Sandbox, reason
             fenced!(supervisor.db, |db, sandbox| {
                 sandboxes::transition(db, sandbox, State::Failed, Reason::StartFailed, Some(&failure))
                     .await?;
-                fail_waiting_jobs(db, sandbox, &failure).await?
+                // Otherwise each job would fail in turn, after its own attempts to start the sandbox.
+                finish::abandon_all(db, sandbox, JobStatus::Failed, &failure).await?
             })?;
         }
     }
@@ -48,13 +48,4 @@ pub(super) fn report_failure(error: anyhow::Error) -> Failure {
     tracing::warn!("the sandbox did not start: {error:#}");
     metrics::counter!("berm_start_failures_total").increment(1);
     Failure::new(Code::StartFailed, format!("The sandbox did not start: {error:#}"))
-}
-
-/// Otherwise each job would fail in turn, after its own attempts to start the sandbox.
-pub(super) async fn fail_waiting_jobs(
-    db: &mut PgConnection,
-    sandbox: &Sandbox,
-    failure: &Failure,
-) -> Result<()> {
-    finish::abandon_all(db, sandbox, JobStatus::Failed, failure).await
 }

@@ -6,12 +6,12 @@ use anyhow::{Result, anyhow};
 use berm_core::engine::sandboxes::{Sandbox, StoredMemory};
 use berm_core::engine::{jobs, memory};
 use berm_core::environments::processes::in_memory;
-use berm_core::workflows::ending;
 use berm_core::workflows::recovery::{self, RestartFrom};
+use berm_core::workflows::{ending, finish};
 use berm_protocol::agent::Resume;
 use berm_storage::DataLost;
 use berm_types::events::Reason;
-use berm_types::jobs::JobKind;
+use berm_types::jobs::{JobKind, JobStatus};
 
 use super::{Phase, Supervisor, paused, starting};
 use crate::agent::profile::hostname_of;
@@ -92,7 +92,7 @@ async fn fail_waiting_jobs(supervisor: &Supervisor<'_>, error: anyhow::Error) ->
     let failure = starting::report_failure(error);
     fenced!(supervisor.db, |db, sandbox| {
         ending::interrupt_parked_run(db, sandbox).await?;
-        starting::fail_waiting_jobs(db, sandbox, &failure).await?
+        finish::abandon_all(db, sandbox, JobStatus::Failed, &failure).await?
     })?;
     Ok(Phase::Stopped)
 }
