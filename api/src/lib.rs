@@ -2,6 +2,7 @@
 
 mod apps;
 mod backoff;
+mod batch_queue;
 mod builds;
 mod console;
 mod e2b;
@@ -46,10 +47,11 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::settings::Settings;
 use self::state::ApiState;
+pub use self::v1::batches::checks::{check_recipe, check_task};
 use self::waiters::Waiters;
 use self::webhook_slots::WebhookSlots;
 
-/// Serves requests, runs image jobs and delivers webhooks until `shutdown` is cancelled.
+/// Serves requests, runs image jobs and batches, and delivers webhooks until `shutdown` is cancelled.
 pub async fn run(
     pool: PgPool,
     store: Store,
@@ -78,6 +80,8 @@ pub async fn run(
         delivery_ended: Notify::new(),
         address_guard,
         image_job_submitted: Notify::new(),
+        batch_round_queued: Notify::new(),
+        batch_steps: Semaphore::new(batch_queue::STEPS_AT_ONCE),
         image_conversions: Semaphore::new(image_files::CONVERSIONS_AT_ONCE),
         signature_searches: Semaphore::new(e2b::signatures::SEARCHES_AT_ONCE),
         shutdown: shutdown.clone(),
@@ -90,6 +94,7 @@ pub async fn run(
     tokio::select! {
         () = http::server::serve(listener, router, &shutdown) => {}
         () = image_queue::QUEUE.run(&api) => {}
+        () = batch_queue::QUEUE.run(&api) => {}
         () = webhook_queue::QUEUE.run(&api) => {}
         () = db::listen(&api.pool, FINISHED_CHANNEL, |job| api.waiters.wake(job)) => {}
     }

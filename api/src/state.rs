@@ -41,6 +41,9 @@ pub struct ApiState {
     pub delivery_ended: Notify,
     /// Wakes this process's queue of image jobs, which otherwise polls.
     pub image_job_submitted: Notify,
+    /// Wakes this process's queue of batches, which otherwise polls.
+    pub batch_round_queued: Notify,
+    pub batch_steps: Semaphore,
     /// Limits the pulls and imports, each of which needs much temporary space.
     pub image_conversions: Semaphore,
     /// For the registries and the URLs that accounts name.

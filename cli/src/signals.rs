@@ -9,9 +9,14 @@ use tokio_util::sync::CancellationToken;
 /// Returns a token that the next SIGINT, SIGTERM or SIGHUP cancels. Under `nohup`, SIGHUP stays ignored.
 pub fn on_signal() -> Result<CancellationToken> {
     let token = on_interrupt()?;
-    if !is_hangup_ignored() {
-        cancel_on(SignalKind::hangup(), token.clone())?;
-    }
+    cancel_on(SignalKind::hangup(), token.clone())?;
+    Ok(token)
+}
+
+/// Returns a token that only the next signal of this kind cancels.
+pub fn on_only(kind: SignalKind) -> Result<CancellationToken> {
+    let token = CancellationToken::new();
+    cancel_on(kind, token.clone())?;
     Ok(token)
 }
 
@@ -24,6 +29,9 @@ pub fn on_interrupt() -> Result<CancellationToken> {
 }
 
 fn cancel_on(kind: SignalKind, token: CancellationToken) -> Result<()> {
+    if kind == SignalKind::hangup() && is_hangup_ignored() {
+        return Ok(());
+    }
     let mut signals = signal(kind)?;
     tokio::spawn(async move {
         signals.recv().await;

@@ -1,6 +1,7 @@
 //! PID 1 of every sandbox. The agent serves one worker at a time, and exits if that worker disconnects
 //! without first sending `Detach`.
 
+mod app_data;
 mod app_image;
 mod app_server;
 mod async_file;

@@ -5,14 +5,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use anyhow::Result;
-use berm_protocol::agent::{Prepare, Role};
+use berm_protocol::agent::{APP_DATA_DIR, Prepare, Role};
 use berm_sandbox_os::sys::restrict_self;
 use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
 use rustix::fs::{Gid, Mode, OFlags, Uid};
 use rustix::process::{Pid, WaitOptions, setpgid, waitpid};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets, CpuSet};
 
-/// Where the sandbox's user can write, besides the working folder and the home folder.
+/// Where the sandbox's user can write, besides the working folder, the home folder and the data folder.
 const SHARED_PATHS: &str = "/tmp /var/tmp /dev/shm /dev/pts /dev/ptmx /dev/null /dev/zero /dev/tty";
 
 /// Lets a process ignore and change file modes, but write only where the sandbox's user can.
@@ -28,7 +28,7 @@ pub struct ModeOverride {
 impl ModeOverride {
     pub fn new(sandbox: &Prepare) -> Result<Self> {
         let writing = AccessFs::from_write(ABI::V3);
-        let user_folders = [&*sandbox.workdir, &sandbox.user.home];
+        let user_folders = [&*sandbox.workdir, &sandbox.user.home, APP_DATA_DIR];
         let rules = path_beneath_rules(SHARED_PATHS.split(' ').chain(user_folders), writing);
         let ruleset = Ruleset::default().handle_access(writing)?.create()?.add_rules(rules)?;
         Ok(Self { landlock_ruleset: ruleset.into() })

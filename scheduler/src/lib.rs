@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::cleanup::{garbage, leftovers, retired_sandboxes};
 use self::lifecycle::database_health::DatabaseHealth;
-use self::lifecycle::{deadlines, environments, idle, recovery};
+use self::lifecycle::{deadlines, deployments, environments, idle, recovery};
 use self::locking::BATCH_SIZE;
 use self::placement::{draining, eviction, placing, preemption};
 pub use self::settings::Settings;
@@ -54,6 +54,7 @@ pub async fn run(pool: PgPool, store: Store, settings: Settings, shutdown: Cance
             repeat("gauges", MEDIUM_PAUSE, async || gauges::pass(&pool).await),
             repeat("garbage", MEDIUM_PAUSE, async || garbage::pass(&pool, &store, &settings).await),
             repeat("retiring", MEDIUM_PAUSE, async || retired_sandboxes::pass(&pool).await),
+            repeat("handovers", MEDIUM_PAUSE, async || deployments::resume_holders(&pool).await),
             repeat("usage", MEDIUM_PAUSE, async || metering::charge(&pool).await),
             repeat("credit", MEDIUM_PAUSE, async || metering::pause_unpaid(&pool, &settings).await),
             repeat("full_accounts", MEDIUM_PAUSE, async || garbage::collect_full_accounts(

@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod batches;
 mod building;
 mod commands;
 mod database_cost;
@@ -35,6 +36,7 @@ fn main() {
         ("memory-forks", memory::forks),
         ("memory-checkpoints", memory::checkpoints),
         ("commands", commands::latency),
+        ("batches", batches::run),
         ("e2b", e2b::run),
         ("building", building::run),
         ("delivery", delivery::run),

@@ -163,6 +163,8 @@ fn the_manuals_examples_print_what_they_say() {
         "apps",
         "files",
         "environments",
+        "batches",
+        "evaluations",
         "processes",
         "network",
         "deploying",

@@ -61,6 +61,7 @@ fn each_layer_of_core_imports_only_from_lower_layers() {
         ("engine", 2),
         ("accounts", 3),
         ("apps", 4),
+        ("batches", 4),
         ("builds", 4),
         ("environments", 4),
         ("workflows", 5),

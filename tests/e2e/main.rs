@@ -6,7 +6,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounts;
+mod agents;
 mod apps;
+mod batches;
 mod builds;
 mod chaos;
 mod cli;

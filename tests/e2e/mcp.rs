@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
-use berm_harness::{Client, Setup, column, node_tools, text};
+use berm_harness::{Client, Setup, Visitor, column, node_tools, text, wait_until};
 use serde_json::{Value, json};
 
 /// An MCP client in a Node process, which takes a line of JSON and answers with a line of JSON.
@@ -53,6 +53,37 @@ impl Drop for Agent {
     }
 }
 
+fn serve_an_app(berm: &Client, agent: &mut Agent) {
+    let app = berm.app();
+    app.install_mirror("1");
+    let id = &app.id;
+    agent.call("set_secret", json!({ "id": id, "name": "KEY", "value": "hush-0a61" }));
+    assert_eq!(column(&agent.call("list_secrets", json!({ "id": id }))["results"], "name"), ["KEY"]);
+    let link = agent.call("preview_app", json!({ "id": id }));
+    assert_eq!(Visitor::with_link(berm, text(&link["url"])).get("/").expect(200)["env"]["KEY"], "hush-0a61");
+    wait_until("the log", || {
+        agent.call("read_logs", json!({ "id": id }))["results"][0]["text"] == "serving 1 with [secret:KEY]"
+    });
+    let deployment = agent.call("deploy_app", json!({ "id": id }));
+    assert_eq!(agent.call("list_deployments", json!({ "id": id }))["results"][0]["id"], deployment["id"]);
+    let url = agent.call("get_app", json!({ "id": id }))["url"].take();
+    assert_eq!(Visitor::at(berm, text(&url)).0.get("/").expect(200)["version"], "1");
+    agent.call("delete_app", json!({ "id": id }));
+}
+
+fn run_a_process(agent: &mut Agent, id: &Value) {
+    let start = json!({ "id": id, "command": "read word; echo $word; exec sleep 600", "stdin": true });
+    let process = json!({ "id": id, "processId": agent.call("start_process", start)["id"] });
+    let mut input = process.clone();
+    input["text"] = "typed\n".into();
+    agent.call("send_process_input", input);
+    wait_until("its output", || agent.call("get_process_output", process.clone()) == "typed\n");
+    assert_eq!(agent.call("list_processes", json!({ "id": id }))["data"][0]["status"], "running");
+    assert!(text(&agent.call("open_port", json!({ "id": id, "port": 8000 }))["url"]).contains("//8000-"));
+    agent.call("signal_process", process.clone());
+    wait_until("its end", || agent.call("get_process", process.clone())["status"] != "running");
+}
+
 #[test]
 fn every_tool_does_its_work() {
     let berm = Setup::containers().start();
@@ -74,6 +105,15 @@ fn every_tool_does_its_work() {
         assert_eq!(column(&listed[list_field], "path"), [path]);
         let found = agent.call("search_files", json!({ "id": id, "pattern": "^t.o$" }));
         assert_eq!(found[list_field][0]["matches"][0]["line"], 2);
+
+        let edit = |old: &str| json!({ "id": id, "path": path, "old": old, "new": "$1", "etag": second_line["etag"] });
+        agent.refused("edit_file", edit("o"), "more than once");
+        agent.refused("edit_file", edit("three"), "not in the file");
+        let mut once = edit("e\nt");
+        once["idempotency_key"] = id.clone();
+        assert_eq!(agent.call("edit_file", once.clone()), agent.call("edit_file", once));
+        agent.refused("edit_file", edit("on"), "precondition_failed");
+        assert_eq!(agent.call("read_file", json!({ "id": id, "path": path }))["content"], "on$1wo\n");
     }
 
     // An App's commands and commits.
@@ -87,6 +127,9 @@ fn every_tool_does_its_work() {
     agent.call("restore_commit", json!({ "id": app, "commit_id": commit["id"] }));
     agent.refused("read_file", json!({ "id": app, "path": "new" }), "not_found");
 
+    serve_an_app(&berm, &mut agent);
+    run_a_process(&mut agent, &base);
+
     // An Environment's Runs, checkpoints and forks.
     let saved = agent.call("create_checkpoint", json!({ "id": base, "name": "saved" }))["id"].clone();
     let run = agent.call("create_run", json!({ "id": base, "command": "echo hi | tee new" }));
@@ -94,6 +137,7 @@ fn every_tool_does_its_work() {
     assert_eq!(run["diff"]["files"][0]["path"], "new");
     assert!(text(&agent.call("get_run_diff", json!({ "id": run["id"] }))).contains("+hi"));
     assert_eq!(agent.call("get_run_output", json!({ "id": run["id"], "offset": 1 })), "i\n");
+    assert!(text(&agent.call("get_diff", json!({ "id": base, "from": saved }))).contains("+hi"));
     assert_eq!(agent.call("get_job", json!({ "id": run["jobId"] }))["status"], "succeeded");
     assert_eq!(agent.call("list_runs", json!({ "id": base }))["data"][0]["id"], run["id"]);
     assert_eq!(agent.call("list_checkpoints", json!({ "id": base }))["data"][1]["id"], saved);

@@ -25,17 +25,20 @@ fn schemathesis_finds_no_server_error_and_no_reply_that_differs_from_the_documen
     let server = environment.post("/mcp-servers", json!({ "name": "x", "command": "x" })).send().data(201);
 
     let process = environment.spawn(json!({ "command": "exit 0" }));
+    let batch_body = json!({ "base": environment.id, "tasks": [{ "command": "true" }] });
+    let batch = berm.post("/v1/batches", batch_body).fresh_key().send().data(201);
 
     // Made-up ids would never get past a 404.
     let mut config = format!(
         "[parameters]\n'path.path' = 'version'\n'path.snapshotId' = {}\n'path.credentialId' = {}\n'path.serverId' = {}\n",
         run["checkpoint"]["snapshotId"], credential["id"], server["id"],
     );
-    config += &format!("'path.processId' = '{}'\n'path.port' = '80'\n", process.id);
+    config += &format!("'path.processId' = '{}'\n'path.port' = '80'\n'path.number' = '1'\n", process.id);
     // A short lifetime would delete the Environment under the other routes.
     config += "'body.ttlSeconds' = 86400\n";
     for (resource, id) in [
         ("apps", &*app.id),
+        ("batches", text(&batch["id"])),
         ("environments", &environment.id),
         ("runs", text(&run["id"])),
         ("jobs", text(&run["jobId"])),

@@ -100,7 +100,12 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
     berm.job_ended(text(&build["jobId"]));
     let context = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
     berm.request("PUT", &format!("/v1/build-contexts/{context}")).send().expect(201);
+    let batch =
+        json!({ "base": environment.id, "recipe": { "collect": ["f"] }, "tasks": [{ "command": "true" }] });
+    let batch_id = id_of(berm.post("/v1/batches", batch.clone()).fresh_key());
+    assert_eq!(berm.get(&format!("/v1/batches/{batch_id}?wait=60")).data(200)["status"], "finished");
     let parameters = [
+        ("/batches/{id}", batch_id),
         ("/builds/{id}", text(&build["id"]).into()),
         ("/webhooks/{id}", id_of(berm.post("/v1/webhooks", webhook.clone()))),
         ("/apps/{id}", app.id.clone()),
@@ -117,14 +122,15 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         ),
         ("/processes/{processId}", environment.spawn(json!({ "command": "sleep 1000", "pty": true })).id),
         ("/ports/{port}", "80".into()),
+        ("/tasks/{number}", "1".into()),
         ("/files/{path}", "f".into()),
         ("/secrets/{name}", "A".into()),
         ("/images/{name}", "built".into()),
         ("/build-contexts/{sha256}", context.into()),
         ("/workers/{id}", column(&berm.get("/v1/workers").data(200), "id").remove(0)),
     ];
-    // The first twelve values are ids, which no reply to an outsider may show.
-    let private_ids = &parameters[..12];
+    // The first 13 values are ids, which no reply to an outsider may show.
+    let private_ids = &parameters[..13];
     // An account's token may do these, to resources of its own.
     let own_operations = [
         "create_app",
@@ -142,6 +148,9 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         "restore_commit" => json!({ "commit_id": commit["id"] }),
         "roll_back" => json!({ "snapshotId": run["checkpoint"]["snapshotId"] }),
         "create_webhook" => webhook.clone(),
+        "create_batch" => batch.clone(),
+        "add_tasks" => json!({ "tasks": batch["tasks"] }),
+        "edit_app_file" | "edit_environment_file" => json!({ "old": "a", "new": "b" }),
         "put_secret" => json!({ "value": "x" }),
         "write_app_file" | "write_environment_file" => json!({ "content": "" }),
         "replace_labels" => json!({ "labels": {}, "labelsRevision": 0 }),
@@ -169,7 +178,10 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         if !is_api_route {
             continue;
         }
-        let path = fill_in(route, &parameters);
+        let mut path = fill_in(route, &parameters);
+        if route == "/v1/environments/{id}/diff" {
+            path += &format!("?from={}", text(&run["checkpoint"]["snapshotId"]));
+        }
         assert!(!path.contains('{'), "{route} has a parameter that this test does not know");
         for (method, operation) in item.as_object().unwrap() {
             let name = text(&operation["operationId"]);
@@ -196,5 +208,8 @@ fn no_token_reaches_anything_of_another_account_project_or_app() {
         }
     }
     assert!(tried > 200, "{tried}");
-    assert_eq!(berm.database.sql("SELECT count(*) FROM jobs WHERE kind <> 'start'"), jobs_before);
+    assert_eq!(
+        berm.database.sql("SELECT count(*) FROM jobs WHERE kind NOT IN ('start', 'diff')"),
+        jobs_before
+    );
 }

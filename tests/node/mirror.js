@@ -10,6 +10,11 @@ const instance = Math.random();
 
 /** @type {Record<string, Handler>} */
 const handlers = {
+  "/count": (_, response) => {
+    const file = `${process.env.BERM_DATA}/count`;
+    appendFileSync(file, "+");
+    response.end(JSON.stringify({ version, count: readFileSync(file).length }));
+  },
   "/echo": (request, response) => request.pipe(response),
   "/exit": () => process.exit(1),
   "/hold": (_, response) => {
@@ -41,6 +46,12 @@ const describe = ({ method, url, headers }, response) => {
   response.setHeader("Set-Cookie", ["own=1; Domain=localhost; Path=/", "berm_preview=forged"]);
   response.end(JSON.stringify({ method, url, headers, version, instance, env: process.env, user: process.getuid?.() }));
 };
+
+// This version damages the data, and never serves.
+if (version === "vandal") {
+  writeFileSync(`${process.env.BERM_DATA}/count`, "");
+  process.exit(1);
+}
 
 createServer((request, response) => (handlers[request.url ?? ""] ?? describe)(request, response))
   .on("upgrade", ({ headers }, socket) => {

@@ -1,6 +1,7 @@
 use axum::Json;
 use axum::response::Response;
 use berm_core::apps::deployments::{self, Deploy};
+use berm_core::workflows::deploy;
 use berm_core::workflows::work::Work;
 use berm_types::apps::{App, Deployment, NewDeployment, Stage};
 use berm_types::envelopes::Results;
@@ -51,8 +52,7 @@ async fn list_deployments(
 /// Take the live deployment out of production
 #[utoipa::path(post, path = "/api/apps/{id}/unpublish", tag = "Apps", responses((status = 200, body = App)))]
 async fn unpublish_app(Id(id): Id<AppId>, request: Mutation) -> Result<Response> {
-    let receipt = request
-        .change(id.as_str(), &id, async |db, sandbox| deployments::unpublish(db, sandbox).await)
-        .await?;
+    let receipt =
+        request.change(id.as_str(), &id, async |db, sandbox| deploy::unpublish(db, sandbox).await).await?;
     Ok(request.respond(&receipt, read(&request.caller, &id)).await)
 }

@@ -5,14 +5,14 @@ use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use berm_types::envelopes::Results;
-use berm_types::files::{AppFile, Edited, Imported, ListedAppFile, NewContent};
+use berm_types::files::{AppFile, Edited, Imported, ListedAppFile, NewContent, Replacement};
 use berm_types::id::AppId;
 use utoipa_axum::routes;
 
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
 use crate::files::write::{self, EditQuery, ImportQuery};
-use crate::files::{FilePath, PathRules};
+use crate::files::{FilePath, PathRules, replace};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
@@ -23,7 +23,7 @@ use crate::state::Routes;
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_app_files))
-        .routes(routes!(read_app_file, write_app_file, delete_app_file))
+        .routes(routes!(read_app_file, write_app_file, edit_app_file, delete_app_file))
         .routes(routes!(export_app_files, import_app_files))
 }
 
@@ -67,6 +67,21 @@ async fn write_app_file(
     body: Body,
 ) -> Result<Response> {
     write::write(upload, id.as_str(), path, query, body).await
+}
+
+/// Replace one exact piece of a text file
+#[utoipa::path(
+    patch, path = "/api/apps/{id}/files/{*path}", tag = "Apps", params(EditQuery, ("If-Match" = Option<String>, Header)),
+    request_body = Replacement, responses((status = 200, body = Edited))
+)]
+async fn edit_app_file(
+    upload: Upload,
+    Id(id): Id<AppId>,
+    FilePath(path): FilePath,
+    Query(query): Query<EditQuery>,
+    body: Body,
+) -> Result<Response> {
+    replace::replace(upload, id.as_str(), path, query, body).await
 }
 
 /// Delete a file, and any folders left empty

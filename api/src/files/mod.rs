@@ -3,6 +3,7 @@
 
 pub mod list;
 pub mod read;
+pub mod replace;
 pub mod write;
 
 use axum::extract::FromRequestParts;
@@ -125,8 +126,11 @@ fn entity_tags(headers: &HeaderMap, name: HeaderName) -> Option<Vec<String>> {
         return None;
     }
     let lists = headers.get_all(&name).iter().map(|value| value.to_str().unwrap_or_default());
-    let normalize = |tag: &str| tag.trim().trim_start_matches("W/").trim_matches('"').to_ascii_lowercase();
-    Some(lists.flat_map(|list| list.split(',')).map(normalize).take(100).collect())
+    Some(lists.flat_map(|list| list.split(',')).map(normalize_tag).take(100).collect())
+}
+
+fn normalize_tag(tag: &str) -> String {
+    tag.trim().trim_start_matches("W/").trim_matches('"').to_ascii_lowercase()
 }
 
 fn etag(sha256: &str) -> Result<HeaderValue> {

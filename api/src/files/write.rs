@@ -17,9 +17,10 @@ use utoipa::IntoParams;
 
 use super::{Base, PathRules};
 use crate::fairness;
+use crate::http::auth::Caller;
 use crate::http::body::{self, BodyReader};
 use crate::http::check::{self, Check, Checked};
-use crate::http::idempotency::Upload;
+use crate::http::idempotency::{Mutation, Upload};
 use crate::http::reply::Result;
 
 /// JSON escaping can turn one byte into six.
@@ -75,7 +76,7 @@ impl Check for NewContent {
     }
 }
 
-fn file_edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
+pub(super) fn file_edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
     let [if_match, if_none_match] =
         [IF_MATCH, IF_NONE_MATCH].map(|name| super::entity_tags(&upload.parts.headers, name));
     FileEdit {
@@ -86,10 +87,10 @@ fn file_edit(upload: &Upload, path: String, query: &EditQuery) -> FileEdit {
 }
 
 /// Stores the body as the job's upload, and returns its SHA-256.
-pub async fn store(upload: &Upload, job: &JobId, reader: &mut BodyReader) -> Result<String> {
+pub async fn store(caller: &Caller, job: &JobId, reader: &mut BodyReader) -> Result<String> {
     fairness::release_slot();
-    let object = Object::upload(&upload.caller.scope().account_id, job);
-    let mut writer = upload.caller.api.store.writer(&object).await?;
+    let object = Object::upload(&caller.scope().account_id, job);
+    let mut writer = caller.api.store.writer(&object).await?;
     let mut hash = Sha256::new();
     let storing = async {
         while let Some(chunk) = reader.next().await? {
@@ -130,10 +131,21 @@ pub async fn write(
             if spec.profile == Profile::App { FILE_LIMIT } else { (spec.resources.disk_mib as u64) << 20 };
         BodyReader::new(headers, body, limit, Code::FileLimit)?
     };
-    let sha256 = store(&upload, &job, &mut reader).await?;
+    let sha256 = store(&upload.caller, &job, &mut reader).await?;
+    let file = file_edit(&upload, path, &query);
+    submit_write(&upload.with_body((), sha256.clone()), job, owner, file, sha256).await
+}
+
+/// The file's new content must be in the store as the job's upload.
+pub(super) async fn submit_write<T>(
+    request: &Mutation<T>,
+    job: JobId,
+    owner: &str,
+    file: FileEdit,
+    sha256: String,
+) -> Result<Response> {
     let etag = super::etag(&sha256)?;
-    let work = Work::Write { file: file_edit(&upload, path, &query), sha256: sha256.clone() };
-    let mut response = upload.with_body((), sha256).submit_upload(job, owner, work).await?;
+    let mut response = request.submit_upload(job, owner, Work::Write { file, sha256 }).await?;
     if response.status() == 200 {
         response.headers_mut().insert(ETAG, etag);
     }
@@ -156,7 +168,7 @@ pub async fn import(
     let disk_bytes = (upload.caller.sandbox(owner).await?.spec.resources.disk_mib as u64) << 20;
     let job = JobId::random();
     let mut reader = BodyReader::new(&upload.parts.headers, body, disk_bytes, Code::PayloadTooLarge)?;
-    let sha256 = store(&upload, &job, &mut reader).await?;
+    let sha256 = store(&upload.caller, &job, &mut reader).await?;
     let work = Work::Import {
         replace: query.replace.unwrap_or_default(),
         touch: query.touch.unwrap_or_default(),

@@ -35,7 +35,7 @@ pub async fn connect(api: &Api, address: &AppAddress, mut site: Site) -> Result<
         let start_job = match try_connect(api, &site, &lookup).await? {
             Attempt::Connected(connection) => return Ok(*connection),
             Attempt::ServerDown => find_or_submit_serve(api, address, &site, &lookup).await?,
-            Attempt::WorkerUnavailable => None,
+            Attempt::NotNow => None,
         };
         match start_job {
             Some(id) => {
@@ -65,15 +65,18 @@ enum Attempt {
     Connected(Box<Connection>),
     /// The server, and perhaps its sandbox, must be started.
     ServerDown,
-    /// The worker is unreachable, or cannot serve the sandbox right now.
-    WorkerUnavailable,
+    /// The worker is unreachable or cannot serve the sandbox, or a new deployment is taking over the data.
+    NotNow,
 }
 
 async fn try_connect(api: &Api, site: &Site, lookup: &ServerLookup) -> Result<Attempt> {
+    if lookup.is_held {
+        return Ok(Attempt::NotNow);
+    }
     let Some(worker) = &lookup.address else { return Ok(Attempt::ServerDown) };
     let call = Call { sandbox: site.sandbox_id.clone(), operation: Operation::Connect };
     let Some(mut replies) = ReplyStream::open_and_wait(api, worker, &call).await? else {
-        return Ok(Attempt::WorkerUnavailable);
+        return Ok(Attempt::NotNow);
     };
     match replies.next().await? {
         Reply::Ready => Ok(Attempt::Connected(Box::new(replies.connection))),

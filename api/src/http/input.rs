@@ -123,7 +123,7 @@ impl Check for Paging {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Wait {
-    /// Wait up to this many seconds for the job, Run or process to end. The response is sent as soon as it ends.
+    /// Wait up to this many seconds for the job, Run, process or batch to end. The response is sent as soon as it ends.
     #[param(minimum = 0, maximum = 60)]
     wait: Option<i64>,
 }

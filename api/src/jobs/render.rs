@@ -124,7 +124,7 @@ fn body(caller: &Caller, report: &JobReport, records: &Records) -> Result<Option
         Outcome::Environment(environment) => to_raw_value(&Data { data: environment }),
         Outcome::Checkpoint(checkpoint) => to_raw_value(&Data { data: checkpoint }),
         Outcome::Image(image) => to_raw_value(&Data { data: image }),
-        Outcome::Layer(_) => return Ok(None),
+        Outcome::Layer(_) | Outcome::Upload => return Ok(None),
         Outcome::File(edited) => in_owners_envelope(report, edited),
         Outcome::Import(imported) => in_owners_envelope(report, imported),
         Outcome::Entries(entries) => to_raw_value(&Data { data: entries }),

@@ -33,7 +33,14 @@ pub const TOOLS: &[ToolSpec] = &[
         operation_id: "read_app_file",
         id_description: SANDBOX,
         description: "Read a text file of up to 1 MiB. To read part of a text file of any size, pass \
-            `lines`.",
+            `lines`. The result has the file's `etag`.",
+    },
+    ToolSpec {
+        name: "edit_file",
+        operation_id: "edit_app_file",
+        id_description: SANDBOX,
+        description: "Replace the text `old`, which must occur exactly once in a file, with `new`. Pass the \
+            `etag` from read_file, write_file or the last edit_file, so that a file that has changed is refused.",
     },
     ToolSpec {
         name: "write_file",
@@ -91,6 +98,51 @@ pub const TOOLS: &[ToolSpec] = &[
         description: "Commit any unsaved work, then restore an App's files to a commit.",
     },
     ToolSpec {
+        name: "get_app",
+        operation_id: "get_app",
+        id_description: APP,
+        description: "Read an App. Its `url` is its address in production.",
+    },
+    ToolSpec {
+        name: "preview_app",
+        operation_id: "open_preview",
+        id_description: APP,
+        description: "Start an App's dev server, and return a link to it for the user. Commands reach the server \
+            at localhost:3000. If the result is a job that is still going, wait for that with get_job.",
+    },
+    ToolSpec {
+        name: "read_logs",
+        operation_id: "list_logs",
+        id_description: APP,
+        description: "Read the output of an App's installs, builds and servers, newest line first.",
+    },
+    ToolSpec {
+        name: "deploy_app",
+        operation_id: "create_deployment",
+        id_description: APP,
+        description: "Build a commit and publish it. By default, all changes are committed and deployed. If the \
+            result is a job that is still going, wait for that with get_job.",
+    },
+    ToolSpec {
+        name: "list_deployments",
+        operation_id: "list_deployments",
+        id_description: APP,
+        description: "List an App's deployments, newest first.",
+    },
+    ToolSpec {
+        name: "set_secret",
+        operation_id: "put_secret",
+        id_description: APP,
+        description: "Set a Secret, which the App's servers get as the environment variable `name`. Running \
+            servers restart.",
+    },
+    ToolSpec {
+        name: "list_secrets",
+        operation_id: "list_secrets",
+        id_description: APP,
+        description: "List the names of an App's Secrets.",
+    },
+    ToolSpec {
         name: "list_environments",
         operation_id: "list_environments",
         id_description: "",
@@ -143,6 +195,56 @@ pub const TOOLS: &[ToolSpec] = &[
             start and the end are returned.",
     },
     ToolSpec {
+        name: "get_diff",
+        operation_id: "get_environment_diff",
+        id_description: ENVIRONMENT,
+        description: "Read all that has changed in /workspace since a checkpoint, as one patch. Of a patch over \
+            64 KiB, only the start and the end are returned.",
+    },
+    ToolSpec {
+        name: "start_process",
+        operation_id: "spawn_process",
+        id_description: ENVIRONMENT,
+        description: "Start a process that goes on in the background, such as a server.",
+    },
+    ToolSpec {
+        name: "list_processes",
+        operation_id: "list_processes",
+        id_description: ENVIRONMENT,
+        description: "List the processes that were started with start_process.",
+    },
+    ToolSpec {
+        name: "get_process",
+        operation_id: "get_process",
+        id_description: ENVIRONMENT,
+        description: "Read a process, or wait for it to end.",
+    },
+    ToolSpec {
+        name: "get_process_output",
+        operation_id: "get_process_output",
+        id_description: ENVIRONMENT,
+        description: "Read what a process has printed so far on one stream. For long output, returns the 32 KiB \
+            that start at `offset`, and the last 32 KiB.",
+    },
+    ToolSpec {
+        name: "send_process_input",
+        operation_id: "send_process_input",
+        id_description: ENVIRONMENT,
+        description: "Write `text` to the standard input of a process that was started with `stdin` or `pty`.",
+    },
+    ToolSpec {
+        name: "signal_process",
+        operation_id: "signal_process",
+        id_description: ENVIRONMENT,
+        description: "Send a signal to a process, for example to end it.",
+    },
+    ToolSpec {
+        name: "open_port",
+        operation_id: "create_port_link",
+        id_description: ENVIRONMENT,
+        description: "Make a private link with which the user can open a port of an Environment in a browser.",
+    },
+    ToolSpec {
         name: "cancel_run",
         operation_id: "cancel_run",
         id_description: RUN,
@@ -185,5 +287,12 @@ pub const TOOLS: &[ToolSpec] = &[
 ];
 
 /// Pairs of a tool's name and a parameter of its operation that the tool does not offer.
-pub const HIDDEN: &[[&str; 2]] =
-    &[["list_files", "content"], ["list_files", "pattern"], ["get_run_output", "follow"]];
+pub const HIDDEN: &[[&str; 2]] = &[
+    ["list_files", "content"],
+    ["list_files", "pattern"],
+    ["get_run_output", "follow"],
+    ["get_process_output", "follow"],
+];
+
+/// The tools whose jobs can take longer than an MCP client waits.
+pub const SLOW_JOBS: &[&str] = &["preview_app", "deploy_app"];

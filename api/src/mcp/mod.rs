@@ -30,11 +30,11 @@ use crate::http::auth::Caller;
 use crate::state::Api;
 
 const REQUEST_LIMIT: usize = 8 << 20;
-/// How long `create_run` waits for its Run. MCP clients time out after a minute.
-const RUN_WAIT_SECONDS: u32 = 50;
+/// How long a tool waits for its Run or its job. MCP clients time out after a minute.
+const WAIT_SECONDS: u32 = 50;
 
 const INSTRUCTIONS: &str = "berm runs Linux sandboxes of two kinds. An App (app_…) is a Git workspace in \
-    /app, where you run commands and make commits. An Environment (env_…) is a whole root filesystem, with \
+    /app, which you can edit, preview and deploy. An Environment (env_…) is a whole root filesystem, with \
     the project in /workspace. A command in an Environment is called a Run. berm checkpoints an Environment \
     after each Run, and you can fork the Environment or roll it back. File paths are relative to /app or \
     /workspace. If a call's response is lost, repeat the call with the same idempotency_key: the work is not \
@@ -84,16 +84,29 @@ impl Server {
         call: CallToolRequestParams,
     ) -> anyhow::Result<CallToolResult> {
         let result = self.send(caller, tool.request(call.arguments.unwrap_or_default())?).await?;
-        match result.structured_content.as_ref().and_then(|run| run["id"].as_str()) {
-            Some(id) if tool.definition.name == "create_run" => {
-                let wait =
-                    Request::get(format!("/v1/runs/{id}?wait={RUN_WAIT_SECONDS}")).body(Body::empty())?;
-                // The Run was accepted, so the caller must get its id even if the wait fails.
-                let waited = self.send(caller, wait).await.ok();
-                Ok(waited.filter(|waited| waited.is_error != Some(true)).unwrap_or(result))
-            }
-            _ => Ok(result),
+        let name = &*tool.definition.name;
+        if name == "create_run" {
+            self.wait_for(caller, "/v1/runs", result).await
+        } else if catalog::SLOW_JOBS.contains(&name) {
+            self.wait_for(caller, "/v1/jobs", result).await.map(results::unwrap_ended_job)
+        } else {
+            Ok(result)
         }
+    }
+
+    /// Waits for the Run or the job in `accepted`. The caller must get its id even if the wait fails.
+    async fn wait_for(
+        &self,
+        caller: &Parts,
+        route: &str,
+        accepted: CallToolResult,
+    ) -> anyhow::Result<CallToolResult> {
+        let Some(id) = accepted.structured_content.as_ref().and_then(|body| body["id"].as_str()) else {
+            return Ok(accepted);
+        };
+        let wait = Request::get(format!("{route}/{id}?wait={WAIT_SECONDS}")).body(Body::empty())?;
+        let waited = self.send(caller, wait).await.ok();
+        Ok(waited.filter(|waited| waited.is_error != Some(true)).unwrap_or(accepted))
     }
 }
 

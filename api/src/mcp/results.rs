@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, anyhow, ensure};
 use axum::body::{Body, to_bytes};
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_TYPE, ETAG};
 use axum::response::Response;
 use futures::TryStreamExt;
 use rmcp::model::{CallToolResult, ContentBlock};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const RESPONSE_LIMIT: usize = 32 << 20;
 const RESULT_LIMIT: usize = 2 << 20;
@@ -32,12 +32,25 @@ pub async fn from_response(response: Response) -> Result<CallToolResult> {
         Some(data) => body = data.take(),
         None => {}
     }
+    if let (Some(fields), Some(etag)) = (body.as_object_mut(), head.headers.get(ETAG)) {
+        fields.insert("etag".into(), etag.to_str()?.trim_matches('"').into());
+    }
     ensure!(body.to_string().len() <= RESULT_LIMIT, TOO_LONG);
     Ok(if head.status.is_success() {
         CallToolResult::structured(body)
     } else {
         CallToolResult::structured_error(body)
     })
+}
+
+/// Replaces a job that has ended with what its request would have returned.
+pub fn unwrap_ended_job(result: CallToolResult) -> CallToolResult {
+    let Some(job) = &result.structured_content else { return result };
+    match (&job["result"], &job["error"]) {
+        _ if job["finishedAt"].is_null() => result,
+        (Value::Null, error) => CallToolResult::structured_error(json!({ "error": error })),
+        (body, _) => CallToolResult::structured(body.clone()),
+    }
 }
 
 /// Reads a text body. If it is long, a note replaces its middle.

@@ -10,16 +10,20 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rmcp::model::{JsonObject, ToolAnnotations};
 use serde_json::{Value, json};
 
-use super::catalog::{HIDDEN, SANDBOX, TOOLS, ToolSpec};
+use super::catalog::{HIDDEN, SANDBOX, SLOW_JOBS, TOOLS, ToolSpec};
 use crate::http::idempotency::KEY_HEADER;
 
 const KEY_ARGUMENT: &str = "idempotency_key";
+/// The body, for a route that takes bytes and no JSON.
+const TEXT_ARGUMENT: &str = "text";
 
 pub struct Tool {
     /// What `tools/list` returns for this tool.
     pub definition: rmcp::model::Tool,
     method: String,
     route: String,
+    /// The arguments that go into the route.
+    path_parameters: Vec<String>,
     /// The arguments that go into the query string.
     query: Vec<String>,
     /// Whether `id` may be an Environment's as well as an App's.
@@ -58,6 +62,7 @@ impl Tool {
         let body = inline_refs(document, &operation["requestBody"]["content"]["application/json"]["schema"]);
         let mut properties = json!({});
         let mut required = Vec::new();
+        let mut path_parameters = Vec::new();
         let mut query = Vec::new();
         let parameters = operation["parameters"].as_array().into_iter().flatten();
         for parameter in parameters.filter(|parameter| parameter["in"] != "header") {
@@ -66,18 +71,32 @@ impl Tool {
                 continue;
             }
             properties[field] = inline_refs(document, &parameter["schema"]);
+            if field == "port" {
+                properties[field] = json!({ "type": "integer", "minimum": 1, "maximum": u16::MAX });
+            }
             let field_description =
                 if field == "id" { Some(id_description) } else { parameter["description"].as_str() };
             if let Some(text) = field_description {
                 properties[field]["description"] = text.into();
             }
-            if parameter["in"] == "path" { required.push(json!(field)) } else { query.push(field.into()) }
+            if parameter["in"] == "path" || parameter["required"] == true {
+                required.push(json!(field));
+            }
+            if parameter["in"] == "path" {
+                path_parameters.push(field.into())
+            } else {
+                query.push(field.into())
+            }
         }
         for (field, schema) in fields(&body["properties"]) {
             properties[field] = schema.clone();
         }
         required.extend(body["required"].as_array().into_iter().flatten().cloned());
-        if method != "get" {
+        if body.is_null() && operation.get("requestBody").is_some() {
+            properties[TEXT_ARGUMENT] = json!({ "type": "string" });
+        }
+        let parameters = operation["parameters"].as_array();
+        if parameters.into_iter().flatten().any(|parameter| parameter["name"] == "Idempotency-Key") {
             properties[KEY_ARGUMENT] = json!({ "type": "string", "description": "A call that is repeated with the same key has no second effect." });
         }
         let schema = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
@@ -87,6 +106,7 @@ impl Tool {
             definition: definition.annotate(ToolAnnotations::new().read_only(method == "get")),
             method: method.to_uppercase(),
             route: route.clone(),
+            path_parameters,
             query,
             accepts_environment_id: id_description == SANDBOX,
         })
@@ -112,7 +132,7 @@ impl Tool {
             }
             _ => self.route.clone(),
         };
-        for name in ["id", "path"].into_iter().filter(|name| self.route.contains(&format!("{{{name}}}"))) {
+        for name in &self.path_parameters {
             let value = take_text(&mut arguments, name)?.with_context(|| format!("`{name}` is required."))?;
             path = path
                 .replace(&format!("{{{name}}}"), &utf8_percent_encode(&value, NON_ALPHANUMERIC).to_string());
@@ -124,12 +144,18 @@ impl Tool {
             }
         }
         let key = take_text(&mut arguments, KEY_ARGUMENT)?.unwrap_or_else(|| random_text(32));
-        Request::builder()
-            .method(&*self.method)
-            .uri(format!("{path}?{}", query.finish()))
+        let body = match known.and_then(|known| known.get(TEXT_ARGUMENT)) {
+            Some(_) => arguments.get(TEXT_ARGUMENT).map(as_query_value).unwrap_or_default(),
+            None => Value::from(arguments).to_string(),
+        };
+        let mut request = Request::builder().method(&*self.method).uri(format!("{path}?{}", query.finish()));
+        if SLOW_JOBS.contains(&&*self.definition.name) {
+            request = request.header("prefer", "respond-async");
+        }
+        request
             .header(KEY_HEADER, key)
             .header(CONTENT_TYPE, "application/json")
-            .body(Body::from(Value::from(arguments).to_string()))
+            .body(Body::from(body))
             .context("An argument is too long, or `idempotency_key` has a control character.")
     }
 }
@@ -147,6 +173,7 @@ fn take_text(arguments: &mut JsonObject, name: &str) -> Result<Option<String>> {
     match arguments.remove(name) {
         None => Ok(None),
         Some(Value::String(text)) if !text.is_empty() => Ok(Some(text)),
+        Some(port @ Value::Number(_)) if name == "port" => Ok(Some(as_query_value(&port))),
         Some(_) => bail!("`{name}` must be a string that is not empty."),
     }
 }

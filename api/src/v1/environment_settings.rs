@@ -24,7 +24,9 @@ pub fn routes() -> Routes {
 
 impl Check for Harness {
     fn check(&self) -> Checked {
-        check::length("harness.command", &self.command, 1..=32_000)
+        let has_one = self.command.is_some() != self.preset.is_some();
+        check::require(has_one, "harness", "must have a `command` or a `preset`, and not both")?;
+        self.command.iter().try_for_each(|command| check::length("harness.command", command, 1..=32_000))
     }
 }
 

@@ -3,7 +3,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::engine::idempotency::Receipt;
 use berm_core::engine::sandboxes::{self, Sandbox, Spec};
-use berm_core::environments::{self, Defaults, Filter, Setup, lifetime, repositories};
+use berm_core::environments::{self, Defaults, Filter, Setup, lifetime, presets, repositories};
 use berm_core::workflows::account_checks::{self, Demand};
 use berm_core::workflows::submit;
 use berm_core::workflows::work::Work;
@@ -152,7 +152,9 @@ async fn record_environment(
     body: &NewEnvironment,
 ) -> Result<Sandbox> {
     let account = &caller.scope().account_id;
-    let image = specs::find_image(db, account, body.image.as_deref()).await?;
+    let preset = body.harness.as_ref().and_then(|harness| harness.preset);
+    let image_name = body.image.clone().or(preset.map(|preset| preset.to_string()));
+    let image = specs::find_image(db, account, image_name.as_deref()).await?;
     let resources = body.resources.unwrap_or_default();
     let spec = specs::choose_for_environment(caller, db, body.project_id.as_ref(), &image, resources).await?;
 
@@ -170,7 +172,7 @@ async fn record_environment(
         repository: body.repository.as_ref().map(Checkout::from),
         defaults: Defaults {
             env: body.env.clone().unwrap_or_default(),
-            user: body.user.clone().or(image_defaults.user),
+            user: body.user.clone().or(image_defaults.user).or(preset.map(|_| presets::DEFAULT_USER.into())),
         },
         image_config,
     };

@@ -5,14 +5,14 @@ use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use berm_types::envelopes::{Data, List};
-use berm_types::files::{Edited, EnvironmentFile, Imported, ListedEnvironmentFile, NewContent};
+use berm_types::files::{Edited, EnvironmentFile, Imported, ListedEnvironmentFile, NewContent, Replacement};
 use berm_types::id::EnvironmentId;
 use utoipa_axum::routes;
 
 use crate::files::list::{self, FileQuery};
 use crate::files::read::{self, ExportQuery, ReadQuery};
 use crate::files::write::{self, EditQuery, ImportQuery};
-use crate::files::{FilePath, PathRules};
+use crate::files::{FilePath, PathRules, replace};
 use crate::http::auth::Caller;
 use crate::http::idempotency::Upload;
 use crate::http::input::{Id, Query};
@@ -23,7 +23,12 @@ use crate::state::Routes;
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_environment_files))
-        .routes(routes!(read_environment_file, write_environment_file, delete_environment_file))
+        .routes(routes!(
+            read_environment_file,
+            write_environment_file,
+            edit_environment_file,
+            delete_environment_file
+        ))
         .routes(routes!(export_environment_files, import_environment_files))
 }
 
@@ -68,6 +73,21 @@ async fn write_environment_file(
     body: Body,
 ) -> Result<Response> {
     write::write(upload, id.as_str(), path, query, body).await
+}
+
+/// Replace one exact piece of a text file
+#[utoipa::path(
+    patch, path = "/v1/environments/{id}/files/{*path}", tag = "Environments", params(EditQuery, ("If-Match" = Option<String>, Header)),
+    request_body = Replacement, responses((status = 200, body = Data<Edited>))
+)]
+async fn edit_environment_file(
+    upload: Upload,
+    Id(id): Id<EnvironmentId>,
+    FilePath(path): FilePath,
+    Query(query): Query<EditQuery>,
+    body: Body,
+) -> Result<Response> {
+    replace::replace(upload, id.as_str(), path, query, body).await
 }
 
 /// Delete a file, and any folders left empty

@@ -1,11 +1,13 @@
-//! The `/v1` routes: Environments, jobs, accounts, images, builds and workers. Each resource has a file.
+//! The `/v1` routes: Environments, batches, jobs, accounts, images, builds and workers. Each resource has a file.
 
 pub mod account_events;
 pub mod audit;
+pub mod batches;
 pub mod build_contexts;
 pub mod builds;
 pub mod checkpoints;
 pub mod connections;
+pub mod diffs;
 pub mod environment_settings;
 pub mod environments;
 pub mod files;

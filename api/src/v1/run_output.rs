@@ -14,7 +14,7 @@ use berm_core::environments::runs::{self, RecordAddress, RecordKind};
 use berm_protocol::agent::Reply;
 use berm_protocol::rpc::{Call, Operation};
 use berm_types::failure::{Code, Failure};
-use berm_types::id::{RunId, SandboxId};
+use berm_types::id::RunId;
 use berm_types::processes::OutputStream;
 use berm_types::runs::{ExecStatus, Run};
 use futures::stream::{self, BoxStream};
@@ -48,7 +48,7 @@ pub fn routes() -> Routes {
 /// the Run is queued.
 struct OutputReader {
     caller: Caller,
-    sandbox: SandboxId,
+    address: RecordAddress,
     id: RunId,
     /// `None` is both streams together.
     stream: Option<OutputStream>,
@@ -85,10 +85,10 @@ impl OutputReader {
         let run = read(&caller, &id).await?;
         let rule = "needs a Run that was made with `separateStreams`. This Run's streams shared one pipe";
         check::require(stream.is_none() || run.separate_streams, "stream", rule)?;
-        let sandbox = caller.sandbox(run.environment_id.as_str()).await?.id;
+        let address = RecordAddress::find(&mut *caller.db().await?, &id, RecordKind::Output).await?;
         Ok(Self {
             caller,
-            sandbox,
+            address,
             id,
             stream,
             offset,
@@ -132,7 +132,7 @@ impl OutputReader {
             return Err(Failure::new(Code::Interrupted, "The API is shutting down.").into());
         }
         // A Run that is being moved has no worker, and all that it has printed is saved.
-        if !self.follow && self.caller.sandbox(run.environment_id.as_str()).await?.worker_id.is_none() {
+        if !self.follow && self.has_no_worker().await? {
             return Ok(Source::Recorded(self.read_record().await?));
         }
         let operation = Operation::Output {
@@ -143,7 +143,7 @@ impl OutputReader {
         };
         let address = match run.status {
             ExecStatus::Running => {
-                sandboxes::touch_and_locate(&mut *self.caller.db().await?, &self.sandbox).await?
+                sandboxes::touch_and_locate(&mut *self.caller.db().await?, &self.address.sandbox).await?
             }
             _ => None,
         };
@@ -151,7 +151,7 @@ impl OutputReader {
             && let Some(replies) = ReplyStream::open(
                 &self.caller.api,
                 &address,
-                &Call { sandbox: self.sandbox.clone(), operation },
+                &Call { sandbox: self.address.sandbox.clone(), operation },
             )
             .await
         {
@@ -161,20 +161,20 @@ impl OutputReader {
         Ok(Source::Unknown)
     }
 
+    async fn has_no_worker(&mut self) -> Result<bool> {
+        let sandbox = sandboxes::read(&mut *self.caller.db().await?, &self.address.sandbox).await?;
+        Ok(sandbox.is_none_or(|sandbox| sandbox.worker_id.is_none()))
+    }
+
     async fn read_record(&mut self) -> Result<BoxStream<'static, anyhow::Result<Bytes>>> {
         let store = &self.caller.api.store;
         let mut output = runs::output(&mut *self.caller.db().await?, &self.id).await?;
-        let address = RecordAddress {
-            account: self.caller.scope().account_id.clone(),
-            sandbox: self.sandbox.clone(),
-            run: self.id.clone(),
-            kind: RecordKind::Output,
-        };
-        let Some(stream) = self.stream else { return Ok(output.read(store, &address, self.offset).await?) };
+        let address = &self.address;
+        let Some(stream) = self.stream else { return Ok(output.read(store, address, self.offset).await?) };
 
         let switches = std::mem::take(&mut output.stream_switches);
         let mut filter = StreamFilter::new(stream, self.offset);
-        let combined = output.read(store, &address, 0).await?;
+        let combined = output.read(store, address, 0).await?;
         Ok(combined.map_ok(move |chunk| filter.apply(&chunk, &switches).into()).boxed())
     }
 }
@@ -305,11 +305,10 @@ async fn get_run_diff(caller: Caller, Id(id): Id<RunId>, _: Query<NoFields>) -> 
     } else if run.diff.is_none() {
         return Err(Failure::new(Code::NotFound, "The Run has no diff. Its `error` says why.").into());
     }
-    let sandbox = caller.sandbox(run.environment_id.as_str()).await?;
+    let address = RecordAddress::find(&mut *caller.db().await?, &id, RecordKind::Patch).await?;
     let patch = runs::patch(&mut *caller.db().await?, &id).await?;
     // `Content-Length` lets a client detect a patch that was truncated in transit.
     let headers = [(CONTENT_TYPE, "text/x-diff".into()), (CONTENT_LENGTH, patch.bytes.to_string())];
-    let content =
-        patch.read(&caller.api.store, &RecordAddress::new(&sandbox, &id, RecordKind::Patch), 0).await?;
+    let content = patch.read(&caller.api.store, &address, 0).await?;
     Ok((headers, Body::from_stream(content)).into_response())
 }

@@ -2,12 +2,11 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::response::Response;
 use berm_core::engine::idempotency::Receipt;
-use berm_core::engine::sandboxes::{self, Sandbox};
-use berm_core::environments::{self, runs, sessions};
-use berm_core::workflows::work::{Script, Work};
+use berm_core::engine::sandboxes;
+use berm_core::environments::runs;
+use berm_core::workflows;
 use berm_types::envelopes::{Data, List};
-use berm_types::failure::Failure;
-use berm_types::id::{EnvironmentId, JobId, RunId, SessionId};
+use berm_types::id::{EnvironmentId, JobId, RunId};
 use berm_types::runs::{NewRun, Run};
 use sqlx::PgConnection;
 use utoipa_axum::routes;
@@ -45,39 +44,6 @@ impl Check for NewRun {
     }
 }
 
-/// Builds the Run's script, with the harness and the defaults that the Environment has when the Run is
-/// accepted.
-async fn script_of(run: &NewRun, db: &mut PgConnection, sandbox: &Sandbox) -> Result<Script> {
-    let setup = environments::setup(db, sandbox).await?;
-    let command = run.command.clone().or(setup.harness.map(|harness| harness.command));
-    let settings = setup.defaults.overridden_by(run.env.clone().unwrap_or_default(), run.user.clone());
-    Ok(Script {
-        command: command
-            .ok_or(Failure::invalid("`prompt` needs a harness, and the Environment has none."))?,
-        env: settings.env,
-        user: settings.user,
-        cwd: run.cwd.clone(),
-        timeout_seconds: run.timeout_seconds.unwrap_or(600).try_into()?,
-    })
-}
-
-/// Returns the requested Session. A prompt without a Session gets a new one.
-async fn find_or_create_session(
-    run: &NewRun,
-    db: &mut PgConnection,
-    environment: &EnvironmentId,
-) -> Result<Option<SessionId>> {
-    match (&run.session_id, &run.prompt) {
-        (Some(id), _) => Ok(Some(sessions::get(db, environment, id).await?.id)),
-        (None, Some(_)) => {
-            let id = SessionId::random();
-            sessions::create(db, environment, &id, None).await?;
-            Ok(Some(id))
-        }
-        (None, None) => Ok(None),
-    }
-}
-
 pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
     Ok(runs::get(&mut *caller.db().await?, caller.scope(), id).await?)
 }
@@ -90,26 +56,12 @@ pub async fn read(caller: &Caller, id: &RunId) -> Result<Run> {
 async fn create_run(Id(environment): Id<EnvironmentId>, request: Mutation<NewRun>) -> Result<Response> {
     request.require_key()?;
     let caller = &request.caller;
-    let body = &request.body;
     let id = RunId::random();
     let job = JobId::random();
     let record = async |db: &mut PgConnection| {
         let sandbox = sandboxes::find_and_lock(db, caller.scope(), environment.as_str()).await?;
-        let script = script_of(body, db, &sandbox).await?;
-        let session = find_or_create_session(body, db, &environment).await?;
-        let run = runs::NewRun {
-            id: &id,
-            environment: &environment,
-            job: &job,
-            session: session.as_ref(),
-            command: body.command.as_deref(),
-            prompt: body.prompt.as_deref(),
-            stdin: body.stdin.as_deref(),
-            secret_env: body.secret_env.as_ref(),
-            separate_streams: body.separate_streams.unwrap_or(false),
-        };
-        runs::create(db, &caller.api.key, run).await?;
-        let work = Work::Run { id: id.clone(), script };
+        let work =
+            workflows::runs::record(db, &caller.api.key, &sandbox, &id, &job, &request.body, None).await?;
         Ok(admission::submit(db, &sandbox, &job, &work, admission::Client::DoesNotWait).await?)
     };
     let receipt = request.record_once(Receipt::of(&id, Some(&job)), record).await?;

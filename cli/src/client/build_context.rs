@@ -12,7 +12,6 @@ use walkdir::WalkDir;
 use super::printing::spinner;
 
 /// The recipe that `berm image build` has built in, and its files.
-pub const INTERPRETER: &str = "code-interpreter-v1";
 const INTERPRETER_DOCKERFILE: &str = include_str!("../../../ops/images/code-interpreter/Dockerfile");
 const INTERPRETER_FILES: [(&str, &str); 4] = [
     ("contexts.py", include_str!("../../../ops/images/code-interpreter/contexts.py")),
@@ -45,9 +44,17 @@ impl BuildInputs {
         })
     }
 
-    pub fn of_interpreter() -> Result<Self> {
-        Self::new(INTERPRETER_DOCKERFILE.into(), |archive| {
-            for (name, content) in INTERPRETER_FILES {
+    /// For the images that berm has a recipe for.
+    pub fn of_recipe(name: &str) -> Result<Self> {
+        let (dockerfile, files): (_, &[_]) = match name {
+            "code-interpreter-v1" => (INTERPRETER_DOCKERFILE, &INTERPRETER_FILES),
+            "claude-code" => (include_str!("../../../ops/images/agents/claude-code.Dockerfile"), &[]),
+            "codex" => (include_str!("../../../ops/images/agents/codex.Dockerfile"), &[]),
+            "opencode" => (include_str!("../../../ops/images/agents/opencode.Dockerfile"), &[]),
+            _ => anyhow::bail!("name the folder to build from, as in `berm image build {name} .`"),
+        };
+        Self::new(dockerfile.into(), |archive| {
+            for (name, content) in files {
                 let mut header = tar::Header::new_gnu();
                 header.set_mode(0o644);
                 header.set_size(content.len() as u64);

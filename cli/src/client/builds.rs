@@ -3,23 +3,23 @@
 use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use berm_types::builds::{Build, BuildStatus, NewBuild, Registry};
 use berm_types::failure::Code;
-use berm_types::id::BuildId;
+use berm_types::id::{BuildId, random_text};
 use berm_types::images::{Image, ImageName};
 use clap::{Args, Subcommand};
 use reqwest::Method;
 
 use super::api::{Api, EmptyBody};
-use super::build_context::{BuildInputs, INTERPRETER};
-use super::environments::SizeOptions;
+use super::build_context::BuildInputs;
 use super::errors::{describe, error_code};
 use super::images::RegistryLogin;
 use super::interrupt::InterruptHandler;
 use super::printing::{Columns, note};
 use super::reply::{Untyped, WithJson};
 use super::sandboxes::Limit;
+use super::size_options::SizeOptions;
 use super::{Client, copying};
 
 const COLUMNS: Columns = &[
@@ -32,7 +32,8 @@ const COLUMNS: Columns = &[
 
 #[derive(Args)]
 pub struct BuildOptions {
-    /// The name that new sandboxes use to select the image. `code-interpreter-v1` needs no folder
+    /// The name that new sandboxes use to select the image. `code-interpreter-v1`, `claude-code`, `codex` and
+    /// `opencode` need no folder
     pub name: Option<ImageName>,
     /// The folder that the Dockerfile copies from
     folder: Option<PathBuf>,
@@ -95,8 +96,7 @@ impl BuildOptions {
         let name = self.name.clone().context("the image has no name")?;
         let inputs = match &self.folder {
             Some(folder) => BuildInputs::of_folder(folder, self.file.as_deref())?,
-            None if name.as_str() == INTERPRETER => BuildInputs::of_interpreter()?,
-            None => bail!("name the folder to build from, as in `berm image build {name} .`"),
+            None => BuildInputs::of_recipe(name.as_str())?,
         };
         let request = self.request(name.clone(), &inputs);
         // The API checks this too, but only after the upload.
@@ -146,6 +146,22 @@ impl BuildOptions {
             registries: Some(Vec::from_iter(registry)),
         }
     }
+}
+
+/// Builds an image from berm's own recipe, unless the account can already use an image of that name.
+pub async fn build_recipe_if_missing(api: &Api, name: &str) -> Result<()> {
+    match api.get::<Untyped>(&format!("/v1/images/{name}")).await {
+        Err(error) if error_code(&error) == Some(Code::NotFound) => {}
+        found => return found.map(drop),
+    }
+    note(&format!("Building the image {name}. This is needed only once."));
+    let inputs = BuildInputs::of_recipe(name)?;
+    let request = serde_json::json!({ "name": name, "dockerfile": inputs.dockerfile });
+    // The key is not one of the command's own, because a repeated command may no longer make this request.
+    let key = random_text(24);
+    let build: Build =
+        api.fetch(|| api.request_with_key(Method::POST, "/v1/builds", &key).json(&request)).await?;
+    follow(api, &build.id, stderr()).await
 }
 
 async fn upload_context(api: &Api, inputs: BuildInputs) -> Result<()> {

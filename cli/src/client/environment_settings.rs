@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use berm_types::environments::{
-    Environment, EnvironmentChanges, Harness, NetworkPolicy, NewLabels, PolicyMode,
+    Environment, EnvironmentChanges, Harness, NetworkPolicy, NewLabels, PolicyMode, Preset,
 };
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args};
 use reqwest::Method;
 
@@ -42,8 +43,29 @@ impl NetworkOptions {
 }
 
 #[derive(Args)]
+pub struct HarnessOptions {
+    /// The command line of a coding agent. The agent receives each prompt on its standard input
+    #[arg(long, value_name = "COMMAND")]
+    harness: Option<String>,
+    /// A ready-made coding agent. `create` also builds its image, and takes the model's key from your shell
+    #[arg(long, conflicts_with = "harness", value_parser = preset_parser())]
+    pub preset: Option<Preset>,
+}
+
+fn preset_parser() -> impl TypedValueParser<Value = Preset> {
+    PossibleValuesParser::new(Preset::NAMES).try_map(|name| name.parse::<Preset>())
+}
+
+impl HarnessOptions {
+    pub fn into_harness(self) -> Option<Harness> {
+        let is_given = self.harness.is_some() || self.preset.is_some();
+        is_given.then_some(Harness { command: self.harness, preset: self.preset })
+    }
+}
+
+#[derive(Args)]
 #[command(group = ArgGroup::new("change").required(true).multiple(true).args([
-    "new_name", "env", "unset_env", "user", "ttl", "no_ttl", "harness", "no_harness", "label", "unset_label",
+    "new_name", "env", "unset_env", "user", "ttl", "no_ttl", "harness", "preset", "no_harness", "label", "unset_label",
     "block_all", "allow_all",
 ]))]
 pub struct SetOptions {
@@ -68,11 +90,10 @@ pub struct SetOptions {
     /// Keep the Environment until you delete it
     #[arg(long)]
     no_ttl: bool,
-    /// The command line of a coding agent. The agent receives each prompt on its standard input
-    #[arg(long, value_name = "COMMAND", conflicts_with = "no_harness")]
-    harness: Option<String>,
+    #[command(flatten)]
+    harness: HarnessOptions,
     /// Remove the harness
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["harness", "preset"])]
     no_harness: bool,
     /// Set a label
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
@@ -96,7 +117,7 @@ impl SetOptions {
         let labels_revision = environment.labels_revision.into();
         let changes = EnvironmentChanges {
             name: self.new_name,
-            harness: set_or_remove(self.harness.map(|command| Harness { command }), self.no_harness),
+            harness: set_or_remove(self.harness.into_harness(), self.no_harness),
             env: edited(&environment.env, self.env, &self.unset_env)?.map(Some),
             user: self.user.map(Some),
             ttl_seconds: set_or_remove(self.ttl.map(i64::from), self.no_ttl),

@@ -1,24 +1,19 @@
 //! `berm env`.
 
 use std::io::stdout;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use berm_types::checkpoints::{Checkpoint, NewCheckpoint, NewRollback};
-use berm_types::environments::{
-    GitCredentials, Harness, NewEnvironment, NewFork, Repository, WantedResources,
-};
-use berm_types::id::{CheckpointId, ProjectId, RunId};
-use berm_types::jobs::JobStatus;
+use berm_types::environments::{Environment, NewFork};
+use berm_types::id::{CheckpointId, RunId};
 use berm_types::runs::Run;
 use clap::{Args, Subcommand};
 
-use super::api::{Api, EmptyBody, with_explicit_null, with_query};
+use super::api::{Api, with_query};
 use super::environment_connections::{CredentialCommand, McpCommand};
-use super::environment_settings::{NetworkOptions, SetOptions};
-use super::errors::describe;
-use super::packing::{self, FileFilter};
+use super::environment_creation::{CreateOptions, START_CHECKPOINT};
+use super::environment_settings::SetOptions;
 use super::printing::{Columns, note, spinner, with_spinner};
 use super::reply::{Identified, Untyped, WithJson};
 use super::sandboxes::{self, ENVIRONMENT, Limit, Target};
@@ -86,7 +81,13 @@ pub enum Command {
     /// Print a Run's output until the Run ends, and exit with its exit code. Ctrl-C does not cancel the Run
     Output(RunTarget),
     /// Print what a Run changed in /workspace, as a patch for `git apply`
-    Diff(RunTarget),
+    Diff {
+        #[command(flatten)]
+        target: RunTarget,
+        /// Print one patch of all changes since this checkpoint. `start` is the Environment as it was created
+        #[arg(long, value_name = "CHECKPOINT", conflicts_with = "run")]
+        from: Option<String>,
+    },
     /// Save an Environment's files, and optionally its memory, as a checkpoint, and print the checkpoint's id
     Checkpoint {
         #[command(flatten)]
@@ -139,112 +140,6 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct CreateOptions {
-    name: String,
-    /// A local folder to copy into /workspace, with its Git history. Files that Git ignores are skipped
-    #[arg(long, value_name = "FOLDER", conflicts_with = "repository")]
-    from: Option<PathBuf>,
-    #[command(flatten)]
-    filter: FileFilter,
-    #[command(flatten)]
-    repository: RepositoryOptions,
-    /// The name of the image to start from. `berm image list` shows the names
-    #[arg(long)]
-    image: Option<String>,
-    /// Take the default user from the image's USER, and the workspace from its WORKDIR
-    #[arg(long)]
-    image_defaults: bool,
-    #[command(flatten)]
-    size: SizeOptions,
-    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_key_value)]
-    label: Vec<(String, String)>,
-    /// The command line of a coding agent. The agent receives each prompt on its standard input
-    #[arg(long, value_name = "COMMAND")]
-    harness: Option<String>,
-    #[command(flatten)]
-    network: NetworkOptions,
-    /// Set a variable for every Run, process and terminal. Forks inherit it, so it is no place for a secret
-    #[arg(long, short, value_name = "NAME=VALUE", value_parser = parse_key_value)]
-    env: Vec<(String, String)>,
-    /// The default user of Runs, processes and terminals, who also owns /workspace [default: root]
-    #[arg(long, short)]
-    user: Option<String>,
-    /// Delete the Environment after this many seconds [default: never]
-    #[arg(long, value_name = "SECONDS")]
-    ttl: Option<u32>,
-    /// The id of the Project that the Environment belongs to
-    #[arg(long, value_name = "ID")]
-    project: Option<ProjectId>,
-}
-
-#[derive(Args)]
-struct RepositoryOptions {
-    /// An HTTPS repository to clone into /workspace
-    #[arg(long, value_name = "URL")]
-    repository: Option<String>,
-    /// The branch or tag of the repository to clone
-    #[arg(long = "ref", requires = "repository")]
-    reference: Option<String>,
-    /// The id of the repository's commit to check out
-    #[arg(long, requires = "repository", conflicts_with = "reference")]
-    commit: Option<String>,
-    /// Fetch only this many commits of the repository's history
-    #[arg(long, requires = "repository")]
-    depth: Option<u32>,
-    /// Also clone the repository's submodules
-    #[arg(long, requires = "repository")]
-    submodules: bool,
-    /// The user name for a private repository [default: git]
-    #[arg(long, env = "BERM_GIT_USERNAME")]
-    git_username: Option<String>,
-    /// The password or access token for a private repository. The Environment never gets it
-    #[arg(long, env = "BERM_GIT_PASSWORD", hide_env_values = true)]
-    git_password: Option<String>,
-}
-
-impl RepositoryOptions {
-    fn into_request(self) -> Option<Repository> {
-        let password = self
-            .git_password
-            .map(|password| password.trim().to_owned())
-            .filter(|password| !password.is_empty());
-        Some(Repository {
-            url: self.repository?,
-            reference: self.reference,
-            commit: self.commit,
-            depth: self.depth,
-            submodules: self.submodules.then_some(true),
-            credentials: password.map(|password| GitCredentials { username: self.git_username, password }),
-        })
-    }
-}
-
-#[derive(Args)]
-pub struct SizeOptions {
-    /// The number of CPUs [default: 1]
-    #[arg(long)]
-    cpus: Option<u32>,
-    /// The memory, in MiB [default: 2048]
-    #[arg(long)]
-    memory_mib: Option<u32>,
-    /// The writable disk space, in MiB. A built image fixes the size at what its build had [default: 10240]
-    #[arg(long)]
-    disk_mib: Option<u32>,
-}
-
-impl SizeOptions {
-    pub fn wanted(&self) -> WantedResources {
-        // A number that does not fit stays too large, and the API reports the allowed range.
-        let saturate = |number: u32| i32::try_from(number).unwrap_or(i32::MAX);
-        WantedResources {
-            cpus: self.cpus.map(saturate),
-            memory_mib: self.memory_mib.map(saturate),
-            disk_mib: self.disk_mib.map(saturate),
-        }
-    }
-}
-
-#[derive(Args)]
 pub struct RunTarget {
     #[command(flatten)]
     target: Target,
@@ -268,61 +163,24 @@ impl RunTarget {
 }
 
 /// Turns a checkpoint's id or name into the id. The newest checkpoint with the name is chosen.
-async fn resolve_checkpoint(api: &Api, environment_path: &str, name: &str) -> Result<CheckpointId> {
+pub async fn resolve_checkpoint(api: &Api, environment_path: &str, name: &str) -> Result<CheckpointId> {
+    require_checkpoint(find_checkpoint(api, environment_path, name).await?, name)
+}
+
+async fn find_checkpoint(api: &Api, environment_path: &str, name: &str) -> Result<Option<CheckpointId>> {
     if let Ok(id) = name.parse() {
-        return Ok(id);
+        return Ok(Some(id));
     }
     let checkpoints: Vec<Checkpoint> =
         api.list(&format!("{environment_path}/checkpoints"), usize::MAX).await?;
-    let found = checkpoints.into_iter().find(|checkpoint| checkpoint.name.as_deref() == Some(name));
-    let found =
-        found.with_context(|| format!("it has no checkpoint named {name:?}; see `berm env checkpoints`"))?;
-    Ok(found.id)
+    Ok(checkpoints
+        .into_iter()
+        .find(|checkpoint| checkpoint.name.as_deref() == Some(name))
+        .map(|found| found.id))
 }
 
-impl CreateOptions {
-    fn into_request(self) -> NewEnvironment {
-        NewEnvironment {
-            name: self.name,
-            image: self.image,
-            use_image_defaults: self.image_defaults.then_some(true),
-            resources: Some(self.size.wanted()),
-            labels: Some(self.label.into_iter().collect()),
-            project_id: self.project,
-            repository: self.repository.into_request(),
-            network_policy: self.network.into_policy(),
-            env: (!self.env.is_empty()).then(|| self.env.into_iter().collect()),
-            user: self.user,
-            ttl_seconds: self.ttl.map(i64::from),
-            harness: self.harness.map(|command| Harness { command }),
-        }
-    }
-
-    async fn create(self, api: &Api) -> Result<WithJson<Identified>> {
-        ENVIRONMENT.require_unused_name(api, &self.name).await?;
-        let pack = |folder| packing::pack_project(&ENVIRONMENT, folder, &self.filter);
-        let archive = self.from.as_deref().map(pack).transpose()?;
-        let request = with_explicit_null(&self.into_request(), "/repository", "ref")?;
-        let queued = api.submit_job(ENVIRONMENT.root, &request).await?;
-        let environment_id = queued.environment_id.context("the job names no Environment")?;
-        let path = format!("{}/{environment_id}", ENVIRONMENT.root);
-        let setup = async {
-            let job = with_spinner("Creating", api.wait_for_job(&queued.id)).await?;
-            ensure!(job.status == JobStatus::Succeeded, "{}", describe(job.raw_field("error")));
-            if let Some(archive) = archive {
-                copying::upload::<Untyped>(api, &format!("{path}/archive"), archive).await?;
-                let checkpoints = format!("{path}/checkpoints");
-                with_spinner("Saving", api.post::<Untyped>(&checkpoints, &EmptyBody {})).await?;
-            }
-            Ok(())
-        };
-        sandboxes::delete_on_failure(api, &path, setup).await?;
-        let environment: WithJson<Identified> = api.get(&path).await?;
-        if let Some(notice) = environment.raw_field("repository")["notice"].as_str() {
-            note(&format!("berm: {notice}"));
-        }
-        Ok(environment)
-    }
+fn require_checkpoint(found: Option<CheckpointId>, name: &str) -> Result<CheckpointId> {
+    found.with_context(|| format!("it has no checkpoint named {name:?}; see `berm env checkpoints`"))
 }
 
 impl Command {
@@ -351,7 +209,10 @@ impl Command {
                 let run: Run = api.get(&format!("/v1/runs/{}", target.resolve_id(api).await?)).await?;
                 return runs::exit_code_of_run(&*runs::watch(client, &run).await?);
             }
-            Self::Diff(target) => print_diff(client, &target.resolve_id(api).await?).await?,
+            Self::Diff { target, from: Some(checkpoint) } => {
+                print_diff_from(api, &target.target, &checkpoint).await?
+            }
+            Self::Diff { target, from: None } => print_diff(client, &target.resolve_id(api).await?).await?,
             Self::Checkpoint { target, checkpoint, memory } => {
                 let path = path_of(&target).await? + "/checkpoints";
                 let request = NewCheckpoint { name: checkpoint, memory: memory.then_some(true) };
@@ -396,6 +257,25 @@ impl Command {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// Prints one patch across all Runs since a checkpoint.
+async fn print_diff_from(api: &Api, target: &Target, checkpoint: &str) -> Result<()> {
+    let path = ENVIRONMENT.resolve_path(api, &target.name).await?;
+    let from = match find_checkpoint(api, &path, checkpoint).await? {
+        None if checkpoint == START_CHECKPOINT => {
+            let environment: Environment = api.get(&path).await?;
+            environment.platform.initial_checkpoint_snapshot_id.context("it is not initialized yet")?
+        }
+        found => require_checkpoint(found, checkpoint)?,
+    };
+    if let Some(newest) = api.list::<Run>(&format!("{path}/runs"), 1).await?.pop() {
+        with_spinner("Waiting for the Run", api.wait_for_run(&newest.id)).await?;
+    }
+    let mut patch =
+        copying::download(api, &format!("{path}/diff?from={from}"), &spinner("Comparing")).await?;
+    std::io::copy(&mut patch, &mut stdout())?;
+    Ok(())
 }
 
 /// Waits for the Run, then prints its patch, or with `--json` the list of changed files.

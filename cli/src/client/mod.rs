@@ -4,12 +4,14 @@ mod account;
 mod api;
 mod apps;
 mod batch;
+mod batches;
 mod build_context;
 pub mod builds;
 pub mod connection;
 mod copying;
 pub mod e2b;
 mod environment_connections;
+mod environment_creation;
 mod environment_settings;
 mod environments;
 mod errors;
@@ -20,12 +22,14 @@ mod interrupt;
 mod jobs;
 mod packing;
 mod ports;
+mod presets;
 mod printing;
 mod processes;
 mod reply;
 mod runs;
 mod sandboxes;
 mod shell;
+mod size_options;
 mod unpacking;
 mod waiting;
 mod webhooks;
@@ -58,6 +62,8 @@ pub enum Command {
     Shell(WithArgs<shell::Command>),
     /// Run each line of a file in its own fork of an Environment, and collect the results
     Batch(WithArgs<batch::Command>),
+    /// List, pause, cancel, retry and delete batches
+    Batches(WithSubcommand<batches::Command>),
     /// List, follow and cancel jobs
     Job(WithSubcommand<jobs::Command>),
     /// List the account's events, or follow them
@@ -144,6 +150,7 @@ impl Command {
         match self {
             Self::App(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Env(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
+            Self::Batches(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Job(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,
             Self::Events(WithArgs { command, options }) => command.run(&options.into_client()?).await,
             Self::Webhook(WithSubcommand { command, options }) => command.run(&options.into_client()?).await,

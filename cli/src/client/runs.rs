@@ -100,7 +100,7 @@ pub struct Options {
     pub cwd: Option<String>,
     /// Kill the Run after this many seconds
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u32).range(1..=86_400))]
-    timeout: u32,
+    pub timeout: u32,
 }
 
 impl Options {
@@ -110,7 +110,7 @@ impl Options {
     }
 
     /// `text` is the command, or with `--prompt` the prompt.
-    pub fn request(&self, text: &str) -> Result<NewRun> {
+    fn request(&self, text: &str) -> Result<NewRun> {
         let mut request = NewRun {
             env: Some(self.env.iter().cloned().collect()),
             secret_env: Some(self.read_secrets()?),

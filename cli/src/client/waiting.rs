@@ -20,6 +20,7 @@ pub enum Subject {
     Job(JobId),
     JobsOfApp(AppId),
     JobsOfEnvironment(EnvironmentId),
+    AnyRun,
 }
 
 impl Subject {
@@ -67,6 +68,7 @@ async fn find_queued_job(api: &Api, subject: &Subject) -> Result<Option<Value>> 
     let filter = match subject {
         Subject::JobsOfApp(id) => format!("appId={id}"),
         Subject::JobsOfEnvironment(id) => format!("environmentId={id}"),
+        Subject::AnyRun => "kind=run".into(),
         Subject::Job(id) => {
             let job = read(api, &format!("/v1/jobs/{id}")).await?;
             if job["status"] == "queued" {

@@ -2,7 +2,7 @@
 //! imports only from those below it in this list:
 //!
 //! - [`workflows`]: what each kind of job does to the rows of the other layers.
-//! - [`environments`] and [`apps`], which are the two products, and [`builds`]. None imports another.
+//! - [`environments`] and [`apps`], which are the two products, [`builds`] and [`batches`]. None imports another.
 //! - [`accounts`]: tokens, Projects and usage.
 //! - [`engine`]: sandboxes, jobs, placement and checkpoints. It knows nothing of Apps, Runs or deployments.
 //! - [`db`]: connections, migrations, paging and the master key.
@@ -15,6 +15,7 @@
 
 pub mod accounts;
 pub mod apps;
+pub mod batches;
 pub mod builds;
 pub mod db;
 pub mod engine;

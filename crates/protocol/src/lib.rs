@@ -4,6 +4,7 @@ pub mod agent;
 pub mod builds;
 pub mod files;
 pub mod filesystem;
+pub mod globs;
 pub mod link;
 pub mod masking;
 pub mod paths;

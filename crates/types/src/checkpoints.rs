@@ -11,7 +11,13 @@ string_enum! {
 }
 
 string_enum! {
-    CheckpointStatus { Pending, Ready, Failed }
+    CheckpointStatus {
+        Pending,
+        Ready,
+        Failed,
+        /// The Run is of a batch's task, whose fork is deleted once its results are stored.
+        Skipped,
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

@@ -99,12 +99,41 @@ pub struct RepositoryState {
     pub initialized: bool,
 }
 
-/// The command line of a coding agent. The agent receives a Run's `prompt` on its standard input.
+/// The coding agent that receives a Run's `prompt`. It has either a `command` or a `preset`.
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Harness {
+    /// The agent's command line. It gets the prompt on its standard input.
     #[schema(min_length = 1, max_length = 32_000)]
-    pub command: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preset: Option<Preset>,
+}
+
+/// A coding agent that berm knows how to run.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Preset {
+    ClaudeCode,
+    Codex,
+    Opencode,
+}
+
+impl Preset {
+    pub const NAMES: &[&str] = <Self as strum::VariantNames>::VARIANTS;
 }
 
 /// A Git repository to clone into the workspace.
@@ -233,7 +262,7 @@ pub struct NewEnvironment {
     #[schema(min_length = 1, max_length = 100)]
     pub name: String,
     /// The name of the image to start from. The Environment keeps this image, even if the name is later given
-    /// to another image.
+    /// to another image. With a harness `preset`, the default is the image of that name.
     #[schema(default = "default")]
     pub image: Option<String>,
     /// Take the default user from the image's `USER`, and the workspace from its `WORKDIR`.

@@ -111,7 +111,7 @@ pub struct AccountEvent {
 /// Whether `pattern` is the type of some events, or the first part of such a type with `.*`.
 pub fn is_event_pattern(pattern: &str) -> bool {
     match pattern.split_once('.') {
-        Some(("run" | "build" | "deployment", "finished" | "*")) => true,
+        Some(("run" | "build" | "batch" | "deployment", "finished" | "*")) => true,
         Some(("environment" | "app" | "deployment", name)) => {
             let is_lifecycle = name.parse().is_ok_and(|kind: EventKind| kind != EventKind::EgressRefused);
             is_lifecycle || matches!(name, "deleted" | "*")

@@ -11,6 +11,17 @@ pub struct NewContent {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Replacement {
+    /// The exact text to replace. It must occur exactly once in the file.
+    #[schema(min_length = 1)]
+    pub old: String,
+    pub new: String,
+    /// The ETag that the file had when you read it. If the file has changed since, nothing is replaced.
+    pub etag: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Edited {
     pub path: String,
     pub size: u64,

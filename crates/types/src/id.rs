@@ -68,6 +68,7 @@ macro_rules! ids {
 ids! {
     AccountId "acc",
     AppId "app",
+    BatchId "bat",
     BuildId "bld",
     CheckpointId "snap",
     CommandId "act",

@@ -12,6 +12,7 @@ string_enum! {
     JobKind {
         Start, Stop, Pause, Command, Write, DeleteFile, MakeFolder, Move, Import, Commit, Restore, Serve, Reload,
         Deploy, Initialize, Run, Checkpoint, Fork, Rollback, Delete, PullImage, ImportImage, Spawn, Build, BuildStep,
+        Diff, Handover,
     }
 }
 
@@ -85,6 +86,7 @@ impl JobKind {
     pub fn writes(self) -> bool {
         let edits_files =
             matches!(self, Self::Write | Self::DeleteFile | Self::MakeFolder | Self::Move | Self::Import);
-        edits_files || self.runs_user_code() || matches!(self, Self::Restore | Self::Serve | Self::Deploy)
+        let is_step_of_app = matches!(self, Self::Restore | Self::Serve | Self::Deploy | Self::Handover);
+        edits_files || is_step_of_app || self.runs_user_code() || self == Self::Diff
     }
 }

@@ -8,6 +8,7 @@ mod macros;
 pub mod accounts;
 pub mod apps;
 pub mod audit;
+pub mod batches;
 pub mod builds;
 pub mod checkpoints;
 pub mod connections;

@@ -29,8 +29,8 @@ string_enum! {
     }
 }
 
-// `berm batch` replays this request under a stored idempotency key, and the API tells a null from an absent
-// field. So a new field must be skipped when it is `None`, and the existing fields must serialize as they do.
+// The client can replay this request with `--key`, and the API tells a null from an absent field. So a new field
+// must be skipped when it is `None`, and the existing fields must serialize as they do.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct NewRun {

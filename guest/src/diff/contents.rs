@@ -18,6 +18,8 @@ use super::patch::is_binary;
 /// The largest text file that is stored whole, because a copy takes space on the volume and comparing lines
 /// takes memory. For a larger file only the chunk list is stored, and its changes are binary in the patch.
 const TEXT_LIMIT: u64 = 8 << 20;
+/// The most that a [`StoredContent`] takes when it is encoded.
+pub const STORED_LIMIT: usize = 2 * TEXT_LIMIT as usize;
 /// The largest binary file that is stored whole.
 const BINARY_LIMIT: usize = 1 << 20;
 /// Git's deltas have 32 bits for an offset.
@@ -121,7 +123,7 @@ impl ContentStore {
     /// `None` if the content is missing or damaged.
     pub fn get(&self, name: &[u8], id: BlobId) -> Option<StoredContent> {
         let compressed = fs::read(self.file(name, id)).ok()?;
-        let encoded = zstd::bulk::decompress(&compressed, 2 * TEXT_LIMIT as usize).ok()?;
+        let encoded = zstd::bulk::decompress(&compressed, STORED_LIMIT).ok()?;
         match postcard::from_bytes(&encoded).ok()? {
             StoredContent::Whole(content) if blob_id(&content) != id => None,
             stored => Some(stored),

@@ -10,6 +10,7 @@
 mod binary;
 mod chunks;
 mod clean_marker;
+mod comparison;
 mod contents;
 mod index;
 mod patch;
@@ -29,6 +30,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use berm_protocol::agent::Change;
+use berm_protocol::globs::Globs;
 use berm_protocol::link::MAX_PAYLOAD_BYTES;
 use berm_protocol::masking::Masker;
 use berm_protocol::paths;
@@ -70,6 +72,13 @@ pub struct RecentWrites {
     pub written_paths: Vec<u8>,
 }
 
+/// What a patch must not show.
+#[derive(Default)]
+pub struct PatchFilter {
+    pub masker: Masker,
+    pub excluded: Globs,
+}
+
 /// How the working folder differed from the base.
 #[derive(Default)]
 pub struct Report {
@@ -96,14 +105,14 @@ impl DiffBase {
         Self { contents: ContentStore(folder.join("contents")), folder, clean_marker, state }
     }
 
-    /// Makes the current state of `dir` the base. With a `masker`, also writes a patch against the previous
+    /// Makes the current state of `dir` the base. With a `filter`, also writes a patch against the previous
     /// base to `channel`, and reports the changes.
     pub fn advance<W: Write>(
         &self,
         dir: &Path,
         channel: &mut W,
         take_writes: impl FnOnce(&mut W) -> Result<RecentWrites>,
-        masker: Option<Masker>,
+        filter: Option<PatchFilter>,
     ) -> Result<Report> {
         let deadline = Instant::now() + TIME_LIMIT;
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
@@ -121,10 +130,10 @@ impl DiffBase {
             }
             let before = state.index.entries_in(&scope);
             let after = self.contents.scan(dir, scope, &before)?;
-            if let Some(masker) = masker {
+            if let Some(PatchFilter { masker, excluded }) = filter {
                 let out = SizeLimited::new(&mut patch);
                 let writer = PatchWriter { out, dir, contents: &self.contents, masker, deadline };
-                report = write_patch(writer, &before, &after);
+                report = write_patch(writer, &excluded, &before, &after);
             }
             state.is_stored = state.index.replace(&before, &after);
             for (name, entry) in &before {
@@ -142,9 +151,17 @@ impl DiffBase {
 }
 
 /// Writes the patch, and lists every change even if the patch fails part way.
-fn write_patch(mut writer: PatchWriter<impl Write>, before: &Entries, after: &Entries) -> Report {
+fn write_patch(
+    mut writer: PatchWriter<impl Write>,
+    excluded: &Globs,
+    before: &Entries,
+    after: &Entries,
+) -> Report {
     let mut report = Report::default();
     for (name, change) in compare(writer.dir, before, after) {
+        if excluded.cover(OsStr::from_bytes(name).as_ref()) {
+            continue;
+        }
         let display_path = paths::to_display_string(&writer.masker.mask(name));
         let [old, new] = [before, after].map(|entries| entries.get(name).filter(|entry| entry.is_file()));
         if report.patch_error.is_none()

@@ -13,7 +13,7 @@ fn advance(state: &Path, dir: &Path, written_paths: &[u8]) -> (Vec<(String, Chan
     let writes = RecentWrites { idle_generation: Some(0), written_paths: written_paths.into() };
     let mut patch = Vec::new();
     let changes =
-        DiffBase::open(state, true).advance(dir, &mut patch, |_| Ok(writes), Some(Masker::default()));
+        DiffBase::open(state, true).advance(dir, &mut patch, |_| Ok(writes), Some(PatchFilter::default()));
     let report = changes.unwrap();
     assert_eq!(report.patch_error, None);
     (report.changes, patch)

@@ -17,21 +17,29 @@ use super::folder::Folder;
 use super::import::DEPTH_LIMIT;
 use crate::blocking_channel::BlockingChannel;
 
+type Archive<'a> = Builder<zstd::Encoder<'static, BufWriter<&'a mut BlockingChannel>>>;
+
+pub(super) fn write_archive<T>(
+    channel: &mut BlockingChannel,
+    add_entries: impl FnOnce(&mut Archive) -> Result<T>,
+) -> Result<T> {
+    let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(MAX_PAYLOAD_BYTES, channel), 1)?;
+    encoder.include_checksum(true)?;
+    let mut archive = Builder::new(encoder);
+    let added = add_entries(&mut archive)?;
+    archive.into_inner()?.finish()?.flush()?;
+    Ok(added)
+}
+
 impl Workdir {
     pub(super) fn export(&self, path: &Path, channel: &mut BlockingChannel) -> Result<()> {
         let resolved = self.resolve(path, Access::Read)?;
         // Fail before any output if the path does not exist.
         self.root.open_below(&resolved, OFlags::PATH)?;
-        let mut encoder = zstd::Encoder::new(BufWriter::with_capacity(MAX_PAYLOAD_BYTES, channel), 1)?;
-        encoder.include_checksum(true)?;
-        let mut archive = Builder::new(encoder);
-        match resolved.parent().zip(resolved.file_name()) {
-            Some((parent, name)) => {
-                self.pack_entry(&self.root.subfolder(parent)?, name, path, &mut archive)?
-            }
-            None => self.pack_folder(&self.root, path, &mut archive)?,
-        }
-        Ok(archive.into_inner()?.finish()?.flush()?)
+        write_archive(channel, |archive| match resolved.parent().zip(resolved.file_name()) {
+            Some((parent, name)) => self.pack_entry(&self.root.subfolder(parent)?, name, path, archive),
+            None => self.pack_folder(&self.root, path, archive),
+        })
     }
 
     fn pack_folder(&self, folder: &Folder, prefix: &Path, archive: &mut Builder<impl Write>) -> Result<()> {
@@ -51,7 +59,7 @@ impl Workdir {
     }
 
     /// Leaves out sockets, FIFOs, devices, and entries that are removed during the export.
-    fn pack_entry(
+    pub(super) fn pack_entry(
         &self,
         folder: &Folder,
         name: &OsStr,

@@ -3,6 +3,7 @@
 //! The agent is root, and the sandbox's user may swap any name for a symlink at any time. So each path is
 //! first resolved and checked, and the resolved path is then opened with no symlink allowed in any component.
 
+mod collect;
 mod export;
 mod folder;
 mod glob;
@@ -32,6 +33,7 @@ use berm_protocol::paths::{self, Access};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+pub use self::collect::Choice;
 use self::folder::Folder;
 pub use self::folder::clear_staging;
 use self::import::ImportOptions;

@@ -1,18 +1,18 @@
 //! Answers each request of the worker.
 
+mod diffing;
 mod resuming;
 
-use std::io::Read;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use berm_protocol::agent::processes::ProcessRequest;
-use berm_protocol::agent::{DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
+use berm_protocol::agent::{FREEZE_LIMIT, Input, Prepare, Reply, Request, STATE_DIR};
 use berm_protocol::files::Edit;
+use berm_protocol::globs::Globs;
 use berm_protocol::link::{Channel, relay};
-use berm_protocol::masking::Masker;
 use berm_sandbox_os::interceptor::{Interceptor, Sockets};
 use berm_sandbox_os::volume::{Filesystem, release_reserve, take_reserve};
 use tokio::sync::{Notify, watch};
@@ -20,21 +20,17 @@ use tokio::task::spawn_blocking;
 
 use crate::app_server::AppServer;
 use crate::blocking_channel::BlockingChannel;
-use crate::diff::{self, DiffBase, RecentWrites, Report};
+use crate::diff::DiffBase;
 use crate::exec::{self, ParkedCommand};
-use crate::files::{self, Workdir};
+use crate::files::{self, Choice, Workdir};
 use crate::filesystem::{self, Watchers};
-use crate::freezer::{self, Freezer};
+use crate::freezer::Freezer;
 use crate::processes::ProcessTable;
 use crate::reaper::Reaper;
 use crate::{
-    app_image, builds, docker, microvm, network, ports, run_folders, secret_holders, terminal, usage, warm_up,
+    app_data, app_image, builds, docker, microvm, network, ports, run_folders, secret_holders, terminal,
+    usage, warm_up,
 };
-
-/// Paths in a diff are cut to this length: 4 KiB, at up to five bytes of text for each byte.
-const PATH_TEXT_LIMIT: usize = 20 << 10;
-/// This many paths of [`PATH_TEXT_LIMIT`] fit in one message.
-const CHANGES_PER_MESSAGE: usize = 32;
 
 pub struct Agent {
     in_container: bool,
@@ -113,12 +109,23 @@ impl Agent {
             Ok(Request::MeasureUsage) => {
                 BlockingChannel::answer(channel, |_| usage::measure().map(Reply::Usage))
             }
-            Ok(Request::Diff(secrets)) => BlockingChannel::answer(channel, move |channel| {
-                self.advance_diff_base(Some(&secrets), channel)
-            }),
-            Ok(Request::UpdateDiffBase) => {
-                BlockingChannel::answer(channel, move |channel| self.advance_diff_base(None, channel))
+            Ok(Request::Diff(filter)) => {
+                BlockingChannel::answer(channel, move |channel| self.diff(&filter, channel))
             }
+            Ok(Request::UpdateDiffBase) => BlockingChannel::answer(channel, move |channel| {
+                self.advance_diff_base(None, channel).map(|_| Reply::Done)
+            }),
+            Ok(Request::Compare(step)) => {
+                BlockingChannel::answer(channel, move |channel| self.compare(step, channel))
+            }
+            Ok(Request::Collect { globs, excluded }) => BlockingChannel::answer(channel, move |channel| {
+                let choice =
+                    Choice { wanted: Globs::from_top(&globs)?, excluded: Globs::at_any_depth(&excluded)? };
+                Workdir::open(self.sandbox()?)?.collect(&choice, channel).map(Reply::Count)
+            }),
+            Ok(Request::AppData(step)) => BlockingChannel::answer(channel, move |_| {
+                Ok(Reply::Count(app_data::perform(step, self.sandbox()?.user.id)?.into()))
+            }),
             Ok(Request::WarmUp(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
                 BlockingChannel::answer(channel, move |channel| warm_up::perform(&sandbox, channel))
             }
@@ -156,57 +163,6 @@ impl Agent {
         self.server.note_connection();
         channel.send(&Reply::Ready).await?;
         Ok(relay(&mut channel, &mut socket).await?)
-    }
-
-    /// Brings the diff base up to date. With `secrets`, also sends the patch and the list of changes, in
-    /// which those secrets are masked.
-    fn advance_diff_base(
-        &self,
-        secrets: Option<&[(String, String)]>,
-        channel: &mut BlockingChannel,
-    ) -> Result<Reply> {
-        let dir = Path::new(&self.sandbox()?.workdir);
-        let diff_base = self.diff_base.get().context("the sandbox has no diffs")?;
-        let masker = secrets.map(|secrets| Masker::new(secrets.iter().map(|(name, value)| (name, value))));
-        let Report { mut changes, patch_error } = diff_base.advance(
-            dir,
-            channel,
-            |channel| self.take_recent_writes(diff_base, dir, channel),
-            masker,
-        )?;
-        let more = changes.len() > DIFF_FILE_LIMIT;
-        changes.truncate(DIFF_FILE_LIMIT);
-        for files in changes.chunks(CHANGES_PER_MESSAGE) {
-            // Masking may lengthen a path, because a mask can be longer than the secret that it hides.
-            let files = files
-                .iter()
-                .map(|(path, change)| (path[..path.floor_char_boundary(PATH_TEXT_LIMIT)].into(), *change));
-            channel.send(&Reply::Changes { files: files.collect(), more })?;
-        }
-        Ok(patch_error.map_or(Reply::Done, Reply::NoPatch))
-    }
-
-    /// Takes the paths written since the last call. In a container, the worker tracks and uploads them.
-    fn take_recent_writes(
-        &self,
-        diff_base: &DiffBase,
-        dir: &Path,
-        channel: &mut BlockingChannel,
-    ) -> Result<RecentWrites> {
-        let idle_generation = diff_base
-            .clean_marker
-            .idle_generation()
-            .filter(|_| !freezer::any_exist() && diff::is_on_volume(dir));
-        let written_paths = match self.filesystem.get() {
-            Some(filesystem) => filesystem.take_written_paths(),
-            None => {
-                channel.request_content()?;
-                let mut uploaded = Vec::new();
-                channel.read_to_end(&mut uploaded)?;
-                uploaded
-            }
-        };
-        Ok(RecentWrites { idle_generation, written_paths })
     }
 
     /// Handles the requests that end with a single final reply, and returns that reply.
@@ -302,7 +258,13 @@ impl Agent {
                 }
                 thaw_request.context("the freeze passed its deadline")??;
             }
-            Request::StartServer(exec) => self.server.start(&exec, self.sandbox()?, &self.reaper)?,
+            Request::StartServer(exec) => {
+                let sandbox = self.sandbox()?;
+                let user = sandbox.user.id;
+                // A server must still start when the volume is full.
+                spawn_blocking(move || app_data::create(user)).await?.ok();
+                self.server.start(&exec, sandbox, &self.reaper)?
+            }
             Request::EndServer => self.server.end().await,
             Request::ServerOutput => return Ok(self.server.output().await),
             _ => bail!("the request does not fit this guest"),

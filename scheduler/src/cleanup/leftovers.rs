@@ -19,9 +19,9 @@ const UPLOADS_PER_PASS: usize = 20_000;
 pub async fn pass(pool: &PgPool, store: &Store, settings: &Settings) -> Result<()> {
     let recording_limit = RECORDING_LIMIT.min(TimeDelta::seconds(settings.grace_seconds.into()));
     for Upload { job, object } in store.uploads(UPLOADS_PER_PASS).await? {
-        let has_finished = jobs::has_finished(&mut *pool.acquire().await?, &job).await?;
-        let is_unused = match has_finished {
-            Some(has_finished) => has_finished,
+        let is_needed = jobs::needs_upload(&mut *pool.acquire().await?, &job).await?;
+        let is_unused = match is_needed {
+            Some(is_needed) => !is_needed,
             // No such job is recorded.
             None => object.stored_at + recording_limit < Utc::now(),
         };

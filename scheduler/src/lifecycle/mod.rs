@@ -2,6 +2,7 @@
 
 pub mod database_health;
 pub mod deadlines;
+pub mod deployments;
 pub mod environments;
 pub mod idle;
 pub mod recovery;

@@ -90,9 +90,58 @@ fn no_more_run_at_once_than_were_asked_for_and_a_folder_has_one_batch() {
     user.fails(batch, 125, "already using");
     assert_eq!(process.end(Signal::INT).code(), Some(130));
     assert_eq!(user.sh("berm env list --json | jq length"), "4");
-    user.sh(
-        "for job in $(berm job list --status running --json | jq -r '.[].id'); do berm job cancel $job; done",
+    let counts =
+        "berm batches list --json | jq -r '.[0] | \"\\(.status) \\(.tasks.queued) \\(.tasks.cancelled)\"'";
+    assert_eq!(user.sh(counts), "paused 2 0");
+
+    // A CI system ends a job with SIGTERM.
+    let mut process = user.start(batch);
+    wait_until("the batch to go on", || user.sh(counts) == "running 2 0");
+    assert_eq!(process.end(Signal::TERM).code(), Some(130));
+    wait_until("the batch's end", || user.sh(counts) == "finished 0 5");
+    assert_eq!(user.sh("berm env list --json | jq length"), "1");
+}
+
+#[test]
+fn a_detached_evaluation_is_collected_later_with_its_checks_files_and_summaries() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    user.sh(r#"berm env create base; berm env create other; berm run other 'echo 1 >n'
+        printf '\xef\xbb\xbf%s\r\n\r\n' '{"id": "a<&>", "command": "echo $N >n\necho two", "env": {"N": "2"}}' \
+            '{"id": 7, "command": "echo -e \"\\\\e\"", "base": "other"}' >tasks"#);
+    let batch = "berm batch base tasks --jsonl -o results --check 'cp n seen; echo is $(<n); [ $(<n) = 2 ]' --collect seen";
+    let id = user.sh(&format!("{batch} --detach"));
+    wait_until("the end", || berm.get(&format!("/v1/batches/{id}?wait=5")).data(200)["status"] == "finished");
+
+    user.fails(batch, 1, "This folder's batch forks the checkpoint");
+    assert_eq!(
+        user.sh("cd results; cat 1/{output,check-output,files/seen} 2/files/seen | xargs"),
+        "two is 2 2 1"
     );
+    let summary = r#"jq -r '"\(.id) \(.outcome) \(.check.exitCode) \(.attempt)"' results/summary.jsonl"#;
+    assert_eq!(user.sh(summary), "a<&> passed 0 1\n7 failed 1 1");
+    let junit = r#"python3 -c 'import xml.etree.ElementTree as xml
+for case in xml.parse("results/junit.xml").iter("testcase"): print(case.get("name"), [mark.text.split()[1:] for mark in case])'"#;
+    assert_eq!(user.sh(junit), "a<&> []\n7 [['is', '1']]");
+
+    user.fails(&format!("{batch} --retry-failed"), 1, "1 of 2");
+    assert_eq!(user.sh(summary), "a<&> passed 0 1\n7 failed 1 2");
+    user.fails(&format!("rm -r results/1; {batch}"), 1, "1 of 2");
+    assert_eq!(user.sh(summary), "a<&> passed 0 2\n7 failed 1 2");
+
+    for (line, cause) in [
+        (r#"{"id": "7", "command": "true"}"#, "line 2 repeats the id \"7\" of line 1"),
+        (r#"{"command": "true", "base": "nosuch"}"#, "line 2"),
+        (r#"{"prompt": "hello"}"#, "line 2"),
+    ] {
+        let first = r#"{"id": "7", "command": "true"}"#;
+        user.fails(
+            &format!("printf '%s\\n' '{first}' '{line}' | berm batch base - --jsonl -o $(mktemp -dp .)"),
+            125,
+            cause,
+        );
+    }
+    assert_eq!(berm.database.sql("SELECT count(*) FROM batch_tasks"), ["2"]);
 }
 
 #[test]
@@ -106,7 +155,7 @@ fn a_folder_of_version_1_opens() {
     let again = "berm batch base tasks --out results --json | jq -c '.[] | [.number, .exitCode]'";
     assert_eq!(user.sh(again), "[1,0]");
     user.fails(
-        &format!("sed -i 's/\"version\": 1/\"version\": 2/' results/batch.json; {again}"),
+        &format!("sed -i 's/\"version\": 2/\"version\": 3/' results/batch.json; {again}"),
         125,
         "later version",
     );

@@ -7,13 +7,14 @@ mod e2b_rules;
 mod egress;
 mod ports;
 mod previews;
+mod production_data;
 mod terminal;
 
 use berm_harness::{App, Cluster, Environment, Internet, Setup};
 use serde_json::json;
 
 /// An Environment whose system trusts the servers' certificate.
-fn start_with(internet: &Internet, setup: Setup) -> (Cluster, Environment) {
+pub fn start_with(internet: &Internet, setup: Setup) -> (Cluster, Environment) {
     let berm = internet.behind(setup).start();
     let environment = berm.environment();
     environment.sh(&format!(

@@ -47,7 +47,7 @@ async fn request_from_fake_guest(request: u8, bytes: Vec<u8>) -> bool {
             .await
             .map(drop),
         1 => agent
-            .diff(None, Vec::new(), |_| {})
+            .diff(None, Default::default(), |_| {})
             .await
             .map(|report| assert!(report.diff.files.iter().all(|file| !file.path.contains('\0')))),
         2 => agent.edit(Edit::Seed, Some(futures::stream::iter([Ok("x".into())]).boxed())).await.map(drop),

@@ -9,12 +9,14 @@ mod fuzz;
 mod network;
 mod processes;
 pub mod profile;
+mod transfers;
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
 use berm_protocol::agent::{
-    self, DIFF_FILE_LIMIT, FREEZE_LIMIT, Input, Prepare, Reply, Request, Resume, Usage, VolumeChanges,
+    self, DIFF_FILE_LIMIT, DiffFilter, FREEZE_LIMIT, Input, Prepare, Reply, Request, Resume, Usage,
+    VolumeChanges,
 };
 use berm_protocol::files::{Edit, FILE_LIMIT, Part, Query, RefusalKind, Refused};
 use berm_protocol::link::{Channel, Client, MAX_PAYLOAD_BYTES};
@@ -29,6 +31,7 @@ use tokio_util::io::ReaderStream;
 
 pub use self::commands::Interruption;
 pub use self::network::NotListening;
+pub use self::transfers::Download;
 use crate::lease::Lease;
 
 /// The deadline for requests that a healthy guest answers at once.
@@ -265,11 +268,11 @@ impl Agent {
     pub async fn diff(
         &self,
         filesystem: Option<&Filesystem>,
-        secrets: Vec<(String, String)>,
+        filter: DiffFilter,
         mut on_output: impl FnMut(&[u8]),
     ) -> Result<DiffReport> {
         self.with_timeout(SLOW_TIMEOUT, async {
-            let mut channel = self.send_base_update(Request::Diff(secrets), filesystem).await?;
+            let mut channel = self.send_base_update(Request::Diff(filter), filesystem).await?;
             let mut diff = Diff::default();
             let mut path_bytes = 0;
             loop {

@@ -8,18 +8,16 @@ use berm_core::db::root_key::SecretValues;
 use berm_core::engine::checkpoints::NewCheckpoint;
 use berm_core::engine::events;
 use berm_core::engine::jobs::{self, Job};
-use berm_core::engine::sandboxes::Sandbox;
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
 use berm_types::apps::Commit;
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::events::{EventKind, Reason};
 use berm_types::failure::{Code, Failure};
-use berm_types::id::SandboxId;
 
 use super::context::JobContext;
+use super::earlier_guest::EarlierGuest;
 use crate::agent::content_of;
-use crate::disk::Volumes;
 use crate::errors::catch_failure;
 use crate::guest::git::Git;
 use crate::guest::save_state::Writer;
@@ -131,25 +129,9 @@ pub(super) async fn retry_from_backup<T, F: Future<Output = Result<T>>>(
     step().await
 }
 
-/// A sandbox that has no row. Dropping it removes its volume.
-struct TemporarySandbox<'a> {
-    volumes: &'a Volumes,
-    sandbox: Sandbox,
-}
-
-impl Drop for TemporarySandbox<'_> {
-    fn drop(&mut self) {
-        self.volumes.remove(&self.sandbox.id, self.sandbox.epoch);
-    }
-}
-
-/// The host never reads a volume itself, so a second guest is started from the commit's backup.
 async fn pack_from_backup(cx: &JobContext<'_>, commit: &Commit) -> Result<File> {
     let manifest = fenced!(cx.db, |db, _sandbox| commits::backup_manifest(db, &commit.id).await?)?;
-    let sandbox = Sandbox { id: SandboxId::random(), manifest: Some(manifest), ..cx.sandbox.clone() };
-    let temporary = TemporarySandbox { volumes: &cx.host.volumes, sandbox };
-
-    let guest = cx.launcher.start_once(&temporary.sandbox).await?;
-    let git = Git { agent: &guest.agent, secrets: SecretValues::new() };
+    let backup = EarlierGuest::start(cx, manifest).await?;
+    let git = Git { agent: &backup.guest.agent, secrets: SecretValues::new() };
     git.run_into_file("pack", &commit.commit_sha, cx.host.volumes.scratch_file()).await
 }

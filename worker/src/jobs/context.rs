@@ -1,20 +1,27 @@
 //! All that a job handler can reach. It has no way to the supervisor's state machine or to other jobs.
 
+use std::fs::File;
+
 use anyhow::Result;
 use berm_core::apps::secrets;
 use berm_core::db::root_key::SecretValues;
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes::{Profile, Sandbox};
 use berm_core::workflows::finish;
+use berm_core::workflows::outcome::Outcome;
+use berm_storage::Object;
+use berm_types::failure::{Code, Failure};
 
 use super::kill_switch::KillSwitch;
 use super::live_output::LiveOutput;
 use super::servers::ServerLog;
+use crate::agent::Download;
 use crate::checkpoint::Checkpointer;
 use crate::fenced_db::FencedDb;
 use crate::guest::Guest;
 use crate::host::Host;
 use crate::launch::Launcher;
+use crate::recorder::store_file;
 
 pub struct JobContext<'a> {
     pub host: &'a Host,
@@ -59,6 +66,20 @@ impl<'a> JobContext<'a> {
     /// The Secrets of the sandbox's App, as they are now.
     pub async fn secrets(&self) -> Result<SecretValues> {
         fenced!(self.db, |db, sandbox| secrets::values(db, &self.host.key, sandbox.client_id()).await?)
+    }
+
+    pub fn download(&self, max_bytes: u64) -> Result<Download> {
+        Ok(Download { file: self.host.volumes.scratch_file()?, max_bytes })
+    }
+
+    /// Stores a file as the job's upload, and ends the job with that as its result.
+    pub async fn succeed_with_upload(&self, job: &Job, result: File) -> Result<()> {
+        let upload = Object::upload(&self.sandbox.account_id, &job.id);
+        store_file(&self.host.store, &upload, result).await.map_err(|error| {
+            tracing::warn!("a job's result was not stored: {error:#}");
+            Failure::new(Code::StoreUnavailable, "The result could not be written to the store.")
+        })?;
+        fenced!(self.db, |db, _sandbox| finish::succeed(db, job, Outcome::Upload).await?)
     }
 
     /// Ends a job whose result is the App, deployment or Environment as it is now.

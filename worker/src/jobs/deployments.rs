@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::apps::commits;
+use berm_core::apps::data::Handover;
 use berm_core::apps::deployments::Deploy;
 use berm_core::engine::jobs::Job;
 use berm_core::workflows::deploy;
@@ -15,7 +16,7 @@ use berm_types::failure::Code;
 
 use super::commits::{commit_and_back_up, git, retry_from_backup};
 use super::context::JobContext;
-use super::{files, servers};
+use super::{files, handover, servers};
 use crate::guest::save_state::Writer;
 use crate::recorder::store_file;
 
@@ -54,5 +55,15 @@ async fn build_and_start(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Res
     }
     cx.guest.agent.end_processes().await?;
     cx.checkpointer().save(CheckpointKind::Auto).await?;
+
+    let take_data =
+        |is_final| handover::take(cx, job, Handover { successor: Some(deploy.id.clone()), is_final });
+    if !take_data(false).await? {
+        // The previous server has no data, so it serves while this one starts. It may yet write some meanwhile.
+        servers::start(cx, job, &recipe, &deploy.host).await?;
+        if !take_data(true).await? {
+            return Ok(());
+        }
+    }
     servers::start(cx, job, &recipe, &deploy.host).await
 }

@@ -11,6 +11,7 @@ use berm_protocol::filesystem::PathChange;
 use berm_storage::Object;
 use berm_types::failure::{Code, Failure};
 use berm_types::files::{Edited, Imported};
+use berm_types::id::JobId;
 use futures::{StreamExt, TryStreamExt};
 
 use super::context::JobContext;
@@ -45,7 +46,7 @@ pub async fn import(cx: &JobContext<'_>, job: &Job, import: Edit) -> Result<()> 
 
 pub async fn change_paths(cx: &JobContext<'_>, job: &Job, user: &str, change: &PathChange) -> Result<()> {
     let content = match change {
-        PathChange::Write { .. } => Some(read_upload(cx, job).await?),
+        PathChange::Write { .. } => Some(read_upload(cx, &job.id).await?),
         _ => None,
     };
     let changed = cx.guest.agent.change_paths(user.into(), change.clone(), job.attempts > 1, content).await;
@@ -55,12 +56,12 @@ pub async fn change_paths(cx: &JobContext<'_>, job: &Job, user: &str, change: &P
 /// Streams the job's upload from the store to the guest. Returns the size of a written file, or the number
 /// of imported files.
 pub async fn apply_upload(cx: &JobContext<'_>, job: &Job, edit: Edit) -> Result<u64> {
-    cx.guest.agent.edit(edit, Some(read_upload(cx, job).await?)).await
+    cx.guest.agent.edit(edit, Some(read_upload(cx, &job.id).await?)).await
 }
 
-pub async fn read_upload(cx: &JobContext<'_>, job: &Job) -> Result<Content> {
+pub async fn read_upload(cx: &JobContext<'_>, job: &JobId) -> Result<Content> {
     let unavailable = |error| anyhow::Error::from(Failure::new(Code::StoreUnavailable, error));
-    let upload = Object::upload(&cx.sandbox.account_id, &job.id);
+    let upload = Object::upload(&cx.sandbox.account_id, job);
     let content = cx.host.store.read(&upload, 0).await.map_err(unavailable)?;
     Ok(content.map_err(unavailable).boxed())
 }

@@ -9,8 +9,11 @@ pub mod commands;
 pub mod commits;
 mod context;
 mod deployments;
+mod diffs;
+mod earlier_guest;
 mod exec;
 mod files;
+mod handover;
 mod initialization;
 mod kill_switch;
 mod live_output;
@@ -44,7 +47,8 @@ pub enum Handled {
 pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> Result<Handled> {
     match &Work::of(job)? {
         Work::Command { id, script } => commands::run(cx, job, id, script).await?,
-        Work::Run { id, script } => return runs::run(cx, job, id, script, writer).await,
+        Work::Run { id, script, task } => return runs::run(cx, job, id, script, task.as_ref(), writer).await,
+        Work::Diff { snapshot_id } => diffs::diff_from(cx, job, snapshot_id).await?,
         Work::Write { file, sha256 } => files::write(cx, job, file, sha256).await?,
         Work::DeleteFile { file } => files::delete(cx, job, file).await?,
         Work::ChangePaths { user, change } => files::change_paths(cx, job, user, change).await?,
@@ -58,6 +62,7 @@ pub async fn perform(cx: &JobContext<'_>, job: &Job, writer: Option<Writer>) -> 
         Work::Reload => servers::reload(cx, job).await?,
         Work::Deploy(deploy) => deployments::export(cx, job, deploy, writer).await?,
         Work::Build(deploy) => deployments::build(cx, job, deploy).await?,
+        Work::Handover(request) => handover::give(cx, job, request).await?,
         Work::BuildStep { step } => builds::perform(cx, job, step, writer).await?,
         Work::Initialize => initialization::initialize(cx, job).await?,
         work if work.takes_current_memory() => return checkpoints::prepare_for_memory(cx, job).await,

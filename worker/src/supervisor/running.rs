@@ -8,6 +8,7 @@ use berm_core::engine::jobs::order::{self, Lane};
 use berm_core::engine::jobs::{self, Job};
 use berm_core::engine::sandboxes::{RequestedState, State};
 use berm_core::workflows::finish;
+use berm_core::workflows::work::Work;
 use berm_types::events::Reason;
 use berm_types::failure::{Code, Failure};
 use berm_types::jobs::{JobKind, JobStatus};
@@ -75,7 +76,8 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
         match next {
             Next::Job(BegunJob { job, writer, is_last }) => {
                 let only_saves = matches!(job.kind, JobKind::Checkpoint | JobKind::Fork | JobKind::Pause);
-                wants_pause = job.kind == JobKind::Run || (wants_pause && only_saves);
+                wants_pause =
+                    Work::of(&job).is_ok_and(|work| work.ends_in_pause()) || (wants_pause && only_saves);
                 if let Some(transition) = run_job(supervisor, guest, &job, writer).await? {
                     return Ok(transition);
                 }

@@ -1,48 +1,52 @@
-//! `berm batch`: a fork and a Run for each line of a file.
+//! `berm batch`: gives the tasks of a file to a batch on the server, and copies their results into a folder.
 
+mod collecting;
 mod folder;
-mod runner;
 mod status;
+mod submitting;
+mod summary;
 mod tasks;
+mod upgrading;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use berm_types::checkpoints::Checkpoint;
-use berm_types::checkpoints::NewCheckpoint;
-use berm_types::id::random_text;
+use berm_types::batches::{BatchOptions, Recipe, TaskSelection};
+use berm_types::id::{BatchId, random_text};
 use berm_types::jobs::WaitingFor;
-use berm_types::runs::NewRun;
 use clap::{Args, value_parser};
+use tokio::signal::unix::SignalKind;
+use tokio::time::timeout;
 
-use self::folder::{Folder, Plan, RunSettings, STATUS_FILE};
-use self::runner::Runner;
-use self::status::TaskOutcome;
+use self::folder::{Folder, Plan, RunSettings};
+use self::submitting::Submitter;
+use self::tasks::{Format, Line};
 use super::api::Api;
+use super::environments::resolve_checkpoint;
 use super::errors::NoResponse;
-use super::printing::{Columns, Printer, note, with_spinner};
+use super::printing::note;
+use super::reply::Untyped;
 use super::sandboxes::ENVIRONMENT;
-use super::{Client, runs};
-use crate::signals::on_signal;
+use super::{Client, batches, runs};
+use crate::signals::on_only;
 
-const COLUMNS: Columns = &[
-    ("TASK", "/number"),
-    ("STATUS", "/status"),
-    ("EXIT", "/exitCode"),
-    ("FILES", "/changedFiles"),
-    ("LINE", "/task"),
-    ("ERROR", "/error/message"),
-];
 const HOW_TO_RESUME: &str = "The same command goes on with the batch, and repeats nothing.";
+/// How long the request may take that a signal causes.
+const STOP_LIMIT: Duration = Duration::from_secs(10);
+
+/// The lines of the task file, by the numbers of their tasks.
+type Lines = BTreeMap<i32, Line>;
 
 #[derive(Args)]
 pub struct Command {
     /// The name or id of the Environment to fork
     base: String,
     /// A file with one task per line, or `-` for standard input. Each line is a Bash script, unless you pass
-    /// --command or --prompt
+    /// --command, --prompt or --jsonl
     tasks: PathBuf,
     /// The folder for each task's status, output and patch. Pass the same folder again to resume a batch
     #[arg(long, short, value_name = "FOLDER")]
@@ -50,153 +54,216 @@ pub struct Command {
     /// How many tasks run at once
     #[arg(long, short = 'j', default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
     parallel: u16,
-    /// Run this script for each task, with the task's line in $TASK
+    /// Run this script for each task, with the task's line in $TASK. With --jsonl, for the tasks that have no
+    /// command or prompt
     #[arg(long, conflicts_with = "prompt")]
     command: Option<String>,
-    /// Keep each task's fork, instead of deleting the fork after its results are written
+    /// Each line is a JSON object: `command` or `prompt`, and optionally `id`, `env`, `base` and `timeoutSeconds`
+    #[arg(long, conflicts_with = "prompt")]
+    jsonl: bool,
+    /// Run this script after each task. The task passes only if both exit with 0. What the script changes is not
+    /// in the patch
+    #[arg(long, value_name = "COMMAND")]
+    check: Option<String>,
+    /// Copy the matching files and folders out after each task and its check, even if Git ignores them
+    #[arg(long, value_name = "GLOB")]
+    collect: Vec<String>,
+    /// Leave the matching files and folders out of the patch and of the collected files
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// The name or id of the base's checkpoint to fork [default: a new one, of the base's current files]
+    #[arg(long)]
+    checkpoint: Option<String>,
+    /// Keep each task's fork, instead of deleting the fork after its results are stored
     #[arg(long)]
     keep: bool,
+    /// Run the tasks again that did not pass at an earlier start
+    #[arg(long)]
+    retry_failed: bool,
+    /// If berm itself interrupts a task, run the task again in a new fork, up to twice
+    #[arg(long)]
+    retry_interrupted: bool,
+    /// Let each fork use its base's egress credentials while its task runs
+    #[arg(long)]
+    lend_credentials: bool,
+    /// Print the batch's id and exit. The same command without this flag collects the results
+    #[arg(long, short)]
+    detach: bool,
     #[command(flatten)]
     options: runs::Options,
 }
 
 impl Command {
-    pub async fn run(self, Client { api, printer }: &Client) -> Result<ExitCode> {
+    pub async fn run(self, client @ Client { api, .. }: &Client) -> Result<ExitCode> {
         ensure!(
             !api.is_key_given,
             "a batch takes no --key, because its folder keeps it from repeating anything"
         );
-        // The forks of a batch always wait for each other.
+        // A check always waits for its task.
         api.shown_reasons.insert(WaitingFor::EarlierJob);
         let lines =
             self.read_tasks().with_context(|| format!("cannot take tasks from {}", self.tasks.display()))?;
-        // Report a missing `--secret-env` variable before anything is created.
-        self.options.read_secrets()?;
+        berm_api::check_recipe(&self.recipe())?;
+        let options = self.batch_options()?;
         let (folder, _lock) = Folder::lock(&self.out)?;
-        let mut plan = self.load_or_create_plan(api, &folder).await?;
-        let numbers: Vec<_> =
-            tasks::register(&mut plan.tasks, &lines).iter().map(|index| index + 1).collect();
-        folder.write_plan(&plan)?;
-        let already_done =
-            numbers.iter().filter(|number| folder.task_folder(**number).has(STATUS_FILE)).count();
-        if already_done > 0 {
-            note(&format!(
-                "Skipping the tasks that are already done ({already_done} in all). To run one again, remove its folder."
-            ));
-        }
 
-        let runner = Runner { api, command: &self, folder, plan };
-        match on_signal()?.run_until_cancelled(runner.run_all(&numbers)).await {
-            None => {
-                note(&format!("berm: interrupted. The Runs that have begun go on. {HOW_TO_RESUME}"));
-                Ok(runs::EXIT_CANCELLED.into())
+        let interrupted = on_only(SignalKind::interrupt())?;
+        let terminated = on_only(SignalKind::terminate())?;
+        let hung_up = on_only(SignalKind::hangup())?;
+        let stop = tokio::select! {
+            result = self.submit_and_collect(client, &folder, lines, options) => {
+                return match result {
+                    Err(error) if error.is::<NoResponse>() && folder.read_plan()?.is_some() => {
+                        bail!("berm at {} stopped answering. {HOW_TO_RESUME}", api.url)
+                    }
+                    other => other,
+                };
             }
-            Some(Err(error)) if error.is::<NoResponse>() => {
-                bail!("berm at {} stopped answering. {HOW_TO_RESUME}", api.url)
-            }
-            Some(outcomes) => self.report(printer, &outcomes?),
+            () = interrupted.cancelled() => Stop::Pause,
+            () = terminated.cancelled() => Stop::Cancel,
+            () = hung_up.cancelled() => Stop::Leave,
+        };
+        if let Some(id) = folder.read_plan()?.and_then(|plan| plan.batch_id) {
+            let stopped = timeout(STOP_LIMIT, stop.apply(api, &id)).await;
+            let effect =
+                stopped.ok().and_then(Result::ok).unwrap_or("berm did not answer, so the batch may go on.");
+            note(&format!("berm: interrupted. {effect} {HOW_TO_RESUME}"));
         }
+        Ok(runs::EXIT_CANCELLED.into())
     }
 
-    fn read_tasks(&self) -> Result<Vec<String>> {
-        // A `#` starts a comment only where the lines are Bash scripts.
-        let has_comments = self.command.is_none() && !self.options.prompt;
+    async fn submit_and_collect(
+        &self,
+        Client { api, printer }: &Client,
+        folder: &Folder,
+        lines: Vec<Line>,
+        options: BatchOptions,
+    ) -> Result<ExitCode> {
+        let mut plan = self.load_or_create_plan(api, folder).await?;
+        if plan.version < folder::VERSION {
+            upgrading::collect_begun_tasks(api, folder, &plan, self.keep).await?;
+            plan.version = folder::VERSION;
+        }
+        let lines = number_lines(&mut plan, lines)?;
+        let submitter =
+            Submitter { api, folder, recipe: self.recipe(), options, retry_failed: self.retry_failed };
+        let work = submitter.submit(&mut plan, &lines).await?;
+        if self.detach {
+            let id = plan.batch_id.context("every task is done already")?;
+            printer.summary(&api.get::<Untyped>(&batches::path_of(&id)).await?, id.as_str())?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        let outcomes = collecting::follow(api, folder, &mut plan, &lines, work).await?;
+        summary::write(folder, &plan.base, &outcomes)?;
+        summary::print(printer, folder, &outcomes)
+    }
+
+    fn read_tasks(&self) -> Result<Vec<Line>> {
+        let format = match &self.command {
+            _ if self.jsonl => Format::Json { has_command: self.command.is_some() },
+            Some(_) => Format::Argument,
+            None if self.options.prompt => Format::Prompt,
+            None => Format::Script,
+        };
         if self.tasks.as_os_str() == "-" {
-            tasks::read(std::io::stdin(), has_comments)
+            tasks::read(std::io::stdin(), format)
         } else {
-            tasks::read(File::open(&self.tasks)?, has_comments)
+            tasks::read(File::open(&self.tasks)?, format)
         }
     }
 
-    async fn load_or_create_plan(&self, api: &Api, folder: &Folder) -> Result<Plan> {
-        let settings = RunSettings {
+    fn recipe(&self) -> Recipe {
+        Recipe {
             command: self.command.clone(),
-            prompt: self.options.prompt,
             env: self.options.env.iter().cloned().collect(),
             cwd: self.options.cwd.clone(),
-        };
-        if let Some(plan) = folder.read_plan()? {
-            // Compare names first. The base may have been deleted, and its Runs can still be collected.
-            let has_same_base = plan.base == self.base
-                || plan.environment_id == ENVIRONMENT.resolve_id(api, &self.base).await?;
-            let out = self.out.display();
-            ensure!(has_same_base, "{out} has a batch of {}; choose another --out", plan.base);
-            ensure!(
-                plan.settings == settings,
-                "{out} has a batch with another --command, --prompt, --env or --cwd; choose another --out"
-            );
-            return Ok(plan);
+            check: self.check.clone(),
+            collect: self.collect.clone(),
+            exclude: self.exclude.clone(),
         }
-        let id = random_text(12);
-        let environment_id = ENVIRONMENT.resolve_id(api, &self.base).await?;
-        let path = format!("{}/{environment_id}/checkpoints", ENVIRONMENT.root);
-        // A named checkpoint never expires.
-        let request = NewCheckpoint { name: Some(format!("batch-{id}")), memory: None };
-        let checkpoint: Checkpoint = with_spinner("Saving the base", api.post(&path, &request)).await?;
-        Ok(Plan {
-            version: folder::VERSION,
-            id,
-            base: self.base.clone(),
-            environment_id,
-            snapshot_id: checkpoint.id.into(),
-            settings,
-            tasks: Vec::new(),
+    }
+
+    fn batch_options(&self) -> Result<BatchOptions> {
+        Ok(BatchOptions {
+            parallel: Some(self.parallel.into()),
+            keep: Some(self.keep),
+            timeout_seconds: Some(self.options.timeout.try_into()?),
+            lend_credentials: Some(self.lend_credentials),
+            retry_interrupted: Some(self.retry_interrupted),
+            secret_env: Some(self.options.read_secrets()?),
+            paused: Some(false),
         })
     }
 
-    /// A resumed batch sends this request again under the same idempotency key, possibly from a newer
-    /// client. So its JSON must keep the same fields, and the same nulls, in every release.
-    fn run_request(&self, task: &str) -> Result<NewRun> {
-        let Some(command) = &self.command else { return self.options.request(task) };
-        let mut request = self.options.request(command)?;
-        request.env.get_or_insert_default().insert("TASK".into(), task.into());
-        Ok(request)
+    async fn load_or_create_plan(&self, api: &Api, folder: &Folder) -> Result<Plan> {
+        let Recipe { command, env, cwd, check, collect, exclude } = self.recipe();
+        let (prompt, jsonl) = (self.options.prompt, self.jsonl);
+        let settings = RunSettings { command, prompt, env, cwd, jsonl, check, collect, exclude };
+        let Some(plan) = folder.read_plan()? else {
+            let environment_id = ENVIRONMENT.resolve_id(api, &self.base).await?;
+            return Ok(Plan {
+                version: folder::VERSION,
+                id: random_text(12),
+                batch_id: None,
+                base: self.base.clone(),
+                snapshot_id: self.given_checkpoint(api, &environment_id).await?,
+                environment_id,
+                settings,
+                tasks: Vec::new(),
+            });
+        };
+        // Compare names first. The base may have been deleted, and its results can still be collected.
+        let has_same_base =
+            plan.base == self.base || plan.environment_id == ENVIRONMENT.resolve_id(api, &self.base).await?;
+        let out = self.out.display();
+        ensure!(has_same_base, "{out} has a batch of {}; choose another --out", plan.base);
+        let flags = "--command, --prompt, --jsonl, --env, --cwd, --check, --collect or --exclude";
+        ensure!(plan.settings == settings, "{out} has a batch with another {flags}; choose another --out");
+        let given = self.given_checkpoint(api, &plan.environment_id).await?;
+        ensure!(
+            given.is_none() || given == plan.snapshot_id,
+            "{out} has a batch of another checkpoint; choose another --out"
+        );
+        Ok(plan)
     }
 
-    /// Prints the outcomes, and returns the batch's exit code.
-    fn report(&self, printer: &Printer, outcomes: &[TaskOutcome]) -> Result<ExitCode> {
-        let total = outcomes.len();
-        let succeeded = outcomes.iter().filter(|outcome| outcome.exit_code() == Some(0)).count();
-        let incomplete = outcomes.iter().filter(|outcome| !outcome.has_complete_results()).count();
-        printer.table(outcomes, COLUMNS)?;
-        note(&format!(
-            "{succeeded} of {total} tasks exited with 0. The results are in {}.",
-            self.out.display()
-        ));
-        ensure!(
-            incomplete == 0,
-            "the results of {incomplete} of them are missing or not whole; their errors say why"
-        );
-        Ok(if succeeded == total { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    async fn given_checkpoint(&self, api: &Api, environment_id: &str) -> Result<Option<String>> {
+        let Some(name) = &self.checkpoint else { return Ok(None) };
+        Ok(Some(
+            resolve_checkpoint(api, &format!("{}/{environment_id}", ENVIRONMENT.root), name).await?.into(),
+        ))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use clap::FromArgMatches;
-    use serde_json::json;
+/// Adds the new lines to the plan.
+fn number_lines(plan: &mut Plan, lines: Vec<Line>) -> Result<Lines> {
+    tasks::require_unchanged_ids(&plan.tasks, &lines)?;
+    let texts: Vec<_> = lines.iter().map(|line| line.text.clone()).collect();
+    let indexes = tasks::register(&mut plan.tasks, &texts);
+    indexes.into_iter().zip(lines).map(|(index, line)| Ok((i32::try_from(index + 1)?, line))).collect()
+}
 
-    use super::*;
+/// What a signal to the client does to the batch.
+enum Stop {
+    Pause,
+    Cancel,
+    Leave,
+}
 
-    #[test]
-    fn a_tasks_request_has_the_fields_that_the_released_client_sent() {
-        let request_with = |flags: &[&str]| {
-            let words = [&["batch", "base", "tasks", "--out", "results"], flags].concat();
-            let matches = Command::augment_args(clap::Command::new("batch")).get_matches_from(words);
-            let request = Command::from_arg_matches(&matches).unwrap().run_request("line").unwrap();
-            serde_json::to_value(request).unwrap()
-        };
-        assert_eq!(
-            request_with(&[]),
-            json!({ "command": "line", "env": {}, "secretEnv": {}, "cwd": null, "timeoutSeconds": 600 })
-        );
-        assert_eq!(
-            request_with(&["--prompt", "--cwd", "src"]),
-            json!({ "prompt": "line", "env": {}, "secretEnv": {}, "cwd": "src", "timeoutSeconds": 600 })
-        );
-        assert_eq!(
-            request_with(&["--command", "make"]),
-            json!({ "command": "make", "env": { "TASK": "line" }, "secretEnv": {}, "cwd": null, "timeoutSeconds": 600 })
-        );
+impl Stop {
+    /// Returns a sentence for the user.
+    async fn apply(self, api: &Api, id: &BatchId) -> Result<&'static str> {
+        match self {
+            Self::Pause => {
+                batches::set_paused(api, id, true).await?;
+                Ok("The tasks that have begun go on, and no others start.")
+            }
+            Self::Cancel => {
+                api.post::<Untyped>(&format!("{}/cancel", batches::path_of(id)), &TaskSelection::default())
+                    .await?;
+                Ok("The batch is cancelled.")
+            }
+            Self::Leave => Ok("The batch goes on."),
+        }
     }
 }

@@ -13,7 +13,7 @@ use crate::db::page::{Page, Window};
 
 /// Moves the usage of at most `limit` due sandboxes into the ledgers, and charges for it. Returns how many that
 /// was. A running sandbox is due every 5 s, and any other every hour. A deleted sandbox stays due for as long as
-/// a fork or an image needs data that it has stored.
+/// a fork, an image or a batch needs data that it has stored.
 pub async fn charge_due_sandboxes(pool: &PgPool, limit: i64) -> Result<i64> {
     let query = sqlx::query_scalar!(
         r#"WITH due AS (
@@ -36,7 +36,7 @@ pub async fn charge_due_sandboxes(pool: &PgPool, limit: i64) -> Result<i64> {
                 running_since = CASE WHEN running_since IS NOT NULL THEN greatest(running_since, now()) END,
                 meter_at = CASE
                     WHEN running_since IS NOT NULL THEN now() + '5 s'
-                    WHEN deleted_at IS NULL OR stored_bytes > 0 THEN now() + '1 h'
+                    WHEN deleted_at IS NULL OR stored_bytes + run_bytes > 0 THEN now() + '1 h'
                 END
             FROM due WHERE s.id = due.id
         ), entered AS (

@@ -83,8 +83,8 @@ pub(crate) async fn create_sandbox(
 /// Routes traffic to the deployment in `sandbox`. Its predecessor has 30 s to finish its requests.
 pub(crate) async fn publish(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
-        "UPDATE deployments SET status = 'superseded', retire_at = now() + '30 s'
-        WHERE app_id = $1 AND status = 'live' AND sandbox_id <> $2",
+        "UPDATE deployments SET status = replace(status, 'live', 'superseded'), retire_at = now() + '30 s'
+        WHERE app_id = $1 AND status IN ('live', 'unpublished') AND retire_at IS NULL AND sandbox_id <> $2",
         sandbox.client_id(),
         sandbox.id.as_str()
     )
@@ -105,11 +105,17 @@ pub(crate) async fn fail(db: &mut PgConnection, id: &DeploymentId, failure: &Fai
     Ok(())
 }
 
-pub async fn unpublish(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
+/// Returns the sandbox of the deployment that was live, if any was.
+pub(crate) async fn unpublish(db: &mut PgConnection, app: &Sandbox) -> Result<Option<Sandbox>> {
     require_none_building(db, app).await?;
-    sqlx::query!("UPDATE deployments SET status = 'unpublished', retire_at = now() WHERE app_id = $1 AND status = 'live'", app.owner_id)
-        .execute(db).await?;
-    Ok(())
+    let live = lock_current_sandboxes(db, app).await?.pop();
+    sqlx::query!(
+        "UPDATE deployments SET status = 'unpublished' WHERE app_id = $1 AND status = 'live'",
+        app.owner_id
+    )
+    .execute(db)
+    .await?;
+    Ok(live)
 }
 
 /// Locks the sandboxes of all the App's deployments, and returns those that are building or live.

@@ -1,6 +1,7 @@
 //! Apps: Git workspaces in `/app`, with previews and deployments.
 
 pub mod commits;
+pub mod data;
 pub mod deployments;
 pub mod logs;
 pub mod secrets;

@@ -52,6 +52,8 @@ pub struct ServerLookup {
     /// The address of the sandbox's worker, if the server was started there under the requested name and is
     /// not about to be restarted.
     pub address: Option<String>,
+    /// Whether requests must wait, because the sandbox is handing its data to a new deployment.
+    pub is_held: bool,
     last_job_ended_at: Option<DateTime<Utc>>,
 }
 
@@ -63,7 +65,7 @@ pub async fn touch_and_locate(
 ) -> Result<ServerLookup> {
     let query = sqlx::query_as!(
         ServerLookup,
-        "WITH touched AS (
+        r#"WITH touched AS (
             UPDATE sandboxes SET active_at = now() WHERE id = $1 AND active_at < now() - interval '200 ms'
         )
         SELECT (SELECT max(finished_at) FROM jobs WHERE sandbox_id = $1) AS last_job_ended_at, (
@@ -72,7 +74,9 @@ pub async fn touch_and_locate(
                 SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL
                     AND (kind = 'reload' OR kind = 'serve' AND status = 'running')
             )
-        ) AS address",
+        ) AS address, EXISTS (
+            SELECT FROM sandboxes s JOIN deployments d ON d.id = s.owner_id WHERE s.id = $1 AND handed_to IS NOT NULL
+        ) AS "is_held!""#,
         sandbox.as_str(),
         host
     );

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berm_types::events::AccountEvent;
-use berm_types::id::{BuildId, EventId, SandboxId};
+use berm_types::id::{BatchId, BuildId, EventId, SandboxId};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sqlx::{PgConnection, PgPool};
@@ -34,6 +34,7 @@ pub enum Subject<'a> {
     RunIn(&'a SandboxId),
     DeploymentOf(&'a SandboxId),
     Build(&'a BuildId),
+    Batch(&'a BatchId),
 }
 
 /// Records the event, and queues its deliveries. The transaction must have locked or written a row already, so
@@ -50,6 +51,7 @@ pub async fn publish(
         Subject::RunIn(id) => (id.as_str(), Some("run")),
         Subject::DeploymentOf(id) => (id.as_str(), Some("deployment")),
         Subject::Build(id) => (id.as_str(), Some("build")),
+        Subject::Batch(id) => (id.as_str(), Some("batch")),
     };
     let deliveries = sqlx::query_as!(
         DeliveryTask,
@@ -59,6 +61,7 @@ pub async fn publish(
                 CASE WHEN profile = 'production' THEN jsonb_build_object('deploymentId', owner_id) ELSE '{}' END AS ids
             FROM sandboxes WHERE id = $2 AND profile <> 'build'
             UNION ALL SELECT account_id, id, NULL, $3, '{}' FROM builds WHERE id = $2
+            UNION ALL SELECT account_id, id, project_id, $3, '{}' FROM batches WHERE id = $2
         ), event AS (
             INSERT INTO account_events (id, account_id, type, resource_id, project_id, data)
             SELECT $1, account_id, noun || '.' || $4, resource_id, project_id, ids || $5 FROM source

@@ -122,13 +122,17 @@ pub async fn record(
 }
 
 /// A statement that deletes the unused checkpoints `c` of sandbox `$1` that meet a condition. A checkpoint is
-/// in use if it is initial or current, backs up a commit, or is needed by an unfinished job.
+/// in use if it is initial or current, backs up a commit, or is needed by an unfinished job or batch.
 macro_rules! delete_unused {
     ($condition:literal, $($argument:expr),+) => {
         sqlx::query!(
             "DELETE FROM checkpoints c WHERE c.sandbox_id = $1 AND c.kind <> 'initial'
                 AND NOT EXISTS (SELECT FROM sandboxes WHERE id = $1 AND checkpoint_id = c.id)
                 AND NOT EXISTS (SELECT FROM commits WHERE checkpoint_id = c.id)
+                AND NOT EXISTS (
+                    SELECT FROM batch_bases JOIN batches b ON b.id = batch_id
+                    WHERE checkpoint_id = c.id AND finished_at IS NULL
+                )
                 AND NOT EXISTS (
                     SELECT FROM jobs WHERE sandbox_id = $1 AND finished_at IS NULL AND work ->> 'snapshot_id' = c.id
                 )
@@ -159,8 +163,32 @@ async fn expire(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
 pub async fn delete(db: &mut PgConnection, sandbox: &Sandbox, id: &str) -> Result<()> {
     source(db, &sandbox.id, id).await?;
     let deleted = delete_unused!("c.id = $2", sandbox.id.as_str(), id).execute(db).await?;
-    let message = "The checkpoint is the initial or the current one, or a fork or rollback waits for it.";
+    let message = "The checkpoint is the initial or the current one, or an unfinished job or batch needs it.";
     ensure!(deleted.rows_affected() == 1, Failure::new(Code::InUse, message));
+    Ok(())
+}
+
+/// Deletes the checkpoints with this name. One that is in use only loses its name, and so expires like any other.
+pub(crate) async fn discard_named(db: &mut PgConnection, sandbox: &Sandbox, name: &str) -> Result<()> {
+    // If such a checkpoint is the current one, a parent with the same content can take its place.
+    sqlx::query!(
+        "UPDATE sandboxes s SET checkpoint_id = parent.id
+        FROM checkpoints c JOIN checkpoints parent ON parent.id = c.parent_id
+        WHERE s.id = $1 AND c.id = s.checkpoint_id AND c.name = $2
+            AND parent.sandbox_id = $1 AND parent.manifest = c.manifest",
+        sandbox.id.as_str(),
+        name
+    )
+    .execute(&mut *db)
+    .await?;
+    delete_unused!("c.name = $2", sandbox.id.as_str(), name).execute(&mut *db).await?;
+    sqlx::query!(
+        "UPDATE checkpoints SET name = NULL WHERE sandbox_id = $1 AND name = $2",
+        sandbox.id.as_str(),
+        name
+    )
+    .execute(db)
+    .await?;
     Ok(())
 }
 

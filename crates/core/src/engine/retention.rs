@@ -16,7 +16,7 @@ macro_rules! in_batches {
 }
 
 /// Deletes old idempotency keys, jobs, builds, events and deleted sandboxes.
-/// A deleted sandbox stays for as long as a fork or an image needs data that the sandbox has stored.
+/// A deleted sandbox stays for as long as a fork, an image or a batch needs data that the sandbox has stored.
 pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
     let cutoff = crate::db::now(pool).await? - KEPT_FOR;
     // A key is older than the end of its job, so it never outlives the job that it replays.
@@ -59,6 +59,7 @@ pub async fn delete_old_rows(pool: &PgPool) -> Result<()> {
             SELECT id FROM sandboxes s
             WHERE deleted_at < $1 AND NOT purging AND stored_bytes = 0
                 AND NOT EXISTS (SELECT FROM jobs WHERE sandbox_id = s.id)
+                AND NOT EXISTS (SELECT FROM runs WHERE environment_id = s.owner_id)
             LIMIT 10000
         ), usage AS (
             DELETE FROM usage WHERE sandbox_id IN (SELECT id FROM old)

@@ -14,6 +14,7 @@ use sqlx::types::Json;
 
 use crate::db::page::{Page, Window};
 use crate::db::root_key::{RootKey, SecretValues};
+use crate::engine::sandboxes::Sandbox;
 
 /// The most connections of each kind that an Environment can have.
 const MAX_PER_KIND: usize = 32;
@@ -172,7 +173,7 @@ pub async fn definition<S: Settings>(
 }
 
 /// Oldest first.
-pub(crate) async fn definitions<S: Settings>(
+async fn definitions<S: Settings>(
     db: &mut PgConnection,
     key: &RootKey,
     environment: &str,
@@ -210,6 +211,35 @@ pub(crate) async fn inherit(db: &mut PgConnection, source: &str, child: &Environ
         ).execute(&mut *db).await?;
     }
     Ok(())
+}
+
+/// Lets an Environment use the egress credentials that `lender` has at any time. Its own forks do not inherit this.
+pub(crate) async fn set_lender(
+    db: &mut PgConnection,
+    borrower: &Sandbox,
+    lender: Option<&Sandbox>,
+) -> Result<()> {
+    let lender = lender.map(|lender| &lender.owner_id);
+    sqlx::query!("UPDATE environments SET lender_id = $2 WHERE id = $1", borrower.owner_id, lender)
+        .execute(db)
+        .await?;
+    Ok(())
+}
+
+/// The Environment's own egress credentials, and those of its lender. Oldest first.
+pub(crate) async fn usable_credentials(
+    db: &mut PgConnection,
+    key: &RootKey,
+    environment: &str,
+) -> Result<Vec<Definition<EgressCredential>>> {
+    let query = sqlx::query_as!(
+        Row,
+        "SELECT id, seq, name, settings, secret_names, sealed, created_at FROM connections
+        WHERE environment_id IN ($1, (SELECT lender_id FROM environments WHERE id = $1)) AND kind = $2 ORDER BY seq",
+        environment,
+        EgressCredential::PREFIX
+    );
+    query.fetch_all(db).await?.into_iter().map(|row| row.into_definition(key)).collect()
 }
 
 pub struct McpConfig {

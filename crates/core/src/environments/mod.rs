@@ -8,6 +8,7 @@ pub mod lifetime;
 pub mod memory_checkpoints;
 pub mod network_rules;
 pub mod ports;
+pub mod presets;
 pub mod processes;
 mod reading;
 pub mod repositories;
@@ -28,7 +29,7 @@ pub use self::reading::{Filter, get, list};
 use crate::engine::sandboxes::{self, Sandbox};
 
 /// An Environment's own settings, apart from its sandbox's spec. Forks inherit all of them.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Setup {
     pub network_policy: NetworkPolicy,
     pub address_rules: AddressRules,
@@ -234,8 +235,9 @@ pub async fn replace_labels(
     Ok(())
 }
 
-/// Also deletes its Runs, processes, Sessions and connections.
+/// Also deletes its processes, Sessions and connections.
 pub(crate) async fn delete(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+    network_rules::Rules::notify_borrowers(db, sandbox).await?;
     sqlx::query!("DELETE FROM environments WHERE sandbox_id = $1", sandbox.id.as_str()).execute(db).await?;
     Ok(())
 }

@@ -4,7 +4,6 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use berm_types::connections::EgressCredential;
 use berm_types::environments::{NetworkPolicy, PolicyMode};
 use berm_types::id::SandboxId;
 use sqlx::PgConnection;
@@ -63,7 +62,7 @@ impl Rules {
                 .execute(&mut *db)
                 .await?;
         }
-        let stored = connections::definitions::<EgressCredential>(db, key, &sandbox.owner_id).await?;
+        let stored = connections::usable_credentials(db, key, &sandbox.owner_id).await?;
         let enabled = stored.into_iter().filter(|credential| credential.settings.enabled);
         let credentials = enabled
             .map(|credential| Credential {
@@ -112,6 +111,7 @@ impl Rules {
 
     /// Tells the sandbox's worker to reload the rules.
     pub async fn notify_worker(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
+        Self::notify_borrowers(db, sandbox).await?;
         let Some(worker) = &sandbox.worker_id else { return Ok(()) };
         sqlx::query!("UPDATE sandboxes SET rules_changed = true WHERE id = $1", sandbox.id.as_str())
             .execute(&mut *db)
@@ -119,11 +119,30 @@ impl Rules {
         placement::notify(db, worker, &sandbox.id).await
     }
 
-    /// Whether the latest rules are in force. This is true of a guest that is not running, because it gets
+    /// Does the same for the Environments that use this one's credentials.
+    pub(super) async fn notify_borrowers(db: &mut PgConnection, lender: &Sandbox) -> Result<()> {
+        let borrowers = sqlx::query!(
+            "UPDATE sandboxes SET rules_changed = true
+            WHERE id IN (SELECT sandbox_id FROM environments WHERE lender_id = $1) RETURNING id, worker_id",
+            lender.owner_id
+        );
+        for borrower in borrowers.fetch_all(&mut *db).await? {
+            if let Some(worker) = &borrower.worker_id {
+                placement::notify(db, worker, &borrower.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the latest rules are in force, in the sandbox and in those that borrow its credentials. This is true of a guest that is not running, because it gets
     /// the stored rules before any of its processes runs.
     pub async fn are_enforced(db: &mut PgConnection, sandbox: &SandboxId) -> Result<bool> {
         let query = sqlx::query_scalar!(
-            r#"SELECT NOT (rules_changed AND state IN ('running', 'stopping')) AS "enforced!" FROM sandboxes WHERE id = $1"#,
+            r#"SELECT NOT bool_or(rules_changed AND state IN ('running', 'stopping')) AS "enforced!" FROM sandboxes
+            WHERE id IN (
+                SELECT $1::text UNION ALL
+                SELECT sandbox_id FROM environments WHERE lender_id = (SELECT owner_id FROM sandboxes WHERE id = $1)
+            )"#,
             sandbox.as_str()
         );
         Ok(query.fetch_one(db).await?)

@@ -77,7 +77,7 @@ impl From<Row> for Environment {
         let status = match initial {
             CheckpointStatus::Pending => EnvironmentStatus::Updating,
             CheckpointStatus::Ready => EnvironmentStatus::Ready,
-            CheckpointStatus::Failed => EnvironmentStatus::Error,
+            CheckpointStatus::Failed | CheckpointStatus::Skipped => EnvironmentStatus::Error,
         };
         let state = match row.state {
             State::Stopped | State::Failed => RuntimeState::Stopped,

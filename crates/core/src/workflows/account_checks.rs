@@ -29,7 +29,7 @@ impl Demand {
 
     pub fn of(work: &Work) -> Option<Self> {
         match work {
-            Work::Start { reason: Reason::Request } | Work::Serve(_) => Some(Self::Run),
+            Work::Start { reason: Reason::Request } | Work::Serve(_) | Work::Diff { .. } => Some(Self::Run),
             Work::Rollback(Rollback { memory: true, .. }) => Some(Self::Run),
             Work::ChangePaths { change: PathChange::Remove { .. }, .. } => None,
             Work::Command { .. }

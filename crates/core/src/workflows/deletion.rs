@@ -27,6 +27,9 @@ pub async fn delete_sandbox(db: &mut PgConnection, sandbox: &Sandbox) -> Result<
         Profile::Build => {}
     }
     sandboxes::mark_deleted(db, sandbox).await?;
+    if sandbox.spec.profile == Profile::Environment {
+        environments::runs::results::keep_only_results(db, sandbox).await?;
+    }
     match &sandbox.worker_id {
         Some(worker) => placement::notify(db, worker, &sandbox.id).await,
         None => Ok(()),

@@ -1,16 +1,19 @@
 //! A deployment is made by one job. The job begins in the App's queue, where it chooses the commit and stores
-//! the commit's files. It then moves to a new sandbox, so that the App does not wait for the build.
+//! the commit's files. It then moves to a new sandbox, so that the App does not wait for the build. After the
+//! build, it asks the holder of production's [data] for that data, with a job in the holder's sandbox.
 
 use anyhow::Result;
 use berm_types::apps::Commit;
-use sqlx::PgConnection;
+use berm_types::id::JobId;
+use sqlx::{PgConnection, PgPool};
 
 use super::work::Work;
-use super::{cancel, finish};
+use super::{cancel, finish, submit};
+use crate::apps::data::{self, Handover};
 use crate::apps::deployments::{self, Deploy};
 use crate::engine::jobs::{self, Job};
 use crate::engine::placement;
-use crate::engine::sandboxes::Sandbox;
+use crate::engine::sandboxes::{self, Sandbox};
 
 /// Moves the job to the deployment's own sandbox. The commit's files must be in the store as the job's upload.
 /// Repeating this changes nothing.
@@ -37,4 +40,30 @@ pub async fn publish(db: &mut PgConnection, sandbox: &Sandbox, job: &Job) -> Res
     }
     deployments::publish(db, sandbox).await?;
     finish::succeed_with_owner(db, sandbox, job).await
+}
+
+/// Returns the job in which the holder of the App's data hands it over, or `None` if there is no holder. This is a
+/// transaction of its own, so that none holds the locks of two deployments.
+pub async fn request_data(pool: &PgPool, app: &str, handover: Handover) -> Result<Option<JobId>> {
+    let mut db = pool.begin().await?;
+    let Some(id) = data::holder(&mut db, app).await? else { return Ok(None) };
+    let Some(holder) = sandboxes::lock(&mut db, &id).await? else { return Ok(None) };
+    let job = JobId::random();
+    submit::submit(&mut db, &holder, &job, &Work::Handover(handover)).await?;
+    db.commit().await?;
+    Ok(Some(job))
+}
+
+/// Starts the server of a live deployment again, after the deployment that it had stopped for has failed.
+pub async fn resume_holder(db: &mut PgConnection, holder: &Sandbox) -> Result<()> {
+    if data::take_back(db, holder).await? {
+        submit::submit_internal(db, holder, &Work::Reload).await?;
+    }
+    Ok(())
+}
+
+/// The live deployment's sandbox is deleted only if it has no data.
+pub async fn unpublish(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
+    let Some(holder) = deployments::unpublish(db, app).await? else { return Ok(()) };
+    submit::submit_internal(db, &holder, &Work::Handover(Handover { successor: None, is_final: true })).await
 }

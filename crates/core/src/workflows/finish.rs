@@ -15,7 +15,6 @@ use sqlx::PgConnection;
 use super::outcome::Outcome;
 use super::work::Work;
 use crate::apps::{self, deployments};
-use crate::builds;
 use crate::engine::account_events::{self, Subject};
 use crate::engine::checkpoints::NewCheckpoint;
 use crate::engine::executions::{Execution, Output};
@@ -27,6 +26,7 @@ use crate::environments::e2b::{self, ForkPurpose};
 use crate::environments::forks::{self, Fork};
 use crate::environments::processes;
 use crate::environments::runs::{self, Changes};
+use crate::{batches, builds};
 
 /// Marks a job as running. This must commit before the guest is touched.
 pub async fn begin(db: &mut PgConnection, sandbox: &Sandbox, id: &JobId) -> Result<Job> {
@@ -107,6 +107,9 @@ pub async fn end_run(
         let data = json!({ "runId": id, "jobId": job.id, "status": execution.status, "exitCode": execution.exit_code });
         account_events::publish(db, &EventId::random(), Subject::RunIn(&job.sandbox_id), "finished", data)
             .await?;
+        if let Work::Run { task: Some(task), .. } = Work::of(job)? {
+            batches::notify(db, &task.batch).await?;
+        }
     }
     Ok(())
 }

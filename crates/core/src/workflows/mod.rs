@@ -5,6 +5,7 @@
 //! [`outcome::Outcome`]. The API reads it through [`reports`].
 
 pub mod account_checks;
+pub mod batches;
 pub mod cancel;
 pub mod deletion;
 pub mod deploy;
@@ -16,5 +17,6 @@ pub mod key_setup;
 pub mod outcome;
 pub mod recovery;
 pub mod reports;
+pub mod runs;
 pub mod submit;
 pub mod work;

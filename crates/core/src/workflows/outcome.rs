@@ -37,4 +37,6 @@ pub enum Outcome {
     /// What a step of a build has made. Only the builder reads this.
     Layer(LayerId),
     Deleted(Deleted),
+    /// The job has stored its result as its upload, for whoever waits for the job.
+    Upload,
 }

@@ -9,6 +9,7 @@ use berm_types::workers::WorkerStatus;
 use sqlx::{PgConnection, PgPool};
 
 use super::{ending, finish, submit};
+use crate::batches;
 use crate::engine::jobs::{self, Job};
 use crate::engine::sandboxes::{self, Sandbox, State};
 use crate::engine::{events, placement, workers};
@@ -166,6 +167,9 @@ pub async fn after_restore(pool: &PgPool) -> Result<usize> {
     let cause = "The database was restored from a backup.";
     lifetime::restart_all(pool).await?;
     e2b::deadlines::pause_all(pool).await?;
+    let doubt =
+        Failure::new(Code::Interrupted, format!("{cause} Queued tasks may have run since it was taken."));
+    batches::pause_all(pool, &doubt).await?;
     let all = placement::skip_used_epochs(pool).await?;
     for id in &all {
         let mut db = pool.begin().await?;

@@ -69,6 +69,9 @@ async fn admit(db: &mut PgConnection, sandbox: &Sandbox, queue: &[QueuedJob], wo
         Work::Rollback(rollback) => rollback.check_target(db, sandbox).await?,
         Work::Checkpoint { memory: true, .. } => memory_checkpoints::require_microvm(sandbox)?,
         Work::Deploy(deploy) => deployments::create(db, sandbox, deploy).await?,
+        Work::Diff { snapshot_id } => {
+            checkpoints::source(db, &sandbox.id, snapshot_id).await?;
+        }
         Work::Restore { commit_id } => {
             commits::get(db, &sandbox.owner_id, commit_id).await?;
         }

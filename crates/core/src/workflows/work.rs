@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use berm_protocol::files::Conditions;
 use berm_protocol::filesystem::PathChange;
 use berm_types::events::Reason;
-use berm_types::id::{CommandId, JobId, ProcessId, RunId};
+use berm_types::id::{BatchId, CommandId, JobId, ProcessId, RunId};
 use berm_types::jobs::JobKind;
 use serde::{Deserialize, Serialize};
 
+use crate::apps::data::Handover;
 use crate::apps::deployments::Deploy;
 use crate::apps::servers::Serve;
 use crate::builds::steps::Step;
@@ -76,11 +77,19 @@ pub enum Work {
     Deploy(Deploy),
     /// The second half of a deployment, in the deployment's own sandbox.
     Build(Deploy),
+    /// Gives up a deployment's data folder. If the folder has any data, that is the job's upload.
+    Handover(Handover),
     /// Makes a new Environment's initial checkpoint.
     Initialize,
     Run {
         id: RunId,
         script: Script,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        task: Option<TaskRun>,
+    },
+    /// Stores the patch from a checkpoint to the current files, as the job's upload.
+    Diff {
+        snapshot_id: String,
     },
     /// Starts a process, and ends once the process exists. Like an immediate edit, it overtakes Runs.
     Spawn {
@@ -98,6 +107,20 @@ pub enum Work {
         step: Box<Step>,
     },
     Delete,
+}
+
+/// What differs for a Run that is a batch's task, or the check of such a task.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TaskRun {
+    pub batch: BatchId,
+    /// A check has no patch.
+    pub is_check: bool,
+    /// If false, the Run takes a checkpoint only if some of its results cannot be stored.
+    pub keeps_fork: bool,
+    /// Globs of the files to collect after the Run.
+    pub collect: Vec<String>,
+    /// Globs of the files to leave out of the patch and of the collected files.
+    pub exclude: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -158,6 +181,8 @@ impl Work {
             Self::Serve(_) => JobKind::Serve,
             Self::Reload => JobKind::Reload,
             Self::Deploy(_) | Self::Build(_) => JobKind::Deploy,
+            Self::Handover(_) => JobKind::Handover,
+            Self::Diff { .. } => JobKind::Diff,
             Self::Initialize => JobKind::Initialize,
             Self::Run { .. } => JobKind::Run,
             Self::Spawn { .. } => JobKind::Spawn,
@@ -182,6 +207,11 @@ impl Work {
             Self::Fork(fork) => fork.takes_current_memory(),
             _ => false,
         }
+    }
+
+    /// Whether the job is a Run after which the sandbox should pause. A fork that is about to be deleted need not.
+    pub fn ends_in_pause(&self) -> bool {
+        matches!(self, Self::Run { task: None | Some(TaskRun { keeps_fork: true, .. }), .. })
     }
 
     pub fn is_immediate(&self) -> bool {

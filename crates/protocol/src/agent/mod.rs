@@ -17,11 +17,13 @@ use crate::filesystem::{Entry, FileEvent, Inspection, PathChange};
 
 /// Names the protocol and its version. Stored memory holds the agent of the build that started the guest, so raise
 /// the version with any change that such an agent would misread. That makes all stored memory unusable.
-pub const GREETING: &[u8; 8] = b"berm/2\r\n";
+pub const GREETING: &[u8; 8] = b"berm/3\r\n";
 /// Where an agent started with `--vsock` listens.
 pub const VSOCK_PORT: u32 = 1024;
 /// Where an App's server listens.
 pub const SERVER_PORT: u16 = 3000;
+/// The folder that an App's server finds in `$BERM_DATA`.
+pub const APP_DATA_DIR: &str = "/var/lib/app-data";
 /// Commands run in the first of these shells that the image has.
 pub const SHELLS: [&str; 4] = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh"];
 /// The file with an image's `ENV` variables: `NAME=value`, each ended by NUL.
@@ -87,9 +89,8 @@ pub enum Request {
     /// [`Reply::Ready`], for the written paths that the worker's `WriteTracker` has recorded.
     UpdateDiffBase,
     /// As `UpdateDiffBase`, and reports what differed: a patch as [`Reply::Output`], then
-    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`]. The argument has the name and
-    /// value of each Secret to mask in paths and content. They cannot be masked once they are in a patch.
-    Diff(Vec<(String, String)>),
+    /// [`Reply::Changes`], up to a [`Reply::Done`] or a [`Reply::NoPatch`].
+    Diff(DiffFilter),
     /// Reads from the working folder. The replies end with [`Reply::Done`].
     Query(Query),
     /// Answered by [`Reply::Count`], with the bytes in a file or the number of files in an archive.
@@ -131,6 +132,46 @@ pub enum Request {
     FreezeUntilResume,
     /// Comes first when a guest runs again after `FreezeUntilResume`. The processes stay frozen.
     Resume(Resume),
+    /// Answered by a tar.zst of the files that the globs choose as [`Reply::Output`], and a [`Reply::Count`] of
+    /// those files.
+    Collect {
+        globs: Vec<String>,
+        excluded: Vec<String>,
+    },
+    /// Answered by [`Reply::Output`], up to a [`Reply::Done`] or a [`Reply::NoPatch`].
+    Compare(Comparison),
+    /// Answered by a [`Reply::Count`] of 0 if [`APP_DATA_DIR`] is then empty or gone.
+    AppData(AppDataStep),
+}
+
+/// What a patch must not show.
+#[derive(Default, Serialize, Deserialize)]
+pub struct DiffFilter {
+    /// The name and value of each secret to mask in paths and content. They cannot be masked once they are in a
+    /// patch.
+    pub secrets: Vec<(String, String)>,
+    /// Globs of the paths to leave out.
+    pub excluded: Vec<String>,
+}
+
+/// The steps that make a patch from the diff base of one guest, the earlier, to that of another. The second and the
+/// third step ask with [`Reply::Ready`] for the output of the step before.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Comparison {
+    /// In the later guest.
+    ListFiles,
+    /// In the earlier guest.
+    ReadDifferingFiles,
+    /// In the later guest.
+    WritePatch,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum AppDataStep {
+    Look,
+    /// The server can then write nothing more there, until it is started again.
+    RemoveIfEmpty,
+    Clear,
 }
 
 /// Which sandbox a guest is to go on as. Stored memory may be resumed by a fork.

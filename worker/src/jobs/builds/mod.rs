@@ -63,7 +63,7 @@ async fn act(
         Action::KeepFiles => Ok(()),
         Action::MakeFolder { path, owner } => agent.make_folder(path.clone(), owner.clone()).await,
         Action::Unpack(destination) => {
-            agent.unpack(destination.clone(), files::read_upload(cx, job).await?).await
+            agent.unpack(destination.clone(), files::read_upload(cx, &job.id).await?).await
         }
         Action::Run(command) => {
             run(cx, job, build, command, command.timeout_seconds.unwrap_or(timeout_seconds)).await?;

@@ -1,6 +1,7 @@
 //! A Run: its command, then its diff, then a checkpoint. Each step happens however the earlier ones went.
 
 mod active;
+mod tasks;
 
 use anyhow::{Context, Result, ensure};
 use berm_core::engine::checkpoints::NewCheckpoint;
@@ -8,10 +9,11 @@ use berm_core::engine::executions::{Execution, Output};
 use berm_core::engine::jobs::Job;
 use berm_core::engine::sandboxes;
 use berm_core::environments::connections::{self, McpConfig};
+use berm_core::environments::runs::results::TaskResults;
 use berm_core::environments::runs::{self, Changes, Handover, Record, RecordAddress, RecordKind};
 use berm_core::workflows::finish;
-use berm_core::workflows::work::Script;
-use berm_protocol::agent::{Exec, MCP_CONFIG, SESSIONS_DIR};
+use berm_core::workflows::work::{Script, TaskRun};
+use berm_protocol::agent::{DiffFilter, Exec, MCP_CONFIG, SESSIONS_DIR};
 use berm_types::checkpoints::CheckpointKind;
 use berm_types::failure::{Code, Failure};
 use berm_types::id::RunId;
@@ -44,11 +46,18 @@ struct FinalOutput {
     failure: Option<Failure>,
 }
 
+struct Results {
+    output: FinalOutput,
+    changes: Changes,
+    of_task: Option<TaskResults>,
+}
+
 pub async fn run(
     cx: &JobContext<'_>,
     job: &Job,
     id: &RunId,
     script: &Script,
+    task: Option<&TaskRun>,
     writer: Option<Writer>,
 ) -> Result<Handled> {
     let Inputs { exec, stdin, secrets, handover } = load_inputs(cx, id, script).await?;
@@ -64,7 +73,12 @@ pub async fn run(
         let execution = exec::describe_end(cx, job, ended)?;
         let head = run.recorder.finish();
         let changes = match &run.diff_failure {
-            None => catch_failure(Code::DiffFailed, diff(cx, id, &run.secrets).await)?,
+            _ if task.is_some_and(|task| task.is_check) => Ok(Changes::default()),
+            None => {
+                let excluded = task.map(|task| task.exclude.clone()).unwrap_or_default();
+                let filter = DiffFilter { secrets: run.secrets.clone(), excluded };
+                catch_failure(Code::DiffFailed, diff(cx, id, filter).await)?
+            }
             Some(failure) => Err(failure.clone()),
         };
         anyhow::Ok(Some((execution, head, changes)))
@@ -83,8 +97,14 @@ pub async fn run(
         Ok(changes) => changes.patch_error.as_ref().map(|cause| Failure::new(Code::DiffFailed, cause)),
         Err(failure) => Some(failure.clone()),
     };
-    execution.error = execution.error.or(diff_failure).or(output.failure.clone());
-    checkpoint_and_finish(cx, job, id, execution, &output, &changes.unwrap_or_default()).await?;
+    let loss = diff_failure.or(output.failure.clone());
+    let of_task = match task {
+        Some(task) => Some(tasks::results_of(cx, id, task, loss.as_ref()).await?),
+        None => None,
+    };
+    execution.error = execution.error.or(loss);
+    let results = Results { output, changes: changes.unwrap_or_default(), of_task };
+    checkpoint_and_finish(cx, job, id, execution, &results).await?;
     live.run.lock().await.take();
     Ok(Handled::Done)
 }
@@ -95,29 +115,36 @@ async fn checkpoint_and_finish(
     job: &Job,
     id: &RunId,
     mut execution: Execution,
-    output: &FinalOutput,
-    changes: &Changes,
+    Results { output, changes, of_task }: &Results,
 ) -> Result<()> {
-    let pending = catch_failure(Code::CheckpointFailed, cx.checkpointer().store_volume().await)?;
-    if let Err(failure) = &pending {
-        execution.status = ExecStatus::Failed;
-        execution.exit_code = None;
-        execution.error = Some(failure.clone());
+    let mut pending = None;
+    if !of_task.as_ref().is_some_and(|task| task.skips_checkpoint) {
+        match catch_failure(Code::CheckpointFailed, cx.checkpointer().store_volume().await)? {
+            Ok(stored) => pending = Some(stored),
+            Err(failure) => {
+                execution.status = ExecStatus::Failed;
+                execution.exit_code = None;
+                execution.error = Some(failure);
+            }
+        }
     }
     let new_checkpoint =
         NewCheckpoint { run_id: Some(id.clone()), ..NewCheckpoint::new(CheckpointKind::Run) };
     fenced!(cx.db, |db, sandbox| {
         let checkpoint = match &pending {
-            Ok(pending) => Some(pending.record(db, sandbox, &new_checkpoint).await?),
-            Err(_) => {
+            Some(pending) => Some(pending.record(db, sandbox, &new_checkpoint).await?),
+            None => {
                 sandboxes::raise_revision(db, sandbox).await?;
                 None
             }
         };
         runs::save_output(db, id, &output.record, output.is_complete).await?;
+        if let Some(of_task) = of_task {
+            runs::results::save(db, id, of_task).await?;
+        }
         finish::end_run(db, job, id, &execution, changes, checkpoint.as_ref()).await?
     })?;
-    if let Ok(pending) = pending {
+    if let Some(pending) = pending {
         pending.committed();
     }
     Ok(())
@@ -174,15 +201,12 @@ async fn store_output(cx: &JobContext<'_>, recorder: &Recorder, head: Output) ->
 }
 
 /// A patch that is not whole is dropped, because part of a patch would look like all of it.
-async fn diff(cx: &JobContext<'_>, id: &RunId, secrets: &Secrets) -> Result<Changes> {
+async fn diff(cx: &JobContext<'_>, id: &RunId, filter: DiffFilter) -> Result<Changes> {
     // The agent masks the patch, because it must do that before it encodes binary files.
     let mut patch = new_recorder(cx, &Secrets::new())?;
     let filesystem = cx.guest.machine.filesystem();
-    let DiffReport { diff, patch_error } = cx
-        .guest
-        .agent
-        .diff(filesystem, secrets.clone(), |piece| patch.push(OutputStream::Stdout, piece))
-        .await?;
+    let DiffReport { diff, patch_error } =
+        cx.guest.agent.diff(filesystem, filter, |piece| patch.push(OutputStream::Stdout, piece)).await?;
 
     let stored = match patch_error {
         Some(cause) => Err(format!("The Run has no patch, because {cause}.")),

@@ -8,12 +8,12 @@ mod recipe;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use berm_core::apps::secrets;
 use berm_core::apps::servers::{self, Serve};
+use berm_core::apps::{data, secrets};
 use berm_core::engine::jobs::Job;
 use berm_core::workflows::finish;
 use berm_core::workflows::outcome::Outcome;
-use berm_protocol::agent::{Exec, Role, SERVER_PORT};
+use berm_protocol::agent::{APP_DATA_DIR, Exec, Role, SERVER_PORT};
 use berm_types::apps::Stage;
 use berm_types::failure::Code;
 use berm_types::runs::ExecStatus;
@@ -52,6 +52,9 @@ pub(super) async fn serve(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> Resu
 }
 
 async fn start_unless_serving(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> Result<()> {
+    if has_given_up_data(cx).await? {
+        return Ok(());
+    }
     let host = fenced!(cx.db, |_db, sandbox| sandbox.server_host.clone())?;
     let may_keep_server = !serve.restart && host.as_ref() == Some(&serve.host);
     if may_keep_server && log::fetch_output(cx).await? && cx.guest.agent.probe_server().await?.is_ok() {
@@ -75,7 +78,9 @@ async fn start_unless_serving(cx: &JobContext<'_>, job: &Job, serve: &Serve) -> 
 /// Restarts the server, so that it has the current Secrets. A command may be running beside this job, so
 /// nothing is installed.
 pub(super) async fn reload(cx: &JobContext<'_>, job: &Job) -> Result<()> {
-    if let Some(host) = fenced!(cx.db, |_db, sandbox| sandbox.server_host.clone())? {
+    if let Some(host) = fenced!(cx.db, |_db, sandbox| sandbox.server_host.clone())?
+        && !has_given_up_data(cx).await?
+    {
         drain_requests(cx).await;
         let restarting = async {
             end_server(cx).await?;
@@ -84,6 +89,10 @@ pub(super) async fn reload(cx: &JobContext<'_>, job: &Job) -> Result<()> {
         with_log(cx, failure_code(servers::stage_of(cx.sandbox)), restarting).await?;
     }
     cx.succeed_with_owner(job).await
+}
+
+async fn has_given_up_data(cx: &JobContext<'_>) -> Result<bool> {
+    fenced!(cx.db, |db, sandbox| data::is_given_up(db, sandbox).await?)
 }
 
 /// Lets production finish its open requests. The gateway must already be holding new requests back.
@@ -146,6 +155,7 @@ pub(super) async fn start(cx: &JobContext<'_>, job: &Job, recipe: &Recipe, host:
     let mut env: Vec<_> = secrets.into_iter().collect();
     env.push(("PORT".into(), SERVER_PORT.to_string()));
     env.push(("BERM_HOST".into(), host.into()));
+    env.push(("BERM_DATA".into(), APP_DATA_DIR.into()));
     env.push(("__VITE_ADDITIONAL_SERVER_ALLOWED_HOSTS".into(), host.into()));
     cx.guest.agent.start_server(Exec { script, env, role: Role::Server, ..Exec::default() }).await?;
     readiness::wait(cx, job, host).await

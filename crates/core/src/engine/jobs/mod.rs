@@ -16,7 +16,7 @@ use sqlx::PgConnection;
 use self::order::QueuedJob;
 use super::sandboxes::{self, Sandbox};
 
-/// Notified with the id of each job that finishes.
+/// Notified with the id of each job that finishes, and of each batch that has news.
 pub const FINISHED_CHANNEL: &str = "berm_job_ended";
 
 /// A job of a sandbox.
@@ -103,18 +103,23 @@ pub async fn get_unfinished(db: &mut PgConnection, id: &JobId) -> Result<Option<
     Ok(query.fetch_optional(db).await?)
 }
 
+/// Whether the job's upload may still be read: as its input until it ends, or as its result for ten minutes more.
 /// Returns `None` if there is no such job.
-pub async fn has_finished(db: &mut PgConnection, id: &JobId) -> Result<Option<bool>> {
-    let finished_at = sqlx::query_scalar!("SELECT finished_at FROM jobs WHERE id = $1", id.as_str())
-        .fetch_optional(db)
-        .await?;
-    Ok(finished_at.map(|at| at.is_some()))
+pub async fn needs_upload(db: &mut PgConnection, id: &JobId) -> Result<Option<bool>> {
+    let query = sqlx::query_scalar!(
+        r#"SELECT finished_at IS NULL OR kind IN ('diff', 'handover') AND finished_at > now() - interval '10 min'
+            AS "is_needed!"
+        FROM jobs WHERE id = $1"#,
+        id.as_str()
+    );
+    Ok(query.fetch_optional(db).await?)
 }
 
 /// Check this before a step that must not be repeated if its commit succeeded but the acknowledgement was
 /// lost.
 pub async fn is_unfinished(db: &mut PgConnection, id: &JobId) -> Result<bool> {
-    Ok(has_finished(db, id).await? == Some(false))
+    let query = sqlx::query!("SELECT FROM jobs WHERE id = $1 AND finished_at IS NULL", id.as_str());
+    Ok(query.fetch_optional(db).await?.is_some())
 }
 
 /// Must commit before the guest is touched. The worker that holds the epoch may repeat the call if the

@@ -10,7 +10,8 @@ use crate::engine::sandboxes;
 /// Deletes at most `limit` Runs, the oldest first.
 pub async fn delete_older_than(pool: &PgPool, store: &Store, days: u32, limit: i64) -> Result<()> {
     let due = sqlx::query!(
-        r#"SELECT r.id, s.id AS sandbox, s.account_id, output_parts, patch_bytes > octet_length(patch) AS "has_stored_patch!"
+        r#"SELECT r.id, s.id AS sandbox, s.account_id, output_parts, collected_files,
+            patch_bytes > octet_length(patch) AS "has_stored_patch!"
         FROM runs r JOIN sandboxes s ON s.owner_id = r.environment_id
         WHERE finished_at < now() - interval '1 day' * $1::bigint ORDER BY finished_at LIMIT $2"#,
         i64::from(days),
@@ -30,6 +31,9 @@ pub async fn delete_older_than(pool: &PgPool, store: &Store, days: u32, limit: i
         }
         if run.has_stored_patch {
             store.delete(&address(RecordKind::Patch).part(0)).await?;
+        }
+        if run.collected_files.is_some() {
+            store.delete(&address(RecordKind::Files).part(0)).await?;
         }
 
         let mut db = pool.begin().await?;

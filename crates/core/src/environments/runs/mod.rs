@@ -3,6 +3,7 @@
 pub mod expiry;
 mod handover;
 mod records;
+pub mod results;
 pub mod streams;
 
 use anyhow::Result;
@@ -35,6 +36,7 @@ struct Row {
     separate_streams: bool,
     diff: Option<Diff>,
     checkpoint_id: Option<CheckpointId>,
+    skipped_checkpoint: bool,
     revision: Option<i64>,
     error: Option<Failure>,
     created_at: DateTime<Utc>,
@@ -53,7 +55,10 @@ impl From<Row> for Run {
         };
         let output_incomplete = has_ended && row.output_incomplete;
         let checkpoint = RunCheckpoint {
-            status: CheckpointStatus::of(row.checkpoint_id.as_ref(), has_ended),
+            status: match row.skipped_checkpoint {
+                true => CheckpointStatus::Skipped,
+                false => CheckpointStatus::of(row.checkpoint_id.as_ref(), has_ended),
+            },
             snapshot_id: row.checkpoint_id,
         };
         Self {
@@ -87,7 +92,7 @@ macro_rules! select_runs {
             Row,
             "SELECT id, job_id, environment_id, session_id, command, prompt, status, exit_code, output, truncated,
                 output_incomplete, separate_streams, diff, checkpoint_id, revision, error, created_at, started_at,
-                finished_at
+                finished_at, skipped_checkpoint
             FROM runs r WHERE " + $condition,
             $($argument),+
         )
@@ -105,13 +110,16 @@ pub struct NewRun<'a> {
     pub stdin: Option<&'a str>,
     pub secret_env: Option<&'a SecretValues>,
     pub separate_streams: bool,
+    /// See [`results`].
+    pub outlives_environment: bool,
 }
 
-pub async fn create(db: &mut PgConnection, key: &RootKey, run: NewRun<'_>) -> Result<()> {
+pub(crate) async fn create(db: &mut PgConnection, key: &RootKey, run: NewRun<'_>) -> Result<()> {
     let sealed_env = run.secret_env.map(|values| key.seal(run.id.as_str(), values)).transpose()?;
     sqlx::query!(
-        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env, separate_streams)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+        "INSERT INTO runs (id, environment_id, job_id, session_id, command, prompt, stdin, secret_env, separate_streams,
+            outlives_environment)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
         run.id.as_str(),
         run.environment.as_str(),
         run.job.as_str(),
@@ -120,7 +128,8 @@ pub async fn create(db: &mut PgConnection, key: &RootKey, run: NewRun<'_>) -> Re
         run.prompt,
         run.stdin,
         sealed_env,
-        run.separate_streams
+        run.separate_streams,
+        run.outlives_environment
     )
     .execute(db)
     .await?;

@@ -20,7 +20,12 @@ pub const RECORD_LIMIT: usize = berm_types::runs::OUTPUT_LIMIT_BYTES;
 const _: () = assert!(RECORD_LIMIT == berm_protocol::agent::PATCH_LIMIT);
 
 string_enum! {
-    RecordKind { Output, Patch }
+    RecordKind {
+        Output,
+        Patch,
+        /// The archive that was collected after a task. It is always one part, and none of it is in the row.
+        Files,
+    }
 }
 
 /// A Run's output or patch.
@@ -52,6 +57,16 @@ pub struct RecordAddress {
 impl RecordAddress {
     pub fn new(sandbox: &Sandbox, run: &RunId, kind: RecordKind) -> Self {
         Self { account: sandbox.account_id.clone(), sandbox: sandbox.id.clone(), run: run.clone(), kind }
+    }
+
+    /// For a Run whose Environment may be deleted. The caller must have checked the token's scope.
+    pub async fn find(db: &mut PgConnection, run: &RunId, kind: RecordKind) -> Result<Self> {
+        let query = sqlx::query!(
+            "SELECT s.id, account_id FROM runs r JOIN sandboxes s ON s.owner_id = environment_id WHERE r.id = $1",
+            run.as_str()
+        );
+        let sandbox = query.fetch_optional(db).await?.ok_or(Failure::not_found("Run"))?;
+        Ok(Self { account: sandbox.account_id, sandbox: sandbox.id, run: run.clone(), kind })
     }
 
     /// The part that begins at the offset `start`.
