@@ -31,8 +31,10 @@ install_packages() {
   fi
 }
 
+# Installs all that building berm takes. The build gets the console's libraries with npm.
 install_rust() {
   install_packages gcc libc6-dev
+  command -v npm >/dev/null || install_packages npm
   PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
   local needed found
   needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)

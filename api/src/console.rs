@@ -7,30 +7,29 @@ use axum::routing::get;
 
 use crate::state::Api;
 
-/// The Content-Security-Policy: load only from this origin, and never turn a string into markup.
-const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+/// The Content-Security-Policy: load only from this origin, and never turn a string into markup. xterm.js needs
+/// inline styles.
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-/// Embeds files as an array of (URL path, media type, content).
-macro_rules! files {
-    ($($media_type:literal: $($name:literal)+;)+) => {
-        [$($((concat!("/console/", $name), $media_type, include_str!(concat!("../console/", $name))),)+)+]
+/// Embeds a file that `build.rs` has made.
+macro_rules! bundled {
+    ($name:literal) => {
+        include_str!(concat!(env!("OUT_DIR"), "/bundle/", $name))
     };
 }
 
 pub fn routes() -> Router<Api> {
-    let page = ("/console", "text/html; charset=utf-8", include_str!("../console/index.html"));
-    let files = files! {
-        "text/css": "style.css";
-        "image/svg+xml": "icon.svg";
-        "text/javascript": "main.js" "api.js" "dom.js" "widgets.js" "live.js" "chart.js" "tree.js"
-            "pages/apps.js" "pages/environments.js" "pages/history.js" "pages/jobs.js" "pages/reference.js"
-            "pages/runs.js" "pages/workers.js"
-            "terminal/keys.js" "terminal/screen.js" "terminal/styles.js" "terminal/view.js";
-    };
+    let files = [
+        ("/console", "text/html; charset=utf-8", include_str!("../console/index.html")),
+        ("/console/icon.svg", "image/svg+xml", include_str!("../console/icon.svg")),
+        ("/console/main.css", "text/css", bundled!("main.css")),
+        ("/console/main.js", "text/javascript", bundled!("main.js")),
+        ("/console/licenses.txt", "text/plain; charset=utf-8", bundled!("licenses.txt")),
+    ];
     let to_page = get(Redirect::temporary("/console"));
     let mut router = Router::new().route("/", to_page.clone()).route("/console/", to_page);
-    for (path, media_type, content) in files.into_iter().chain([page]) {
+    for (path, media_type, content) in files {
         let headers = [
             (CONTENT_TYPE, media_type),
             (CONTENT_SECURITY_POLICY, SECURITY_POLICY),

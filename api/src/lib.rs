@@ -74,6 +74,7 @@ pub async fn run(
         settings,
         public_url,
         waiters: Waiters::default(),
+        edit_turns: Default::default(),
         fairness: Default::default(),
         webhook_client: GuardedPoster::new(address_guard.clone()),
         webhook_slots: WebhookSlots::new(),

@@ -16,6 +16,7 @@ use url::Url;
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::fairness::Fairness;
+use crate::files::edit_turns::EditTurns;
 use crate::settings::Settings;
 use crate::waiters::Waiters;
 use crate::webhook_slots::WebhookSlots;
@@ -34,6 +35,7 @@ pub struct ApiState {
     pub settings: Settings,
     pub public_url: Url,
     pub waiters: Waiters,
+    pub edit_turns: EditTurns,
     pub fairness: Fairness,
     pub webhook_client: GuardedPoster,
     pub webhook_slots: WebhookSlots,

@@ -3,33 +3,63 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
 
+use anyhow::{Result, ensure};
 use berm_protocol::agent::{APP_DATA_DIR, AppDataStep};
 
-/// Does nothing if the folder exists. Only the agent can create it, because its parent is root's.
+use crate::files::DEPTH_LIMIT;
+use crate::users::server_id;
+
+const BLOCK_BYTES: u64 = 4096;
+
+/// Does nothing if the folder exists. Only the agent can create it, because its parent is root's. The server owns
+/// it, and so owns the data that is imported into it.
 pub fn create(user: u32) -> io::Result<()> {
     if fs::exists(APP_DATA_DIR)? {
         return Ok(());
     }
     fs::create_dir_all(APP_DATA_DIR)?;
-    chown(APP_DATA_DIR, Some(user), Some(user))?;
+    chown(APP_DATA_DIR, Some(server_id(user)), Some(user))?;
     fs::set_permissions(APP_DATA_DIR, PermissionsExt::from_mode(0o775))
 }
 
-/// Returns whether the folder has anything in it afterwards.
-pub fn perform(step: AppDataStep, user: u32) -> io::Result<bool> {
-    let has_data = match step {
-        AppDataStep::Look => fs::read_dir(APP_DATA_DIR).map(|mut entries| entries.next().is_some()),
-        AppDataStep::RemoveIfEmpty => fs::remove_dir(APP_DATA_DIR).map(|()| false),
+/// Returns the count that the step is answered by.
+pub fn perform(step: AppDataStep, user: u32) -> Result<u64> {
+    match step {
+        AppDataStep::MeasureData => size_of_copy(Path::new(APP_DATA_DIR), 0),
+        AppDataStep::MeasureRoom => {
+            let disk = rustix::fs::statvfs("/")?;
+            Ok(disk.f_bavail * disk.f_frsize + size_of_copy(Path::new(APP_DATA_DIR), 0)?)
+        }
+        AppDataStep::RemoveIfEmpty => match fs::remove_dir(APP_DATA_DIR) {
+            Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(1),
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(0),
+        },
         AppDataStep::Clear => {
             create(user)?;
             fs::remove_dir_all(APP_DATA_DIR)?;
-            create(user).map(|()| false)
+            create(user)?;
+            Ok(0)
         }
-    };
-    match has_data {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(true),
-        other => other,
     }
+}
+
+/// About what a copy of the folder's contents takes, in which no file is sparse or shared. It is 0 only for an empty
+/// or missing folder. The server may be changing the folder meanwhile.
+fn size_of_copy(folder: &Path, depth: usize) -> Result<u64> {
+    ensure!(depth < DEPTH_LIMIT, "`$BERM_DATA` has a folder that is over {DEPTH_LIMIT} deep");
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
+        entries => entries?,
+    };
+    let mut bytes = 0u64;
+    for entry in entries.flatten() {
+        let Ok(metadata) = entry.metadata() else { continue };
+        let inside = if metadata.is_dir() { size_of_copy(&entry.path(), depth + 1)? } else { 0 };
+        bytes =
+            bytes.saturating_add(inside).saturating_add(metadata.len().next_multiple_of(BLOCK_BYTES).max(1));
+    }
+    Ok(bytes)
 }

@@ -8,9 +8,10 @@ use anyhow::Result;
 use berm_protocol::agent::processes::Stream;
 use berm_protocol::agent::{Exec, Exit, Prepare, Reply};
 use berm_protocol::link::MESSAGE_LIMIT;
+use rustix::process::Signal;
 use tokio::time::timeout;
 
-use crate::processes::{Launch, OutputReader, Process, Retention, Streams};
+use crate::processes::{Launch, OutputReader, Process, Retention, Streams, TERMINATION_GRACE};
 use crate::reaper::Reaper;
 
 /// How much of the server's output is buffered, and sent in one reply.
@@ -43,8 +44,13 @@ impl AppServer {
         Ok(())
     }
 
+    /// Gives the server a few seconds to save its data and exit, and then kills it.
     pub async fn end(&self) {
         if let Some(server) = self.current() {
+            if server.process.exit().is_none() {
+                server.process.signal(Signal::TERM).await;
+                timeout(TERMINATION_GRACE, server.process.cgroup.until_empty()).await.ok();
+            }
             server.process.cgroup.kill().await;
         }
     }

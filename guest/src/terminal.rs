@@ -8,7 +8,7 @@ use berm_protocol::agent::{Exec, Input, Prepare, Reply, TerminalSize};
 use berm_protocol::link::{Channel, TERMINAL_LIMIT};
 use futures::{SinkExt, StreamExt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
 use crate::processes::{Launch, OutputReader, Process, Retention, Streams};
@@ -52,6 +52,7 @@ pub async fn run(
 async fn relay(process: &Process, mut output: OutputReader, channel: Channel) -> Result<()> {
     let (mut replies, mut inputs) = channel.halves();
     let (mut backlog_writer, mut backlog_reader) = tokio::io::duplex(BACKLOG_BYTES);
+    let (allowance, mut allowed_bytes) = watch::channel(u64::MAX);
     let write_input = async {
         let mut piece = Vec::with_capacity(4096);
         while backlog_reader.read_buf(&mut piece).await? > 0 {
@@ -64,7 +65,13 @@ async fn relay(process: &Process, mut output: OutputReader, channel: Channel) ->
     let receive_input = async {
         while let Some(input) = inputs.next().await {
             match input? {
-                Input::Data(bytes) => timeout(BACKLOG_LIMIT, backlog_writer.write_all(&bytes)).await??,
+                Input::Data(bytes) => {
+                    // While this input waits for room, no new allowance can arrive, so the output needs none.
+                    let limit = allowance.send_replace(u64::MAX);
+                    timeout(BACKLOG_LIMIT, backlog_writer.write_all(&bytes)).await??;
+                    allowance.send_replace(limit);
+                }
+                Input::AllowOutput(total_bytes) => _ = allowance.send_replace(total_bytes),
                 Input::Resize(size) => process.resize(size)?,
                 _ => break,
             }
@@ -72,7 +79,10 @@ async fn relay(process: &Process, mut output: OutputReader, channel: Channel) ->
         Ok(())
     };
     let send_output = async {
+        let mut sent_bytes = 0;
         while let Some(piece) = output.next().await {
+            allowed_bytes.wait_for(|allowed| sent_bytes < *allowed).await?;
+            sent_bytes += piece.len() as u64;
             replies.send(Reply::Output(piece.into())).await?;
         }
         replies.send(Reply::Exit(process.until_exit().await)).await?;

@@ -26,7 +26,7 @@ impl Identity {
             return Self::find(wanted).with_context(|| describe_unknown(wanted));
         }
         let (uid, name) = match exec.role {
-            Role::Server => (own.id + 1, "server".into()),
+            Role::Server => (server_id(own.id), "server".into()),
             Role::User | Role::UserWithServerAccess => (own.id, own.name.clone()),
         };
         let home = own.home.clone();
@@ -131,6 +131,11 @@ fn id_if_member(line: &str, user: &str) -> Option<u32> {
 /// To the kernel, the largest id means "leave the id as it is", which would keep the process root.
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+/// The id of an App's servers, given that of its own user.
+pub fn server_id(own_id: u32) -> u32 {
+    own_id + 1
 }
 
 #[cfg(test)]

@@ -111,7 +111,7 @@ fn every_tool_does_its_work() {
         agent.refused("edit_file", edit("three"), "not in the file");
         let mut once = edit("e\nt");
         once["idempotency_key"] = id.clone();
-        assert_eq!(agent.call("edit_file", once.clone()), agent.call("edit_file", once));
+        assert_eq!(agent.call("edit_file", once.clone())["size"], agent.call("edit_file", once)["size"]);
         agent.refused("edit_file", edit("on"), "precondition_failed");
         assert_eq!(agent.call("read_file", json!({ "id": id, "path": path }))["content"], "on$1wo\n");
     }

@@ -1,8 +1,9 @@
 import js from "@eslint/js";
 import globals from "globals";
+import typescript from "typescript-eslint";
 
 export default [
   js.configs.recommended,
   { ignores: ["api/console/**"], languageOptions: { globals: globals.nodeBuiltin } },
-  { files: ["api/console/**/*.js"], languageOptions: { globals: globals.browser } },
+  ...typescript.configs.recommended.map((config) => ({ ...config, files: ["api/console/**/*.{ts,tsx}"] })),
 ];

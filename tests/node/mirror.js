@@ -1,6 +1,15 @@
 // An App's server for tests. It tells what it is asked, and what it has.
 import { createHash } from "node:crypto";
-import { appendFileSync, copyFileSync, existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import {
+  appendFileSync,
+  chmodSync,
+  copyFileSync,
+  existsSync,
+  mkdirSync,
+  readFileSync,
+  truncateSync,
+  writeFileSync,
+} from "node:fs";
 import { createServer } from "node:http";
 
 const version = existsSync("version") ? readFileSync("version", "utf8") : "";
@@ -13,7 +22,21 @@ const handlers = {
   "/count": (_, response) => {
     const file = `${process.env.BERM_DATA}/count`;
     appendFileSync(file, "+");
+    // Only the owner may do this.
+    chmodSync(file, 0o600);
     response.end(JSON.stringify({ version, count: readFileSync(file).length }));
+  },
+  "/count-at-exit": (_, response) => {
+    process.once("SIGTERM", () => {
+      appendFileSync(`${process.env.BERM_DATA}/count`, "+");
+      process.exit(0);
+    });
+    response.end();
+  },
+  "/overfill": (_, response) => {
+    writeFileSync(`${process.env.BERM_DATA}/sparse`, "");
+    truncateSync(`${process.env.BERM_DATA}/sparse`, 2 ** 31);
+    response.end();
   },
   "/echo": (request, response) => request.pipe(response),
   "/exit": () => process.exit(1),

@@ -101,6 +101,8 @@ async fn create_app(request: Mutation<NewApp>) -> Result<Response> {
 struct AppQuery {
     /// An exact name or slug. Several Apps can share a name.
     name: Option<String>,
+    /// Text that the name or the slug has. Case does not matter.
+    search: Option<String>,
     #[param(minimum = 1, maximum = 100, default = 50)]
     limit: Option<i64>,
     cursor: Option<String>,
@@ -121,8 +123,8 @@ impl Check for AppQuery {
 /// List Apps
 #[utoipa::path(get, path = "/api/apps", tag = "Apps", params(AppQuery), responses((status = 200, body = Results<App>)))]
 async fn list_apps(caller: Caller, Query(query): Query<AppQuery>) -> Result<Json<Results<App>>> {
-    let page =
-        apps::list(&caller.api.pool, caller.scope(), query.name.as_deref(), query.paging().window()).await?;
+    let filter = apps::Filter { name: query.name.as_deref(), search: query.search.as_deref() };
+    let page = apps::list(&caller.api.pool, caller.scope(), filter, query.paging().window()).await?;
     Ok(reply::results(page.map(|app| caller.api.with_url(app))))
 }
 

@@ -2,8 +2,9 @@
 
 use axum::Json;
 use axum::response::Response;
-use berm_core::engine::usage_samples::{self, Sample};
+use berm_core::engine::usage_samples;
 use berm_core::environments::e2b::{self, Filter, Metadata};
+use berm_types::environments::UsageSample;
 use chrono::{DateTime, Utc};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -118,7 +119,7 @@ pub async fn metrics(
     let first = period.start.unwrap_or(0);
     let last = period.end.unwrap_or(i64::MAX);
     let samples = usage_samples::between(&caller.api.pool, &sandbox.sandbox_id, first, last).await?;
-    let describe = |sample: Sample| {
+    let describe = |sample: UsageSample| {
         json!({
             "timestamp": sample.at,
             "timestampUnix": sample.at.timestamp(),

@@ -38,6 +38,12 @@ pub async fn replace(
     let parsed = body::json::<Replacement>(&upload.parts.headers, body).await?;
     let mut file = write::file_edit(&upload, path, &query);
     let request = upload.with_body(parsed.body, parsed.canonical);
+    let caller = &request.caller;
+    let _turn = caller
+        .api
+        .edit_turns
+        .wait((caller.scope().account_id.clone(), owner.into(), file.path.clone()))
+        .await;
     match new_content(&request.caller, owner, &mut file, &request.body).await {
         Ok(content) => {
             let job = JobId::random();

@@ -198,8 +198,8 @@ pub const TOOLS: &[ToolSpec] = &[
         name: "get_diff",
         operation_id: "get_environment_diff",
         id_description: ENVIRONMENT,
-        description: "Read all that has changed in /workspace since a checkpoint, as one patch. Of a patch over \
-            64 KiB, only the start and the end are returned.",
+        description: "Read all that has changed in /workspace since a checkpoint, as one patch. `from` is an id \
+            from list_checkpoints. Of a patch over 64 KiB, only the start and the end are returned.",
     },
     ToolSpec {
         name: "start_process",

@@ -93,6 +93,8 @@ impl Check for GitCredentials {
 struct EnvironmentQuery {
     /// An exact name. Several Environments can share a name.
     name: Option<String>,
+    /// Text that the name has, or a label written as `key=value`. Case does not matter.
+    search: Option<String>,
     /// A label, as `key=value`. If you repeat the parameter, an Environment must have all the labels.
     #[serde(default)]
     #[param(required = false)]
@@ -203,6 +205,7 @@ async fn list_environments(
         .map(|(key, value)| serde_json::json!({ key: value }));
     let filter = Filter {
         name: query.name.as_deref(),
+        search: query.search.as_deref(),
         labels: labels.collect(),
         forked_from: query.forked_from.as_ref(),
         project: query.project_id.as_ref(),

@@ -71,8 +71,8 @@ impl Check for ClientMessage {
 
 /// Open a terminal over a WebSocket
 ///
-/// Binary messages carry the terminal's input and output. Text messages are JSON: the client sends `resize`
-/// and `input`, and the server sends `exit`.
+/// Binary messages carry the terminal's input and output. Text messages are JSON: the client sends `resize`,
+/// `input` and `allow`, and the server sends `exit`.
 #[utoipa::path(get, path = "/v1/environments/{id}/terminal", tag = "Environments", params(TerminalQuery), responses((status = 101, description = "A WebSocket.")))]
 async fn open_terminal(
     caller: Caller,
@@ -121,6 +121,7 @@ async fn relay(
                 Message::Binary(bytes) => Input::Data(bytes),
                 Message::Text(text) => match body::parse(text.as_bytes())?.body {
                     ClientMessage::Input { data } => Input::Data(data.into()),
+                    ClientMessage::Allow { total_bytes } => Input::AllowOutput(total_bytes),
                     ClientMessage::Resize { cols, rows } => Input::Resize(size(Some(cols), Some(rows))?),
                 },
                 _ => continue,

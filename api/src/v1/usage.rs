@@ -1,8 +1,10 @@
 use axum::Json;
 use berm_core::accounts::usage::{self, Selection};
 use berm_core::accounts::{credit, limits};
+use berm_core::engine::usage_samples;
 use berm_types::accounts::{Balance, LimitsReport, Usage, UsageGrouping, UsageTotal};
 use berm_types::envelopes::{Data, List};
+use berm_types::environments::UsageSample;
 use berm_types::id::{EnvironmentId, ProjectId};
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -17,6 +19,7 @@ use crate::state::Routes;
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_usage))
+        .routes(routes!(get_metrics))
         .routes(routes!(list_usage_totals))
         .routes(routes!(get_balance))
         .routes(routes!(get_limits))
@@ -105,4 +108,21 @@ async fn list_usage(
 async fn get_balance(caller: Caller, _: Query<NoFields>) -> Result<Json<Data<Balance>>> {
     let account = caller.require_account_scope("sees its balance")?;
     Ok(reply::data(credit::balance(&mut *caller.db().await?, account).await?))
+}
+
+/// Read an Environment's use of CPU, memory and disk in the last hour
+///
+/// berm takes a sample every 5 s while the Environment runs. The newest comes first.
+#[utoipa::path(
+    get, path = "/v1/environments/{id}/metrics", tag = "Environments", responses((status = 200, body = Data<Vec<UsageSample>>))
+)]
+async fn get_metrics(
+    caller: Caller,
+    Id(id): Id<EnvironmentId>,
+    _: Query<NoFields>,
+) -> Result<Json<Data<Vec<UsageSample>>>> {
+    let sandbox = caller.sandbox(id.as_str()).await?;
+    let mut samples = usage_samples::between(&caller.api.pool, &sandbox.id, 0, i64::MAX).await?;
+    samples.reverse();
+    Ok(reply::data(samples))
 }

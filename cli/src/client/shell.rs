@@ -10,6 +10,7 @@ use futures::{SinkExt, StreamExt};
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::ReaderStream;
 
@@ -22,6 +23,8 @@ use crate::signals::on_signal;
 
 /// Ctrl-D twice: the first flushes an unfinished line, and the second signals the end of input.
 const END_OF_INPUT: &[u8] = b"\x04\x04";
+/// The most output that may be on its way to a person. Ctrl-C takes effect behind at most this much.
+const OUTPUT_WINDOW_BYTES: u64 = 64 << 10;
 
 #[derive(Args)]
 pub struct Command {
@@ -78,10 +81,17 @@ async fn relay(socket: Socket) -> Result<ExitCode> {
     let mut resizes = signal(SignalKind::window_change())?;
     let end_of_input = futures::stream::once(async { Ok(END_OF_INPUT.into()) });
     let mut input = std::pin::pin!(ReaderStream::new(tokio::io::stdin()).chain(end_of_input).fuse());
+    let (count_printed, mut printed_bytes) = watch::channel(0);
+    printed_bytes.mark_changed();
+    let is_interactive = stdin().is_terminal();
     let send_input = async {
         loop {
             let message = tokio::select! {
                 Some(Ok(bytes)) = input.next() => Message::Binary(bytes),
+                _ = printed_bytes.changed(), if is_interactive => {
+                    let total_bytes = *printed_bytes.borrow() + OUTPUT_WINDOW_BYTES;
+                    Message::text(serde_json::to_string(&ClientMessage::Allow { total_bytes })?)
+                }
                 _ = resizes.recv() => {
                     let WindowSize { cols, rows } = WindowSize::current();
                     Message::text(serde_json::to_string(&ClientMessage::Resize { cols, rows })?)
@@ -98,6 +108,7 @@ async fn relay(socket: Socket) -> Result<ExitCode> {
                 Message::Binary(bytes) => {
                     stdout().write_all(&bytes)?;
                     stdout().flush()?;
+                    count_printed.send_modify(|count| *count += bytes.len() as u64);
                 }
                 Message::Text(text) => {
                     let ServerMessage::Exit { exit_code } = serde_json::from_str(&text)?;

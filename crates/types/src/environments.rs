@@ -362,3 +362,15 @@ pub struct NewFork {
 }
 
 json_column!(ForkedFrom, Harness, NetworkPolicy, Checkout);
+
+/// What a running Environment used at one moment.
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UsageSample {
+    pub at: DateTime<Utc>,
+    /// The share of all the Environment's CPUs, since the previous sample.
+    pub cpu_percent: f64,
+    pub memory_bytes: i64,
+    pub cache_bytes: i64,
+    pub disk_bytes: i64,
+}

@@ -36,6 +36,7 @@ use rustix::io::Errno;
 pub use self::collect::Choice;
 use self::folder::Folder;
 pub use self::folder::clear_staging;
+pub use self::import::DEPTH_LIMIT;
 use self::import::ImportOptions;
 pub use self::tracked::TrackedFiles;
 pub use self::walk::walk;

@@ -11,4 +11,4 @@ mod table;
 pub use self::output::{BothStreams, OutputReader, Retention};
 pub use self::process::{Launch, Process};
 pub use self::streams::{Streams, open_pipe};
-pub use self::table::ProcessTable;
+pub use self::table::{ProcessTable, TERMINATION_GRACE};

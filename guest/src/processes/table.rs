@@ -30,7 +30,7 @@ const ENDED_LIMIT: usize = 256;
 /// How long input waits for a process that does not read.
 const INPUT_LIMIT: Duration = Duration::from_secs(30);
 /// How long processes get to exit by themselves when the sandbox stops.
-const TERMINATION_GRACE: Duration = Duration::from_secs(5);
+pub const TERMINATION_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ProcessTable {

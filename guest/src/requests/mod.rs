@@ -124,7 +124,7 @@ impl Agent {
                 Workdir::open(self.sandbox()?)?.collect(&choice, channel).map(Reply::Count)
             }),
             Ok(Request::AppData(step)) => BlockingChannel::answer(channel, move |_| {
-                Ok(Reply::Count(app_data::perform(step, self.sandbox()?.user.id)?.into()))
+                app_data::perform(step, self.sandbox()?.user.id).map(Reply::Count)
             }),
             Ok(Request::WarmUp(sandbox)) if !self.in_container && self.sandbox.get().is_none() => {
                 BlockingChannel::answer(channel, move |channel| warm_up::perform(&sandbox, channel))
@@ -234,7 +234,7 @@ impl Agent {
             }
             Request::HasRunningProcesses => return Ok(Reply::Count(self.freezer.any_running().into())),
             Request::EndProcesses => {
-                self.processes.terminate_all().await;
+                tokio::join!(self.processes.terminate_all(), self.server.end());
                 self.freezer.end().await;
             }
             Request::Flush => {

@@ -129,3 +129,15 @@ fn only_an_immediate_edit_passes_a_command_and_a_read_waits_for_none() {
     assert_eq!(berm.job_ended(&command)["result"]["output"], "sign\n");
     assert_eq!(berm.job_ended(&ordinary)["result"], json!({ "path": "late", "size": 0 }));
 }
+
+#[test]
+fn edits_of_one_file_that_are_sent_at_once_all_apply() {
+    let berm = Setup::containers().start();
+    let app = berm.app();
+    app.sh("seq 0 5 >file");
+    in_parallel(6, |number| {
+        let edit = json!({ "old": format!("{number}\n"), "new": format!("{number}!\n") });
+        app.request("PATCH", "/files/file").json(&edit).send().expect(200)
+    });
+    assert_eq!(app.sh("xargs <file"), "0! 1! 2! 3! 4! 5!");
+}

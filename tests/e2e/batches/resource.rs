@@ -54,8 +54,8 @@ fn a_request_with_a_task_that_cannot_run_adds_none() {
     let foreign = berm.stranger().environment();
     for (task, status, cause) in [
         (json!({ "id": "a", "command": "true" }), 409, "the id or the number of another task"),
-        (json!({}), 422, "`tasks[1]`"),
-        (json!({ "prompt": "hello" }), 422, "harness"),
+        (json!({}), 400, "`tasks[1]`"),
+        (json!({ "prompt": "hello" }), 400, "harness"),
         (json!({ "command": "true", "base": foreign.id }), 404, "`tasks[1]`"),
     ] {
         let reply = batch.send("POST", "/tasks", json!({ "tasks": [{ "command": "true" }, task] }));

@@ -99,7 +99,26 @@ fn no_more_run_at_once_than_were_asked_for_and_a_folder_has_one_batch() {
     wait_until("the batch to go on", || user.sh(counts) == "running 2 0");
     assert_eq!(process.end(Signal::TERM).code(), Some(130));
     wait_until("the batch's end", || user.sh(counts) == "finished 0 5");
-    assert_eq!(user.sh("berm env list --json | jq length"), "1");
+    user.fails(&format!("{batch} --results-only"), 1, "0 of 5");
+    assert_eq!(user.sh("grep -c '<error' results/junit.xml; berm env list --json | jq length"), "5\n1");
+    assert_eq!(user.sh(counts), "finished 0 5");
+}
+
+#[test]
+fn a_refused_line_leaves_the_batch_running_and_a_collected_link_cannot_leave_the_results() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    let batch = "berm batch base tasks --jsonl -o results -j1 --collect out";
+    user.sh(&format!(
+        r#"berm env create base; echo '{{"command": "sleep 600"}}' >tasks; {batch} -d
+        echo '{{"id": "b", "prompt": "mkdir out; cd out; touch real; ln -s real near; ln -s /etc/passwd far"}}' >>tasks"#
+    ));
+    user.fails(batch, 125, "line 2");
+    assert_eq!(user.sh("berm batches list --json | jq -r '.[0].status'"), "running");
+
+    user.sh(&format!("sed -i s/prompt/command/ tasks; berm batches cancel $({batch} -d) 1"));
+    user.fails(&format!("{batch} --results-only"), 1, "far\" is left out");
+    assert_eq!(user.sh("ls results/2/files/out | xargs"), "near real");
 }
 
 #[test]
@@ -124,6 +143,9 @@ fn a_detached_evaluation_is_collected_later_with_its_checks_files_and_summaries(
 for case in xml.parse("results/junit.xml").iter("testcase"): print(case.get("name"), [mark.text.split()[1:] for mark in case])'"#;
     assert_eq!(user.sh(junit), "a<&> []\n7 [['is', '1']]");
 
+    // Resuming a retry does not retry again.
+    user.sh(&format!("{batch} --retry-failed --detach"));
+    wait_until("the end", || berm.get(&format!("/v1/batches/{id}?wait=5")).data(200)["status"] == "finished");
     user.fails(&format!("{batch} --retry-failed"), 1, "1 of 2");
     assert_eq!(user.sh(summary), "a<&> passed 0 1\n7 failed 1 2");
     user.fails(&format!("rm -r results/1; {batch}"), 1, "1 of 2");

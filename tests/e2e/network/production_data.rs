@@ -41,6 +41,18 @@ fn the_data_survives_deploys_failures_rollbacks_and_unpublishing_and_the_rest_of
     deploy(&app, "3").expect(200);
     assert_eq!(count(&app), "v3: 5");
 
+    // What the old server writes as it ends is kept.
+    app.production().get("/count-at-exit").expect(200);
+    deploy(&app, "4").expect(200);
+    assert_eq!(count(&app), "v4: 7");
+
+    // Data that would not fit is refused before the old server is touched.
+    let instance = || app.production().get("/").expect(200)["instance"].take();
+    let before = instance();
+    app.production().get("/overfill").expect(200);
+    assert!(deploy(&app, "5").error(422, "build_failed").contains("takes 2049 MiB"));
+    assert_eq!(instance(), before);
+
     app.request("DELETE", "").send().expect(200);
     wait_until("the guests to end", || berm.guests(1).is_empty() && berm.guests(2).is_empty());
 }

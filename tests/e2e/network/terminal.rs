@@ -1,6 +1,6 @@
 //! Terminals in an Environment, over WebSockets.
 
-use berm_harness::{Setup, encode, wait_until};
+use berm_harness::{Setup, Terminal, encode, wait_until};
 use serde_json::json;
 
 #[test]
@@ -43,6 +43,34 @@ fn all_output_arrives_when_the_program_exits_and_a_large_paste_does_not_block_it
     let (exit_code, _) = terminal.finish();
     assert_eq!(exit_code, Some(0));
     assert_eq!(terminal.output.len(), 400_006);
+}
+
+#[test]
+fn output_stays_within_what_the_client_allows_so_little_follows_a_ctrl_c() {
+    let berm = Setup::containers().start();
+    let environment = berm.environment();
+    let script = "read; trap 'echo $((6 * 7))' INT; yes; stty raw -echo; echo ready; head -c 3000000";
+    let mut terminal = environment.terminal(&format!("command={}", encode(script))).unwrap();
+    let allow = |bytes: usize| json!({ "type": "allow", "totalBytes": bytes });
+    terminal.control(&allow(1000));
+    terminal.type_in("\n");
+    terminal.await_output("y\r\n");
+    // Meanwhile `yes` would fill every buffer on the way.
+    environment.sh("sleep 2");
+    terminal.type_in("\x03");
+    terminal.control(&allow(200_000));
+    terminal.await_output("42\r\nready\n");
+
+    // Input that cannot go on without output does not wait for an allowance.
+    terminal.control(&allow(0));
+    let mut sender = terminal.socket.get_ref().try_clone().map(Terminal::sending_on).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..30).for_each(|_| sender.type_in(&"x".repeat(100_000)));
+            sender.control(&allow(4_000_000));
+        });
+        assert_eq!(terminal.finish().0, Some(0));
+    });
 }
 
 #[test]

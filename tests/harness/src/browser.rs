@@ -11,7 +11,7 @@ use crate::{Client, Process, patience, text, wait_for};
 pub struct Browser {
     session: Client,
     _driver: Process,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 impl Browser {
@@ -33,7 +33,7 @@ impl Browser {
         Self {
             session: Client::new(&format!("{url}/{}", text(&session["value"]["sessionId"])), ""),
             _driver: driver,
-            _folder: folder,
+            folder,
         }
     }
 
@@ -47,6 +47,66 @@ impl Browser {
         self.session.post("/execute/sync", script).send().body["value"].take()
     }
 
+    /// Sends a command of Chrome's DevTools protocol.
+    #[track_caller]
+    pub fn devtools(&self, command: &str, parameters: Value) {
+        self.session
+            .post("/goog/cdp/execute", json!({ "cmd": command, "params": parameters }))
+            .send()
+            .expect(200);
+    }
+
+    /// Sets the page's width, and its colour scheme, `light` or `dark`.
+    pub fn emulate(&self, width: u32, scheme: &str) {
+        let screen = json!({ "width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false });
+        self.devtools("Emulation.setDeviceMetricsOverride", screen);
+        let features = json!([{ "name": "prefers-color-scheme", "value": scheme }]);
+        self.devtools("Emulation.setEmulatedMedia", json!({ "features": features }));
+        // Three frames let the page react.
+        self.evaluate("[1, 2, 3].reduce((last) => last.then(() => new Promise(requestAnimationFrame)), Promise.resolve())");
+    }
+
+    /// What axe finds wrong with the page, as the names of its rules with the elements that break them.
+    pub fn accessibility_faults(&self) -> Value {
+        if self.evaluate("typeof axe") == "undefined" {
+            let axe = std::fs::read_to_string(crate::node_tools().join("node_modules/axe-core/axe.min.js"));
+            self.devtools("Runtime.evaluate", json!({ "expression": axe.unwrap() }));
+        }
+        self.evaluate(
+            "axe.run({ resultTypes: ['violations'], preload: false })
+                .then(({ violations }) => violations.map(({ id, nodes }) => [id, nodes[0].html, nodes[0].failureSummary]))",
+        )
+    }
+
+    /// Presses these keys together, on whatever has the focus. WebDriver gives a character to each special key.
+    pub fn press(&self, keys: &[char]) {
+        let stroke = |kind: &str, key: &char| json!({ "type": kind, "value": key });
+        let downs = keys.iter().map(|key| stroke("keyDown", key));
+        let actions: Vec<_> = downs.chain(keys.iter().rev().map(|key| stroke("keyUp", key))).collect();
+        let keyboard = json!({ "type": "key", "id": "keyboard", "actions": actions });
+        self.session.post("/actions", json!({ "actions": [keyboard] })).send().expect(200);
+    }
+
+    /// Clicks three times at this point of the first element that `selector` finds, which selects a line.
+    pub fn select_line(&self, selector: &str, x: u32, y: u32) {
+        let corner =
+            self.evaluate(&format!("document.querySelector({}).getBoundingClientRect()", json!(selector)));
+        let [x, y] =
+            [("x", x), ("y", y)].map(|(axis, offset)| corner[axis].as_f64().unwrap() + f64::from(offset));
+        for kind in ["mousePressed", "mouseReleased"] {
+            let event = json!({ "type": kind, "x": x, "y": y, "button": "left", "clickCount": 3 });
+            self.devtools("Input.dispatchMouseEvent", event);
+        }
+    }
+
+    /// Returns the content of the file that `begin` makes the page download under this name.
+    pub fn download(&self, name: &str, begin: impl FnOnce()) -> Vec<u8> {
+        let behavior = json!({ "behavior": "allow", "downloadPath": self.folder.path() });
+        self.devtools("Browser.setDownloadBehavior", behavior);
+        begin();
+        wait_for(name, || std::fs::read(self.folder.path().join(name)).ok().filter(|bytes| !bytes.is_empty()))
+    }
+
     /// Waits until the first element that `selector` finds shows each of `parts`.
     #[track_caller]
     pub fn await_text(&self, selector: &str, parts: &[&str]) {
@@ -54,7 +114,8 @@ impl Browser {
         wait_for(selector, || {
             let shown = self.evaluate(&format!("document.querySelector({})?.innerText", json!(selector)));
             assert!(began.elapsed() < patience() / 3, "{selector} lacks some of {parts:?}: {shown}");
-            parts.iter().all(|part| shown.as_str().is_some_and(|shown| shown.contains(part))).then_some(())
+            let shown = shown.as_str()?.replace('\u{a0}', " ");
+            parts.iter().all(|part| shown.contains(part)).then_some(())
         });
     }
 

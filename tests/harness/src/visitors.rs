@@ -140,6 +140,12 @@ impl Environment {
 }
 
 impl Terminal {
+    /// A second handle on an open terminal's connection, for a thread that only sends.
+    pub fn sending_on(stream: TcpStream) -> Self {
+        let socket = WebSocket::from_raw_socket(stream, tungstenite::protocol::Role::Client, None);
+        Self { socket, output: Vec::new() }
+    }
+
     pub fn type_in(&mut self, text: &str) {
         self.socket.send(Message::binary(text.to_owned())).unwrap();
     }

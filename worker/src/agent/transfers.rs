@@ -43,9 +43,12 @@ impl Agent {
         }
     }
 
-    /// Returns whether the App's data folder has anything in it afterwards.
-    pub async fn app_data(&self, step: AppDataStep) -> Result<bool> {
-        self.has_any(Request::AppData(step)).await
+    /// Returns the count that the step is answered by.
+    pub async fn app_data(&self, step: AppDataStep) -> Result<u64> {
+        match self.call(Request::AppData(step), SLOW_TIMEOUT).await? {
+            Reply::Count(count) => Ok(count),
+            _ => Err(protocol_error()),
+        }
     }
 
     /// Returns the file, rewound, and the reply that follows the output.

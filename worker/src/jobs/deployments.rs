@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 use berm_core::apps::commits;
-use berm_core::apps::data::Handover;
+use berm_core::apps::data::{Handover, Successor};
 use berm_core::apps::deployments::Deploy;
 use berm_core::engine::jobs::Job;
 use berm_core::workflows::deploy;
-use berm_protocol::agent::Exec;
+use berm_protocol::agent::{AppDataStep, Exec};
 use berm_protocol::files::Edit;
 use berm_storage::Object;
 use berm_types::checkpoints::CheckpointKind;
@@ -56,12 +56,12 @@ async fn build_and_start(cx: &JobContext<'_>, job: &Job, deploy: &Deploy) -> Res
     cx.guest.agent.end_processes().await?;
     cx.checkpointer().save(CheckpointKind::Auto).await?;
 
-    let take_data =
-        |is_final| handover::take(cx, job, Handover { successor: Some(deploy.id.clone()), is_final });
-    if !take_data(false).await? {
+    let room_bytes = cx.guest.agent.app_data(AppDataStep::MeasureRoom).await?;
+    let successor = Successor { id: deploy.id.clone(), room_bytes };
+    if !handover::take(cx, job, Handover::IfNotEmpty(successor.clone())).await? {
         // The previous server has no data, so it serves while this one starts. It may yet write some meanwhile.
         servers::start(cx, job, &recipe, &deploy.host).await?;
-        if !take_data(true).await? {
+        if !handover::take(cx, job, Handover::Final(successor)).await? {
             return Ok(());
         }
     }

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use berm_core::apps::data::{self, Handover};
+use anyhow::{Context, Result, bail, ensure};
+use berm_core::apps::data::{self, Handover, Successor};
 use berm_core::engine::jobs::Job;
 use berm_core::engine::scope::Scope;
 use berm_core::workflows::outcome::Outcome;
@@ -13,7 +13,7 @@ use berm_core::workflows::{deploy, finish};
 use berm_protocol::agent::{APP_DATA_DIR, AppDataStep};
 use berm_protocol::files::Edit;
 use berm_types::checkpoints::CheckpointKind;
-use berm_types::failure::Code;
+use berm_types::failure::{Code, Failure};
 use berm_types::id::JobId;
 use tokio::time::sleep;
 
@@ -30,34 +30,60 @@ const ARRIVAL_TIME: Duration = Duration::from_millis(100);
 
 /// Runs in the holder's sandbox.
 pub async fn give(cx: &JobContext<'_>, job: &Job, handover: &Handover) -> Result<()> {
+    let (Handover::IfNotEmpty(successor) | Handover::Final(successor)) = handover else {
+        return unpublish(cx, job).await;
+    };
     let agent = &cx.guest.agent;
-    if !handover.is_final && !agent.app_data(AppDataStep::Look).await? {
+    let bytes = catch_failure(Code::BuildFailed, agent.app_data(AppDataStep::MeasureData).await)??;
+    if bytes == 0 && matches!(handover, Handover::IfNotEmpty(_)) {
         return cx.succeed_with_owner(job).await;
     }
-    if let Some(successor) = &handover.successor {
-        fenced!(cx.db, |db, sandbox| data::begin_handover(db, sandbox, successor).await?)?;
-    }
-    if !agent.app_data(AppDataStep::RemoveIfEmpty).await? {
-        return fenced!(cx.db, |db, sandbox| {
-            if handover.successor.is_none() {
-                data::retire_holder(db, sandbox).await?;
-            }
-            finish::succeed_with_owner(db, sandbox, job).await?
-        });
-    }
+    require_room(bytes, successor)?;
 
-    sleep(ARRIVAL_TIME).await;
-    servers::drain_requests(cx).await;
-    agent.end_processes().await?;
-    cx.checkpointer().save(CheckpointKind::Auto).await?;
-    if handover.successor.is_none() {
+    fenced!(cx.db, |db, sandbox| data::begin_handover(db, sandbox, &successor.id).await?)?;
+    if try_removing_empty_folder(cx).await? {
         return cx.succeed_with_owner(job).await;
     }
+    end_server_and_save(cx).await?;
     // An archive's headers can take more than the files.
     let max_bytes = 2 * (u64::try_from(cx.sandbox.spec.resources.disk_mib)? << 20);
     let archive =
         catch_failure(Code::BuildFailed, agent.export(APP_DATA_DIR, cx.download(max_bytes)?).await)??;
     cx.succeed_with_upload(job, archive).await
+}
+
+async fn unpublish(cx: &JobContext<'_>, job: &Job) -> Result<()> {
+    if try_removing_empty_folder(cx).await? {
+        return fenced!(cx.db, |db, sandbox| {
+            data::retire_holder(db, sandbox).await?;
+            finish::succeed_with_owner(db, sandbox, job).await?
+        });
+    }
+    end_server_and_save(cx).await?;
+    cx.succeed_with_owner(job).await
+}
+
+fn require_room(bytes: u64, successor: &Successor) -> Result<()> {
+    let message = format!(
+        "`$BERM_DATA` takes {} MiB, and the new deployment has room for {} MiB. The old one keeps serving.",
+        bytes.div_ceil(1 << 20),
+        successor.room_bytes >> 20
+    );
+    ensure!(bytes <= successor.room_bytes, Failure::new(Code::BuildFailed, message));
+    Ok(())
+}
+
+/// Returns whether the folder is gone, so that the server can write nothing more there.
+async fn try_removing_empty_folder(cx: &JobContext<'_>) -> Result<bool> {
+    Ok(cx.guest.agent.app_data(AppDataStep::RemoveIfEmpty).await? == 0)
+}
+
+async fn end_server_and_save(cx: &JobContext<'_>) -> Result<()> {
+    sleep(ARRIVAL_TIME).await;
+    servers::drain_requests(cx).await;
+    cx.guest.agent.end_processes().await?;
+    cx.checkpointer().save(CheckpointKind::Auto).await?;
+    Ok(())
 }
 
 /// Runs in the new deployment's sandbox. Returns whether there was any data. If so, the holder's server has

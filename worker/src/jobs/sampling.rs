@@ -1,9 +1,10 @@
-//! Measures what a running E2B sandbox uses, for its metrics.
+//! Measures what a running Environment uses, for its metrics.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use berm_core::engine::sandboxes::Profile;
 use berm_core::engine::usage_samples;
 use berm_core::environments::e2b;
 use tokio::time::sleep;
@@ -15,8 +16,12 @@ const SAMPLE_EVERY: Duration = Duration::from_secs(5);
 
 /// Never returns. A sample that fails is left out.
 pub async fn sample_periodically(cx: &JobContext<'_>) -> Infallible {
-    if !e2b::is_e2b_sandbox(cx.sandbox) {
+    if cx.sandbox.spec.profile != Profile::Environment {
         return std::future::pending().await;
+    }
+    // A short Run pays for no measurement. E2B's programs expect one soon after the start.
+    if !e2b::is_e2b_sandbox(cx.sandbox) {
+        sleep(FIRST_SAMPLE_AFTER).await;
     }
     let mut period = FIRST_SAMPLE_AFTER;
     loop {

@@ -11,6 +11,7 @@ use berm_types::runs::Run;
 use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use tokio::task::spawn_blocking;
+use walkdir::WalkDir;
 
 use super::folder::{Attempt, FORK_FILE, Folder, Plan, STATUS_FILE};
 use super::status::{CheckResult, TaskOutcome, TaskResult};
@@ -41,8 +42,9 @@ pub async fn follow(
             never = waiting::explain(api, Subject::AnyRun) => never,
         }
         plan.snapshot_id = api.get::<Batch>(&path_of(&id)).await?.snapshot_id.map(String::from);
-        folder.write_plan(plan)?;
     }
+    plan.retries.clear();
+    folder.write_plan(plan)?;
     work.done.sort_by_key(TaskOutcome::number);
     Ok(work.done)
 }
@@ -138,6 +140,7 @@ impl Collector<'_> {
             if let Some(archive) = archive {
                 let destination = folder.task_folder(result.number).path.join("files");
                 unpacking::unpack(archive, Path::new(""), |_| destination.clone())?;
+                remove_links_that_leave(&destination)?;
             }
             write_results(&folder, files, &result)?;
             anyhow::Ok(result)
@@ -150,6 +153,21 @@ impl Collector<'_> {
         files.push(ResultFile { name: "check-output", content: read_output(self.api, &run).await? });
         Ok(CheckResult { run_id: run.id, status: run.status, exit_code: run.exit_code })
     }
+}
+
+/// Whatever uploads the results would follow such a link to a file of this machine.
+fn remove_links_that_leave(folder: &Path) -> Result<()> {
+    let folder = folder.canonicalize()?;
+    for entry in WalkDir::new(&folder) {
+        let path = entry?.into_path();
+        if path.is_symlink() && !path.canonicalize().is_ok_and(|target| target.starts_with(&folder)) {
+            std::fs::remove_file(&path)?;
+            note(&format!(
+                "berm: {path:?} is left out, because it is a link to something that was not collected."
+            ));
+        }
+    }
+    Ok(())
 }
 
 pub struct ResultFile {

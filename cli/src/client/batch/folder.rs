@@ -42,6 +42,10 @@ pub struct Plan {
     pub settings: RunSettings,
     /// Every task that the batch has ever had. A task's number is its index plus 1.
     pub tasks: Vec<String>,
+    /// While a start with `--retry-failed` is unfinished: the attempt that it has asked for, by task. So resuming
+    /// that start retries no task a second time.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub retries: BTreeMap<i32, i32>,
 }
 
 /// The flags that must not change when a batch is resumed, because old and new results would not compare.

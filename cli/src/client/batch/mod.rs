@@ -23,7 +23,7 @@ use tokio::signal::unix::SignalKind;
 use tokio::time::timeout;
 
 use self::folder::{Folder, Plan, RunSettings};
-use self::submitting::Submitter;
+use self::submitting::{Restart, Submitter, create_once};
 use self::tasks::{Format, Line};
 use super::api::Api;
 use super::environments::resolve_checkpoint;
@@ -89,6 +89,9 @@ pub struct Command {
     /// Print the batch's id and exit. The same command without this flag collects the results
     #[arg(long, short)]
     detach: bool,
+    /// Start no task, and only copy the results out. Use this after a batch was cancelled
+    #[arg(long, conflicts_with_all = ["detach", "retry_failed"])]
+    results_only: bool,
     #[command(flatten)]
     options: runs::Options,
 }
@@ -123,8 +126,11 @@ impl Command {
             () = terminated.cancelled() => Stop::Cancel,
             () = hung_up.cancelled() => Stop::Leave,
         };
-        if let Some(id) = folder.read_plan()?.and_then(|plan| plan.batch_id) {
-            let stopped = timeout(STOP_LIMIT, stop.apply(api, &id)).await;
+        if let Some(mut plan) = folder.read_plan()?.filter(|_| !self.results_only) {
+            // The request that creates the batch may have been on its way, so it is repeated.
+            let stopping =
+                async { stop.apply(api, &create_once(api, &folder, &mut plan, self.recipe()).await?).await };
+            let stopped = timeout(STOP_LIMIT, stopping).await;
             let effect =
                 stopped.ok().and_then(Result::ok).unwrap_or("berm did not answer, so the batch may go on.");
             note(&format!("berm: interrupted. {effect} {HOW_TO_RESUME}"));
@@ -145,8 +151,12 @@ impl Command {
             plan.version = folder::VERSION;
         }
         let lines = number_lines(&mut plan, lines)?;
-        let submitter =
-            Submitter { api, folder, recipe: self.recipe(), options, retry_failed: self.retry_failed };
+        let restart = match (self.retry_failed, self.results_only) {
+            (true, _) => Restart::AlsoFailed,
+            (_, true) => Restart::Nothing,
+            _ => Restart::Missing,
+        };
+        let submitter = Submitter { api, folder, recipe: self.recipe(), options, restart };
         let work = submitter.submit(&mut plan, &lines).await?;
         if self.detach {
             let id = plan.batch_id.context("every task is done already")?;
@@ -190,7 +200,7 @@ impl Command {
             timeout_seconds: Some(self.options.timeout.try_into()?),
             lend_credentials: Some(self.lend_credentials),
             retry_interrupted: Some(self.retry_interrupted),
-            secret_env: Some(self.options.read_secrets()?),
+            secret_env: Some(self.options.read_secrets()?).filter(|secrets| !secrets.is_empty()),
             paused: Some(false),
         })
     }
@@ -210,6 +220,7 @@ impl Command {
                 environment_id,
                 settings,
                 tasks: Vec::new(),
+                retries: BTreeMap::new(),
             });
         };
         // Compare names first. The base may have been deleted, and its results can still be collected.

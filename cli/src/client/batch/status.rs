@@ -189,7 +189,7 @@ impl TaskOutcome {
     pub fn describe(&self) -> String {
         let words = |status: ExecStatus, exit_code: Option<i32>| match exit_code {
             Some(code) => format!("{status} with exit code {code}"),
-            None => status.to_string(),
+            None => status.as_str().replace('_', " "),
         };
         match self {
             Self::NotBegun { status, .. } => status.to_string(),

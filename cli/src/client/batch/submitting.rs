@@ -1,11 +1,11 @@
 //! Brings the batch on the server into line with the task file and the folder.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use berm_types::batches::{
-    Batch, BatchOptions, MAX_TASKS_PER_REQUEST, NewBatch, NewTask, NewTasks, Recipe, Task, TaskSelection,
-    TaskStatus,
+    Batch, BatchOptions, BatchStatus, MAX_TASKS_PER_REQUEST, NewBatch, NewTask, NewTasks, Recipe, Task,
+    TaskSelection, TaskStatus,
 };
 use berm_types::failure::Code;
 use berm_types::id::BatchId;
@@ -17,7 +17,7 @@ use super::status::{TaskOutcome, TaskResult};
 use super::tasks::MAX_REQUEST_BYTES;
 use crate::client::api::Api;
 use crate::client::batches::{path_of, set_paused};
-use crate::client::errors::error_code;
+use crate::client::errors::{NoResponse, error_code};
 use crate::client::printing::{note, spinner};
 use crate::client::reply::{Untyped, WithJson};
 use crate::client::sandboxes::ENVIRONMENT;
@@ -27,7 +27,16 @@ pub struct Submitter<'a> {
     pub folder: &'a Folder,
     pub recipe: Recipe,
     pub options: BatchOptions,
-    pub retry_failed: bool,
+    pub restart: Restart,
+}
+
+/// Which of the tasks that have ended, or that the server does not have, this start runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Restart {
+    Nothing,
+    /// Those that are new, that never began, or whose folders the user has removed.
+    Missing,
+    AlsoFailed,
 }
 
 /// The tasks of the file.
@@ -53,29 +62,41 @@ impl Submitter<'_> {
         let spinner = spinner("Submitting");
         let on_server = self.read_server(plan).await?;
         let is_deleted = on_server.is_none();
-        let (work, changes) = self.compare(lines, &on_server.unwrap_or_default())?;
+        let on_server = on_server.unwrap_or_default();
+        let (work, changes) = self.compare(plan, lines, &on_server)?;
         let out = self.folder.path.display();
         ensure!(
             !is_deleted || work.awaited.is_empty(),
             "the batch of {out} was deleted; choose another --out"
         );
         let new_tasks = self.with_resolved_bases(lines, &changes.add).await?;
+        if self.restart == Restart::AlsoFailed {
+            plan.retries.extend(&work.awaited);
+        }
         self.folder.write_plan(plan)?;
-        spinner.suspend(|| describe_resumption(plan, &work));
-        if is_deleted || (work.awaited.is_empty() && changes.cancel.is_empty()) {
+        if !is_deleted {
+            spinner.suspend(|| describe_resumption(plan, &work));
+        }
+        if is_deleted
+            || self.restart == Restart::Nothing
+            || (work.awaited.is_empty() && changes.cancel.is_empty())
+        {
             return Ok(work);
         }
 
-        let id = match &plan.batch_id {
-            Some(id) => id.clone(),
-            None => self.create_batch(plan).await?,
-        };
+        let id = create_once(self.api, self.folder, plan, self.recipe.clone()).await?;
+        let was_running = self.api.get::<Batch>(&path_of(&id)).await?.status == BatchStatus::Running;
         // No task may start before the batch has this start's options.
         if !(changes.add.is_empty() && changes.retry.is_empty()) {
             set_paused(self.api, &id, true).await?;
         }
         self.post_numbers(&id, "cancel", &changes.cancel).await?;
-        self.add(&id, lines, new_tasks).await?;
+        if let Err(error) = self.add(&id, plan, lines, new_tasks).await {
+            if was_running && !error.is::<NoResponse>() {
+                set_paused(self.api, &id, false).await?;
+            }
+            return Err(error);
+        }
         self.post_numbers(&id, "retry", &changes.retry).await?;
         self.api.mutate::<Untyped>(Method::PATCH, &path_of(&id), &self.options).await?;
         work.awaited.keys().try_for_each(|number| self.folder.task_folder(*number).remove())?;
@@ -94,17 +115,25 @@ impl Submitter<'_> {
         Ok(Some(tasks.into_iter().map(|task| (task.number, task)).collect()))
     }
 
-    fn compare(&self, lines: &Lines, on_server: &HashMap<i32, Task>) -> Result<(Work, Changes)> {
+    /// | The folder has | The server's task | So the task is |
+    /// |---|---|---|
+    /// | Its latest result | | Done, unless it is to be retried |
+    /// | No result | Does not exist | Added |
+    /// | No result | Is queued or running | Awaited |
+    /// | No result | Has ended | Retried if [`Self::must_run_again`], and else collected |
+    fn compare(&self, plan: &Plan, lines: &Lines, on_server: &HashMap<i32, Task>) -> Result<(Work, Changes)> {
         let collected = self.folder.read_collected()?;
         let mut work = Work::default();
         let mut changes = Changes::default();
         for &number in lines.keys() {
             let task = on_server.get(&number);
             let attempt = Attempt { task: number, number: task.map_or(0, |task| task.attempt) };
+            let is_retried_already = plan.retries.get(&number).is_some_and(|asked| attempt.number >= *asked);
+            let retries_failure = self.restart == Restart::AlsoFailed && !is_retried_already;
             let stored: Option<WithJson<TaskResult>> =
                 self.folder.task_folder(number).read_json(STATUS_FILE)?;
             let current = stored.filter(|stored| stored.attempt.unwrap_or(0) >= attempt.number);
-            if let Some(stored) = current.filter(|stored| stored.has_passed() || !self.retry_failed) {
+            if let Some(stored) = current.filter(|stored| stored.has_passed() || !retries_failure) {
                 if task.is_some() && !collected.contains(&attempt) {
                     self.folder.note_collected(attempt)?;
                 }
@@ -112,11 +141,12 @@ impl Submitter<'_> {
                 continue;
             }
             let needs_next_attempt = match task {
+                None if self.restart == Restart::Nothing => continue,
                 None => {
                     changes.add.push(number);
                     true
                 }
-                Some(task) if self.must_run_again(task, collected.contains(&attempt)) => {
+                Some(task) if self.must_run_again(task, collected.contains(&attempt), retries_failure) => {
                     changes.retry.push(number);
                     true
                 }
@@ -131,10 +161,12 @@ impl Submitter<'_> {
     }
 
     /// For a task whose results are not in the folder, or are to be replaced.
-    fn must_run_again(&self, task: &Task, was_collected: bool) -> bool {
+    fn must_run_again(&self, task: &Task, was_collected: bool, retries_failure: bool) -> bool {
         let has_never_begun = task.started_at.is_none();
-        let is_retried = self.retry_failed && task.status != TaskStatus::Passed;
-        task.finished_at.is_some() && (was_collected || has_never_begun || is_retried)
+        let is_retried = retries_failure && task.status != TaskStatus::Passed;
+        self.restart != Restart::Nothing
+            && task.finished_at.is_some()
+            && (was_collected || has_never_begun || is_retried)
     }
 
     async fn with_resolved_bases(&self, lines: &Lines, numbers: &[i32]) -> Result<Vec<NewTask>> {
@@ -152,25 +184,6 @@ impl Submitter<'_> {
         Ok(tasks)
     }
 
-    /// The request has only what the plan fixes, so that a later start repeats it exactly.
-    async fn create_batch(&self, plan: &mut Plan) -> Result<BatchId> {
-        let request = NewBatch {
-            name: None,
-            base: plan.environment_id.parse()?,
-            snapshot_id: plan.snapshot_id.clone(),
-            recipe: Some(self.recipe.clone()),
-            options: None,
-            tasks: None,
-        };
-        let key = format!("batch.{}", plan.id);
-        let creating =
-            self.api.fetch(|| self.api.request_with_key(Method::POST, "/v1/batches", &key).json(&request));
-        let batch: Batch = creating.await.context("the base cannot be forked")?;
-        plan.batch_id = Some(batch.id.clone());
-        self.folder.write_plan(plan)?;
-        Ok(batch.id)
-    }
-
     async fn post_numbers(&self, id: &BatchId, action: &str, numbers: &[i32]) -> Result<()> {
         for chunk in numbers.chunks(MAX_TASKS_PER_REQUEST) {
             let selection = TaskSelection { tasks: Some(chunk.into()) };
@@ -179,14 +192,46 @@ impl Submitter<'_> {
         Ok(())
     }
 
-    async fn add(&self, id: &BatchId, lines: &Lines, tasks: Vec<NewTask>) -> Result<()> {
+    /// If the server refuses a task, the plan forgets the tasks that were not added, so that their ids are free.
+    async fn add(&self, id: &BatchId, plan: &mut Plan, lines: &Lines, tasks: Vec<NewTask>) -> Result<()> {
+        let mut not_added: BTreeSet<i32> = tasks.iter().filter_map(|task| task.number).collect();
         for tasks in split_into_requests(tasks)? {
             let request = NewTasks { tasks };
-            let added = self.api.post::<Untyped>(&format!("{}/tasks", path_of(id)), &request).await;
-            added.map_err(|error| with_line_number(error, &request.tasks, lines))?;
+            if let Err(error) = self.api.post::<Untyped>(&format!("{}/tasks", path_of(id)), &request).await {
+                let is_refused = matches!(error_code(&error), Some(Code::InvalidRequest | Code::NotFound));
+                while is_refused && not_added.contains(&i32::try_from(plan.tasks.len())?) {
+                    plan.tasks.pop();
+                }
+                self.folder.write_plan(plan)?;
+                return Err(with_line_number(error, &request.tasks, lines));
+            }
+            for number in request.tasks.iter().filter_map(|task| task.number) {
+                not_added.remove(&number);
+            }
         }
         Ok(())
     }
+}
+
+/// The request has only what the plan fixes, so that a later call repeats it exactly.
+pub async fn create_once(api: &Api, folder: &Folder, plan: &mut Plan, recipe: Recipe) -> Result<BatchId> {
+    if let Some(id) = &plan.batch_id {
+        return Ok(id.clone());
+    }
+    let request = NewBatch {
+        name: None,
+        base: plan.environment_id.parse()?,
+        snapshot_id: plan.snapshot_id.clone(),
+        recipe: Some(recipe),
+        options: None,
+        tasks: None,
+    };
+    let key = format!("batch.{}", plan.id);
+    let creating = api.fetch(|| api.request_with_key(Method::POST, "/v1/batches", &key).json(&request));
+    let batch: Batch = creating.await.context("the base cannot be forked")?;
+    plan.batch_id = Some(batch.id.clone());
+    folder.write_plan(plan)?;
+    Ok(batch.id)
 }
 
 fn describe_resumption(plan: &Plan, work: &Work) {

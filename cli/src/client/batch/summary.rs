@@ -70,7 +70,6 @@ fn element_of(outcome: &TaskOutcome) -> Option<&'static str> {
     match outcome.outcome() {
         TaskStatus::Passed => None,
         TaskStatus::Failed => Some("failure"),
-        TaskStatus::Cancelled => Some("skipped"),
         _ => Some("error"),
     }
 }
@@ -84,11 +83,7 @@ fn junit(folder: &Folder, suite: &str, outcomes: &[TaskOutcome]) -> io::Result<V
     xml.create_element("testsuites").write_inner_content(|xml| {
         xml.create_element("testsuite")
             .with_attributes([("name", &*suite), ("tests", &outcomes.len().to_string())])
-            .with_attributes([
-                ("failures", &*count("failure")),
-                ("errors", &count("error")),
-                ("skipped", &count("skipped")),
-            ])
+            .with_attributes([("failures", &*count("failure")), ("errors", &count("error"))])
             .write_inner_content(|xml| {
                 outcomes.iter().try_for_each(|outcome| test_case(xml, folder, &suite, outcome))
             })

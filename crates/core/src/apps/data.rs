@@ -11,11 +11,20 @@ use crate::engine::sandboxes::Sandbox;
 
 /// The work of a job in the holder's sandbox.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Handover {
-    /// `None` if the holder was unpublished, and so keeps any data for a later deployment.
-    pub successor: Option<DeploymentId>,
-    /// If false, a holder whose folder is empty stays as it is. If true, it can write nothing there afterwards.
-    pub is_final: bool,
+pub enum Handover {
+    /// Gives the data up. A holder whose folder is empty goes on serving.
+    IfNotEmpty(Successor),
+    /// Gives the data up. Even a holder whose folder is empty can write nothing there afterwards.
+    Final(Successor),
+    /// Ends the server of an unpublished holder, which keeps any data for a later deployment.
+    Unpublish,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Successor {
+    pub id: DeploymentId,
+    /// How much data its disk can take.
+    pub room_bytes: u64,
 }
 
 /// The sandbox that holds the App's data, if any does.

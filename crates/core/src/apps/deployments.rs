@@ -80,10 +80,11 @@ pub(crate) async fn create_sandbox(
     Ok(sandbox)
 }
 
-/// Routes traffic to the deployment in `sandbox`. Its predecessor has 30 s to finish its requests.
+/// Routes traffic to the deployment in `sandbox`. Its predecessor has 30 s to finish its requests. An
+/// unpublished deployment without a `retire_at` has held the data until now, and retires too.
 pub(crate) async fn publish(db: &mut PgConnection, sandbox: &Sandbox) -> Result<()> {
     sqlx::query!(
-        "UPDATE deployments SET status = replace(status, 'live', 'superseded'), retire_at = now() + '30 s'
+        "UPDATE deployments SET status = CASE status WHEN 'live' THEN 'superseded' ELSE status END, retire_at = now() + '30 s'
         WHERE app_id = $1 AND status IN ('live', 'unpublished') AND retire_at IS NULL AND sandbox_id <> $2",
         sandbox.client_id(),
         sandbox.id.as_str()

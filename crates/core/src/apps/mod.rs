@@ -117,15 +117,24 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &AppId) -> Result<App
 }
 
 /// `name` also matches a slug.
-pub async fn list(pool: &PgPool, scope: &Scope, name: Option<&str>, window: Window) -> Result<Page<App>> {
+pub struct Filter<'a> {
+    /// The whole name or slug.
+    pub name: Option<&'a str>,
+    /// A part of either.
+    pub search: Option<&'a str>,
+}
+
+pub async fn list(pool: &PgPool, scope: &Scope, filter: Filter<'_>, window: Window) -> Result<Page<App>> {
     let query = select_apps!(
         "a.account_id = $1 AND in_scope(s, $1, $2) AND ($3::text IS NULL OR $3 IN (name, slug))
+            AND ($6::text IS NULL OR strpos(lower(name || ' ' || slug), lower($6)) > 0)
             AND a.seq < $4 ORDER BY a.seq DESC LIMIT $5",
         scope.account_id.as_str(),
         scope.within,
-        name,
+        filter.name,
         window.before,
-        window.rows_to_fetch()
+        window.rows_to_fetch(),
+        filter.search
     );
     Ok(window.page(query.fetch_all(pool).await?, |app| app.seq))
 }

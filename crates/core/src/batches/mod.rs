@@ -56,7 +56,8 @@ impl LockedBatch {
 
     /// Fails if the batch had secret variables, and they were erased when it last finished.
     pub fn secret_env(&self, key: &RootKey) -> Result<Option<SecretValues>> {
-        let message = "The batch's `secretEnv` was erased when it finished. Give it again.";
+        let message = "The batch's secret variables were erased when it finished. Give them again, with \
+            `berm batch --secret-env` or as `secretEnv`.";
         ensure!(self.secret_env.is_some() || self.secret_names.is_empty(), Failure::invalid(message));
         self.secret_env.as_ref().map(|sealed| key.unseal(self.id.as_str(), sealed)).transpose()
     }

@@ -2,18 +2,9 @@
 
 use anyhow::Result;
 use berm_protocol::agent::Usage;
+use berm_types::environments::UsageSample;
 use berm_types::id::SandboxId;
-use chrono::{DateTime, Utc};
 use sqlx::PgPool;
-
-pub struct Sample {
-    pub at: DateTime<Utc>,
-    /// The share of all the sandbox's CPUs, since the previous sample.
-    pub cpu_percent: f64,
-    pub memory_bytes: i64,
-    pub cache_bytes: i64,
-    pub disk_bytes: i64,
-}
 
 pub async fn record(pool: &PgPool, sandbox: &SandboxId, cpu_percent: f64, usage: Usage) -> Result<()> {
     sqlx::query!(
@@ -31,9 +22,9 @@ pub async fn record(pool: &PgPool, sandbox: &SandboxId, cpu_percent: f64, usage:
 }
 
 /// Oldest first. `first` and `last` are Unix seconds, and both are included.
-pub async fn between(pool: &PgPool, sandbox: &SandboxId, first: i64, last: i64) -> Result<Vec<Sample>> {
+pub async fn between(pool: &PgPool, sandbox: &SandboxId, first: i64, last: i64) -> Result<Vec<UsageSample>> {
     let query = sqlx::query_as!(
-        Sample,
+        UsageSample,
         "SELECT at, cpu_percent, memory_bytes, cache_bytes, disk_bytes FROM usage_samples
         WHERE sandbox_id = $1 AND floor(extract(epoch FROM at))::bigint BETWEEN $2 AND $3 ORDER BY at",
         sandbox.as_str(),

@@ -141,6 +141,8 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &EnvironmentId) -> Re
 
 pub struct Filter<'a> {
     pub name: Option<&'a str>,
+    /// A part of the name or of a label.
+    pub search: Option<&'a str>,
     /// One JSON object per label, as `{key: value}`. All must match.
     pub labels: Vec<serde_json::Value>,
     pub forked_from: Option<&'a EnvironmentId>,
@@ -161,6 +163,8 @@ pub async fn list(
             AND ($4::text IS NULL OR e.forked_from ->> 'environmentId' = $4)
             AND ($5::text IS NULL OR s.project_id = $5)
             AND ($6::text IS NULL OR e.name = $6)
+            AND ($9::text IS NULL OR strpos(lower(e.name), lower($9)) > 0
+                OR EXISTS (SELECT FROM jsonb_each_text(e.labels) WHERE strpos(lower(key || '=' || value), lower($9)) > 0))
             AND e.seq < $7
         ORDER BY e.seq DESC LIMIT $8"#,
         scope.account_id.as_str(),
@@ -170,7 +174,8 @@ pub async fn list(
         filter.project as _,
         filter.name,
         window.before,
-        window.rows_to_fetch()
+        window.rows_to_fetch(),
+        filter.search
     );
     let Page { items: ids, next } = window.page_of_ids(sizes.fetch_all(pool).await?);
     let items = select_environments!("e.id = ANY ($1) ORDER BY e.seq DESC", &ids).fetch_all(pool).await?;

@@ -65,5 +65,5 @@ pub async fn resume_holder(db: &mut PgConnection, holder: &Sandbox) -> Result<()
 /// The live deployment's sandbox is deleted only if it has no data.
 pub async fn unpublish(db: &mut PgConnection, app: &Sandbox) -> Result<()> {
     let Some(holder) = deployments::unpublish(db, app).await? else { return Ok(()) };
-    submit::submit_internal(db, &holder, &Work::Handover(Handover { successor: None, is_final: true })).await
+    submit::submit_internal(db, &holder, &Work::Handover(Handover::Unpublish)).await
 }

@@ -168,8 +168,11 @@ pub enum Comparison {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum AppDataStep {
-    Look,
-    /// The server can then write nothing more there, until it is started again.
+    /// Counts the bytes that a copy of the data takes. That is 0 only if the folder is empty.
+    MeasureData,
+    /// Counts the bytes that the folder has room for, once it is cleared.
+    MeasureRoom,
+    /// Counts 0 if the folder is gone. The server can then write nothing more there, until it is started again.
     RemoveIfEmpty,
     Clear,
 }
@@ -311,6 +314,8 @@ pub enum Input {
     /// Sets a command aside until [`Request::ContinueExec`], with its processes alive and their further output
     /// unread. Answered by [`Reply::Parked`], unless the command ends first.
     Park,
+    /// Holds a terminal's output back once this many bytes have been sent in all.
+    AllowOutput(u64),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -11,8 +11,8 @@ use crate::errors::catch_failure;
 use crate::jobs::context::JobContext;
 use crate::recorder::store_file;
 
-/// The largest archive of collected files.
-const ARCHIVE_LIMIT: u64 = 1 << 30;
+/// The agent collects up to 1 GiB, and an archive adds its headers.
+const ARCHIVE_LIMIT: u64 = 1100 << 20;
 
 /// `loss` says why the Run's patch or output could not be stored.
 pub async fn results_of(
