@@ -1,7 +1,7 @@
 //! The checks that a job must pass to be accepted.
 
 use anyhow::{Result, bail};
-use berm_core::engine::sandboxes::{Profile, Sandbox, State};
+use berm_core::engine::sandboxes::{Profile, Sandbox};
 use berm_core::engine::workers;
 use berm_core::environments;
 use berm_core::workflows::account_checks::{self, Demand};
@@ -47,7 +47,7 @@ pub async fn submit_regardless_of_account(
     if submitted == Submitted::Finished || client == Client::DoesNotWait {
         return Ok(());
     }
-    if sandbox.state != State::Running && !workers::any_live(db, sandbox).await? {
+    if !workers::any_live(db, sandbox).await? {
         let message = format!(
             "No live worker can run this sandbox ({}, {} MiB), or their disks are full. With `Prefer: respond-async` a job waits for one.",
             sandbox.spec.isolation, sandbox.spec.resources.memory_mib,
