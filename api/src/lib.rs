@@ -6,6 +6,7 @@ mod batch_queue;
 mod builds;
 mod console;
 mod e2b;
+mod edit_turns;
 mod events;
 mod fairness;
 mod files;

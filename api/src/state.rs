@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 use utoipa_axum::router::OpenApiRouter;
 
+use crate::edit_turns::EditTurns;
 use crate::fairness::Fairness;
-use crate::files::edit_turns::EditTurns;
 use crate::settings::Settings;
 use crate::waiters::Waiters;
 use crate::webhook_slots::WebhookSlots;

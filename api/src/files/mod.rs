@@ -1,7 +1,6 @@
 //! File and archive operations, shared by Apps and Environments. The routes are in `apps/files.rs` and
 //! `v1/files.rs`.
 
-pub mod edit_turns;
 pub mod list;
 pub mod read;
 pub mod replace;
