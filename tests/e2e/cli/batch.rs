@@ -184,6 +184,30 @@ fn a_folder_of_version_1_opens() {
 }
 
 #[test]
+fn an_interrupted_folder_of_version_1_resumes_and_repeats_nothing() {
+    let berm = Setup::containers().start();
+    let user = User::new(&berm);
+    // Task 1 is done, task 2 has its Run, task 3 has only its fork, and task 4 has nothing.
+    user.sh(&format!(
+        r#"cp -r {:?} results; mkdir results/{{2,3}}; printf '%s\n' 'echo hi | tee note' 'echo '{{2,3,4}} >tasks
+        base=$(berm env create base --json | jq .id); saved=$(berm env checkpoint base saved --json | jq .id)
+        jq --rawfile lines tasks ".environmentId = $base | .snapshotId = $saved | .tasks = (\$lines / \"\n\")[:4]" \
+            results/batch.json >plan; mv plan results/batch.json
+        for task in 2 3; do
+            berm env fork base fork-$task --label batch=$(jq -r .id results/batch.json) --label task=$task --json |
+                jq .id >results/$task/environment.json
+        done
+        berm run --detach fork-2 'sleep 2; echo begun earlier'"#,
+        source("tests/formats/batch-v1")
+    ));
+    user.sh("berm batch base tasks --out results");
+    assert_eq!(
+        user.sh("cat results/*/output | xargs; berm env list --json | jq length"),
+        "hi begun earlier 3 4\n1"
+    );
+}
+
+#[test]
 fn a_batch_that_berm_cannot_run_exits_unlike_one_whose_task_failed() {
     let berm = Setup::containers().workers(0).start();
     User::new(&berm).fails("echo true | berm batch nosuch - -o r", 125, "nosuch");
