@@ -95,9 +95,7 @@ pub async fn run(
     tracing::info!(%address, "ready");
     tokio::select! {
         () = http::server::serve(listener, router, &shutdown) => {}
-        () = image_queue::QUEUE.run(&api) => {}
-        () = batch_queue::QUEUE.run(&api) => {}
-        () = webhook_queue::QUEUE.run(&api) => {}
+        () = task_queue::run_all(&api, &[image_queue::QUEUE, batch_queue::QUEUE, webhook_queue::QUEUE]) => {}
         () = db::listen(&api.pool, FINISHED_CHANNEL, |job| api.waiters.wake(job)) => {}
     }
     Ok(())

@@ -7,7 +7,9 @@ use anyhow::Result;
 use apalis::prelude::{BackendExt, BoxDynError, WorkerBuilder};
 use apalis_postgres::{Config, PostgresStorage};
 use berm_types::id::random_text;
+use futures::StreamExt;
 use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
 use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -32,9 +34,16 @@ pub struct Queue {
     pub wakeup: fn(&Api) -> &Notify,
 }
 
+/// Runs for as long as the API does.
+pub async fn run_all(api: &Api, queues: &[Queue]) {
+    // An apalis worker queries Postgres whenever its future is polled. `FuturesUnordered` polls only the futures
+    // that were woken. In a `select!` or a `join!`, one worker's reply would make the others query, without end.
+    let mut workers: FuturesUnordered<_> = queues.iter().map(|queue| queue.run(api)).collect();
+    workers.next().await;
+}
+
 impl Queue {
-    /// Runs for as long as the API does.
-    pub async fn run(self, api: &Api) {
+    async fn run(self, api: &Api) {
         loop {
             if let Err(error) = self.run_worker(api.clone()).await {
                 tracing::debug!(%error, queue = self.name, "the queue is restarted shortly");
