@@ -10,16 +10,18 @@ use anyhow::{Context, Result};
 
 use super::FIRST_ID;
 
+const ROOT: &str = "/sys/fs/cgroup";
 const MEMORY_V1: &str = "/sys/fs/cgroup/memory";
 
 /// Where the cgroup v2 hierarchy is mounted.
 pub fn unified() -> Result<&'static Path> {
-    let mounts = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new);
+    let mounts = [ROOT, "/sys/fs/cgroup/unified"].map(Path::new);
     let found = mounts.into_iter().find(|mount| mount.join("cgroup.controllers").exists());
     found.context("the container driver needs cgroup2 mounted at /sys/fs/cgroup or /sys/fs/cgroup/unified")
 }
 
 pub struct Cgroup {
+    name: String,
     path: PathBuf,
     memory_v1: Option<PathBuf>,
 }
@@ -28,7 +30,7 @@ impl Cgroup {
     pub fn named(name: &str) -> Result<Self> {
         let memory_v1 =
             Some(Path::new(MEMORY_V1)).filter(|mount| mount.exists()).map(|mount| mount.join(name));
-        Ok(Self { path: unified()?.join(name), memory_v1 })
+        Ok(Self { name: name.into(), path: unified()?.join(name), memory_v1 })
     }
 
     /// Creates the subtree that is mounted into the container, and lets the container's root move processes
@@ -78,7 +80,13 @@ impl Cgroup {
     }
 
     pub fn remove(&self) {
-        self.memory_v1.iter().chain([&self.path]).for_each(|path| remove_tree(path));
+        if self.path.parent() == Some(Path::new(ROOT)) {
+            return remove_tree(&self.path);
+        }
+        // On a v1 host, runc has made a cgroup in each hierarchy.
+        for hierarchy in fs::read_dir(ROOT).into_iter().flatten().flatten() {
+            remove_tree(&hierarchy.path().join(&self.name));
+        }
     }
 }
 

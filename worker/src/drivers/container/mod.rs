@@ -8,7 +8,7 @@ use std::fs;
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -59,8 +59,8 @@ impl Runc {
         Ok(Self { program: programs::find("runc", "runc")?, state: folder.join("runc") })
     }
 
-    fn command(&self) -> std::process::Command {
-        let mut command = std::process::Command::new(&self.program);
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.program);
         command
             .arg("--root")
             .arg(&self.state)
@@ -72,10 +72,12 @@ impl Runc {
     }
 
     /// Ends a container in any state. Its volume must be thawed first.
+    ///
+    /// Once the processes have ended, only folders are left. Removing them here saves starting `runc delete`.
     fn destroy(&self, name: &str, cgroup: &Cgroup) {
         cgroup.kill();
-        self.command().args(["delete", "--force", name]).status().ok();
         cgroup.remove();
+        fs::remove_dir_all(self.state.join(name)).ok();
     }
 }
 
@@ -148,19 +150,17 @@ impl Driver for Containers {
             .arg(&container.name)
             .stdin(agent_end)
             .stderr(writer);
-        let raise_priority = || rustix::process::setpriority_process(None, AGENT_NICENESS).or(Ok(()));
-        // SAFETY: the closure makes one system call, and allocates nothing.
-        unsafe { std::os::unix::process::CommandExt::pre_exec(&mut run, raise_priority) };
         let should_trim = config.sandbox.is_diffed && config.guest_spec.resources.disk_mib <= EARLY_TRIM_MIB;
         // Not cancellable: a runc that is killed halfway leaves a container that it does not list.
         block_in_place(|| {
             std::thread::scope(|scope| {
+                let running = scope.spawn(|| run_with_agents_priority(&mut run));
                 // A mount's first trim reads every block group. Do it here, so that the first Run does not
                 // wait.
                 if should_trim {
-                    scope.spawn(|| container.root.filesystem.trim());
+                    container.root.filesystem.trim();
                 }
-                run.status()
+                running.join().ok().context("runc was not started")?
             })
         })?;
         // The command still holds the guest's end of the socket.
@@ -172,6 +172,13 @@ impl Driver for Containers {
         container.interceptor = Some(interceptor.into());
         Ok((Box::new(container), stream))
     }
+}
+
+/// Call on a thread of its own, whose niceness the command inherits. Setting the niceness in the child would
+/// take a `fork`, which copies the worker's page tables.
+fn run_with_agents_priority(command: &mut Command) -> Result<ExitStatus> {
+    rustix::process::setpriority_process(None, AGENT_NICENESS).ok();
+    Ok(command.status()?)
 }
 
 /// Opens the interceptor's sockets from a new thread, which enters the container's network namespace.
