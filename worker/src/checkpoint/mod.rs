@@ -115,11 +115,13 @@ impl<'a> Checkpointer<'a> {
     async fn store_changes(self, volume: &Volume, thaw: Thaw) -> Result<(StoredVolume, StoredSnapshot)> {
         let host = self.host;
         self.guest.saves.state().volume_will_be_frozen();
+        let early_mapping = host.volumes.prepare_capture(volume);
+        let capture = || host.volumes.capture(volume, early_mapping);
         let snapshot = match thaw {
-            Thaw::AtOnce => self.guest.while_volume_is_frozen(|| host.volumes.capture(volume)).await?,
+            Thaw::AtOnce => self.guest.while_volume_is_frozen(capture).await?,
             Thaw::OnResume => {
                 self.guest.agent.freeze_until_resume().await?;
-                host.volumes.capture(volume)?
+                capture()?
             }
         };
 

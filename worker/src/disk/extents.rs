@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::thread;
 
 use anyhow::{Context, Result};
 use berm_sandbox_os::sys::ioctl;
@@ -44,15 +43,22 @@ struct Fiemap {
     extents: [Extent; BATCH],
 }
 
-/// The byte ranges outside which the files hold the same bytes, in order.
-pub fn unshared(old: &File, new: &File) -> Result<Vec<Range<u64>>> {
-    // Mapping takes time for each extent, and the guest is frozen meanwhile.
-    thread::scope(|scope| {
-        let mapping_old = scope.spawn(|| written_extents(old));
-        let new = written_extents(new)?;
-        let old = mapping_old.join().ok().context("map the last checkpoint's extents")??;
-        Ok(difference(&old, &new))
-    })
+/// Where a file's data is on the device. Mapping takes time for each extent. Map one file at a time: XFS looks up
+/// each shared extent under a lock, so two threads take three times as long as one.
+pub struct ExtentMap(Vec<Extent>);
+
+impl ExtentMap {
+    /// Leaves out preallocated blocks, which read as zeroes and become holes in a clone.
+    pub fn of(file: &File) -> Result<Self> {
+        let mut extents = all_extents(file)?;
+        extents.retain(|extent| extent.flags & !EXTENT_HARMLESS != EXTENT_UNWRITTEN);
+        Ok(Self(extents))
+    }
+
+    /// The byte ranges outside which the two files hold the same bytes, in order.
+    pub fn unshared_with(&self, other: &Self) -> Vec<Range<u64>> {
+        difference(&self.0, &other.0)
+    }
 }
 
 /// The byte ranges outside which both files are all zeroes.
@@ -68,13 +74,6 @@ pub fn on_device(file: &File) -> Result<Vec<Range<u64>>> {
 /// The byte ranges of the file's extents, in order.
 pub fn in_file(file: &File) -> Result<Vec<Range<u64>>> {
     Ok(all_extents(file)?.iter().map(|extent| extent.logical..extent.logical + extent.length).collect())
-}
-
-/// The extents without preallocated blocks, which read as zeroes and become holes in a clone.
-fn written_extents(file: &File) -> Result<Vec<Extent>> {
-    let mut extents = all_extents(file)?;
-    extents.retain(|extent| extent.flags & !EXTENT_HARMLESS != EXTENT_UNWRITTEN);
-    Ok(extents)
 }
 
 fn all_extents(file: &File) -> Result<Vec<Extent>> {

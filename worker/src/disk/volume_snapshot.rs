@@ -8,16 +8,18 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result};
 use berm_storage::manifest::{self, AccountStore, StoredVolume};
 use berm_types::id::AccountId;
 use tempfile::NamedTempFile;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard};
 use tokio::task::block_in_place;
 
 use super::cache_locks::Sharing;
 use super::checkpoint_cache::undo_path;
+use super::extents::ExtentMap;
 use super::patches::{self, MAX_RANGES, Undo};
 use super::{Base, Volume, Volumes, extents};
 use crate::sys::files;
@@ -38,10 +40,26 @@ pub struct StoredSnapshot {
     sharing: OwnedMutexGuard<Sharing>,
 }
 
+/// The last checkpoint's extents, which are mapped while the volume is still freezing.
+pub struct EarlyMapping {
+    thread: JoinHandle<Result<ExtentMap>>,
+    /// Compaction frees blocks of the checkpoint. If the guest then wrote to one, the map would show the write as
+    /// unchanged.
+    _no_compaction: OwnedRwLockReadGuard<()>,
+}
+
 impl Volumes {
-    /// The volume's filesystem must be frozen.
-    pub fn capture(&self, volume: &Volume) -> Result<VolumeSnapshot> {
+    /// Call before freezing the volume, and pass the result to [`Self::capture`].
+    pub fn prepare_capture(&self, volume: &Volume) -> Option<EarlyMapping> {
         volume.compaction.pause();
+        let base = volume.base.as_ref().filter(|_| self.pool.can_reflink)?.file.clone();
+        let _no_compaction = self.compactor.try_hold_off()?;
+        let thread = thread::Builder::new().spawn(move || ExtentMap::of(&base)).ok()?;
+        Some(EarlyMapping { thread, _no_compaction })
+    }
+
+    /// The volume's filesystem must be frozen.
+    pub fn capture(&self, volume: &Volume, early: Option<EarlyMapping>) -> Result<VolumeSnapshot> {
         let base = volume.base.as_ref().map(|base| &*base.file);
         block_in_place(|| {
             let Some(base) = base.filter(|_| self.pool.can_reflink) else {
@@ -52,7 +70,11 @@ impl Volumes {
                 };
                 return Ok(VolumeSnapshot { file, changed, patch: None });
             };
-            let changed = extents::unshared(base, &volume.file)?;
+            let base_map = match early {
+                Some(early) => early.thread.join().ok().context("map the last checkpoint's extents")??,
+                None => ExtentMap::of(base)?,
+            };
+            let changed = base_map.unshared_with(&ExtentMap::of(&volume.file)?);
             let ranges = patches::align_to_chunks(&changed);
             if ranges.len() > MAX_RANGES {
                 return Ok(VolumeSnapshot { file: self.clone_of(&volume.file, None)?, changed, patch: None });
