@@ -6,7 +6,7 @@ use berm_types::envelopes::{ApiError, Data, V1Error};
 use berm_types::jobs::Job;
 use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
+use utoipa::openapi::{Content, ObjectBuilder, Ref, RefOr, Required, ResponseBuilder, Schema, Type};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
 use crate::http::surface::Surface;
@@ -60,9 +60,13 @@ fn add_path_parameters(path: &str, operation: &mut Operation) {
             .name(name)
             .parameter_in(ParameterIn::Path)
             .required(Required::True)
-            .schema(Some(String::schema()));
+            .schema(Some(if name == "port" { port_schema() } else { String::schema() }));
         operation.parameters.get_or_insert_default().insert(0, parameter.build().into());
     }
+}
+
+fn port_schema() -> RefOr<Schema> {
+    ObjectBuilder::new().schema_type(Type::Integer).minimum(Some(1)).maximum(Some(u16::MAX)).into()
 }
 
 fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {

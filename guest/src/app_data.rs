@@ -3,10 +3,10 @@
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use berm_protocol::agent::{APP_DATA_DIR, AppDataStep};
+use walkdir::WalkDir;
 
 use crate::files::DEPTH_LIMIT;
 use crate::users::server_id;
@@ -27,10 +27,10 @@ pub fn create(user: u32) -> io::Result<()> {
 /// Returns the count that the step is answered by.
 pub fn perform(step: AppDataStep, user: u32) -> Result<u64> {
     match step {
-        AppDataStep::MeasureData => size_of_copy(Path::new(APP_DATA_DIR), 0),
+        AppDataStep::MeasureData => size_of_copy(),
         AppDataStep::MeasureRoom => {
             let disk = rustix::fs::statvfs("/")?;
-            Ok(disk.f_bavail * disk.f_frsize + size_of_copy(Path::new(APP_DATA_DIR), 0)?)
+            Ok(disk.f_bavail * disk.f_frsize + size_of_copy()?)
         }
         AppDataStep::RemoveIfEmpty => match fs::remove_dir(APP_DATA_DIR) {
             Err(error) if error.kind() == ErrorKind::DirectoryNotEmpty => Ok(1),
@@ -48,18 +48,12 @@ pub fn perform(step: AppDataStep, user: u32) -> Result<u64> {
 
 /// About what a copy of the folder's contents takes, in which no file is sparse or shared. It is 0 only for an empty
 /// or missing folder. The server may be changing the folder meanwhile.
-fn size_of_copy(folder: &Path, depth: usize) -> Result<u64> {
-    ensure!(depth < DEPTH_LIMIT, "`$BERM_DATA` has a folder that is over {DEPTH_LIMIT} deep");
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
-        entries => entries?,
-    };
+fn size_of_copy() -> Result<u64> {
     let mut bytes = 0u64;
-    for entry in entries.flatten() {
+    for entry in WalkDir::new(APP_DATA_DIR).min_depth(1).into_iter().flatten() {
+        ensure!(entry.depth() < DEPTH_LIMIT, "`$BERM_DATA` has a folder that is over {DEPTH_LIMIT} deep");
         let Ok(metadata) = entry.metadata() else { continue };
-        let inside = if metadata.is_dir() { size_of_copy(&entry.path(), depth + 1)? } else { 0 };
-        bytes =
-            bytes.saturating_add(inside).saturating_add(metadata.len().next_multiple_of(BLOCK_BYTES).max(1));
+        bytes = bytes.saturating_add(metadata.len().next_multiple_of(BLOCK_BYTES).max(1));
     }
     Ok(bytes)
 }

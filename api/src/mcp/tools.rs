@@ -71,9 +71,6 @@ impl Tool {
                 continue;
             }
             properties[field] = inline_refs(document, &parameter["schema"]);
-            if field == "port" {
-                properties[field] = json!({ "type": "integer", "minimum": 1, "maximum": u16::MAX });
-            }
             let field_description =
                 if field == "id" { Some(id_description) } else { parameter["description"].as_str() };
             if let Some(text) = field_description {
@@ -173,7 +170,7 @@ fn take_text(arguments: &mut JsonObject, name: &str) -> Result<Option<String>> {
     match arguments.remove(name) {
         None => Ok(None),
         Some(Value::String(text)) if !text.is_empty() => Ok(Some(text)),
-        Some(port @ Value::Number(_)) if name == "port" => Ok(Some(as_query_value(&port))),
+        Some(Value::Number(number)) => Ok(Some(number.to_string())),
         Some(_) => bail!("`{name}` must be a string that is not empty."),
     }
 }

@@ -138,11 +138,15 @@ impl Agent {
     }
 
     /// Sends a request that is answered by a count.
-    async fn has_any(&self, request: Request) -> Result<bool> {
-        match self.call(request, FAST_TIMEOUT).await? {
-            Reply::Count(count) => Ok(count > 0),
+    async fn count(&self, request: Request, limit: Duration) -> Result<u64> {
+        match self.call(request, limit).await? {
+            Reply::Count(count) => Ok(count),
             _ => Err(protocol_error()),
         }
+    }
+
+    async fn has_any(&self, request: Request) -> Result<bool> {
+        Ok(self.count(request, FAST_TIMEOUT).await? > 0)
     }
 
     pub async fn measure_usage(&self) -> Result<Usage> {

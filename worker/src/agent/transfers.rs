@@ -45,10 +45,7 @@ impl Agent {
 
     /// Returns the count that the step is answered by.
     pub async fn app_data(&self, step: AppDataStep) -> Result<u64> {
-        match self.call(Request::AppData(step), SLOW_TIMEOUT).await? {
-            Reply::Count(count) => Ok(count),
-            _ => Err(protocol_error()),
-        }
+        self.count(Request::AppData(step), SLOW_TIMEOUT).await
     }
 
     /// Returns the file, rewound, and the reply that follows the output.

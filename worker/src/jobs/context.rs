@@ -72,13 +72,17 @@ impl<'a> JobContext<'a> {
         Ok(Download { file: self.host.volumes.scratch_file()?, max_bytes })
     }
 
+    /// Logs the store's error, which can name the store's paths, and fails with what a client may see.
+    pub async fn store_result(&self, object: &Object, result: File) -> Result<()> {
+        store_file(&self.host.store, object, result).await.map_err(|error| {
+            tracing::warn!("a job's result was not stored: {error:#}");
+            Failure::new(Code::StoreUnavailable, "The result could not be written to the store.").into()
+        })
+    }
+
     /// Stores a file as the job's upload, and ends the job with that as its result.
     pub async fn succeed_with_upload(&self, job: &Job, result: File) -> Result<()> {
-        let upload = Object::upload(&self.sandbox.account_id, &job.id);
-        store_file(&self.host.store, &upload, result).await.map_err(|error| {
-            tracing::warn!("a job's result was not stored: {error:#}");
-            Failure::new(Code::StoreUnavailable, "The result could not be written to the store.")
-        })?;
+        self.store_result(&Object::upload(&self.sandbox.account_id, &job.id), result).await?;
         fenced!(self.db, |db, _sandbox| finish::succeed(db, job, Outcome::Upload).await?)
     }
 

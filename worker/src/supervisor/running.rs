@@ -76,8 +76,9 @@ async fn run_ordinary_lane(supervisor: &Supervisor<'_>, guest: &Guest) -> Result
         match next {
             Next::Job(BegunJob { job, writer, is_last }) => {
                 let only_saves = matches!(job.kind, JobKind::Checkpoint | JobKind::Fork | JobKind::Pause);
-                wants_pause =
-                    Work::of(&job).is_ok_and(|work| work.ends_in_pause()) || (wants_pause && only_saves);
+                let ends_in_pause =
+                    job.kind == JobKind::Run && Work::of(&job).is_ok_and(|work| work.ends_in_pause());
+                wants_pause = ends_in_pause || (wants_pause && only_saves);
                 if let Some(transition) = run_job(supervisor, guest, &job, writer).await? {
                     return Ok(transition);
                 }

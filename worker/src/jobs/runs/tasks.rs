@@ -1,6 +1,6 @@
 //! What follows the command of a batch's task or check: collecting files, and deciding on a checkpoint.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use berm_core::environments::runs::results::TaskResults;
 use berm_core::environments::runs::{RecordAddress, RecordKind};
 use berm_core::workflows::work::TaskRun;
@@ -9,7 +9,6 @@ use berm_types::id::RunId;
 
 use crate::errors::catch_failure;
 use crate::jobs::context::JobContext;
-use crate::recorder::store_file;
 
 /// The agent collects up to 1 GiB, and an archive adds its headers.
 const ARCHIVE_LIMIT: u64 = 1100 << 20;
@@ -25,7 +24,10 @@ pub async fn results_of(
     if !task.collect.is_empty() {
         match catch_failure(Code::DiffFailed, collect(cx, id, task).await)? {
             Ok(collected) => results = collected,
-            Err(cause) => results.loss = Some(format!("The files were not collected: {cause}.")),
+            Err(cause) => {
+                let cause = cause.message.trim_end_matches('.');
+                results.loss = Some(format!("The files were not collected: {cause}."));
+            }
         }
     }
     results.loss = loss.map(|failure| failure.message.clone()).or(results.loss);
@@ -38,10 +40,6 @@ async fn collect(cx: &JobContext<'_>, id: &RunId, task: &TaskRun) -> Result<Task
     let (archive, files) = cx.guest.agent.collect(task.collect.clone(), task.exclude.clone(), target).await?;
     let collected_bytes = archive.metadata()?.len().try_into()?;
     let object = RecordAddress::new(cx.sandbox, id, RecordKind::Files).part(0);
-    let stored = store_file(&cx.host.store, &object, archive).await;
-    stored
-        .inspect_err(|error| tracing::warn!("collected files were not stored: {error:#}"))
-        .ok()
-        .context("the store failed")?;
+    cx.store_result(&object, archive).await?;
     Ok(TaskResults { collected_files: Some(files), collected_bytes, ..TaskResults::default() })
 }
