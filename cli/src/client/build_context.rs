@@ -1,5 +1,6 @@
 //! Reads a Dockerfile, and packs the folder that it copies from.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Seek};
 use std::path::{Path, PathBuf};
@@ -11,20 +12,13 @@ use walkdir::WalkDir;
 
 use super::printing::spinner;
 
-/// The recipe that `berm image build` has built in, and its files.
-const INTERPRETER_DOCKERFILE: &str = include_str!("../../../ops/images/code-interpreter/Dockerfile");
-const INTERPRETER_FILES: [(&str, &str); 4] = [
-    ("contexts.py", include_str!("../../../ops/images/code-interpreter/contexts.py")),
-    ("kernel_setup.py", include_str!("../../../ops/images/code-interpreter/kernel_setup.py")),
-    ("results.py", include_str!("../../../ops/images/code-interpreter/results.py")),
-    ("server.py", include_str!("../../../ops/images/code-interpreter/server.py")),
-];
-
 pub struct BuildInputs {
     pub dockerfile: String,
     /// A compressed tar archive. The same files give the same bytes, so an unchanged folder is not uploaded again.
     pub context: File,
     pub context_sha256: String,
+    /// The values of the Dockerfile's `ARG`s.
+    pub arguments: BTreeMap<String, String>,
 }
 
 type Archive = tar::Builder<zstd::Encoder<'static, File>>;
@@ -44,21 +38,14 @@ impl BuildInputs {
         })
     }
 
-    /// For the images that berm has a recipe for.
-    pub fn of_recipe(name: &str) -> Result<Self> {
-        let (dockerfile, files): (_, &[_]) = match name {
-            "code-interpreter-v1" => (INTERPRETER_DOCKERFILE, &INTERPRETER_FILES),
-            "claude-code" => (include_str!("../../../ops/images/agents/claude-code.Dockerfile"), &[]),
-            "codex" => (include_str!("../../../ops/images/agents/codex.Dockerfile"), &[]),
-            "opencode" => (include_str!("../../../ops/images/agents/opencode.Dockerfile"), &[]),
-            _ => anyhow::bail!("name the folder to build from, as in `berm image build {name} .`"),
-        };
+    /// `files` are the names and contents of the context's files.
+    pub fn of_files(dockerfile: &str, files: &[(&str, &[u8])]) -> Result<Self> {
         Self::new(dockerfile.into(), |archive| {
             for (name, content) in files {
                 let mut header = tar::Header::new_gnu();
                 header.set_mode(0o644);
                 header.set_size(content.len() as u64);
-                archive.append_data(&mut header, name, content.as_bytes())?;
+                archive.append_data(&mut header, name, *content)?;
             }
             Ok(())
         })
@@ -70,7 +57,7 @@ impl BuildInputs {
         archive.sparse(false);
         add_files(&mut archive)?;
         let mut context = archive.into_inner()?.finish()?;
-        Ok(Self { dockerfile, context_sha256: sha256_of(&mut context)?, context })
+        Ok(Self { dockerfile, context_sha256: sha256_of(&mut context)?, context, arguments: BTreeMap::new() })
     }
 }
 

@@ -20,7 +20,7 @@ use super::printing::{Columns, note};
 use super::reply::{Untyped, WithJson};
 use super::sandboxes::Limit;
 use super::size_options::SizeOptions;
-use super::{Client, copying};
+use super::{Client, copying, recipes};
 
 const COLUMNS: Columns = &[
     ("ID", "/id"),
@@ -96,7 +96,7 @@ impl BuildOptions {
         let name = self.name.clone().context("the image has no name")?;
         let inputs = match &self.folder {
             Some(folder) => BuildInputs::of_folder(folder, self.file.as_deref())?,
-            None => BuildInputs::of_recipe(name.as_str())?,
+            None => recipes::inputs(name.as_str())?,
         };
         let request = self.request(name.clone(), &inputs);
         // The API checks this too, but only after the upload.
@@ -139,7 +139,7 @@ impl BuildOptions {
             name,
             dockerfile: inputs.dockerfile.clone(),
             context: Some(inputs.context_sha256.clone()),
-            build_args: Some(arguments.collect()),
+            build_args: Some(inputs.arguments.clone().into_iter().chain(arguments).collect()),
             target: self.target.clone(),
             no_cache: Some(self.no_cache),
             resources: Some(self.size.wanted()),
@@ -155,8 +155,18 @@ pub async fn build_recipe_if_missing(api: &Api, name: &str) -> Result<()> {
         found => return found.map(drop),
     }
     note(&format!("Building the image {name}. This is needed only once."));
-    let inputs = BuildInputs::of_recipe(name)?;
-    let request = serde_json::json!({ "name": name, "dockerfile": inputs.dockerfile });
+    let inputs = recipes::inputs(name)?;
+    let request = NewBuild {
+        name: name.parse().map_err(anyhow::Error::msg)?,
+        dockerfile: inputs.dockerfile.clone(),
+        context: Some(inputs.context_sha256.clone()),
+        build_args: Some(inputs.arguments.clone()),
+        target: None,
+        no_cache: None,
+        resources: None,
+        registries: None,
+    };
+    upload_context(api, inputs).await?;
     // The key is not one of the command's own, because a repeated command may no longer make this request.
     let key = random_text(24);
     let build: Build =

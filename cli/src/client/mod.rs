@@ -25,6 +25,7 @@ mod ports;
 mod presets;
 mod printing;
 mod processes;
+mod recipes;
 mod reply;
 mod runs;
 mod sandboxes;

@@ -6,12 +6,11 @@ RUN apt-get update -qq \
     && apt-get clean
 ARG VERSION=1.19.5
 ARG PLUGIN_VERSION=1.19.3
-# For a mirror of npm's registry: its URL, and the PEM text of the authority that signed its certificate.
+# For a mirror of npm's registry: its URL, and any private authority that signed its certificate.
 ARG NPM_CONFIG_REGISTRY
-ARG REGISTRY_CA
+COPY certificates.pem /tmp/ca.pem
 RUN <<'END'
 set -e
-printf '%s\n' "$REGISTRY_CA" >/tmp/ca.pem
 export NODE_EXTRA_CA_CERTS=/tmp/ca.pem
 options='--ignore-scripts --cache /tmp/npm --no-audit --no-fund --no-update-notifier'
 # This package is the program that `opencode-ai` installs on a CPU without AVX2, so the image suits every worker.
