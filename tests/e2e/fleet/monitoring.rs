@@ -12,7 +12,7 @@ fn the_units_pass_systemds_check_and_their_settings_exist() {
     let folder = tempfile::tempdir().unwrap();
     // Points copies of the units at the binary under test, and prints systemd's complaints about them.
     let script = format!(
-        "cp {OPS}/systemd/*.service .; sed -i 's|/usr/local/bin/berm|{}|' *; systemd-analyze verify ./* 2>&1 | grep berm- || true",
+        "cp {OPS}/systemd/*.service .; sed -i 's|^ExecStart=berm|ExecStart={}|' *; systemd-analyze verify ./* 2>&1 | grep berm- || true",
         binary().display()
     );
     assert_eq!(bash(&folder, &script), "");
