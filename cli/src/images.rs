@@ -89,7 +89,7 @@ async fn change_shared_images(installation: &Installation, command: ImageCommand
         }
         ImageCommand::Import { name, file, limit } => (name, import(&file, limit)?),
         ImageCommand::List => {
-            return through_api::print_list(&images::list(&pool, None, Window::ALL).await?.items);
+            return through_api::print_list(&images::list(&pool, None, None, Window::ALL).await?.items);
         }
         ImageCommand::Delete { name } => {
             ensure!(

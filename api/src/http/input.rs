@@ -122,6 +122,30 @@ impl Check for Paging {
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
+pub struct NameSearch {
+    /// Text that the name has. Case does not matter.
+    pub search: Option<String>,
+    #[param(minimum = 1, maximum = 100, default = 50)]
+    limit: Option<i64>,
+    /// The cursor returned with the previous page.
+    cursor: Option<String>,
+}
+
+impl NameSearch {
+    pub fn paging(&self) -> Paging {
+        Paging { limit: self.limit, cursor: self.cursor.clone() }
+    }
+}
+
+impl Check for NameSearch {
+    fn check(&self) -> Checked {
+        self.paging().check()
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct Wait {
     /// Wait up to this many seconds for the job, Run, process or batch to end. The response is sent as soon as it ends.
     #[param(minimum = 0, maximum = 60)]

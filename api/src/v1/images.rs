@@ -21,7 +21,7 @@ use crate::http::auth::Caller;
 use crate::http::body::BodyReader;
 use crate::http::check::{self, Check, Checked};
 use crate::http::idempotency::{Mutation, Upload};
-use crate::http::input::{Id, NoFields, Paging, Query};
+use crate::http::input::{Id, NameSearch, NoFields, Query};
 use crate::http::reply::{self, Result};
 use crate::openapi::Binary;
 use crate::scratch;
@@ -130,9 +130,11 @@ async fn import_image(
 }
 
 /// List images
-#[utoipa::path(get, path = "/v1/images", tag = "Images", params(Paging), responses((status = 200, body = List<Image>)))]
-async fn list_images(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Image>>> {
-    Ok(reply::list(images::list(&caller.api.pool, Some(&caller.scope().account_id), paging.window()).await?))
+#[utoipa::path(get, path = "/v1/images", tag = "Images", params(NameSearch), responses((status = 200, body = List<Image>)))]
+async fn list_images(caller: Caller, Query(query): Query<NameSearch>) -> Result<Json<List<Image>>> {
+    let account = Some(&caller.scope().account_id);
+    let window = query.paging().window();
+    Ok(reply::list(images::list(&caller.api.pool, account, query.search.as_deref(), window).await?))
 }
 
 /// Read an image

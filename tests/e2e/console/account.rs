@@ -68,9 +68,8 @@ fn a_list_of_10000_draws_one_page_and_is_searched_by_name_and_label() {
     assert_eq!(console.evaluate("document.querySelectorAll('tbody tr').length"), 50);
     console.choose("", "Next");
     console.await_text("tbody tr", &["bulk-9950"]);
-    console.focus("//input[@type='search']");
     for (search, found) in [("0% old", "100% Oldest"), ("NUMBER=n4321", "bulk-4321")] {
-        console.paste(search);
+        console.search(search);
         console.await_text("tbody tr:only-child", &[found]);
     }
 }
@@ -97,8 +96,7 @@ fn an_operator_sees_the_queue_and_drains_and_others_only_their_own() {
     let paths = document["paths"].as_object().unwrap();
     let routes: usize = paths.values().map(|methods| methods.as_object().unwrap().len()).sum();
     assert_eq!(console.evaluate("document.querySelectorAll('.method').length"), routes);
-    console.focus("//input[@type='search']");
-    console.paste("/forks");
+    console.search("/forks");
     console.await_text(".reference summary", &["/forks"]);
     console.focus("//summary");
     console.press(&[ENTER]);

@@ -20,6 +20,9 @@ fn a_batchs_tasks_are_filtered_read_cancelled_and_retried() {
     console.choose("//nav", "Batches");
     console.await_text("table", &["1 passed, 1 failed, 1 running"]);
     console.review("batches");
+    console.search("weekly");
+    console.await_text("main", &["No name or id has that text"]);
+    console.search("NIGHT");
     console.choose("", "nightly");
     console.await_text("table", &["good", HOSTILE, "endless"]);
     console.review("batch");
@@ -27,6 +30,9 @@ fn a_batchs_tasks_are_filtered_read_cancelled_and_retried() {
     console.answer(&[]);
     console.await_text("main", &["finished", "1 cancelled"]);
 
+    console.search("ENDL");
+    console.await_text("tbody tr:only-child", &["endless"]);
+    console.search(" ");
     console.focus("//select");
     console.press(&['f']);
     console.await_text("tbody tr", &[HOSTILE]);
@@ -58,4 +64,8 @@ fn an_image_is_built_with_a_live_log() {
     console.choose("//nav", "Images");
     console.await_text("main", &["default", "all accounts", "mine", "cancelled"]);
     console.review("images");
+    console.search("absent");
+    console.await_text("main", &["No such image"]);
+    console.search("FAULT");
+    console.await_text("table", &["default"]);
 }

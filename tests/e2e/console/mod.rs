@@ -18,6 +18,8 @@ const ENTER: char = '\u{e007}';
 const CONTROL: char = '\u{e009}';
 const DESKTOP_WIDTH: u32 = 1280;
 const PHONE_WIDTH: u32 = 390;
+const LOOKS: [(u32, &str); 4] =
+    [(PHONE_WIDTH, "light"), (PHONE_WIDTH, "dark"), (DESKTOP_WIDTH, "dark"), (DESKTOP_WIDTH, "light")];
 const MAX_TABS: usize = 200;
 
 struct Console {
@@ -75,6 +77,12 @@ impl Console {
         self.devtools("Input.insertText", json!({ "text": text }));
     }
 
+    #[track_caller]
+    fn search(&self, text: &str) {
+        self.focus("//input[@type='search']");
+        self.paste(text);
+    }
+
     /// Sends text through the page's box for commands or prompts.
     #[track_caller]
     fn send(&self, text: &str) {
@@ -101,14 +109,14 @@ impl Console {
         wait_until("the dialog to close", || self.evaluate("document.querySelector('dialog')").is_null());
     }
 
-    /// Requires that the page passes axe and fits its window, on a phone in the dark and on a desktop in the light.
+    /// Requires that the page passes axe and fits its window, at both widths and in both colour schemes.
     /// Also requires that no markup in [`HOSTILE`] became an element or ran, and that the browser has no complaint.
     #[track_caller]
     fn review(&self, name: &str) {
         wait_until("the page to load", || self.evaluate("document.querySelector('.loading')").is_null());
-        for (width, scheme) in [(PHONE_WIDTH, "dark"), (DESKTOP_WIDTH, "light")] {
+        for (width, scheme) in LOOKS {
             self.emulate(width, scheme);
-            self.screenshot(&format!("{name}-{scheme}"));
+            self.screenshot(&format!("{name}-{width}-{scheme}"));
             assert_eq!(self.accessibility_faults(), json!([]), "{name} at {width}");
             assert_eq!(
                 self.evaluate("document.documentElement.scrollWidth <= innerWidth"),

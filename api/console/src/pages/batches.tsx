@@ -8,7 +8,7 @@ import { openDialog } from "../ui/dialog";
 import { Facts, Heading } from "../ui/layout";
 import { Live } from "../ui/live";
 import { Problem } from "../ui/problem";
-import { type Columns, Filter, LiveTable, byId } from "../ui/table";
+import { type Columns, Filter, LiveTable, Search, byId } from "../ui/table";
 import { Badge, CodeName, Link, Name, Time, duration, go } from "../ui/text";
 import { RunChanges, RunOutput } from "./runs";
 
@@ -44,12 +44,18 @@ const COLUMNS: Columns<Batch> = {
   Created: (batch) => <Time at={batch.createdAt} />,
 };
 
-export const BatchesPage = () => (
-  <>
-    <Heading title="Batches" />
-    <LiveTable path={ROOT} columns={COLUMNS} idOf={byId} empty="No batch yet. Start one with: berm batch" />
-  </>
-);
+export function BatchesPage() {
+  const [search, setSearch] = useState("");
+  const empty = search ? "No name or id has that text." : "No batch yet. Start one with: berm batch";
+  return (
+    <>
+      <Heading title="Batches">
+        <Search label="Find by name or id" onSearch={setSearch} />
+      </Heading>
+      <LiveTable path={ROOT} query={{ search }} columns={COLUMNS} idOf={byId} empty={empty} />
+    </>
+  );
+}
 
 /** Without `tasks`, these apply to the whole batch. */
 function askToCancel(path: string, tasks?: number[]) {
@@ -105,6 +111,7 @@ function BatchSummary({ batch }: { batch: Batch }) {
 
 function Tasks({ batchId }: { batchId: string }) {
   const [status, setStatus] = useState("");
+  const [search, setSearch] = useState("");
   const columns: Columns<Task> = {
     Task: (task) => (
       <Link to={["batches", batchId, task.number]}>
@@ -120,12 +127,13 @@ function Tasks({ batchId }: { batchId: string }) {
   };
   return (
     <>
-      <p>
+      <p class="actions">
         <Filter label="outcome" choices={TASK_STATUSES} onChoose={setStatus} />
+        <Search label="Find a task" onSearch={setSearch} />
       </p>
       <LiveTable
         path={`${ROOT}/${batchId}/tasks`}
-        query={{ status }}
+        query={{ status, search }}
         columns={columns}
         idOf={(task) => task.number}
         empty="No such task."

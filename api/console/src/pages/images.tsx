@@ -1,3 +1,5 @@
+import { useState } from "preact/hooks";
+
 import { change, get, startJob } from "../api";
 import type { PageProps } from "../routing";
 import { StreamedOutput } from "../terminal/output";
@@ -7,7 +9,7 @@ import { openDialog } from "../ui/dialog";
 import { Facts, Heading, Subheading } from "../ui/layout";
 import { Live } from "../ui/live";
 import { Problem } from "../ui/problem";
-import { type Columns, LiveTable, byId } from "../ui/table";
+import { type Columns, LiveTable, Search, byId } from "../ui/table";
 import { Badge, Link, Name, Time, duration, go, size } from "../ui/text";
 
 interface Image {
@@ -75,32 +77,37 @@ function askToPull() {
   });
 }
 
-export const ImagesPage = ({ me }: PageProps) => (
-  <>
-    <Heading title="Images">
+export function ImagesPage({ me }: PageProps) {
+  const [search, setSearch] = useState("");
+  return (
+    <>
+      <Heading title="Images">
+        <Search label="Find by name" onSearch={setSearch} />
+        {!me.project_id && (
+          <>
+            <button onClick={askToPull}>Pull an image</button>
+            <button class="primary" onClick={askToBuild}>
+              Build an image
+            </button>
+          </>
+        )}
+      </Heading>
+      <LiveTable
+        path="/v1/images"
+        query={{ search }}
+        columns={IMAGE_COLUMNS}
+        idOf={({ name, shared }) => `${shared} ${name}`}
+        empty="No such image."
+      />
       {!me.project_id && (
         <>
-          <button onClick={askToPull}>Pull an image</button>
-          <button class="primary" onClick={askToBuild}>
-            Build an image
-          </button>
+          <Subheading title="Builds" />
+          <LiveTable path="/v1/builds" columns={BUILD_COLUMNS} idOf={byId} empty="No build yet." />
         </>
       )}
-    </Heading>
-    <LiveTable
-      path="/v1/images"
-      columns={IMAGE_COLUMNS}
-      idOf={({ name, shared }) => `${shared} ${name}`}
-      empty="No image."
-    />
-    {!me.project_id && (
-      <>
-        <Subheading title="Builds" />
-        <LiveTable path="/v1/builds" columns={BUILD_COLUMNS} idOf={byId} empty="No build yet." />
-      </>
-    )}
-  </>
-);
+    </>
+  );
+}
 
 export function BuildPage({ id }: PageProps) {
   const path = `/v1/builds/${id}`;

@@ -20,7 +20,7 @@ use utoipa_axum::routes;
 
 use crate::http::auth::Caller;
 use crate::http::idempotency::Mutation;
-use crate::http::input::{Id, Paging, Query, Wait};
+use crate::http::input::{Id, NameSearch, Query, Wait};
 use crate::http::reply::{self, Result};
 use crate::state::Routes;
 
@@ -90,9 +90,10 @@ async fn create_batch(request: Mutation<NewBatch>) -> Result<Response> {
 }
 
 /// List batches
-#[utoipa::path(get, path = "/v1/batches", tag = "Batches", params(Paging), responses((status = 200, body = List<Batch>)))]
-async fn list_batches(caller: Caller, Query(paging): Query<Paging>) -> Result<Json<List<Batch>>> {
-    Ok(reply::list(reading::list(&caller.api.pool, caller.scope(), paging.window()).await?))
+#[utoipa::path(get, path = "/v1/batches", tag = "Batches", params(NameSearch), responses((status = 200, body = List<Batch>)))]
+async fn list_batches(caller: Caller, Query(query): Query<NameSearch>) -> Result<Json<List<Batch>>> {
+    let window = query.paging().window();
+    Ok(reply::list(reading::list(&caller.api.pool, caller.scope(), query.search.as_deref(), window).await?))
 }
 
 /// Read a batch, or wait until it has finished or has come to a halt

@@ -47,8 +47,10 @@ async fn add_tasks(Id(id): Id<BatchId>, request: Mutation<NewTasks>) -> Result<R
 struct TaskQuery {
     #[param(inline)]
     status: Option<TaskStatus>,
+    /// Text that the id or the title has. Case does not matter.
+    search: Option<String>,
     /// List the tasks that have ended after the task with this `finishSeq`, in that order. Begin with 0. This
-    /// takes the place of `status` and `cursor`.
+    /// takes the place of `status`, `search` and `cursor`.
     finished_after: Option<i64>,
     /// With `finishedAfter`, wait up to this many seconds for such a task.
     #[param(minimum = 0, maximum = 60)]
@@ -67,8 +69,12 @@ impl TaskQuery {
 impl Check for TaskQuery {
     fn check(&self) -> Checked {
         let is_following = self.finished_after.is_some();
-        let is_browsing = self.status.is_some() || self.cursor.is_some();
-        check::require(!(is_following && is_browsing), "finishedAfter", "excludes `status` and `cursor`")?;
+        let is_browsing = self.status.is_some() || self.search.is_some() || self.cursor.is_some();
+        check::require(
+            !(is_following && is_browsing),
+            "finishedAfter",
+            "excludes `status`, `search` and `cursor`",
+        )?;
         check::require(is_following || self.wait.is_none(), "wait", "needs `finishedAfter`")?;
         check::within("wait", self.wait, 0..=60)?;
         self.paging().check()
@@ -88,7 +94,9 @@ async fn list_tasks(
     let window = query.paging().window();
     let Some(after) = query.finished_after else {
         require_access(&caller, &id).await?;
-        return Ok(reply::list(reading::tasks(pool, &id, query.status, window).await?));
+        return Ok(reply::list(
+            reading::tasks(pool, &id, query.status, query.search.as_deref(), window).await?,
+        ));
     };
     let any_has_ended =
         || async { Ok(!reading::tasks_finished_after(pool, &id, after, 1).await?.is_empty()) };

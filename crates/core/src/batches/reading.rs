@@ -27,15 +27,19 @@ pub async fn get(pool: &PgPool, scope: &Scope, id: &BatchId) -> Result<Batch> {
     Ok(with_ids(pool, scope, &[id.to_string()]).await?.pop().ok_or(Failure::not_found("batch"))?)
 }
 
-pub async fn list(pool: &PgPool, scope: &Scope, window: Window) -> Result<Page<Batch>> {
+/// `search` finds text in a name or an id.
+pub async fn list(pool: &PgPool, scope: &Scope, search: Option<&str>, window: Window) -> Result<Page<Batch>> {
     let sizes = sqlx::query_as!(
         RowSize,
         r#"SELECT id, seq, octet_length(recipe::text)::bigint AS "bytes!" FROM batches
-        WHERE account_id = $1 AND ($2::text IS NULL OR project_id = $2) AND seq < $3 ORDER BY seq DESC LIMIT $4"#,
+        WHERE account_id = $1 AND ($2::text IS NULL OR project_id = $2)
+            AND ($5::text IS NULL OR strpos(lower(concat_ws(' ', name, id)), lower($5)) > 0)
+            AND seq < $3 ORDER BY seq DESC LIMIT $4"#,
         scope.account_id.as_str(),
         scope.within,
         window.before,
-        window.rows_to_fetch()
+        window.rows_to_fetch(),
+        search
     );
     let Page { items: ids, next } = window.page_of_ids(sizes.fetch_all(pool).await?);
     Ok(Page { items: with_ids(pool, scope, &ids).await?, next })
@@ -109,14 +113,18 @@ pub async fn tasks(
     pool: &PgPool,
     batch: &BatchId,
     status: Option<TaskStatus>,
+    search: Option<&str>,
     window: Window,
 ) -> Result<Page<Task>> {
     let query = select_tasks!(
-        "($2::text IS NULL OR status = $2) AND number > $3::bigint ORDER BY number LIMIT $4",
+        "($2::text IS NULL OR status = $2)
+            AND ($5::text IS NULL OR strpos(lower(concat_ws(' ', id, title)), lower($5)) > 0)
+            AND number > $3::bigint ORDER BY number LIMIT $4",
         batch.as_str(),
         status.map(TaskStatus::as_str),
         window.before.saturating_neg(),
-        window.rows_to_fetch()
+        window.rows_to_fetch(),
+        search
     );
     Ok(window.page(query.fetch_all(pool).await?, |task| -i64::from(task.number)))
 }

@@ -162,12 +162,18 @@ pub async fn get(db: &mut PgConnection, account: &AccountId, name: &ImageName) -
     Ok(query.fetch_optional(db).await?.ok_or(Failure::not_found("image"))?)
 }
 
-pub async fn list(pool: &PgPool, account: Option<&AccountId>, window: Window) -> Result<Page<Image>> {
+pub async fn list(
+    pool: &PgPool,
+    account: Option<&AccountId>,
+    search: Option<&str>,
+    window: Window,
+) -> Result<Page<Image>> {
     let query = select_images!(
-        "n.seq < $2 ORDER BY n.seq DESC LIMIT $3",
+        "($4::text IS NULL OR strpos(lower(n.name), lower($4)) > 0) AND n.seq < $2 ORDER BY n.seq DESC LIMIT $3",
         account as _,
         window.before,
-        window.rows_to_fetch()
+        window.rows_to_fetch(),
+        search
     );
     Ok(window.page(query.fetch_all(pool).await?, |image| image.seq))
 }
