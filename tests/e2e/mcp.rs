@@ -79,7 +79,7 @@ fn run_a_process(agent: &mut Agent, id: &Value) {
     agent.call("send_process_input", input);
     wait_until("its output", || agent.call("get_process_output", process.clone()) == "typed\n");
     assert_eq!(agent.call("list_processes", json!({ "id": id }))["data"][0]["status"], "running");
-    assert!(text(&agent.call("open_port", json!({ "id": id, "port": 8000 }))["url"]).contains("//8000-"));
+    assert!(text(&agent.call("open_port", json!({ "id": id, "port": 8000.0 }))["url"]).contains("//8000-"));
     agent.call("signal_process", process.clone());
     wait_until("its end", || agent.call("get_process", process.clone())["status"] != "running");
 }

@@ -170,7 +170,7 @@ fn take_text(arguments: &mut JsonObject, name: &str) -> Result<Option<String>> {
     match arguments.remove(name) {
         None => Ok(None),
         Some(Value::String(text)) if !text.is_empty() => Ok(Some(text)),
-        Some(Value::Number(number)) => Ok(Some(number.to_string())),
+        Some(number @ Value::Number(_)) => Ok(Some(as_query_value(&number))),
         Some(_) => bail!("`{name}` must be a string that is not empty."),
     }
 }
