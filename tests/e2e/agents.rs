@@ -3,9 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use berm_harness::{
-    Cluster, Internet, Process, Setup, bash, column, mirror_addresses, output_of, run_examples, source,
-};
+use berm_harness::{Cluster, Internet, Process, Setup, bash, column, mirror_addresses, run_examples, source};
 use serde_json::Value;
 
 use crate::cli::User;
@@ -35,20 +33,26 @@ struct Scene {
     _internet: Internet,
 }
 
-/// Builds the image from the registry that this host's npm uses, trusting what the host was told to trust.
+/// The preset's first Environment builds the image, from the registry that this host's npm uses. No agent runs yet.
 fn build_image(preset: &str) -> Cluster {
     let registry = bash("/", "npm config get registry");
-    let authorities = bash("/", "cat /usr/local/share/ca-certificates/*.crt 2>/dev/null || true");
     let host = format!("$(node -p 'new URL(\"{registry}\").hostname')");
     let addresses = bash("/", &format!("getent ahosts {host} | cut -d' ' -f1 | sort -u"));
     let mirrors = mirror_addresses();
     let allowed: Vec<_> = addresses.lines().chain(mirrors.lines()).collect();
 
     let berm = Setup::containers().set("EGRESS_ALLOW_PRIVATE", allowed.join(",")).start();
-    let mut build = berm.cli(&["image", "build", preset]);
-    build.args(["--build-arg", &format!("NPM_CONFIG_REGISTRY={registry}")]);
-    build.args(["--build-arg", &format!("REGISTRY_CA={authorities}")]);
-    output_of(&mut build);
+    let user = User::new(&berm);
+    let with_login = format!("NPM_CONFIG_REGISTRY=https://me:secret@npm.a.test berm image build {preset}");
+    user.fails(&with_login, 1, "has a login");
+    let log = user.sh(&format!(
+        "unset ANTHROPIC_BASE_URL OPENAI_BASE_URL
+        export NPM_CONFIG_REGISTRY={registry} ANTHROPIC_API_KEY=unused OPENAI_API_KEY=unused
+        berm env create first --preset {preset} --block-all 2>&1
+        berm run first test ! -e /tmp/ca.pem
+        berm env delete first"
+    ));
+    assert!(log.contains(&format!("Building the image {preset}")), "{log}");
     berm
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use url::Url;
 
 use super::build_context::BuildInputs;
 
@@ -35,8 +36,12 @@ fn agent_inputs(dockerfile: &str) -> Result<BuildInputs> {
         }
         _ => Vec::new(),
     };
-    // npm reads its variables in any case.
-    let registry = env::var(NPM_REGISTRY).or_else(|_| env::var(NPM_REGISTRY.to_lowercase())).ok();
+    let spellings = [NPM_REGISTRY.into(), NPM_REGISTRY.to_lowercase()];
+    let registry = spellings.iter().find_map(|name| env::var(name).ok().filter(|url| !url.is_empty()));
+    ensure!(
+        !registry.as_ref().is_some_and(|url| Url::parse(url).is_ok_and(|url| url.authority().contains('@'))),
+        "{NPM_REGISTRY} has a login, which a build would store unencrypted; name a mirror that needs none, or unset it"
+    );
     let arguments = BTreeMap::from_iter(registry.map(|url| (NPM_REGISTRY.into(), url)));
     Ok(BuildInputs {
         arguments,
