@@ -50,7 +50,13 @@ pub fn perform(step: AppDataStep, user: u32) -> Result<u64> {
 /// or missing folder. The server may be changing the folder meanwhile.
 fn size_of_copy() -> Result<u64> {
     let mut bytes = 0u64;
-    for entry in WalkDir::new(APP_DATA_DIR).min_depth(1).into_iter().flatten() {
+    for entry in WalkDir::new(APP_DATA_DIR).min_depth(1) {
+        let entry = match entry {
+            Err(error) if error.io_error().is_some_and(|cause| cause.kind() == ErrorKind::NotFound) => {
+                continue;
+            }
+            entry => entry?,
+        };
         ensure!(entry.depth() < DEPTH_LIMIT, "`$BERM_DATA` has a folder that is over {DEPTH_LIMIT} deep");
         let Ok(metadata) = entry.metadata() else { continue };
         bytes = bytes.saturating_add(metadata.len().next_multiple_of(BLOCK_BYTES).max(1));
