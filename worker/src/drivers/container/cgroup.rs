@@ -66,8 +66,8 @@ impl Cgroup {
         fs::write(self.path.join("cgroup.kill"), "1").ok();
     }
 
-    /// Kills every process, and waits a bounded time for them to go.
-    pub fn kill(&self) {
+    /// Kills every process, and waits a bounded time for them to go. Returns whether all have gone.
+    pub fn kill(&self) -> bool {
         self.send_kill();
         let deadline = Instant::now() + Duration::from_secs(30);
         let populated = || {
@@ -77,6 +77,7 @@ impl Cgroup {
         while populated() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(2));
         }
+        !populated()
     }
 
     pub fn remove(&self) {

@@ -75,7 +75,10 @@ impl Runc {
     ///
     /// Once the processes have ended, only folders are left. Removing them here saves starting `runc delete`.
     fn destroy(&self, name: &str, cgroup: &Cgroup) {
-        cgroup.kill();
+        if !cgroup.kill() {
+            tracing::warn!(name, "a container's processes did not end; the worker's next start tries again");
+            return;
+        }
         cgroup.remove();
         fs::remove_dir_all(self.state.join(name)).ok();
     }
