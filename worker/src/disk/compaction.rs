@@ -22,7 +22,7 @@ use std::time::Duration;
 use anyhow::Result;
 use berm_sandbox_os::sys::ioctl;
 use linux_raw_sys::ioctl::FIDEDUPERANGE;
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::Mutex;
 use tokio::task::{AbortHandle, spawn_blocking};
 use tokio::time::{Instant, sleep_until};
 
@@ -42,8 +42,8 @@ const RESTS_AFTER: Duration = Duration::from_millis(500);
 
 pub struct Compactor {
     scratch: Arc<Path>,
-    /// One region is copied at a time, for all of a worker's volumes.
-    copy_lock: Arc<RwLock<()>>,
+    /// One region is copied at a time, for all of a worker's volumes. The value counts the copies.
+    copy_lock: Arc<Mutex<u64>>,
 }
 
 /// The compaction of one volume. It continues after the volume is dropped, to benefit forks of the
@@ -75,9 +75,9 @@ impl Compactor {
         Self { scratch: scratch.into(), copy_lock: Arc::default() }
     }
 
-    /// No file's extents are moved while the guard exists. `None` if a region is being copied now.
-    pub fn try_hold_off(&self) -> Option<OwnedRwLockReadGuard<()>> {
-        self.copy_lock.clone().try_read_owned().ok()
+    /// `None` while a region is being copied. No extent has moved between two calls that return the same number.
+    pub fn copies_made(&self) -> Option<u64> {
+        self.copy_lock.try_lock().ok().map(|count| *count)
     }
 
     /// Starts a background task that copies at most `max_bytes`.
@@ -100,7 +100,8 @@ impl Compactor {
                 if splits(&region) < URGENT_SPLITS {
                     sleep_until(rests_at).await;
                 }
-                let copy_guard = copy_lock.clone().write_owned().await;
+                let mut copy_guard = copy_lock.clone().lock_owned().await;
+                *copy_guard += 1;
                 let spent = credit.try_update(Relaxed, Relaxed, |credit| credit.checked_sub(splits(&region)));
                 if spent.is_err() {
                     return Ok(());

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use berm_storage::manifest::{self, AccountStore, StoredVolume};
 use berm_types::id::AccountId;
 use tempfile::NamedTempFile;
-use tokio::sync::{OwnedMutexGuard, OwnedRwLockReadGuard};
+use tokio::sync::OwnedMutexGuard;
 use tokio::task::block_in_place;
 
 use super::cache_locks::Sharing;
@@ -43,9 +43,9 @@ pub struct StoredSnapshot {
 /// The last checkpoint's extents, which are mapped while the volume is still freezing.
 pub struct EarlyMapping {
     thread: JoinHandle<Result<ExtentMap>>,
-    /// Compaction frees blocks of the checkpoint. If the guest then wrote to one, the map would show the write as
-    /// unchanged.
-    _no_compaction: OwnedRwLockReadGuard<()>,
+    /// The map is valid only if compaction has copied nothing before the volume is frozen. A copy frees blocks of
+    /// the checkpoint, and if the guest then wrote to such a block, the map would show the write as unchanged.
+    copies_before: u64,
 }
 
 impl Volumes {
@@ -53,9 +53,9 @@ impl Volumes {
     pub fn prepare_capture(&self, volume: &Volume) -> Option<EarlyMapping> {
         volume.compaction.pause();
         let base = volume.base.as_ref().filter(|_| self.pool.can_reflink)?.file.clone();
-        let _no_compaction = self.compactor.try_hold_off()?;
+        let copies_before = self.compactor.copies_made()?;
         let thread = thread::Builder::new().spawn(move || ExtentMap::of(&base)).ok()?;
-        Some(EarlyMapping { thread, _no_compaction })
+        Some(EarlyMapping { thread, copies_before })
     }
 
     /// The volume's filesystem must be frozen.
@@ -70,7 +70,8 @@ impl Volumes {
                 };
                 return Ok(VolumeSnapshot { file, changed, patch: None });
             };
-            let base_map = match early {
+            let is_valid = |early: &EarlyMapping| self.compactor.copies_made() == Some(early.copies_before);
+            let base_map = match early.filter(is_valid) {
                 Some(early) => early.thread.join().ok().context("map the last checkpoint's extents")??,
                 None => ExtentMap::of(base)?,
             };
