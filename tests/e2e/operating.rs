@@ -1,6 +1,6 @@
 //! The operating commands, logs and metrics.
 
-use berm_harness::{Client, Setup, berm, output_of, refusal_of, text};
+use berm_harness::{Client, Setup, berm, output_of, refusal_of, text, wait_until};
 
 #[test]
 fn each_role_has_its_own_metrics_and_a_request_is_logged_by_its_id() {
@@ -134,4 +134,27 @@ fn each_test_that_the_page_of_guarantees_names_exists() {
     assert!(named.len() > 20);
     let missing = named.iter().find(|name| !sources.contains(&format!("fn {name}(")));
     assert_eq!(missing, None);
+}
+
+/// Counts the statements that update apalis's tables: one for each heartbeat of a queue, and one for each poll.
+const COUNT_QUEUE_STATEMENTS: &str = "
+    CREATE TABLE statements (table_name text);
+    CREATE FUNCTION count_statement() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO public.statements VALUES (TG_TABLE_NAME); RETURN NULL; END';
+    CREATE TRIGGER counted AFTER UPDATE ON apalis.jobs EXECUTE FUNCTION count_statement();
+    CREATE TRIGGER counted AFTER UPDATE ON apalis.workers EXECUTE FUNCTION count_statement()";
+
+#[test]
+fn neither_requests_nor_other_queues_make_an_empty_queue_poll() {
+    let berm = Setup::containers().start();
+    let app = berm.app();
+    berm.database.sql(COUNT_QUEUE_STATEMENTS);
+    let count = |table: &str| -> usize {
+        berm.database.sql(&format!("SELECT count(*) FROM statements WHERE table_name = '{table}'"))[0]
+            .parse()
+            .unwrap()
+    };
+    wait_until("a few heartbeats", || app.sh("echo busy") == "busy" && count("workers") >= 6);
+    let (polls, heartbeats) = (count("jobs"), count("workers"));
+    assert!(polls < 10 * heartbeats, "{polls} polls beside {heartbeats} heartbeats");
 }
