@@ -248,7 +248,7 @@ fn the_agents_messages_change_only_with_the_protocols_version() {
         sed -n '/^pub const GREETING/p; /^#\[derive(.*Serialize/,/^}/p' | sed 's|//.*||' | tr -d ' \n' | sha256sum";
     assert_eq!(
         &bash(source("crates/protocol/src"), script)[..16],
-        "7c9cf56df9808e06",
+        "2d6e49e08ea42cfc",
         "The messages have changed. If an agent of the last release would misread them, raise the version in \
          GREETING, and say in the changelog that stored memory is lost. Then put the new hash here."
     );

@@ -42,6 +42,8 @@ pub struct FileQuery {
     content: Option<String>,
     /// A Perl-style regular expression to find within a line.
     pattern: Option<String>,
+    /// List each subfolder in place of its files, with a size of 0 and a path that ends in `/`.
+    shallow: Option<bool>,
     #[param(inline)]
     sort: Option<Sort>,
     #[param(minimum = 1, maximum = 100, default = 50)]
@@ -63,6 +65,12 @@ impl Check for FileQuery {
             text.iter().try_for_each(|text| check::line_or_blank(field, text, 1000))?;
         }
         check::require(self.content.is_none() || self.pattern.is_none(), "content", "excludes `pattern`")?;
+        let is_search = self.content.is_some() || self.pattern.is_some();
+        check::require(
+            !(is_search && self.shallow == Some(true)),
+            "shallow",
+            "excludes `content` and `pattern`",
+        )?;
         check::require(
             self.cursor.is_none() || self.after().is_some(),
             "cursor",
@@ -101,6 +109,7 @@ pub async fn list(
         after: query.after(),
         glob: query.glob.as_deref().map(|glob| glob.strip_prefix(start).unwrap_or(glob).into()),
         search: query.content.map(Search::Content).or(query.pattern.map(Search::Pattern)),
+        shallow: query.shallow.unwrap_or(false),
         by_size: matches!(sort, Sort::Size | Sort::SizeReversed),
         reversed: matches!(sort, Sort::PathReversed | Sort::SizeReversed),
         // One extra file shows whether there is a next page.

@@ -74,6 +74,7 @@ fn render(caller: &Caller, report: JobReport, records: &Records) -> Result<Job> 
         environment_id: report.owner_id.parse().ok().filter(|_| is_of_sandbox),
         waiting_for: records.waiting_for.get(&report.id).copied(),
         id: report.id,
+        run_id: report.run_id,
         kind: report.kind,
         status: report.status,
         worker_id: report.worker_id,

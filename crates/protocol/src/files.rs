@@ -113,6 +113,8 @@ pub struct Listing {
     pub folder: String,
     pub glob: Option<String>,
     pub search: Option<Search>,
+    /// Whether each subfolder is listed in place of its files, with a path that ends in `/`.
+    pub shallow: bool,
     pub by_size: bool,
     pub reversed: bool,
     /// The size and path of the last file of the previous page.

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::failure::Failure;
-use crate::id::{AppId, EnvironmentId, JobId, WorkerId};
+use crate::id::{AppId, EnvironmentId, JobId, RunId, WorkerId};
 
 string_enum! {
     JobKind {
@@ -53,6 +53,9 @@ pub struct Job {
     pub app_id: Option<AppId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub environment_id: Option<EnvironmentId>,
+    /// The Run that the job carries out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_id: Option<RunId>,
     pub worker_id: Option<WorkerId>,
     /// How many times the job has been started. Never more than 1 for a command or a Run.
     pub attempts: i32,

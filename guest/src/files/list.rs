@@ -31,6 +31,8 @@ struct Page<'a> {
     listing: &'a Listing,
     /// The cursor: the key of the previous page's last file.
     after: Option<SortKey>,
+    /// How many parts the listed folder's path has.
+    depth: usize,
     files: Mutex<BTreeMap<SortKey, ListedFile>>,
 }
 
@@ -44,6 +46,12 @@ impl Page<'_> {
         let last = if self.listing.reversed { files.keys().next() } else { files.keys().next_back() };
         self.after.as_ref().is_none_or(|after| self.precedes(after, key))
             && (files.len() < self.listing.limit || last.is_some_and(|last| self.precedes(key, last)))
+    }
+
+    /// In a shallow listing, the subfolder that is listed in place of a file below it.
+    fn subfolder_of(&self, path: &str) -> Option<String> {
+        let (last_slash, _) = path.match_indices('/').nth(self.depth).filter(|_| self.listing.shallow)?;
+        Some(path[..=last_slash].into())
     }
 
     fn add(&self, key: SortKey, found: ListedFile) {
@@ -71,12 +79,13 @@ impl Workdir {
             .after
             .clone()
             .map(|(size, path)| SortKey { size: if listing.by_size { size } else { 0 }, path });
-        let page = Page { listing, after, files: Mutex::default() };
+        let folder = start.strip_prefix(&self.path)?;
+        let page = Page { listing, after, depth: folder.iter().count(), files: Mutex::default() };
         let first_error = OnceLock::new();
 
         let is_skipped: fn(&[u8]) -> bool =
             if self.has_reserved_paths { paths::is_reserved } else { |name| name == b".git" };
-        let tracked = TrackedFiles::new(&self.path, start.strip_prefix(&self.path)?);
+        let tracked = TrackedFiles::new(&self.path, folder);
         let is_root = self.is_root();
         let is_left_out = move |path: &Path| {
             is_skipped(path.file_name().unwrap_or_default().as_bytes())
@@ -139,8 +148,17 @@ impl Workdir {
         let mut key = SortKey { size: 0, path: paths::to_display_string(path.as_os_str().as_bytes()) };
         if !(kind.is_file() || kind.is_symlink())
             || glob.is_some_and(|glob| !glob.is_match(&key.path).unwrap_or(false))
-            || !(page.listing.by_size || page.would_include(&key))
         {
+            return Ok(());
+        }
+        if let Some(path) = page.subfolder_of(&key.path) {
+            key.path.clone_from(&path);
+            if page.would_include(&key) {
+                page.add(key, ListedFile { path, size: 0, match_count: 0, matches: Vec::new() });
+            }
+            return Ok(());
+        }
+        if !(page.listing.by_size || page.would_include(&key)) {
             return Ok(());
         }
         let file = match kind.is_symlink() {

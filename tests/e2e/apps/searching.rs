@@ -31,6 +31,8 @@ fn a_list_leaves_out_ignored_files_and_reserved_names() {
         assert_eq!(by(&app, "path", folder), ["src/b.ts", "src/c.js", "src/deep/e.ts", "src/deep/f1.md"]);
     }
     assert_eq!(app.list("path=src/deep&glob=src/**/*.ts"), ["src/deep/e.ts"]);
+    assert_eq!(app.list("shallow=true&glob=**/*.ts"), ["a.ts", "src/"]);
+    assert_eq!(app.list("shallow=true&path=src"), ["src/b.ts", "src/c.js", "src/deep/"]);
     // Adds a file that is ignored but tracked, and two names that are not UTF-8.
     app.sh(r"git add -f out/h.ts; touch é.md $'\xe9.txt' $'\xe8.txt'");
     assert_eq!(by(&app, "path", "out"), ["out/h.ts"]);
@@ -45,6 +47,7 @@ fn a_list_leaves_out_ignored_files_and_reserved_names() {
         ("glob=/a", 400, "invalid_pattern"),
         ("sort=name", 400, "invalid_request"),
         ("content=a&pattern=b", 400, "invalid_request"),
+        ("content=a&shallow=true", 400, "invalid_request"),
     ] {
         app.get(&format!("/files?{query}")).error(status, code);
     }

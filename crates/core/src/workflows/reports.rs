@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use berm_types::failure::Failure;
-use berm_types::id::{JobId, WorkerId};
+use berm_types::id::{JobId, RunId, WorkerId};
 use berm_types::jobs::{JobKind, JobStatus, WaitingFor};
 use chrono::{DateTime, Utc};
 use sqlx::{PgConnection, PgPool};
@@ -17,6 +17,7 @@ pub struct JobReport {
     pub id: JobId,
     /// The id of the App or Environment, or the name of the image.
     pub owner_id: String,
+    pub run_id: Option<RunId>,
     pub kind: JobKind,
     pub status: JobStatus,
     pub worker_id: Option<WorkerId>,
@@ -32,8 +33,9 @@ pub struct JobReport {
 macro_rules! select_reports {
     ($condition:literal, $($argument:expr),+) => {
         sqlx::query!(
-            "SELECT id, owner_id, kind, status, worker_id, attempts, outcome, error, created_at, started_at, finished_at
-            FROM jobs j WHERE " + $condition,
+            r#"SELECT id, owner_id, kind, status, worker_id, attempts, outcome, error, created_at, started_at, finished_at,
+                CASE kind WHEN 'run' THEN work ->> 'id' END AS "run_id: RunId"
+            FROM jobs j WHERE "# + $condition,
             $($argument),+
         )
         .try_map(|row| {
@@ -41,6 +43,7 @@ macro_rules! select_reports {
             Ok(JobReport {
                 id: row.id,
                 owner_id: row.owner_id,
+                run_id: row.run_id,
                 kind: row.kind,
                 status: row.status,
                 worker_id: row.worker_id,
