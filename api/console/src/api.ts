@@ -69,7 +69,7 @@ export async function list<Row>(path: string, most: number, query: Variables = {
 }
 
 /** A request that gets no answer is sent again with the same key, so it has one effect. */
-export async function change<T>(method: string, path: string, body: object = {}, extraHeaders: Variables = {}) {
+export async function sendChange(method: string, path: string, body: object, extraHeaders: Variables) {
   const isFile = body instanceof Blob;
   const headers = {
     // `randomUUID` is missing on a page that is served without TLS.
@@ -79,7 +79,7 @@ export async function change<T>(method: string, path: string, body: object = {},
   };
   for (let tries = 1; ; tries++) {
     try {
-      return await send(path, { method, headers, body: isFile ? body : JSON.stringify(body) }).then(unwrap<T>);
+      return await send(path, { method, headers, body: isFile ? body : JSON.stringify(body) });
     } catch (error) {
       if (error instanceof Refusal) throw error;
       if (tries === MAX_TRIES) {
@@ -89,6 +89,9 @@ export async function change<T>(method: string, path: string, body: object = {},
     }
   }
 }
+
+export const change = <T>(method: string, path: string, body: object = {}, headers: Variables = {}) =>
+  sendChange(method, path, body, headers).then(unwrap<T>);
 
 /** Starts a job without waiting for it, and returns the job's id. */
 export async function startJob(path: string, body: object = {}) {

@@ -117,6 +117,7 @@ export interface Job extends Timed {
   appId: string | null;
   environmentId: string | null;
   workerId: string | null;
+  runId?: string;
   waitingFor: string | null;
   attempts: number;
   error: Failure | null;

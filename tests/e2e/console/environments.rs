@@ -9,7 +9,10 @@ fn an_environment_is_made_run_forked_and_rolled_back_on_its_tree() {
     let console = Console::sign_in(&berm);
     assert_eq!(console.evaluate("location.hash"), "#/");
     console.choose("", "New Environment");
-    console.answer(&[("name", HOSTILE)]);
+    console.submit(&[("name", HOSTILE), ("memory", "1")]);
+    console.await_text("dialog .problem", &["“Memory in MiB” must be"]);
+    console.answer(&[("memory", "512")]);
+    console.await_text("main", &["512 MiB"]);
     let script = format!(
         "seq 3 >numbers # three lines\nprintf '10%%\\r\\e[32m99%%\\e[0m\\n'; printf %2500s x >long; echo '{HOSTILE}' | tee '<b>'
 until [ -e go ]; do sleep 0.1; done; echo ended; exit 3"
@@ -53,6 +56,13 @@ until [ -e go ]; do sleep 0.1; done; echo ended; exit 3"
     console.review("jobs");
     console.choose("//table", "sleep 600");
     console.await_text("h1", &["Run", "timed out"]);
+    base.submit(json!({ "command": "sleep 700" }));
+    console.choose("//nav", "Jobs");
+    console.await_text("tbody tr", &["running", "sleep 700"]);
+    console.choose("//table", "run");
+    console.choose("", "Cancel");
+    console.await_text("h1", &["cancelled"]);
+    assert_eq!(console.evaluate("document.activeElement.tagName"), "MAIN");
     console.choose("//nav", "Environments");
     console.await_text("table", &["child", HOSTILE]);
     console.review("environments");
@@ -70,6 +80,8 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
     console.await_text("table", &[HOSTILE]);
     console.review("files");
     console.paste(" ");
+    console.search("<B>.T");
+    console.await_text("tbody tr:only-child", &["a #?/<b>.txt"]);
     console.choose("//table", "<b>.txt");
 
     let save = |content: &str| {
@@ -84,15 +96,26 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
     }
     console.review("editor");
     assert_eq!(console.download("_b_.txt", || console.choose("", "Download")), b"two\r\nthree\r\n");
+    let shown = || console.evaluate("document.querySelector('textarea').value");
+    environment.sh("echo newer | tee a*/*");
+    console.choose("", "Download");
+    wait_until("the saved draft to give way", || shown() == "newer\n");
+
     environment.sh("echo theirs | tee a*/*");
     save("mine\n");
-    console.await_text("dialog", &["Copy your changes"]);
-    console.choose(DIALOG, "Close");
+    console.await_text("dialog", &["has changed since you began"]);
+    console.choose(DIALOG, "Back");
     console.choose("//h2", "All files");
+    console.choose("//table", "a #?/");
     console.choose("//table", "<b>.txt");
     console.await_text("[role=status]", &["Not saved"]);
-    assert_eq!(console.evaluate("document.querySelector('textarea').value"), "mine\n");
-    assert_eq!(environment.sh("cat a*/*"), "theirs");
+    assert_eq!(shown(), "mine\n");
+    console.choose("", "Discard my changes");
+    wait_until("their version", || shown() == "theirs\n");
+    environment.sh("echo again | tee a*/*");
+    save("mine\n");
+    console.answer(&[]);
+    assert_eq!(environment.sh("cat a*/*"), "mine");
 
     console.choose("//h2", "All files");
     let folder = tempfile::tempdir().unwrap();

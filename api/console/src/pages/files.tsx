@@ -1,6 +1,6 @@
-// The files of an App or an Environment: a list, and an editor for one file.
+// The files of an App or an Environment: a list, and a page for one file.
 
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 
 import { change, download, hasCode, send, unwrap } from "../api";
 import type { Variables } from "../types";
@@ -10,6 +10,7 @@ import { Empty, Subheading } from "../ui/layout";
 import { Live } from "../ui/live";
 import { type Columns, LiveTable, Search } from "../ui/table";
 import { CodeName, Link, go, size } from "../ui/text";
+import { Editor } from "./editor";
 
 interface Props {
   /** The path of the App or the Environment in the API. */
@@ -65,13 +66,19 @@ const Breadcrumbs = ({ place, path }: { place: string[]; path: string }) => (
   </>
 );
 
+/** Matches the files whose names have the text, in any case. */
+function globFor(text: string) {
+  const literal = text.replace(/[\\*?[\]{}]/g, "\\$&");
+  return `**/*${literal.replace(/[a-z]/gi, (letter) => `[${letter.toLowerCase()}${letter.toUpperCase()}]`)}*`;
+}
+
 function Folder({ sandbox, place, folder }: Props & { folder: string }) {
   const [name, setName] = useState("");
   const [content, setContent] = useState("");
-  const glob = name && `**/*${name.replace(/[\\*?[\]{}]/g, "\\$&")}*`;
+  const isSearch = Boolean(name || content);
   const columns: Columns<Listed> = {
     File: (file) => <PathLinks place={place} path={file.path} from={folder} />,
-    Size: (file) => size(file.size),
+    Size: (file) => !file.path.endsWith("/") && size(file.size),
   };
   if (content)
     columns["First match"] = ({ matches }) => <CodeName text={`${matches?.[0].line}: ${matches?.[0].text}`} />;
@@ -96,11 +103,11 @@ function Folder({ sandbox, place, folder }: Props & { folder: string }) {
       {/* Each read keeps the sandbox awake, so the list does not follow the files. */}
       <LiveTable
         path={`${sandbox}/files`}
-        query={{ path: folder.slice(0, -1), glob, content }}
+        query={{ path: folder.slice(0, -1), glob: name && globFor(name), content, shallow: String(!isSearch) }}
         seconds={0}
         columns={columns}
         idOf={(file) => file.path}
-        empty="No such file. Files that Git ignores are not listed."
+        empty={`${isSearch ? "No such file" : "No file yet"}. Files that Git ignores are not listed.`}
       />
     </>
   );
@@ -173,69 +180,10 @@ function FileView({ sandbox, place, file }: Props & { file: string }) {
           {content === null ? (
             <Empty>This file is not text, or is over 1 MiB. Download it to see it.</Empty>
           ) : (
-            <Editor
-              url={urlOf(sandbox, file)}
-              content={content}
-              etag={etag}
-              save={(blob, tag) => write(sandbox, file, blob, { "If-Match": tag })}
-            />
+            <Editor url={urlOf(sandbox, file)} content={content} etag={etag} />
           )}
         </>
       )}
     </Live>
-  );
-}
-
-/** Has the ETag of the version that the typing began with, so that saving overwrites no later version. */
-interface Draft {
-  text: string;
-  etag: string;
-}
-
-/** By the files' URLs. They outlast a visit to another page, and the browser asks before it drops them. */
-const unsavedDrafts = new Map<string, Draft>();
-addEventListener("beforeunload", (event) => unsavedDrafts.size > 0 && event.preventDefault());
-
-interface EditorProps {
-  url: string;
-  content: string;
-  etag: string;
-  save: (content: Blob, etag: string) => Promise<unknown>;
-}
-
-function Editor({ url, content, etag, save }: EditorProps) {
-  const [draft, setDraft] = useState(unsavedDrafts.get(url));
-  // A text area turns every line ending into LF.
-  const lineEndings = [...new Set(content.match(/\r\n|\r|\n/g))];
-  const isMixed = lineEndings.length > 1;
-  const stored = content.replace(/\r\n?/g, "\n");
-  const isSaved = !draft || draft.text === stored;
-  useEffect(() => {
-    if (isSaved) unsavedDrafts.delete(url);
-    else unsavedDrafts.set(url, draft);
-  }, [draft, isSaved]);
-  async function saveDraft() {
-    if (!isSaved) await save(new Blob([draft.text.replaceAll("\n", lineEndings[0] ?? "\n")]), draft.etag);
-  }
-  return (
-    <>
-      <textarea
-        class="editor"
-        aria-label="The file's text"
-        spellcheck={false}
-        autocapitalize="off"
-        readOnly={isMixed}
-        value={draft?.text ?? stored}
-        onInput={(event) => setDraft({ text: event.currentTarget.value, etag: isSaved ? etag : draft.etag })}
-      />
-      <div class="actions pages">
-        <span class="faint" role="status">
-          {isMixed ? "Its lines end in different ways, so it cannot be edited here." : isSaved ? "Saved" : "Not saved"}
-        </span>
-        <Action work={saveDraft} tone="primary">
-          Save
-        </Action>
-      </div>
-    </>
   );
 }

@@ -12,6 +12,8 @@ import { Badge, Link, Name, Outcome, Time, duration, inWords } from "../ui/text"
 import { RunLink, RunOutcome } from "./runs";
 
 const STATUSES = ["queued", "running", "succeeded", "failed", "cancelled", "interrupted"];
+/** A job's status says whether berm could carry it out, whatever the exit code of its command. */
+const STATUS_LABELS = { succeeded: "carried out, with any exit code", failed: "could not be carried out" };
 
 const runOf = (job: Job) => (job.kind === "run" ? (job.result as Run | null) : null);
 
@@ -48,10 +50,19 @@ function owner({ appId, environmentId }: Job) {
   );
 }
 
-function detail(job: Job) {
-  const run = runOf(job);
-  return run ? <RunLink run={run} /> : job.error && <Name text={job.error.message} />;
+/** A job carries its Run only once it has ended. */
+function runLink(job: Job) {
+  const ended = runOf(job);
+  if (ended) return <RunLink run={ended} />;
+  if (!job.runId || job.finishedAt) return null;
+  return (
+    <Live source={job.runId} load={() => get<Run>(`/v1/runs/${job.runId}`)} seconds={0}>
+      {(run) => <RunLink run={run} />}
+    </Live>
+  );
 }
+
+const detail = (job: Job) => runLink(job) ?? (job.error && <Name text={job.error.message} />);
 
 const COLUMNS: Columns<Job> = {
   Job: (job) => <Link to={["jobs", job.id]}>{inWords(job.kind)}</Link>,
@@ -67,7 +78,7 @@ export function Jobs({ query }: { query?: Variables }) {
   return (
     <>
       <p>
-        <Filter label="status" choices={STATUSES} onChoose={setStatus} />
+        <Filter label="status" choices={STATUSES} labels={STATUS_LABELS} onChoose={setStatus} />
       </p>
       <LiveTable path="/v1/jobs" query={{ ...query, status }} columns={COLUMNS} idOf={byId} empty="No such job." />
     </>
@@ -90,7 +101,7 @@ function JobDetails({ job }: { job: Job }) {
   const facts = {
     Id: <code>{job.id}</code>,
     Of: owner(job),
-    Run: runOf(job) && detail(job),
+    Run: runLink(job),
     Worker: job.workerId && <code>{job.workerId}</code>,
     Attempts: job.attempts,
     Created: <Time at={job.createdAt} />,

@@ -99,7 +99,8 @@ export function Shell({ path }: { path: string }) {
         <div ref={container} />
       </div>
       <p class="faint" ref={help} tabIndex={-1} role="status">
-        {ending ?? "Ctrl-. moves the focus out. Ctrl-Shift-C copies, and Ctrl-Shift-V pastes. Another tab hangs up."}{" "}
+        {ending ??
+          "Ctrl-. moves the focus out. Ctrl-Shift-C copies, and Ctrl-Shift-V pastes. Leaving this tab ends the shell."}{" "}
         {ending && <button onClick={() => setConnection(connection + 1)}>Open again</button>}
       </p>
     </>

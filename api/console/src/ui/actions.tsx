@@ -1,7 +1,7 @@
 // Controls that make requests.
 
 import type { ComponentChildren } from "preact";
-import { useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { change } from "../api";
 import { openDialog, showFailure } from "./dialog";
@@ -29,8 +29,16 @@ interface ActionProps {
 /** While it works it has `aria-disabled`, because a disabled button would lose the focus. */
 export function Action({ work, tone, children }: ActionProps) {
   const { isBusy, perform } = useWork();
+  const button = useRef<HTMLButtonElement>(null);
+  useLayoutEffect(() => {
+    const element = button.current;
+    // The work may remove the button, as cancelling a job does. The keyboard then goes on from the page.
+    return () => {
+      if (document.activeElement === element) element?.closest("main")?.focus({ preventScroll: true });
+    };
+  }, []);
   return (
-    <button type="button" class={tone} aria-disabled={isBusy} onClick={() => perform(work)}>
+    <button ref={button} type="button" class={tone} aria-disabled={isBusy} onClick={() => perform(work)}>
       {children}
     </button>
   );

@@ -17,6 +17,12 @@ export interface Field {
   value?: string;
   isOptional?: boolean;
   hint?: string;
+  /** The field of the request that gets the value, if an error may name it. */
+  sentAs?: string;
+  /** The range of a number. */
+  min?: number;
+  max?: number;
+  isReadOnly?: boolean;
 }
 
 interface Question {
@@ -48,6 +54,12 @@ export const showFailure = (error: unknown) =>
 /** Splits what was typed as a list, at commas and white space. */
 export const splitList = (text: string) => text.split(/[\s,]+/).filter(Boolean);
 
+/** The API's errors begin with a field of the request, such as `env.NAME`. The user knows only its label. */
+function withLabel(failure: Failure, fields: Record<string, Field>): Failure {
+  const field = Object.values(fields).find(({ sentAs }) => sentAs && failure.message.startsWith(`\`${sentAs}`));
+  return field ? { ...failure, message: failure.message.replace(/^`.*?` /s, `“${field.label}” `) } : failure;
+}
+
 function Form({ title, text, fields = {}, verb, isDangerous, submit, close }: Question & { close: () => void }) {
   const [isBusy, setBusy] = useState(false);
   const [failure, setFailure] = useState<Failure>();
@@ -58,7 +70,7 @@ function Form({ title, text, fields = {}, verb, isDangerous, submit, close }: Qu
       await submit?.(Object.fromEntries(Object.keys(fields).map((name) => [name, String(entered.get(name) ?? "")])));
       close();
     } catch (error) {
-      if (form.isConnected) setFailure(toFailure(error));
+      if (form.isConnected) setFailure(withLabel(toFailure(error), fields));
       else showFailure(error);
     }
     setBusy(false);
@@ -79,7 +91,7 @@ function Form({ title, text, fields = {}, verb, isDangerous, submit, close }: Qu
       <Problem failure={failure} />
       <div class="actions">
         <button type="button" onClick={close}>
-          {submit && !isBusy ? "Cancel" : "Close"}
+          {submit && !isBusy ? "Back" : "Close"}
         </button>
         {submit && (
           <button class={isDangerous ? "danger" : "primary"} aria-disabled={isBusy}>
@@ -91,7 +103,18 @@ function Form({ title, text, fields = {}, verb, isDangerous, submit, close }: Qu
   );
 }
 
-function Input({ name, label, kind, choices, value, isOptional, hint }: Field & { name: string }) {
+function Input({
+  name,
+  label,
+  kind,
+  choices,
+  value,
+  isOptional,
+  hint,
+  min,
+  max,
+  isReadOnly,
+}: Field & { name: string }) {
   const hintId = `hint-${name}-${useId()}`;
   const common = { name, required: !isOptional && kind !== "checkbox", "aria-describedby": hint && hintId };
   const control = choices ? (
@@ -107,7 +130,16 @@ function Input({ name, label, kind, choices, value, isOptional, hint }: Field & 
   ) : kind === "checkbox" ? (
     <input {...common} type="checkbox" defaultChecked={Boolean(value)} />
   ) : (
-    <input {...common} type={(kind ?? "text") as "text"} defaultValue={value} autocomplete="off" autocapitalize="off" />
+    <input
+      {...common}
+      type={(kind ?? "text") as "text"}
+      defaultValue={value}
+      min={min}
+      max={max}
+      readOnly={isReadOnly}
+      autocomplete="off"
+      autocapitalize="off"
+    />
   );
   return (
     <div class="field">

@@ -112,16 +112,18 @@ interface FilterProps {
   /** Names what is chosen, such as `status`. */
   label: string;
   choices: string[];
+  /** For the choices that need other words than their own. */
+  labels?: Variables;
   /** Gets the empty string for "any". */
   onChoose: (choice: string) => void;
 }
 
-export const Filter = ({ label, choices, onChoose }: FilterProps) => (
+export const Filter = ({ label, choices, labels, onChoose }: FilterProps) => (
   <select aria-label={`Filter by ${label}`} onChange={(event) => onChoose(event.currentTarget.value)}>
     <option value="">Any {label}</option>
     {choices.map((choice) => (
       <option key={choice} value={choice}>
-        {inWords(choice)}
+        {labels?.[choice] ?? inWords(choice)}
       </option>
     ))}
   </select>

@@ -40,7 +40,7 @@ async function askToCreate() {
     fields: {
       name: { label: "Name" },
       scope: { label: "It reaches", choices: [["{}", "The whole account"], ...projects, ...apps] },
-      days: { label: "Days until it expires", kind: "number", isOptional: true },
+      days: { label: "Days until it expires", kind: "number", min: 1, max: 3650, isOptional: true },
     },
     verb: "Create",
     submit,

@@ -41,7 +41,7 @@ const DEPLOYMENT_COLUMNS: Columns<Deployment> = {
   Error: ({ error }) => error && <Name text={error.message} />,
 };
 
-export function AppsPage() {
+export function AppsPage({ me }: PageProps) {
   const [search, setSearch] = useState("");
   const submit = async ({ name }: Variables) => go("apps", (await change<App>("POST", ROOT, { name })).id);
   const askToCreate = () =>
@@ -51,9 +51,11 @@ export function AppsPage() {
     <>
       <Heading title="Apps">
         <Search label="Find by name" onSearch={setSearch} />
-        <button class="primary" onClick={askToCreate}>
-          New App
-        </button>
+        {!me.app_id && (
+          <button class="primary" onClick={askToCreate}>
+            New App
+          </button>
+        )}
       </Heading>
       <LiveTable path={ROOT} query={{ search }} columns={COLUMNS} idOf={byId} empty={empty} />
     </>

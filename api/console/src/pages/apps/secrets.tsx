@@ -19,7 +19,10 @@ export function Secrets({ path }: { path: string }) {
     openDialog({
       title: "Set a Secret",
       text: "The App's servers get it as a variable, and restart. Nobody can read it back.",
-      fields: { name: { label: "Name", value: name }, value: { label: "Value", kind: "lines" } },
+      fields: {
+        name: { label: "Name", value: name, isReadOnly: Boolean(name) },
+        value: { label: "Value", kind: "lines" },
+      },
       verb: "Save",
       submit: ({ name, value }) => change("PUT", urlOf(name.trim()), { value }),
     });

@@ -87,9 +87,9 @@ function nodeOf(environment: Environment, checkpoint: LabelledCheckpoint, isRoot
       <div title={id}>
         {isFirst ? historyLink(environment) : (runLink ?? <Name text={label} />)}
         <small>
-          <Time at={checkpoint.createdAt} />
+          {isCurrent && isRoot && <Badge word="current" />} <Time at={checkpoint.createdAt} />
+          {checkpoint.memory && " · with memory"}
           {(isFirst || remark !== label) && ` · ${remark}`}
-          {checkpoint.memory && " · with memory"} {isCurrent && isRoot && <Badge word="current" />}
         </small>
       </div>
       <button onClick={() => askToFork(environment, checkpoint)}>Fork</button>

@@ -55,11 +55,14 @@ async function askToCreate() {
   const fields: Record<string, Field> = {
     name: { label: "Name" },
     image: { label: "Image", value: "default", choices: images.rows.map(({ name }) => [name, name]) },
-    url: { label: "Git repository to clone", isOptional: true },
+    url: { label: "Git repository to clone", isOptional: true, sentAs: "repository" },
+    cpus: { label: "CPUs", kind: "number", isOptional: true, sentAs: "resources.cpus" },
+    memory: { label: "Memory in MiB", kind: "number", isOptional: true, sentAs: "resources.memoryMiB" },
   };
-  async function submit({ name, image, url }: Variables) {
+  async function submit({ name, image, url, cpus, memory }: Variables) {
+    const resources = { cpus: cpus ? Number(cpus) : undefined, memoryMiB: memory ? Number(memory) : undefined };
     const repository = url.trim() ? { url: url.trim() } : undefined;
-    go("environments", (await change<Environment>("POST", ROOT, { name, image, repository })).id);
+    go("environments", (await change<Environment>("POST", ROOT, { name, image, repository, resources })).id);
   }
   openDialog({ title: "New Environment", fields, verb: "Create", submit });
 }

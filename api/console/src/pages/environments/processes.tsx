@@ -41,7 +41,7 @@ function askForPort(environment: string) {
   }
   openDialog({
     title: "Open a port",
-    fields: { port: { label: "Port", kind: "number" } },
+    fields: { port: { label: "Port", kind: "number", min: 1, max: 65535 } },
     verb: "Make a link",
     submit,
   });

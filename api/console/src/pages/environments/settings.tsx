@@ -16,6 +16,8 @@ const PRESETS = ["claude-code", "codex", "opencode"];
 function VariableList({ environment, path }: Props) {
   /** The API replaces all variables at once, so this starts from the present ones. Null removes the variable. */
   async function set(name: string, value: string | null) {
+    if (!/^[A-Za-z_]\w*$/.test(name))
+      throw new Error("A name can have only letters, digits and underscores, and cannot begin with a digit.");
     const others = Object.entries((await get<Environment>(path)).env).filter(([other]) => other !== name);
     await change("PATCH", path, { env: Object.fromEntries(value === null ? others : [...others, [name, value]]) });
   }
@@ -24,7 +26,7 @@ function VariableList({ environment, path }: Props) {
       title: "Set a variable",
       text: "Anyone who can see the Environment can read it. For a key, add a credential instead.",
       fields: {
-        name: { label: "Name", value: name },
+        name: { label: "Name", value: name, isReadOnly: Boolean(name) },
         value: { label: "Value", kind: "lines", value, isOptional: true },
       },
       verb: "Save",
@@ -67,6 +69,7 @@ function NetworkPolicy({ environment: { networkPolicy }, path }: Props) {
           label: "Exceptions",
           kind: "lines",
           value: exceptions.join("\n"),
+          sentAs: "domainExceptions",
           isOptional: true,
           hint: DOMAINS_HINT,
         },
