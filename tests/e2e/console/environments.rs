@@ -58,8 +58,8 @@ until [ -e go ]; do sleep 0.1; done; echo ended; exit 3"
     console.await_text("h1", &["Run", "timed out"]);
     base.submit(json!({ "command": "sleep 700" }));
     console.choose("//nav", "Jobs");
-    console.await_text("tbody tr", &["running", "sleep 700"]);
-    console.choose("//table", "run");
+    console.await_text("table", &["running", "sleep 700"]);
+    console.choose("//tr[contains(., 'sleep 700')]", "run");
     console.choose("", "Cancel");
     console.await_text("h1", &["cancelled"]);
     assert_eq!(console.evaluate("document.activeElement.tagName"), "MAIN");
