@@ -1,12 +1,12 @@
 fn main() -> std::process::ExitCode {
-    #[cfg(target_feature = "crt-static")]
+    #[cfg(all(target_feature = "crt-static", target_env = "gnu"))]
     use_built_in_resolver();
     berm::run()
 }
 
 /// A static glibc would otherwise load the modules that the host's `nsswitch.conf` names. They are built for the
 /// host's glibc, and can crash another one.
-#[cfg(target_feature = "crt-static")]
+#[cfg(all(target_feature = "crt-static", target_env = "gnu"))]
 fn use_built_in_resolver() {
     use std::ffi::{c_char, c_int};
 

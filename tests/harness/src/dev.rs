@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::audit::Offspring;
-use crate::{Client, Process, berm, text};
+use crate::{Client, Process, berm, patience, text, wait_within};
 
 pub struct Dev {
     pub process: Process,
@@ -36,7 +36,11 @@ impl Dev {
     pub fn start(command: Command, folder: &Path) -> Self {
         let logs = tempfile::tempdir().unwrap();
         let process = Process::start(command, &logs.path().join("log"));
-        process.await_line("it is ready", |line| line.starts_with("Ctrl-C").then_some(()));
+        // A first start builds the guest.
+        wait_within(10 * patience(), "berm dev to be ready", || {
+            assert!(process.pid.is_alive(), "{}", process.log());
+            process.log().contains("\nCtrl-C").then_some(())
+        });
         let file: Value =
             serde_json::from_slice(&std::fs::read(folder.join("client.json")).unwrap()).unwrap();
         let client = Client::new(text(&file["url"]), text(&file["token"]));

@@ -165,13 +165,18 @@ pub fn refusal_of(command: &mut Command) -> String {
 }
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    wait_within(patience(), what, look)
+}
+
+#[track_caller]
+fn wait_within<T>(limit: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < patience(), "waited in vain for {what}");
+        assert!(began.elapsed() < limit, "waited in vain for {what}");
         std::thread::sleep(
             (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500)),
         );
