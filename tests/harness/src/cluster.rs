@@ -58,6 +58,8 @@ impl Cluster {
             cluster.client = Client::new("", fs::read_to_string(release.join("token")).unwrap().trim());
             output_of(&mut cluster.berm(&["migrate"]));
         }
+        // However old the database is, its hourly collection must not fall due in the middle of a test.
+        cluster.database.sql("UPDATE installation SET collected_at = now()");
         if cluster.setup.taps_postgres {
             cluster.set("DATABASE_URL", cluster.database.tapped_url());
         }

@@ -25,9 +25,6 @@ pub fn restore(release: &Path, cluster: &Cluster) {
         &format!("cp -r --remove-destination {release:?}/store .; install -m 600 {release:?}/master.key ."),
     );
 
-    // However old the recording gets, no job has waited too long, and no collection is due to forget its keys.
-    cluster.database.sql(
-        "UPDATE jobs SET created_at = now() WHERE finished_at IS NULL;
-         UPDATE installation SET collected_at = now()",
-    );
+    // However old the recording gets, no job has waited too long.
+    cluster.database.sql("UPDATE jobs SET created_at = now() WHERE finished_at IS NULL");
 }
