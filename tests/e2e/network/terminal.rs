@@ -136,8 +136,9 @@ fn terminals_are_guarded_limited_and_end_with_their_sandbox() {
 fn a_stop_ends_a_terminals_hold_on_the_pause() {
     let berm = Setup::containers().start();
     let environment = berm.environment();
-    environment.terminal("command=true").unwrap().finish();
+    let terminal = environment.terminal("command=cat").unwrap();
     wait_until("the hold", || berm.database.sql("SELECT awake_until > now() FROM sandboxes") == ["t"]);
+    drop(terminal);
     environment.stop();
     environment.sh("true");
     environment.await_state("paused");
