@@ -31,7 +31,9 @@ fn tokens_webhooks_limits_and_the_audit_log_have_their_screens() {
     let holder = berm.with_token(text(&console.evaluate("document.querySelector('.secret').value")));
     console.choose(DIALOG, "Close");
     holder.environment();
-    console.await_text("table", &[HOSTILE]);
+    let project = berm.post("/v1/projects", json!({ "name": "Research" })).send().data(201);
+    berm.post("/v1/tokens", json!({ "name": "confined", "projectId": project["id"] })).send().data(201);
+    console.await_text("table", &[HOSTILE, "the Project Research"]);
     console.review("tokens");
     console.choose("//tr[contains(., 'onerror')]", "Revoke");
     console.answer(&[]);

@@ -1,4 +1,5 @@
 use berm_harness::{Environment, Setup, text, wait_until};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{Console, DIALOG, ENTER, HOSTILE};
@@ -52,7 +53,7 @@ until [ -e go ]; do sleep 0.1; done; echo ended; exit 3"
     console.review("environment");
     base.settled(&base.submit(json!({ "command": "sleep 600", "timeoutSeconds": 1 })));
     console.choose("//nav", "Jobs");
-    console.await_text("table", &["exit 3", "seq 3", "timed out", "sleep 600"]);
+    console.await_text("table", &["exit 3", "seq 3", "timed out", "sleep 600", "experiment"]);
     console.review("jobs");
     console.choose("//table", "sleep 600");
     console.await_text("h1", &["Run", "timed out"]);
@@ -90,10 +91,20 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
         console.await_text("[role=status]", &["Not saved"]);
         console.choose("", "Save");
     };
-    for content in ["two\n", "two\nthree\n"] {
-        save(content);
-        console.await_text("[role=status]", &["Saved"]);
-    }
+    // What is typed while a save waits is kept, and is no conflict with that save.
+    let worker = &berm.process("worker-1").pid;
+    worker.signal(Signal::STOP);
+    save("two\n");
+    console.focus("//textarea");
+    console.paste("two\nthree\n");
+    worker.signal(Signal::CONT);
+    wait_until("the save to end", || {
+        console.evaluate("document.querySelector('[aria-disabled=true]')").is_null()
+    });
+    assert_eq!(environment.sh("cat a*/*"), "two");
+    console.await_text("[role=status]", &["Not saved"]);
+    console.choose("", "Save");
+    console.await_text("[role=status]", &["Saved"]);
     console.review("editor");
     assert_eq!(console.download("_b_.txt", || console.choose("", "Download")), b"two\r\nthree\r\n");
     let shown = || console.evaluate("document.querySelector('textarea').value");
@@ -188,7 +199,7 @@ fn settings_prompts_processes_ports_and_metrics_have_their_screens() {
     console.await_text("main", &[HOSTILE, "GET / HTTP"]);
     console.review("process");
     console.choose("", "End");
-    console.await_text("h2", &["exit 143"]);
+    console.await_text("h2", &["ended (exit 143)"]);
     console.choose("", "Events");
     console.await_text("table", &["created"]);
     console.review("events");

@@ -7,6 +7,7 @@ import { Action } from "../ui/actions";
 import { Facts, Heading, Subheading } from "../ui/layout";
 import { Live } from "../ui/live";
 import { Problem } from "../ui/problem";
+import { ResourceName } from "../ui/resource-name";
 import { type Columns, Filter, LiveTable, byId } from "../ui/table";
 import { Badge, Link, Name, Outcome, Time, duration, inWords } from "../ui/text";
 import { RunLink, RunOutcome } from "./runs";
@@ -44,7 +45,7 @@ function owner({ appId, environmentId }: Job) {
   return (
     id && (
       <Link to={[appId ? "apps" : "environments", id]}>
-        <code>{id}</code>
+        <ResourceName kind={appId ? "app" : "environment"} id={id} />
       </Link>
     )
   );

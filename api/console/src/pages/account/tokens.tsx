@@ -3,6 +3,7 @@ import type { Variables } from "../../types";
 import { Action, DeleteButton } from "../../ui/actions";
 import { openDialog } from "../../ui/dialog";
 import { Subheading } from "../../ui/layout";
+import { ResourceName } from "../../ui/resource-name";
 import { type Columns, LiveTable, byId } from "../../ui/table";
 import { Badge, Name, Time } from "../../ui/text";
 import { showOnce } from "./shown-once";
@@ -47,6 +48,22 @@ async function askToCreate() {
   });
 }
 
+function reachOf({ appId, projectId, operator }: Token) {
+  if (appId)
+    return (
+      <>
+        the App <ResourceName kind="app" id={appId} />
+      </>
+    );
+  if (projectId)
+    return (
+      <>
+        the Project <ResourceName kind="project" id={projectId} />
+      </>
+    );
+  return operator ? "the account and the fleet" : "the account";
+}
+
 export function Tokens({ ownId }: { ownId: string }) {
   const columns: Columns<Token> = {
     Name: ({ id, name }) => (
@@ -54,8 +71,7 @@ export function Tokens({ ownId }: { ownId: string }) {
         <Name text={name} /> {id === ownId && <Badge word="current" />}
       </>
     ),
-    Reaches: (token) =>
-      token.appId ?? token.projectId ?? (token.operator ? "the account and the fleet" : "the account"),
+    Reaches: reachOf,
     "Last used": ({ lastUsedAt }) => (lastUsedAt ? <Time at={lastUsedAt} /> : "never"),
     Expires: ({ expiresAt }) => (expiresAt ? <Time at={expiresAt} /> : "never"),
     Actions: ({ id, name }) => (

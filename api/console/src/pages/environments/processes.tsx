@@ -9,7 +9,7 @@ import { Subheading } from "../../ui/layout";
 import { Live } from "../../ui/live";
 import { Problem } from "../../ui/problem";
 import { type Columns, LiveTable, byId } from "../../ui/table";
-import { CodeName, Link, Name, Outcome, OutsideLink, Time } from "../../ui/text";
+import { Badge, CodeName, Link, Name, Outcome, OutsideLink, Time } from "../../ui/text";
 
 function askToStart(environment: string) {
   openDialog({
@@ -47,9 +47,14 @@ function askForPort(environment: string) {
   });
 }
 
-const outcome = ({ status, exitCode, error }: Process) => (
-  <Outcome status={status} exitCode={exitCode} cause={error?.code} />
-);
+/** By exit code: what the signals of the buttons End and Kill have done. */
+const SIGNAL_OUTCOMES: Record<number, string | undefined> = { 143: "ended", 137: "killed" };
+
+function outcome({ status, exitCode, error }: Process) {
+  const bySignal = exitCode !== null && !error && SIGNAL_OUTCOMES[exitCode];
+  if (bySignal) return <Badge word={`${bySignal} (exit ${exitCode})`} />;
+  return <Outcome status={status} exitCode={exitCode} cause={error?.code} />;
+}
 
 function signalButtons(environment: string, process: Process) {
   const signal = (signal: string) => change("POST", `${environment}/processes/${process.id}/signal`, { signal });
