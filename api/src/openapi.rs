@@ -4,9 +4,9 @@
 use axum::http::StatusCode;
 use berm_types::envelopes::{ApiError, Data, V1Error};
 use berm_types::jobs::Job;
-use utoipa::openapi::path::{Operation, ParameterBuilder, ParameterIn, PathItem};
+use utoipa::openapi::path::{Operation, Parameter, ParameterBuilder, ParameterIn, PathItem};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, ObjectBuilder, Ref, RefOr, Required, ResponseBuilder, Schema, Type};
+use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 use utoipa::{OpenApi, PartialSchema, ToSchema};
 
 use crate::http::surface::Surface;
@@ -53,20 +53,25 @@ pub fn complete(mut document: utoipa::openapi::OpenApi) -> utoipa::openapi::Open
     document
 }
 
-/// Puts the path's parameters before all others, in the order in which the path has them.
+/// Adds each parameter of the path that the route does not declare itself, as a string. These go before all
+/// others, in the order in which the path has them.
 fn add_path_parameters(path: &str, operation: &mut Operation) {
+    let parameters = operation.parameters.get_or_insert_default();
     for name in path.rsplit('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}')) {
+        if parameters.iter().any(|declared| is_path_parameter(declared, name)) {
+            continue;
+        }
         let parameter = ParameterBuilder::new()
             .name(name)
             .parameter_in(ParameterIn::Path)
             .required(Required::True)
-            .schema(Some(if name == "port" { port_schema() } else { String::schema() }));
-        operation.parameters.get_or_insert_default().insert(0, parameter.build().into());
+            .schema(Some(String::schema()));
+        parameters.insert(0, parameter.build().into());
     }
 }
 
-fn port_schema() -> RefOr<Schema> {
-    ObjectBuilder::new().schema_type(Type::Integer).minimum(Some(1)).maximum(Some(u16::MAX)).into()
+fn is_path_parameter(parameter: &RefOr<Parameter>, name: &str) -> bool {
+    matches!(parameter, RefOr::T(parameter) if parameter.name == name && parameter.parameter_in == ParameterIn::Path)
 }
 
 fn operations(item: &mut PathItem) -> impl Iterator<Item = &mut Operation> {

@@ -123,7 +123,7 @@ impl Check for Paging {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct NameSearch {
-    /// Text that the name has. Case does not matter.
+    /// Text that the name has, or for a batch its id. Case does not matter.
     pub search: Option<String>,
     #[param(minimum = 1, maximum = 100, default = 50)]
     limit: Option<i64>,

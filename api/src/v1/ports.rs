@@ -42,6 +42,7 @@ impl Check for NewPortLink {
 /// Make a private link to an HTTP or WebSocket server in an Environment
 #[utoipa::path(
     post, path = "/v1/environments/{id}/ports/{port}/links", tag = "Ports", request_body = NewPortLink,
+    params(("port" = u16, Path, minimum = 1, maximum = 65535)),
     responses((status = 201, body = Data<PortLink>))
 )]
 async fn create_port_link(
@@ -68,6 +69,7 @@ async fn create_port_link(
 /// Binary messages carry the bytes. An empty binary message ends the sender's direction.
 #[utoipa::path(
     get, path = "/v1/environments/{id}/ports/{port}/tunnel", tag = "Ports",
+    params(("port" = u16, Path, minimum = 1, maximum = 65535)),
     responses((status = 101, description = "A WebSocket."))
 )]
 async fn open_tunnel(

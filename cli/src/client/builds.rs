@@ -136,14 +136,12 @@ impl BuildOptions {
             plain_http: Some(*plain_http),
         });
         NewBuild {
-            name,
-            dockerfile: inputs.dockerfile.clone(),
-            context: Some(inputs.context_sha256.clone()),
             build_args: Some(inputs.arguments.clone().into_iter().chain(arguments).collect()),
             target: self.target.clone(),
             no_cache: Some(self.no_cache),
             resources: Some(self.size.wanted()),
             registries: Some(Vec::from_iter(registry)),
+            ..default_request(name, inputs)
         }
     }
 }
@@ -156,8 +154,19 @@ pub async fn build_recipe_if_missing(api: &Api, name: &str) -> Result<()> {
     }
     note(&format!("Building the image {name}. This is needed only once."));
     let inputs = recipes::inputs(name)?;
-    let request = NewBuild {
-        name: name.parse().map_err(anyhow::Error::msg)?,
+    let request = default_request(name.parse().map_err(anyhow::Error::msg)?, &inputs);
+    upload_context(api, inputs).await?;
+    // The key is not one of the command's own, because a repeated command may no longer make this request.
+    let key = random_text(24);
+    let build: Build =
+        api.fetch(|| api.request_with_key(Method::POST, "/v1/builds", &key).json(&request)).await?;
+    follow(api, &build.id, stderr()).await
+}
+
+/// The request for a build with no options.
+fn default_request(name: ImageName, inputs: &BuildInputs) -> NewBuild {
+    NewBuild {
+        name,
         dockerfile: inputs.dockerfile.clone(),
         context: Some(inputs.context_sha256.clone()),
         build_args: Some(inputs.arguments.clone()),
@@ -165,13 +174,7 @@ pub async fn build_recipe_if_missing(api: &Api, name: &str) -> Result<()> {
         no_cache: None,
         resources: None,
         registries: None,
-    };
-    upload_context(api, inputs).await?;
-    // The key is not one of the command's own, because a repeated command may no longer make this request.
-    let key = random_text(24);
-    let build: Build =
-        api.fetch(|| api.request_with_key(Method::POST, "/v1/builds", &key).json(&request)).await?;
-    follow(api, &build.id, stderr()).await
+    }
 }
 
 async fn upload_context(api: &Api, inputs: BuildInputs) -> Result<()> {

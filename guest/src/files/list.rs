@@ -50,7 +50,10 @@ impl Page<'_> {
 
     /// In a shallow listing, the subfolder that is listed in place of a file below it.
     fn subfolder_of(&self, path: &str) -> Option<String> {
-        let (last_slash, _) = path.match_indices('/').nth(self.depth).filter(|_| self.listing.shallow)?;
+        if !self.listing.shallow {
+            return None;
+        }
+        let (last_slash, _) = path.match_indices('/').nth(self.depth)?;
         Some(path[..=last_slash].into())
     }
 

@@ -23,20 +23,23 @@ pub fn unified() -> Result<&'static Path> {
 pub struct Cgroup {
     name: String,
     path: PathBuf,
-    memory_v1: Option<PathBuf>,
 }
 
 impl Cgroup {
     pub fn named(name: &str) -> Result<Self> {
-        let memory_v1 =
-            Some(Path::new(MEMORY_V1)).filter(|mount| mount.exists()).map(|mount| mount.join(name));
-        Ok(Self { name: name.into(), path: unified()?.join(name), memory_v1 })
+        Ok(Self { name: name.into(), path: unified()?.join(name) })
+    }
+
+    /// The container's cgroup in the v1 memory hierarchy, if the host has one.
+    fn memory_v1(&self) -> Option<PathBuf> {
+        let mount = Path::new(MEMORY_V1);
+        mount.exists().then(|| mount.join(&self.name))
     }
 
     /// Creates the subtree that is mounted into the container, and lets the container's root move processes
     /// into it.
     pub fn create(&self) -> Result<()> {
-        self.memory_v1.iter().try_for_each(fs::create_dir)?;
+        self.memory_v1().iter().try_for_each(fs::create_dir)?;
         fs::create_dir_all(self.commands()).context("create the container's cgroup")?;
         for path in [self.commands(), self.path.join("cgroup.procs")] {
             chown(path, Some(FIRST_ID), Some(FIRST_ID))?;
@@ -50,11 +53,11 @@ impl Cgroup {
     }
 
     pub fn oom_counter(&self) -> PathBuf {
-        self.memory_v1.as_ref().map_or(self.path.join("memory.events"), |v1| v1.join("memory.oom_control"))
+        self.memory_v1().map_or(self.path.join("memory.events"), |v1| v1.join("memory.oom_control"))
     }
 
     pub fn memory_statistics(&self) -> PathBuf {
-        self.memory_v1.as_ref().unwrap_or(&self.path).join("memory.stat")
+        self.memory_v1().unwrap_or(self.path.clone()).join("memory.stat")
     }
 
     pub fn set_frozen(&self, frozen: bool) -> Result<()> {
