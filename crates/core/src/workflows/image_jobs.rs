@@ -122,7 +122,7 @@ pub struct ImageJob {
 pub async fn begin(pool: &PgPool, id: &JobId) -> Result<Option<ImageJob>> {
     let query = sqlx::query!(
         r#"UPDATE jobs SET status = 'running', attempts = attempts + 1, started_at = coalesce(started_at, now())
-        WHERE id = $1 AND finished_at IS NULL
+        WHERE id = $1 AND status IN ('queued', 'running')
         RETURNING account_id AS "account: AccountId", work AS "work: Json<ImageWork>", attempts"#,
         id.as_str()
     );
@@ -139,8 +139,10 @@ pub async fn begin(pool: &PgPool, id: &JobId) -> Result<Option<ImageJob>> {
 pub async fn succeed(pool: &PgPool, job: &ImageJob, image: &ResolvedImage) -> Result<()> {
     let ImageJob { id, account, work, .. } = job;
     let mut db = pool.begin().await?;
-    let unfinished =
-        sqlx::query!("SELECT id FROM jobs WHERE id = $1 AND finished_at IS NULL FOR UPDATE", id.as_str());
+    let unfinished = sqlx::query!(
+        "SELECT id FROM jobs WHERE id = $1 AND status IN ('queued', 'running') FOR UPDATE",
+        id.as_str()
+    );
     if unfinished.fetch_optional(&mut *db).await?.is_none() {
         return Ok(());
     }

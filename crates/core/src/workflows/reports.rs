@@ -63,7 +63,10 @@ pub async fn get(db: &mut PgConnection, scope: &Scope, id: &JobId) -> Result<Job
     // Postgres would plan one statement for both cases anew at every call.
     let report = match &scope.within {
         None => {
-            select_reports!("id = $1 AND account_id = $2", id.as_str(), account).fetch_optional(db).await?
+            // With `=`, a database that has no statistics yet would scan the account's jobs for the id.
+            let query =
+                select_reports!("id = $1 AND account_id IS NOT DISTINCT FROM $2", id.as_str(), account);
+            query.fetch_optional(db).await?
         }
         Some(within) => {
             let query = select_reports!(

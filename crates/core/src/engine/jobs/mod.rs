@@ -2,6 +2,9 @@
 //!
 //! The engine orders jobs and tracks their status. A job's work and outcome are JSON that
 //! [`crate::workflows`] interprets. The engine only erases the sensitive fields when the job ends.
+//!
+//! A statement about one unfinished job tests its `status`. With `finished_at IS NULL`, Postgres would scan the
+//! whole index of unfinished jobs instead of looking up the id, because its statistics say that the index is empty.
 
 pub mod order;
 
@@ -97,7 +100,7 @@ pub async fn get_unfinished(db: &mut PgConnection, id: &JobId) -> Result<Option<
     let query = sqlx::query_as!(
         Job,
         r#"SELECT id, sandbox_id AS "sandbox_id!", owner_id, kind, work, ahead, status, attempts, started_at FROM jobs
-        WHERE id = $1 AND finished_at IS NULL AND sandbox_id IS NOT NULL"#,
+        WHERE id = $1 AND status IN ('queued', 'running') AND sandbox_id IS NOT NULL"#,
         id.as_str()
     );
     Ok(query.fetch_optional(db).await?)
@@ -118,7 +121,8 @@ pub async fn needs_upload(db: &mut PgConnection, id: &JobId) -> Result<Option<bo
 /// Check this before a step that must not be repeated if its commit succeeded but the acknowledgement was
 /// lost.
 pub async fn is_unfinished(db: &mut PgConnection, id: &JobId) -> Result<bool> {
-    let query = sqlx::query!("SELECT FROM jobs WHERE id = $1 AND finished_at IS NULL", id.as_str());
+    let query =
+        sqlx::query!("SELECT FROM jobs WHERE id = $1 AND status IN ('queued', 'running')", id.as_str());
     Ok(query.fetch_optional(db).await?.is_some())
 }
 
@@ -129,7 +133,7 @@ pub(crate) async fn mark_running(db: &mut PgConnection, sandbox: &Sandbox, id: &
         Job,
         r#"UPDATE jobs SET status = 'running', worker_id = $2, attempts = attempts + (status = 'queued')::int,
             started_at = coalesce(started_at, now())
-        WHERE id = $1 AND finished_at IS NULL
+        WHERE id = $1 AND status IN ('queued', 'running')
         RETURNING id, sandbox_id AS "sandbox_id!", owner_id, kind, work, ahead, status, attempts, started_at"#,
         id.as_str(), sandbox.worker_id as _
     ).fetch_one(&mut *db).await?;
@@ -141,7 +145,12 @@ pub(crate) async fn mark_running(db: &mut PgConnection, sandbox: &Sandbox, id: &
 
 pub(crate) async fn requeue(db: &mut PgConnection, job: &Job) -> Result<()> {
     if job.status == JobStatus::Running {
-        sqlx::query!("UPDATE jobs SET status = 'queued' WHERE id = $1", job.id.as_str()).execute(db).await?;
+        sqlx::query!(
+            "UPDATE jobs SET status = 'queued' WHERE id = $1 AND status = 'running'",
+            job.id.as_str()
+        )
+        .execute(db)
+        .await?;
     }
     Ok(())
 }
@@ -169,7 +178,7 @@ pub(crate) async fn request_kill(db: &mut PgConnection, id: &JobId) -> Result<()
 /// if the job has finished, or is marked already.
 pub async fn mark_overdue(db: &mut PgConnection, id: &JobId) -> Result<bool> {
     let updated = sqlx::query!(
-        "UPDATE jobs SET overdue = true WHERE id = $1 AND finished_at IS NULL AND NOT overdue",
+        "UPDATE jobs SET overdue = true WHERE id = $1 AND status IN ('queued', 'running') AND NOT overdue",
         id.as_str()
     )
     .execute(db)
@@ -209,7 +218,7 @@ pub(crate) async fn finish(
         "WITH finished AS (
             UPDATE jobs SET status = $2, outcome = $3, error = $4, finished_at = now(),
                 work = (work - 'message' - 'step' - 'sealed') #- '{script,command}' #- '{script,env}'
-            WHERE id = $1 AND finished_at IS NULL RETURNING id, sandbox_id
+            WHERE id = $1 AND status IN ('queued', 'running') RETURNING id, sandbox_id
         ), touched AS (
             UPDATE sandboxes SET active_at = now()
             WHERE id = (SELECT sandbox_id FROM finished) AND active_at < now() - interval '500 ms'
