@@ -10,7 +10,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use anyhow::{Context, Result};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, BufWriter};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use tokio_util::sync::CancellationToken;
@@ -34,14 +34,15 @@ const CHANNEL_LIMIT: usize = 896;
 /// The receive window of a link. yamux gives each channel 256 KiB, and shares the rest among busy channels.
 const WINDOW_LIMIT: usize = (CHANNEL_LIMIT + 64) << 18;
 
-fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<S>>
+fn connect<S>(stream: S, mode: yamux::Mode) -> yamux::Connection<Compat<BufWriter<S>>>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
     let mut config = yamux::Config::default();
     config.set_max_num_streams(CHANNEL_LIMIT).set_max_connection_receive_window(Some(WINDOW_LIMIT));
     config.set_split_send_size(2 * MAX_PAYLOAD_BYTES);
-    yamux::Connection::new(stream.compat(), config, mode)
+    // yamux writes a frame's header and body apart, and each write would wake the other side.
+    yamux::Connection::new(BufWriter::new(stream).compat(), config, mode)
 }
 
 /// A two-way byte stream.
