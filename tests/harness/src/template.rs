@@ -2,6 +2,7 @@
 //! then copied for each test.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::process::Command;
 
@@ -23,7 +24,9 @@ pub enum DefaultImage {
 pub fn copy(image: DefaultImage) -> TempDir {
     let shared = std::env::temp_dir().join(format!("berm-tests-{}", rustix::process::getuid().as_raw()));
     fs::create_dir_all(&shared).unwrap();
-    let template = shared.join(format!("template-{image:?}"));
+    // Each binary has its own, because `ops/test extended` tests a debug and a release build at the same time.
+    let binary_hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(binary());
+    let template = shared.join(format!("template-{image:?}-{binary_hash:x}"));
     set_up_unless_current(&template, image);
 
     let folder = tempfile::tempdir_in(shared).unwrap();
