@@ -92,6 +92,7 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
         console.choose("", "Save");
     };
     // What is typed while a save waits is kept, and is no conflict with that save.
+    console.focus("//textarea");
     let worker = &berm.process("worker-1").pid;
     worker.signal(Signal::STOP);
     save("two\n");

@@ -144,8 +144,7 @@ fn a_restore_that_does_not_answer_keeps_its_job_and_starts_no_second_guest() {
 fn a_hibernated_environment_outlives_its_worker_and_that_workers_disk() {
     let mut berm = setup().expecting(&["the worker is lost"]).start();
     let counter = hibernating(&berm);
-    berm.kill_worker(1);
-    fs::remove_dir_all(berm.worker_folder(1)).unwrap();
+    berm.wipe_worker(1, false);
     // The lost worker would otherwise be given the sandbox until its lease has run out.
     berm.database.sql("UPDATE workers SET status = 'lost'");
     berm.start_worker(2);
