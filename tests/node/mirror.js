@@ -49,6 +49,10 @@ const handlers = {
     response.writeHead(413, { "Content-Length": 0 }).end(() => request.socket.destroy());
   },
   "/slow": (_, response) => setTimeout(() => response.end(version), 300),
+  "/touch": (_, response) => {
+    appendFileSync("touched", "+");
+    response.end();
+  },
   "/write": (_, response) => {
     appendFileSync("version", "+");
     copyFileSync("berm.toml", "copy");

@@ -89,8 +89,15 @@ fn through_deploys_no_request_fails_and_each_write_counts_once() {
     assert_eq!(count(&app), format!("v3: {}", counts.len() + 1));
 }
 
-fn production_checkpoints(berm: &Cluster) -> Vec<String> {
-    berm.database.sql("SELECT checkpoint_id FROM sandboxes WHERE profile = 'production' ORDER BY id")
+/// Waits until a checkpoint holds all that production has written. The next one may have begun before those
+/// writes, so it takes two. Each needs a write of its own, because an unchanged disk makes no checkpoint.
+fn wait_until_production_is_saved(berm: &Cluster, app: &App) {
+    let checkpoint = || berm.database.sql("SELECT checkpoint_id FROM sandboxes WHERE profile = 'production'");
+    for _ in 0..2 {
+        let before = checkpoint();
+        app.production().get("/touch").expect(200);
+        wait_until("a checkpoint", || checkpoint() != before);
+    }
 }
 
 #[test]
@@ -98,9 +105,8 @@ fn the_data_survives_the_loss_of_its_worker_even_in_the_middle_of_a_deploy() {
     let setup = Setup::containers().set("CHECKPOINT_SECONDS", 1).lease(5);
     let (mut berm, app) = start_mirror(setup.expecting(&["the worker is lost", "lease has lapsed"]));
     app.deploy().send().expect(200);
-    let before = production_checkpoints(&berm);
     assert_eq!(count(&app), "v1: 1");
-    wait_until("a checkpoint", || production_checkpoints(&berm) != before);
+    wait_until_production_is_saved(&berm, &app);
     berm.wipe_worker(1, false);
     berm.start_worker(2);
     assert_eq!(count(&app), "v1: 2");
