@@ -152,14 +152,17 @@ async fn relay(
     };
     let idle = Duration::from_secs(api.settings.terminal_idle_seconds);
     let keep_awake = async || sandboxes::keep_awake(&mut *api.pool.acquire().await?, sandbox, idle).await;
+    // The first update comes before the relay, because a command that exits at once would cut it short.
+    let mut renewed_at = Instant::now();
+    keep_awake().await.ok();
     let until_idle = async {
         loop {
-            let renewed_at = Instant::now();
-            keep_awake().await.ok();
             sleep(KEEP_AWAKE_INTERVAL).await;
             if timeout_at(renewed_at + idle, activity.notified()).await.is_err() {
                 return;
             }
+            renewed_at = Instant::now();
+            keep_awake().await.ok();
         }
     };
     tokio::select! {

@@ -83,23 +83,31 @@ fn use_of_a_terminal_holds_off_the_pause_for_its_own_idle_time() {
     let environment = berm.environment();
     let mut terminal = environment.terminal("").unwrap();
     let pauses = || environment.events().iter().filter(|event| event.starts_with("paused")).count();
+    let awake_until = || berm.database.sql("SELECT awake_until FROM sandboxes").remove(0);
+    let require_pause_after = |time: &str| {
+        environment.await_state("paused");
+        let is_later = format!("SELECT max(created_at) >= '{time}' FROM events WHERE kind = 'paused'");
+        assert_eq!(berm.database.sql(&is_later), ["t"]);
+    };
     let before = pauses();
     for round in 0..12 {
         terminal.type_in(&format!("echo $(({round}+100))\n"));
         terminal.await_output(&(round + 100).to_string());
         std::thread::sleep(std::time::Duration::from_millis(500));
     }
-    assert_eq!(terminal.finish(), (None, "idle".into()));
     assert_eq!(pauses(), before);
-    environment.await_state("paused");
+    assert_eq!(terminal.finish(), (None, "idle".into()));
+    require_pause_after(&awake_until());
 
-    // A terminal holds off the pause even after the terminal has ended, and after a later Run.
-    environment.terminal("command=true").unwrap().finish();
-    let until = berm.database.sql("SELECT awake_until FROM sandboxes").remove(0);
+    // A terminal holds off the pause even if it ends at once, and even after a later Run.
+    for _ in 0..20 {
+        let earlier = awake_until();
+        environment.terminal("command=true").unwrap().finish();
+        assert_ne!(awake_until(), earlier);
+    }
+    let until = awake_until();
     assert_eq!(environment.sh("pgrep -cx bash; true"), "1");
-    environment.await_state("paused");
-    let paused_after_hold = format!("SELECT max(created_at) >= '{until}' FROM events WHERE kind = 'paused'");
-    assert_eq!(berm.database.sql(&paused_after_hold), ["t"]);
+    require_pause_after(&until);
 }
 
 #[test]
