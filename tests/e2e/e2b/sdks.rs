@@ -1,6 +1,6 @@
 //! The real SDKs, and the suites that other projects ship. The Python tests are in `tests/e2b`.
 
-use berm_harness::{mirror_addresses, node_tools, output_of};
+use berm_harness::{microvm_driver, mirror_addresses, node_tools, output_of};
 
 use super::setup;
 
@@ -37,7 +37,7 @@ fn both_python_sdks_build_templates() {
 #[test]
 #[ignore = "slow: ops/test slow runs it"]
 fn the_code_interpreter_works() {
-    let berm = setup().set("EGRESS_ALLOW_PRIVATE", mirror_addresses()).start();
+    let mut berm = setup().set("EGRESS_ALLOW_PRIVATE", mirror_addresses()).start();
     let missing = berm
         .e2b("POST", "/sandboxes")
         .json(&serde_json::json!({ "templateID": "code-interpreter-v1" }))
@@ -45,6 +45,9 @@ fn the_code_interpreter_works() {
     assert!(missing.expect(404)["message"].to_string().contains("berm image build code-interpreter-v1"));
     output_of(&mut berm.cli(&["image", "build", "code-interpreter-v1"]));
     assert_eq!(berm.pytest("current", &["test_code_interpreter.py"]), "9 passed");
+
+    berm.reconfigure(|setup| setup.set("DRIVER", microvm_driver()).set("ISOLATION", "microvm"));
+    assert_eq!(berm.pytest("current", &["test_code_interpreter_memory.py"]), "1 passed");
 }
 
 #[test]
