@@ -106,7 +106,10 @@ fn a_cancelled_pull_makes_no_image() {
 
     let cancelled = berm.post(&format!("/v1/jobs/{job}/cancel"), json!({})).send().data(200);
     assert_eq!(cancelled["status"], "cancelled");
-    wait_until("the task to end", || berm.database.sql("SELECT status FROM apalis.jobs") == ["Done"]);
+    // The scheduler deletes the rows of ended tasks.
+    wait_until("the task to end", || {
+        berm.database.sql("SELECT 1 FROM apalis.jobs WHERE status <> 'Done'").is_empty()
+    });
     berm.get("/v1/images/tool").error(404, "not_found");
 }
 

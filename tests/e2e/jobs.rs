@@ -106,8 +106,7 @@ fn a_cancelled_run_still_settles_its_diff_and_checkpoint() {
     let berm = Setup::containers().start();
     let environment = berm.environment();
     let run = environment.submit(json!({ "command": "touch begun; exec sleep 100" }));
-    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
-    wait_until("the Run to sleep", || berm.guests(1).iter().any(is_sleeping));
+    berm.await_sleep();
     berm.post(&format!("/v1/runs/{}/cancel", text(&run["id"])), json!({})).send().expect(200);
     let run = environment.settled(&run);
     assert_eq!(run["status"], "cancelled");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berm_harness::{Pid, Setup, in_parallel, text, wait_until};
+use berm_harness::{Setup, in_parallel, text, wait_until};
 use serde_json::json;
 
 use crate::counter::Counter;
@@ -111,8 +111,7 @@ fn a_worker_that_is_asked_to_end_saves_what_a_running_command_wrote() {
     let app = berm.app();
     let job = app.command("echo kept >file; exec sleep 100").queue();
     let queued = app.command("cat file").queue();
-    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
-    wait_until("the command to sleep", || berm.guests(1).iter().any(is_sleeping));
+    berm.await_sleep();
     berm.stop_worker(1);
     assert_eq!(berm.job(&job)["status"], "interrupted");
     assert_eq!(app.events().last().unwrap(), "stopped:shutdown");

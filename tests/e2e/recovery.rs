@@ -47,9 +47,11 @@ fn a_frozen_worker_that_wakes_has_its_writes_refused_and_ends_its_copy() {
     let mut berm = short_lease().start();
     let environment = berm.environment();
     environment.sh("echo saved >file");
-    let stale = environment.submit(json!({ "command": "sleep 1; echo stale >file" }));
-    wait_until("the Run to start", || berm.job(text(&stale["jobId"]))["status"] == "running");
+    let stale = environment.submit(json!({ "command": "(exec sleep 100); echo stale >file" }));
+    let sleep = berm.await_sleep();
     berm.worker(1).pid.signal(Signal::STOP);
+    // Ending the sleep lets the Run finish, unseen by its worker.
+    sleep.signal(Signal::TERM);
     berm.start_worker(2);
     assert_eq!(environment.settled(&stale)["status"], "interrupted");
     assert_eq!(environment.sh("cat file; echo new >file"), "saved");

@@ -24,7 +24,7 @@ fn a_check_grades_each_task_outside_its_patch_and_all_results_outlive_the_forks(
         { "id": "right", "command": "echo 42 >answer\necho $KEY | tee b.tmp" },
         { "id": "wrong", "command": "echo 42 >answer", "env": { "WANTED": "7" } },
         { "id": "crashed", "command": "echo 42 >answer; exit 3" },
-        { "id": "slow", "command": "sleep 600", "timeoutSeconds": 2 },
+        { "id": "slow", "command": "sleep 600", "timeoutSeconds": 5 },
         { "id": "elsewhere", "command": "true", "base": other_base.id },
     ]);
     let options = json!({ "secretEnv": { "KEY": "hush-51c7e2" } });

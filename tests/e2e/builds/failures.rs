@@ -65,7 +65,7 @@ fn the_log_is_live_and_a_build_outlives_its_client_until_it_is_cancelled() {
 
 #[test]
 fn another_api_takes_a_build_over_and_a_lost_worker_fails_it_but_no_step_runs_twice() {
-    let mut berm = setup().lease(3).expecting(&["was lost", "restarted"]).start();
+    let mut berm = setup().expecting(&["was lost", "restarted"]).start();
     let project = Project::new("FROM default\nRUN echo first\nRUN echo second; sleep 15\nRUN echo third\n");
     let build =
         format!("/v1/builds/{}", output_of(project.command(&berm, "app").args(["--detach", "--no-cache"])));

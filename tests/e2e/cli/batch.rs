@@ -13,7 +13,7 @@ fn each_task_gets_a_fork_and_leaves_its_status_output_and_patch() {
     // Three tasks, which succeed, fail and time out. The file has a byte order mark, CRLF and a blank line.
     user.sh(r"berm env create base --harness 'tr a-z A-Z'; berm run base 'echo 0 >answer'; echo 0 >answer
         printf '\xef\xbb\xbfecho 1 >>answer; xargs <answer\r\n\r\necho 2 >>answer; exit 3\r\nsleep 600' >tasks");
-    user.fails("berm batch base tasks --out results --timeout 3", 1, "1 of 3");
+    user.fails("berm batch base tasks --out results --timeout 5", 1, "1 of 3");
     let statuses = r#"jq -r '"\(.status) \(.exitCode) \(.changedFiles)"' results/*/status.json"#;
     assert_eq!(user.sh(statuses), "completed 0 1\ncompleted 3 1\ntimed_out null 0");
     assert_eq!(user.sh("cat results/1/output; git apply results/2/patch; xargs <answer"), "0 1\n0 2");

@@ -1,4 +1,4 @@
-use berm_harness::{Environment, Setup, text, wait_until};
+use berm_harness::{Environment, Setup, microvm_driver, output_of, text, wait_until};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -113,8 +113,14 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
     console.choose("", "Download");
     wait_until("the saved draft to give way", || shown() == "newer\n");
 
-    environment.sh("echo theirs | tee a*/*");
-    save("mine\n");
+    let save_after_another_edit = |their_text: &str| {
+        console.focus("//textarea");
+        console.paste("mine\n");
+        console.await_text("[role=status]", &["Not saved"]);
+        environment.sh(&format!("echo {their_text} | tee a*/*"));
+        console.choose("", "Save");
+    };
+    save_after_another_edit("theirs");
     console.await_text("dialog", &["has changed since you began"]);
     console.choose(DIALOG, "Back");
     console.choose("//h2", "All files");
@@ -124,8 +130,7 @@ fn files_are_browsed_edited_uploaded_and_downloaded_and_no_later_version_is_over
     assert_eq!(shown(), "mine\n");
     console.choose("", "Discard my changes");
     wait_until("their version", || shown() == "theirs\n");
-    environment.sh("echo again | tee a*/*");
-    save("mine\n");
+    save_after_another_edit("again");
     console.answer(&[]);
     assert_eq!(environment.sh("cat a*/*"), "mine");
 
@@ -204,4 +209,35 @@ fn settings_prompts_processes_ports_and_metrics_have_their_screens() {
     console.choose("", "Events");
     console.await_text("table", &["created"]);
     console.review("events");
+}
+
+#[test]
+#[ignore = "slow: ops/test slow runs it"]
+fn a_microvm_is_saved_forked_and_rolled_back_with_its_processes() {
+    let berm = Setup::new(&microvm_driver()).start();
+    let base = berm.environment_with(json!({ "name": "base", "resources": { "memoryMiB": 512 } }));
+    let pid = base.sh("sleep 10000 & echo $!");
+    let console = Console::sign_in(&berm);
+    let answer_with_memory = |values: &[(&str, &str)]| {
+        console.focus(&format!("{DIALOG}//input[@name='memory']"));
+        console.press(&[' ']);
+        console.answer(values);
+    };
+
+    console.visit(&format!("environments/{}", base.id));
+    console.choose("", "Checkpoint");
+    answer_with_memory(&[("name", "warm")]);
+    base.sh("pkill -x sleep");
+
+    console.choose("//nav[@class='tabs']", "History");
+    console.await_text(".tree", &["warm", "with memory"]);
+    let saved = "//li[contains(., 'with memory')]";
+    console.choose(saved, "Roll back");
+    console.review("rollback-with-memory");
+    answer_with_memory(&[]);
+    assert_eq!(base.sh("pgrep -x sleep"), pid);
+
+    console.choose(saved, "Fork");
+    answer_with_memory(&[("name", "child")]);
+    assert_eq!(output_of(&mut berm.cli(&["run", "child", "pgrep -x sleep"])), pid);
 }

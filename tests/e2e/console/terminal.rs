@@ -23,7 +23,7 @@ fn the_terminal_keeps_text_whole_stays_responsive_and_can_be_left() {
 
     // A long line stays whole in a narrow window, and a selection outlasts further output.
     type_in(
-        "clear; seq -s, 100; while sleep 0.2; do printf '\\r%s' $((++ticks)); [ $ticks = 999 ] && break; done\n",
+        "clear; seq -s, 100; perl -e '$| = 1; for (1..999) { select $x, $x, $x, 0.2; print qq(\\r$_) }'\n",
     );
     console.await_text(ROWS, &["1,2,3", "100\n"]);
     console.emulate(PHONE_WIDTH, "light");

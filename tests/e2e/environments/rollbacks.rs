@@ -1,6 +1,7 @@
 //! Rollbacks, and which checkpoints are kept.
 
 use berm_harness::{Environment, Request, column, text};
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::start;
@@ -53,9 +54,11 @@ fn a_rollback_saves_the_present_ends_processes_and_keeps_later_checkpoints() {
 
     // The fence is checked when the rollback's turn comes.
     let revision = environment.read()["platform"]["workspaceRevision"].as_i64().unwrap();
-    environment.submit(json!({ "command": "sleep 1" }));
+    environment.submit(json!({ "command": "exec sleep 100" }));
+    let sleep = berm.await_sleep();
     let late = fenced(revision).queue();
     environment.post("/forks", json!({ "name": "x" })).fresh_key().send().error(409, "environment_busy");
+    sleep.signal(Signal::TERM);
     assert_eq!(berm.job_ended(&late)["error"]["code"], "revision_conflict");
     roll_back(&child, &first).send().error(404, "not_found");
 }

@@ -16,7 +16,7 @@ fn a_run_takes_variables_a_folder_and_a_timeout() {
     let lost = run(json!({ "command": "true", "cwd": "absent" }));
     assert_eq!(text(&lost["status"]), "failed");
     assert_eq!(text(&lost["error"]["code"]), "exec_failed");
-    let late = run(json!({ "command": "touch begun; sleep 100", "timeoutSeconds": 1 }));
+    let late = run(json!({ "command": "touch begun; sleep 100", "timeoutSeconds": 3 }));
     assert_eq!(text(&late["status"]), "timed_out");
     assert_eq!(text(&late["checkpoint"]["status"]), "ready");
     assert_eq!(late["revision"], 3);

@@ -2,9 +2,13 @@
 
 use std::process::Command;
 
-use berm_harness::{App, Bucket, Cluster, Dev, Environment, Setup, binary, refusal_of, run_examples, text};
+use berm_harness::{
+    App, Bucket, Client, Cluster, Dev, Environment, Setup, binary, microvm_driver, refusal_of, run_examples,
+    text,
+};
 use rustix::process::Signal;
 use serde_json::json;
+use tempfile::TempDir;
 
 /// Runs one section's commands, with a fleet's variables.
 pub fn follow(heading: &str, berm: &Cluster, variables: &[(&str, &str)]) {
@@ -25,27 +29,16 @@ pub fn use_new_database(berm: &mut Cluster) {
     berm.set("DATABASE_URL", format!("{}fresh", berm.database.url().strip_suffix("postgres").unwrap()));
 }
 
-#[test]
-#[ignore = "slow: ops/test slow runs it"]
-fn a_dev_install_moves_to_a_fleet_with_all_its_data() {
-    let bucket = Bucket::start();
-    let folder = tempfile::tempdir().unwrap();
-    let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
-    let app = dev.app();
-    let environment = dev.environment();
-    app.request("PUT", "/secrets/KEY").json(&json!({ "value": "hush-hush" })).send().expect(200);
-    app.sh("echo first >f");
-    let commit = app.commit("First");
-    app.sh("echo unsaved >f");
-    let run = environment.run("echo old >/etc/f");
-    environment.sh("echo new >/etc/f");
+/// Moves `dev`, whose data is in `folder`, to a new fleet, and deletes the folder. Returns the fleet, and a
+/// client of it that has the token of `dev`.
+fn move_to_a_fleet(dev: Dev, folder: TempDir, driver: &str, bucket: &Bucket) -> (Cluster, Client) {
     dev.end(Signal::INT);
     // With no workers, the dev install's data stays as it is during the move.
-    let mut idle = Dev::command(folder.path(), "container");
+    let mut idle = Dev::command(folder.path(), driver);
     idle.args(["--workers", "0"]);
     let dev = Dev::start(idle, folder.path());
 
-    let mut setup = Setup::containers();
+    let mut setup = Setup::new(driver);
     for (name, value) in bucket.variables() {
         setup = setup.variable(name, value);
     }
@@ -61,6 +54,39 @@ fn a_dev_install_moves_to_a_fleet_with_all_its_data() {
     let client = berm.start_api("moved-api").with_token(&token);
     berm.start_scheduler("moved-scheduler");
     berm.start_worker(1);
+    (berm, client)
+}
+
+#[test]
+#[ignore = "slow: ops/test slow runs it"]
+fn a_dev_installs_microvm_moves_to_a_fleet_with_its_processes() {
+    let bucket = Bucket::start();
+    let folder = tempfile::tempdir().unwrap();
+    let driver = microvm_driver();
+    let dev = Dev::start(Dev::command(folder.path(), &driver), folder.path());
+    let environment = dev.environment_with(json!({ "name": "x", "resources": { "memoryMiB": 512 } }));
+    let pid = environment.sh("sleep 10000 & echo $!");
+
+    let (_berm, client) = move_to_a_fleet(dev, folder, &driver, &bucket);
+    assert_eq!(Environment { client, ..environment }.sh("pgrep -x sleep"), pid);
+}
+
+#[test]
+#[ignore = "slow: ops/test slow runs it"]
+fn a_dev_install_moves_to_a_fleet_with_all_its_data() {
+    let bucket = Bucket::start();
+    let folder = tempfile::tempdir().unwrap();
+    let dev = Dev::start(Dev::command(folder.path(), "container"), folder.path());
+    let app = dev.app();
+    let environment = dev.environment();
+    app.request("PUT", "/secrets/KEY").json(&json!({ "value": "hush-hush" })).send().expect(200);
+    app.sh("echo first >f");
+    let commit = app.commit("First");
+    app.sh("echo unsaved >f");
+    let run = environment.run("echo old >/etc/f");
+    environment.sh("echo new >/etc/f");
+
+    let (_berm, client) = move_to_a_fleet(dev, folder, "container", &bucket);
     let app = App { client: client.clone(), ..app };
     let environment = Environment { client, ..environment };
     assert_eq!(app.sh("cat f; echo hush-hush"), "unsaved\n[secret:KEY]");
@@ -78,7 +104,7 @@ fn a_restored_backup_has_what_was_saved_then_and_runs_no_command_again() {
     environment.sh("echo before >f");
     let running = environment.submit(json!({ "command": "exec sleep 100" }));
     let queued = environment.submit(json!({ "command": "echo after >>f" }));
-    super::await_sleep(&berm);
+    berm.await_sleep();
     environment.request("PATCH", "").json(&json!({ "ttlSeconds": 3600 })).send().data(200);
     follow("Backing up", &berm, &[("BACKUP_URL", &copy)]);
     berm.post(&format!("/v1/runs/{}/cancel", text(&running["id"])), json!({})).send().expect(200);

@@ -50,11 +50,7 @@ fn a_full_ext4_gives_a_clear_error_and_damages_no_checkpoint() {
 
 #[test]
 fn on_full_disks_the_account_that_fills_them_makes_room_for_another() {
-    let setup = Setup::containers()
-        .set("TURN_SECONDS", 1)
-        .set("CACHE_MIB", 1)
-        .set("HIBERNATE_SECONDS", 3600)
-        .lease(3);
+    let setup = Setup::containers().set("TURN_SECONDS", 1).set("CACHE_MIB", 1).set("HIBERNATE_SECONDS", 3600);
     let Some(mut berm) = on_small_disk("mkfs.xfs", setup) else { return };
     berm.stop_worker(1);
     berm.set("DISK_RESERVE_MIB", 250);

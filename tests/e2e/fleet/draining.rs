@@ -1,10 +1,8 @@
 //! Taking a worker out of the fleet.
 
-use berm_harness::{App, Cluster, Pid, Reply, Setup, column, wait_for, wait_until};
+use berm_harness::{App, Cluster, Reply, Setup, column, wait_until};
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use super::await_sleep;
 
 /// Sends `drain` or `undrain` for worker 1.
 fn ask(berm: &Cluster, deed: &str, body: Value) -> Reply {
@@ -27,10 +25,7 @@ fn hand_over(leave: impl FnOnce(&Cluster), reason: &str) -> (Cluster, App) {
     paused.sh("echo paused >f");
     let running_job = app.command("(exec sleep 100); echo finished >f").queue();
     let queued_job = app.command("cat f").queue();
-    let is_sleep = |process: &Pid| process.command_line() == "sleep 100 ";
-    let sleep = wait_for("the command", || {
-        berm.guests(1).iter().flat_map(|guest| guest.descendants()).find(is_sleep)
-    });
+    let sleep = berm.await_sleep();
     berm.start_worker(2);
     leave(&berm);
     await_status(&berm, "draining");
@@ -82,7 +77,7 @@ fn past_a_drains_deadline_a_run_is_checkpointed_and_interrupted_and_the_worker_c
     let mut berm = Setup::containers().start();
     let environment = berm.environment();
     let run = environment.submit(json!({ "command": "echo begun >f; exec sleep 100" }));
-    await_sleep(&berm);
+    berm.await_sleep();
     let path = format!("/v1/workers/{}", berm.worker_id(1));
     berm.request("DELETE", &path).send().error(409, "in_use");
     let message = ask(&berm, "drain", json!({ "deadlineSeconds": -1 })).error(400, "invalid_request");

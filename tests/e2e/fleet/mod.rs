@@ -12,7 +12,7 @@ mod sealing;
 mod sharing;
 mod steps;
 
-use berm_harness::{Cluster, Pid, output_of, wait_until};
+use berm_harness::{Cluster, output_of, wait_until};
 
 #[track_caller]
 fn verify(berm: &Cluster) {
@@ -27,12 +27,6 @@ pub fn collect(berm: &Cluster) {
             !berm.database.sql("SELECT 1 FROM installation WHERE collected_at > 'epoch'").is_empty()
         });
     }
-}
-
-/// Waits until a command on worker 1 has got to `exec sleep 100`.
-fn await_sleep(berm: &Cluster) {
-    let is_sleeping = |guest: &Pid| guest.children().iter().any(|child| child.command_line() == "sleep 100 ");
-    wait_until("the command to sleep", || berm.guests(1).iter().any(is_sleeping));
 }
 
 pub fn clear_cache(berm: &Cluster, worker: usize) {

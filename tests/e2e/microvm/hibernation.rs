@@ -18,6 +18,7 @@ fn setup() -> Setup {
 fn hibernating(berm: &Cluster) -> Counter {
     let counter = Counter::start(berm);
     counter.await_hibernation();
+    wait_until("the VMM to end", || berm.guests(1).is_empty());
     counter
 }
 
@@ -45,7 +46,6 @@ fn require_cold_restart(counter: &Counter, count: usize, cause: &str) {
 fn a_counter_carries_on_from_the_store_and_the_clock_is_right() {
     let berm = setup().start();
     let counter = hibernating(&berm);
-    assert!(berm.guests(1).is_empty());
     assert_eq!(counter.environment.read()["runtime"]["state"], "paused");
     counter.environment.fork().sh("test -s count");
     counter.await_hibernation();

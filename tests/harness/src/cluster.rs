@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::audit::{self, Offspring};
 use crate::database::Database;
-use crate::{Client, Pid, Process, Setup, bash, berm, output_of, template, text, wait_until};
+use crate::{Client, Pid, Process, Setup, bash, berm, output_of, template, text, wait_for, wait_until};
 
 /// Dropping it ends everything, and fails the test if a job, a process, a cgroup or a mount is
 /// left, or a log has an unexpected complaint.
@@ -168,6 +168,13 @@ impl Cluster {
         );
         let is_filled = |file: &fs::DirEntry| !file.file_name().display().to_string().starts_with("empty-");
         fs::read_dir(folder).unwrap().flatten().filter(is_filled).map(|file| file.path()).collect()
+    }
+
+    /// Waits until a container of worker 1 runs `sleep 100`, and returns that process.
+    #[track_caller]
+    pub fn await_sleep(&self) -> Pid {
+        let is_sleep = |process: &Pid| process.command_line() == "sleep 100 ";
+        wait_for("the command to sleep", || self.guests(1).iter().flat_map(Pid::descendants).find(is_sleep))
     }
 
     /// The VMMs of a worker's sandboxes, or the first process of each of its containers.
