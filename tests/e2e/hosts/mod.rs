@@ -4,3 +4,4 @@ mod mirrors;
 mod postgres;
 mod proxy;
 mod store;
+mod systemd;

@@ -11,6 +11,10 @@ use crate::drivers::LaunchConfig;
 const AGENT_PATH: &str = "/run/berm/agent";
 const CPU_PERIOD_MICROS: i64 = 100_000;
 
+/// runc remounts a read-only bind with exactly these options. In a user namespace, a remount fails if it drops
+/// an option of the host's mount, and systemd mounts cgroups with the last three.
+const CGROUP_FILE_OPTIONS: &str = "ro nosuid nodev noexec";
+
 /// The capabilities that installing packages needs.
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL SETGID SETUID SETPCAP SETFCAP NET_BIND_SERVICE \
     SYS_CHROOT AUDIT_WRITE";
@@ -65,8 +69,8 @@ fn mounts(container: &Container, config: &LaunchConfig, agent: &Path, memory: i6
         let options = words(options);
         json!({ "type": kind, "source": kind, "destination": target, "options": options })
     };
-    let bind = |source: &Path, target: &str, mode: &str| {
-        let options = ["bind", mode];
+    let bind = |source: &Path, target: &str, options: &str| {
+        let options = [vec!["bind"], words(options)].concat();
         json!({ "type": "bind", "source": source, "destination": target, "options": options })
     };
     // Files in tmpfs count against the memory limit, and must leave enough for the agent.
@@ -81,8 +85,8 @@ fn mounts(container: &Container, config: &LaunchConfig, agent: &Path, memory: i6
         bind(agent, AGENT_PATH, "ro"),
         bind(&container.root.state(), STATE_DIR, "rw"),
         bind(&container.cgroup.commands(), CGROUP_DIR, "rw"),
-        bind(&container.cgroup.oom_counter(), OOM_COUNTER, "ro"),
-        bind(&container.cgroup.memory_statistics(), MEMORY_STATISTICS, "ro"),
+        bind(&container.cgroup.oom_counter(), OOM_COUNTER, CGROUP_FILE_OPTIONS),
+        bind(&container.cgroup.memory_statistics(), MEMORY_STATISTICS, CGROUP_FILE_OPTIONS),
     ];
     mounts.extend(container.root.run_folder().map(|folder| bind(&folder, STORED_RUN_DIR, "rw")));
     mounts.extend(config.sandbox.volatile_tmp.then(|| tmpfs("/tmp", "1777")));
