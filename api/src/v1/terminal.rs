@@ -152,7 +152,7 @@ async fn relay(
     };
     let idle = Duration::from_secs(api.settings.terminal_idle_seconds);
     let keep_awake = async || sandboxes::keep_awake(&mut *api.pool.acquire().await?, sandbox, idle).await;
-    // The first update comes before the relay, because a command that exits at once would cut it short.
+    // The first update comes before the `select!`, which would cancel it if the command exits at once.
     let mut renewed_at = Instant::now();
     keep_awake().await.ok();
     let until_idle = async {

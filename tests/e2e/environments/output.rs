@@ -43,7 +43,7 @@ fn output_is_live_and_resumes_through_another_api() {
     let first = Event { name: "output".into(), id: "5".into(), data: json!({ "text": "one\r\n" }) };
     assert_eq!(events.next().unwrap(), first);
     let output = format!("/v1/runs/{}/output", text(&run["id"]));
-    wait_until("the start of the sign", || berm.get(&output).bytes == b"one\r\n\xe2\x82");
+    wait_until("the first two bytes of €", || berm.get(&output).bytes == b"one\r\n\xe2\x82");
     berm.end("doomed", Signal::KILL);
     assert_eq!(events.next(), None);
 

@@ -104,8 +104,7 @@ fn a_service_that_cannot_start_says_why_and_is_tried_at_the_next_start() {
 
 #[test]
 fn a_service_comes_back_by_itself_after_a_crash_and_a_shutdown_and_other_processes_never_do() {
-    let mut berm =
-        Setup::containers().workers(2).expecting(&["is lost", "lease has lapsed"]).lease(5).start();
+    let mut berm = Setup::containers().workers(2).expecting(&["is lost"]).lease(5).start();
     let environment = berm.environment();
     let service = start_service(&environment);
     let plain = environment.spawn(json!({ "command": "echo plain >>/log; echo up; sleep 1000" }));

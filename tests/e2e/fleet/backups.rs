@@ -59,7 +59,7 @@ fn move_to_a_fleet(dev: Dev, folder: TempDir, driver: &str, bucket: &Bucket) -> 
 
 #[test]
 #[ignore = "slow: ops/test slow runs it"]
-fn a_dev_installs_microvm_moves_to_a_fleet_with_its_processes() {
+fn a_microvm_moves_from_a_dev_install_to_a_fleet_with_its_processes() {
     let bucket = Bucket::start();
     let folder = tempfile::tempdir().unwrap();
     let driver = microvm_driver();

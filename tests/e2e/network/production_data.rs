@@ -89,8 +89,8 @@ fn through_deploys_no_request_fails_and_each_write_counts_once() {
     assert_eq!(count(&app), format!("v3: {}", counts.len() + 1));
 }
 
-/// Waits until a checkpoint holds all that production has written. The next one may have begun before those
-/// writes, so it takes two. Each needs a write of its own, because an unchanged disk makes no checkpoint.
+/// Waits until a checkpoint holds all that production has written. One that is already under way may miss those
+/// writes, so this waits for two. Each needs a write of its own, because an unchanged disk makes no checkpoint.
 fn wait_until_production_is_saved(berm: &Cluster, app: &App) {
     let checkpoint = || berm.database.sql("SELECT checkpoint_id FROM sandboxes WHERE profile = 'production'");
     for _ in 0..2 {

@@ -96,8 +96,10 @@ fn use_of_a_terminal_holds_off_the_pause_for_its_own_idle_time() {
         std::thread::sleep(std::time::Duration::from_millis(500));
     }
     assert_eq!(pauses(), before);
+    let idle_at = berm.database.sql("SELECT now() + interval '4 s'").remove(0);
+    terminal.type_in("\n");
     assert_eq!(terminal.finish(), (None, "idle".into()));
-    require_pause_after(&awake_until());
+    require_pause_after(&idle_at);
 
     // A terminal holds off the pause even if it ends at once, and even after a later Run.
     for _ in 0..20 {

@@ -11,8 +11,8 @@ use crate::drivers::LaunchConfig;
 const AGENT_PATH: &str = "/run/berm/agent";
 const CPU_PERIOD_MICROS: i64 = 100_000;
 
-/// runc remounts a read-only bind with exactly these options. In a user namespace, a remount fails if it drops
-/// an option of the host's mount, and systemd mounts cgroups with the last three.
+/// runc 1.1 remounts a read-only bind with exactly these options. In a user namespace, a remount fails if it
+/// drops an option of the host's mount, and systemd mounts cgroups with `nosuid`, `nodev` and `noexec`.
 const CGROUP_FILE_OPTIONS: &str = "ro nosuid nodev noexec";
 
 /// The capabilities that installing packages needs.
