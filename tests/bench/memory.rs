@@ -67,12 +67,7 @@ fn cluster_with_pandas() -> Cluster {
     let context = tempfile::tempdir().unwrap();
     std::fs::write(context.path().join("Dockerfile"), DOCKERFILE).unwrap();
     output_of(berm.cli(&["image", "build", "pandas"]).arg(context.path()));
-    berm.reconfigure(|setup| {
-        setup
-            .set("DRIVER", microvm_driver())
-            .set("ISOLATION", "microvm")
-            .set("CAPACITY_MIB", 2048 * (FORKS + 2))
-    });
+    berm.reconfigure(|setup| setup.driver(&microvm_driver()).set("CAPACITY_MIB", 2048 * (FORKS + 2)));
     berm
 }
 

@@ -59,10 +59,13 @@ fn an_async_request_gets_its_job_whose_result_is_the_usual_answer() {
 
 #[test]
 fn a_wait_that_runs_out_is_504_and_the_work_goes_on() {
-    let berm = Setup::containers().set("WAIT_SECONDS", 1).start();
+    let mut berm = Setup::containers().start();
+    berm.set("WAIT_SECONDS", 1);
+    let impatient_api = berm.start_api("impatient");
     let app = berm.app();
     let ahead = app.command("sleep 100").queue();
-    let late = app.post("/commands", json!({ "command": "echo late", "timeout_seconds": 1 })).send();
+    let command = json!({ "command": "echo late", "timeout_seconds": 5 });
+    let late = impatient_api.post(&format!("{}/commands", app.path), command).send();
     late.error(504, "request_timeout");
     cancel(&berm, &ahead).expect(200);
     assert_eq!(berm.ended(late.header("location"))["result"]["output"], "late\n");

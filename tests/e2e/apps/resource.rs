@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use berm_harness::{Setup, column, output_of, refusal_of, text, wait_until};
+use rustix::process::Signal;
 use serde_json::json;
 
 #[test]
@@ -117,13 +118,21 @@ fn reads_count_as_activity_and_reading_the_app_does_not() {
 
 #[test]
 fn a_read_and_a_write_during_a_stop_are_served() {
-    let (_berm, app) = super::start();
-    // A slow filter holds the stop's commit.
-    app.sh("git config filter.slow.clean 'sleep 2; cat'; echo 'slow filter=slow' >.gitattributes; echo kept >slow");
+    let (berm, app) = super::start();
+    // The first use of this filter holds the stop's commit until the test ends its `sleep`.
+    app.sh("git config filter.slow.clean 'mkdir .git/held && sleep 100; cat'");
+    app.sh("echo 'slow filter=slow' >.gitattributes; echo kept >slow");
     app.post("/stop", json!({})).queue();
-    app.await_status("stopping");
+    let sleep = berm.await_sleep();
+    assert_eq!(app.status(), "stopping");
     let write = app.request("PUT", "/files/new").json(&json!({ "content": "x" })).queue();
-    assert_eq!(app.get("/files/slow").expect(200)["content"], "kept\n");
+    std::thread::scope(|scope| {
+        let read = scope.spawn(|| app.get("/files/slow"));
+        // Gives the read time to arrive while the stop is still held.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        sleep.signal(Signal::KILL);
+        assert_eq!(read.join().unwrap().expect(200)["content"], "kept\n");
+    });
     assert_eq!(app.client.job_ended(&write)["status"], "succeeded");
     assert_eq!(
         app.events()[3..],

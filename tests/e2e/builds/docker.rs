@@ -28,7 +28,7 @@ fn docker_runs_in_a_microvm_within_its_policy_and_is_refused_in_a_container() {
     assert_eq!(refused["error"]["code"], "needs_microvm", "{refused}");
 
     // The worker may have to build the guest's kernel, which it cannot do behind the test's name server.
-    berm.reconfigure(|setup| setup.set("DRIVER", microvm_driver()).set("ISOLATION", "microvm"));
+    berm.reconfigure(|setup| setup.driver(&microvm_driver()));
     let internet = Internet::start();
     berm.reconfigure(|setup| internet.behind(setup));
     let policy = json!({ "mode": "block-all", "domainExceptions": ["a.test"] });

@@ -113,16 +113,18 @@ fn a_process_outlives_the_api_and_is_never_started_again_after_its_worker_dies()
 
 #[test]
 fn a_sandbox_that_finds_no_room_is_not_left_behind() {
-    let berm = setup().set("CAPACITY_MIB", 2048).set("WAIT_SECONDS", 5).start();
+    let mut berm = setup().set("CAPACITY_MIB", 2048).start();
+    berm.set("WAIT_SECONDS", 5);
+    let impatient_api = berm.start_api("impatient");
     let first = berm.e2b_sandbox(json!({}));
-    let refusal = berm.e2b("POST", "/v2/sandboxes").send().expect(503);
+    let refusal = impatient_api.e2b("POST", "/v2/sandboxes").send().expect(503);
     assert!(text(&refusal["message"]).contains("no room"), "{refusal}");
     assert_eq!(column(&berm.get("/v1/environments").data(200), "name"), [&*first.id]);
 
     // A paused sandbox gives up its room. If it cannot be resumed, it stays paused, and safe from its deadline.
     first.control("POST", "/pause").send().expect(204);
     let second = berm.e2b_sandbox(json!({}));
-    first.control("POST", "/connect").send().expect(504);
+    impatient_api.e2b("POST", &format!("/sandboxes/{}/connect", first.id)).send().expect(504);
     assert_eq!(first.control("GET", "").send().expect(200)["state"], "paused");
     second.control("DELETE", "").send().expect(204);
 }

@@ -46,7 +46,7 @@ fn the_code_interpreter_works() {
     output_of(&mut berm.cli(&["image", "build", "code-interpreter-v1"]));
     assert_eq!(berm.pytest("current", &["test_code_interpreter.py"]), "9 passed");
 
-    berm.reconfigure(|setup| setup.set("DRIVER", microvm_driver()).set("ISOLATION", "microvm"));
+    berm.reconfigure(|setup| setup.driver(&microvm_driver()));
     assert_eq!(berm.pytest("current", &["test_code_interpreter_memory.py"]), "1 passed");
 }
 

@@ -18,7 +18,6 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(driver: &str) -> Self {
-        let isolation = if driver == "container" { "container" } else { "microvm" };
         let setup = Self {
             settings: BTreeMap::new(),
             workers: 1,
@@ -29,8 +28,7 @@ impl Setup {
             release: None,
         };
         setup
-            .set("DRIVER", driver)
-            .set("ISOLATION", isolation)
+            .driver(driver)
             .set("LISTEN", "127.0.0.1:0")
             .set("BOOT_SECONDS", 90 * slowness())
             .set("WAIT_SECONDS", 120 * slowness())
@@ -41,6 +39,12 @@ impl Setup {
 
     pub fn containers() -> Self {
         Self::new("container")
+    }
+
+    /// Sets the workers' driver, and the isolation that goes with it.
+    pub fn driver(self, driver: &str) -> Self {
+        let isolation = if driver == "container" { "container" } else { "microvm" };
+        self.set("DRIVER", driver).set("ISOLATION", isolation)
     }
 
     /// Sets `BERM_<name>` for all roles.
